@@ -1,0 +1,1 @@
+"""Pliant: deep learning on data whose size is not known in advance."""

@@ -1,0 +1,1 @@
+"""Kernel IR to machine code through LLVM, and the native routines that programs call."""
