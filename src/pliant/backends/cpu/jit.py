@@ -1,0 +1,101 @@
+"""LLVM IR text to machine code in this process."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from pliant.backends.cpu.llvm import binding, lock, once
+from pliant.backends.cpu.target import Target, host_target
+
+
+class Library:
+    """Loaded code. It is freed with this object, so keep the object while the code may run."""
+
+    def __init__(self, engine: Any, tracker: Any) -> None:
+        self._tracker = tracker
+        # At exit, a daemon thread may still be running the code.
+        weakref.finalize(self, _unload, engine, tracker).atexit = False
+
+    def address(self, name: str) -> int:
+        """Return the address of an exported symbol."""
+        return int(self._tracker[name])
+
+
+def load(
+    text: str,
+    exports: Iterable[str],
+    imports: Mapping[str, int] | None = None,
+    target: Target | None = None,
+) -> Library:
+    """Compile a module and link it into the process.
+
+    Undefined symbols resolve to `imports`, and then to the process: libc, libm and Python's C API.
+    `target` defaults to the host, and must be one that the host can run.
+    """
+    code = emit_object(text, target or host_target())
+    with binding() as llvm:
+        linker = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name, address in (imports or {}).items():
+            linker.import_symbol(name, address)
+        for name in exports:
+            linker.export_symbol(name)
+        # An engine never forgets a library's name and tables, so each library has its own.
+        engine = llvm.create_lljit_compiler(_machine(host_target()), suppress_errors=True)
+        try:
+            return Library(engine, linker.link(engine, "pliant"))
+        except RuntimeError:
+            engine.close()
+            raise
+
+
+def emit_object(text: str, target: Target) -> bytes:
+    """Compile a module to an object file for any target."""
+    with _optimized(text, target) as module:
+        return bytes(_machine(target).emit_object(module))
+
+
+def emit_assembly(text: str, target: Target) -> str:
+    """Compile a module to assembly, for reading."""
+    with _optimized(text, target) as module:
+        return str(_machine(target).emit_assembly(module))
+
+
+def _unload(engine: Any, tracker: Any) -> None:
+    with lock:
+        tracker.close()
+        engine.close()
+
+
+@once
+def _machine(target: Target) -> Any:
+    with binding() as llvm:
+        return llvm.Target.from_triple(target.triple).create_target_machine(
+            cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+        )
+
+
+@contextmanager
+def _optimized(text: str, target: Target) -> Iterator[Any]:
+    with binding() as llvm, ExitStack() as cleanup:
+        machine = _machine(target)
+        # The global context keeps every type and constant that it has ever seen.
+        context = cleanup.enter_context(llvm.create_context())
+        header = f'target datalayout = "{machine.target_data}" target triple = "{target.triple}" '
+        module = cleanup.enter_context(llvm.parse_assembly(header + text, context))
+        module.verify()  # Invalid IR can hang the optimiser.
+        options = cleanup.enter_context(llvm.create_pipeline_tuning_options(speed_level=2))
+        pass_builder = cleanup.enter_context(llvm.create_pass_builder(machine, options))
+        passes = llvm.create_new_module_pass_manager()
+        # The manager's own `close` frees nothing.
+        cleanup.callback(passes.detach)
+        cleanup.callback(llvm.NewPassManager._dispose, passes)
+        # The code is vectorised and unrolled already, so tidying is all that pays.
+        passes.add_always_inliner_pass()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, pass_builder)
+        yield module
