@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
+import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
+from pliant.backends.cpu import code_cache
 from pliant.backends.cpu.llvm import binding, lock, once
 from pliant.backends.cpu.target import Target, host_target
 
@@ -15,13 +19,21 @@ class Library:
     """Loaded code. It is freed with this object, so keep the object while the code may run."""
 
     def __init__(self, engine: Any, tracker: Any) -> None:
+        self._engine = engine
         self._tracker = tracker
         # At exit, a daemon thread may still be running the code.
-        weakref.finalize(self, _unload, engine, tracker).atexit = False
+        self._finalizer = weakref.finalize(self, _unload, engine, tracker)
+        self._finalizer.atexit = False
 
     def address(self, name: str) -> int:
         """Return the address of an exported symbol."""
         return int(self._tracker[name])
+
+    def keep_for_ever(self) -> None:
+        """Leave the code loaded until the process ends, whatever becomes of this object."""
+        self._finalizer.detach()
+        self._tracker.detach()
+        self._engine.detach()
 
 
 def load(
@@ -30,12 +42,13 @@ def load(
     imports: Mapping[str, int] | None = None,
     target: Target | None = None,
 ) -> Library:
-    """Compile a module and link it into the process.
+    """Compile a module, or find it in the disk cache, and link it into the process.
 
     Undefined symbols resolve to `imports`, and then to the process: libc, libm and Python's C API.
     `target` defaults to the host, and must be one that the host can run.
     """
-    code = emit_object(text, target or host_target())
+    target = target or host_target()
+    code = code_cache.fetch(f"{_versions()}\n{target}\n{text}", lambda: emit_object(text, target))
     with binding() as llvm:
         linker = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name, address in (imports or {}).items():
@@ -61,6 +74,14 @@ def emit_assembly(text: str, target: Target) -> str:
     """Compile a module to assembly, for reading."""
     with _optimized(text, target) as module:
         return str(_machine(target).emit_assembly(module))
+
+
+@once
+def _versions() -> str:
+    """Name all that stands between IR text and object code. Pliant's whole share of that is this file."""
+    with binding() as llvm:
+        pliant = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+        return f"Pliant {pliant}, llvmlite {sys.modules['llvmlite'].__version__}, LLVM {llvm.llvm_version_info}"
 
 
 def _unload(engine: Any, tracker: Any) -> None:
