@@ -1,0 +1,260 @@
+"""The attention routines against the plain definition in NumPy."""
+
+import ctypes
+import functools
+import importlib
+import itertools
+import mmap
+
+import numpy as np
+import pytest
+
+from pliant.backends.cpu import allocator, jit, threads
+from pliant.backends.cpu.builder import F32, F64
+from pliant.backends.cpu.routines import load_routine
+from pliant.backends.cpu.target import AVX2, AVX512, NEON, Target, host_target
+
+ELEMENTS = {np.float32: F32, np.float64: F64}
+NAMES = ("output", "logsumexp", "grad_query", "grad_key", "grad_value")
+HOST = host_target()
+# The tile shapes of each instruction set, compiled for this processor, which splits vectors that are too wide.
+SHAPES = {
+    name: Target(HOST.triple, HOST.cpu, HOST.features, like.vector_bytes, like.vector_registers, like.cheap_masks)
+    for name, like in {"avx512": AVX512, "avx2": AVX2, "neon": NEON}.items()
+}
+library = functools.cache(load_routine)
+
+
+def words(arrays, causal):
+    listed = []
+    for array in arrays:
+        listed += [array.ctypes.data, *array.shape, *(stride // array.itemsize for stride in array.strides)]
+    return np.array([*listed, causal], np.int64)
+
+
+def call(name, operands, results, causal, target=HOST):
+    address = library(name, ELEMENTS[operands[0].dtype.type], target).address("routine")
+    arguments = words([*operands, *results], causal)
+    return ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(address)(arguments.ctypes.data)
+
+
+def unwritten(shape, dtype):
+    return np.full(shape, np.nan, dtype)
+
+
+def attend(operands, grad_output, causal, target=HOST, allocate=unwritten, relayout=lambda array: array):
+    dtype = operands[0].dtype
+    forward = [allocate(grad_output.shape, dtype), allocate(grad_output.shape[:2], dtype)]
+    backward = [allocate(operand.shape, dtype) for operand in operands[:3]]
+    assert call("attention_forward", operands, forward, causal, target) == 0
+    saved = [relayout(result) for result in forward]
+    assert call("attention_backward", [*operands, *saved, grad_output], backward, causal, target) == 0
+    return forward + backward
+
+
+def reference(operands, grad_output, causal):
+    query, key, value, grad = (array.astype(np.float64).swapaxes(0, 1) for array in (*operands[:3], grad_output))
+    query_offsets, key_offsets, scale = operands[3:]
+    output, logsumexp = np.zeros(grad.shape), np.full(grad.shape[:2], -np.inf)
+    grad_query, grad_key, grad_value = (np.zeros(array.shape) for array in (query, key, value))
+    for query_range, key_range in zip(itertools.pairwise(query_offsets), itertools.pairwise(key_offsets)):
+        rows, columns = np.s_[:, slice(*query_range)], np.s_[:, slice(*key_range)]
+        scores = scale * query[rows] @ key[columns].mT
+        if scores.size == 0:
+            continue
+        if causal:
+            scores = np.where(np.tri(*scores.shape[1:], dtype=bool), scores, -np.inf)
+        highest = scores.max(-1, keepdims=True)
+        weights = np.exp(scores - highest)
+        logsumexp[rows] = highest[..., 0] + np.log(weights.sum(-1))
+        weights /= weights.sum(-1, keepdims=True)
+        output[rows] = weights @ value[columns]
+        grad_weights = grad[rows] @ value[columns].mT
+        grad_scores = scale * weights * (grad_weights - (weights * grad_weights).sum(-1, keepdims=True))
+        grad_query[rows] = grad_scores @ key[columns]
+        grad_key[columns] = grad_scores.mT @ query[rows]
+        grad_value[columns] = weights.mT @ grad[rows]
+    return [result.swapaxes(0, 1) for result in (output, logsumexp, grad_query, grad_key, grad_value)]
+
+
+def problem(query_lengths, key_lengths=None, heads=2, size=32, value_size=None, dtype=np.float32):
+    random = np.random.default_rng(0)
+    key_lengths = query_lengths if key_lengths is None else key_lengths
+    value_size = size if value_size is None else value_size
+    offsets = [np.cumsum([0, *lengths], dtype=np.int64) for lengths in (query_lengths, key_lengths)]
+    queries, keys = offsets[0][-1], offsets[1][-1]
+    shapes = [(queries, heads, size), (keys, heads, size), (keys, heads, value_size), (queries, heads, value_size)]
+    *inputs, grad_output = (random.standard_normal(shape, dtype) for shape in shapes)
+    return [*inputs, *offsets, np.array(max(size, 1) ** -0.5, dtype)], grad_output
+
+
+def check(operands, grad_output, causal, **options):
+    tolerance = 40 * np.finfo(grad_output.dtype).eps
+    actual = attend(operands, grad_output, causal, **options)
+    for name, result, expected in zip(NAMES, actual, reference(operands, grad_output, causal)):
+        magnitude = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+        np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance * magnitude, err_msg=name)
+
+
+both_masks = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+both_dtypes = pytest.mark.parametrize("dtype", ELEMENTS)
+
+
+@both_masks
+@both_dtypes
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_length_around_the_tile_edges(shape, dtype, causal):
+    lengths = [*range(37), 63, 64, 65, 127, 128, 129, 255, 256, 257, 0]
+    check(*problem(lengths, dtype=dtype), causal, target=SHAPES[shape])
+    check(*problem(lengths, lengths[::-1], 1, 25, 43, dtype), causal, target=SHAPES[shape])
+
+
+@both_masks
+@both_dtypes
+def test_long_rows_with_unequal_sides(dtype, causal):
+    sides = [(700, 700), (3, 900), (900, 3), (0, 600), (600, 0), (300, 800), (800, 300), (513, 512), (5, 5)]
+    check(*problem(*zip(*sides), heads=1, size=16, dtype=dtype), causal)
+
+
+@both_dtypes
+@pytest.mark.parametrize(("size", "value_size"), [(0, 3), (3, 0), (1, 1), (16, 48), (64, 17), (128, 128), (1000, 1000)])
+def test_head_sizes(size, value_size, dtype):
+    check(*problem([9, 40, 0], [35, 7, 2], 3, size, value_size, dtype), causal=False)
+
+
+def test_heads_too_large_for_scratch_borrow_memory_and_return_it():
+    live = allocator.live_bytes()
+    check(*problem([5, 34], heads=1, size=threads.SCRATCH_BYTES // 256, value_size=8), causal=True)
+    assert allocator.live_bytes() == live
+
+
+def test_running_out_of_memory_is_reported():
+    (_, _, value, *rest), grad_output = problem([2], heads=1, size=1)
+    endless = np.broadcast_to(np.float32(1), (2, 1, 2**45))
+    live = allocator.live_bytes()
+    results = [np.empty_like(grad_output), np.empty((2, 1), np.float32)]
+    assert call("attention_forward", [endless, endless, value, *rest], results, False) == 1
+    assert allocator.live_bytes() == live
+
+
+@both_masks
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads"), [([], [], 2), ([0, 0], [0, 0], 2), ([0], [4], 2), ([4], [0], 2), ([3], [3], 0)]
+)
+def test_nothing_to_attend_to(queries, keys, heads, causal):
+    check(*problem(queries, keys, heads), causal)
+
+
+LAYOUTS = {
+    "sliced": lambda array: np.concatenate([array] * 3, -1)[..., array.shape[-1] : 2 * array.shape[-1]],
+    "stepped": lambda array: np.repeat(array, 2, -1)[..., ::2],
+    "transposed": np.asfortranarray,
+    "reversed": lambda array: np.flip(np.flip(array).copy()),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_strides_change_no_bit(layout):
+    operands, grad_output = problem([37, 2, 70], [20, 41, 70], 3, 20, 33)
+    relayout = LAYOUTS[layout]
+    moved = [*map(relayout, operands[:5]), operands[5]]
+    actual = attend(moved, relayout(grad_output), True, relayout=relayout)
+    for result, expected in zip(actual, attend(operands, grad_output, True)):
+        np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_broadcast_operands(axis):
+    def repeated(array):
+        return np.broadcast_to(array.take([0], axis), array.shape)
+
+    (query, key, value, *rest), grad_output = problem([37, 5], heads=3, size=20)
+    check([query, repeated(key), value, *rest], repeated(grad_output), causal=False)
+    check([repeated(query), key, repeated(value), *rest], grad_output, causal=True)
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_nothing_outside_the_arrays_is_touched(shape, at_end):
+    def fenced(shape, dtype):
+        """An array that borders a page which faults."""
+        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        room = size + -size % mmap.PAGESIZE
+        memory = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
+        for start in (0, mmap.PAGESIZE + room):
+            fence = ctypes.c_void_p(memory.ctypes.data + start)
+            assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        return np.ndarray(shape, dtype, memory, mmap.PAGESIZE + (room - size) * at_end)
+
+    operands, grad_output = problem([3, 33], [18, 5], 2, 25, 7)
+    copies = [fenced(array.shape, array.dtype) for array in (*operands, grad_output)]
+    for copy, array in zip(copies, (*operands, grad_output)):
+        copy[...] = array
+    check(copies[:-1], copies[-1], causal=False, target=SHAPES[shape], allocate=fenced)
+
+
+@both_masks
+def test_bits_depend_on_neither_threads_nor_other_rows(causal):
+    operands, grad_output = problem([1100, 7, 40, 300], heads=2)
+    first_row = [array[:1100] for array in operands[:3]] + [offsets[:2] for offsets in operands[3:5]] + operands[5:]
+    alone = attend(first_row, grad_output[:1100], causal)
+    before, runs = threads.get_num_threads(), []
+    try:
+        for count in (1, 2, 5):
+            threads.set_num_threads(count)
+            runs.append(attend(operands, grad_output, causal))
+    finally:
+        threads.set_num_threads(before)
+    for part, serial, *parallel in zip(alone, *runs):
+        np.testing.assert_array_equal(serial[:1100], part)
+        for result in parallel:
+            np.testing.assert_array_equal(result, serial)
+
+
+@pytest.mark.parametrize("position", [0, 2, 3, 199])
+@pytest.mark.parametrize("operand", range(3), ids=["query", "key", "value"])
+def test_nan_reaches_what_depends_on_it_and_nothing_else(operand, position):
+    operands, grad_output = problem([5, 200, 9])
+    operands[operand][5 + position, 1, 3] = np.nan
+    check(operands, grad_output, causal=False)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf, 1e30])
+def test_a_hidden_key_does_not_change_the_output(poison):
+    operands, grad_output = problem([150])
+    clean = attend(operands, grad_output, True)
+    operands[1][137:] = poison
+    for result, expected in zip(attend(operands, grad_output, True)[:2], clean):
+        np.testing.assert_array_equal(result[:137], expected[:137])
+
+
+@both_dtypes
+def test_huge_scores_pick_one_value(dtype):
+    operands, grad_output = problem([300], heads=1, dtype=dtype)
+    operands[5][...] = 2.0**40
+    query, key, value = (array[:, 0] for array in operands[:3])
+    output, _, _, _, grad_value = attend(operands, grad_output, False)
+    chosen = (query @ key.T).argmax(-1)
+    np.testing.assert_array_equal(output[:, 0], value[chosen])
+    expected = np.zeros_like(grad_value)
+    np.add.at(expected, chosen, grad_output)
+    np.testing.assert_allclose(grad_value, expected, atol=1e-5)
+
+
+def test_scores_of_minus_infinity_have_no_weight():
+    operands, grad_output = problem([4, 4], [200, 3], heads=1, size=1)
+    operands[0][...] = 1
+    operands[1][:150] = operands[1][200:] = -np.inf
+    output, logsumexp, _, _, grad_value = attend(operands, grad_output, False)
+    with np.errstate(invalid="ignore"):
+        expected = reference(operands, grad_output, False)
+    np.testing.assert_allclose(output[:4], expected[0][:4], atol=1e-6)
+    np.testing.assert_allclose(grad_value[:200], expected[4][:200], atol=1e-6)
+    assert (output[4:] == 0).all() and (logsumexp[4:] == -np.inf).all() and (grad_value[200:] == 0).all()
+
+
+@pytest.mark.parametrize("name", ["attention_forward", "attention_backward"])
+@pytest.mark.parametrize(("target", "instruction"), [(AVX2, "vfmadd"), (AVX512, "zmm"), (NEON, "fmla")])
+def test_code_is_generated_for_every_target(name, target, instruction):
+    module = importlib.import_module(f"pliant.backends.cpu.routines.{name}").build(F32, target)
+    assert instruction in jit.emit_assembly(module.text(), target)
