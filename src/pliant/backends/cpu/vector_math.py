@@ -248,8 +248,8 @@ def _split_normal(x: Value) -> tuple[Value, Value]:
 def _log_exponent(x: Value, exponent: Value) -> Value:
     """Return `exponent` for a finite x > 0, and otherwise the logarithm of x, which absorbs sums."""
     select = x.function.select
-    special = select(x == 0, -math.inf, select(x < 0, math.nan, x))
-    return select((x > 0) & (x < math.inf), exponent, special)
+    outside = select(x == 0, x.function.constant(x.type, -math.inf), math.nan)
+    return select(x > 0, select(x == math.inf, math.inf, exponent), outside)
 
 
 def _split(x: Value) -> tuple[Value, Value]:

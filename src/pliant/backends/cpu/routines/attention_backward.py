@@ -14,7 +14,16 @@ from collections.abc import Iterator
 
 from pliant.backends.cpu.builder import Module, Type, Value
 from pliant.backends.cpu.routines.attention_tasks import COMMON_RANKS, SPAN, Span, Task, span_count, write_routine
-from pliant.backends.cpu.routines.attention_tiles import ROW_GROUP, TILE_QUERIES, Matrix, Tiles, blocks, round_up
+from pliant.backends.cpu.routines.attention_tiles import (
+    PANEL,
+    ROW_GROUP,
+    Matrix,
+    Packed,
+    Shape,
+    Tiles,
+    blocks,
+    round_up,
+)
 from pliant.backends.cpu.target import Target
 from pliant.backends.cpu.vector_math import exp_weight
 
@@ -25,23 +34,23 @@ _BLOCK_KEYS = 64
 def build(element: Type, target: Target) -> Module:
     """Write the routine."""
     module = Module()
-    _write_task(Task(Tiles(module, element, target), _RANKS))
+    _write_task(Task(module, element, target, _RANKS))
     write_routine(module, _RANKS, _plan, one_round=False)
     return module
 
 
-def _plan(row: Span, round: Value) -> Iterator[Span]:
+def _plan(row: Span, round_index: Value) -> Iterator[Span]:
     """Cut a row's queries and keys into parts, and pair them along one wrapped diagonal each round.
 
     No part appears twice in a round, so a long row uses every thread with neither extra sums nor extra memory.
     Round 0 has every part, alone if need be, and so writes every result. Later rounds add to them.
     """
-    function = round.function
+    function = round_index.function
     query_parts, key_parts = span_count(row.queries), span_count(row.keys)
     most, fewest = function.maximum(query_parts, key_parts), function.minimum(query_parts, key_parts)
-    pairs = function.select(round == 0, most, function.select(round < most, fewest, 0))
+    pairs = function.select(round_index == 0, most, function.select(round_index < most, fewest, 0))
     with function.loop(0, pairs) as part:
-        partner = (part + round) % most
+        partner = (part + round_index) % most
         query_start = function.minimum(function.select(query_parts == fewest, part, partner) * SPAN, row.queries)
         key_start = function.minimum(function.select(query_parts == fewest, partner, part) * SPAN, row.keys)
         yield Span(
@@ -56,88 +65,88 @@ def _plan(row: Span, round: Value) -> Iterator[Span]:
 def _write_task(task: Task) -> None:
     function, tiles, span = task.function, task.tiles, task.span
     query, key, value, _, _, scale, output, logsumexp, grad_output, grad_query, grad_key, grad_value = task.arrays
-    has_begun = task.round > 0
+    key_size, value_size, has_begun = task.key_size, task.value_size, task.round_index > 0
     with function.when(has_begun & (span.lead + span.queries <= 0)):
         function.return_()
+    task.look_ahead([grad_query, output, grad_output, query], [grad_value, grad_key, value, key])
     scales = Matrix(tiles.element, scale.data, 0)
     ones = Matrix(tiles.element, function.variable(function.constant(tiles.element, 1)).slot, 0)
     key_room = round_up(span.keys, ROW_GROUP)
     with task.workspace(
-        *[(key_room, task.key_width), (key_room, task.value_width)] * 2,
-        *[(TILE_QUERIES, task.key_width), (TILE_QUERIES, task.value_width)] * 2,
-        (task.key_width, TILE_QUERIES),
-        (task.value_width, TILE_QUERIES),
-        *[(_BLOCK_KEYS, TILE_QUERIES)] * 2,
-        *[(TILE_QUERIES, 1)] * 2,
+        *[(key_room, key_size), (key_room, value_size)] * 2,
+        *[(PANEL, key_size), (PANEL, value_size)] * 2,
+        *[(round_up(size, tiles.lanes), PANEL) for size in (key_size, value_size)],
+        *[(_BLOCK_KEYS, PANEL)] * 2,
+        *[(1, PANEL)] * 2,
     ) as matrices:
         keys, values, key_sums, value_sums, queries, gradients, query_sums, outputs = matrices[:8]
         query_columns, gradient_columns, weights, slopes, logarithms, baselines = matrices[8:]
-        tiles.pack(keys, task.by_key(key), (span.keys, task.key_size), ROW_GROUP)
-        tiles.pack(values, task.by_key(value), (span.keys, task.value_size), ROW_GROUP)
-        tiles.clear(key_sums, key_room)
-        tiles.clear(value_sums, key_room)
+        tiles.pack(keys, task.by_key(key), (span.keys, key_size), ROW_GROUP)
+        tiles.pack(values, task.by_key(value), (span.keys, value_size), ROW_GROUP)
+        tiles.clear(key_sums, (key_room, key_size))
+        tiles.clear(value_sums, (key_room, value_size))
 
-        with blocks(span.queries, TILE_QUERIES) as (start, count):
+        with blocks(span.queries, PANEL) as (start, count):
             group, columns = tiles.query_group, round_up(count, tiles.query_group)
-            tiles.pack(queries, task.by_query(query).below(start), (count, task.key_size), group, task.scale)
-            tiles.pack(gradients, task.by_query(grad_output).below(start), (count, task.value_size), group)
-            tiles.pack(outputs, task.by_query(output).below(start), (count, task.value_size), 1)
-            _gather_logarithms(tiles, logarithms, task.by_query(logsumexp).below(start), count)
-            _dot_rows(tiles, baselines, gradients, outputs, count)
-            tiles.transpose(query_columns, queries, count)
-            tiles.transpose(gradient_columns, gradients, count)
+            tiles.pack(queries, task.by_query(query).part(start), (count, key_size), group, task.scale)
+            tiles.pack(gradients, task.by_query(grad_output).part(start), (count, value_size), group)
+            tiles.pack(outputs, task.by_query(output).part(start), (count, value_size), 1)
+            tiles.transpose(query_columns, queries, (count, key_size))
+            tiles.transpose(gradient_columns, gradients, (count, value_size))
+            _gather_logarithms(logarithms.flat, task.by_query(logsumexp).part(start), count)
+            _dot_rows(tiles, baselines.flat, gradients, outputs, (count, value_size))
             visible = function.minimum(span.keys, span.lead + start + count)
             with function.when(visible <= 0):
-                tiles.clear(query_sums, count)
+                tiles.clear(query_sums, (count, key_size))
 
-            with blocks(visible, _BLOCK_KEYS) as (first_key, seen):
-                block_keys = keys.below(first_key)
-                tiles.multiply(weights, block_keys, query_columns, (seen, task.key_size, columns))
-                tiles.multiply(slopes, values.below(first_key), gradient_columns, (seen, task.value_size, columns))
+            with blocks(visible, _BLOCK_KEYS) as (first, seen):
+                tiles.multiply(weights, keys.part(first), query_columns, (seen, columns), key_size)
+                tiles.multiply(slopes, values.part(first), gradient_columns, (seen, columns), value_size)
                 with function.loop(0, columns, tiles.lanes) as column:
-                    tiles.hide_keys(weights, column, seen, span.lead + start - first_key)
-                    _differentiate(tiles, weights, slopes, logarithms, baselines, column, seen)
-                tiles.multiply(value_sums.below(first_key), weights, gradients, (seen, count, task.value_size), True)
-                tiles.multiply(key_sums.below(first_key), slopes, queries, (seen, count, task.key_size), True)
-                tiles.multiply(query_sums, slopes.transposed, block_keys, (count, seen, task.key_size), first_key > 0)
-            tiles.unpack(task.by_query(grad_query).below(start), query_sums, (count, task.key_size), scales, has_begun)
+                    tiles.hide_keys(weights.panel(column), seen, span.lead + start + column - first)
+                    strips = (packed.panel(column) for packed in (weights, slopes, logarithms, baselines))
+                    _differentiate(tiles, seen, *strips)
+                tiles.multiply(value_sums.part(first), weights, gradients, (seen, value_size), count, True)
+                tiles.multiply(key_sums.part(first), slopes, queries, (seen, key_size), count, True)
+                tiles.multiply_transposed(query_sums, slopes, keys.part(first), (count, key_size), seen, first > 0)
+            tiles.unpack(task.by_query(grad_query).part(start), query_sums, (count, key_size), scales, has_begun)
 
         # The packed queries carry the scale already.
-        tiles.unpack(task.by_key(grad_key), key_sums, (span.keys, task.key_size), ones, has_begun)
-        tiles.unpack(task.by_key(grad_value), value_sums, (span.keys, task.value_size), ones, has_begun)
+        tiles.unpack(task.by_key(grad_key), key_sums, (span.keys, key_size), ones, has_begun)
+        tiles.unpack(task.by_key(grad_value), value_sums, (span.keys, value_size), ones, has_begun)
 
 
-def _gather_logarithms(tiles: Tiles, packed: Matrix, logsumexp: Matrix, count: Value) -> None:
+def _gather_logarithms(result: Matrix, logsumexp: Matrix, count: Value) -> None:
     """Copy a tile's logsumexp. Padding, and queries that saw nothing, get infinity, which makes every weight 0."""
     function = count.function
-    function.store(function.constant(tiles.element.vector(TILE_QUERIES), math.inf), packed.data)
+    function.store(function.constant(result.element.vector(PANEL), math.inf), result.data)
     with function.loop(0, count) as index:
-        logarithm = function.load(tiles.element, logsumexp.at(index))
-        function.store(function.select(logarithm == -math.inf, math.inf, logarithm), packed.at(index))
+        logarithm = function.load(result.element, logsumexp.at(index))
+        function.store(function.select(logarithm == -math.inf, math.inf, logarithm), result.at(index))
 
 
-def _dot_rows(tiles: Tiles, result: Matrix, left: Matrix, right: Matrix, count: Value) -> None:
-    """Store the dot product of each pair of packed rows in a tile."""
-    function = count.function
-    function.store(function.constant(tiles.element.vector(TILE_QUERIES), 0), result.data)
-    with function.loop(0, count) as row:
+def _dot_rows(tiles: Tiles, result: Matrix, left: Packed, right: Packed, shape: Shape) -> None:
+    """Store the dot product of each pair of rows in a tile, and pad with zeros."""
+    function = tiles.function
+    function.store(function.constant(tiles.element.vector(PANEL), 0), result.data)
+    with function.loop(0, shape[0]) as row:
         total = function.variable(function.constant(tiles.vector, 0))
-        with function.loop(0, left.row_stride, tiles.lanes) as column:
-            pair = (function.load(tiles.vector, side.at(row, column)) for side in (left, right))
-            total.set(function.fused_multiply_add(next(pair), next(pair), total.get()))
+        with function.loop(0, shape[1], tiles.lanes) as column:
+            first, second = (function.load(tiles.vector, side.panel(column).at(row)) for side in (left, right))
+            total.set(function.fused_multiply_add(first, second, total.get()))
         function.store(function.reduce("add", total.get()), result.at(row))
 
 
 def _differentiate(
-    tiles: Tiles, weights: Matrix, slopes: Matrix, logarithms: Matrix, baselines: Matrix, column: Value, keys: Value
+    tiles: Tiles, keys: Value, weights: Matrix, slopes: Matrix, logarithms: Matrix, baselines: Matrix
 ) -> None:
     """For one vector of queries, turn scores into weights, and the weights' gradients into the scores'."""
-    function, vector = keys.function, tiles.vector
-    logarithm, baseline = function.load(vector, logarithms.at(column)), function.load(vector, baselines.at(column))
+    function, vector = tiles.function, tiles.vector
+    logarithm, baseline = function.load(vector, logarithms.data), function.load(vector, baselines.data)
     with function.loop(0, keys, ROW_GROUP) as key:
-        places = [(weights.at(key + index, column), slopes.at(key + index, column)) for index in range(ROW_GROUP)]
-        loaded = [(function.load(vector, score), function.load(vector, slope)) for score, slope in places]
-        for (weight_place, slope_place), (score, slope) in zip(places, loaded):
-            weight = exp_weight(score - logarithm)
-            function.store(weight, weight_place)
-            function.store(weight * (slope - baseline), slope_place)
+        weight_group, slope_group = weights.part(key), slopes.part(key)
+        for index in range(ROW_GROUP):
+            weight = exp_weight(function.load(vector, weight_group.at(index)) - logarithm)
+            slope = weight * (function.load(vector, slope_group.at(index)) - baseline)
+            function.store(weight, weight_group.at(index))
+            function.store(slope, slope_group.at(index))

@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from pliant.backends.cpu.builder import I32, I64, POINTER, VOID, Function, Module, Type, Value
-from pliant.backends.cpu.routines.attention_tiles import Matrix, Tiles, round_up
+from pliant.backends.cpu.builder import I32, I64, POINTER, VOID, Module, Type, Value
+from pliant.backends.cpu.routines.attention_tiles import PANEL, Matrix, Packed, Tiles, round_up
+from pliant.backends.cpu.target import Target
 from pliant.backends.cpu.threads import SCRATCH_BYTES
 
 # A span holds at most this many queries: enough that copying its keys costs little beside using them.
@@ -20,7 +21,6 @@ SPAN = 256
 # The ranks of query, key, value, the two offsets and the scale, which start both routines' arguments.
 COMMON_RANKS = (3, 3, 3, 1, 1, 0)
 _WORD = 8
-_CACHE_LINE = 64
 
 
 class Array(NamedTuple):
@@ -51,7 +51,8 @@ class _Launch(NamedTuple):
 
     arguments: Value
     spans: Value
-    round: Value
+    tasks: Value
+    round_index: Value
     failed: Value
 
 
@@ -68,20 +69,22 @@ def write_routine(module: Module, ranks: Sequence[int], plan: Planner, *, one_ro
     spans = function.call("pliant_acquire", POINTER, most_spans * (len(Span._fields) * _WORD))
     with function.when(spans == 0):
         function.return_(1)
-    launch, failed, round = function.stack(I64, len(_Launch._fields)), function.variable(0), function.variable(0)
+    launch = function.stack(I64, len(_Launch._fields))
+    failed, round_index = function.variable(0), function.variable(0)
     with function.forever() as rounds:
         count = function.variable(0)
         with function.loop(0, rows) as row:
             first_query, queries = _row_range(query_offsets, row)
             first_key, keys = _row_range(key_offsets, row)
             whole = Span(first_query, queries, first_key, keys, function.select(causal != 0, 0, keys))
-            for span in plan(whole, round.get()):
+            for span in plan(whole, round_index.get()):
                 _store_words(function.offset(spans, count.get() * len(span), I64), span)
                 count.set(count.get() + 1)
-        _store_words(launch, _Launch(function.arguments[0], spans, round.get(), failed.slot))
-        function.call("pliant_parallel", VOID, function.symbol("task"), launch, count.get() * heads)
-        rounds.break_if((count.get() == 0) | (failed.get() != 0) | one_round)
-        round.set(round.get() + 1)
+        tasks = count.get() * heads
+        _store_words(launch, _Launch(function.arguments[0], spans, tasks, round_index.get(), failed.slot))
+        function.call("pliant_parallel", VOID, function.symbol("task"), launch, tasks)
+        rounds.break_if((tasks == 0) | (failed.get() != 0) | one_round)
+        round_index.set(round_index.get() + 1)
     function.call("pliant_release", VOID, spans)
     function.return_(function.cast(failed.get(), I32))
 
@@ -94,20 +97,22 @@ def span_count(length: Value) -> Value:
 class Task:
     """The function that runs one span and one head, with its inputs loaded."""
 
-    def __init__(self, tiles: Tiles, ranks: Sequence[int]) -> None:
-        self.tiles = tiles
-        self.function = function = tiles.module.function("task", VOID, [POINTER, I64, POINTER])
-        launch, index, self._scratch = function.arguments
-        self._launch = _Launch(*_load_words(launch, [POINTER, POINTER, I64, POINTER]))
-        self.round = self._launch.round
+    def __init__(self, module: Module, element: Type, target: Target, ranks: Sequence[int]) -> None:
+        self.function = function = module.function("task", VOID, [POINTER, I64, POINTER])
+        self.tiles = Tiles(function, element, target)
+        launch, self._index, self._scratch = function.arguments
+        self._launch = _Launch(*_load_words(launch, [POINTER, POINTER, I64, I64, POINTER]))
+        self.round_index = self._launch.round_index
         self.arrays, _ = _read_arguments(self._launch.arguments, ranks)
         query, _, value, _, _, scale = self.arrays[: len(COMMON_RANKS)]
-        heads, words = query.sizes[1], len(Span._fields)
-        self.head = index % heads
-        self.span = Span(*_load_words(function.offset(self._launch.spans, index // heads * words, I64), [I64] * words))
-        self.scale = function.load(tiles.element, scale.data)
+        self.span, self.head = self._locate(self._index)
+        self.scale = function.load(element, scale.data)
         self.key_size, self.value_size = query.sizes[2], value.sizes[2]
-        self.key_width, self.value_width = round_up(self.key_size, tiles.lanes), round_up(self.value_size, tiles.lanes)
+
+    def _locate(self, index: Value) -> tuple[Span, Value]:
+        heads, words = self.arrays[0].sizes[1], len(Span._fields)
+        record = self.function.offset(self._launch.spans, index // heads * words, I64)
+        return Span(*_load_words(record, [I64] * words)), index % heads
 
     def by_query(self, array: Array) -> Matrix:
         """Return this task's part of an array that has a row for each query."""
@@ -117,13 +122,28 @@ class Task:
         """Return this task's part of an array that has a row for each key."""
         return array.matrix(self.tiles.element, self.span.first_key, self.head)
 
+    def look_ahead(self, by_query: Sequence[Array], by_key: Sequence[Array]) -> None:
+        """Have this task's products fetch the next task's part of these arrays."""
+        function, element = self.function, self.tiles.element
+        with function.when(self._index + 1 < self._launch.tasks):
+            span, head = self._locate(self._index + 1)
+            sides = (
+                (by_query, span.first_query, span.queries),
+                (by_key, span.first_key, function.minimum(span.keys, SPAN)),
+            )
+            for arrays, first, rows in sides:
+                for array in arrays:
+                    stride, size = array.strides[0] * element.bytes, array.sizes[2] * element.bytes
+                    self.tiles.lookahead.add(array.matrix(element, first, head).data, stride, rows, size)
+
     @contextmanager
-    def workspace(self, *shapes: tuple[Value | int, Value | int]) -> Iterator[list[Matrix]]:
+    def workspace(self, *shapes: tuple[Value | int, Value | int]) -> Iterator[list[Packed]]:
         """Lend a matrix of each shape, from the thread's scratch if they fit there."""
         function, element = self.function, self.tiles.element
+        sizes = [function.unify(*shape) for shape in shapes]
         starts = [function.constant(I64, 0)]
-        for rows, width in shapes:
-            starts.append(round_up(starts[-1] + rows * width * element.bytes, _CACHE_LINE))
+        for rows, columns in sizes:
+            starts.append(starts[-1] + rows * round_up(columns, PANEL) * element.bytes)
         memory, too_large = function.variable(self._scratch), starts[-1] > SCRATCH_BYTES
         with function.when(too_large):
             memory.set(function.call("pliant_acquire", POINTER, starts[-1]))
@@ -131,7 +151,7 @@ class Task:
                 function.atomic_store(1, self._launch.failed)
                 function.return_()
         base = memory.get()
-        yield [Matrix(element, function.offset(base, start), width) for start, (_, width) in zip(starts, shapes)]
+        yield [Packed(element, function.offset(base, start), rows) for start, (rows, _) in zip(starts, sizes)]
         with function.when(too_large):
             function.call("pliant_release", VOID, base)
 
@@ -147,7 +167,7 @@ def _read_arguments(arguments: Value, ranks: Sequence[int]) -> tuple[list[Array]
 
 
 def _row_range(offsets: Array, row: Value) -> tuple[Value, Value]:
-    function: Function = row.function
+    function = row.function
     first, end = (
         function.load(I64, function.offset(offsets.data, i * offsets.strides[0], I64)) for i in (row, row + 1)
     )
