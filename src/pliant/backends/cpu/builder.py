@@ -298,6 +298,11 @@ class Module:
         escaped = "".join(f"\\{byte:02X}" for byte in data)
         self._globals[name] = f'@{name} = private constant [{len(data)} x i8] c"{escaped}", align 64'
 
+    def global_table(self, name: str, functions: Sequence[Function]) -> None:
+        """Define a read-only array of pointers to functions."""
+        pointers = _listed(f"ptr @{function.name}" for function in functions)
+        self._globals[name] = f"@{name} = private constant [{len(functions)} x ptr] [{pointers}]"
+
     def external_global(self, name: str) -> None:
         """Declare data that the process or an import defines."""
         self._globals[name] = f"@{name} = external global i8"

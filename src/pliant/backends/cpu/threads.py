@@ -83,7 +83,7 @@ def container_limits(root: Path, membership: Path) -> list[int]:
     """Return the CPU quotas, in whole processors, of the process's control groups and their ancestors."""
     groups = {Path("/"), *(Path(line.split(":", 2)[-1]) for line in _words(membership))}
     limits = []
-    for group in {ancestor for group in groups for ancestor in (group, *group.parents)}:
+    for group in {ancestor for leaf in groups for ancestor in (leaf, *leaf.parents)}:
         relative = str(group).lstrip("/")
         legacy = root / "cpu" / relative
         for words in (

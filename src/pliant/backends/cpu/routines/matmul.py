@@ -1,0 +1,277 @@
+"""Batched matrix multiplication with a fused epilogue.
+
+The arguments are A[b0, b1, M, K] and B[b0, b1, K, N] with any strides, a contiguous C[b0, b1, M, N] to overwrite, and
+two words: an epilogue, which may be null, and its arguments. Every element of C is passed exactly once to
+`void epilogue(ptr arguments, i64 row_begin, i64 row_end, i64 column_begin, i64 column_end)`, in a block that is
+finished and still in cache, and which the epilogue may overwrite. Its rows count over b0 * b1 * M.
+
+A task packs a block of B that fits the second-level cache, and then sweeps it with a few rows of A at a time.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from pliant.backends.cpu.builder import I32, I64, POINTER, VOID, Function, Module, Type, Value
+from pliant.backends.cpu.routines import matmul_plan
+from pliant.backends.cpu.routines.matmul_packing import write_pack
+from pliant.backends.cpu.routines.matmul_plan import (
+    CACHE_LINE_BYTES,
+    DOT,
+    IN_PLACE,
+    PACKED,
+    PLAN_WORDS,
+    Plan,
+    divide_up,
+)
+from pliant.backends.cpu.routines.matmul_tiles import (
+    DOT_COLUMNS,
+    ROW_GROUP,
+    TILE_ROWS,
+    Tiling,
+    dot_tile,
+    outer_tile,
+    write_tiles,
+)
+from pliant.backends.cpu.target import Target
+from pliant.backends.cpu.threads import SCRATCH_BYTES
+
+# After the plan comes a small hash table of the scratch blocks that this call has used. Only in those can the
+# header, which says what block of B is packed there, be believed.
+_VISITOR_WORDS = 32
+_HEADER_BYTES = CACHE_LINE_BYTES
+_ELEMENTS_PER_SUM_TASK = 4096
+
+
+@dataclass(frozen=True)
+class _Block:
+    """The operands of `c = a @ b`, or of `c += a @ b` when `accumulate` is not zero."""
+
+    a: Value
+    b: Value
+    c: Value
+    rows: Value
+    columns: Value
+    depth: Value
+    accumulate: Value
+
+
+def build(element: Type, target: Target) -> Module:
+    """Write the routine for float32 or float64."""
+    module = Module()
+    module.external_global("pliant_thread_count")
+    tiling = Tiling(element, target)
+    write_tiles(module, tiling)
+    write_pack(module, tiling)
+    _write_pack_once(module)
+    _write_finish(module)
+    _write_part(module, tiling)
+    _write_task(module, tiling)
+    _write_sum_task(module, tiling)
+    _write_routine(module, tiling)
+    return module
+
+
+def _write_routine(module: Module, tiling: Tiling) -> None:
+    function = module.function("routine", I32, [POINTER], exported=True)
+    plan = matmul_plan.read_problem(function, function.arguments[0])
+    shared = function.stack(I64, PLAN_WORDS + _VISITOR_WORDS)
+    size = plan.products * plan.rows * plan.columns
+    with function.when(size == 0):
+        function.return_(0)
+    with function.when(plan.depth == 0):
+        plan.store(function, shared)
+        function.zero_bytes(plan.c, size * tiling.element.bytes)
+        with function.loop(0, plan.products) as product:
+            function.call("finish", VOID, shared, product, 0, plan.rows, 0, plan.columns)
+        function.return_(0)
+    matmul_plan.choose_blocks(function, tiling, plan)
+    tasks = matmul_plan.choose_tasks(function, tiling, plan)
+    function.zero_bytes(function.offset(shared, PLAN_WORDS, I64), 8 * _VISITOR_WORDS)
+    with function.when(plan.slices == 1):
+        plan.store(function, shared)
+        function.call("pliant_parallel", VOID, function.symbol("task"), shared, tasks)
+        function.return_(0)
+
+    partial = function.call("pliant_acquire", POINTER, plan.slices * size * tiling.element.bytes)
+    with function.when(partial == 0):
+        function.return_(1)
+    replace(plan, c=partial, epilogue=function.constant(POINTER, 0)).store(function, shared)
+    function.call("pliant_parallel", VOID, function.symbol("task"), shared, tasks)
+    band = divide_up(function.constant(I64, _ELEMENTS_PER_SUM_TASK), plan.columns)
+    bands = divide_up(plan.rows, band)
+    replace(plan, a=partial, chunk_rows=band, chunks=bands).store(function, shared)
+    function.call("pliant_parallel", VOID, function.symbol("sum_task"), shared, plan.products * bands)
+    function.call("pliant_release", VOID, partial)
+    function.return_(0)
+
+
+def _write_task(module: Module, tiling: Tiling) -> None:
+    """Find the rows and columns that a task's index stands for, and compute them in each of its pieces."""
+    function = module.function("task", VOID, [POINTER, I64, POINTER])
+    shared, index, scratch = function.arguments
+    plan = Plan.load(function, shared)
+    index, chunk = index // plan.chunks, index % plan.chunks
+    index, column_part = index // plan.column_parts, index % plan.column_parts
+    index, row_part = index // plan.row_parts, index % plan.row_parts
+    part_begin = row_part * plan.part_rows
+    row_begin = part_begin + chunk * plan.chunk_rows
+    row_end = function.minimum(row_begin + plan.chunk_rows, function.minimum(part_begin + plan.part_rows, plan.rows))
+    column_begin = column_part * plan.part_columns
+    column_end = function.minimum(column_begin + plan.part_columns, plan.columns)
+    with function.when(row_begin >= row_end):
+        function.return_()
+    first = index * plan.pieces_per_task
+    with function.loop(first, function.minimum(first + plan.pieces_per_task, plan.products * plan.slices)) as piece:
+        function.call("part", VOID, shared, scratch, piece, row_begin, row_end, column_begin, column_end)
+
+
+def _write_part(module: Module, tiling: Tiling) -> None:
+    """Compute a rectangle of one piece, which is one slice of one product."""
+    function = module.function("part", VOID, [POINTER, POINTER, I64, I64, I64, I64, I64])
+    shared, scratch, piece, row_begin, row_end, column_begin, column_end = function.arguments
+    plan, element = Plan.load(function, shared), tiling.element
+    product, depth_begin = piece // plan.slices, piece % plan.slices * plan.slice_depth
+    depth_end = function.minimum(depth_begin + plan.slice_depth, plan.depth)
+    outer, inner = product // plan.inner_batch, product % plan.inner_batch
+    a = function.offset(plan.a, outer * plan.a_outer + inner * plan.a_inner, element)
+    b = function.offset(plan.b, outer * plan.b_outer + inner * plan.b_inner + column_begin * plan.b_column, element)
+    c = function.offset(plan.c, piece * plan.rows * plan.columns + column_begin, element)
+    columns = column_end - column_begin
+    # Even where B is read in place, a panel that ends inside a vector is packed, so that tiles need not mask loads.
+    readable = function.select(columns & (tiling.lanes - 1) == 0, columns, columns & -tiling.panel_width)
+    unpacked = function.select(plan.method == PACKED, 0, function.select(plan.method == IN_PLACE, readable, columns))
+    with function.loop(depth_begin, depth_end, plan.depth_block) as start:
+        depth = function.minimum(plan.depth_block, depth_end - start)
+        b_block = function.offset(b, start * plan.b_step, element)
+        with function.when(unpacked < columns):
+            rest = function.offset(b_block, unpacked, element)
+            function.call("pack_once", VOID, shared, scratch, rest, depth, columns - unpacked)
+        with function.loop(row_begin, row_end, ROW_GROUP) as row:
+            block = _Block(
+                a=function.offset(a, row * plan.a_row + start * plan.a_step, element),
+                b=b_block,
+                c=function.offset(c, row * plan.columns, element),
+                rows=function.minimum(ROW_GROUP, row_end - row),
+                columns=columns,
+                depth=depth,
+                accumulate=start - depth_begin,
+            )
+            with function.when(plan.method == DOT):
+                _sweep_dots(function, tiling, plan, block)
+            with function.otherwise():
+                packed = function.offset(scratch, _HEADER_BYTES)
+                _sweep_outer(function, tiling, plan, block, packed, unpacked, row - row_begin)
+            with function.when((start + depth == depth_end) & (plan.epilogue != 0)):
+                function.call("finish", VOID, shared, product, row, row + block.rows, column_begin, column_end)
+
+
+def _sweep_outer(
+    function: Function, tiling: Tiling, plan: Plan, block: _Block, packed: Value, unpacked: Value, rows_done: Value
+) -> None:
+    """Run outer tiles over a block, whose first `unpacked` columns of B are read in place."""
+    element, lanes = tiling.element, tiling.lanes
+    with function.loop(0, block.rows, TILE_ROWS) as row:
+        rows = function.minimum(TILE_ROWS, block.rows - row)
+        a = function.offset(block.a, row * plan.a_row, element)
+        ahead, ahead_step, ahead_panel = _choose_prefetch(function, tiling, plan, block, a, rows_done + row)
+        with function.loop(0, block.columns, tiling.panel_width) as column:
+            width = function.minimum(tiling.panel_width, block.columns - column)
+            vectors = divide_up(width, lanes)
+            in_place = column < unpacked
+            b_packed = function.offset(packed, (column - unpacked) * block.depth, element)
+            b = function.select(in_place, function.offset(block.b, column, element), b_packed)
+            b_step = function.select(in_place, plan.b_step, tiling.panel_width)
+            turn = function.minimum(divide_up(column, tiling.panel_width), TILE_ROWS - 1)
+            c = function.offset(block.c, row * plan.columns + column, element)
+            reading = (a, plan.a_row, plan.a_step, b, b_step, block.depth)
+            prefetching = (function.offset(ahead, turn * ahead_panel, element), ahead_step)
+            writing = (c, plan.columns, width - (vectors - 1) * lanes, block.accumulate)
+            function.call(outer_tile(function, tiling, rows, vectors), VOID, *reading, *prefetching, *writing)
+
+
+def _choose_prefetch(
+    function: Function, tiling: Tiling, plan: Plan, block: _Block, a: Value, rows_done: Value
+) -> tuple[Value, Value, Value]:
+    """Return where a row of tiles starts to prefetch, and how far that moves with each step and with each panel."""
+    start = function.variable(function.offset(a, TILE_ROWS * plan.a_row, tiling.element))
+    step, panel = function.variable(TILE_ROWS), function.variable(0)  # The next rows of A, when they are one run.
+    with function.when(plan.a_row != block.depth):  # Otherwise one of them for each panel.
+        step.set(1)
+        panel.set(plan.a_row)
+    with function.when(plan.a_step != 1):  # The next cache line of each step of a transposed A.
+        start.set(function.offset(a, 4 * TILE_ROWS * plan.a_row, tiling.element))
+        step.set(plan.a_step)
+        panel.set(0)
+    with function.when(plan.prefetched_columns != 0):  # This tile's share of the next panel of B.
+        column = tiling.panel_width + divide_up(rows_done, TILE_ROWS) * plan.prefetched_columns
+        start.set(function.offset(block.b, column * plan.b_column, tiling.element))
+        step.set(plan.prefetched_columns)
+    return start.get(), step.get(), panel.get()
+
+
+def _sweep_dots(function: Function, tiling: Tiling, plan: Plan, block: _Block) -> None:
+    element = tiling.element
+    # Every row meets a few columns of B before the next few are fetched.
+    stride = function.select(block.rows <= tiling.dot_rows, block.columns, 4 * DOT_COLUMNS)
+    with function.loop(0, block.columns, stride) as column, function.loop(0, block.rows, tiling.dot_rows) as row:
+        a = function.offset(block.a, row * plan.a_row, element)
+        b = function.offset(block.b, column * plan.b_column, element)
+        c = function.offset(block.c, row * plan.columns + column, element)
+        columns = function.minimum(stride, block.columns - column)
+        tile = dot_tile(function, function.minimum(tiling.dot_rows, block.rows - row))
+        reading = (a, plan.a_row, b, plan.b_column, block.depth, columns)
+        function.call(tile, VOID, *reading, c, plan.columns, block.accumulate)
+
+
+def _write_pack_once(module: Module) -> None:
+    """Pack a block of B into scratch, unless an earlier task of this call left it there."""
+    function = module.function("pack_once", VOID, [POINTER, POINTER, POINTER, I64, I64])
+    shared, scratch, b, depth, columns = function.arguments
+    plan = Plan.load(function, shared)
+    address = function.cast(scratch, I64)
+    bucket = function.binary("udiv", address, SCRATCH_BYTES) & (_VISITOR_WORDS - 1)
+    visitor = function.offset(shared, PLAN_WORDS + bucket, I64)
+    header = [(function.offset(scratch, index, I64), word) for index, word in enumerate((b, depth, columns))]
+    with function.when(function.atomic_load(I64, visitor, "monotonic") == address):
+        matches = [function.load(word.type, place) == word for place, word in header]
+        with function.when(matches[0] & matches[1] & matches[2]):
+            function.return_()
+    with function.otherwise():
+        function.atomic_store(address, visitor, "monotonic")
+    for place, word in header:
+        function.store(word, place)
+    function.call("pack", VOID, function.offset(scratch, _HEADER_BYTES), b, plan.b_step, plan.b_column, depth, columns)
+
+
+def _write_finish(module: Module) -> None:
+    """Run the epilogue, if there is one, on a rectangle of one product."""
+    function = module.function("finish", VOID, [POINTER, I64, I64, I64, I64, I64])
+    shared, product, row_begin, row_end, column_begin, column_end = function.arguments
+    plan = Plan.load(function, shared)
+    with function.when(plan.epilogue == 0):
+        function.return_()
+    with function.when(plan.is_flipped != 0):
+        first = product * plan.columns
+        function.call(plan.epilogue, VOID, plan.epilogue_arguments, first + column_begin, first + column_end, 0, 1)
+    with function.otherwise():
+        rows = product * plan.rows + row_begin, product * plan.rows + row_end
+        function.call(plan.epilogue, VOID, plan.epilogue_arguments, *rows, column_begin, column_end)
+
+
+def _write_sum_task(module: Module, tiling: Tiling) -> None:
+    """Add up, in order, the slices of a band of rows. The plan's `a` points to the partial results."""
+    function = module.function("sum_task", VOID, [POINTER, I64, POINTER])
+    shared, index, _ = function.arguments
+    plan, element = Plan.load(function, shared), tiling.element
+    product, row_begin = index // plan.chunks, index % plan.chunks * plan.chunk_rows
+    row_end = function.minimum(row_begin + plan.chunk_rows, plan.rows)
+    size, end = plan.rows * plan.columns, row_end * plan.columns
+    with function.loop(row_begin * plan.columns, end, tiling.lanes) as position:
+        mask = function.lane_mask(end - position, tiling.lanes)
+        total = function.variable(function.constant(tiling.vector, 0))
+        with function.loop(product * plan.slices, (product + 1) * plan.slices) as piece:
+            partial = function.offset(plan.a, piece * size + position, element)
+            total.set(total.get() + function.load(tiling.vector, partial, mask))
+        function.store(total.get(), function.offset(plan.c, product * size + position, element), mask)
+    function.call("finish", VOID, shared, product, row_begin, row_end, 0, plan.columns)

@@ -1,0 +1,203 @@
+"""How one call of matmul is cut into blocks and tasks, decided at run time from its sizes and strides.
+
+The order in which an element of C is summed is fixed by `method`, `depth_block` and `slices`, which never depend on
+the thread count. The thread count only decides who computes which elements.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+
+from pliant.backends.cpu.builder import I64, POINTER, Function, Type, Value
+from pliant.backends.cpu.routines.matmul_tiles import ROW_GROUP, TILE_ROWS, Tiling
+
+# How B is read: packed into panels, in place by outer tiles, or in place by dot tiles.
+PACKED, IN_PLACE, DOT = 0, 1, 2
+
+CACHE_LINE_BYTES = 64
+# Work worth handing to another thread, in vector multiply-adds: about three microseconds.
+_GRAIN = 16384
+
+
+@dataclass
+class Plan:
+    """The words that the tasks of one call share. Strides are in elements, and `step` is the stride along the depth.
+
+    The batch is `outer_batch` by `inner_batch` products. Each is cut into `slices` along the depth, whose partial
+    results lie side by side at `c`, and each slice into `row_parts` by `column_parts` parts of `chunks` tasks.
+    """
+
+    a: Value
+    b: Value
+    c: Value
+    epilogue: Value
+    epilogue_arguments: Value
+    a_outer: Value
+    a_inner: Value
+    a_row: Value
+    a_step: Value
+    b_outer: Value
+    b_inner: Value
+    b_step: Value
+    b_column: Value
+    inner_batch: Value
+    products: Value
+    rows: Value
+    columns: Value
+    depth: Value
+    is_flipped: Value
+    method: Value
+    depth_block: Value
+    slices: Value
+    slice_depth: Value
+    pieces_per_task: Value
+    row_parts: Value
+    column_parts: Value
+    chunks: Value
+    chunk_rows: Value
+    part_columns: Value
+    part_rows: Value
+    prefetched_columns: Value
+
+    def store(self, function: Function, pointer: Value) -> None:
+        """Write the plan to `PLAN_WORDS` words of memory."""
+        for index, field in enumerate(fields(self)):
+            function.store(getattr(self, field.name), function.offset(pointer, index, I64))
+
+    @classmethod
+    def load(cls, function: Function, pointer: Value) -> Plan:
+        """Read a stored plan."""
+        types = [POINTER if field.name in _POINTER_FIELDS else I64 for field in fields(cls)]
+        return cls(*(function.load(type, function.offset(pointer, index, I64)) for index, type in enumerate(types)))
+
+
+_POINTER_FIELDS = ("a", "b", "c", "epilogue", "epilogue_arguments")
+PLAN_WORDS = len(fields(Plan))
+
+
+def divide_up(count: Value, size: Value | int) -> Value:
+    """Return how many groups of `size` cover `count`."""
+    return count.function.binary("udiv", count + (size - 1), size)
+
+
+def round_up(count: Value, size: Value | int) -> Value:
+    """Return the least multiple of `size` that covers `count`."""
+    return divide_up(count, size) * size
+
+
+def read_problem(function: Function, arguments: Value) -> Plan:
+    """Start a plan from the routine's arguments, restated as the equal product that runs fastest."""
+
+    def words(type: Type, *indices: int) -> list[Value]:
+        return [function.load(type, function.offset(arguments, index, I64)) for index in indices]
+
+    plan = Plan(*[function.constant(I64, 1)] * PLAN_WORDS)
+    plan.a, plan.b, plan.c, plan.epilogue, plan.epilogue_arguments = words(POINTER, 0, 9, 18, 27, 28)
+    plan.depth, plan.a_outer, plan.a_inner, plan.a_row, plan.a_step = words(I64, 4, 5, 6, 7, 8)
+    plan.b_outer, plan.b_inner, plan.b_step, plan.b_column = words(I64, 14, 15, 16, 17)
+    outer_batch, inner_batch, plan.rows, plan.columns = words(I64, 19, 20, 21, 22)
+    plan.inner_batch = _fold_batch(function, plan, inner_batch, plan.a_inner, plan.b_inner == 0)
+    is_shared = (plan.b_outer == 0) & (plan.inner_batch == 1)
+    plan.products = _fold_batch(function, plan, outer_batch, plan.a_outer, is_shared) * plan.inner_batch
+    _flip_column(function, plan)
+    return plan
+
+
+def _fold_batch(function: Function, plan: Plan, size: Value, a_stride: Value, shares_b: Value) -> Value:
+    """Treat products that share B as more rows of one product where A's strides allow. Return the size left."""
+    plan.a_row = function.select(plan.rows == 1, a_stride, plan.a_row)
+    folds = shares_b & (a_stride == plan.rows * plan.a_row)
+    plan.rows = function.select(folds, plan.rows * size, plan.rows)
+    return function.select(folds, 1, size)
+
+
+def _flip_column(function: Function, plan: Plan) -> None:
+    """Compute a single column as its transpose, a single row, which is the same memory and fills the vectors."""
+    flips = (plan.columns == 1) & (plan.rows > 1)
+    pairs = [("a", "b"), ("a_outer", "b_outer"), ("a_inner", "b_inner"), ("a_step", "b_step")]
+    for left, right in [*pairs, ("a_row", "b_column"), ("rows", "columns")]:
+        first, second = getattr(plan, left), getattr(plan, right)
+        setattr(plan, left, function.select(flips, second, first))
+        setattr(plan, right, function.select(flips, first, second))
+    plan.is_flipped = function.cast(flips, I64)
+
+
+def choose_blocks(function: Function, tiling: Tiling, plan: Plan) -> None:
+    """Decide how B is read and how the depth is cut. No size may be zero."""
+    element_bytes = tiling.element.bytes
+    is_thin = (plan.rows <= 3 * tiling.dot_rows) | (plan.columns <= tiling.lanes // 2)
+    repays_reduction = plan.depth >= function.minimum(plan.rows + 1, 4) * tiling.lanes
+    by_dots = (plan.a_step == 1) & (plan.b_step == 1) & is_thin & repays_reduction
+    b_bytes = plan.depth * plan.columns * element_bytes
+    in_place = (plan.b_column == 1) & (plan.rows <= function.select(b_bytes <= 64 << 10, 8, 4) * TILE_ROWS)
+    plan.method = function.select(by_dots, DOT, function.select(in_place, IN_PLACE, PACKED))
+
+    # A deep product with a small result, such as a weight's gradient, is shared best along its depth.
+    is_small = plan.products * plan.rows * plan.columns <= 1 << 16
+    work = _work(tiling, plan)
+    slices = function.constant(I64, 1)
+    for count in (2, 4, 8, 16):
+        is_worthwhile = is_small & (plan.depth >= 200 * count * count) & (work >= 4 * count * _GRAIN)
+        slices = function.select(is_worthwhile, count, slices)
+    plan.slice_depth = round_up(divide_up(plan.depth, slices), tiling.lanes)
+    plan.slices = divide_up(plan.depth, plan.slice_depth)
+
+    # A transposed A takes a cache line for each step, and lines that lie pages apart share few cache sets.
+    limit = function.select(plan.a_step == 1, 512, function.select(plan.a_step * element_bytes < 4096, 256, 128))
+    # A large B read in place is walked a few rows at a time, which the processor's prefetcher can follow.
+    is_streamed = in_place & (plan.columns * element_bytes > 1024) & (b_bytes > 512 << 10)
+    limit = function.select(by_dots, 4096, function.select(is_streamed, 32, limit))
+    plan.depth_block = round_up(divide_up(plan.slice_depth, divide_up(plan.slice_depth, limit)), tiling.lanes)
+
+
+def _work(tiling: Tiling, plan: Plan) -> Value:
+    """Estimate the cost in vector multiply-adds, counting the passes over B and C too."""
+    return plan.products * (plan.rows + 8) * divide_up(plan.columns, tiling.lanes) * (plan.depth + 8)
+
+
+def choose_tasks(function: Function, tiling: Tiling, plan: Plan) -> Value:
+    """Share the work among the threads, and return the number of tasks."""
+    available = function.atomic_load(I64, function.symbol("pliant_thread_count"))
+    threads = function.maximum(function.minimum(available, _work(tiling, plan) // _GRAIN), 1)
+    pieces = plan.products * plan.slices
+    sharers = divide_up(threads, pieces)
+    plan.row_parts = _squarest_split(function, tiling, plan, sharers)
+    plan.part_rows = round_up(divide_up(plan.rows, plan.row_parts), TILE_ROWS)
+
+    # The packed block of B takes about half of the second-level cache, which is larger where vectors are wider.
+    block_bytes = (640 if tiling.target.vector_bytes == 64 else 256) << 10
+    widest = (block_bytes // tiling.element.bytes // plan.depth_block) & -tiling.panel_width
+    widest = function.minimum(function.maximum(widest, tiling.panel_width), 2048)
+    column_parts = round_up(divide_up(plan.columns, widest), sharers // plan.row_parts)
+    part_columns = round_up(divide_up(plan.columns, column_parts), tiling.panel_width)
+    # With few rows and a transposed B, a part is one panel, and its tiles prefetch the next, a few columns each.
+    is_thin = (plan.method == PACKED) & (plan.rows <= 256) & (plan.b_step == 1) & (plan.a_step == 1)
+    share = divide_up(function.constant(I64, tiling.panel_width * TILE_ROWS), plan.part_rows)
+    share = function.minimum(share, CACHE_LINE_BYTES // tiling.element.bytes)
+    plan.prefetched_columns = function.select(is_thin, share, 0)
+    plan.part_columns = function.select(is_thin, tiling.panel_width, part_columns)
+    plan.column_parts = divide_up(plan.columns, plan.part_columns)
+
+    # Short tasks even out the threads, and cost nothing while a thread can keep its packed block between them.
+    keeps_block = (plan.slice_depth <= plan.depth_block) & ~is_thin
+    short = function.maximum(4 * _GRAIN * tiling.lanes // (plan.part_columns * plan.depth_block), ROW_GROUP)
+    chunks = divide_up(plan.part_rows, function.select(keeps_block, short, 1024))
+    plan.chunk_rows = round_up(divide_up(plan.part_rows, chunks), ROW_GROUP)
+    plan.chunks = divide_up(plan.part_rows, plan.chunk_rows)
+
+    plan.pieces_per_task = function.maximum(pieces // (threads * 8), 1)
+    return divide_up(pieces, plan.pieces_per_task) * plan.row_parts * plan.column_parts * plan.chunks
+
+
+def _squarest_split(function: Function, tiling: Tiling, plan: Plan, sharers: Value) -> Value:
+    """Return the divisor of `sharers` to cut the rows by, the columns taking the rest, that costs a thread least."""
+    best, least = function.variable(1), function.variable(2**62)
+    with function.loop(1, sharers + 1) as count, function.when(sharers % count == 0):
+        rows = round_up(divide_up(plan.rows, count), TILE_ROWS)
+        columns = round_up(divide_up(plan.columns, sharers // count), tiling.panel_width)
+        columns = function.minimum(columns, plan.columns)
+        # The multiply-adds, and then reading A and packing B, which other threads repeat.
+        cost = rows * columns + 8 * rows + 12 * columns
+        best.set(function.select(cost <= least.get(), count, best.get()))
+        least.set(function.minimum(cost, least.get()))
+    return best.get()
