@@ -109,6 +109,18 @@ def test_every_length_around_the_tile_edges(shape, dtype, causal):
     check(*problem(lengths, lengths[::-1], 1, 25, 43, dtype), causal, target=SHAPES[shape])
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_random_problems_after_nan_was_left_in_scratch(seed):
+    random = np.random.default_rng(seed)
+    dtype, target = [*ELEMENTS][seed % 2], [*SHAPES.values()][seed % 3]
+    operands, grad_output = problem([256], heads=4, size=96, dtype=dtype)
+    for array in (*operands[:3], grad_output):
+        array[...] = np.nan
+    attend(operands, grad_output, False, target)
+    lengths = random.lognormal(3.5, 1.3, (2, 6)).astype(int).clip(0, 600)
+    check(*problem(*lengths, 2, *random.integers(1, 80, 2), dtype), seed >= 6, target=target)
+
+
 @both_masks
 @both_dtypes
 def test_long_rows_with_unequal_sides(dtype, causal):
@@ -128,9 +140,10 @@ def test_heads_too_large_for_scratch_borrow_memory_and_return_it():
     assert allocator.live_bytes() == live
 
 
-def test_running_out_of_memory_is_reported():
+@pytest.mark.parametrize("size", [2**45, 2**59])
+def test_running_out_of_memory_is_reported(size):
     (_, _, value, *rest), grad_output = problem([2], heads=1, size=1)
-    endless = np.broadcast_to(np.float32(1), (2, 1, 2**45))
+    endless = np.broadcast_to(np.float32(1), (2, 1, size))
     live = allocator.live_bytes()
     results = [np.empty_like(grad_output), np.empty((2, 1), np.float32)]
     assert call("attention_forward", [endless, endless, value, *rest], results, False) == 1

@@ -18,7 +18,7 @@ from pliant.backends.cpu.vector_math import FUNCTIONS, ULP_BOUNDS, apply_functio
 
 ELEMENTS = {np.float32: F32, np.float64: F64}
 BINARY = {"atan2", "fmod", "hypot", "pow"}
-LANES = (16, 1, 4)
+LANES = (16, 1, 3, 4)
 # What is asked of the C library, which promises no bound.
 LIBRARY_ULPS = 8
 REFERENCES = {
@@ -141,7 +141,7 @@ def test_error_stays_within_the_stated_bound(name, dtype):
 def test_a_result_depends_on_neither_neighbours_nor_lane_count(name, dtype):
     operands = samples(name, dtype, 300)
     alone = run(name, *operands, lanes=1)
-    for lanes in (4, 16):
+    for lanes in (3, 4, 16):
         together = run(name, *operands, lanes=lanes)
         np.testing.assert_array_equal(together, alone)
         assert (np.signbit(together) == np.signbit(alone))[~np.isnan(alone)].all()

@@ -3,6 +3,7 @@
 Operands: query[Tq, H, D], key[Tk, H, D], value[Tk, H, Dv], query_offsets[B + 1], key_offsets[B + 1] and scale[].
 Results: output[Tq, H, Dv] and logsumexp[Tq, H]. Parameter: causal, which lets query i of a row see its keys 0 to i.
 A query with no keys, or with only scores of minus infinity, gives an output of 0 and a logsumexp of minus infinity.
+A hidden value has a weight of 0, so as in the plain definition it can spoil an output by being NaN or infinite.
 
 Keys arrive a block at a time. Each query keeps its highest score so far, and relative to that the sum of its weights
 and of its weighted values; both shrink when a later block brings a higher score.

@@ -42,7 +42,8 @@ class Lookahead:
 
     def _fill(self, *fields: Value | int) -> None:
         for position, field in zip((_ROW, _STRIDE, _REMAINING), fields):
-            self.function.store(*self.function.unify(field), self.function.offset(self.top.get(), position))
+            (word,) = self.function.unify(field)
+            self.function.store(word, self.function.offset(self.top.get(), position))
 
 
 @contextmanager

@@ -21,6 +21,8 @@ SPAN = 256
 # The ranks of query, key, value, the two offsets and the scale, which start both routines' arguments.
 COMMON_RANKS = (3, 3, 3, 1, 1, 0)
 _WORD = 8
+# A broadcast head can be any size. No allocation this large succeeds, and byte counts up to it cannot overflow.
+_ABSURD_SIZE = 1 << 46
 
 
 class Array(NamedTuple):
@@ -140,7 +142,7 @@ class Task:
     def workspace(self, *shapes: tuple[Value | int, Value | int]) -> Iterator[list[Packed]]:
         """Lend a matrix of each shape, from the thread's scratch if they fit there."""
         function, element = self.function, self.tiles.element
-        sizes = [function.unify(*shape) for shape in shapes]
+        sizes = [[function.minimum(size, _ABSURD_SIZE) for size in shape] for shape in shapes]
         starts = [function.constant(I64, 0)]
         for rows, columns in sizes:
             starts.append(starts[-1] + rows * round_up(columns, PANEL) * element.bytes)

@@ -21,7 +21,7 @@ from pliant.backends.cpu.target import Target
 PANEL = 32
 # Products make this many rows at a time, so scratch matrices have room for a multiple of it.
 ROW_GROUP = 4
-_UNROLL = 4
+_UNROLL = 2
 
 Shape = tuple[Value, Value]
 
@@ -118,7 +118,7 @@ class Tiles:
 
     def clear(self, packed: Packed, shape: Shape) -> None:
         """Fill with zeros, to whole vectors."""
-        shape[0].function.call("clear", VOID, packed.data, packed.panel_rows, *shape)
+        packed.data.function.call("clear", VOID, packed.data, packed.panel_rows, *shape)
 
     def pack(self, packed: Packed, source: Matrix, shape: Shape, row_multiple: int, factor: Operand = 1) -> None:
         """Copy `source * factor`, and pad it with zeros to whole vectors and a multiple of `row_multiple` rows."""
