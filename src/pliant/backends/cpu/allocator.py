@@ -70,7 +70,7 @@ def cached_bytes() -> int:
 def _library() -> jit.Library:
     imports = {"state": ctypes.addressof(_state)}
     library = jit.load(build().text(), ["pliant_acquire", "pliant_release"], imports)
-    library.keep_for_ever()
+    library.keep_for_ever(_state)
     os.register_at_fork(after_in_child=_recover_from_fork)
     return library
 

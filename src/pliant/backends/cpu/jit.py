@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import sys
 import weakref
@@ -29,11 +30,10 @@ class Library:
         """Return the address of an exported symbol."""
         return int(self._tracker[name])
 
-    def keep_for_ever(self) -> None:
-        """Leave the code loaded until the process ends, whatever becomes of this object."""
+    def keep_for_ever(self, *imported: object) -> None:
+        """Keep the code, and the owners of data that it imports, alive even while the interpreter shuts down."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, imported)))
         self._finalizer.detach()
-        self._tracker.detach()
-        self._engine.detach()
 
 
 def load(
@@ -56,7 +56,8 @@ def load(
         for name in exports:
             linker.export_symbol(name)
         # An engine never forgets a library's name and tables, so each library has its own.
-        engine = llvm.create_lljit_compiler(_machine(host_target()), suppress_errors=True)
+        # JITLink maps a library in one piece. The older linker aborts when sections land over 2 GB apart.
+        engine = llvm.create_lljit_compiler(_machine(host_target()), use_jit_link=True, suppress_errors=True)
         try:
             return Library(engine, linker.link(engine, "pliant"))
         except RuntimeError:

@@ -106,7 +106,7 @@ def _words(path: Path) -> list[str]:
 def _library() -> jit.Library:
     imports = {"pliant_thread_count": ctypes.addressof(_thread_count)}
     library = jit.load(build(host_target()).text(), ["pliant_parallel", "forget_threads"], imports)
-    library.keep_for_ever()
+    library.keep_for_ever(_thread_count)
     os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(library.address("forget_threads")))
     return library
 
