@@ -20,6 +20,8 @@ _PAGE_BYTES = 4096
 _LARGE_BYTES = 64 << 10
 _HUGE_PAGE_WORTHY_BYTES = 4 << 20
 _ABSURD_BYTES = 1 << 46
+# Refusing a roomy cached block maps a second one beside it, so a tighter limit makes the footprint larger.
+_MAX_WASTE = 4
 _MAX_CACHED_BLOCKS = 1024
 _MAX_CACHED_BYTES = 1 << 30
 # A cached block that this many releases have passed by belongs to a phase that is over.
@@ -152,10 +154,10 @@ def _write_evict(module: Module) -> None:
 
 
 def _write_reuse(module: Module) -> None:
-    """Take the latest cached block that fits closely, or else the best fit under twice the size, or null."""
+    """Take the latest cached block that fits closely, or else the best fit that is not too wasteful, or null."""
     function = module.function("reuse", POINTER, [I64])
     (size,) = function.arguments
-    best, best_capacity = function.variable(-1), function.variable(2 * size)
+    best, best_capacity = function.variable(-1), function.variable(_MAX_WASTE * size)
     with function.loop(_read(function, "count") - 1, -1, -1) as index:
         capacity = function.load(I64, _entry(function, index, _ENTRY_CAPACITY))
         with function.when((capacity >= size) & (capacity < best_capacity.get())):
