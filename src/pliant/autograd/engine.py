@@ -1,0 +1,233 @@
+"""Walk the tape backwards. Derivatives are ordinary primitive calls, so this same walk is what a tracer records."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pliant.autograd.mutation import write
+from pliant.core.dispatch import current
+from pliant.core.dtypes import computation_dtype
+from pliant.core.state import setting, state
+from pliant.core.tape import Described, Leaf, Node
+from pliant.core.tensor import Tensor
+from pliant.primitives.creation import full, zeros_like
+from pliant.primitives.elementwise import add, convert, copy
+from pliant.primitives.reductions import reduce_sum
+from pliant.primitives.views import reshape
+from pliant.sizes import prove, require, require_equal
+
+Edge = tuple[Node, int]
+
+
+def fit_gradient(gradient: Tensor, target: Described) -> Tensor:
+    """Give a gradient its tensor's shape and dtype.
+
+    This one rule serves every node: what was broadcast is summed, and a real tensor that fed a complex op gets the
+    real part.
+    """
+    shape = gradient.shape
+    extra = len(shape) - len(target.shape)
+    axes = [*range(extra)]
+    axes += [extra + a for a, size in enumerate(target.shape) if prove(size == 1) and not prove(shape[extra + a] == 1)]
+    if axes:
+        gradient = reduce_sum(convert(gradient, computation_dtype(gradient.dtype)), axes=tuple(axes))
+    if extra:
+        gradient = reshape(gradient, shape=tuple(target.shape))
+    return convert(gradient, target.dtype)
+
+
+def _accumulate(total: Tensor | None, gradient: Tensor) -> Tensor:
+    if total is None:
+        return gradient
+    wide = computation_dtype(gradient.dtype)
+    return convert(add(convert(total, wide), convert(gradient, wide)), gradient.dtype)
+
+
+def _reachable(roots: Iterable[Node]) -> list[Node]:
+    """Every node behind `roots`, oldest first."""
+    seen = set(roots)
+    pending = list(seen)
+    while pending:
+        for edge in pending.pop().edges:
+            if edge is not None and edge[0] not in seen:
+                seen.add(edge[0])
+                pending.append(edge[0])
+    return sorted(seen, key=lambda node: node.order)
+
+
+def run_backward(
+    seeds: Sequence[tuple[Edge, Tensor]], targets: Sequence[Edge] | None, accumulate: bool, retain_graph: bool
+) -> list[Tensor | None]:
+    """Send each seed back from its edge, and return what reaches each target.
+
+    Branches that lead to no target are pruned; without targets, nothing is. If `accumulate` is set, gradients are
+    added to the `.grad` of the targets, or without targets to that of every leaf.
+    """
+    nodes = _reachable(edge[0] for edge, _ in seeds)
+    arrived: dict[Edge, Tensor | None] = dict.fromkeys(targets or ())
+    needed = set(nodes) if targets is None else {node for node, _ in targets}
+    if targets is not None:
+        for node in nodes:
+            if any(edge is not None and edge[0] in needed for edge in node.edges):
+                needed.add(node)
+    pending: dict[Node, list[Tensor | None]] = {}
+
+    def send(edge: Edge, gradient: Tensor) -> None:
+        node, position = edge
+        grads = pending.setdefault(node, [None] * len(node.outputs))
+        grads[position] = _accumulate(grads[position], fit_gradient(gradient, node.outputs[position]))
+
+    for edge, seed in seeds:
+        send(edge, seed)
+    while nodes:
+        node = nodes.pop()
+        grads = pending.pop(node, None)
+        if grads is None or node not in needed:
+            continue
+        for position, gradient in enumerate(grads):
+            if gradient is not None:
+                grads[position] = gradient = _run_hooks(node, position, gradient)
+                is_target = (node, position) in arrived
+                if is_target:
+                    arrived[node, position] = gradient
+                if not isinstance(node, Leaf) or (accumulate and (is_target or targets is None)):
+                    _store_retained(node, position, gradient)
+        wanted = [edge is not None and edge[0] in needed for edge in node.edges]
+        if any(wanted):
+            for next_edge, is_wanted, gradient in zip(node.edges, wanted, node.backward(grads, wanted)):
+                if next_edge is not None and is_wanted and gradient is not None:
+                    send(next_edge, gradient)
+            if not retain_graph:
+                node.release()
+    return [arrived[edge] for edge in targets or ()]
+
+
+def _run_hooks(node: Node, position: int, gradient: Tensor) -> Tensor:
+    for hook in list(node.hooks.get(position, {}).values()) if node.hooks else ():
+        replacement = hook(gradient)
+        gradient = gradient if replacement is None else replacement
+    return gradient
+
+
+def _store_retained(node: Node, position: int, gradient: Tensor) -> None:
+    tensor = node.retained[position]() if node.retained and position in node.retained else None
+    # A leaf that was frozen after the forward pass gets no gradient.
+    if tensor is not None and tensor._node is not None:
+        accumulate_grad(tensor, gradient)
+
+
+def get_grad(tensor: Tensor) -> Tensor | None:
+    """The `.grad` of a dense tensor."""
+    return tensor._grad if state.interpreter is None else state.interpreter.gradient_of(current(tensor))
+
+
+def set_grad(tensor: Tensor, gradient: Tensor | None) -> None:
+    """Replace the `.grad` of a dense tensor."""
+    current(tensor)._grad = gradient
+
+
+def accumulate_grad(tensor: Tensor, gradient: Tensor) -> None:
+    """Add to the `.grad` of a dense tensor, in place unless the sum is to be differentiated."""
+    previous = get_grad(tensor)
+    if previous is None:
+        # The gradient may be a broadcast view, or be shared with another tensor's.
+        set_grad(tensor, copy(gradient))
+    elif state.grad_enabled:
+        set_grad(tensor, _accumulate(previous, gradient))
+    else:
+        write(previous, _accumulate(previous, gradient))
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return (value,) if isinstance(value, Tensor) else tuple(value)
+
+
+def _edge_of(tensor: Tensor, op: str, role: str) -> Edge:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{op}: {role} must be a tensor, not {type(tensor).__name__}")
+    dense = current(tensor._unwrap())
+    if dense._node is None:
+        raise RuntimeError(
+            f"{op}: {role} does not require grad and does not have a grad_fn; call requires_grad_() on the tensors "
+            "that it is computed from, and compute it outside no_grad()"
+        )
+    return dense._node, dense._output_index
+
+
+def _seeds(op: str, outputs: Any, gradients: Any) -> list[tuple[Edge, Tensor]]:
+    outputs = _as_tuple(outputs)
+    gradients = (None,) * len(outputs) if gradients is None else _as_tuple(gradients)
+    if len(gradients) != len(outputs):
+        raise RuntimeError(f"{op}: got {len(outputs)} outputs but {len(gradients)} gradients; give one for each")
+    return [
+        (_edge_of(output, op, f"element {position} of tensors"), _seed(op, output, gradient))
+        for position, (output, gradient) in enumerate(zip(outputs, gradients))
+    ]
+
+
+def _seed(op: str, output: Tensor, gradient: Tensor | None) -> Tensor:
+    if gradient is None:
+        shape = tuple(output._unwrap().shape)
+        template = op + ": grad can be implicitly created only for {} outputs, not for {}; pass the gradient"
+        require(math.prod(shape) == 1, template, "scalar", tuple(output.shape))
+        require(not output.dtype.is_complex, template, "real scalar", output.dtype)
+        return full(shape=shape, value=1, dtype=output.dtype)
+    template = op + ": mismatch in shape: the gradient has shape {} and the output has shape {}"
+    require(gradient.ndim == output.ndim, template, tuple(gradient.shape), tuple(output.shape))
+    for size, expected in zip(gradient.shape, output.shape):
+        require_equal(size, expected, template, tuple(gradient.shape), tuple(output.shape))
+    if gradient.dtype.is_complex != output.dtype.is_complex:
+        raise RuntimeError(f"{op}: the gradient has dtype {gradient.dtype} and the output has dtype {output.dtype}")
+    return output._align(gradient)
+
+
+def backward(
+    tensors: Any,
+    grad_tensors: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    inputs: Any = None,
+) -> None:
+    """Add the gradient of `tensors` to the `.grad` of every leaf behind them, or only to that of `inputs`."""
+    seeds = _seeds("backward", tensors, grad_tensors)
+    targets = None
+    if inputs is not None:
+        if not _as_tuple(inputs):
+            raise RuntimeError("backward: `inputs` cannot be empty; leave it out to reach every leaf")
+        targets = [_edge_of(tensor, "backward", "a tensor in `inputs`") for tensor in _as_tuple(inputs)]
+        for tensor in _as_tuple(inputs):
+            tensor.retain_grad()
+    with setting(grad_enabled=bool(create_graph)):
+        run_backward(seeds, targets, True, bool(create_graph if retain_graph is None else retain_graph))
+
+
+def grad(
+    outputs: Any,
+    inputs: Any,
+    grad_outputs: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    allow_unused: bool | None = None,
+    materialize_grads: bool = False,
+) -> tuple[Any, ...]:
+    """The gradient of `outputs` with respect to each of `inputs`. No leaf's `.grad` changes."""
+    inputs = _as_tuple(inputs)
+    seeds = _seeds("grad", outputs, grad_outputs)
+    targets = [_edge_of(tensor, "grad", "one of the differentiated tensors") for tensor in inputs]
+    with setting(grad_enabled=bool(create_graph)):
+        gradients = run_backward(seeds, targets, False, bool(create_graph if retain_graph is None else retain_graph))
+    results = []
+    for position, (tensor, gradient) in enumerate(zip(inputs, gradients)):
+        if gradient is None and materialize_grads:
+            gradient = zeros_like(tensor._unwrap()).requires_grad_(bool(create_graph))
+        if gradient is None and not allow_unused:
+            raise RuntimeError(
+                f"grad: the differentiated tensor at index {position} appears to not have been used in the graph; "
+                "pass allow_unused=True to get None for it"
+            )
+        results.append(None if gradient is None else tensor._rewrap(gradient))
+    return tuple(results)

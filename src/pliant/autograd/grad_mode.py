@@ -1,0 +1,87 @@
+"""Turn the tape on and off for the running thread."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from pliant.core.state import setting, state
+
+
+def is_grad_enabled() -> bool:
+    """Whether ops on tensors that require a gradient are being recorded."""
+    return state.grad_enabled
+
+
+class _GradMode:
+    """A context manager that is also a decorator, of functions and of generators."""
+
+    _enabled: bool
+
+    def __new__(cls, function: Any = None, **kwargs: Any) -> Any:
+        # `@no_grad` works without parentheses.
+        return cls()(function) if callable(function) else super().__new__(cls)
+
+    def __init__(self) -> None:
+        self._previous: list[bool] = []
+
+    def __enter__(self) -> None:
+        self._previous.append(state.grad_enabled)
+        state.grad_enabled = self._enabled
+
+    def __exit__(self, *exception: object) -> None:
+        state.grad_enabled = self._previous.pop()
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        enabled = self._enabled
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with setting(grad_enabled=enabled):
+                return function(*args, **kwargs)
+
+        def generate(*args: Any, **kwargs: Any) -> Any:
+            generator = function(*args, **kwargs)
+            resume, sent = generator.send, None
+            while True:
+                try:
+                    with setting(grad_enabled=enabled):
+                        produced = resume(sent)
+                except StopIteration as stop:
+                    return stop.value
+                try:
+                    resume, sent = generator.send, (yield produced)
+                except BaseException as error:
+                    resume, sent = generator.throw, error
+
+        return functools.wraps(function)(generate if inspect.isgeneratorfunction(function) else call)
+
+
+class no_grad(_GradMode):
+    """Do not record ops for differentiation."""
+
+    _enabled = False
+
+
+class enable_grad(_GradMode):
+    """Record ops for differentiation, even inside `no_grad`."""
+
+    _enabled = True
+
+
+class set_grad_enabled(_GradMode):
+    """Turn recording on or off: at once when called, and until the end of the block when used as a context."""
+
+    def __init__(self, mode: bool) -> None:
+        super().__init__()
+        self._enabled = bool(mode)
+        super().__enter__()
+
+    def __enter__(self) -> None:
+        if not self._previous:
+            super().__enter__()
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        self.__exit__()
+        return super().__call__(function)

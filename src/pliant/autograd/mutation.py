@@ -1,0 +1,139 @@
+"""`write`: the one way in which a tensor's elements change.
+
+A write to a view is a write to the tensor that it was made from. Eager code does it in memory. Traced code gives
+that tensor a new value, so graphs stay pure. Either way its other views catch up when they are next used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pliant.core.dispatch import apply, current
+from pliant.core.layout import Assumptions, strides_of
+from pliant.core.state import setting, state
+from pliant.core.storage import View
+from pliant.core.tape import Leaf, Node
+from pliant.core.tensor import Tensor, escaped
+from pliant.primitives.creation import zeros_like
+from pliant.primitives.views import as_complex, as_real, positions_of, scatter_through
+from pliant.sizes import prove, require
+
+# A view without its tensors: the primitive and its parameters.
+Step = tuple[Any, Any]
+
+
+def _through(tensor: Tensor, steps: Sequence[Step]) -> Tensor:
+    for primitive, params in steps:
+        tensor = apply(primitive, (tensor,), params)
+    return tensor
+
+
+def _written(base: Tensor, steps: Sequence[Step], value: Tensor) -> Tensor:
+    """A copy of `base` in which the part that `steps` lead to is `value`."""
+    if not steps:
+        return value
+    primitive, params = steps[0]
+    if primitive.is_invertible:
+        inner = _written(apply(primitive, (base,), params), steps[1:], value) if steps[1:] else value
+        return primitive.write_back(base, inner, **params)
+    if any(step[0] in (as_real, as_complex) for step in steps):
+        raise NotImplementedError("cannot write to one part of complex elements through this view; clone() it first")
+    return scatter_through(base, value, _through(positions_of(base.shape), steps), "replace")
+
+
+class WriteBackward(Node):
+    """The history of a tensor after a write to it or to a view of it."""
+
+    __slots__ = ("steps",)
+
+    def __init__(self, root: Tensor, steps: Sequence[Step], value: Tensor) -> None:
+        self.steps = steps
+        super().__init__((root, value), (root,))
+        if not steps:
+            self.edges[0] = None
+
+    def backward(self, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        written_part = _through(grads[0], self.steps)
+        return _written(grads[0], self.steps, zeros_like(written_part)) if wanted[0] else None, written_part
+
+
+def _ancestry(tensor: Tensor, tracked_only: bool) -> tuple[Tensor, list[View]]:
+    """The tensor that `tensor` was made from, and the views that lead from there to it."""
+    views = []
+    while tensor._view is not None and (tensor._view.is_tracked or not tracked_only):
+        views.append(tensor._view)
+        tensor = tensor._view.parent
+    return tensor, views[::-1]
+
+
+def _steps(views: Sequence[View]) -> list[Step]:
+    return [(view.primitive, view.params) for view in views]
+
+
+def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool = False) -> None:
+    """Give `target` the elements of `value`, which has the same shape and dtype."""
+    value = current(target._align(value))
+    target = current(target._unwrap())
+    root, views = _ancestry(target, tracked_only=True)
+    is_recorded = state.grad_enabled and target.dtype.is_inexact and (root._node or value._node) is not None
+    if is_recorded and isinstance(root._node, Leaf):
+        raise RuntimeError(
+            f"{op}: {'a view of ' if views else ''}a leaf tensor that requires grad is being used in an in-place "
+            "operation; do it under no_grad(), or on a clone()"
+        )
+    if not allow_overlap:
+        _refuse_overlap(target, op)
+    node = WriteBackward(root, _steps(views), value) if is_recorded else None
+    is_versioned = _write_traced(target, value) if state.interpreter else _write_eager(target, value, op)
+    target._storage.version += is_versioned
+    if node is not None:
+        root._set_history(node, 0)
+
+
+def _refuse_overlap(target: Tensor, op: str) -> None:
+    if type(target._data) is np.ndarray and 0 not in target._data.strides:
+        return
+    shape = target.shape
+    for size, stride in zip(shape, strides_of(target, Assumptions())):
+        if prove(stride == 0):
+            require(
+                (size <= 1) | (shape.numel() == 0),
+                op + ": more than one element of the written-to tensor refers to a single memory location, as after "
+                "expand(); clone() it first",
+            )
+
+
+def _write_eager(target: Tensor, value: Tensor, op: str) -> bool:
+    for tensor in (target, value):
+        if type(tensor._data) is not np.ndarray:
+            escaped(tensor)
+    if not target._data.flags.writeable:
+        raise RuntimeError(f"{op}: this tensor shares the memory of a read-only array; clone() it first")
+    np.copyto(target._data, value._data)
+    target._storage.writes += 1
+    return True
+
+
+def _write_traced(target: Tensor, value: Tensor) -> bool:
+    tracer, storage = state.interpreter, target._storage
+    assert tracer is not None
+    for confirm in storage.on_write:
+        confirm()
+    storage.on_write = ()
+    root, views = _ancestry(target, tracked_only=True)
+    base, hidden_views = _ancestry(root, tracked_only=False)
+    is_seen = state.grad_enabled
+    with setting(grad_enabled=True):
+        new_root = _written(root, _steps(views), value)
+        new_base = _written(base, _steps(hidden_views), new_root)
+    root_data = new_root._data if is_seen else tracer.overwrite(root, new_root)
+    if base is not root:
+        base._data = tracer.overwrite(base, new_base)
+    root._data = root_data
+    storage.writes += 1
+    if root._view is not None:
+        root._view.writes = storage.writes
+    return all(view.is_versioned for view in hidden_views)

@@ -1,0 +1,1 @@
+"""Python to graph: guards, variants, source rewriting and lazy mode."""

@@ -1,0 +1,106 @@
+"""`apply`: the one path that every primitive call takes, eager or traced."""
+
+from __future__ import annotations
+
+import contextvars
+import threading
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pliant.core.state import setting, state
+from pliant.core.storage import Storage, View
+from pliant.core.tape import PrimitiveNode
+from pliant.core.tensor import Tensor, escaped, from_data
+
+if TYPE_CHECKING:
+    from pliant.core.primitive import Primitive
+
+
+class _Quiet(threading.local):
+    """A context in which NumPy does not warn about overflow or NaN. Entering it costs less than `np.errstate`."""
+
+    def __init__(self) -> None:
+        self.context = contextvars.Context()
+        self.context.run(np.seterr, all="ignore")
+
+
+_quiet = _Quiet()
+
+
+def evaluate(primitive: Primitive, arrays: Sequence[np.ndarray], params: Mapping[str, Any]) -> tuple[np.ndarray, ...]:
+    """Run a primitive on NumPy arrays. A result that is not a view is contiguous, as it is in compiled code."""
+    # A copy, since a context cannot be entered twice and control flow evaluates primitives inside a primitive.
+    result = _quiet.context.copy().run(primitive.evaluate, *arrays, **params)
+    if primitive.is_view:
+        return (result,)
+    if primitive.has_many_results:
+        return tuple(np.asarray(array, order="C") for array in result)
+    return (np.asarray(result, order="C"),)
+
+
+def apply(primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, Any]) -> Any:
+    """Give `primitive` to the current interpreter, and record it on the tape if a gradient may be asked for."""
+    for tensor in inputs:
+        if tensor._is_wrapper:
+            return tensor._apply(primitive, inputs, params)
+    interpreter = state.interpreter
+    if interpreter is not None:
+        inputs = [interpreter.adopt(tensor) for tensor in inputs]
+    needs_grad = False
+    for tensor in inputs:
+        if tensor._view is not None and tensor._view.writes != tensor._storage.writes:
+            refresh(tensor)
+        if tensor._node is not None:
+            needs_grad = True
+    if interpreter is not None:
+        results = interpreter.run(primitive, inputs, params)
+    else:
+        arrays = [x._data if type(x._data) is np.ndarray else escaped(x) for x in inputs]
+        results = evaluate(primitive, arrays, params)
+
+    if primitive.is_view:
+        parent = inputs[0]
+        outputs = [from_data(results[0], parent._storage)]
+        is_tracked = primitive.is_differentiable and (state.grad_enabled or not needs_grad)
+        # Eager memory is really shared, so there the parent is needed only for gradients.
+        if is_tracked or interpreter is not None:
+            outputs[0]._view = View(parent, primitive, params, is_tracked)
+    else:
+        outputs = [from_data(data, Storage()) for data in results]
+    if needs_grad and state.grad_enabled and primitive.is_differentiable:
+        PrimitiveNode(primitive, inputs, params, outputs).attach(outputs)
+    return tuple(outputs) if primitive.has_many_results else outputs[0]
+
+
+def refresh(tensor: Tensor) -> None:
+    """Bring a view's traced value and its history up to date with the writes to its memory."""
+    stale = []
+    while tensor._view is not None and tensor._view.writes != tensor._storage.writes:
+        stale.append((tensor, tensor._view))
+        tensor = tensor._view.parent
+    for tensor, view in reversed(stale):
+        view.writes = tensor._storage.writes
+        has_new_history = view.is_tracked and view.parent._node is not view.parent_node
+        if has_new_history or type(tensor._data) is not np.ndarray:
+            # An eager view is replayed eagerly even while a trace is under way.
+            interpreter = None if type(tensor._data) is np.ndarray else state.interpreter
+            with setting(grad_enabled=view.is_tracked, interpreter=interpreter):
+                replayed = apply(view.primitive, (view.parent,), view.params)
+            has_own_history = not view.is_tracked and tensor._node is not None
+            tensor._data = (
+                interpreter.overwrite(tensor, replayed) if interpreter and has_own_history else replayed._data
+            )
+            if has_new_history:
+                tensor._set_history(replayed._node, replayed._output_index)
+        view.parent_node = view.parent._node
+
+
+def current(tensor: Tensor) -> Tensor:
+    """`tensor` as the current interpreter knows it, and up to date."""
+    if state.interpreter is not None:
+        tensor = state.interpreter.adopt(tensor)
+    if tensor._view is not None and tensor._view.writes != tensor._storage.writes:
+        refresh(tensor)
+    return tensor

@@ -1,0 +1,105 @@
+"""Strides: real ones for eager tensors, and for traced ones those that they would have in eager mode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pliant.core.dispatch import current
+from pliant.core.tensor import Tensor
+from pliant.sizes import SymBool, sym_not
+from pliant.sizes.scope import current_scope
+
+# Answers a question about sizes. `bool` records guards; `Assumptions` puts that off.
+Decide = Callable[[Any], bool]
+
+
+class Assumptions:
+    """Answers about sizes that follow the example, and are guarded only if `confirm` is called."""
+
+    def __init__(self) -> None:
+        self.conditions: list[Any] = []
+
+    def __call__(self, condition: Any) -> bool:
+        if not isinstance(condition, SymBool):
+            return bool(condition)
+        margin = current_scope().hint(condition.margin)
+        # Layout asks only whether sizes are equal, and without an example they are taken to differ.
+        holds = margin is not None and margin >= 0
+        self.conditions.append(condition if holds else sym_not(condition))
+        return holds
+
+    def confirm(self) -> None:
+        """Guard everything that was assumed."""
+        if not all(self.conditions):
+            raise RuntimeError("cannot tell whether this write reaches another tensor; write to a clone() instead")
+
+    def confirm_on_write(self, *tensors: Tensor) -> None:
+        """Guard what was assumed if any of `tensors` is ever written: only then does view or copy matter."""
+        if self.conditions:
+            for tensor in tensors:
+                current(tensor._unwrap())._storage.on_write += (self.confirm,)
+
+
+def contiguous_strides(shape: Sequence[Any]) -> tuple[Any, ...]:
+    """Row-major strides, in elements."""
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
+
+
+def strides_of(tensor: Tensor, decide: Decide = bool) -> tuple[Any, ...]:
+    """The strides of a dense tensor, in elements."""
+    tensor = current(tensor)
+    if type(tensor._data) is np.ndarray:
+        return tuple(stride // tensor.dtype.itemsize for stride in tensor._data.strides)
+    views = []
+    while tensor._view is not None:
+        views.append(tensor._view)
+        tensor = tensor._view.parent
+    strides = contiguous_strides(tensor.shape)
+    for view in reversed(views):
+        strides = view.primitive.strides(view.parent.shape, strides, decide, **view.params)
+    return strides
+
+
+def is_contiguous(tensor: Tensor, decide: Decide = bool) -> bool:
+    """Whether the elements of a dense tensor lie in row-major order without gaps."""
+    tensor = current(tensor)
+    if type(tensor._data) is np.ndarray:
+        return tensor._data.flags.c_contiguous
+    shape = tensor.shape
+    return _are_contiguous(shape, strides_of(tensor, decide), decide) or decide(shape.numel() == 0)
+
+
+def _are_contiguous(shape: Sequence[Any], strides: Sequence[Any], decide: Decide) -> bool:
+    axes = zip(shape, strides, contiguous_strides(shape))
+    return all(decide((size == 1) | (stride == expected)) for size, stride, expected in axes)
+
+
+def reshaped_strides(
+    shape: Sequence[Any], strides: Sequence[Any], new_shape: Sequence[Any], decide: Decide
+) -> tuple[Any, ...] | None:
+    """The strides under which the same memory has `new_shape`, or `None` if that takes a copy."""
+    if _are_contiguous(shape, strides, decide) or any(decide(size == 0) for size in shape):
+        return contiguous_strides(new_shape)
+    # A run is a group of axes that steps through memory evenly. New axes may split a run but not span two.
+    runs: list[tuple[Any, Any]] = []
+    for size, stride in zip(reversed(shape), reversed(strides)):
+        if runs and decide(stride == runs[-1][0] * runs[-1][1]):
+            runs[-1] = (runs[-1][0] * size, runs[-1][1])
+        elif not decide(size == 1):
+            runs.append((size, stride))
+    remaining = list(new_shape)
+    new_strides: list[Any] = []
+    for count, stride in runs:
+        covered = 1
+        while not decide(covered == count):
+            if not remaining:
+                return None
+            new_strides.append(stride * covered)
+            covered = covered * remaining.pop()
+    return (1,) * len(remaining) + tuple(reversed(new_strides))

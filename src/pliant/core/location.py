@@ -1,0 +1,33 @@
+"""Find the line of the user's code on whose behalf Pliant is running."""
+
+import contextlib
+import os
+import sys
+from types import FrameType
+from typing import NamedTuple
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_DEMO = _PACKAGE + "demo"
+
+
+class Location(NamedTuple):
+    """A line of source."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+def is_internal(file: str) -> bool:
+    """Whether `file` is part of the framework. The demo is a user's program that happens to ship with it."""
+    return (file.startswith(_PACKAGE) and not file.startswith(_DEMO)) or file == contextlib.__file__
+
+
+def user_location() -> Location:
+    """The innermost line on the stack that is not the framework's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_internal(frame.f_code.co_filename):
+        frame = frame.f_back
+    return Location("<unknown>", 0) if frame is None else Location(frame.f_code.co_filename, frame.f_lineno)

@@ -1,0 +1,134 @@
+"""The base of all primitives: one definition holds an op's type rule, evaluation, derivative and element."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+
+from pliant.core.dispatch import apply
+from pliant.core.dtypes import DType
+from pliant.core.tape import RESULT
+from pliant.sizes.expression import Size
+
+if TYPE_CHECKING:
+    from pliant.core.tensor import Tensor
+
+Index = tuple[Size, ...]
+
+__all__ = ["RESULT", "Index", "Operand", "Primitive", "TensorType", "UpdatePrimitive", "ViewPrimitive"]
+
+
+class TensorType(NamedTuple):
+    """What is known about a tensor without its elements."""
+
+    shape: tuple[Any, ...]
+    dtype: DType
+
+
+class Operand(Protocol):
+    """An input as `Primitive.element` sees it: `operand[index]` is a scalar expression."""
+
+    shape: tuple[Size, ...]
+    dtype: DType
+
+    def __getitem__(self, index: Sequence[Size]) -> Any: ...
+
+
+class Primitive:
+    """A strict op. Its callers have already promoted, broadcast and validated.
+
+    Tensors are passed by position and parameters by keyword. A parameter may hold sizes, also inside tuples. They
+    are ints in `evaluate`, ints or `SymInt`s in `derivative`, and size expressions in `infer` and `element`.
+    """
+
+    registry: ClassVar[dict[str, Primitive]] = {}
+
+    is_view = False
+    is_differentiable = True
+    # Whether a call matters even if nothing uses its results, as a check does.
+    has_effect = False
+    # Whether `infer`, `evaluate` and the call give a tuple of results, of any length, instead of one.
+    has_many_results = False
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        Primitive.registry[name] = self
+
+    def __call__(self, *inputs: Tensor, **params: Any) -> Any:
+        return apply(self, inputs, params)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def infer(self, *inputs: Any, **params: Any) -> Any:
+        """The `TensorType` of the result, from those of the inputs."""
+        raise NotImplementedError
+
+    def evaluate(self, *arrays: Any, **params: Any) -> Any:
+        """The result, from NumPy arrays. Only a view primitive may return memory that an input owns."""
+        raise NotImplementedError
+
+    def reads(self, position: int, count: int) -> Collection[int]:
+        """Which of the `count` inputs, and whether `RESULT`, the derivative for input `position` reads.
+
+        Only those are saved. Of the others, the derivative gets just `.shape` and `.dtype`.
+        """
+        return ()
+
+    def derivative(self, position: int, grad: Any, result: Any, *inputs: Any, **params: Any) -> Any:
+        """The gradient of input `position`, written in primitives, or `None` for zero.
+
+        The engine sums it over broadcast axes and converts it to the input's dtype.
+        """
+        raise NotImplementedError(f"{self.name} has no derivative")
+
+    def backward(
+        self, grads: Sequence[Any], wanted: Sequence[bool], results: Sequence[Any], inputs: Sequence[Any], **params: Any
+    ) -> Sequence[Any]:
+        """The gradients of all wanted inputs. Override it instead of `derivative` to share work between them."""
+        return [
+            self.derivative(position, grads[0], results[0], *inputs, **params) if is_wanted else None
+            for position, is_wanted in enumerate(wanted)
+        ]
+
+    def has_element(self, *inputs: Any, **params: Any) -> bool:
+        """Whether `element` is defined for inputs of these types.
+
+        If it is not, compiled code runs a native routine, or else calls back into `evaluate`.
+        """
+        return type(self).element is not Primitive.element
+
+    def element(self, index: Index, *inputs: Any, **params: Any) -> Any:
+        """The element of the result at `index`, as a scalar expression. It may read inputs only in range."""
+        raise NotImplementedError
+
+
+class ViewPrimitive(Primitive):
+    """A primitive of one input whose result shares that input's memory."""
+
+    is_view = True
+    # Whether the view's elements are all distinct and `write_back` is defined.
+    is_invertible = True
+
+    def strides(self, shape: tuple[Any, ...], strides: tuple[Any, ...], decide: Any, /, **params: Any) -> Any:
+        """The result's strides, in elements, from the input's shape and strides. `decide` compares sizes."""
+        raise NotImplementedError
+
+    def write_back(self, base: Any, value: Any, **params: Any) -> Any:
+        """A copy of `base` in which the part that this view shows is `value`."""
+        raise NotImplementedError
+
+
+class UpdatePrimitive(Primitive):
+    """A copy of the first input, with each element of the second combined into it at some destination.
+
+    The parameter `combiner` is `replace`, `add`, `multiply`, `minimum` or `maximum`. Elements that share a
+    destination arrive in row-major order. Compiled code updates in place when the first input is dead.
+    """
+
+    def infer(self, *inputs: Any, **params: Any) -> Any:
+        return inputs[0]
+
+    def destination(self, index: Index, *inputs: Any, **params: Any) -> Index:
+        """Where in the result the second input's element at `index` goes."""
+        raise NotImplementedError

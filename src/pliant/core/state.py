@@ -1,0 +1,57 @@
+"""The modes of the running thread: who interprets primitives, and whether the tape records them."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from pliant.core.primitive import Primitive
+    from pliant.core.tensor import Tensor
+
+
+class Interpreter(Protocol):
+    """Something that gives primitives a meaning other than running them at once, as a tracer does."""
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        """The tensor that stands for `tensor` here. One from outside gets a stand-in, so the original never changes."""
+
+    def run(self, primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, Any]) -> tuple[Any, ...]:
+        """The data of each result of `primitive` on adopted inputs."""
+
+    def read(self, tensor: Tensor, lower: Any = None, upper: Any = None) -> Any:
+        """The value of a 0-d tensor as a number, which may be symbolic. An integer is known to keep the bounds."""
+
+    def freeze(self, tensor: Tensor) -> Any:
+        """The elements of `tensor` as a NumPy array."""
+
+    def overwrite(self, old: Tensor, new: Tensor) -> Any:
+        """Data that has the elements of `new` and the history of `old`, for a write that autograd does not see."""
+
+    def gradient_of(self, tensor: Tensor) -> Tensor | None:
+        """The `.grad` of an adopted tensor."""
+
+
+class _State(threading.local):
+    interpreter: Interpreter | None = None
+    grad_enabled = True
+    # Called with each new node of the tape. Anomaly detection uses it to note the forward line.
+    node_observer: Any = None
+    # The user's line that traced nodes are credited to, when it is not the one that is running: in a replay or backward.
+    location: Any = None
+
+
+state = _State()
+
+
+@contextlib.contextmanager
+def setting(**modes: Any) -> Iterator[None]:
+    """Set some of this thread's modes for the duration of a block."""
+    previous = {name: getattr(state, name) for name in modes}
+    vars(state).update(modes)
+    try:
+        yield
+    finally:
+        vars(state).update(previous)

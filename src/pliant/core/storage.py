@@ -1,0 +1,38 @@
+"""What tensors that share memory have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pliant.core.tensor import Tensor
+
+
+class Storage:
+    """The counters of one block of memory."""
+
+    __slots__ = ("on_write", "version", "writes")
+
+    def __init__(self) -> None:
+        # `writes` tells views that they are out of date. `version` tells saved tensors, and skips writes to `.data`.
+        self.writes = 0
+        self.version = 0
+        # Guards that matter only if this memory is written, such as those that made a reshape a view or a copy.
+        self.on_write: tuple[Callable[[], None], ...] = ()
+
+
+class View:
+    """How a tensor was made from its parent. Replaying it brings the tensor up to date after a write."""
+
+    __slots__ = ("is_tracked", "is_versioned", "params", "parent", "parent_node", "primitive", "writes")
+
+    def __init__(self, parent: Tensor, primitive: Any, params: Mapping[str, Any], is_tracked: bool) -> None:
+        self.parent = parent
+        self.primitive = primitive
+        self.params = params
+        # Whether gradients flow between the view and its parent. They do not through `detach`, for one.
+        self.is_tracked = is_tracked
+        self.is_versioned = True
+        self.parent_node = parent._node
+        self.writes = parent._storage.writes

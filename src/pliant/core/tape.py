@@ -1,0 +1,156 @@
+"""The nodes of the autograd tape. The engine that walks them is in `pliant.autograd`."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pliant.core.dtypes import DType
+from pliant.core.state import state
+
+if TYPE_CHECKING:
+    from pliant.core.primitive import Primitive
+    from pliant.core.tensor import Tensor
+
+# In `Primitive.reads`, stands for the primitive's own results.
+RESULT = -1
+
+_sequence = itertools.count()
+
+
+class Described(NamedTuple):
+    """What a derivative gets in place of a tensor whose elements it does not read."""
+
+    shape: tuple[Any, ...]
+    dtype: DType
+
+
+class Node:
+    """One differentiable call. Gradients arrive for its `outputs` and leave along its `edges`.
+
+    An edge is the node that made an input, with the input's position among that node's outputs, or `None` for an
+    input that needs no gradient. A node is always younger, by `order`, than those its edges lead to.
+    """
+
+    __slots__ = ("__weakref__", "edges", "hooks", "order", "origin", "outputs", "retained")
+
+    def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        self.edges = [None if x._node is None else (x._node, x._output_index) for x in inputs]
+        self.outputs = [Described(output.shape, output.dtype) for output in outputs]
+        self.order = next(_sequence)
+        # By output position: functions that may replace the gradient, and the tensors whose `.grad` receives it.
+        self.hooks: dict[int, dict[int, Callable[[Tensor], Tensor | None]]] | None = None
+        self.retained: dict[int, weakref.ref[Tensor]] | None = None
+        self.origin: Any = None
+        if state.node_observer is not None:
+            state.node_observer(self)
+
+    def name(self) -> str:
+        """The name that printing and errors use."""
+        return type(self).__name__
+
+    def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        """A gradient or `None` for each edge, from a gradient or `None` for each output."""
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Drop whatever was saved for `backward`."""
+
+    def attach(self, outputs: Sequence[Tensor]) -> None:
+        """Make this node the history of those `outputs` that can have a gradient."""
+        for position, output in enumerate(outputs):
+            if output.dtype.is_inexact:
+                output._node = self
+                output._output_index = position
+
+    def __repr__(self) -> str:
+        return f"<{self.name()}>"
+
+
+class Leaf(Node):
+    """The end of the tape: a tensor that the user asked to have a gradient."""
+
+    __slots__ = ()
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__((), (tensor,))
+        self.retained = {0: weakref.ref(tensor)}
+
+    def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        return ()
+
+
+class Saved:
+    """A tensor kept for a derivative, which refuses to be read once it has been written to."""
+
+    __slots__ = ("output_index", "tensor", "version")
+
+    def __init__(self, tensor: Tensor, output_index: int | None = None) -> None:
+        # A node's own output is kept without its history, which would be a reference cycle.
+        self.tensor = tensor if output_index is None else tensor._alias()
+        self.output_index = output_index
+        self.version = tensor._storage.version
+
+    def unpack(self, node: Node) -> Tensor:
+        """The tensor, with its history."""
+        tensor = self.tensor
+        if tensor._storage.version != self.version:
+            raise RuntimeError(
+                f"{node.name()}: a {tensor.dtype} tensor of shape {tuple(tensor.shape)} needed for gradient computation "
+                f"has been modified by an inplace operation (it is at version {tensor._storage.version}, and was saved "
+                f"at version {self.version}); write to a clone() of it instead"
+            )
+        if self.output_index is not None and tensor.dtype.is_inexact:
+            tensor = tensor._alias()
+            tensor._node = node
+            tensor._output_index = self.output_index
+        return tensor
+
+
+def already_released(node: Node) -> RuntimeError:
+    """The error for a node whose saved tensors are gone."""
+    return RuntimeError(
+        f"{node.name()}: trying to backward through the graph a second time, but its saved tensors have been freed; "
+        "pass retain_graph=True to the first backward() or autograd.grad()"
+    )
+
+
+class PrimitiveNode(Node):
+    """The call of a primitive, with just the tensors that its wanted derivatives read."""
+
+    __slots__ = ("inputs", "params", "primitive", "results")
+
+    def __init__(
+        self, primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, Any], outputs: Sequence[Tensor]
+    ) -> None:
+        self.primitive = primitive
+        self.params = params
+        super().__init__(inputs, outputs)
+        read: set[int] = set()
+        for position, edge in enumerate(self.edges):
+            if edge is not None:
+                read.update(primitive.reads(position, len(inputs)))
+        self.inputs: list[Any] | None = [
+            Saved(x) if position in read else Described(x.shape, x.dtype) for position, x in enumerate(inputs)
+        ]
+        self.results: list[Any] = self.outputs
+        if RESULT in read:
+            self.results = [Saved(output, position) for position, output in enumerate(outputs)]
+
+    def name(self) -> str:
+        return self.primitive.name.title().replace("_", "") + "Backward"
+
+    def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        if self.inputs is None:
+            raise already_released(self)
+        inputs = [x.unpack(self) if type(x) is Saved else x for x in self.inputs]
+        results = [x.unpack(self) if type(x) is Saved else x for x in self.results]
+        return self.primitive.backward(grads, wanted, results, inputs, **self.params)
+
+    def release(self) -> None:
+        # A node that saved nothing can run again, as in PyTorch.
+        if self.results is not self.outputs or any(type(x) is Saved for x in self.inputs or ()):
+            self.inputs = None
+            self.results = self.outputs

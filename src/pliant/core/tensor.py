@@ -1,0 +1,123 @@
+"""The `Tensor` class: its state and nothing else. Its methods are bound in `pliant.ops.methods`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from pliant.core.dtypes import BY_NUMPY, DType
+from pliant.core.storage import Storage, View
+from pliant.core.tape import Node
+from pliant.sizes.symbolic import wrap
+
+if TYPE_CHECKING:
+    from pliant.core.methods import TensorMethods
+    from pliant.core.primitive import Primitive
+else:
+    TensorMethods = object
+
+
+class Size(tuple):
+    """A shape. Its entries are ints, or stand for ints while a program is being compiled."""
+
+    __slots__ = ()
+
+    def numel(self) -> Any:
+        """The number of elements in a tensor of this shape."""
+        return math.prod(self)
+
+    def __getitem__(self, key: Any) -> Any:
+        return Size(tuple.__getitem__(self, key)) if type(key) is slice else tuple.__getitem__(self, key)
+
+    def __add__(self, other: Iterable[Any]) -> Size:
+        return Size((*self, *other)) if isinstance(other, tuple) else NotImplemented
+
+
+class Tensor(TensorMethods):
+    """An array of one dtype, which may record how it was computed so that it can be differentiated."""
+
+    __slots__ = ("__dict__", "__weakref__", "_data", "_grad", "_node", "_output_index", "_storage", "_view", "dtype")
+
+    # A wrapper, such as a jagged tensor, has no data of its own and gives each primitive its meaning in `_apply`.
+    _is_wrapper = False
+    __array_priority__ = 1000
+
+    dtype: DType
+    _data: Any  # a NumPy array, or a value of the graph being traced
+    _storage: Storage
+    _view: View | None
+    _node: Node | None  # `None` exactly when no gradient is required
+    _output_index: int
+    _grad: Tensor | None
+
+    @property
+    def shape(self) -> Size:
+        """The size of each dimension."""
+        data = self._data
+        return Size(data.shape if type(data) is np.ndarray else map(wrap, data.shape))
+
+    @property
+    def ndim(self) -> int:
+        """The number of dimensions."""
+        return len(self._data.shape)
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def _initialize(self, data: Any, storage: Storage) -> None:
+        self._data = data
+        self.dtype = BY_NUMPY[data.dtype] if type(data) is np.ndarray else data.dtype
+        self._storage = storage
+        self._view = self._node = self._grad = None
+        self._output_index = 0
+
+    def _alias(self) -> Tensor:
+        """The same data and counters, without history."""
+        return from_data(self._data, self._storage)
+
+    def _set_history(self, node: Node | None, output_index: int) -> None:
+        """Replace the history after a write. A retained gradient follows the tensor; hooks stay with the old value."""
+        retained = self._node.retained if self._node is not None else None
+        if node is not None and retained and self._output_index in retained:
+            node.retained = {**(node.retained or {}), output_index: retained.pop(self._output_index)}
+        self._node = node
+        self._output_index = output_index
+
+    def _apply(self, primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, Any]) -> Any:
+        """For a wrapper among `inputs`: the result of `primitive`."""
+        raise NotImplementedError
+
+    def _unwrap(self) -> Tensor:
+        """The dense tensor that holds a wrapper's elements and its history. A dense tensor gives itself."""
+        return self
+
+    def _rewrap(self, dense: Tensor) -> Tensor:
+        """`dense`, which has the shape of `self._unwrap()`, wrapped as `self` is."""
+        return dense
+
+    def _align(self, other: Tensor) -> Tensor:
+        """The elements of `other`, which has this tensor's shape, laid out as those of `self._unwrap()` are."""
+        return other
+
+    def _count(self, axes: Sequence[int]) -> Any:
+        """How many elements a reduction over `axes` combines. A wrapper may give a tensor, with those axes kept."""
+        shape = self.shape
+        return math.prod(shape[axis] for axis in axes)
+
+
+def from_data(data: Any, storage: Storage | None = None) -> Tensor:
+    """A tensor without history over a NumPy array or a graph value."""
+    tensor = object.__new__(Tensor)
+    tensor._initialize(data, Storage() if storage is None else storage)
+    return tensor
+
+
+def escaped(tensor: Tensor) -> NoReturn:
+    """Refuse a traced tensor that has outlived its trace."""
+    raise RuntimeError(
+        f"this tensor was made at {tensor._data.location} while a function was being compiled, and has no elements "
+        "outside it; return it from that function, or assign it to an attribute of a module"
+    )

@@ -1,0 +1,1 @@
+"""The intermediate representation: record, verify, print and interpret graphs of primitives."""

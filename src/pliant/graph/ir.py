@@ -1,0 +1,106 @@
+"""Graphs of primitives in single-assignment form, with symbolic sizes in their types.
+
+A graph is closed: it sees only its `inputs` and `size_inputs`. A symbol gets its value in one of three ways: it is
+one of `size_inputs`, it stands alone as a size of one of `inputs`, or a node `defines` it. A node may own regions,
+which are graphs among its parameters.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pliant.core.dtypes import DType
+from pliant.core.location import Location
+from pliant.core.primitive import Primitive, TensorType
+from pliant.sizes.expression import Expression, Size, Symbol
+
+NOWHERE = Location("<unknown>", 0)
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A tensor that a graph takes or computes. Values never change and have no layout."""
+
+    shape: tuple[Size, ...]
+    dtype: DType
+    location: Location = NOWHERE
+
+    @property
+    def type(self) -> TensorType:
+        """The shape and dtype."""
+        return TensorType(self.shape, self.dtype)
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One call of a primitive."""
+
+    primitive: Primitive
+    inputs: tuple[Value, ...]
+    params: Mapping[str, Any]
+    outputs: tuple[Value, ...]
+    # New symbols: the value that `item` reads, or sizes of the outputs that are known only once the node has run.
+    defines: tuple[Symbol, ...] = ()
+    # Whether autograd was on, which decides whether gradients flow through the node when the graph is replayed.
+    grad_enabled: bool = True
+    location: Location = NOWHERE
+
+    def sizes(self) -> Iterator[Expression]:
+        """Every size expression in the node's parameters and result types."""
+        yield from sizes_in(tuple(self.params.values()))
+        yield from sizes_in(tuple(output.shape for output in self.outputs))
+
+    def regions(self) -> list[Graph]:
+        """The graphs that the node owns."""
+        return [param for param in self.params.values() if isinstance(param, Graph)]
+
+
+@dataclass(eq=False)
+class Graph:
+    """A pure function from tensors and integers to tensors. Its nodes are in an order in which they can run."""
+
+    inputs: list[Value] = field(default_factory=list)
+    size_inputs: list[Symbol] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        from pliant.graph.printing import format_graph
+
+        return format_graph(self)
+
+
+def sizes_in(param: Any) -> Iterator[Expression]:
+    """The size expressions in a parameter."""
+    if isinstance(param, Expression):
+        yield param
+    elif isinstance(param, tuple):
+        for item in param:
+            yield from sizes_in(item)
+
+
+def map_sizes(param: Any, function: Callable[[Any], Any], kinds: Any = Expression) -> Any:
+    """A parameter with `function` applied to each size in it, or to each instance of other `kinds`."""
+    if isinstance(param, tuple):
+        return tuple(map_sizes(item, function, kinds) for item in param)
+    return function(param) if isinstance(param, kinds) else param
+
+
+def live_nodes(nodes: list[Node], outputs: list[Value], keep_effects: bool = True) -> list[Node]:
+    """Those of `nodes` that the outputs need, through values or through symbols, and those that have an effect."""
+    needed: set[Any] = set(outputs)
+    needed.update(symbol for size in sizes_in(tuple(value.shape for value in outputs)) for symbol in size.symbols)
+    live = []
+    for node in reversed(nodes):
+        if (keep_effects and has_effect(node)) or not needed.isdisjoint((*node.outputs, *node.defines)):
+            live.append(node)
+            needed.update(node.inputs)
+            needed.update(symbol for size in node.sizes() for symbol in size.symbols)
+    return live[::-1]
+
+
+def has_effect(node: Node) -> bool:
+    """Whether `node` must run even if nothing uses its results."""
+    return node.primitive.has_effect or any(has_effect(inner) for region in node.regions() for inner in region.nodes)

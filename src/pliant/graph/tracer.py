@@ -1,0 +1,269 @@
+"""Record primitive calls as a graph, without running them.
+
+A tracer is both the interpreter of primitives and the scope of sizes. Tensors from outside the trace are never
+changed: each gets a stand-in that is an input of the graph, and what happened to the stand-in says what to do to the
+original afterwards.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pliant.core import dtypes
+from pliant.core.dispatch import current, refresh
+from pliant.core.dtypes import DType
+from pliant.core.location import Location, user_location
+from pliant.core.number import SymFloat
+from pliant.core.primitive import Primitive, TensorType
+from pliant.core.state import setting, state
+from pliant.core.tape import Leaf
+from pliant.core.tensor import Tensor, escaped, from_data
+from pliant.graph.interpreter import Evaluation
+from pliant.graph.ir import Graph, Node, Value, live_nodes, map_sizes
+from pliant.graph.size_nodes import check, item
+from pliant.primitives import elementwise
+from pliant.primitives.creation import full, literal, number
+from pliant.primitives.views import detach, refine, reshape
+from pliant.sizes import SymBool, SymInt
+from pliant.sizes.expression import Expression, Size, Symbol, symbols_of
+from pliant.sizes.scope import Failure, Scope, describe, using_scope
+from pliant.sizes.symbolic import DataDependentError, unwrap, wrap
+
+
+@dataclass(eq=False)
+class Capture:
+    """A tensor from outside the trace that the traced code used."""
+
+    original: Tensor
+    stand_in: Tensor
+    value: Value  # the graph's input; the stand-in has another value if it has been written
+
+
+class Tracer(Scope):
+    """The graph being recorded. With a `parent` it is a region, which has no example and may use the parent's values."""
+
+    def __init__(self, parent: Tracer | None = None) -> None:
+        super().__init__(parent)
+        self.parent = parent
+        self.graph = Graph()
+        self.captures: dict[int, Capture] = {}
+        self.producers: dict[Value, Node | None] = {}
+        self._names: dict[str, Iterator[int]] = parent._names if parent else {}
+        self._recorded: dict[Any, Node] = {}
+        self._example = Evaluation()
+        self._evaluated_count = 0
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Make this the interpreter and the scope of the running thread."""
+        with setting(interpreter=self), using_scope(self):
+            yield
+
+    def new_symbol(self, prefix: str, lower: Size | None = 0, upper: Size | None = None) -> Symbol:
+        """A symbol with a fresh name. The prefix `s` is for sizes of inputs; any other marks a size that data decides."""
+        position = next(self._names.setdefault(prefix, itertools.count()))
+        return Symbol(f"{prefix}{position}", lower, upper, from_data=prefix != "s")
+
+    def add_input(self, shape: Sequence[Size], dtype: DType, example: np.ndarray | None = None) -> Tensor:
+        """A new input of the graph."""
+        value = Value(tuple(shape), dtype, self.location())
+        self.graph.inputs.append(value)
+        self.producers[value] = None
+        if example is not None:
+            self._example.bind([value], [example])
+        return from_data(value)
+
+    def add_size_input(self, example: int | None = None, lower: Size | None = None) -> SymInt:
+        """A new integer input of the graph."""
+        symbol = self.new_symbol("s", lower)
+        self.graph.size_inputs.append(symbol)
+        if example is not None:
+            self._example.sizes[symbol] = example
+        return SymInt(symbol)
+
+    def capture(self, tensor: Tensor, shape: Sequence[Size] | None = None) -> Capture:
+        """Make an input that stands for `tensor`. Unless a shape of symbols is given, it has the tensor's own."""
+        data = tensor._data
+        if tensor._view is not None and type(data) is np.ndarray:
+            refresh(tensor)
+        example = data if type(data) is np.ndarray else None
+        stand_in = self.add_input(
+            map_sizes(tuple(data.shape), self.simplify) if shape is None else shape, tensor.dtype, example
+        )
+        if tensor._node is not None:
+            stand_in._node = Leaf(stand_in)
+        self.captures[id(tensor)] = Capture(tensor, stand_in, stand_in._data)
+        return self.captures[id(tensor)]
+
+    def finish(self, outputs: Sequence[Tensor]) -> Graph:
+        """The graph that computes `outputs` and makes every check recorded so far."""
+        with self.recording():
+            values = [self.value_of(current(output)) for output in outputs]
+        graph = self.graph
+        return Graph(list(graph.inputs), list(graph.size_inputs), live_nodes(graph.nodes, values), values)
+
+    def location(self) -> Location:
+        """The user's line for what is being recorded."""
+        return state.location or user_location()
+
+    def value_of(self, tensor: Tensor) -> Value:
+        """The value of an adopted tensor, with the simplest shape known for it, so that each node's types agree."""
+        value = tensor._data
+        shape = tuple(map(self.simplify, value.shape))
+        return value if shape == value.shape else self.record(refine, (value,), {"shape": shape}, True).outputs[0]
+
+    def record(
+        self, primitive: Primitive, inputs: tuple[Value, ...], params: Mapping[str, Any], grad_enabled: bool
+    ) -> Node:
+        """Append a node, or find the one that computes the same already."""
+        key = (primitive, inputs, _as_key(tuple(params.items())), grad_enabled or not primitive.is_differentiable)
+        if key not in self._recorded:
+            types = primitive.infer(*(value.type for value in inputs), **params)
+            self._recorded[key] = self.append(
+                primitive, inputs, params, types if primitive.has_many_results else (types,), grad_enabled
+            )
+        return self._recorded[key]
+
+    def append(
+        self,
+        primitive: Primitive,
+        inputs: tuple[Value, ...],
+        params: Mapping[str, Any],
+        types: Sequence[TensorType],
+        grad_enabled: bool,
+    ) -> Node:
+        """Append a node. A size of `None` in `types` is one that only running the node reveals."""
+        location = self.location()
+        defines: list[Symbol] = []
+        outputs = []
+        for shape, dtype in types:
+            sizes = [self.new_symbol("u") if size is None else self.simplify(size) for size in shape]
+            defines += [size for size, declared in zip(sizes, shape) if declared is None]  # type: ignore[misc]
+            outputs.append(Value(tuple(sizes), dtype, location))
+        node = Node(primitive, inputs, params, tuple(outputs), tuple(defines), grad_enabled, location)
+        self.graph.nodes.append(node)
+        self.producers.update(dict.fromkeys(outputs, node))
+        return node
+
+    # The interpreter of primitives.
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        """`tensor` if it belongs to this trace, else its stand-in."""
+        data = tensor._data
+        if type(data) is not np.ndarray and data in self.producers:
+            return tensor
+        if self.parent is not None:
+            with self.parent.recording():
+                tensor = current(tensor)
+        elif type(data) is not np.ndarray:
+            escaped(tensor)
+        return (self.captures.get(id(tensor)) or self.capture(tensor)).stand_in
+
+    def run(self, primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, Any]) -> tuple[Value, ...]:
+        """Record a call."""
+        params = {name: map_sizes(param, unwrap, SymInt | SymBool) for name, param in params.items()}
+        return self.record(primitive, tuple(map(self.value_of, inputs)), params, state.grad_enabled).outputs
+
+    def overwrite(self, old: Tensor, new: Tensor) -> Value:
+        """Record a write that gradients do not see."""
+        inputs = (self.value_of(old), self.value_of(new))
+        return self.record(elementwise.overwrite, inputs, {}, True).outputs[0] if old.dtype.is_inexact else inputs[1]
+
+    def read(self, tensor: Tensor, lower: Any = None, upper: Any = None) -> Any:
+        """A 0-d tensor as a symbolic number. Reading one value twice gives one symbol."""
+        dtype = tensor.dtype
+        if dtype.is_inexact:
+            wide = dtypes.complex128 if dtype.is_complex else dtypes.float64
+            return SymFloat(elementwise.cast(detach(tensor), dtype=wide))
+        known = self._known_integer(tensor._data) if dtype is dtypes.int64 else None
+        if known is not None:
+            return wrap(known)
+        if dtype is dtypes.bool:
+            lower, upper = 0, 1
+        node = self.record(item, (elementwise.convert(tensor, dtypes.int64)._data,), {}, True)
+        if not node.defines:
+            node.defines = (
+                self.new_symbol("u", *(None if limit is None else unwrap(limit) for limit in (lower, upper))),
+            )
+        size = wrap(node.defines[0])
+        return size >= 1 if dtype is dtypes.bool else size
+
+    def _known_integer(self, value: Value) -> Size | None:
+        """The size or constant from which a one-element tensor was made, if it was."""
+        node = self.producers[value]
+        if node is not None and node.primitive is reshape:
+            return self._known_integer(node.inputs[0])
+        if node is not None and node.primitive is literal:
+            return node.params["array"].item()
+        is_size = node is not None and node.primitive is full and isinstance(node.params["value"], int | Expression)
+        return node.params["value"] + 0 if node is not None and is_size else None
+
+    def freeze(self, tensor: Tensor) -> np.ndarray:
+        """The example's value of a 0-d tensor, guarded. The elements of larger tensors cannot be frozen."""
+        if tensor.ndim or not self._run_example():
+            raise DataDependentError(
+                f"Python needs the elements of a tensor of shape {tuple(tensor.shape)}, which exist only when the "
+                "compiled program runs; compute with Pliant's ops, or return the tensor and convert it outside"
+            )
+        example = self._example.values[tensor._data]
+        frozen = literal(array=example.copy())
+        if tensor.dtype.is_floating_point:
+            # Bits, because NaN does not equal itself and the two zeros do.
+            bits = dtypes.BY_NAME[f"int{8 * tensor.dtype.itemsize}"]
+            tensor, frozen = (elementwise.bitcast(x, dtype=bits) for x in (tensor, frozen))
+        is_same = self.read(elementwise.equal(tensor, frozen))
+        if isinstance(is_same, SymBool):
+            self.check(is_same.margin, None)
+        return example
+
+    def gradient_of(self, tensor: Tensor) -> Tensor | None:
+        """The `.grad` of a tensor of this trace."""
+        return tensor._grad
+
+    # The scope of sizes.
+
+    def hint(self, size: Size) -> int | None:
+        """The value of `size` in the example. If data decides it, the graph recorded so far is run to find out."""
+        if self.parent is not None and symbols_of(size):
+            return self.parent.hint(size)
+        if not symbols_of(size) <= self._example.sizes.keys():
+            self._run_example()
+        value = self._example.size(size)
+        return value if isinstance(value, int) else None
+
+    def _run_example(self) -> bool:
+        """Bring the example up to the last node. False if some input has no example."""
+        if self.parent is not None or any(value not in self._example.values for value in self.graph.inputs):
+            return False
+        with setting(interpreter=None), using_scope(None):
+            for node in self.graph.nodes[self._evaluated_count :]:
+                self._example.step(node)
+                self._evaluated_count += 1
+        return True
+
+    def record_check(self, margin: Expression, failure: Failure | None) -> None:
+        """Record a guard or a requirement."""
+        if failure is None:
+            params = {"margin": margin, "error": None, "template": f"expected {describe(margin)}", "values": ()}
+        else:
+            params = {"margin": margin, "error": failure.error, "template": failure.template, "values": failure.values}
+        self.run(check, (), params)
+
+    def as_float(self, size: Size) -> SymFloat:
+        """`size` as a symbolic float."""
+        return SymFloat(number(wrap(size), dtypes.float64))
+
+
+def _as_key(param: Any) -> Any:
+    """A parameter in a hashable form that is equal only for the same meaning."""
+    if isinstance(param, tuple | list):
+        return tuple(map(_as_key, param))
+    if isinstance(param, np.ndarray):
+        return param.dtype, param.shape, param.tobytes()
+    return repr(param) if isinstance(param, float | complex) else param

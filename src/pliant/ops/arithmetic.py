@@ -1,0 +1,161 @@
+"""Elementwise arithmetic."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pliant.core import dtypes
+from pliant.core.dtypes import BOOLEAN, COMPLEX
+from pliant.core.tensor import Tensor
+from pliant.ops.in_place import has_in_place_form
+from pliant.ops.promotion import Operand, align, elementwise, kind_of_number, promote, refuse_kinds
+from pliant.primitives import elementwise as primitive
+from pliant.primitives import transcendental
+from pliant.primitives.checks import ensure
+from pliant.primitives.creation import full, number
+from pliant.primitives.elementwise import convert
+
+__all__ = ["abs", "add", "div", "floor_divide", "maximum", "minimum", "mul", "neg", "pow", "remainder", "sub"]
+
+
+def _add_scaled(op: str, combine: Any, input: Operand, other: Operand, alpha: Any) -> Tensor:
+    if type(alpha) is int and alpha == 1:
+        return elementwise(op, combine, input, other)
+    (left, right), dtype = promote(op, input, other)
+    if (kind_of_number(alpha) or 0) > max(dtype.kind, dtypes.INTEGER):
+        raise RuntimeError(f"{op}: alpha={alpha} is of a higher kind than the operands' {dtype}; convert them first")
+    return convert(combine(*align(op, left, convert(mul(right, alpha), right.dtype))), dtype)
+
+
+@has_in_place_form
+def add(input: Operand, other: Operand, *, alpha: Any = 1) -> Tensor:
+    """`input + alpha * other`."""
+    return _add_scaled("add", primitive.add, input, other, alpha)
+
+
+@has_in_place_form
+def sub(input: Operand, other: Operand, *, alpha: Any = 1) -> Tensor:
+    """`input - alpha * other`."""
+    if any(isinstance(operand, Tensor) and operand.dtype is dtypes.bool for operand in (input, other)):
+        raise RuntimeError("sub: subtraction of bool tensors is not supported; use ^ or ~, or convert them first")
+    return _add_scaled("sub", primitive.subtract, input, other, alpha)
+
+
+@has_in_place_form
+def mul(input: Operand, other: Operand) -> Tensor:
+    """`input * other`."""
+    return elementwise("mul", primitive.multiply, input, other)
+
+
+@has_in_place_form
+def neg(input: Tensor) -> Tensor:
+    """`-input`."""
+    return elementwise("neg", primitive.negate, input, refuse=(BOOLEAN,))
+
+
+@has_in_place_form
+def abs(input: Tensor) -> Tensor:
+    """The absolute value, or the magnitude of a complex value."""
+    if isinstance(input, Tensor) and input.dtype.is_complex:
+        return primitive.magnitude(input)
+    return elementwise("abs", primitive.absolute, input, refuse=(BOOLEAN,))
+
+
+def _division_operands(op: str, input: Operand, other: Operand) -> tuple[Tensor, Tensor, dtypes.DType]:
+    tensors, dtype = promote(op, input, other)
+    refuse_kinds(op, dtype, BOOLEAN, COMPLEX)
+    dividend, divisor = align(op, *tensors)
+    if not dtype.is_inexact and (type(other) is not int or other == 0):
+        ensure(divisor != 0, op + ": ZeroDivisionError: an integer divisor is zero; divide floats, or clamp it")
+    return dividend, divisor, dtype
+
+
+def _differs_in_sign(rest: Tensor, divisor: Tensor) -> Tensor:
+    return (rest != 0) & ((rest < 0) != (divisor < 0))
+
+
+@has_in_place_form
+def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    """`input / other`, or with `rounding_mode` of "floor" or "trunc" that quotient rounded."""
+    if rounding_mode is None:
+        return elementwise("div", primitive.divide, input, other, to_inexact=True)
+    if rounding_mode == "floor":
+        return floor_divide(input, other)
+    if rounding_mode != "trunc":
+        raise RuntimeError(f"div: rounding_mode must be None, 'trunc' or 'floor', not {rounding_mode!r}")
+    dividend, divisor, dtype = _division_operands("div", input, other)
+    if dtype.is_inexact:
+        return convert(primitive.trunc(dividend / divisor), dtype)
+    return primitive.floor_divide(dividend, divisor) + _differs_in_sign(dividend % divisor, dividend)
+
+
+@has_in_place_form
+def floor_divide(input: Operand, other: Operand) -> Tensor:
+    """`input // other`, as Python computes it."""
+    dividend, divisor, dtype = _division_operands("floor_divide", input, other)
+    if not dtype.is_inexact:
+        return primitive.floor_divide(dividend, divisor)
+    # `floor(a / b)` is wrong when the division rounds up to a whole number, so start from the exact remainder.
+    rest = primitive.fmod(dividend, divisor)
+    whole = primitive.round_to_even((dividend - rest) / divisor) - convert(_differs_in_sign(rest, divisor), rest.dtype)
+    return convert(primitive.where(divisor == 0, primitive.floor(dividend / divisor), whole), dtype)
+
+
+@has_in_place_form
+def remainder(input: Operand, other: Operand) -> Tensor:
+    """`input % other`, with the sign of `other`."""
+    dividend, divisor, dtype = _division_operands("remainder", input, other)
+    if not dtype.is_inexact:
+        return primitive.remainder(dividend, divisor)
+    rest = primitive.fmod(dividend, divisor)
+    return convert(primitive.where(_differs_in_sign(rest, divisor), rest + divisor, rest), dtype)
+
+
+def _whole_power(base: Tensor, exponent: int) -> Tensor:
+    if exponent == 1:
+        return base
+    half = _whole_power(base * base, exponent // 2)
+    return half * base if exponent % 2 else half
+
+
+def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
+    # Only the low bits of the exponent matter: the powers of an odd base repeat, and those of an even one vanish.
+    result = full(shape=(), value=1, dtype=base.dtype)
+    square = base
+    for bit in range(8 * base.dtype.itemsize - base.dtype.is_signed):
+        result = primitive.where(((exponent >> bit) & 1) != 0, result * square, result)
+        square = square * square
+    return primitive.zero_where((exponent < 0) & (abs(base) != 1), result)
+
+
+@has_in_place_form
+def pow(input: Operand, exponent: Operand) -> Tensor:
+    """`input ** exponent`."""
+    (base, power), dtype = promote("pow", input, exponent)
+    is_literal = type(exponent) in (int, float, bool)
+    if is_literal and exponent < 0 and not dtype.is_inexact:
+        raise RuntimeError(f"pow: integers to the negative integer power {exponent} are not allowed; use floats")
+    if is_literal and exponent == 1:
+        result = primitive.copy(base)
+    elif is_literal and (exponent in (2, 3) or (exponent > 0 and not dtype.is_inexact)):
+        result = _whole_power(base, int(exponent))
+    elif is_literal and exponent in (0.5, -0.5, -1, -2):
+        result = transcendental.sqrt(base) if exponent % 1 else _whole_power(base, -int(exponent))
+        result = result if exponent > 0 else primitive.divide(number(1, base.dtype), result)
+    elif dtype.is_inexact:
+        result = transcendental.power(*align("pow", base, power))
+    elif dtype is dtypes.bool:
+        result = base | ~power
+    else:
+        result = _integer_power(*align("pow", base, power))
+    return convert(result, dtype)
+
+
+def maximum(input: Operand, other: Operand) -> Tensor:
+    """The larger of two elements, or NaN if either is NaN."""
+    return elementwise("maximum", primitive.maximum, input, other, refuse=(COMPLEX,))
+
+
+def minimum(input: Operand, other: Operand) -> Tensor:
+    """The smaller of two elements, or NaN if either is NaN."""
+    return elementwise("minimum", primitive.minimum, input, other, refuse=(COMPLEX,))

@@ -1,0 +1,165 @@
+"""Describe a tensor, and turn it into other dtypes, Python values and NumPy arrays."""
+
+from __future__ import annotations
+
+import builtins
+import operator
+from typing import Any
+
+import numpy as np
+
+from pliant.core import dtypes, layout
+from pliant.core.dtypes import DType
+from pliant.core.number import read_array, read_number
+from pliant.core.state import state
+from pliant.core.tensor import Tensor
+from pliant.ops.arguments import axis_of, dtype_of, expect_cpu, expect_tensor
+from pliant.primitives.elementwise import cast, convert
+from pliant.primitives.views import reshape
+from pliant.sizes import require
+
+__all__ = ["clone", "is_complex", "is_floating_point", "numel"]
+
+
+def size(self: Tensor, dim: builtins.int | None = None) -> Any:
+    """The shape, or the size of one dimension."""
+    return self.shape if dim is None else self.shape[axis_of("size", dim, self.ndim)]
+
+
+def dim(self: Tensor) -> builtins.int:
+    """The number of dimensions."""
+    return self.ndim
+
+
+def numel(input: Tensor) -> Any:
+    """The number of elements."""
+    return input._unwrap().shape.numel()
+
+
+def stride(self: Tensor, dim: builtins.int | None = None) -> Any:
+    """The distance in memory, in elements, between neighbours along each dimension, or along one."""
+    strides = layout.strides_of(self)
+    return strides if dim is None else strides[axis_of("stride", dim, self.ndim)]
+
+
+def is_contiguous(self: Tensor) -> builtins.bool:
+    """Whether the elements lie in row-major order without gaps."""
+    return layout.is_contiguous(self._unwrap())
+
+
+def is_floating_point(input: Tensor) -> builtins.bool:
+    """Whether the dtype is a real floating-point one."""
+    return input.dtype.is_floating_point
+
+
+def is_complex(input: Tensor) -> builtins.bool:
+    """Whether the dtype is complex."""
+    return input.dtype.is_complex
+
+
+def clone(input: Tensor) -> Tensor:
+    """A contiguous copy, through which gradients flow."""
+    return cast(expect_tensor("clone", input), dtype=input.dtype)
+
+
+def to(
+    self: Tensor, *target: Any, dtype: Any = None, device: Any = None, non_blocking: Any = False, copy: Any = False
+) -> Tensor:
+    """This tensor with another dtype, given as such or by a tensor that has it. The only device is the CPU."""
+    flags = [value for value in target if isinstance(value, builtins.bool)]
+    for value in target[: len(target) - len(flags)]:
+        if isinstance(value, Tensor | DType | type):
+            dtype = value.dtype if isinstance(value, Tensor) else value
+        else:
+            device = value
+    expect_cpu("to", device)
+    dtype = dtype_of("to", dtype, self.dtype)
+    return cast(self, dtype=dtype) if copy or flags[1:] == [True] else convert(self, dtype)
+
+
+def _converter(dtype: DType) -> Any:
+    def method(self: Tensor) -> Tensor:
+        return convert(self, dtype)
+
+    method.__doc__ = f"This tensor as {dtype.name}."
+    return method
+
+
+def item(self: Tensor) -> Any:
+    """The value of a tensor of one element, as a Python number. In compiled code the number stays symbolic."""
+    dense = self._unwrap()
+    if dense.ndim:
+        template = "item: a tensor of shape {} cannot be converted to a number; it must have exactly one element"
+        require(numel(dense) == 1, template, tuple(self.shape))
+        dense = reshape(dense, shape=())
+    return read_number(dense)
+
+
+def tolist(self: Tensor) -> Any:
+    """The elements as nested lists of Python numbers."""
+    if state.interpreter is None and not self._is_wrapper:
+        return read_array(self).tolist()
+    return [tolist(entry) for entry in self.unbind()] if self.ndim else item(self)
+
+
+def numpy(self: Tensor, *, force: builtins.bool = False) -> np.ndarray:
+    """A NumPy array that shares this tensor's memory."""
+    if self._is_wrapper:
+        raise RuntimeError("numpy: an array cannot be jagged; call values(), to_padded() or unbind() first")
+    if self.requires_grad and state.grad_enabled and not force:
+        raise RuntimeError("numpy: can't call numpy() on a tensor that requires grad; use detach().numpy() instead")
+    return read_array(self).view()
+
+
+def __array__(self: Tensor, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    return np.array(numpy(self), dtype, copy=copy)
+
+
+def __bool__(self: Tensor) -> builtins.bool:
+    template = "the boolean value of a tensor of shape {} is ambiguous; use any() or all()"
+    require(numel(self) == 1, template, tuple(self.shape))
+    return builtins.bool(item(convert(self, dtypes.bool)))
+
+
+def __int__(self: Tensor) -> builtins.int:
+    return builtins.int(item(self))
+
+
+def __float__(self: Tensor) -> builtins.float:
+    return builtins.float(item(self))
+
+
+def __complex__(self: Tensor) -> complex:
+    return complex(item(self))
+
+
+def __index__(self: Tensor) -> builtins.int:
+    if self.dtype.is_inexact or numel(self) != 1:
+        raise TypeError(f"only an integer tensor of one element can be an index, not {self.dtype} {tuple(self.shape)}")
+    return builtins.int(item(self))
+
+
+def __len__(self: Tensor) -> builtins.int:
+    if not self.ndim:
+        raise TypeError("len() of a 0-d tensor")
+    return operator.index(self.shape[0])
+
+
+def __iter__(self: Tensor) -> Any:
+    if not self.ndim:
+        raise TypeError("iteration over a 0-d tensor")
+    return iter(self.unbind())
+
+
+bool = _converter(dtypes.bool)
+byte = _converter(dtypes.uint8)
+char = _converter(dtypes.int8)
+short = _converter(dtypes.int16)
+int = _converter(dtypes.int32)
+long = _converter(dtypes.int64)
+half = _converter(dtypes.float16)
+bfloat16 = _converter(dtypes.bfloat16)
+float = _converter(dtypes.float32)
+double = _converter(dtypes.float64)
+cfloat = _converter(dtypes.complex64)
+cdouble = _converter(dtypes.complex128)

@@ -1,0 +1,116 @@
+"""A tensor's place in autograd: whether it requires a gradient, what that is, and what computed the tensor."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from pliant.autograd import engine
+from pliant.core.dispatch import current
+from pliant.core.state import state
+from pliant.core.storage import Storage
+from pliant.core.tape import Described, Leaf, Node
+from pliant.core.tensor import Tensor
+from pliant.ops.arguments import require_shape
+from pliant.primitives import views
+
+__all__ = ["detach"]
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return current(tensor._unwrap())
+
+
+def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
+    """Choose whether gradients are computed for this leaf tensor."""
+    dense = _dense(self)
+    if bool(requires_grad) == (dense._node is not None):
+        return self
+    if not self.dtype.is_inexact:
+        raise RuntimeError(
+            f"requires_grad_: only floating-point and complex tensors can require grad, not {self.dtype}"
+        )
+    if not self.is_leaf:
+        raise RuntimeError("requires_grad_: only a leaf can stop requiring grad; use detach() for a computed tensor")
+    if dense._view is not None:
+        dense._view.is_tracked = False
+    dense._node = Leaf(dense) if requires_grad else None
+    dense._output_index = 0
+    return self
+
+
+def _get_grad(self: Tensor) -> Tensor | None:
+    gradient = engine.get_grad(self._unwrap())
+    return None if gradient is None else self._rewrap(gradient)
+
+
+def _set_grad(self: Tensor, gradient: Tensor | None) -> None:
+    if gradient is not None:
+        if not isinstance(gradient, Tensor):
+            raise TypeError(f"grad: expected a Tensor or None, not {type(gradient).__name__}")
+        if gradient.dtype is not self.dtype:
+            raise RuntimeError(f"grad: cannot give a {self.dtype} tensor a gradient of dtype {gradient.dtype}")
+        require_shape(self.shape, gradient.shape, "grad: cannot give a tensor of shape {} a gradient of shape {}")
+        gradient = self._align(gradient)
+    engine.set_grad(self._unwrap(), gradient)
+
+
+def _grad_fn(self: Tensor) -> Node | None:
+    node = _dense(self)._node
+    return None if isinstance(node, Leaf) else node
+
+
+def _get_data(self: Tensor) -> Tensor:
+    result = detach(self)
+    # Saved tensors do not notice a write through `.data`, as in PyTorch.
+    dense = result._unwrap()
+    if dense._view is None:
+        dense._storage = Storage()
+    else:
+        dense._view.is_versioned = False
+    return result
+
+
+def _set_data(self: Tensor, value: Tensor) -> None:
+    if state.interpreter is not None or self._is_wrapper or value._is_wrapper:
+        require_shape(self.shape, value.shape, "data: here a tensor of shape {} cannot be given data of shape {}")
+        _get_data(self).copy_(value.detach())
+        return
+    if self._node is not None and not value.dtype.is_inexact:
+        raise RuntimeError(f"data: a tensor that requires grad cannot be given data of dtype {value.dtype}")
+    self._data, self.dtype, self._storage, self._view = value._data, value.dtype, value._storage, None
+    if isinstance(self._node, Leaf):
+        self._node.outputs = [Described(self.shape, self.dtype)]
+
+
+requires_grad = property(
+    lambda self: _dense(self)._node is not None, requires_grad_, doc="Whether gradients flow to it."
+)  # type: ignore[arg-type]
+grad = property(_get_grad, _set_grad, lambda self: _set_grad(self, None), "What `backward` has accumulated, or `None`.")
+grad_fn = property(_grad_fn, doc="The node of the tape that computed this tensor. A leaf has none.")
+is_leaf = property(lambda self: _grad_fn(self) is None, doc="Whether this tensor has no recorded history.")
+data = property(_get_data, _set_data, doc="The same memory, out of autograd's sight.")
+
+
+def detach(input: Tensor) -> Tensor:
+    """The same memory, without history."""
+    return views.detach(input)
+
+
+def retain_grad(self: Tensor) -> None:
+    """Make `backward` fill in `.grad` although this tensor is not a leaf."""
+    dense = _dense(self)
+    if dense._node is None:
+        raise RuntimeError("retain_grad: this tensor does not require grad, so it gets none; call requires_grad_()")
+    dense._node.retained = {**(dense._node.retained or {}), dense._output_index: weakref.ref(dense)}
+
+
+def backward(
+    self: Tensor,
+    gradient: Tensor | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Any = None,
+) -> None:
+    """Add the gradient of this tensor to the `.grad` of every leaf behind it, or only to that of `inputs`."""
+    engine.backward(self, gradient, retain_graph, create_graph, inputs=inputs)

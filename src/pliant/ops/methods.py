@@ -1,0 +1,104 @@
+"""Bind the ops to `Tensor`. This is the one place where a lower layer is given something from a higher one.
+
+From every module of this package, a tensor gets:
+
+- each function in `__all__` whose first parameter is `input`, unless it is a factory such as `zeros_like`;
+- the in-place form of each of those that is marked with `has_in_place_form`;
+- each property, and each function whose first parameter is `self`, that has a public or a special name.
+"""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from pliant import ops
+from pliant.core.tensor import Tensor
+from pliant.ops import arithmetic, complex_parts, creation, logic, products
+from pliant.ops.in_place import in_place
+from pliant.ops.promotion import kind_of_number
+
+_ARITHMETIC = {
+    "add": arithmetic.add,
+    "sub": arithmetic.sub,
+    "mul": arithmetic.mul,
+    "truediv": arithmetic.div,
+    "floordiv": arithmetic.floor_divide,
+    "mod": arithmetic.remainder,
+    "pow": arithmetic.pow,
+    "and": logic.bitwise_and,
+    "or": logic.bitwise_or,
+    "xor": logic.bitwise_xor,
+    "lshift": logic.bitwise_left_shift,
+    "rshift": logic.bitwise_right_shift,
+    "matmul": products.matmul,
+}
+_COMPARISONS = {"eq": logic.eq, "ne": logic.ne, "lt": logic.lt, "le": logic.le, "gt": logic.gt, "ge": logic.ge}
+
+
+def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[[Tensor, Any], Any]:
+    def method(self: Tensor, other: Any) -> Any:
+        if not isinstance(other, Tensor) and kind_of_number(other) is None:
+            if not isinstance(other, np.ndarray):
+                return NotImplemented
+            other = creation.tensor(other)
+        return function(other, self) if reflected else function(self, other)
+
+    return method
+
+
+def _part(get: Callable[[Tensor], Tensor]) -> property:
+    return property(get, lambda self, value: get(self).copy_(value), doc=get.__doc__)
+
+
+def _operators() -> Iterator[tuple[str, Any]]:
+    for name, function in _ARITHMETIC.items():
+        yield f"__{name}__", _operator(function)
+        yield f"__r{name}__", _operator(function, reflected=True)
+        if name != "matmul":
+            yield f"__i{name}__", _operator(in_place(function))
+    for name, function in _COMPARISONS.items():
+        yield f"__{name}__", _operator(function)
+    yield from {"__neg__": arithmetic.neg, "__abs__": arithmetic.abs, "__invert__": logic.bitwise_not}.items()
+    yield "__pos__", lambda self: self
+    yield "real", _part(complex_parts.real)
+    yield "imag", _part(complex_parts.imag)
+
+
+def _first_parameter(function: Any) -> str | None:
+    code = inspect.unwrap(function).__code__ if inspect.isfunction(function) else None
+    return code.co_varnames[0] if code is not None and code.co_argcount else None
+
+
+def _members(module: ModuleType) -> Iterator[tuple[str, Any]]:
+    exported = getattr(module, "__all__", ())
+    for name, member in vars(module).items():
+        if name.startswith("_") and not name.endswith("__"):
+            continue
+        if isinstance(member, property) or _first_parameter(member) == "self":
+            yield name, member
+        elif name in exported and _first_parameter(member) == "input" and not name.endswith("_like"):
+            yield name, member
+            if getattr(member, "has_in_place_form", False):
+                yield name + "_", in_place(member, name)
+
+
+def op_modules() -> list[ModuleType]:
+    """Every other module of this package."""
+    names = [found.name for found in pkgutil.iter_modules(ops.__path__) if found.name != "methods"]
+    return [importlib.import_module(f"{ops.__name__}.{name}") for name in names]
+
+
+def tensor_members() -> dict[str, Any]:
+    """Every method, operator and property that this package gives `Tensor`, by name."""
+    return dict(member for module in op_modules() for member in _members(module)) | dict(_operators())
+
+
+for _name, _member in tensor_members().items():
+    setattr(Tensor, _name, _member)

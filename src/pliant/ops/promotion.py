@@ -1,0 +1,173 @@
+"""Bring the operands of an elementwise op to one dtype and to shapes that its primitive accepts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pliant.core import dtypes
+from pliant.core.dtypes import DType, computation_dtype, promote_types
+from pliant.core.number import SymFloat
+from pliant.core.primitive import Primitive
+from pliant.core.tensor import Tensor
+from pliant.primitives.creation import number
+from pliant.primitives.elementwise import convert
+from pliant.primitives.views import expand, reshape
+from pliant.sizes import example, prove, require, require_equal, shown
+
+# What an elementwise op accepts: a tensor, or a Python, NumPy or symbolic number.
+Operand = Any
+
+_NUMBER_KINDS = (
+    (bool | np.bool_, dtypes.BOOLEAN),
+    (int | np.integer, dtypes.INTEGER),
+    (float | np.floating, dtypes.FLOATING),
+    (complex | np.complexfloating, dtypes.COMPLEX),
+)
+
+
+def kind_of_number(value: Any) -> int | None:
+    """The dtype kind of a Python, NumPy or symbolic number. `None` for anything else."""
+    for types, kind in _NUMBER_KINDS:
+        if isinstance(value, types):
+            return kind
+    return None
+
+
+def _outranking(higher: DType | None, lower: DType | None) -> DType | None:
+    """Combine two groups of operands. The lower group matters only if its kind is the higher."""
+    if higher is None or lower is None or lower.kind <= higher.kind:
+        return higher or lower
+    return higher.to_complex() if higher.is_floating_point else lower
+
+
+def common_dtype(op: str, *operands: Operand) -> DType:
+    """PyTorch's result type: tensors with dimensions outrank 0-d tensors, which outrank numbers."""
+    groups: list[Any] = [None, None, None]
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            group, dtype = 0 if operand.ndim else 1, operand.dtype
+        elif (kind := kind_of_number(operand)) is not None:
+            group, dtype = 2, dtypes.default_of(kind)
+        else:
+            raise TypeError(f"{op}: expected a tensor or a number, not {type(operand).__name__}; wrap it in tensor()")
+        groups[group] = dtype if groups[group] is None else promote_types(groups[group], dtype)
+    return _outranking(groups[0], _outranking(groups[1], groups[2]))  # type: ignore[return-value]
+
+
+def inexact(dtype: DType) -> DType:
+    """`dtype`, or the default floating-point dtype in place of an integer or boolean one."""
+    return dtype if dtype.is_inexact else dtypes.get_default_dtype()
+
+
+def as_tensor_of(operand: Operand, dtype: DType) -> Tensor:
+    """A tensor or a number as a tensor of `dtype`."""
+    if isinstance(operand, Tensor):
+        return convert(operand, dtype)
+    if isinstance(operand, SymFloat):
+        return convert(operand.tensor, dtype)
+    if isinstance(operand, np.generic):
+        operand = operand.item()
+    if type(operand) is complex and not dtype.is_complex:
+        if operand.imag and dtype is not dtypes.bool:
+            raise RuntimeError(f"the value {operand} cannot be converted to {dtype} without losing its imaginary part")
+        operand = operand.real or operand.imag
+    if type(operand) is int and not -(2**63) <= operand < 2**64:
+        if not dtype.is_inexact:
+            raise OverflowError(f"the integer {operand} does not fit in {dtype}")
+        operand = float(operand)
+    return number(operand, dtype)
+
+
+def _broadcast_size(op: str, left: Any, right: Any, shapes: Sequence[Sequence[Any]]) -> Any:
+    if prove(left == 1):
+        return right
+    if prove(right == 1) or prove(left == right):
+        return left
+    template = op + ": shapes " + " and ".join("{}" for _ in shapes) + " cannot be broadcast together; "
+    template += "counting from the last dimension, sizes must be equal or 1"
+    examples = example(left), example(right)
+    if None in examples:
+        require_equal(left, right, template, *map(tuple, shapes))
+        return left
+    # The pattern that the example shows is guarded, and a call with another pattern gets its own program.
+    if examples[0] == examples[1]:
+        fits, result = left == right, left
+    else:
+        fits, result = (left == 1, right) if examples[0] == 1 else (right == 1, left)
+    if not fits:
+        raise RuntimeError(template.format(*shown(shapes)))
+    return result
+
+
+def broadcast_shape(op: str, *shapes: Sequence[Any]) -> tuple[Any, ...]:
+    """The shape to which all of `shapes` broadcast."""
+    result = list(max(shapes, key=len))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            known = result[axis]
+            if size is not known and not (type(size) is int and (size == 1 or (type(known) is int and size == known))):
+                result[axis] = _broadcast_size(op, known, size, shapes)
+    return tuple(result)
+
+
+def _with_literal_ones(tensor: Tensor) -> Tensor:
+    """Primitives broadcast only the literal size 1, so spell out any symbolic size that is known to be 1."""
+    if type(tensor._unwrap()._data) is np.ndarray:
+        return tensor
+    shape = tensor.shape
+    if not any(type(size) is not int and prove(size == 1) for size in shape):
+        return tensor
+    return reshape(tensor, shape=tuple(1 if prove(size == 1) else size for size in shape))
+
+
+def align(op: str, *tensors: Tensor) -> Sequence[Tensor]:
+    """Check that `tensors` broadcast, and return them as elementwise primitives take them."""
+    shaped = [tensor for tensor in tensors if tensor.ndim]
+    if len(shaped) < 2:
+        return tensors
+    broadcast_shape(op, *(tensor.shape for tensor in shaped))
+    return [_with_literal_ones(tensor) for tensor in tensors]
+
+
+def broadcast_into(op: str, tensor: Tensor, shape: Sequence[Any]) -> Tensor:
+    """`tensor` expanded to exactly `shape`."""
+    own, shape = tuple(tensor.shape), tuple(shape)
+    template = op + ": shape {} cannot be broadcast to shape {}; only sizes of 1 can grow"
+    require(len(own) <= len(shape), template, own, shape)
+    is_expanded = len(own) < len(shape)
+    for size, target in zip(reversed(own), reversed(shape)):
+        if prove(size == target):
+            continue
+        examples = example(size), example(target)
+        if prove(size == 1) or (None not in examples and examples[0] != examples[1] and size == 1):
+            is_expanded = True
+        elif None in examples or not size == target:
+            require_equal(size, target, template, own, shape)
+    return expand(_with_literal_ones(tensor), shape=shape) if is_expanded else tensor
+
+
+def promote(op: str, *operands: Operand, to_inexact: bool = False) -> tuple[list[Tensor], DType]:
+    """The operands as tensors of the dtype to compute in, and the dtype that the result should have."""
+    dtype = common_dtype(op, *operands)
+    if to_inexact:
+        dtype = inexact(dtype)
+    wide = computation_dtype(dtype)
+    return [as_tensor_of(operand, wide) for operand in operands], dtype
+
+
+def refuse_kinds(op: str, dtype: DType, *kinds: int) -> None:
+    """Raise if `op` has no meaning for dtypes of one of these kinds."""
+    if dtype.kind in kinds:
+        raise NotImplementedError(f"{op}: not implemented for {dtype}; convert the input with .to(dtype) first")
+
+
+def elementwise(
+    op: str, primitive: Primitive, *operands: Operand, to_inexact: bool = False, refuse: tuple[int, ...] = ()
+) -> Tensor:
+    """Call an elementwise primitive whose result has its operands' dtype. Dtypes of a kind in `refuse` raise."""
+    tensors, dtype = promote(op, *operands, to_inexact=to_inexact)
+    refuse_kinds(op, dtype, *refuse)
+    return convert(primitive(*align(op, *tensors)), dtype)

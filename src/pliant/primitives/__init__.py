@@ -1,0 +1,1 @@
+"""The strict ops from which all others are made, one module for each family."""

@@ -1,0 +1,73 @@
+"""Primitives without inputs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from pliant import scalar
+from pliant.core import dtypes
+from pliant.core.dtypes import DType
+from pliant.core.primitive import Index, Primitive, TensorType
+from pliant.sizes.expression import Expression, Size
+
+
+class Full(Primitive):
+    """A tensor whose elements are all `value`: a Python number, or a size."""
+
+    is_differentiable = False
+
+    def infer(self, *, shape: Index, value: Any, dtype: DType) -> TensorType:
+        return TensorType(shape, dtype)
+
+    def evaluate(self, *, shape: tuple[int, ...], value: Any, dtype: DType) -> np.ndarray:
+        element = np.asarray(value).astype(dtype.numpy)
+        return np.full(shape, element) if shape else element
+
+    def element(self, index: Index, *, shape: Index, value: Any, dtype: DType) -> Any:
+        if isinstance(value, Expression):
+            return scalar.cast(scalar.from_size(value), dtype.numpy)
+        return scalar.literal(value, dtype.numpy)
+
+
+class Iota(Primitive):
+    """The int64 vector 0, 1, ..., length - 1."""
+
+    is_differentiable = False
+
+    def infer(self, *, length: Size) -> TensorType:
+        return TensorType((length,), dtypes.int64)
+
+    def evaluate(self, *, length: int) -> np.ndarray:
+        return np.arange(length, dtype=np.int64)
+
+    def element(self, index: Index, *, length: Size) -> Any:
+        return scalar.from_size(index[0])
+
+
+class Literal(Primitive):
+    """A copy of `array`, which nothing else may change. It is how `tensor([...])` enters a graph."""
+
+    is_differentiable = False
+
+    def infer(self, *, array: np.ndarray) -> TensorType:
+        return TensorType(array.shape, dtypes.from_numpy_dtype(array.dtype))
+
+    def evaluate(self, *, array: np.ndarray) -> np.ndarray:
+        return array.copy()
+
+
+full = Full("full")
+iota = Iota("iota")
+literal = Literal("literal")
+
+
+def zeros_like(described: Any) -> Any:
+    """Zeros of the shape and dtype of a tensor, or of its description."""
+    return full(shape=tuple(described.shape), value=0, dtype=described.dtype)
+
+
+def number(value: Any, dtype: DType) -> Any:
+    """A 0-d tensor from a Python number or a size."""
+    return full(shape=(), value=value, dtype=dtype)

@@ -1,0 +1,259 @@
+"""Arithmetic, comparisons and conversions, element by element.
+
+Operands have one dtype, which for arithmetic is never a 16-bit float. An operand may have fewer dimensions than the
+result, or the literal size 1 where the result has another size. Any other sizes that meet are equal.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from pliant import scalar
+from pliant.core import dtypes
+from pliant.core.dtypes import DType
+from pliant.core.primitive import RESULT, Index, Operand, Primitive, TensorType
+from pliant.primitives.creation import number, zeros_like
+from pliant.scalar import Pair
+
+_POSITIONS = {"x": 0, "y": 1, "z": 2, "result": RESULT}
+
+
+def broadcast_shape(*shapes: Index) -> Index:
+    """The shape of an elementwise result, from size expressions."""
+    rank = max(map(len, shapes))
+    padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
+    return tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*padded))
+
+
+def broadcast_element(operand: Operand, index: Index) -> Any:
+    """The element of `operand` that meets the result's element at `index`."""
+    own = index[len(index) - len(operand.shape) :]
+    return operand[tuple(0 if size == 1 else coordinate for size, coordinate in zip(operand.shape, own))]
+
+
+class Elementwise(Primitive):
+    """A function of the elements at one position.
+
+    There is one derivative rule for each input, or none at all. A rule takes `grad`, and then by name whichever of
+    the inputs `x`, `y`, `z` and of `result` it needs; only those are saved for it.
+
+    `element` works on scalars. It also serves complex values if `on_pairs` is true, or `on_pairs` is the function
+    that does. Without either, compiled code evaluates complex values with NumPy.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        evaluate: Callable[..., Any],
+        *derivatives: Callable[..., Any] | None,
+        element: Callable[..., Any] | None = None,
+        on_pairs: Callable[..., Any] | bool = False,
+        dtype: Callable[[DType], DType] | None = None,
+    ) -> None:
+        super().__init__(name)
+        self.evaluate = evaluate  # type: ignore[method-assign]
+        self.is_differentiable = bool(derivatives)
+        self._derivatives = derivatives
+        self._reads = [() if rule is None else _positions_read_by(rule) for rule in derivatives]
+        self._on_scalars = element or functools.partial(scalar.operation, name)
+        self._on_pairs = self._on_scalars if on_pairs is True else on_pairs
+        self._result_dtype = dtype
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        dtype = inputs[-1].dtype
+        shape = broadcast_shape(*(x.shape for x in inputs))
+        return TensorType(shape, self._result_dtype(dtype) if self._result_dtype else dtype)
+
+    def reads(self, position: int, count: int) -> Collection[int]:
+        return self._reads[position]
+
+    def derivative(self, position: int, grad: Any, result: Any, *inputs: Any) -> Any:
+        rule = self._derivatives[position]
+        return rule and rule(grad, *(result if read == RESULT else inputs[read] for read in self._reads[position]))
+
+    def has_element(self, *inputs: TensorType) -> bool:
+        return bool(self._on_pairs) or not inputs[-1].dtype.is_complex
+
+    def element(self, index: Index, *inputs: Operand) -> Any:
+        function: Any = self._on_pairs if inputs[-1].dtype.is_complex else self._on_scalars
+        return function(*(broadcast_element(operand, index) for operand in inputs))
+
+
+def _positions_read_by(rule: Callable[..., Any]) -> Sequence[int]:
+    return [_POSITIONS[name] for name in rule.__code__.co_varnames[1 : rule.__code__.co_argcount]]
+
+
+def _boolean(dtype: DType) -> DType:
+    return dtypes.bool
+
+
+def conjugate(x: Any) -> Any:
+    """The complex conjugate. The gradient of a holomorphic `f` is `grad * conjugate(f'(x))`."""
+    return conj(x) if x.dtype.is_complex else x
+
+
+def zero_where(condition: Any, x: Any) -> Any:
+    """`x`, with zero wherever `condition` holds, even if `x` is NaN there."""
+    return where(condition, number(0, x.dtype), x)
+
+
+def _passed(grad: Any) -> Any:
+    return grad
+
+
+add = Elementwise("add", np.add, _passed, _passed, element=operator.add, on_pairs=True)
+subtract = Elementwise("subtract", np.subtract, _passed, lambda grad: -grad, element=operator.sub, on_pairs=True)
+negate = Elementwise("negate", np.negative, lambda grad: -grad, element=operator.neg, on_pairs=True)
+multiply = Elementwise(
+    "multiply",
+    np.multiply,
+    lambda grad, y: grad * conjugate(y),
+    lambda grad, x: grad * conjugate(x),
+    element=operator.mul,
+    on_pairs=True,
+)
+divide = Elementwise(
+    "divide",
+    np.divide,
+    lambda grad, y: grad / conjugate(y),
+    lambda grad, x, y: -grad * conjugate(x / y / y),
+    element=operator.truediv,
+    on_pairs=True,
+)
+# These two take integers, and the divisor has been checked. They round down, as Python's `//` and `%` do.
+floor_divide = Elementwise("floor_divide", np.floor_divide)
+remainder = Elementwise("remainder", np.remainder)
+fmod = Elementwise("fmod", np.fmod, _passed, lambda grad, x, y: -grad * trunc(x / y))
+
+
+def _direction(x: Any, magnitude: Any) -> Any:
+    if not x.dtype.is_complex:
+        return cast(x > 0, dtype=x.dtype) - cast(x < 0, dtype=x.dtype)
+    is_zero = magnitude == 0
+    return zero_where(is_zero, x) / where(is_zero, number(1, magnitude.dtype), magnitude)
+
+
+absolute = Elementwise("absolute", np.abs, lambda grad, x: grad * _direction(x, x))
+magnitude = Elementwise(
+    "magnitude", np.abs, lambda grad, x, result: grad * _direction(x, result), on_pairs=abs, dtype=DType.to_real
+)
+
+
+def _share(grad: Any, loses: Any, ties: Any) -> Any:
+    return zero_where(loses, where(ties, grad / 2, grad))
+
+
+# Both give NaN if either operand is NaN.
+maximum = Elementwise(
+    "maximum",
+    np.maximum,
+    lambda grad, x, y: _share(grad, x < y, x == y),
+    lambda grad, x, y: _share(grad, y < x, x == y),
+)
+minimum = Elementwise(
+    "minimum",
+    np.minimum,
+    lambda grad, x, y: _share(grad, x > y, x == y),
+    lambda grad, x, y: _share(grad, y > x, x == y),
+)
+
+
+def _flat(grad: Any) -> Any:
+    return zeros_like(grad)
+
+
+floor = Elementwise("floor", np.floor, _flat)
+ceil = Elementwise("ceil", np.ceil, _flat)
+trunc = Elementwise("trunc", np.trunc, _flat)
+round_to_even = Elementwise("round", np.rint, _flat)
+copysign = Elementwise("copysign", np.copysign, lambda grad, x, result: grad * zero_where(x == 0, result / x), _flat)
+
+equal = Elementwise("equal", np.equal, element=lambda x, y: x.equals(y), on_pairs=True, dtype=_boolean)
+not_equal = Elementwise("not_equal", np.not_equal, element=lambda x, y: x.differs(y), on_pairs=True, dtype=_boolean)
+less = Elementwise("less", np.less, dtype=_boolean)
+less_equal = Elementwise("less_equal", np.less_equal, dtype=_boolean)
+
+bitwise_and = Elementwise("and", np.bitwise_and)
+bitwise_or = Elementwise("or", np.bitwise_or)
+bitwise_xor = Elementwise("xor", np.bitwise_xor)
+bitwise_not = Elementwise("not", np.invert, element=operator.invert)
+# A count that is negative or beyond the width shifts everything out.
+shift_left = Elementwise("shift_left", np.left_shift)
+shift_right = Elementwise("shift_right", np.right_shift)
+
+where = Elementwise(
+    "where",
+    np.where,
+    None,
+    lambda grad, x: where(x, grad, number(0, grad.dtype)),
+    lambda grad, x: zero_where(x, grad),
+    element=scalar.select,
+    on_pairs=True,
+)
+
+
+def _join_parts(real: np.ndarray, imaginary: np.ndarray) -> np.ndarray:
+    result = np.empty(np.broadcast_shapes(real.shape, imaginary.shape), np.promote_types(real.dtype, np.complex64))
+    result.real = real
+    result.imag = imaginary
+    return result
+
+
+make_complex = Elementwise(
+    "complex", _join_parts, lambda grad: grad.real, lambda grad: grad.imag, element=Pair, dtype=DType.to_complex
+)
+conj = Elementwise("conj", np.conjugate, conjugate, on_pairs=lambda z: Pair(z.real, -z.imag))
+
+
+class Cast(Primitive):
+    """Conversion to `dtype`, always into new memory. It is also the copy."""
+
+    def infer(self, x: TensorType, *, dtype: DType) -> TensorType:
+        return TensorType(x.shape, dtype)
+
+    def evaluate(self, x: np.ndarray, *, dtype: DType) -> np.ndarray:
+        drops_imaginary = x.dtype.kind == "c" and dtype.kind in (dtypes.INTEGER, dtypes.FLOATING)
+        return (x.real if drops_imaginary else x).astype(dtype.numpy, order="C")
+
+    def derivative(self, position: int, grad: Any, result: Any, x: Any, *, dtype: DType) -> Any:
+        return grad
+
+    def element(self, index: Index, x: Operand, *, dtype: DType) -> Any:
+        return scalar.cast(x[index], dtype.numpy)
+
+
+class Bitcast(Primitive):
+    """The same bits as another real dtype of the same width."""
+
+    is_differentiable = False
+
+    def infer(self, x: TensorType, *, dtype: DType) -> TensorType:
+        return TensorType(x.shape, dtype)
+
+    def evaluate(self, x: np.ndarray, *, dtype: DType) -> np.ndarray:
+        return x.copy().view(dtype.numpy)
+
+    def element(self, index: Index, x: Operand, *, dtype: DType) -> Any:
+        return scalar.bitcast(x[index], dtype.numpy)
+
+
+cast = Cast("cast")
+bitcast = Bitcast("bitcast")
+
+# The elements of `y` with the history of `x`: what a write leaves behind when autograd does not see it.
+overwrite = Elementwise("overwrite", lambda x, y: y.copy(), _passed, None, element=lambda x, y: y, on_pairs=True)
+
+
+def copy(x: Any) -> Any:
+    """`x` in new, contiguous memory."""
+    return cast(x, dtype=x.dtype)
+
+
+def convert(x: Any, dtype: DType) -> Any:
+    """`x` itself if it has `dtype` already, else a converted copy."""
+    return x if x.dtype is dtype else cast(x, dtype=dtype)

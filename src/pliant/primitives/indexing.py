@@ -1,0 +1,98 @@
+"""Reading and writing at positions that are held in tensors.
+
+The index tensors are int64, one for each of the first axes, and broadcast as elementwise operands do. They are in
+range: `checks.ensure` has run on those that come from a user.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from pliant import scalar
+from pliant.core import dtypes
+from pliant.core.primitive import Index, Operand, Primitive, TensorType, UpdatePrimitive
+from pliant.primitives.creation import zeros_like
+from pliant.primitives.elementwise import broadcast_element, broadcast_shape
+from pliant.sizes.expression import Size
+
+COMBINERS = {"add": np.add, "multiply": np.multiply, "minimum": np.minimum, "maximum": np.maximum}
+
+
+def _looked_up(index: Index, indices: Sequence[Operand]) -> Index:
+    """The position in the indexed tensor that corresponds to `index` in the gathered one."""
+    rank = max(len(operand.shape) for operand in indices)
+    return (*(scalar.as_index(broadcast_element(operand, index[:rank])) for operand in indices), *index[rank:])
+
+
+class Gather(Primitive):
+    """`x[indices]`: the shape of the indices, then the axes of `x` that they leave."""
+
+    def infer(self, x: TensorType, *indices: TensorType) -> TensorType:
+        return TensorType(broadcast_shape(*(index.shape for index in indices)) + x.shape[len(indices) :], x.dtype)
+
+    def evaluate(self, x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+        if len(indices) == 1:
+            return x.take(indices[0], axis=0)
+        # NumPy takes 0-d indices for plain integers, and then gives a view.
+        return np.array(x[indices]) if all(index.ndim == 0 for index in indices) else x[indices]
+
+    def reads(self, position: int, count: int) -> Collection[int]:
+        return range(1, count)
+
+    def derivative(self, position: int, grad: Any, result: Any, x: Any, *indices: Any) -> Any:
+        return scatter(zeros_like(x), grad, *indices, combiner="add")
+
+    def element(self, index: Index, x: Operand, *indices: Operand) -> Any:
+        return x[_looked_up(index, indices)]
+
+
+class Scatter(UpdatePrimitive):
+    """A copy of `base` with `update`, which has the shape of `base[indices]`, combined in there."""
+
+    def evaluate(self, base: np.ndarray, update: np.ndarray, *indices: np.ndarray, combiner: str) -> np.ndarray:
+        result = base.copy()
+        if combiner == "replace":
+            result[indices] = update
+        elif update.size:
+            # `ufunc.at` has a fast path for vectors only.
+            row_length = math.prod(base.shape[len(indices) :])
+            rows = np.asarray(np.ravel_multi_index(indices, base.shape[: len(indices)]))
+            positions = rows.reshape(-1, 1) * row_length + np.arange(row_length)
+            COMBINERS[combiner].at(result.reshape(-1), positions.reshape(-1), update.reshape(-1))
+        return result
+
+    def reads(self, position: int, count: int) -> Collection[int]:
+        return range(2, count)
+
+    def derivative(
+        self, position: int, grad: Any, result: Any, base: Any, update: Any, *indices: Any, combiner: str
+    ) -> Any:
+        if combiner not in ("replace", "add"):
+            raise NotImplementedError(f"scatter has no derivative of its own for the combiner {combiner!r}")
+        if position == 1:
+            return gather(grad, *indices)
+        return grad if combiner == "add" else scatter(grad, zeros_like(update), *indices, combiner="replace")
+
+    def destination(self, index: Index, base: Operand, update: Operand, *indices: Operand, combiner: str) -> Index:
+        return _looked_up(index, indices)
+
+
+class TruePositions(Primitive):
+    """The positions, in order, at which a boolean vector is true. `count` is how many there are."""
+
+    is_differentiable = False
+
+    def infer(self, mask: TensorType, *, count: Size) -> TensorType:
+        return TensorType((count,), dtypes.int64)
+
+    def evaluate(self, mask: np.ndarray, *, count: int) -> np.ndarray:
+        return np.flatnonzero(mask).astype(np.int64, copy=False)
+
+
+gather = Gather("gather")
+scatter = Scatter("scatter")
+true_positions = TruePositions("true_positions")

@@ -1,0 +1,67 @@
+"""The matrix product."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from pliant import scalar
+from pliant.core.blas import single_threaded_blas
+from pliant.core.primitive import Index, Operand, Primitive, TensorType
+from pliant.primitives.elementwise import conjugate
+from pliant.primitives.views import permute, reshape
+from pliant.sizes.expression import Symbol
+
+# Below this many multiplications BLAS stays on one thread by itself.
+_THREADED_WORK = 8192
+
+
+def swap_last(x: Any) -> Any:
+    """`x` with its last two axes exchanged."""
+    return permute(x, axes=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
+def as_rows(x: Any) -> Any:
+    """`x` as a matrix, with all axes but the last merged."""
+    return x if x.ndim == 2 else reshape(x, shape=(math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+class Matmul(Primitive):
+    """`[..., M, K] @ [..., K, N]` with equal batch axes, or `[..., M, K] @ [K, N]`. Never on 16-bit floats."""
+
+    def infer(self, left: TensorType, right: TensorType) -> TensorType:
+        return TensorType((*left.shape[:-1], right.shape[-1]), left.dtype)
+
+    def evaluate(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        shape = (*left.shape[:-1], right.shape[-1])
+        if right.ndim == 2:
+            left = left.reshape(math.prod(left.shape[:-1]), left.shape[-1])
+        if left.size * shape[-1] < _THREADED_WORK:
+            return np.matmul(left, right).reshape(shape)
+        with single_threaded_blas():
+            return np.matmul(left, right).reshape(shape)
+
+    def reads(self, position: int, count: int) -> Collection[int]:
+        return (1 - position,)
+
+    def derivative(self, position: int, grad: Any, result: Any, left: Any, right: Any) -> Any:
+        if position == 0:
+            return matmul(grad, swap_last(conjugate(right)))
+        if len(right.shape) == 2:
+            left, grad = as_rows(left), as_rows(grad)
+        return matmul(swap_last(conjugate(left)), grad)
+
+    def has_element(self, left: TensorType, right: TensorType) -> bool:
+        # Floating-point products run on the backend's tiled routine.
+        return not left.dtype.is_inexact
+
+    def element(self, index: Index, left: Operand, right: Operand) -> Any:
+        inner = Symbol("k", 0, left.shape[-1] - 1)
+        term = left[(*index[:-1], inner)] * right[(*index[: len(right.shape) - 2], inner, index[-1])]
+        return scalar.reduce_over("add", inner, term)
+
+
+matmul = Matmul("matmul")

@@ -1,0 +1,106 @@
+"""Roots, powers and the functions of analysis, on float32, float64 and, for most, complex values."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pliant.core.primitive import Primitive, TensorType
+from pliant.primitives.elementwise import Elementwise, conjugate, zero_where
+from pliant.scalar import Pair, operation
+from pliant.scalar.pairs import is_zero
+
+
+def _special(name: str) -> Callable[..., Any]:
+    # SciPy takes long to import, and most programs never need it.
+    return lambda *arrays: getattr(importlib.import_module("scipy.special"), name)(*arrays)
+
+
+def _exp_of_pair(z: Pair) -> Pair:
+    scale = operation("exp", z.real)
+    if is_zero(z.imag):
+        return Pair(scale, z.imag)
+    return Pair(scale * operation("cos", z.imag), scale * operation("sin", z.imag))
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-x))
+
+
+def _power_by_base(grad: Any, x: Any, y: Any) -> Any:
+    return grad * conjugate(zero_where(y == 0, y * power(x, y - 1)))
+
+
+def _power_by_exponent(grad: Any, x: Any, y: Any, result: Any) -> Any:
+    is_flat = (x == 0) & ((y.imag == 0) & (y.real >= 0) if y.dtype.is_complex else y >= 0)
+    return grad * conjugate(zero_where(is_flat, result * log(x)))
+
+
+sqrt = Elementwise("sqrt", np.sqrt, lambda grad, result: grad / conjugate(2 * result))
+power = Elementwise("pow", np.power, _power_by_base, _power_by_exponent)
+hypot = Elementwise(
+    "hypot", np.hypot, lambda grad, x, result: grad * (x / result), lambda grad, y, result: grad * (y / result)
+)
+
+exp = Elementwise("exp", np.exp, lambda grad, result: grad * conjugate(result), on_pairs=_exp_of_pair)
+exp2 = Elementwise("exp2", np.exp2, lambda grad, result: grad * conjugate(result) * math.log(2))
+expm1 = Elementwise("expm1", np.expm1, lambda grad, result: grad * conjugate(result + 1))
+log = Elementwise("log", np.log, lambda grad, x: grad / conjugate(x))
+log2 = Elementwise("log2", np.log2, lambda grad, x: grad / conjugate(x * math.log(2)))
+log10 = Elementwise("log10", np.log10, lambda grad, x: grad / conjugate(x * math.log(10)))
+log1p = Elementwise("log1p", np.log1p, lambda grad, x: grad / conjugate(x + 1))
+sigmoid = Elementwise("sigmoid", _sigmoid, lambda grad, result: grad * conjugate(result * (1 - result)))
+
+sin = Elementwise("sin", np.sin, lambda grad, x: grad * conjugate(cos(x)))
+cos = Elementwise("cos", np.cos, lambda grad, x: -grad * conjugate(sin(x)))
+tan = Elementwise("tan", np.tan, lambda grad, result: grad * conjugate(1 + result * result))
+asin = Elementwise("asin", np.arcsin, lambda grad, x: grad / conjugate(sqrt(1 - x * x)))
+acos = Elementwise("acos", np.arccos, lambda grad, x: -grad / conjugate(sqrt(1 - x * x)))
+atan = Elementwise("atan", np.arctan, lambda grad, x: grad / conjugate(1 + x * x))
+
+
+def _over_squared_length(numerator: Any, x: Any, y: Any) -> Any:
+    squared = x * x + y * y
+    return zero_where(squared == 0, numerator / squared)
+
+
+atan2 = Elementwise(
+    "atan2",
+    np.arctan2,
+    lambda grad, x, y: grad * _over_squared_length(y, x, y),
+    lambda grad, x, y: -grad * _over_squared_length(x, x, y),
+)
+
+sinh = Elementwise("sinh", np.sinh, lambda grad, x: grad * conjugate(cosh(x)))
+cosh = Elementwise("cosh", np.cosh, lambda grad, x: grad * conjugate(sinh(x)))
+tanh = Elementwise("tanh", np.tanh, lambda grad, result: grad * conjugate(1 - result * result))
+asinh = Elementwise("asinh", np.arcsinh, lambda grad, x: grad / conjugate(sqrt(x * x + 1)))
+acosh = Elementwise("acosh", np.arccosh, lambda grad, x: grad / conjugate(sqrt(x + 1) * sqrt(x - 1)))
+atanh = Elementwise("atanh", np.arctanh, lambda grad, x: grad / conjugate(1 - x * x))
+
+erf = Elementwise("erf", _special("erf"), lambda grad, x: grad * (2 / math.sqrt(math.pi) * exp(-(x * x))))
+erfc = Elementwise("erfc", _special("erfc"), lambda grad, x: grad * (-2 / math.sqrt(math.pi) * exp(-(x * x))))
+lgamma = Elementwise("lgamma", _special("gammaln"), lambda grad, x: grad * polygamma(x, order=0))
+
+
+class Polygamma(Primitive):
+    """Derivative number `order + 1` of `lgamma`."""
+
+    def infer(self, x: TensorType, *, order: int) -> TensorType:
+        return x
+
+    def evaluate(self, x: np.ndarray, *, order: int) -> np.ndarray:
+        return np.asarray(_special("polygamma")(order, x.astype(np.float64))).astype(x.dtype)
+
+    def reads(self, position: int, count: int) -> tuple[int, ...]:
+        return (0,)
+
+    def derivative(self, position: int, grad: Any, result: Any, x: Any, *, order: int) -> Any:
+        return grad * polygamma(x, order=order + 1)
+
+
+polygamma = Polygamma("polygamma")

@@ -1,0 +1,324 @@
+"""Primitives that show the elements of their input in another arrangement, without moving them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pliant import scalar
+from pliant.core.layout import Decide, contiguous_strides, reshaped_strides
+from pliant.core.primitive import Index, Operand, Primitive, TensorType, UpdatePrimitive, ViewPrimitive
+from pliant.primitives.creation import iota, zeros_like
+from pliant.primitives.elementwise import broadcast_element, copy
+from pliant.primitives.indexing import scatter
+from pliant.scalar import Pair
+from pliant.sizes.arithmetic import flatten_index, unflatten_index
+from pliant.sizes.expression import Size, product
+
+Shape = tuple[Any, ...]
+
+
+def replaced(items: Shape, axis: int, item: Any) -> Shape:
+    """`items` with the one at `axis` replaced."""
+    return (*items[:axis], item, *items[axis + 1 :])
+
+
+class Reshape(ViewPrimitive):
+    """The same elements, in row-major order, under another shape."""
+
+    def infer(self, x: TensorType, *, shape: Index) -> TensorType:
+        return TensorType(shape, x.dtype)
+
+    def evaluate(self, x: np.ndarray, *, shape: Shape) -> np.ndarray:
+        return x.reshape(shape)
+
+    def derivative(self, position: int, grad: Any, result: Any, x: Any, *, shape: Shape) -> Any:
+        return reshape(grad, shape=tuple(x.shape))
+
+    def strides(self, old: Shape, strides: Shape, decide: Decide, /, *, shape: Shape) -> Shape:
+        return reshaped_strides(old, strides, shape, decide) or contiguous_strides(shape)
+
+    def write_back(self, base: Any, value: Any, *, shape: Shape) -> Any:
+        return reshape(value, shape=tuple(base.shape))
+
+    def element(self, index: Index, x: Operand, *, shape: Index) -> Any:
+        # Axes are matched in the smallest groups of equal extent, so that untouched axes need no division.
+        source: list[Size] = [0] * len(x.shape)
+        old = [axis for axis, size in enumerate(x.shape) if size != 1]
+        new = [axis for axis, size in enumerate(shape) if size != 1]
+        while old:
+            old_count, new_count = _first_group([x.shape[axis] for axis in old], [shape[axis] for axis in new])
+            position = flatten_index([index[a] for a in new[:new_count]], [shape[a] for a in new[:new_count]])
+            for axis, coordinate in zip(old, unflatten_index(position, [x.shape[a] for a in old[:old_count]])):
+                source[axis] = coordinate
+            old, new = old[old_count:], new[new_count:]
+        return x[source]
+
+
+def _first_group(old: list[Size], new: list[Size]) -> tuple[int, int]:
+    """How many leading axes of each shape it takes to cover the same elements."""
+    extents = {product(new[:count]): count for count in range(len(new) - 1, 0, -1)}
+    for count in range(1, len(old)):
+        if product(old[:count]) in extents:
+            return count, extents[product(old[:count])]
+    return len(old), len(new)
+
+
+class Refine(ViewPrimitive):
+    """The input itself, under sizes that checks have shown to equal its own."""
+
+    def infer(self, x: TensorType, *, shape: Index) -> TensorType:
+        return TensorType(shape, x.dtype)
+
+    def evaluate(self, x: np.ndarray, *, shape: Shape) -> np.ndarray:
+        return x
+
+    def derivative(self, position: int, grad: Any, result: Any, x: Any, *, shape: Shape) -> Any:
+        return grad
+
+    def strides(self, old: Shape, strides: Shape, decide: Decide, /, *, shape: Shape) -> Shape:
+        return strides
+
+    def write_back(self, base: Any, value: Any, *, shape: Shape) -> Any:
+        return value
+
+    def element(self, index: Index, x: Operand, *, shape: Index) -> Any:
+        return x[index]
+
+
+class Detach(ViewPrimitive):
+    """The input itself, without its history."""
+
+    is_differentiable = False
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def strides(self, shape: Shape, strides: Shape, decide: Decide, /) -> Shape:
+        return strides
+
+    def write_back(self, base: Any, value: Any) -> Any:
+        return value
+
+    def element(self, index: Index, x: Operand) -> Any:
+        return x[index]
+
+
+def _inverse(axes: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(axes.index(axis) for axis in range(len(axes)))
+
+
+class Permute(ViewPrimitive):
+    """Axis `i` of the result is axis `axes[i]` of the input."""
+
+    def infer(self, x: TensorType, *, axes: tuple[int, ...]) -> TensorType:
+        return TensorType(tuple(x.shape[axis] for axis in axes), x.dtype)
+
+    def evaluate(self, x: np.ndarray, *, axes: tuple[int, ...]) -> np.ndarray:
+        return x.transpose(axes)
+
+    def derivative(self, position: int, grad: Any, result: Any, x: Any, *, axes: tuple[int, ...]) -> Any:
+        return permute(grad, axes=_inverse(axes))
+
+    def strides(self, shape: Shape, strides: Shape, decide: Decide, /, *, axes: tuple[int, ...]) -> Shape:
+        return tuple(strides[axis] for axis in axes)
+
+    def write_back(self, base: Any, value: Any, *, axes: tuple[int, ...]) -> Any:
+        return permute(value, axes=_inverse(axes))
+
+    def element(self, index: Index, x: Operand, *, axes: tuple[int, ...]) -> Any:
+        return x[[index[axis] for axis in _inverse(axes)]]
+
+
+class Expand(ViewPrimitive):
+    """The input repeated along new leading axes, and along axes whose size is the literal 1."""
+
+    is_invertible = False
+
+    def infer(self, x: TensorType, *, shape: Index) -> TensorType:
+        return TensorType(shape, x.dtype)
+
+    def evaluate(self, x: np.ndarray, *, shape: Shape) -> np.ndarray:
+        result = np.broadcast_to(x, shape)
+        if x.flags.writeable:
+            result.flags.writeable = True
+        return result
+
+    def derivative(self, position: int, grad: Any, result: Any, x: Any, *, shape: Shape) -> Any:
+        return grad
+
+    def strides(self, old: Shape, strides: Shape, decide: Decide, /, *, shape: Shape) -> Shape:
+        kept = (0 if type(size) is int and size == 1 else stride for size, stride in zip(old, strides))
+        return (0,) * (len(shape) - len(old)) + tuple(kept)
+
+    def element(self, index: Index, x: Operand, *, shape: Index) -> Any:
+        return broadcast_element(x, index)
+
+
+def _slice_key(axis: int, start: int, length: int, step: int) -> tuple[slice, ...]:
+    return (slice(None),) * axis + (slice(start, start + length * step, step),)
+
+
+class Slice(ViewPrimitive):
+    """`length` entries along `axis`, all in range: the one at `start`, and each `step`-th after it."""
+
+    def infer(self, x: TensorType, *, axis: int, start: Size, length: Size, step: Size) -> TensorType:
+        return TensorType(replaced(x.shape, axis, length), x.dtype)
+
+    def evaluate(self, x: np.ndarray, *, axis: int, start: int, length: int, step: int) -> np.ndarray:
+        return x[_slice_key(axis, start, length, step)]
+
+    def derivative(self, position: int, grad: Any, result: Any, x: Any, **params: Any) -> Any:
+        return self.write_back(zeros_like(x), grad, **params)
+
+    def strides(self, shape: Shape, strides: Shape, decide: Decide, /, *, axis: int, step: Any, **_: Any) -> Shape:
+        return replaced(strides, axis, strides[axis] * step)
+
+    def write_back(self, base: Any, value: Any, *, axis: int, start: Any, length: Any, step: Any) -> Any:
+        return update_slice(base, value, axis=axis, start=start, step=step, combiner="replace")
+
+    def element(self, index: Index, x: Operand, *, axis: int, start: Size, length: Size, step: Size) -> Any:
+        return x[replaced(index, axis, start + index[axis] * step)]
+
+
+class UpdateSlice(UpdatePrimitive):
+    """A copy of `base` in which a slice is replaced by `update`, or has it added."""
+
+    def evaluate(self, base: np.ndarray, update: np.ndarray, *, axis: int, start: int, step: int, combiner: str) -> Any:
+        result = base.copy()
+        key = _slice_key(axis, start, update.shape[axis], step)
+        result[key] = update if combiner == "replace" else result[key] + update
+        return result
+
+    def derivative(self, position: int, grad: Any, result: Any, base: Any, update: Any, **params: Any) -> Any:
+        if position == 0:
+            return update_slice(grad, zeros_like(update), **params) if params["combiner"] == "replace" else grad
+        axis = params["axis"]
+        return take_slice(grad, axis=axis, start=params["start"], length=update.shape[axis], step=params["step"])
+
+    def destination(self, index: Index, base: Operand, update: Operand, **params: Any) -> Index:
+        return replaced(index, params["axis"], params["start"] + index[params["axis"]] * params["step"])
+
+
+class Affine(ViewPrimitive):
+    """The general view: `result[i] = x[origin + sum(i[k] * steps[k])]`, with one vector of steps for each new axis.
+
+    Diagonals, sliding windows and reversals are such views. Every position that it reaches is in range.
+    """
+
+    is_invertible = False
+
+    def infer(self, x: TensorType, *, shape: Index, origin: Index, steps: tuple[Index, ...]) -> TensorType:
+        return TensorType(shape, x.dtype)
+
+    def evaluate(self, x: np.ndarray, *, shape: Shape, origin: Shape, steps: tuple[Shape, ...]) -> np.ndarray:
+        if 0 in shape:
+            return np.empty(shape, x.dtype)
+        # NumPy cannot restride a dtype that it does not define itself, such as bfloat16, but it can its bytes.
+        corner = x[(*(slice(start, None) for start in origin), ...)].view(f"V{x.itemsize}")
+        strides = self.strides(x.shape, x.strides, bool, steps=steps)
+        return np.lib.stride_tricks.as_strided(corner, shape, strides).view(x.dtype)
+
+    def derivative(self, position: int, grad: Any, result: Any, x: Any, **params: Any) -> Any:
+        return scatter_through(zeros_like(x), grad, affine(positions_of(x.shape), **params), "add")
+
+    def strides(self, old: Shape, strides: Shape, decide: Decide, /, *, steps: tuple[Shape, ...], **_: Any) -> Shape:
+        return tuple(sum(step * stride for step, stride in zip(vector, strides)) for vector in steps)
+
+    def element(self, index: Index, x: Operand, *, shape: Index, origin: Index, steps: tuple[Index, ...]) -> Any:
+        return x[[sum((i * step[axis] for i, step in zip(index, steps)), start) for axis, start in enumerate(origin)]]
+
+
+def positions_of(shape: Shape) -> Any:
+    """A tensor of `shape` that holds each element's position in row-major order."""
+    return reshape(iota(length=math.prod(shape)), shape=tuple(shape))
+
+
+def scatter_through(base: Any, update: Any, positions: Any, combiner: str) -> Any:
+    """A copy of `base` with `update` combined in at the row-major `positions`."""
+    flat = reshape(base, shape=(math.prod(base.shape),))
+    return reshape(scatter(flat, update, positions, combiner=combiner), shape=tuple(base.shape))
+
+
+class AsReal(ViewPrimitive):
+    """Complex elements as a last axis of two reals."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType((*x.shape, 2), x.dtype.to_real())
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return x[..., None].view(x.real.dtype)
+
+    def derivative(self, position: int, grad: Any, result: Any, x: Any) -> Any:
+        return as_complex(copy(grad))
+
+    def strides(self, shape: Shape, strides: Shape, decide: Decide, /) -> Shape:
+        return (*(2 * stride for stride in strides), 1)
+
+    def write_back(self, base: Any, value: Any) -> Any:
+        return as_complex(copy(value))
+
+    def element(self, index: Index, x: Operand) -> Any:
+        pair = x[index[:-1]]
+        if isinstance(index[-1], int):
+            return pair.imag if index[-1] else pair.real
+        return scalar.select(scalar.from_size(index[-1]).equals(0), pair.real, pair.imag)
+
+
+class AsComplex(ViewPrimitive):
+    """A last axis of two adjacent reals as complex elements."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(x.shape[:-1], x.dtype.to_complex())
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        adjacent = x if x.strides[-1] == x.itemsize else np.ascontiguousarray(x)
+        return adjacent.view(np.promote_types(x.dtype, np.complex64))[..., 0]
+
+    def derivative(self, position: int, grad: Any, result: Any, x: Any) -> Any:
+        return as_real(grad)
+
+    def strides(self, shape: Shape, strides: Shape, decide: Decide, /) -> Shape:
+        return tuple(stride // 2 for stride in strides[:-1])
+
+    def write_back(self, base: Any, value: Any) -> Any:
+        return as_real(value)
+
+    def element(self, index: Index, x: Operand) -> Any:
+        return Pair(x[(*index, 0)], x[(*index, 1)])
+
+
+class Concatenate(Primitive):
+    """The inputs, one after another along `axis`. Compiled code writes each straight into its part of the result."""
+
+    def infer(self, *inputs: TensorType, axis: int) -> TensorType:
+        return TensorType(replaced(inputs[0].shape, axis, sum(x.shape[axis] for x in inputs)), inputs[0].dtype)
+
+    def evaluate(self, *arrays: np.ndarray, axis: int) -> np.ndarray:
+        return np.concatenate(arrays, axis)
+
+    def backward(self, grads: Any, wanted: Any, results: Any, inputs: Any, *, axis: int) -> list[Any]:
+        gradients, start = [], 0
+        for x, is_wanted in zip(inputs, wanted):
+            length = x.shape[axis]
+            gradients.append(take_slice(grads[0], axis=axis, start=start, length=length, step=1) if is_wanted else None)
+            start = start + length
+        return gradients
+
+
+reshape = Reshape("reshape")
+refine = Refine("refine")
+detach = Detach("detach")
+permute = Permute("permute")
+expand = Expand("expand")
+take_slice = Slice("slice")
+update_slice = UpdateSlice("update_slice")
+affine = Affine("affine")
+as_real = AsReal("as_real")
+as_complex = AsComplex("as_complex")
+concatenate = Concatenate("concatenate")

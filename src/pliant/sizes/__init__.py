@@ -1,0 +1,37 @@
+"""Symbolic integers. This layer knows no tensors.
+
+Ops use the ints of `symbolic.py`, which are exported here. The graph and the compiler use the expressions behind
+them, from `expression.py` and `arithmetic.py`.
+"""
+
+from pliant.sizes.symbolic import (
+    SymBool,
+    SymInt,
+    example,
+    is_symbolic,
+    prove,
+    require,
+    require_equal,
+    shown,
+    sym_ite,
+    sym_max,
+    sym_min,
+    sym_not,
+    upper_bound,
+)
+
+__all__ = [
+    "SymBool",
+    "SymInt",
+    "example",
+    "is_symbolic",
+    "prove",
+    "require",
+    "require_equal",
+    "shown",
+    "sym_ite",
+    "sym_max",
+    "sym_min",
+    "sym_not",
+    "upper_bound",
+]

@@ -1,0 +1,168 @@
+"""What is known about sizes in one program, arm or loop body.
+
+A condition on sizes is held as its *margin*: an expression that is `>= 0` exactly when the condition is true.
+`a <= b` has the margin `b - a`, "and" is a minimum, "or" is a maximum, and "not" is `-margin - 1`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pliant.sizes.arithmetic import exact_quotient, rebuild
+from pliant.sizes.expression import (
+    Atom,
+    Expression,
+    Maximum,
+    Minimum,
+    Size,
+    Symbol,
+    atoms_of,
+    from_terms,
+    map_atoms,
+    split_on,
+    symbols_of,
+    terms_of,
+)
+from pliant.sizes.prover import is_nonnegative
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The error that a requirement raises. `template.format(*values)` is its message."""
+
+    error: type[Exception]
+    template: str
+    values: tuple[Any, ...] = ()
+
+
+class Scope:
+    """Equalities and bounds that have been checked. A tracer subclasses it to record the checks and give hints."""
+
+    def __init__(self, parent: Scope | None = None) -> None:
+        self.replacements: dict[Atom, Size] = dict(parent.replacements) if parent else {}
+        self.facts: list[Expression] = list(parent.facts) if parent else []
+        self._simplified: dict[Expression, Size] = {}
+
+    def hint(self, size: Size) -> int | None:
+        """The value of `size` in the example being traced, or `None` where there is no example."""
+        return size if isinstance(size, int) else None
+
+    def record_check(self, margin: Expression, failure: Failure | None) -> None:
+        """Make the program test `margin >= 0`. It then raises `failure`, or misses a guard if that is `None`."""
+        raise RuntimeError(
+            f"{describe(margin)} asks about a symbolic size outside the compiled function that made it; "
+            "return the size from that function instead of storing it"
+        )
+
+    def as_float(self, size: Size) -> Any:
+        """`size` as a number for floating-point arithmetic."""
+        raise RuntimeError(f"the symbolic size {size} was used outside the compiled function that made it")
+
+    def simplify(self, size: Size) -> Size:
+        """`size` with every known equality applied."""
+        if isinstance(size, int) or not (self.replacements or self.facts):
+            return size
+        if size not in self._simplified:
+            self._simplified[size] = map_atoms(size, self._simplify_atom)
+        return self._simplified[size]
+
+    def _simplify_atom(self, atom: Atom) -> Size:
+        if atom in self.replacements:
+            return self.simplify(self.replacements[atom])
+        rebuilt = rebuild(atom, self.simplify)
+        if rebuilt is not atom:
+            return self.simplify(rebuilt)
+        if isinstance(atom, Minimum | Maximum):
+            for smaller, larger in ((atom.left, atom.right), (atom.right, atom.left)):
+                if is_nonnegative(larger - smaller, self.facts):
+                    return smaller if isinstance(atom, Minimum) else larger
+        return atom
+
+    def decide(self, margin: Size) -> bool | None:
+        """Whether the condition is known to be true or false. `None` if it is neither."""
+        margin = self.simplify(margin)
+        if is_nonnegative(margin, self.facts):
+            return True
+        return False if is_nonnegative(-margin - 1, self.facts) else None
+
+    def check(self, margin: Size, failure: Failure | None) -> None:
+        """Record a run-time check of the condition, and rely on it from here on."""
+        margin = self.simplify(margin)
+        if isinstance(margin, Expression):
+            self.record_check(margin, failure)
+            self.assume(margin)
+
+    def assume(self, margin: Size) -> None:
+        """Rely on the condition from here on."""
+        margin = self.simplify(margin)
+        if isinstance(margin, int) or is_nonnegative(margin, self.facts):
+            return
+        for atom in atoms_of(margin):
+            coefficient, rest = split_on(margin, atom)
+            if isinstance(atom, Minimum | Maximum) and coefficient == (1 if isinstance(atom, Minimum) else -1):
+                self.assume(coefficient * atom.left + rest)
+                self.assume(coefficient * atom.right + rest)
+                return
+        is_tight = is_nonnegative(-margin, self.facts)
+        self.facts.append(margin)
+        self._simplified.clear()
+        if is_tight:
+            self._solve(margin)
+
+    def _solve(self, zero: Expression) -> None:
+        """Turn `zero == 0` into a replacement of its youngest atom, if it can be solved for that."""
+        atom = atoms_of(zero)[0]
+        coefficient, rest = split_on(zero, atom)
+        value = exact_quotient(-rest, coefficient) if isinstance(coefficient, int) else None
+        if value is None or not atom.symbols.isdisjoint(symbols_of(value)):
+            return
+        # What was known about the atom now has to be known about its replacement.
+        inherited: list[Size] = [fact for fact in self.facts if atom.symbols <= fact.symbols]
+        self.facts = [fact for fact in self.facts if fact not in inherited]
+        if isinstance(atom, Symbol):
+            inherited += [atom - atom.lower] if atom.lower is not None else []
+            inherited += [atom.upper - atom] if atom.upper is not None else []
+        self.replacements[atom] = value
+        self._simplified.clear()
+        for fact in inherited:
+            self.assume(fact)
+
+
+def describe(margin: Size) -> str:
+    """A condition as people write it."""
+    for form, relation in ((margin, "=="), (-margin - 1, "!=")):
+        if isinstance(form, Minimum) and form.left + form.right == 0:
+            return _as_relation(form.left, relation)
+    return _as_relation(margin, ">=")
+
+
+def _as_relation(difference: Size, relation: str) -> str:
+    positive = from_terms(term for term in terms_of(difference) if term[1] > 0)
+    return f"{positive} {relation} {positive - difference}"
+
+
+class _Active(threading.local):
+    scope = Scope()
+
+
+_active = _Active()
+
+
+def current_scope() -> Scope:
+    """The scope in which this thread's symbolic sizes are being used."""
+    return _active.scope
+
+
+@contextlib.contextmanager
+def using_scope(scope: Scope | None) -> Iterator[None]:
+    """Make `scope` current. `None` stands for the empty scope of eager code."""
+    previous = _active.scope
+    _active.scope = _Active.scope if scope is None else scope
+    try:
+        yield
+    finally:
+        _active.scope = previous

@@ -1,0 +1,374 @@
+"""Symbolic ints and bools that behave like Python's, and the three questions that code may ask of them.
+
+- `prove(condition)` is for optimisers: it answers `False` when it does not know, and records nothing.
+- `require(condition, ...)` is for preconditions: it becomes a run-time check that raises.
+- `bool(condition)` is for Python's branches: it follows the example and records a guard.
+
+Every function here also takes plain ints and bools, so an op is written once for both.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from pliant.sizes import arithmetic
+from pliant.sizes.expression import Expression, Size, Symbol
+from pliant.sizes.prover import depends_on_data
+from pliant.sizes.scope import Failure, current_scope, describe
+
+
+class DataDependentError(RuntimeError):
+    """Python code needed a value that exists only when the compiled program runs."""
+
+
+def wrap(size: Size) -> Any:
+    """An expression as an int: a plain one if the current scope knows its value, else a `SymInt`."""
+    size = current_scope().simplify(size)
+    return size if isinstance(size, int) else SymInt(size)
+
+
+def unwrap(size: Any) -> Size:
+    """The expression behind a plain or symbolic int."""
+    if isinstance(size, SymBool):
+        size = size.as_int()
+    return current_scope().simplify(size.expression) if isinstance(size, SymInt) else operator.index(size)
+
+
+def _condition(margin: Size) -> Any:
+    known = current_scope().decide(margin)
+    return SymBool(margin) if known is None else known
+
+
+def _integer_operator(
+    combine: Callable[[Size, Size], Any], on_floats: Callable[[Any, Any], Any], reflected: bool = False
+) -> Callable[[Any, Any], Any]:
+    def method(self: SymInt, other: Any) -> Any:
+        if isinstance(other, int) or (type(other).__module__ == "numpy" and hasattr(other, "__index__")):
+            if getattr(other, "ndim", 0):
+                return NotImplemented
+            left, right = unwrap(self), unwrap(other)
+            return combine(right, left) if reflected else combine(left, right)
+        if isinstance(other, float | complex):
+            return on_floats(other, self.as_float()) if reflected else on_floats(self.as_float(), other)
+        return NotImplemented
+
+    return method
+
+
+def _arithmetic(combine: Callable[[Size, Size], Size], on_floats: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    def wrapped(left: Size, right: Size) -> Any:
+        return wrap(combine(left, right))
+
+    return _integer_operator(wrapped, on_floats), _integer_operator(wrapped, on_floats, reflected=True)
+
+
+def _comparison(margin: Callable[[Size, Size], Size], on_floats: Callable[[Any, Any], Any]) -> Any:
+    return _integer_operator(lambda left, right: _condition(margin(left, right)), on_floats)
+
+
+def _checked_division(divide: Callable[[Size, Size], Size]) -> Callable[[Size, Size], Size]:
+    def checked(size: Size, divisor: Size) -> Size:
+        require(wrap(divisor) != 0, "integer division or modulo by zero", error=ZeroDivisionError)
+        return divide(size, divisor)
+
+    return checked
+
+
+def _equality_margin(left: Size, right: Size) -> Size:
+    return arithmetic.minimum(left - right, right - left)
+
+
+class SymInt:
+    """An int whose value is known only when the program runs. `int()`, `float()` and `hash()` freeze it."""
+
+    __slots__ = ("expression",)
+    __array_ufunc__ = None
+
+    def __init__(self, expression: Expression) -> None:
+        self.expression = expression
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # Code that tests `isinstance(size, int)` must take the same path as it does in eager mode.
+        return int
+
+    __add__, __radd__ = _arithmetic(operator.add, operator.add)
+    __sub__, __rsub__ = _arithmetic(operator.sub, operator.sub)
+    __mul__, __rmul__ = _arithmetic(operator.mul, operator.mul)
+    __floordiv__, __rfloordiv__ = _arithmetic(_checked_division(arithmetic.floor_divide), operator.floordiv)
+    __mod__, __rmod__ = _arithmetic(_checked_division(arithmetic.remainder), operator.mod)
+    __le__ = _comparison(lambda left, right: right - left, operator.le)
+    __lt__ = _comparison(lambda left, right: right - left - 1, operator.lt)
+    __ge__ = _comparison(lambda left, right: left - right, operator.ge)
+    __gt__ = _comparison(lambda left, right: left - right - 1, operator.gt)
+    __eq__ = _comparison(_equality_margin, operator.eq)
+    __ne__ = _comparison(lambda left, right: -_equality_margin(left, right) - 1, operator.ne)
+
+    def as_float(self) -> Any:
+        """This size as a symbolic float."""
+        return current_scope().as_float(unwrap(self))
+
+    def require_equal(self, other: Any, failure: Failure) -> None:
+        """Check that `other` is the same size. A jagged size overrides this to compare row lengths."""
+        _require(self == other, failure)
+
+    def __truediv__(self, other: Any) -> Any:
+        return self.as_float() / other if isinstance(other, int | float | complex) else NotImplemented
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return other / self.as_float() if isinstance(other, int | float | complex) else NotImplemented
+
+    def __pow__(self, exponent: Any) -> Any:
+        if not isinstance(exponent, int):
+            return self.as_float() ** exponent if isinstance(exponent, float) else NotImplemented
+        exponent = int(exponent)
+        return self.as_float() ** exponent if exponent < 0 else functools.reduce(operator.mul, [self] * exponent, 1)
+
+    def __rpow__(self, base: Any) -> Any:
+        return base ** self.as_float() if isinstance(base, float) else base ** int(self)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def __lshift__(self, count: Any) -> Any:
+        return self * (1 << int(count))
+
+    def __rshift__(self, count: Any) -> Any:
+        return self // (1 << int(count))
+
+    def __neg__(self) -> Any:
+        return 0 - self
+
+    def __invert__(self) -> Any:
+        return -1 - self
+
+    def __abs__(self) -> Any:
+        return sym_max(self, -self)
+
+    def __pos__(self) -> Any:
+        return self
+
+    __floor__ = __ceil__ = __trunc__ = __pos__
+
+    def __round__(self, digits: int | None = None) -> Any:
+        if digits is None or digits >= 0:
+            return self
+        unit = 10 ** -int(digits)
+        # Adding one less than half, plus the parity of the lower neighbour, sends ties to the even one.
+        return (self + (unit // 2 - 1) + self // unit % 2) // unit * unit
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __index__(self) -> int:
+        value = _example_value(unwrap(self), f"the value of {self}")
+        current_scope().check(_equality_margin(unwrap(self), value), None)
+        return value
+
+    __int__ = __index__
+
+    def __float__(self) -> float:
+        return float(int(self))
+
+    def __hash__(self) -> int:
+        return hash(int(self))
+
+    def __format__(self, specification: str) -> str:
+        return format(int(self), specification) if specification else repr(self)
+
+    def __deepcopy__(self, memo: Any = None) -> SymInt:
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __repr__(self) -> str:
+        size = unwrap(self)
+        limit = arithmetic.bound(size, upper=True) if depends_on_data(size) else None
+        if limit is None:
+            return str(size)
+        example = current_scope().hint(limit)
+        return f"{size if isinstance(size, Symbol) else f'({size})'}<={limit if example is None else example}"
+
+
+def _frozen_operator(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda self, other: function(int(self), int(other)) if isinstance(other, int) else NotImplemented
+
+
+# Bit patterns are outside the algebra of sizes, so these operators work on the frozen value.
+for _name in ("and", "or", "xor"):
+    for _prefix in ("", "r"):
+        setattr(SymInt, f"__{_prefix}{_name}__", _frozen_operator(getattr(operator, f"__{_name}__")))
+SymInt.__rlshift__ = _frozen_operator(lambda count, value: value << count)  # type: ignore[attr-defined]
+SymInt.__rrshift__ = _frozen_operator(lambda count, value: value >> count)  # type: ignore[attr-defined]
+
+
+def _margin_of(condition: Any) -> Size:
+    return condition.margin if isinstance(condition, SymBool) else int(bool(condition)) - 1
+
+
+class SymBool:
+    """A condition on symbolic sizes. Combine conditions with `&`, `|` and `sym_not`; `bool()` records a guard."""
+
+    __slots__ = ("margin",)
+    __array_ufunc__ = None
+
+    def __init__(self, margin: Size) -> None:
+        self.margin = margin
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return bool
+
+    def as_int(self) -> Any:
+        """1 where the condition holds, else 0."""
+        return wrap(arithmetic.maximum(arithmetic.minimum(self.margin + 1, 1), 0))
+
+    def __and__(self, other: Any) -> Any:
+        if not isinstance(other, bool):
+            return self.as_int() & other
+        return other and self if type(other) is bool else _condition(arithmetic.minimum(self.margin, _margin_of(other)))
+
+    def __or__(self, other: Any) -> Any:
+        if not isinstance(other, bool):
+            return self.as_int() | other
+        return other or self if type(other) is bool else _condition(arithmetic.maximum(self.margin, _margin_of(other)))
+
+    __rand__ = __and__
+    __ror__ = __or__
+
+    def __bool__(self) -> bool:
+        scope = current_scope()
+        known = scope.decide(self.margin)
+        if known is not None:
+            return known
+        holds = _example_value(scope.simplify(self.margin), f"whether {self}") >= 0
+        scope.check(self.margin if holds else -self.margin - 1, None)
+        return holds
+
+    def __hash__(self) -> int:
+        return hash(bool(self))
+
+    def __repr__(self) -> str:
+        return describe(current_scope().simplify(self.margin))
+
+
+def _as_number(name: str) -> Callable[..., Any]:
+    return lambda self, *operands: getattr(SymInt, name)(SymInt(unwrap(self)), *operands)  # type: ignore[arg-type]
+
+
+# In arithmetic a bool is 0 or 1.
+for _name in (
+    *(f"{prefix}{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "xor") for prefix in ("", "r")),
+    *("eq", "ne", "lt", "le", "gt", "ge", "neg", "invert", "abs", "int", "index", "float"),
+):
+    setattr(SymBool, f"__{_name}__", _as_number(f"__{_name}__"))
+
+
+def _example_value(size: Size, what: str) -> int:
+    value = current_scope().hint(size)
+    if value is None:
+        raise DataDependentError(
+            f"Python needs {what}, which is not known here: it is decided only when the compiled program runs. "
+            "Keep it symbolic with sym_min, sym_max, where or cond, and return sizes rather than storing them"
+        )
+    return value
+
+
+def is_symbolic(value: Any) -> bool:
+    """Whether `value` is a symbolic int or bool. They pass `isinstance(value, int)`, so ask this instead."""
+    return isinstance(value, SymInt | SymBool)
+
+
+def prove(condition: Any) -> bool:
+    """Whether `condition` is certain."""
+    return current_scope().decide(condition.margin) is True if isinstance(condition, SymBool) else bool(condition)
+
+
+def example(size: Any) -> int | None:
+    """The value that `size` has in the example being traced, if there is one. Nothing is recorded."""
+    return current_scope().hint(unwrap(size))
+
+
+def require(condition: Any, template: str, *values: Any, error: type[Exception] = RuntimeError) -> None:
+    """Raise `error(template.format(*values))`, now or at run time, unless `condition` holds."""
+    if condition is not True:
+        _require(condition, Failure(error, template, values))
+
+
+def require_equal(left: Any, right: Any, template: str, *values: Any, error: type[Exception] = RuntimeError) -> None:
+    """`require(left == right, ...)` for two sizes that may be jagged."""
+    if left is right or (type(left) is int and type(right) is int and left == right):
+        return
+    if type(left) is int or (type(left) is SymInt and isinstance(right, SymInt)):
+        left, right = right, left
+    failure = Failure(error, template, values)
+    left.require_equal(right, failure) if isinstance(left, SymInt) else _require(left == right, failure)
+
+
+def _require(condition: Any, failure: Failure) -> None:
+    scope = current_scope()
+    margin = scope.simplify(_margin_of(condition))
+    holds = scope.decide(margin)
+    if holds:
+        return
+    # A size that depends on data is not looked up in the example: that would mean running the graph so far.
+    in_example = None if depends_on_data(margin) else scope.hint(margin)
+    if holds is False or (in_example is not None and in_example < 0):
+        raise failure.error(failure.template.format(*shown(failure.values)))
+    scope.check(margin, failure)
+
+
+def shown(value: Any) -> Any:
+    """`value` for an error message: sizes, also inside shapes, as the example has them."""
+    if isinstance(value, tuple | list):
+        return tuple(shown(item) for item in value)
+    known = example(value) if isinstance(value, SymInt) else None
+    return value if known is None else known
+
+
+def sym_min(left: Any, right: Any) -> Any:
+    """`min` of two numbers, without freezing a symbolic one."""
+    return _extreme(left, right, min, arithmetic.minimum, "minimum")
+
+
+def sym_max(left: Any, right: Any) -> Any:
+    """`max` of two numbers, without freezing a symbolic one."""
+    return _extreme(left, right, max, arithmetic.maximum, "maximum")
+
+
+def _extreme(left: Any, right: Any, plain: Callable[..., Any], symbolic: Callable[..., Size], method: str) -> Any:
+    if type(left) is int and type(right) is int:
+        return plain(left, right)
+    if isinstance(left, int) and isinstance(right, int):
+        return wrap(symbolic(unwrap(left), unwrap(right)))
+    left, right = (value.as_float() if isinstance(value, SymInt) else value for value in (left, right))
+    for first, second in ((left, right), (right, left)):
+        if hasattr(first, method):
+            return getattr(first, method)(second)
+    return float(plain(left, right))
+
+
+def sym_not(condition: Any) -> Any:
+    """`not condition`, without a guard."""
+    return _condition(-condition.margin - 1) if isinstance(condition, SymBool) else not condition
+
+
+def sym_ite(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """`if_true if condition else if_false` for sizes, without a guard."""
+    if isinstance(condition, SymBool):
+        return if_false + condition.as_int() * (if_true - if_false)
+    return if_true if condition else if_false
+
+
+def upper_bound(size: Any) -> Any:
+    """The bound that `size` is known to keep whatever the data. It may itself depend on the inputs' sizes."""
+    limit = arithmetic.bound(unwrap(size), upper=True)
+    if limit is None:
+        raise RuntimeError(f"upper_bound: nothing bounds {size}; limit it with sym_min first")
+    return wrap(limit)

@@ -1,0 +1,12 @@
+import os
+import tempfile
+
+# Tests neither read nor fill the user's cache of machine code. Subprocesses inherit the setting.
+if "PLIANT_CACHE_DIR" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="pliant-tests-", ignore_cleanup_errors=True)
+    os.environ["PLIANT_CACHE_DIR"] = _cache.name
+
+from hypothesis import settings
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
