@@ -15,8 +15,8 @@ import numpy as np
 from pliant import scalar
 from pliant.core import dtypes
 from pliant.core.primitive import Index, Operand, Primitive, TensorType, UpdatePrimitive
-from pliant.primitives.creation import zeros_like
-from pliant.primitives.elementwise import broadcast_element, broadcast_shape
+from pliant.primitives.creation import number, zeros_like
+from pliant.primitives.elementwise import broadcast_element, broadcast_shape, cast, conjugate, where, zero_where
 from pliant.sizes.expression import Size
 
 COMBINERS = {"add": np.add, "multiply": np.multiply, "minimum": np.minimum, "maximum": np.maximum}
@@ -72,13 +72,61 @@ class Scatter(UpdatePrimitive):
         self, position: int, grad: Any, result: Any, base: Any, update: Any, *indices: Any, combiner: str
     ) -> Any:
         if combiner not in ("replace", "add"):
-            raise NotImplementedError(f"scatter has no derivative of its own for the combiner {combiner!r}")
+            raise NotImplementedError(f"scatter has no derivative for the combiner {combiner!r}; use scatter_reduce")
         if position == 1:
             return gather(grad, *indices)
         return grad if combiner == "add" else scatter(grad, zeros_like(update), *indices, combiner="replace")
 
     def destination(self, index: Index, base: Operand, update: Operand, *indices: Operand, combiner: str) -> Index:
         return _looked_up(index, indices)
+
+
+class ScatterReduce(Scatter):
+    """A scatter that multiplies, or keeps an extreme. It stands apart because its derivative reads the values."""
+
+    def reads(self, position: int, count: int) -> Collection[int]:
+        return range(count)
+
+    def backward(self, grads: Any, wanted: Any, results: Any, inputs: Any, **params: Any) -> list[Any]:
+        base, update, *indices = inputs
+        if params["combiner"] == "multiply":
+            for_base, for_update = map(conjugate, _products_of_others(base, update, indices))
+        else:
+            for_base, for_update = _shares_of_winners(base, update, indices, params["combiner"])
+        return [grads[0] * for_base, gather(grads[0], *indices) * for_update, *(None for _ in indices)]
+
+
+def _shares_of_winners(base: Any, update: Any, indices: Sequence[Any], combiner: str) -> tuple[Any, Any]:
+    """For each element, 1 over the number of those that tie for its destination if it is one of them, else 0."""
+    result = scatter_reduce(base, update, *indices, combiner=combiner)
+    base_wins = cast(base == result, dtype=base.dtype)
+    update_wins = cast(update == gather(result, *indices), dtype=base.dtype)
+    winners = scatter(base_wins, update_wins, *indices, combiner="add")
+    return base_wins / winners, update_wins / gather(winners, *indices)
+
+
+def _products_of_others(base: Any, update: Any, indices: Sequence[Any]) -> tuple[Any, Any]:
+    """For each factor, the product of the others with its destination.
+
+    Zero factors are kept out of the division. One other zero enters as itself, so that this has a true derivative too.
+    """
+    one = number(1, base.dtype)
+    factors = base, update
+    is_zero = [factor == 0 for factor in factors]
+    divisors = [where(zero, one, factor) for zero, factor in zip(is_zero, factors)]
+    zeros = [zero_where(~zero, factor) for zero, factor in zip(is_zero, factors)]
+    counts = [cast(zero, dtype=dtypes.int64) for zero in is_zero]
+    totals = (
+        scatter_reduce(*divisors, *indices, combiner="multiply"),
+        scatter(*zeros, *indices, combiner="add"),
+        scatter(*counts, *indices, combiner="add"),
+    )
+
+    def others(own: int, product: Any, zero_sum: Any, zero_count: Any) -> Any:
+        remaining = zero_count - counts[own]
+        return product / divisors[own] * where(remaining == 0, one, zero_where(remaining > 1, zero_sum - zeros[own]))
+
+    return others(0, *totals), others(1, *(gather(total, *indices) for total in totals))
 
 
 class TruePositions(Primitive):
@@ -95,4 +143,5 @@ class TruePositions(Primitive):
 
 gather = Gather("gather")
 scatter = Scatter("scatter")
+scatter_reduce = ScatterReduce("scatter_reduce")
 true_positions = TruePositions("true_positions")

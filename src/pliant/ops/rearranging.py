@@ -1,0 +1,375 @@
+"""Moving, reversing, repeating and broadcasting dimensions, and more ways to join and split tensors."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from pliant.core import dtypes
+from pliant.core.tensor import Size, Tensor
+from pliant.ops.arguments import axes_of, axis_of, expect_tensor, shape_of, size_of, sizes_of
+from pliant.ops.promotion import broadcast_into, broadcast_shape
+from pliant.ops.shapes import cat, expand, reshape, slice_along, transpose, view
+from pliant.primitives import views as primitive
+from pliant.primitives.elementwise import conjugate, copy
+from pliant.primitives.views import replaced
+from pliant.sizes import prove, require, shown, sym_max, sym_min
+
+__all__ = [
+    "adjoint",
+    "atleast_1d",
+    "atleast_2d",
+    "atleast_3d",
+    "broadcast_shapes",
+    "broadcast_tensors",
+    "broadcast_to",
+    "column_stack",
+    "concat",
+    "concatenate",
+    "diff",
+    "dstack",
+    "flip",
+    "fliplr",
+    "flipud",
+    "hstack",
+    "meshgrid",
+    "moveaxis",
+    "movedim",
+    "ravel",
+    "roll",
+    "swapaxes",
+    "swapdims",
+    "tensor_split",
+    "tile",
+    "vstack",
+]
+
+
+def _listed(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
+def unit_steps(rank: int) -> tuple[tuple[Any, ...], ...]:
+    """The `steps` of the affine view that changes nothing."""
+    return tuple(replaced((0,) * rank, axis, 1) for axis in range(rank))
+
+
+def movedim(input: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
+    """A view in which the dimensions `source` stand at `destination`. The others keep their order."""
+    rank = expect_tensor("movedim", input).ndim
+    sources, destinations = ([axis_of("movedim", dim, rank) for dim in _listed(dims)] for dims in (source, destination))
+    if not len(sources) == len(destinations) == len(set(sources)) == len(set(destinations)):
+        raise RuntimeError(
+            f"movedim: source {source} and destination {destination} must name equally many dimensions, each once"
+        )
+    moved = dict(zip(destinations, sources))
+    others = (axis for axis in range(rank) if axis not in sources)
+    return primitive.permute(input, axes=tuple(moved[axis] if axis in moved else next(others) for axis in range(rank)))
+
+
+def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:
+    """`transpose`, under NumPy's name."""
+    return transpose(input, axis0, axis1)
+
+
+moveaxis = movedim
+swapdims = transpose
+
+
+def _reversed_dimensions(self: Tensor) -> Tensor:
+    """A view with the dimensions in reverse order."""
+    return primitive.permute(self, axes=tuple(reversed(range(self.ndim))))
+
+
+def _transposed_matrices(self: Tensor) -> Tensor:
+    """A view with the last two dimensions exchanged."""
+    if self.ndim == 1:
+        raise RuntimeError(f"mT, mH: expected a matrix or a batch of them, not shape {shown(self.shape)}; unsqueeze it")
+    return transpose(self, -2 if self.ndim else -1, -1)
+
+
+def adjoint(input: Tensor) -> Tensor:
+    """The conjugate transpose of each matrix in a batch."""
+    return conjugate(_transposed_matrices(expect_tensor("adjoint", input)))
+
+
+def _adjoint_of_matrix(self: Tensor) -> Tensor:
+    """The conjugate transpose of a matrix."""
+    if self.ndim not in (0, 2):
+        raise RuntimeError(f"H: expected a matrix, not shape {shown(self.shape)}; use mH for a batch of matrices")
+    return adjoint(self)
+
+
+T = property(_reversed_dimensions)
+mT = property(_transposed_matrices)  # noqa: N816
+H = property(_adjoint_of_matrix)
+mH = property(adjoint)  # noqa: N816
+
+
+def ravel(input: Tensor) -> Tensor:
+    """The elements as a contiguous vector."""
+    return reshape(input, (expect_tensor("ravel", input).shape.numel(),)).contiguous()
+
+
+def reshape_as(self: Tensor, other: Tensor) -> Tensor:
+    """`reshape` to the shape of `other`."""
+    return reshape(self, expect_tensor("reshape_as", other, "other").shape)
+
+
+def view_as(self: Tensor, other: Tensor) -> Tensor:
+    """`view` under the shape of `other`."""
+    return view(self, expect_tensor("view_as", other, "other").shape)
+
+
+def expand_as(self: Tensor, other: Tensor) -> Tensor:
+    """`expand` to the shape of `other`."""
+    return expand(self, expect_tensor("expand_as", other, "other").shape)
+
+
+def broadcast_to(input: Tensor, size: Sequence[Any]) -> Tensor:
+    """A view of `input` expanded to `size`."""
+    return expand(expect_tensor("broadcast_to", input), size)
+
+
+def broadcast_shapes(*shapes: Any) -> Size:
+    """The shape to which tensors of all these shapes broadcast."""
+    return Size(broadcast_shape("broadcast_shapes", (), *(shape_of("broadcast_shapes", (shape,)) for shape in shapes)))
+
+
+def _tensors(op: str, arguments: Sequence[Any]) -> list[Tensor]:
+    """Tensors that were given either one by one or as one sequence."""
+    listed = _listed(arguments[0]) if len(arguments) == 1 else arguments
+    return [expect_tensor(op, tensor, "tensors") for tensor in listed]
+
+
+def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """Views of the tensors, all expanded to one shape."""
+    op = "broadcast_tensors"
+    listed = _tensors(op, tensors)
+    shape = broadcast_shape(op, (), *(tensor.shape for tensor in listed))
+    return tuple(broadcast_into(op, tensor, shape) for tensor in listed)
+
+
+def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
+    """Views of the vectors, each spread over their common grid. With `indexing="xy"` the first runs along the columns."""
+    vectors = _tensors("meshgrid", tensors)
+    if indexing not in (None, "ij", "xy"):
+        raise RuntimeError(f"meshgrid: indexing must be 'ij' or 'xy', not {indexing!r}")
+    if not vectors or any(vector.ndim > 1 or vector.dtype is not vectors[0].dtype for vector in vectors):
+        found = [(shown(vector.shape), vector.dtype) for vector in vectors]
+        raise RuntimeError(f"meshgrid: expected one or more 0-d or 1-d tensors of one dtype, but got {found}")
+    axes = list(range(len(vectors)))
+    if indexing == "xy":
+        axes[:2] = reversed(axes[:2])
+    shape = tuple(vectors[axis].shape.numel() for axis in axes)
+    lines = (primitive.reshape(x, shape=replaced((1,) * len(axes), a, shape[a])) for x, a in zip(vectors, axes))
+    return tuple(primitive.expand(line, shape=shape) for line in lines)
+
+
+def flip(input: Tensor, *dimensions: Any, dims: Any = None) -> Tensor:
+    """A copy with the order of the entries along `dims` reversed."""
+    if (dims is None) != bool(dimensions):
+        raise TypeError("flip: expected the dimensions once, one by one or as 'dims'")
+    listed = sizes_of(dimensions or (dims,))
+    rank, shape = expect_tensor("flip", input).ndim, tuple(input.shape)
+    axes = axes_of("flip", listed, rank) if listed else ()
+    if not axes:
+        return copy(input)
+    origin = tuple(size - 1 if axis in axes else 0 for axis, size in enumerate(shape))
+    steps = tuple(replaced((0,) * rank, axis, -1 if axis in axes else 1) for axis in range(rank))
+    return copy(primitive.affine(input, shape=shape, origin=origin, steps=steps))
+
+
+def _flip_one(op: str, input: Tensor, axis: int) -> Tensor:
+    if expect_tensor(op, input).ndim <= axis:
+        raise RuntimeError(f"{op}: expected at least {axis + 1} dimensions, but got shape {shown(input.shape)}")
+    return flip(input, axis)
+
+
+def flipud(input: Tensor) -> Tensor:
+    """A copy with the rows reversed."""
+    return _flip_one("flipud", input, 0)
+
+
+def fliplr(input: Tensor) -> Tensor:
+    """A copy with the columns reversed."""
+    return _flip_one("fliplr", input, 1)
+
+
+def _part(input: Tensor, axis: int, start: Any, length: Any) -> Tensor:
+    return primitive.take_slice(input, axis=axis, start=start, length=length, step=1)
+
+
+def roll(input: Tensor, shifts: Any, dims: int | Sequence[int] | None = None) -> Tensor:
+    """A copy with the entries along `dims` moved by `shifts`, wrapping around. Without `dims` it moves as one vector."""
+    shape, amounts = tuple(expect_tensor("roll", input).shape), sizes_of((shifts,))
+    listed = () if dims is None else _listed(dims)
+    if len(amounts) != max(len(listed), 1):
+        raise RuntimeError(f"roll: expected one shift for each dimension, but got shifts {shifts} and dims {dims}")
+    if not listed:
+        return primitive.reshape(roll(primitive.reshape(input, shape=(input.shape.numel(),)), amounts, 0), shape=shape)
+    if not shape:
+        raise IndexError(f"roll: dimension {dims} was given, but the tensor has no dimensions")
+    for amount, dim in zip(amounts, listed):
+        axis = axis_of("roll", dim, len(shape))
+        size = shape[axis]
+        wrapped = amount % sym_max(size, 1)
+        pieces = _part(input, axis, size - wrapped, wrapped), _part(input, axis, 0, size - wrapped)
+        input = primitive.concatenate(*pieces, axis=axis)
+    return input
+
+
+def _repeated(op: str, input: Tensor, counts: tuple[Any, ...]) -> Tensor:
+    shape = (1,) * (len(counts) - input.ndim) + tuple(input.shape)
+    for count in counts:
+        require(count >= 0, op + ": the numbers of repeats {} must not be negative", counts)
+    # Each repeated dimension gets a new one before it, along which the input is expanded.
+    groups = [(size,) if prove(count == 1) else (count, size) for count, size in zip(counts, shape)]
+    spaced = primitive.reshape(input, shape=tuple(n for group in groups for n in (1, group[-1])[-len(group) :]))
+    copies = copy(primitive.expand(spaced, shape=tuple(itertools.chain(*groups))))
+    return primitive.reshape(copies, shape=tuple(count * size for count, size in zip(counts, shape)))
+
+
+def repeat(self: Tensor, *sizes: Any, repeats: Any = None) -> Tensor:
+    """Whole copies of this tensor side by side: so many along each dimension, new leading ones included."""
+    if (repeats is None) != bool(sizes):
+        raise TypeError("repeat: expected the numbers of repeats once, one by one or as 'repeats'")
+    counts = sizes_of(sizes or (repeats,))
+    if len(counts) < self.ndim:
+        raise RuntimeError(
+            f"repeat: got {len(counts)} numbers for {self.ndim} dimensions; give one for each, or use tile()"
+        )
+    return _repeated("repeat", self, counts)
+
+
+def tile(input: Tensor, *sizes: Any, dims: Any = None) -> Tensor:
+    """Like `repeat`, but leading dimensions for which no number is given stay as they are."""
+    if (dims is None) != bool(sizes):
+        raise TypeError("tile: expected the numbers of repeats once, one by one or as 'dims'")
+    counts = sizes_of(sizes or (dims,))
+    return _repeated("tile", input, (1,) * (expect_tensor("tile", input).ndim - len(counts)) + counts)
+
+
+def unfold(self: Tensor, dimension: int, size: Any, step: Any) -> Tensor:
+    """A view of the windows of `size` entries along `dimension`, `step` apart. A new last dimension runs over each."""
+    axis, size, step = axis_of("unfold", dimension, self.ndim), size_of(size), size_of(step)
+    length = self.shape[axis] if self.ndim else 1
+    template = "unfold: a window of size {} does not fit in dimension {} of size {}"
+    require((size >= 0) & (size <= length), template, size, axis, length)
+    require(step > 0, "unfold: the step must be greater than 0, not {}", step)
+    if not self.ndim:
+        return _part(primitive.reshape(self, shape=(1,)), 0, 0, size)
+    steps, origin = unit_steps(self.ndim), (0,) * self.ndim
+    return primitive.affine(
+        self,
+        shape=(*replaced(tuple(self.shape), axis, (length - size) // step + 1), size),
+        origin=origin,
+        steps=(*replaced(steps, axis, replaced(origin, axis, step)), steps[axis]),
+    )
+
+
+def diff(
+    input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
+) -> Tensor:
+    """The differences between neighbours along `dim`, taken `n` times. Booleans give whether they differ."""
+    if not expect_tensor("diff", input).ndim or n < 0:
+        raise RuntimeError(f"diff: expected a dimension and n >= 0, but got shape {shown(input.shape)} and n={n}")
+    axis = axis_of("diff", dim, input.ndim)
+    if n == 0:
+        return copy(input)
+    if prepend is not None or append is not None:
+        input = cat([part for part in (prepend, input, append) if part is not None], axis)
+    combine = operator.xor if input.dtype is dtypes.bool else operator.sub
+    for _ in range(n):
+        size = input.shape[axis]
+        length = sym_max(size - 1, 0)
+        input = combine(_part(input, axis, size - length, length), _part(input, axis, 0, length))
+    return input
+
+
+def _with_rank(rank: int, input: Tensor) -> Tensor:
+    if input.ndim >= rank:
+        return input
+    matrix = (1, 1, *input.shape)[-min(rank, 2) :]
+    return primitive.reshape(input, shape=(*matrix, 1)[:rank])
+
+
+def _at_least(rank: int, *tensors: Any) -> Any:
+    results = tuple(_with_rank(rank, tensor) for tensor in _tensors(f"atleast_{rank}d", tensors))
+    return results[0] if len(tensors) == 1 and isinstance(tensors[0], Tensor) else results
+
+
+def atleast_1d(*tensors: Any) -> Any:
+    """Each tensor with at least one dimension."""
+    return _at_least(1, *tensors)
+
+
+def atleast_2d(*tensors: Any) -> Any:
+    """Each tensor with at least two dimensions. A vector becomes a row."""
+    return _at_least(2, *tensors)
+
+
+def atleast_3d(*tensors: Any) -> Any:
+    """Each tensor with at least three dimensions. A matrix gets a last one."""
+    return _at_least(3, *tensors)
+
+
+def _pieces(op: str, tensors: Sequence[Tensor], rank: int) -> list[Tensor]:
+    if not isinstance(tensors, tuple | list):
+        raise TypeError(f"{op}: expected a list or tuple of tensors, not {type(tensors).__name__}")
+    if not tensors:
+        raise RuntimeError(f"{op}: expected a non-empty list of tensors")
+    return list(map(functools.partial(_with_rank, rank), _tensors(op, (tensors,))))
+
+
+def hstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join vectors end to end, and other tensors along their second dimension."""
+    pieces = _pieces("hstack", tensors, 1)
+    return cat(pieces, 0 if pieces[0].ndim == 1 else 1)
+
+
+def vstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join tensors along their first dimension, with each vector as a row."""
+    return cat(_pieces("vstack", tensors, 2), 0)
+
+
+def dstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join tensors along their third dimension."""
+    return cat(_pieces("dstack", tensors, 3), 2)
+
+
+def column_stack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join tensors along their second dimension, with each vector as a column."""
+    return cat([piece.unsqueeze(1) if piece.ndim == 1 else piece for piece in _pieces("column_stack", tensors, 1)], 1)
+
+
+concat = cat
+
+
+def concatenate(tensors: Sequence[Tensor], axis: int = 0, *, dim: int | None = None) -> Tensor:
+    """`cat`, under NumPy's name."""
+    return cat(tensors, axis if dim is None else dim)
+
+
+def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
+    """Views of pieces along `dim`: so many of nearly equal size, the longer ones first, or cut at the given indices."""
+    if not expect_tensor("tensor_split", input).ndim:
+        raise RuntimeError("tensor_split: expected a tensor with at least one dimension, but got a 0-d one")
+    axis, cuts = axis_of("tensor_split", dim, input.ndim), indices_or_sections
+    if isinstance(cuts, Tensor):
+        if cuts.dtype is not dtypes.int64 or cuts.ndim > 1:
+            raise RuntimeError(
+                f"tensor_split: the indices must be a 0-d or 1-d int64 tensor, not {cuts.dtype} {shown(cuts.shape)}"
+            )
+        cuts = cuts.tolist()
+    if isinstance(cuts, tuple | list):
+        return tuple(slice_along(input, axis, slice(*limits)) for limits in itertools.pairwise((None, *cuts, None)))
+    count = operator.index(cuts)
+    if count <= 0:
+        raise RuntimeError(f"tensor_split: the number of sections must be greater than 0, not {count}")
+    length, longer = divmod(input.shape[axis], count)
+    starts = [piece * length + sym_min(piece, longer) for piece in range(count + 1)]
+    return tuple(_part(input, axis, start, stop - start) for start, stop in itertools.pairwise(starts))
