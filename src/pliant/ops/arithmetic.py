@@ -7,15 +7,49 @@ from typing import Any
 from pliant.core import dtypes
 from pliant.core.dtypes import BOOLEAN, COMPLEX
 from pliant.core.tensor import Tensor
-from pliant.ops.in_place import has_in_place_form
-from pliant.ops.promotion import Operand, align, elementwise, kind_of_number, promote, refuse_kinds
+from pliant.ops.arguments import expect_tensor
+from pliant.ops.in_place import has_in_place_form, scalar_tensor_of
+from pliant.ops.promotion import (
+    Operand,
+    align,
+    as_tensor_of,
+    common_dtype,
+    elementwise,
+    kind_of_number,
+    promote,
+    refuse_kinds,
+)
 from pliant.primitives import elementwise as primitive
 from pliant.primitives import transcendental
 from pliant.primitives.checks import ensure
 from pliant.primitives.creation import full, number
 from pliant.primitives.elementwise import convert
 
-__all__ = ["abs", "add", "div", "floor_divide", "maximum", "minimum", "mul", "neg", "pow", "remainder", "sub"]
+__all__ = [
+    "abs",
+    "add",
+    "addcdiv",
+    "addcmul",
+    "copysign",
+    "div",
+    "floor_divide",
+    "fmax",
+    "fmin",
+    "fmod",
+    "lerp",
+    "maximum",
+    "minimum",
+    "mul",
+    "neg",
+    "positive",
+    "pow",
+    "remainder",
+    "rsub",
+    "sgn",
+    "sign",
+    "square",
+    "sub",
+]
 
 
 def _add_scaled(op: str, combine: Any, input: Operand, other: Operand, alpha: Any) -> Tensor:
@@ -41,6 +75,11 @@ def sub(input: Operand, other: Operand, *, alpha: Any = 1) -> Tensor:
     return _add_scaled("sub", primitive.subtract, input, other, alpha)
 
 
+def rsub(input: Operand, other: Operand, *, alpha: Any = 1) -> Tensor:
+    """`other - alpha * input`."""
+    return sub(other, input, alpha=alpha)
+
+
 @has_in_place_form
 def mul(input: Operand, other: Operand) -> Tensor:
     """`input * other`."""
@@ -51,6 +90,12 @@ def mul(input: Operand, other: Operand) -> Tensor:
 def neg(input: Tensor) -> Tensor:
     """`-input`."""
     return elementwise("neg", primitive.negate, input, refuse=(BOOLEAN,))
+
+
+def positive(input: Tensor) -> Tensor:
+    """`+input`, which is `input` itself."""
+    refuse_kinds("positive", expect_tensor("positive", input).dtype, BOOLEAN)
+    return input
 
 
 @has_in_place_form
@@ -86,7 +131,9 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
     dividend, divisor, dtype = _division_operands("div", input, other)
     if dtype.is_inexact:
         return convert(primitive.trunc(dividend / divisor), dtype)
-    return primitive.floor_divide(dividend, divisor) + _differs_in_sign(dividend % divisor, dividend)
+    return primitive.floor_divide(dividend, divisor) + _differs_in_sign(
+        primitive.remainder(dividend, divisor), dividend
+    )
 
 
 @has_in_place_form
@@ -109,6 +156,16 @@ def remainder(input: Operand, other: Operand) -> Tensor:
         return primitive.remainder(dividend, divisor)
     rest = primitive.fmod(dividend, divisor)
     return convert(primitive.where(_differs_in_sign(rest, divisor), rest + divisor, rest), dtype)
+
+
+@has_in_place_form
+def fmod(input: Operand, other: Operand) -> Tensor:
+    """The remainder of a division that rounds towards zero, with the sign of `input`."""
+    dividend, divisor, dtype = _division_operands("fmod", input, other)
+    if dtype.is_inexact:
+        return convert(primitive.fmod(dividend, divisor), dtype)
+    rest = primitive.remainder(dividend, divisor)
+    return primitive.where((rest != 0) & ((dividend < 0) != (divisor < 0)), rest - divisor, rest)
 
 
 def _whole_power(base: Tensor, exponent: int) -> Tensor:
@@ -159,3 +216,79 @@ def maximum(input: Operand, other: Operand) -> Tensor:
 def minimum(input: Operand, other: Operand) -> Tensor:
     """The smaller of two elements, or NaN if either is NaN."""
     return elementwise("minimum", primitive.minimum, input, other, refuse=(COMPLEX,))
+
+
+def fmax(input: Tensor, other: Tensor) -> Tensor:
+    """The larger of two elements, or the one that is not NaN."""
+    return input.where((input >= other) | (other != other), other)
+
+
+def fmin(input: Tensor, other: Tensor) -> Tensor:
+    """The smaller of two elements, or the one that is not NaN."""
+    return input.where((input <= other) | (other != other), other)
+
+
+@has_in_place_form
+def square(input: Tensor) -> Tensor:
+    """`input ** 2`."""
+    return pow(expect_tensor("square", input), 2)
+
+
+@has_in_place_form
+def sign(input: Tensor) -> Tensor:
+    """1 for a positive element, -1 for a negative one, and 0 for zero and NaN."""
+    if expect_tensor("sign", input).dtype is dtypes.bool:
+        return primitive.copy(input)
+    return elementwise("sign", primitive.sign, input, refuse=(COMPLEX,))
+
+
+@has_in_place_form
+def sgn(input: Tensor) -> Tensor:
+    """`input / abs(input)`, and 0 for zero. Unlike `sign`, it takes complex values."""
+    if expect_tensor("sgn", input).dtype.is_complex:
+        return primitive.direction(input, primitive.magnitude(input))
+    return sign(input)
+
+
+@has_in_place_form
+def copysign(input: Tensor, other: Operand) -> Tensor:
+    """The magnitude of `input` with the sign of `other`."""
+    return elementwise("copysign", primitive.copysign, input, other, to_inexact=True, refuse=(COMPLEX,))
+
+
+def _add_combined(op: str, combine: Any, input: Tensor, tensor1: Tensor, tensor2: Tensor, value: Any) -> Tensor:
+    tensors, dtype = promote(op, input, tensor1, tensor2)
+    refuse_kinds(op, dtype, BOOLEAN)
+    base, first, second = align(op, *tensors)
+    if type(value) is not int or value != 1:
+        first = first * scalar_tensor_of(op, value, first.dtype)
+    return convert(base + combine(first, second), dtype)
+
+
+@has_in_place_form
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
+    """`input + value * tensor1 * tensor2`."""
+    return _add_combined("addcmul", mul, input, tensor1, tensor2, value)
+
+
+@has_in_place_form
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
+    """`input + value * tensor1 / tensor2`."""
+    if not common_dtype("addcdiv", tensor1, tensor2).is_inexact:
+        raise RuntimeError("addcdiv: integer division is not supported; convert tensor1 or tensor2 to floats")
+    return _add_combined("addcdiv", div, input, tensor1, tensor2, value)
+
+
+@has_in_place_form
+def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    """`input + weight * (end - input)`, exact at weights of 0 and 1."""
+    dtype = expect_tensor("lerp", input).dtype
+    refuse_kinds("lerp", dtype, BOOLEAN, dtypes.INTEGER)
+    if expect_tensor("lerp", end, "end").dtype is not dtype or common_dtype("lerp", input, weight).kind != dtype.kind:
+        raise RuntimeError(f"lerp: 'end' and 'weight' must have the input's dtype, {dtype}; convert them first")
+    wide = dtypes.computation_dtype(dtype)
+    start, stop, share = align("lerp", *(as_tensor_of(operand, wide) for operand in (input, end, weight)))
+    # Stepping from the nearer end is what makes both ends exact.
+    is_near_start = abs(share) < 0.5
+    step = primitive.where(is_near_start, share, share - 1) * (stop - start)
+    return convert(primitive.where(is_near_start, start, stop) + step, dtype)

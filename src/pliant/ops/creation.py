@@ -11,16 +11,33 @@ import numpy as np
 
 from pliant.core import dtypes
 from pliant.core.number import SymFloat
-from pliant.core.tensor import Tensor, from_data
-from pliant.ops.arguments import dtype_of, expect_cpu, expect_tensor, shape_of
-from pliant.ops.promotion import Operand, as_tensor_of, common_dtype
+from pliant.core.tensor import Size, Tensor, from_data
+from pliant.ops.arguments import dtype_of, expect_cpu, expect_tensor, shape_of, size_of
+from pliant.ops.in_place import scalar_tensor_of
+from pliant.ops.promotion import Operand, as_tensor_of, common_dtype, refuse_kinds
 from pliant.ops.shapes import stack
 from pliant.primitives import creation as primitive
-from pliant.primitives.elementwise import cast, convert, copy
+from pliant.primitives.elementwise import cast, convert, copy, where
 from pliant.primitives.views import expand
-from pliant.sizes import SymBool, SymInt, require
+from pliant.sizes import SymBool, SymInt, require, sym_max
 
-__all__ = ["arange", "from_numpy", "full", "full_like", "ones", "ones_like", "tensor", "zeros", "zeros_like"]
+__all__ = [
+    "arange",
+    "as_tensor",
+    "empty",
+    "empty_like",
+    "eye",
+    "from_numpy",
+    "full",
+    "full_like",
+    "linspace",
+    "logspace",
+    "ones",
+    "ones_like",
+    "tensor",
+    "zeros",
+    "zeros_like",
+]
 
 
 def from_numpy(ndarray: np.ndarray) -> Tensor:
@@ -64,11 +81,35 @@ def tensor(data: Any, *, dtype: Any = None, device: Any = None, requires_grad: b
     return primitive.literal(array=np.array(data, dtype.numpy, order="C")).requires_grad_(requires_grad)
 
 
+def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    """`data` as a tensor. A tensor or a NumPy array that has the dtype already is not copied."""
+    expect_cpu("as_tensor", device)
+    if isinstance(data, np.ndarray):
+        data = from_numpy(data)
+    if isinstance(data, Tensor):
+        return convert(data, dtype_of("as_tensor", dtype, data.dtype))
+    return tensor(data, dtype=dtype)
+
+
+def __init__(self: Tensor, *data: Any, device: Any = None) -> None:
+    """`Tensor(data)` holds sequences or an array in the default dtype, and `Tensor(n, m)` is `empty(n, m)`."""
+    expect_cpu("Tensor", device)
+    if len(data) == 1 and isinstance(data[0], Tensor):
+        made = data[0].view(data[0].shape)
+    elif len(data) == 1 and isinstance(data[0], list | tuple | range | np.ndarray) and not isinstance(data[0], Size):
+        made = as_tensor(data[0], dtypes.get_default_dtype())
+    else:
+        made = empty(*(data or (0,)))
+    self._initialize(made._data, made._storage)
+    self._view, self._node, self._output_index = made._view, made._node, made._output_index
+
+
 def filled(op: str, size: Sequence[Any], value: Operand, dtype: Any, device: Any, requires_grad: bool) -> Tensor:
     """What every factory of a constant tensor does."""
     expect_cpu(op, device)
-    filler = as_tensor_of(value, dtype_of(op, dtype, common_dtype(op, value))).detach()
-    return copy(expand(filler.reshape(()), shape=shape_of(op, size))).requires_grad_(requires_grad)
+    shape, dtype = shape_of(op, size), dtype_of(op, dtype, common_dtype(op, value))
+    filler = scalar_tensor_of(op, value, dtype).detach()
+    return copy(expand(filler, shape=shape)).requires_grad_(requires_grad)
 
 
 def full(
@@ -86,6 +127,11 @@ def zeros(*size: Any, dtype: Any = None, device: Any = None, requires_grad: bool
 def ones(*size: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
     """A tensor of ones."""
     return filled("ones", size, 1.0, dtype, device, requires_grad)
+
+
+def empty(*size: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """A tensor whose elements are yet to be written. They start as zeros, so that every mode gives one answer."""
+    return filled("empty", size, 0.0, dtype, device, requires_grad)
 
 
 def full_like(
@@ -106,6 +152,48 @@ def ones_like(input: Tensor, *, dtype: Any = None, device: Any = None, requires_
     return full_like(input, 1, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
+def empty_like(input: Tensor, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """`empty` with the shape and dtype of `input`."""
+    return full_like(input, 0, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
+def new_full(
+    self: Tensor, size: Any, fill_value: Operand, *, dtype: Any = None, device: Any = None, requires_grad: bool = False
+) -> Tensor:
+    """`full` with this tensor's dtype."""
+    return filled("new_full", (size,), fill_value, dtype or self.dtype, device, requires_grad)
+
+
+def new_zeros(self: Tensor, *size: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """`zeros` with this tensor's dtype."""
+    return filled("new_zeros", size, 0, dtype or self.dtype, device, requires_grad)
+
+
+def new_ones(self: Tensor, *size: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """`ones` with this tensor's dtype."""
+    return filled("new_ones", size, 1, dtype or self.dtype, device, requires_grad)
+
+
+def new_empty(self: Tensor, *size: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """`empty` with this tensor's dtype."""
+    return filled("new_empty", size, 0, dtype or self.dtype, device, requires_grad)
+
+
+def new_tensor(
+    self: Tensor, data: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False
+) -> Tensor:
+    """`tensor` with this tensor's dtype."""
+    return tensor(data, dtype=dtype or self.dtype, device=device, requires_grad=requires_grad)
+
+
+def eye(n: Any, m: Any = None, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """The `n` by `m` matrix with ones on its diagonal. It is square if `m` is left out."""
+    expect_cpu("eye", device)
+    rows, columns = shape_of("eye", (n, n if m is None else m))
+    on_diagonal = primitive.iota(length=rows).unsqueeze(1) == primitive.iota(length=columns)
+    return convert(on_diagonal, dtype_of("eye", dtype, dtypes.get_default_dtype())).requires_grad_(requires_grad)
+
+
 def arange(
     start: Any = 0,
     end: Any = None,
@@ -119,12 +207,69 @@ def arange(
     expect_cpu("arange", device)
     if end is None:
         start, end = 0, start
+    common_dtype("arange", start, end, step)
     start, end, step = (x.item() if isinstance(x, Tensor | np.generic) else x for x in (start, end, step))
+    is_whole = all(isinstance(value, int) for value in (start, end, step))
+    dtype = dtype_of("arange", dtype, dtypes.int64 if is_whole else dtypes.get_default_dtype())
+    refuse_kinds("arange", dtype, dtypes.BOOLEAN, dtypes.COMPLEX)
+    if not is_whole:
+        require(abs(end - start) < math.inf, "arange: the range from {} to {} is not finite", start, end)
+    if dtype is dtypes.int64 and not is_whole:
+        start, end, step = map(math.trunc, (start, end, step))
+        is_whole = True
     require(step != 0, "arange: step must be nonzero")
     require((end - start) * step >= 0, "arange: the step {} leads away from the end, from {} to {}", step, start, end)
-    if all(isinstance(value, int) for value in (start, end, step)):
-        values, default = primitive.iota(length=-((start - end) // step)), dtypes.int64
+    if is_whole:
+        values = primitive.iota(length=-((start - end) // step))
     else:
         values = convert(primitive.iota(length=math.ceil((end - start) / step)), dtypes.float64)
-        default = dtypes.get_default_dtype()
-    return convert(values * step + start, dtype_of("arange", dtype, default)).requires_grad_(requires_grad)
+        start, step = (x if dtype.is_inexact else math.trunc(x) for x in (start, step))
+    if type(step) is not int or step != 1:
+        values = values * step
+    if type(start) is not int or start != 0:
+        values = values + start
+    return convert(values, dtype).requires_grad_(requires_grad)
+
+
+def _evenly_spaced(op: str, start: Operand, end: Operand, steps: Any, dtype: Any) -> tuple[Tensor, dtypes.DType]:
+    """The points of `linspace` in double precision, and the dtype that the result should have."""
+    is_complex = common_dtype(op, start, end).is_complex
+    dtype = dtype_of(op, dtype, dtypes.default_of(dtypes.COMPLEX if is_complex else dtypes.FLOATING))
+    refuse_kinds(op, dtype, dtypes.BOOLEAN)
+    if is_complex and not dtype.is_complex:
+        raise RuntimeError(f"{op}: complex ends cannot give a result of dtype {dtype}; pass a complex dtype")
+    (count,) = shape_of(op, (size_of(steps),))
+    wide = dtypes.complex128 if dtype.is_complex else dtypes.float64
+    first, last = (scalar_tensor_of(op, value, wide).detach() for value in (start, end))
+    if not dtype.is_inexact and op == "linspace":
+        first, last = first.trunc(), last.trunc()
+    positions = primitive.iota(length=count)
+    step = (last - first) / sym_max(count - 1, 1)
+    # Each half counts from its own end, so that both ends are exact.
+    from_start = first + step * convert(positions, wide)
+    from_end = last - step * convert(count - 1 - positions, wide)
+    return where(positions < sym_max(count // 2, 1), from_start, from_end), dtype
+
+
+def linspace(
+    start: Operand, end: Operand, steps: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False
+) -> Tensor:
+    """`steps` evenly spaced values from `start` to `end`, both included."""
+    expect_cpu("linspace", device)
+    return convert(*_evenly_spaced("linspace", start, end, steps, dtype)).requires_grad_(requires_grad)
+
+
+def logspace(
+    start: Operand,
+    end: Operand,
+    steps: Any,
+    base: Any = 10.0,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """`base` to the power of each value of `linspace(start, end, steps)`."""
+    expect_cpu("logspace", device)
+    exponents, dtype = _evenly_spaced("logspace", start, end, steps, dtype)
+    return convert(base**exponents, dtype).requires_grad_(requires_grad)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import ml_dtypes
+
 from pliant.autograd.mutation import write
-from pliant.core.dtypes import can_cast
+from pliant.core.dtypes import BOOLEAN, DType, can_cast
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import require_shape
@@ -57,12 +60,31 @@ def copy_(self: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
     return self
 
 
+def scalar_tensor_of(op: str, value: Operand, dtype: DType) -> Tensor:
+    """A value to fill with, which is a 0-d tensor or a number that `dtype` can hold, as a 0-d tensor."""
+    common_dtype(op, value)
+    if isinstance(value, Tensor) and value.ndim:
+        raise RuntimeError(f"{op}: the value must be a number or a 0-d tensor, not of shape {tuple(value.shape)}")
+    if type(value) in (int, float) and _overflows(value, dtype):
+        raise RuntimeError(
+            f"{op}: the value {value} cannot be converted to {dtype} without overflow; use a wider dtype"
+        )
+    return as_tensor_of(value, dtype)
+
+
+def _overflows(value: float, dtype: DType) -> bool:
+    if dtype.is_inexact:
+        return float(ml_dtypes.finfo(dtype.numpy).max) < abs(value) < math.inf
+    if dtype.kind == BOOLEAN:
+        return False
+    # An unsigned dtype takes a negative integer as its two's complement.
+    limit = 2 ** (8 * dtype.itemsize - dtype.is_signed)
+    return not -limit + (not dtype.is_signed) <= value < limit
+
+
 def fill_(self: Tensor, value: Operand) -> Tensor:
     """Set every element to a number, or to the value of a 0-d tensor."""
-    common_dtype("fill_", value)
-    filler = as_tensor_of(value, self.dtype)
-    if filler.ndim:
-        raise RuntimeError(f"fill_: the value must be a number or a 0-d tensor, not of shape {tuple(filler.shape)}")
+    filler = scalar_tensor_of("fill_", value, self.dtype)
     write(self, broadcast_into("fill_", filler, self.shape), "fill_", allow_overlap=True)
     return self
 

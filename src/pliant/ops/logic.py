@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
+
+import ml_dtypes
 
 from pliant.core import dtypes
 from pliant.core.dtypes import BOOLEAN, COMPLEX, FLOATING, computation_dtype
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_tensor
-from pliant.ops.in_place import has_in_place_form
-from pliant.ops.promotion import Operand, align, as_tensor_of, common_dtype, elementwise, promote, refuse_kinds
+from pliant.ops.in_place import has_in_place_form, scalar_tensor_of
+from pliant.ops.promotion import Operand, align, as_tensor_of, common_dtype, elementwise, inexact, promote, refuse_kinds
 from pliant.primitives import elementwise as primitive
 from pliant.primitives.elementwise import convert
+from pliant.sizes import require
 
 __all__ = [
+    "allclose",
     "bitwise_and",
     "bitwise_left_shift",
     "bitwise_not",
@@ -22,13 +27,28 @@ __all__ = [
     "bitwise_right_shift",
     "bitwise_xor",
     "clamp",
+    "clamp_max",
+    "clamp_min",
     "eq",
+    "equal",
     "ge",
     "gt",
+    "isclose",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "isneginf",
+    "isposinf",
     "le",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
     "lt",
     "masked_fill",
+    "nan_to_num",
     "ne",
+    "signbit",
     "where",
 ]
 
@@ -115,6 +135,93 @@ def bitwise_right_shift(input: Operand, other: Operand) -> Tensor:
     return elementwise("bitwise_right_shift", primitive.shift_right, input, other, refuse=(BOOLEAN, *_INEXACT))
 
 
+def _truth(op: str, input: Tensor) -> Tensor:
+    return convert(expect_tensor(op, input), dtypes.bool)
+
+
+@has_in_place_form
+def logical_and(input: Tensor, other: Tensor) -> Tensor:
+    """Whether both elements are nonzero."""
+    return elementwise("logical_and", primitive.bitwise_and, _truth("logical_and", input), _truth("logical_and", other))
+
+
+@has_in_place_form
+def logical_or(input: Tensor, other: Tensor) -> Tensor:
+    """Whether either element is nonzero."""
+    return elementwise("logical_or", primitive.bitwise_or, _truth("logical_or", input), _truth("logical_or", other))
+
+
+@has_in_place_form
+def logical_xor(input: Tensor, other: Tensor) -> Tensor:
+    """Whether exactly one of two elements is nonzero."""
+    return elementwise("logical_xor", primitive.bitwise_xor, _truth("logical_xor", input), _truth("logical_xor", other))
+
+
+@has_in_place_form
+def logical_not(input: Tensor) -> Tensor:
+    """Whether each element is zero."""
+    return primitive.bitwise_not(_truth("logical_not", input))
+
+
+def isnan(input: Tensor) -> Tensor:
+    """Whether each element, or either part of a complex one, is NaN."""
+    return ne(expect_tensor("isnan", input), input)
+
+
+def isinf(input: Tensor) -> Tensor:
+    """Whether each element, or either part of a complex one, is infinite."""
+    if expect_tensor("isinf", input).dtype.is_complex:
+        return isinf(input.real) | isinf(input.imag)
+    return eq(abs(input), math.inf) if input.dtype.is_inexact else isnan(input)
+
+
+def isfinite(input: Tensor) -> Tensor:
+    """Whether each element is neither infinite nor NaN."""
+    if expect_tensor("isfinite", input).dtype.is_complex:
+        return isfinite(input.real) & isfinite(input.imag)
+    return lt(abs(input), math.inf) if input.dtype.is_inexact else eq(input, input)
+
+
+def isposinf(input: Tensor) -> Tensor:
+    """Whether each element is positive infinity."""
+    return _compare("isposinf", primitive.equal, expect_tensor("isposinf", input), math.inf, COMPLEX)
+
+
+def isneginf(input: Tensor) -> Tensor:
+    """Whether each element is negative infinity."""
+    return _compare("isneginf", primitive.equal, expect_tensor("isneginf", input), -math.inf, COMPLEX)
+
+
+def signbit(input: Tensor) -> Tensor:
+    """Whether each element's sign is negative, as that of -0.0 is."""
+    return elementwise("signbit", primitive.copysign, 1.0, expect_tensor("signbit", input), refuse=(COMPLEX,)) < 0
+
+
+def isclose(input: Tensor, other: Tensor, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
+    """Whether `abs(input - other) <= atol + rtol * abs(other)`. An infinity is close only to itself."""
+    if expect_tensor("isclose", input).dtype is not expect_tensor("isclose", other, "other").dtype:
+        raise RuntimeError(f"isclose: the dtypes {input.dtype} and {other.dtype} must match; convert one of them")
+    require((rtol >= 0) & (atol >= 0), "isclose: rtol and atol must not be negative, but are {} and {}", rtol, atol)
+    is_same = _compare("isclose", primitive.equal, input, other)
+    if equal_nan:
+        is_same = is_same | (isnan(input) & isnan(other))
+    actual, expected = (convert(operand.detach(), inexact(input.dtype)) for operand in (input, other))
+    error = abs(actual - expected)
+    return is_same | (isfinite(error) & (error <= atol + abs(rtol * expected)))
+
+
+def allclose(input: Tensor, other: Tensor, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    """Whether `isclose` holds everywhere, as a Python bool."""
+    return isclose(input, other, rtol, atol, equal_nan).all().item()
+
+
+def equal(input: Tensor, other: Tensor) -> Any:
+    """Whether two tensors have the same shape and elements, as a Python bool."""
+    if expect_tensor("equal", input).shape != expect_tensor("equal", other, "other").shape:
+        return False
+    return eq(input, other).all().item()
+
+
 def _expect_mask(op: str, mask: Any, name: str) -> Tensor:
     if expect_tensor(op, mask, name).dtype is not dtypes.bool:
         raise RuntimeError(f"{op}: '{name}' must be a bool tensor, not {mask.dtype}; compare it with 0 first")
@@ -133,10 +240,7 @@ def where(condition: Tensor, input: Operand = None, other: Operand = None) -> An
 @has_in_place_form
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     """`input` with `value`, a number or a 0-d tensor, wherever `mask` is true."""
-    common_dtype("masked_fill", value)
-    filler = as_tensor_of(value, input.dtype)
-    if filler.ndim:
-        raise RuntimeError(f"masked_fill: the value must be 0-d, not of shape {tuple(filler.shape)}; use where()")
+    filler = scalar_tensor_of("masked_fill", value, expect_tensor("masked_fill", input).dtype)
     return primitive.where(*align("masked_fill", _expect_mask("masked_fill", mask, "mask"), filler, input))
 
 
@@ -146,11 +250,40 @@ def clamp(input: Tensor, min: Operand = None, max: Operand = None) -> Tensor:
     limits = [limit for limit in (min, max) if limit is not None]
     if not limits:
         raise RuntimeError("clamp: at least one of 'min' or 'max' must not be None")
-    tensors, dtype = promote("clamp", input, *limits)
+    tensors, dtype = promote("clamp", expect_tensor("clamp", input), *limits)
     refuse_kinds("clamp", dtype, COMPLEX)
+    for limit in limits:
+        if type(limit) is int and not dtype.is_inexact:
+            scalar_tensor_of("clamp", limit, dtype)
     result, *bounds = align("clamp", *tensors)
     if min is not None:
-        result = primitive.where((result < bounds[0]) | (bounds[0] != bounds[0]), bounds[0], result)
+        result = primitive.at_least(result, bounds[0])
     if max is not None:
-        result = primitive.where((result > bounds[-1]) | (bounds[-1] != bounds[-1]), bounds[-1], result)
+        result = primitive.at_most(result, bounds[-1])
     return convert(result, dtype)
+
+
+@has_in_place_form
+def clamp_min(input: Tensor, min: Operand) -> Tensor:
+    """`input`, raised to `min` where it is lower."""
+    return clamp(input, min=min)
+
+
+@has_in_place_form
+def clamp_max(input: Tensor, max: Operand) -> Tensor:
+    """`input`, lowered to `max` where it is higher."""
+    return clamp(input, max=max)
+
+
+@has_in_place_form
+def nan_to_num(input: Tensor, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
+    """`input` with NaN and the infinities replaced: by default with zero and the dtype's finite extremes."""
+    dtype = expect_tensor("nan_to_num", input).dtype
+    if dtype.is_complex:
+        return primitive.make_complex(*(nan_to_num(part, nan, posinf, neginf) for part in (input.real, input.imag)))
+    if not dtype.is_inexact:
+        return primitive.copy(input)
+    largest = float(ml_dtypes.finfo(dtype.numpy).max)
+    result = where(isnan(input), 0.0 if nan is None else nan, input)
+    result = where(isposinf(input), largest if posinf is None else posinf, result)
+    return where(isneginf(input), -largest if neginf is None else neginf, result)

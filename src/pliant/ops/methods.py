@@ -53,6 +53,11 @@ def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable
     return method
 
 
+def _where(self: Tensor, condition: Tensor, other: Any) -> Tensor:
+    """This tensor where `condition` holds and `other` elsewhere."""
+    return logic.where(condition, self, other)
+
+
 def _part(get: Callable[[Tensor], Tensor]) -> property:
     return property(get, lambda self, value: get(self).copy_(value), doc=get.__doc__)
 
@@ -66,7 +71,8 @@ def _operators() -> Iterator[tuple[str, Any]]:
     for name, function in _COMPARISONS.items():
         yield f"__{name}__", _operator(function)
     yield from {"__neg__": arithmetic.neg, "__abs__": arithmetic.abs, "__invert__": logic.bitwise_not}.items()
-    yield "__pos__", lambda self: self
+    yield "__pos__", arithmetic.positive
+    yield "where", _where
     yield "real", _part(complex_parts.real)
     yield "imag", _part(complex_parts.imag)
 

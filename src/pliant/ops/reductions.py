@@ -1,21 +1,18 @@
-"""Sums, means and extremes over dimensions."""
+"""Sums, products, means and truth over dimensions."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from pliant.core import dtypes
-from pliant.core.dtypes import COMPLEX, DType, computation_dtype
-from pliant.core.primitive import Primitive
+from pliant.core.dtypes import DType, computation_dtype
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import Dims, axes_of, dtype_of, expect_tensor
-from pliant.ops.promotion import refuse_kinds
-from pliant.primitives.elementwise import convert
-from pliant.primitives.reductions import reduce_max, reduce_min, reduce_sum
+from pliant.primitives.elementwise import convert, copy, zero_where
+from pliant.primitives.reductions import reduce_product, reduce_sum
 from pliant.primitives.views import reshape
-from pliant.sizes import require
 
-__all__ = ["all", "amax", "amin", "any", "mean", "sum"]
+__all__ = ["all", "any", "count_nonzero", "mean", "nanmean", "nansum", "prod", "sum"]
 
 
 def widened(input: Tensor, dtype: DType) -> Tensor:
@@ -30,10 +27,15 @@ def drop_axes(reduced: Tensor, axes: tuple[int, ...], keepdim: bool) -> Tensor:
     return reshape(reduced, shape=tuple(size for axis, size in enumerate(reduced.shape) if axis not in axes))
 
 
+def total_dtype(op: str, input: Tensor, dtype: Any) -> DType:
+    """The dtype of a sum or a product: the one asked for, else the input's, but int64 for integers and booleans."""
+    return dtype_of(op, dtype, input.dtype if input.dtype.is_inexact else dtypes.int64)
+
+
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """The sum over `dim`, or over everything. Integers and booleans sum as int64."""
     axes = axes_of("sum", dim, expect_tensor("sum", input).ndim)
-    dtype = dtype_of("sum", dtype, input.dtype if input.dtype.is_inexact else dtypes.int64)
+    dtype = total_dtype("sum", input, dtype)
     return convert(drop_axes(reduce_sum(widened(input, dtype), axes=axes), axes, keepdim), dtype)
 
 
@@ -46,30 +48,49 @@ def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any =
     return convert(drop_axes(reduce_sum(widened(input, dtype), axes=axes) / input._count(axes), axes, keepdim), dtype)
 
 
-def _extremum(op: str, reduction: Primitive, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    axes = axes_of(op, dim, expect_tensor(op, input).ndim)
-    refuse_kinds(op, input.dtype, COMPLEX)
-    for axis in axes:
-        template = op + ": dimension {} of shape {} is empty, and an extreme needs at least one element"
-        require(input.shape[axis] > 0, template, axis, tuple(input.shape), error=IndexError)
-    return convert(drop_axes(reduction(widened(input, input.dtype), axes=axes), axes, keepdim), input.dtype)
+def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """The product over `dim`, or over everything. Integers and booleans multiply as int64."""
+    axes = axes_of("prod", dim, expect_tensor("prod", input).ndim)
+    dtype = total_dtype("prod", input, dtype)
+    product = widened(input, dtype) if axes else copy(widened(input, dtype))
+    for axis in reversed(axes):
+        product = reduce_product(product, axes=(axis,))
+    return convert(drop_axes(product, axes, keepdim), dtype)
 
 
-def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """The largest element over `dim`, or over everything."""
-    return _extremum("amax", reduce_max, input, dim, keepdim)
+def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """The sum of the elements that are not NaN."""
+    return sum(zero_where(expect_tensor("nansum", input) != input, input), dim, keepdim, dtype=dtype)
 
 
-def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """The smallest element over `dim`, or over everything."""
-    return _extremum("amin", reduce_min, input, dim, keepdim)
+def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """The mean of the elements that are not NaN."""
+    dtype = dtype_of("nanmean", dtype, expect_tensor("nanmean", input).dtype)
+    if not (dtype.is_inexact and input.dtype.is_inexact):
+        raise RuntimeError(f"nanmean: the dtypes must be floating-point or complex, not {input.dtype} and {dtype}")
+    return convert(nansum(widened(input, dtype), dim, keepdim) / sum(input == input, dim, keepdim), dtype)
+
+
+def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
+    """How many elements over `dim`, or in all, are nonzero."""
+    return sum(convert(expect_tensor("count_nonzero", input), dtypes.bool), dim)
+
+
+def _any(op: str, truths: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    # Unlike other reductions, these two take an empty sequence to mean no dimensions.
+    axes = () if isinstance(dim, tuple | list) and not dim else axes_of(op, dim, truths.ndim)
+    return drop_axes(reduce_sum(truths, axes=axes), axes, keepdim)
+
+
+def _as_truth(result: Tensor, input: Tensor) -> Tensor:
+    return convert(result, dtypes.uint8) if input.dtype is dtypes.uint8 else result
 
 
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether any element over `dim`, or at all, is nonzero."""
-    return sum(input, dim, keepdim, dtype=dtypes.bool)
+    return _as_truth(_any("any", convert(expect_tensor("any", input), dtypes.bool), dim, keepdim), input)
 
 
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether every element over `dim`, or at all, is nonzero."""
-    return ~any(input == 0, dim, keepdim)
+    return _as_truth(~_any("all", ~convert(expect_tensor("all", input), dtypes.bool), dim, keepdim), input)

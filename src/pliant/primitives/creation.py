@@ -10,10 +10,11 @@ from pliant import scalar
 from pliant.core import dtypes
 from pliant.core.dtypes import DType
 from pliant.core.primitive import Index, Primitive, TensorType
+from pliant.primitives.sized import SizedPrimitive
 from pliant.sizes.expression import Expression, Size
 
 
-class Full(Primitive):
+class Full(SizedPrimitive):
     """A tensor whose elements are all `value`: a Python number, or a size."""
 
     is_differentiable = False
@@ -31,7 +32,7 @@ class Full(Primitive):
         return scalar.literal(value, dtype.numpy)
 
 
-class Iota(Primitive):
+class Iota(SizedPrimitive):
     """The int64 vector 0, 1, ..., length - 1."""
 
     is_differentiable = False

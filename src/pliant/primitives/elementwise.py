@@ -17,7 +17,7 @@ from pliant import scalar
 from pliant.core import dtypes
 from pliant.core.dtypes import DType
 from pliant.core.primitive import RESULT, Index, Operand, Primitive, TensorType
-from pliant.primitives.creation import number, zeros_like
+from pliant.primitives.creation import number
 from pliant.scalar import Pair
 
 _POSITIONS = {"x": 0, "y": 1, "z": 2, "result": RESULT}
@@ -131,16 +131,25 @@ remainder = Elementwise("remainder", np.remainder)
 fmod = Elementwise("fmod", np.fmod, _passed, lambda grad, x, y: -grad * trunc(x / y))
 
 
-def _direction(x: Any, magnitude: Any) -> Any:
-    if not x.dtype.is_complex:
-        return cast(x > 0, dtype=x.dtype) - cast(x < 0, dtype=x.dtype)
-    is_zero = magnitude == 0
-    return zero_where(is_zero, x) / where(is_zero, number(1, magnitude.dtype), magnitude)
+def _flat(grad: Any) -> Any:
+    return zero_where(number(True, dtypes.bool), grad)
 
 
-absolute = Elementwise("absolute", np.abs, lambda grad, x: grad * _direction(x, x))
+def direction(z: Any, length: Any) -> Any:
+    """A complex value divided by its magnitude, and zero for zero."""
+    is_zero = length == 0
+    return zero_where(is_zero, z) / where(is_zero, number(1, length.dtype), length)
+
+
+sign = Elementwise(
+    "sign",
+    lambda x: np.subtract(x > 0, x < 0, dtype=x.dtype),
+    _flat,
+    element=lambda x: scalar.cast(x > 0, x.dtype) - scalar.cast(x < 0, x.dtype),
+)
+absolute = Elementwise("absolute", np.abs, lambda grad, x: grad * sign(x))
 magnitude = Elementwise(
-    "magnitude", np.abs, lambda grad, x, result: grad * _direction(x, result), on_pairs=abs, dtype=DType.to_real
+    "magnitude", np.abs, lambda grad, x, result: grad * direction(x, result), on_pairs=abs, dtype=DType.to_real
 )
 
 
@@ -161,11 +170,21 @@ minimum = Elementwise(
     lambda grad, x, y: _share(grad, x > y, x == y),
     lambda grad, x, y: _share(grad, y > x, x == y),
 )
-
-
-def _flat(grad: Any) -> Any:
-    return zeros_like(grad)
-
+# The same values as those two, but a tie gives `x` the whole gradient.
+at_least = Elementwise(
+    "at_least",
+    np.maximum,
+    lambda grad, x, y: zero_where(~(x >= y), grad),
+    lambda grad, x, y: zero_where(~(x < y), grad),
+    element=functools.partial(scalar.operation, "maximum"),
+)
+at_most = Elementwise(
+    "at_most",
+    np.minimum,
+    lambda grad, x, y: zero_where(~(x <= y), grad),
+    lambda grad, x, y: zero_where(~(x > y), grad),
+    element=functools.partial(scalar.operation, "minimum"),
+)
 
 floor = Elementwise("floor", np.floor, _flat)
 ceil = Elementwise("ceil", np.ceil, _flat)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -9,11 +10,25 @@ import numpy as np
 
 from pliant import scalar
 from pliant.core.primitive import RESULT, Index, Operand, Primitive, TensorType
-from pliant.primitives.elementwise import cast
+from pliant.primitives.elementwise import cast, conjugate
 from pliant.primitives.indexing import COMBINERS
-from pliant.primitives.views import expand, replaced
+from pliant.primitives.scans import as_lines, running_product, shifted
+from pliant.primitives.views import expand, replaced, reshape
 from pliant.scalar.pairs import from_parts, parts_of
 from pliant.sizes.expression import Size, Symbol
+
+# The most single-precision terms that may be added one after another before rounding errors show.
+_LONGEST_PLAIN_SUM = 2048
+
+
+def identity_of(combiner: str, dtype: np.dtype) -> Any:
+    """What combining no elements gives."""
+    if combiner in ("add", "multiply"):
+        return int(combiner == "multiply")
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min if combiner == "maximum" else np.iinfo(dtype).max
+    lowest, highest = (False, True) if dtype.kind == "b" else (-math.inf, math.inf)
+    return lowest if combiner == "maximum" else highest
 
 
 class Reduction(Primitive):
@@ -30,7 +45,7 @@ class Reduction(Primitive):
         return TensorType(tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)), x.dtype)
 
     def evaluate(self, x: np.ndarray, *, axes: tuple[int, ...]) -> np.ndarray:
-        return COMBINERS[self.combiner].reduce(x, axes, x.dtype, keepdims=True)
+        return COMBINERS[self.combiner].reduce(x, axes, x.dtype, None, True, identity_of(self.combiner, x.dtype))
 
     def has_element(self, x: TensorType, *, axes: tuple[int, ...]) -> bool:
         return self.combiner == "add" or not x.dtype.is_complex
@@ -48,21 +63,52 @@ class Reduction(Primitive):
 class Sum(Reduction):
     """The sum, which is 0 over no elements."""
 
+    def evaluate(self, x: np.ndarray, *, axes: tuple[int, ...]) -> np.ndarray:
+        if x.size > _LONGEST_PLAIN_SUM and x.dtype.kind in "fc" and _plain_terms(x, axes) > _LONGEST_PLAIN_SUM:
+            return np.add.reduce(x, axes, np.promote_types(x.dtype, np.float64), None, True).astype(x.dtype)
+        return np.add.reduce(x, axes, x.dtype, None, True)
+
     def derivative(self, position: int, grad: Any, result: Any, x: Any, *, axes: tuple[int, ...]) -> Any:
         return expand(grad, shape=tuple(x.shape))
 
 
+def _plain_terms(x: np.ndarray, axes: tuple[int, ...]) -> int:
+    """How many terms of a sum NumPy adds one after another. It adds pairwise only along one unbroken run of memory."""
+    count, run = math.prod(x.shape[axis] for axis in axes), 1
+    for axis in reversed(axes):
+        if x.strides[axis] == run * x.itemsize:
+            run *= x.shape[axis]
+    return count // run
+
+
+class Product(Reduction):
+    """The product along one axis, which is 1 over no elements."""
+
+    def reads(self, position: int, count: int) -> Collection[int]:
+        return (0,)
+
+    def derivative(self, position: int, grad: Any, result: Any, x: Any, *, axes: tuple[int, ...]) -> Any:
+        # The product of the other elements, without dividing by this one, which may be zero.
+        lines = as_lines(x, *axes)
+        before, after = (shifted(running_product(lines, reverse=way), 1, way) for way in (False, True))
+        return grad * conjugate(reshape(before * after, shape=tuple(x.shape)))
+
+
 class Extremum(Reduction):
-    """The largest or smallest of at least one element, or NaN if there is one. Equal winners share the gradient."""
+    """The largest or smallest element, or NaN if there is one. Equal winners share the gradient.
+
+    Over no elements it is the far end of the dtype's range.
+    """
 
     def reads(self, position: int, count: int) -> Collection[int]:
         return (0, RESULT)
 
     def derivative(self, position: int, grad: Any, result: Any, x: Any, *, axes: tuple[int, ...]) -> Any:
-        wins = cast(x == result, dtype=grad.dtype)
+        wins = cast((x == result) | (x != x), dtype=grad.dtype)
         return grad / reduce_sum(wins, axes=axes) * wins
 
 
 reduce_sum = Sum("sum", "add")
+reduce_product = Product("product", "multiply")
 reduce_max = Extremum("max", "maximum")
 reduce_min = Extremum("min", "minimum")

@@ -1,0 +1,132 @@
+"""The largest and smallest elements over dimensions, and where they are."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from pliant.core import dtypes
+from pliant.core.dtypes import BOOLEAN, COMPLEX
+from pliant.core.tensor import Tensor
+from pliant.ops.arguments import Dims, axes_of, axis_of, expect_tensor
+from pliant.ops.arithmetic import maximum, minimum
+from pliant.ops.promotion import refuse_kinds
+from pliant.ops.reductions import drop_axes, widened
+from pliant.ops.sorting import ValuesAndIndices
+from pliant.primitives.creation import iota, number
+from pliant.primitives.elementwise import convert, overwrite, where, zero_where
+from pliant.primitives.reductions import Reduction, identity_of, reduce_max, reduce_min, reduce_sum
+from pliant.primitives.views import detach, reshape
+from pliant.sizes import require
+
+__all__ = ["amax", "amin", "aminmax", "argmax", "argmin", "max", "min"]
+
+
+class MinAndMax(NamedTuple):
+    """The result of `aminmax`."""
+
+    min: Tensor
+    max: Tensor
+
+
+def _extreme(op: str, reduction: Reduction, input: Tensor, axes: tuple[int, ...], error: Any = IndexError) -> Tensor:
+    """The reduction with its axes kept, in the dtype that it computes in."""
+    refuse_kinds(op, input.dtype, COMPLEX)
+    for axis in axes:
+        template = op + ": dimension {} of shape {} is empty, and an extreme needs at least one element"
+        require(input.shape[axis] > 0, template, axis, tuple(input.shape), error=error)
+    return reduction(widened(input, input.dtype), axes=axes)
+
+
+def _extremum(op: str, reduction: Reduction, input: Tensor, dim: Dims, keepdim: bool, initial: Any = None) -> Tensor:
+    axes = axes_of(op, dim, expect_tensor(op, input).ndim)
+    if initial is None:
+        extreme = _extreme(op, reduction, input, axes, RuntimeError if dim in (None, (), []) else IndexError)
+    else:
+        refuse_kinds(op, input.dtype, COMPLEX)
+        combine = maximum if reduction is reduce_max else minimum
+        extreme = combine(reduction(widened(input, input.dtype), axes=axes), initial)
+    return convert(drop_axes(extreme, axes, keepdim), input.dtype)
+
+
+def amax(input: Tensor, dim: Dims = None, keepdim: bool = False, *, initial: Any = None) -> Tensor:
+    """The largest element over `dim`, or over everything. The number `initial` takes part, so there may be none."""
+    return _extremum("amax", reduce_max, input, dim, keepdim, initial)
+
+
+def amin(input: Tensor, dim: Dims = None, keepdim: bool = False, *, initial: Any = None) -> Tensor:
+    """The smallest element over `dim`, or over everything. The number `initial` takes part, so there may be none."""
+    return _extremum("amin", reduce_min, input, dim, keepdim, initial)
+
+
+def positions_along(input: Tensor, axis: int) -> Tensor:
+    """Each element's position along `axis`, in a shape that broadcasts against `input`."""
+    if not input.ndim:
+        return number(0, dtypes.int64)
+    length = input.shape[axis]
+    return reshape(iota(length=length), shape=(length, *(1,) * (input.ndim - axis - 1)))
+
+
+def _located(op: str, reduction: Reduction, input: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
+    """Without history: the extreme along at most one axis, the position of its first occurrence, and all positions."""
+    elements = detach(input)
+    extreme = _extreme(op, reduction, elements, axes)
+    positions = positions_along(input, axes[0] if axes else 0)
+    never = number(identity_of("minimum", dtypes.int64.numpy), dtypes.int64)
+    wins = (elements == extreme) | (elements != elements) if input.dtype.is_inexact else elements == extreme
+    return extreme, reduce_min(where(wins, positions, never), axes=axes), positions
+
+
+def _one_axis(op: str, input: Tensor, dim: int) -> tuple[int, ...]:
+    axis = axis_of(op, dim, expect_tensor(op, input).ndim)
+    return (axis,) if input.ndim else ()
+
+
+def _position(op: str, reduction: Reduction, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    refuse_kinds(op, expect_tensor(op, input).dtype, BOOLEAN)
+    if dim is None:
+        return _position(op, reduction, input.reshape(-1), 0, False).reshape((1,) * input.ndim if keepdim else ())
+    axes = _one_axis(op, input, dim)
+    return drop_axes(_located(op, reduction, input, axes)[1], axes, keepdim)
+
+
+def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The position of the first largest element along `dim`, or in the flattened input. NaN counts as largest."""
+    return _position("argmax", reduce_max, input, dim, keepdim)
+
+
+def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The position of the first smallest element along `dim`, or in the flattened input. NaN counts as smallest."""
+    return _position("argmin", reduce_min, input, dim, keepdim)
+
+
+def _chosen(op: str, reduction: Reduction, input: Tensor, dim: int, keepdim: bool) -> ValuesAndIndices:
+    axes = _one_axis(op, input, dim)
+    extreme, first, positions = _located(op, reduction, input, axes)
+    if input.dtype.is_inexact:
+        # The whole gradient goes to the element that the index names.
+        winner = zero_where(positions != first, widened(input, input.dtype))
+        extreme = overwrite(reduce_sum(winner, axes=axes), extreme)
+    return ValuesAndIndices(convert(drop_axes(extreme, axes, keepdim), input.dtype), drop_axes(first, axes, keepdim))
+
+
+def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
+    """The largest element; with `dim`, the largest along it and their indices; with a second tensor, `maximum`."""
+    if other is not None or isinstance(dim, Tensor):
+        return maximum(input, dim if other is None else other)
+    if dim is None:
+        return _extremum("max", reduce_max, input, None, keepdim)
+    return _chosen("max", reduce_max, input, dim, keepdim)
+
+
+def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
+    """The smallest element; with `dim`, the smallest along it and their indices; with a second tensor, `minimum`."""
+    if other is not None or isinstance(dim, Tensor):
+        return minimum(input, dim if other is None else other)
+    if dim is None:
+        return _extremum("min", reduce_min, input, None, keepdim)
+    return _chosen("min", reduce_min, input, dim, keepdim)
+
+
+def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> MinAndMax:
+    """`amin` and `amax` together."""
+    return MinAndMax(*(_extremum("aminmax", reduction, input, dim, keepdim) for reduction in (reduce_min, reduce_max)))
