@@ -47,8 +47,20 @@ from pliant.nn.functional.classification_losses import (
     multilabel_soft_margin_loss,
     nll_loss,
 )
+from pliant.nn.functional.ctc import ctc_loss
+from pliant.nn.functional.distances import cosine_similarity, normalize, pairwise_distance, pdist
 from pliant.nn.functional.dropouts import alpha_dropout, dropout, dropout1d, dropout2d, dropout3d, feature_alpha_dropout
-from pliant.nn.functional.embeddings import embedding
+from pliant.nn.functional.embeddings import embedding, embedding_bag, one_hot
+from pliant.nn.functional.margin_losses import (
+    cosine_embedding_loss,
+    hinge_embedding_loss,
+    margin_ranking_loss,
+    multi_margin_loss,
+    multilabel_margin_loss,
+    soft_margin_loss,
+    triplet_margin_loss,
+    triplet_margin_with_distance_loss,
+)
 from pliant.nn.functional.normalization import (
     batch_norm,
     group_norm,
@@ -57,6 +69,7 @@ from pliant.nn.functional.normalization import (
     local_response_norm,
     rms_norm,
 )
+from pliant.nn.functional.padding import pad
 from pliant.nn.functional.projections import bilinear, linear
 from pliant.nn.functional.regression_losses import (
     gaussian_nll_loss,
@@ -66,8 +79,12 @@ from pliant.nn.functional.regression_losses import (
     poisson_nll_loss,
     smooth_l1_loss,
 )
+from pliant.nn.functional.resizing import interpolate, upsample, upsample_bilinear, upsample_nearest
+from pliant.nn.functional.sampling import affine_grid, grid_sample
+from pliant.nn.functional.shuffles import channel_shuffle, native_channel_shuffle, pixel_shuffle, pixel_unshuffle
 
 __all__ = [
+    "affine_grid",
     "alpha_dropout",
     "batch_norm",
     "bilinear",
@@ -75,7 +92,11 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "celu",
     "celu_",
+    "channel_shuffle",
+    "cosine_embedding_loss",
+    "cosine_similarity",
     "cross_entropy",
+    "ctc_loss",
     "dropout",
     "dropout1d",
     "dropout2d",
@@ -83,10 +104,12 @@ __all__ = [
     "elu",
     "elu_",
     "embedding",
+    "embedding_bag",
     "feature_alpha_dropout",
     "gaussian_nll_loss",
     "gelu",
     "glu",
+    "grid_sample",
     "group_norm",
     "gumbel_softmax",
     "hardshrink",
@@ -94,8 +117,10 @@ __all__ = [
     "hardswish",
     "hardtanh",
     "hardtanh_",
+    "hinge_embedding_loss",
     "huber_loss",
     "instance_norm",
+    "interpolate",
     "kl_div",
     "l1_loss",
     "layer_norm",
@@ -106,10 +131,21 @@ __all__ = [
     "local_response_norm",
     "log_softmax",
     "logsigmoid",
+    "margin_ranking_loss",
     "mish",
     "mse_loss",
+    "multi_margin_loss",
+    "multilabel_margin_loss",
     "multilabel_soft_margin_loss",
+    "native_channel_shuffle",
     "nll_loss",
+    "normalize",
+    "one_hot",
+    "pad",
+    "pairwise_distance",
+    "pdist",
+    "pixel_shuffle",
+    "pixel_unshuffle",
     "poisson_nll_loss",
     "prelu",
     "relu",
@@ -123,6 +159,7 @@ __all__ = [
     "sigmoid",
     "silu",
     "smooth_l1_loss",
+    "soft_margin_loss",
     "softmax",
     "softmin",
     "softplus",
@@ -132,4 +169,9 @@ __all__ = [
     "tanhshrink",
     "threshold",
     "threshold_",
+    "triplet_margin_loss",
+    "triplet_margin_with_distance_loss",
+    "upsample",
+    "upsample_bilinear",
+    "upsample_nearest",
 ]

@@ -30,12 +30,12 @@ def _class_axis(op: str, input: Tensor) -> int:
     return min(input.ndim - 1, 1)
 
 
-def class_weights(op: str, weight: Tensor | None, input: Tensor, axis: int) -> Tensor | None:
+def class_weights(op: str, weight: Tensor | None, dtype: dtypes.DType, classes: Any) -> Any:
     """An optional vector with one weight for each class, in the dtype to compute in."""
     if weight is None:
         return None
-    weight = matching(op, "weight", weight, input.dtype)
-    require_shape(weight.shape, (input.shape[axis],), op + ": the weight has shape {}, but the classes need shape {}")
+    weight = matching(op, "weight", weight, dtype)
+    require_shape(weight.shape, (classes,), op + ": the weight has shape {}, but the classes need shape {}")
     return weight
 
 
@@ -87,7 +87,7 @@ def nll_loss(
     """
     op = "nll_loss"
     reduction, axis = reduction_of(op, reduction, size_average, reduce), _class_axis(op, input)
-    x, weight = as_float(op, input), class_weights(op, weight, input, axis)
+    x, weight = as_float(op, input), class_weights(op, weight, input.dtype, input.shape[axis])
     target, is_ignored = _class_targets(op, x, target, axis, ignore_index)
     losses, weights = _weighted(-picked(x, target, axis), target, is_ignored, weight)
     return reduced(zero_where(is_ignored, losses), reduction, input.dtype, weights)
@@ -113,7 +113,7 @@ def cross_entropy(
     """
     op = "cross_entropy"
     reduction, axis = reduction_of(op, reduction, size_average, reduce), _class_axis(op, input)
-    x, weight = as_float(op, input), class_weights(op, weight, input, axis)
+    x, weight = as_float(op, input), class_weights(op, weight, input.dtype, input.shape[axis])
     template = "cross_entropy: label_smoothing must be between 0 and 1, not {}"
     require((label_smoothing >= 0) & (label_smoothing <= 1), template, label_smoothing)
     if expect_tensor(op, target, "target").dtype.is_floating_point and target.ndim == x.ndim:

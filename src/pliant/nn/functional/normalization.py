@@ -11,6 +11,7 @@ import numpy as np
 from pliant.autograd import no_grad
 from pliant.core.tensor import Tensor
 from pliant.nn.functional.operands import along, as_float, expect_rank, matching
+from pliant.nn.functional.padding import pad
 from pliant.ops.arguments import expect_tensor, require_shape, sizes_of
 from pliant.ops.logic import where
 from pliant.ops.promotion import as_tensor_of

@@ -21,6 +21,12 @@ def floats(op: str, *tensors: Tensor) -> tuple[list[Tensor], DType]:
     return widened, dtype
 
 
+def inexact_operands(op: str, *tensors: Tensor) -> tuple[list[Tensor], DType]:
+    """Like `floats`, for an op that also takes integers and complex values, and whose result is real."""
+    widened, dtype = promote(op, *(expect_tensor(op, tensor) for tensor in tensors), to_inexact=True)
+    return widened, dtype.to_real()
+
+
 def as_float(op: str, input: Tensor) -> Tensor:
     """A floating-point tensor in the dtype to compute in."""
     return floats(op, input)[0][0]

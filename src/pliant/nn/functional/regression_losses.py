@@ -14,7 +14,7 @@ from pliant.ops.arguments import expect_tensor, require_shape
 from pliant.ops.logic import where
 from pliant.ops.promotion import as_tensor_of, promote
 from pliant.primitives.checks import ensure
-from pliant.primitives.elementwise import convert, overwrite, zero_where
+from pliant.primitives.elementwise import overwrite, zero_where
 from pliant.sizes import prove, require, shown
 
 
