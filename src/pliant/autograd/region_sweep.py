@@ -1,0 +1,194 @@
+"""Send gradients back through a region's graph, and work out what a loop must save for that.
+
+The sweep calls each primitive's own derivative, as the tape does. Unlike the tape it can start from values that a
+loop has saved, and it computes only those others that a derivative reads.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+from pliant.autograd.engine import fit_gradient
+from pliant.core import dtypes
+from pliant.core.primitive import RESULT, Primitive
+from pliant.core.state import setting
+from pliant.core.tape import Described
+from pliant.core.tensor import Tensor
+from pliant.graph.interpreter import Replay
+from pliant.graph.ir import Graph, Node, Value, map_sizes
+from pliant.graph.regions import Cond, Loop
+from pliant.primitives.creation import full
+from pliant.primitives.elementwise import Cast, Elementwise
+from pliant.primitives.views import affine, refine, reshape, take_slice
+from pliant.sizes import prove
+from pliant.sizes.expression import Symbol, symbols_of
+
+
+def active_values(graph: Graph, wanted: Sequence[bool], carry_count: int = 0) -> set[Value]:
+    """The values that depend differentiably on the wanted inputs, in a loop also through earlier steps."""
+    active = set(itertools.compress(graph.inputs, wanted))
+    while True:
+        for node in graph.nodes:
+            if node.grad_enabled and not active.isdisjoint(node.inputs):
+                flags = active_results(node.primitive, [value in active for value in node.inputs], node.params)
+                active.update(value for value, flag in zip(node.outputs, flags) if flag and value.dtype.is_inexact)
+        carried = {start for start, end in zip(graph.inputs[:carry_count], graph.outputs) if end in active}
+        if carried <= active:
+            return active
+        active |= carried
+
+
+def active_results(primitive: Primitive, wanted: Sequence[bool], params: Any) -> Iterable[bool]:
+    """For each result of a call, whether it may depend differentiably on the wanted inputs."""
+    if isinstance(primitive, Loop):
+        body, count = params["body"], params["carry_count"]
+        active = active_values(body, wanted, count)
+        return [value in active for value in (*body.inputs[:count], *body.outputs[count:])]
+    if isinstance(primitive, Cond):
+        first, second = params["if_true"], params["if_false"]
+        active = active_values(first, wanted[1:]) | active_values(second, wanted[1:])
+        return [not active.isdisjoint(pair) for pair in zip(first.outputs, second.outputs)]
+    return itertools.repeat(primitive.is_differentiable)
+
+
+def reached_values(graph: Graph, active: set[Value], seeded: Sequence[bool], carry_count: int = 0) -> set[Value]:
+    """The active values to which the seeded outputs send a gradient, in a loop also from later steps."""
+    reached = active.intersection(itertools.compress(graph.outputs, seeded))
+    while True:
+        for node in reversed(graph.nodes):
+            if not reached.isdisjoint(node.outputs):
+                reached.update(active.intersection(node.inputs))
+        carried = active & {end for start, end in zip(graph.inputs[:carry_count], graph.outputs) if start in reached}
+        if carried <= reached:
+            return reached
+        reached |= carried
+
+
+def _values_read(graph: Graph, active: Collection[Value]) -> Iterator[Value]:
+    """What the derivatives of the active nodes read."""
+    for node in graph.nodes:
+        if any(value in active for value in node.outputs):
+            for position, value in enumerate(node.inputs):
+                for read in node.primitive.reads(position, len(node.inputs)) if value in active else ():
+                    yield from node.outputs if read == RESULT else (node.inputs[read],)
+
+
+def conform(tensor: Tensor, shape: Sequence[Any]) -> Tensor:
+    """`tensor` under `shape`, which is certain to be its own although the sizes may be spelled differently."""
+    is_same = all(prove(size == other) for size, other in zip(tensor.shape, shape, strict=True))
+    return tensor if is_same else refine(tensor, shape=tuple(shape))
+
+
+class Sweep(Replay):
+    """One pass back through a graph. Its caller fills in the sizes and values that are known, then seeds it."""
+
+    def __init__(self, graph: Graph, reached: set[Value]) -> None:
+        super().__init__()
+        self.graph = graph
+        self.reached = reached
+        self.grads: dict[Value, Tensor] = {}
+
+    def described(self, value: Value) -> Described:
+        """The shape and dtype that `value` has in this pass."""
+        return Described(map_sizes(value.shape, self.size), value.dtype)
+
+    def know(self, value: Value, tensor: Tensor) -> None:
+        """Use `tensor` for `value` instead of computing it."""
+        self.values[value] = conform(tensor, self.described(value).shape)
+
+    def restore(self) -> None:
+        """Compute the sizes that are still unknown, and the values that derivatives will read."""
+        needed: set[Any] = {*_values_read(self.graph, self.reached)}
+        nodes = []
+        for node in reversed(self.graph.nodes):
+            lacks_value = any(value in needed and value not in self.values for value in node.outputs)
+            if lacks_value or any(symbol not in self.sizes for symbol in node.defines):
+                nodes.append(node)
+                needed.update(node.inputs)
+        for node in reversed(nodes):
+            self.step(node)
+
+    def send(self, value: Value, gradient: Tensor | None) -> None:
+        """Add to the gradient of `value`."""
+        if gradient is not None and value in self.reached:
+            target = self.described(value)
+            gradient = conform(fit_gradient(gradient, target), target.shape)
+            self.grads[value] = self.grads[value] + gradient if value in self.grads else gradient
+
+    def pull_back(self) -> None:
+        """Take the gradients that have been sent so far back to the inputs."""
+        for node in reversed(self.graph.nodes):
+            grads = [self.grads.pop(value, None) for value in node.outputs]
+            if all(grad is None for grad in grads):
+                continue
+            results, inputs = (
+                [self.values[value] if value in self.values else self.described(value) for value in values]
+                for values in (node.outputs, node.inputs)
+            )
+            params = {name: map_sizes(param, self.size) for name, param in node.params.items()}
+            wanted = [value in self.reached for value in node.inputs]
+            with setting(location=node.location):
+                for value, gradient in zip(
+                    node.inputs, node.primitive.backward(grads, wanted, results, inputs, **params)
+                ):
+                    self.send(value, gradient)
+
+
+def _values_to_save(body: Graph, carry_count: int, active: set[Value]) -> list[Value]:
+    """What a step must save: what derivatives read, unless it is cheap to make again."""
+    producers = {value: node for node in body.nodes for value in node.outputs}
+    cheap = set(body.inputs[carry_count:])
+    for node in body.nodes:
+        is_simple = node.primitive.is_view or not node.inputs or isinstance(node.primitive, Elementwise | Cast)
+        if is_simple and cheap.issuperset(node.inputs):
+            cheap.update(node.outputs)
+
+    def source(value: Value) -> Value:
+        # A slice is saved as it is, since what it is taken from may be much larger.
+        node = producers.get(value)
+        shows_whole = node is not None and node.primitive.is_view and node.primitive not in (take_slice, affine)
+        return source(node.inputs[0]) if node is not None and shows_whole else value
+
+    return list(dict.fromkeys(source(value) for value in _values_read(body, active) if value not in cheap))
+
+
+def with_saved(
+    body: Graph, carry_count: int, is_conditional: bool, active: set[Value]
+) -> tuple[Graph, dict[Value | Symbol, int]]:
+    """A loop body that emits all that its derivative needs, and the position of each such thing among its outputs.
+
+    A value is emitted as one row, or flat if its shape varies. Each symbol that the body defines is emitted as one
+    integer. So is the step of a conditional loop, which tells how many there were. `body` itself is returned if it
+    emits all that already.
+    """
+    outer = set(body.size_inputs[1:])
+    symbols = body.size_inputs[:1] if is_conditional else []
+    symbols += [s for value in body.inputs for s in value.shape if isinstance(s, Symbol) and s not in outer]
+    symbols += [symbol for node in body.nodes for symbol in node.defines]
+    calls: dict[Value | Symbol, tuple[Primitive, tuple[Value, ...], dict[str, Any]]] = {
+        symbol: (full, (), {"shape": (1,), "value": symbol, "dtype": dtypes.int64}) for symbol in symbols
+    }
+    for value in _values_to_save(body, carry_count, active):
+        is_invariant = all(symbols_of(size) <= outer for size in value.shape)
+        calls[value] = reshape, (value,), {"shape": (1, *value.shape) if is_invariant else (math.prod(value.shape),)}  # type: ignore[type-var]
+
+    producers = {value: node for node in body.nodes for value in node.outputs}
+    emitters = {
+        position: (node.primitive, node.inputs, node.params)
+        for position, node in enumerate(map(producers.get, body.outputs))
+        if position >= carry_count and node is not None and node.grad_enabled and node.primitive in (full, reshape)
+    }
+    extended = Graph(body.inputs, body.size_inputs, list(body.nodes), list(body.outputs))
+    positions = {}
+    for key, call in calls.items():
+        positions[key] = next(
+            (position for position, other in emitters.items() if other == call), len(extended.outputs)
+        )
+        if positions[key] == len(extended.outputs):
+            primitive, inputs, params = call
+            extended.outputs.append(Value(*primitive.infer(*(value.type for value in inputs), **params)))
+            extended.nodes.append(Node(primitive, inputs, params, (extended.outputs[-1],)))
+    return body if len(extended.outputs) == len(body.outputs) else extended, positions

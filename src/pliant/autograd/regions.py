@@ -1,0 +1,365 @@
+"""Differentiable branches and loops over dense tensors: how they are recorded, and their derivatives.
+
+The derivative of a branch is a branch, and that of a loop is a loop which reads the first one's stacks from the
+end. Both are recorded by the same functions as the originals, so every order comes free.
+
+Python code for a region may run more than once while it is being recorded. A write to a tensor from outside becomes
+one more result, which is written to that tensor after the node.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
+
+from pliant.autograd.mutation import WriteBackward, write
+from pliant.autograd.region_sweep import Sweep, active_results, active_values, conform, reached_values, with_saved
+from pliant.core import dtypes
+from pliant.core.dispatch import current
+from pliant.core.number import read_number
+from pliant.core.primitive import RESULT, Primitive
+from pliant.core.state import setting, state
+from pliant.core.storage import Storage
+from pliant.core.tape import Leaf, PrimitiveNode
+from pliant.core.tape import Node as TapeNode
+from pliant.core.tensor import Tensor, from_data
+from pliant.graph.ir import Graph, Value, has_effect
+from pliant.graph.region_tracer import Boundary, CaptureError, Region, in_order
+from pliant.graph.regions import Cond, Loop
+from pliant.graph.tracer import Tracer
+from pliant.primitives.creation import number, zeros_like
+from pliant.primitives.views import reshape, take_slice
+from pliant.sizes import SymBool, SymInt, sym_max
+from pliant.sizes.expression import Size, Symbol, symbols_of
+from pliant.sizes.symbolic import DataDependentError, unwrap, wrap
+
+T = TypeVar("T")
+# Takes the step and the carries. Gives the next carries, and the tensors to append to the stacks.
+LoopBody = Callable[[Any, Sequence[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
+
+
+class CarryMismatch(CaptureError):
+    """A step changes the dtype or rank of the carry at `position`, or broadcasts it to a larger shape."""
+
+    def __init__(self, position: int, before: Tensor, after: Tensor) -> None:
+        self.position = position
+        self.change = f"is {_summary(before)} before a step and {_summary(after)} after it"
+        super().__init__(f"carried value {position} {self.change}; start it with the dtype and shape that it will have")
+
+
+def _summary(tensor: Tensor) -> str:
+    return f"{tensor.dtype.name}[{', '.join(map(str, tensor._data.shape))}]"
+
+
+def _tracer() -> Tracer:
+    assert isinstance(state.interpreter, Tracer)
+    return state.interpreter
+
+
+def _trace_once(region: Region, function: Callable[[Region], T]) -> T:
+    """Run `function` in `region`, and refuse history that the region's graph would not preserve."""
+    nodes: list[TapeNode] = []
+    outer_observer = state.node_observer
+
+    def observe(node: TapeNode) -> None:
+        nodes.append(node)
+        if outer_observer is not None:
+            outer_observer(node)
+
+    with region.recording(), setting(node_observer=observe):
+        outcome = function(region)
+    for node in nodes:
+        is_plain = isinstance(node, PrimitiveNode | WriteBackward) and not (node.hooks or node.retained)
+        if not is_plain and not isinstance(node, Leaf | Boundary):
+            raise CaptureError(
+                f"{node.name()} has a custom derivative, a hook or a retained gradient, which a captured branch or "
+                "loop cannot keep; write it with Pliant's ops and detach(), or move it outside"
+            )
+    return outcome
+
+
+def _trace(functions: Sequence[Callable[[Region], T]]) -> tuple[list[Region], list[T]]:
+    """A region for each of `functions`, and what each returned."""
+    shared: set[Storage] = set()
+    while True:
+        regions, outcomes = [], []
+        for function in functions:
+            region = Region(_tracer(), shared)
+            try:
+                outcomes.append(_trace_once(region, function))
+            except DataDependentError:
+                raise
+            except (RuntimeError, IndexError, ValueError, ArithmeticError):
+                region = Region(_tracer(), shared, has_example=False)
+            if len(outcomes) == len(regions):
+                # A requirement that the example fails may stand in a region that the example never enters.
+                outcomes.append(_trace_once(region, function))
+            regions.append(region)
+        newly_shared = set().union(*(region.newly_shared() for region in regions))
+        if not newly_shared:
+            return regions, outcomes
+        shared |= newly_shared
+
+
+def _snapshot(tensor: Tensor, keeps_history: bool = True) -> Tensor:
+    """The present value of a traced tensor, in memory of its own, so that later writes do not disturb a derivative."""
+    tensor = current(tensor)
+    result = from_data(tensor._data)
+    if keeps_history:
+        result._node, result._output_index = tensor._node, tensor._output_index
+    return result
+
+
+def _call(
+    primitive: Primitive, inputs: Sequence[Tensor], written: Sequence[Tensor], at: int, **params: Any
+) -> list[Tensor]:
+    """Record a node, write the results from position `at` to `written`, and return the others."""
+    inputs = [_snapshot(tensor) for tensor in inputs]
+    wanted = [state.grad_enabled and tensor._node is not None for tensor in inputs]
+    if primitive is loop and any(wanted):
+        body, count = params["body"], params["carry_count"]
+        params["body"] = with_saved(body, count, params["is_conditional"], active_values(body, wanted, count))[0]
+    results = list(map(_snapshot, primitive(*inputs, **params), active_results(primitive, wanted, params)))
+    for target, result in zip(written, results[at:]):
+        with setting(grad_enabled=state.grad_enabled and not isinstance(target._node, Leaf)):
+            write(target, result, allow_overlap=True)
+    return results[:at] + results[at + len(written) :]
+
+
+class Branches:
+    """Both arms of a branch, traced. `finish` records it, once the caller has chosen results from the `outcomes`."""
+
+    def __init__(self, condition: SymBool | Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> None:
+        def arm(function: Callable[[], Any], holds: bool, region: Region) -> Any:
+            if isinstance(condition, SymBool):
+                region.assume(condition.margin if holds else -condition.margin - 1)
+            return function()
+
+        self.condition = condition
+        self.regions, self.outcomes = _trace(
+            [functools.partial(arm, if_true, True), functools.partial(arm, if_false, False)]
+        )
+
+    def finish(self, if_true: Sequence[Tensor], if_false: Sequence[Tensor]) -> list[Tensor]:
+        """One result for each pair of tensors, which agree in dtype and rank."""
+        first, second = self.regions
+        written = list({id(c.original): c.original for region in self.regions for c in region.written()}.values())
+        outputs: tuple[list[Value], list[Value]] = [], []
+        for pair in zip((*written, *if_true), (*written, *if_false), strict=True):
+            values = first.output(pair[0]), second.output(pair[1])
+            common = [self._common_size(*sizes) for sizes in zip(values[0].shape, values[1].shape, strict=True)]
+            for region, value, arm_outputs in zip(self.regions, values, outputs):
+                shape = [own if size is None else size for own, size in zip(value.shape, common)]
+                arm_outputs.append(region.declared_as(value, shape))
+        used = first.used_inputs(outputs[0]) | second.used_inputs(outputs[1])
+        captured = {key: c.original for region in self.regions for key, c in region.captures.items() if c.value in used}
+        graphs = []
+        for region, arm_outputs in zip(self.regions, outputs):
+            for tensor in captured.values():
+                region.adopt(tensor)
+            graphs.append(region.close([region.captures[key].value for key in captured], arm_outputs))
+        if not outputs[0] and not any(has_effect(node) for graph in graphs for node in graph.nodes):
+            return []
+        symbols = graphs[0].size_inputs = graphs[1].size_inputs = in_order({s for g in graphs for s in g.size_inputs})
+        predicate = self.condition if isinstance(self.condition, Tensor) else number(self.condition, dtypes.bool)
+        inputs = (predicate, *captured.values())
+        return _call(cond, inputs, written, 0, if_true=graphs[0], if_false=graphs[1], sizes=tuple(map(wrap, symbols)))
+
+    def _common_size(self, left: Size, right: Size) -> Size | None:
+        """An outer size that equals `left` in the first arm and `right` in the second."""
+        first, second = self.regions
+        for size in (left, right, *first.replacements, *second.replacements):
+            is_outer = first.is_outer(size) and second.is_outer(size)
+            if is_outer and first.simplify(size) == left and second.simplify(size) == right:
+                return size
+        return None
+
+
+def record_loop(
+    body: LoopBody, carries: Sequence[Tensor], limit: Any, is_conditional: bool = False
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Record a `Loop`, and return its final carries and its stacks. A negative `limit` counts as 0."""
+    carries = [current(carry) for carry in carries]
+    shapes = [_tracer().value_of(carry).shape for carry in carries]
+    varying: set[tuple[int, int]] = set()
+
+    def step(region: Region) -> Any:
+        last = None if limit is None else unwrap(limit) - 1
+        if last is not None:
+            region.assume(last)
+        counter = region.new_symbol("i", 0, last)
+        inputs = []
+        for position, (carry, shape) in enumerate(zip(carries, shapes)):
+            sizes = [region.new_symbol("u") if (position, axis) in varying else size for axis, size in enumerate(shape)]
+            inputs.append(region.add_input(sizes, carry.dtype))
+            if state.grad_enabled and carry.dtype.is_inexact:
+                region.require_grad(inputs[-1])
+        starts = [tensor._data for tensor in inputs]
+        ends, emitted = body(SymInt(counter), inputs)
+        _check_carries(region, carries, inputs, ends)
+        _check_aliases(region, inputs, [*ends, *emitted])
+        return counter, starts, list(map(region.output, ends)), list(map(region.output, emitted))
+
+    while True:
+        (region,), ((counter, starts, ends, emitted),) = _trace([step])
+        changed = {
+            (position, axis)
+            for position, (start, end) in enumerate(zip(starts, ends, strict=True))
+            for axis in range(len(start.shape))
+            if region.simplify(start.shape[axis]) != region.simplify(end.shape[axis])
+        }
+        if changed <= varying:
+            break
+        varying |= changed
+    if not all(region.is_outer(size) for value in emitted for size in value.shape[1:]):
+        raise CaptureError("what a loop collects must have one shape in every step; pad it, or carry it and use cat")
+
+    written = region.written()
+    starts += [capture.value for capture in written]
+    ends += [region.output(capture.stand_in) for capture in written]
+    for position, (start, end) in enumerate(zip(starts, ends)):
+        shape = [(end if (position, axis) in varying else start).shape[axis] for axis in range(len(start.shape))]
+        ends[position] = region.declared_as(end, shape)
+    used = region.used_inputs(ends + emitted)
+    captured = [capture for capture in region.captures.values() if capture.value in used and capture not in written]
+    graph = region.close(starts + [capture.value for capture in captured], ends + emitted, [counter])
+    results = _call(
+        loop,
+        carries + [capture.original for capture in written + captured],
+        [capture.original for capture in written],
+        len(carries),
+        body=graph,
+        carry_count=len(starts),
+        sizes=tuple(map(wrap, graph.size_inputs[1:])),
+        limit=None if limit is None else sym_max(limit, 0),
+        is_conditional=is_conditional,
+    )
+    return results[: len(carries)], results[len(carries) : len(carries) + len(emitted)]
+
+
+def _check_carries(region: Region, initial: Sequence[Tensor], starts: Sequence[Tensor], ends: Sequence[Tensor]) -> None:
+    for position, (first, start, end) in enumerate(zip(initial, starts, ends, strict=True)):
+        # A size that starts as 1 and then has to equal an outer one was meant to be broadcast.
+        settled = map(region.simplify, start._data.shape)
+        is_broadcast = any(a == 1 and b != 1 and region.is_outer(b) for a, b in zip(first._data.shape, settled))
+        if is_broadcast or (start.dtype, start.ndim) != (end.dtype, end.ndim):
+            raise CarryMismatch(position, first, end)
+
+
+def _check_aliases(region: Region, starts: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    """Refuse a loop in which a write would reach a tensor of an earlier step: those are copies in a graph."""
+    memories = [current(tensor)._storage for tensor in outputs]
+    written = [capture.stand_in._storage for capture in region.written()]
+    if any(start._storage.writes for start in starts) or any(memory in written for memory in memories):
+        raise CaptureError(
+            "a loop writes in place to a tensor that it also hands on to the next step or collects; "
+            "write `x = x + y` instead of `x += y`, or clone() the tensor"
+        )
+
+
+class DifferentiableCond(Cond):
+    """The derivative computes again what it reads of the arm that was taken."""
+
+    def reads(self, position: int, count: int) -> Collection[int]:
+        return range(count)
+
+    def backward(self, grads: Any, wanted: Any, results: Any, inputs: Any, **params: Any) -> list[Any]:
+        predicate, *operands = inputs
+        arms = params["if_true"], params["if_false"]
+        seeded = [grad is not None for grad in grads]
+        reached = set().union(*(reached_values(arm, active_values(arm, wanted[1:]), seeded) for arm in arms))
+        positions = [k for k in range(len(operands)) if any(arm.inputs[k] in reached for arm in arms)]
+
+        def pull_back(arm: Graph) -> list[Tensor]:
+            sweep = Sweep(arm, reached)
+            sweep.sizes.update(zip(arm.size_inputs, map(unwrap, params["sizes"])))
+            for value, operand in zip(arm.inputs, operands):
+                sweep.know(value, operand)
+            sweep.restore()
+            for value, grad in zip(arm.outputs, grads):
+                sweep.send(value, grad)
+            sweep.pull_back()
+            return [_gradient_of(sweep, arm.inputs[position]) for position in positions]
+
+        if state.interpreter is None:
+            gradients = pull_back(arms[0] if read_number(predicate) else arms[1])
+        else:
+            branches = Branches(predicate, lambda: pull_back(arms[0]), lambda: pull_back(arms[1]))
+            gradients = branches.finish(*branches.outcomes)
+        return [None, *map(dict(zip(positions, gradients)).get, range(len(operands)))]
+
+
+def _gradient_of(sweep: Sweep, value: Value) -> Tensor:
+    return sweep.grads[value] if value in sweep.grads else zeros_like(sweep.described(value))
+
+
+class DifferentiableLoop(Loop):
+    """The derivative runs the steps backwards. It carries the carries' gradients and the captured tensors' totals."""
+
+    def reads(self, position: int, count: int) -> Collection[int]:
+        return (*range(count), RESULT)
+
+    def backward(self, grads: Any, wanted: Any, results: Any, inputs: Any, *, body: Graph, **params: Any) -> list[Any]:
+        carry_count, is_conditional = params["carry_count"], params["is_conditional"]
+        active = active_values(body, wanted, carry_count)
+        seeded = [grad is not None for grad in grads]
+        reached = reached_values(body, active, seeded, carry_count)
+        # A carry that is seeded has a gradient after no steps at all, even if no step would pass one back.
+        reached |= active & {value for value, is_seeded in zip(body.inputs[:carry_count], seeded) if is_seeded}
+        saving_body, saved = with_saved(body, carry_count, is_conditional, active)
+        if saving_body is not body:
+            # The loop was recorded before anything needed a gradient, so it has to run again.
+            results = self(*inputs, body=saving_body, **params)
+        counter, *outer = body.size_inputs
+        count = results[saved[counter]].shape[0] if is_conditional else params["limit"]
+        flowing = [position for position, value in enumerate(body.inputs) if value in reached]
+        stacks = {*saved.values(), *(k for k in range(carry_count, len(grads)) if seeded[k])}
+        ragged = sorted(k for k in stacks if not symbols_of(saving_body.outputs[k].shape[0]) <= set(outer))
+
+        def step_back(steps_done: Any, carried: Sequence[Tensor]) -> tuple[list[Tensor], tuple[()]]:
+            step = count - 1 - steps_done
+            sweep = Sweep(body, reached)
+            sweep.sizes.update(zip(body.size_inputs, map(unwrap, (step, *params["sizes"]))))
+            starts = dict(zip(ragged, carried[len(flowing) :]))
+
+            def emitted(stack: Tensor, position: int) -> Tensor:
+                length = sweep.size(saving_body.outputs[position].shape[0])
+                start = read_number(starts[position], 0) if position in starts else step * length
+                return take_slice(stack, axis=0, start=start, length=length, step=1)
+
+            for key, position in saved.items():
+                if isinstance(key, Symbol) and key is not counter:
+                    sweep.sizes[key] = sweep.read(reshape(emitted(results[position], position), shape=()), key)
+            for position in ragged:
+                starts[position] = starts[position] - sweep.size(saving_body.outputs[position].shape[0])
+            for key, position in saved.items():
+                if isinstance(key, Value):
+                    sweep.know(key, reshape(emitted(results[position], position), shape=sweep.described(key).shape))
+            for value, tensor in zip(body.inputs[carry_count:], inputs[carry_count:]):
+                sweep.know(value, tensor)
+            sweep.restore()
+            for position, gradient in reversed(list(zip(flowing, carried))):
+                sweep.send((body.outputs if position < carry_count else body.inputs)[position], gradient)
+            for position in range(carry_count, len(grads)):
+                if seeded[position]:
+                    sweep.send(body.outputs[position], emitted(grads[position], position))
+            sweep.pull_back()
+            return [*(_gradient_of(sweep, body.inputs[position]) for position in flowing), *starts.values()], ()
+
+        carried = [
+            grads[k] if k < carry_count and seeded[k] else zeros_like((results if k < carry_count else inputs)[k])
+            for k in flowing
+        ]
+        carried += [number(results[position].shape[0], dtypes.int64) for position in ragged]
+        if state.interpreter is None:
+            for steps_done in range(count):
+                carried = step_back(steps_done, carried)[0]
+        else:
+            carried = record_loop(step_back, carried, count)[0]
+        gradients = {k: conform(gradient, inputs[k].shape) for k, gradient in zip(flowing, carried)}
+        return [gradients.get(position) for position in range(len(inputs))]
+
+
+cond = DifferentiableCond("cond")
+loop = DifferentiableLoop("loop")

@@ -1,0 +1,120 @@
+"""Control flow, written out. In eager mode these are Python's `if`, `while` and `for`; a trace records each as one node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pliant.autograd.regions import Branches, record_loop
+from pliant.capture.region_values import (
+    ChangesType,
+    Join,
+    from_tensor,
+    is_same,
+    kind_of,
+    leaves_of,
+    to_tensor,
+    truth,
+    wider,
+    with_leaves,
+)
+from pliant.core.state import setting, state
+from pliant.core.tensor import Tensor
+from pliant.graph.tracer import Tracer
+from pliant.primitives.creation import full
+from pliant.primitives.views import concatenate, reshape
+from pliant.sizes import SymBool, prove, require
+
+__all__ = ["cond", "counted_loop", "while_loop"]
+
+Tensors = tuple[Tensor, ...]
+
+
+def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Sequence[Any] = ()) -> Any:
+    """`true_fn(*operands)` if `pred` holds, else `false_fn(*operands)`. Only the chosen one runs in compiled code.
+
+    `pred` is a bool, a condition on sizes or a tensor of one element. Both functions return the same nesting of
+    tensors and numbers, with the same dtypes and ranks; sizes may differ.
+    """
+    operands = _as_arguments("cond", "operands", operands)
+    condition = truth(pred)
+    if not isinstance(condition, SymBool):
+        return (true_fn if condition else false_fn)(*operands)
+    branches = Branches(condition, lambda: true_fn(*operands), lambda: false_fn(*operands))
+    join = Join(branches)
+    result = join.values(branches.outcomes[0], branches.outcomes[1], "the result of cond")
+    return result(join.finish())
+
+
+def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried: Sequence[Any]) -> tuple[Any, ...]:
+    """Replace `carried` by `body_fn(*carried)` for as long as `cond_fn(*carried)` holds, and return it.
+
+    `carried` is a tuple of tensors and numbers, which may be nested. Each keeps its dtype and rank; sizes may change.
+    """
+    carried = _as_arguments("while_loop", "carried", carried)
+
+    def advance(values: tuple[Any, ...]) -> tuple[Any, ...]:
+        result = body_fn(*values)
+        return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+    if not isinstance(state.interpreter, Tracer):
+        while cond_fn(*carried):
+            carried = advance(carried)
+        return carried
+
+    name = "a value that while_loop carries"
+    firsts = leaves_of(carried, carried, name)
+    moving = [leaf for leaf in firsts if kind_of(leaf)]
+
+    def values_of(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+        leaves = map(from_tensor, tensors, moving)
+        return with_leaves(carried, (next(leaves) if kind_of(first) else first for first in firsts))
+
+    def step(_: Any, tensors: Sequence[Tensor]) -> tuple[list[Tensor], tuple[()]]:
+        values = advance(values_of(tensors[1:]))
+        ends = []
+        for first, leaf in zip(firsts, leaves_of(values, carried, name)):
+            if kind_of(first) and wider(first, leaf) is first:
+                ends.append(to_tensor(leaf, first))
+            elif not is_same(first, leaf):
+                raise ChangesType(name, first, leaf)
+        return [to_tensor(truth(cond_fn(*values)), True), *ends], ()
+
+    goes = to_tensor(truth(cond_fn(*carried)), True)
+    finals, _ = record_loop(step, [goes, *map(to_tensor, moving, moving)], None, is_conditional=True)
+    return values_of(finals[1:])
+
+
+def counted_loop(
+    count: Any, body: Callable[[Any, Tensors], tuple[Sequence[Tensor], Sequence[Tensor]]], carries: Sequence[Tensor]
+) -> tuple[Tensors, Tensors]:
+    """Run `carries, outputs = body(step, carries)` for `count` steps. Return the carries, and each output stacked.
+
+    Each output has one shape in all steps. `count` may be symbolic, or 0.
+    """
+    require(count >= 0, "counted_loop: the count must not be negative, but is {}", count, error=ValueError)
+    carries = tuple(carries)
+
+    def step(number: Any, values: Sequence[Tensor]) -> tuple[Tensors, list[Tensor]]:
+        values, outputs = body(number, tuple(values))
+        return tuple(values), [reshape(output, shape=(1, *output.shape)) for output in outputs]
+
+    if isinstance(state.interpreter, Tracer):
+        finals, stacks = record_loop(step, carries, count)
+        return tuple(finals), tuple(stacks)
+    if prove(count == 0):
+        # No step can run, but one must be traced to learn the types of the outputs.
+        with Tracer().recording(), setting(grad_enabled=False):
+            types = [(stack.shape, stack.dtype) for stack in record_loop(step, carries, 0)[1]]
+        return carries, tuple(full(shape=tuple(shape), value=0, dtype=dtype) for shape, dtype in types)
+    rows = []
+    for number in range(count):
+        carries, outputs = step(number, carries)
+        rows.append(outputs)
+    return carries, tuple(concatenate(*column, axis=0) for column in zip(*rows))
+
+
+def _as_arguments(op: str, name: str, values: Any) -> tuple[Any, ...]:
+    if not isinstance(values, tuple | list):
+        raise TypeError(f"{op}: {name} must be a tuple, not {type(values).__name__}; write (value,) for a single one")
+    return tuple(values)

@@ -1,0 +1,144 @@
+"""Record an arm or a loop body as a graph of its own, which captures whatever it uses of the trace around it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from pliant.core.dispatch import apply, current
+from pliant.core.state import setting
+from pliant.core.storage import Storage
+from pliant.core.tape import Leaf
+from pliant.core.tape import Node as TapeNode
+from pliant.core.tensor import Tensor
+from pliant.graph.ir import Graph, Node, Value, live_nodes, sizes_in
+from pliant.graph.tracer import Capture, Tracer
+from pliant.primitives.views import refine
+from pliant.sizes.expression import Size, Symbol, symbols_of
+from pliant.sizes.symbolic import DataDependentError
+
+
+class CaptureError(DataDependentError):
+    """Some control flow cannot become part of a graph."""
+
+
+class Boundary(TapeNode):
+    """The history, inside a region, of a tensor that was computed outside it or by an earlier step."""
+
+    __slots__ = ()
+
+
+def _refuse_gradient(gradient: Any = None) -> NoReturn:
+    raise CaptureError(
+        "a gradient is taken inside a captured branch or loop, and reaches a tensor from outside it; "
+        "take the gradient after the branch or loop, or start from detach().requires_grad_() inside it"
+    )
+
+
+class Region(Tracer):
+    """The tracer of an arm or a loop body.
+
+    A captured view is normally an input of its own. Views of the `shared` memory are made again from their base
+    instead, so that a write to one reaches the others.
+    """
+
+    parent: Tracer
+
+    def __init__(self, parent: Tracer, shared: Collection[Storage] = (), has_example: bool = True) -> None:
+        super().__init__(parent)
+        self.own_symbols: set[Symbol] = set()
+        self._shared = shared
+        self._has_example = has_example
+        self._views: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def new_symbol(self, prefix: str, lower: Size | None = 0, upper: Size | None = None) -> Symbol:
+        symbol = super().new_symbol(prefix, lower, upper)
+        self.own_symbols.add(symbol)
+        return symbol
+
+    def is_outer(self, size: Size) -> bool:
+        """Whether `size` means something outside the region."""
+        return self.own_symbols.isdisjoint(symbols_of(size))
+
+    def owns(self, tensor: Tensor) -> bool:
+        """Whether a dense tensor was made in the region."""
+        return type(tensor._data) is not np.ndarray and tensor._data in self.producers
+
+    def hint(self, size: Size) -> int | None:
+        if isinstance(size, int):
+            return size
+        return self.parent.hint(size) if self._has_example and self.is_outer(size) else None
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        if self.owns(tensor):
+            return tensor
+        with self.parent.recording():
+            tensor = current(tensor)
+        view = tensor._view
+        if view is not None and tensor._storage in self._shared:
+            if id(tensor) not in self._views:
+                with self.recording(), setting(grad_enabled=view.is_tracked):
+                    self._views[id(tensor)] = tensor, apply(view.primitive, (view.parent,), view.params)
+            return self._views[id(tensor)][1]
+        if id(tensor) not in self.captures:
+            # The declared shape must not rely on checks that the region makes only later.
+            stand_in = self.add_input(tuple(map(self.parent.simplify, tensor._data.shape)), tensor.dtype)
+            self.captures[id(tensor)] = Capture(tensor, stand_in, stand_in._data)
+            if tensor._node is not None:
+                self.require_grad(stand_in, is_leaf=isinstance(tensor._node, Leaf))
+        return self.captures[id(tensor)].stand_in
+
+    def require_grad(self, stand_in: Tensor, is_leaf: bool = False) -> None:
+        """Let an input have a history, which only the derivative of the whole node can follow."""
+        stand_in._node = Leaf(stand_in) if is_leaf else Boundary((), (stand_in,))
+        stand_in._node.hooks = {0: {0: _refuse_gradient}}
+
+    def gradient_of(self, tensor: Tensor) -> Tensor | None:
+        for capture in self.captures.values():
+            if capture.stand_in is tensor:
+                with self.parent.recording():
+                    return self.parent.gradient_of(capture.original)
+        return tensor._grad
+
+    def written(self) -> list[Capture]:
+        """The captured tensors that the region has written to."""
+        return [capture for capture in self.captures.values() if capture.stand_in._storage.writes]
+
+    def newly_shared(self) -> set[Storage]:
+        """Written memory that was captured through a view. The region must be traced again with it shared."""
+        written = {capture.original._storage for capture in self.written()}
+        return written & {c.original._storage for c in self.captures.values() if c.original._view is not None}
+
+    def output(self, tensor: Tensor) -> Value:
+        """The value that `tensor` has at the end of the region."""
+        with self.recording():
+            return self.value_of(current(tensor))
+
+    def declared_as(self, value: Value, shape: Sequence[Size]) -> Value:
+        """`value` under sizes that are equal to its own inside the region, but may not be simplified outside it."""
+        if value.shape == tuple(shape):
+            return value
+        result = Value(tuple(shape), value.dtype, value.location)
+        self.graph.nodes.append(Node(refine, (value,), {"shape": result.shape}, (result,), location=value.location))
+        return result
+
+    def used_inputs(self, outputs: list[Value]) -> set[Value]:
+        """The values that it takes to compute `outputs` and to make the region's checks."""
+        return {*outputs, *(value for node in live_nodes(self.graph.nodes, outputs) for value in node.inputs)}
+
+    def close(self, inputs: list[Value], outputs: list[Value], own_size_inputs: Sequence[Symbol] = ()) -> Graph:
+        """The region's graph. Its size inputs are `own_size_inputs`, then the outer symbols that it mentions."""
+        nodes = live_nodes(self.graph.nodes, outputs)
+        sizes = [*own_size_inputs, *sizes_in(tuple(value.shape for value in inputs))]
+        sizes += [size for node in nodes for size in (*node.sizes(), *node.defines)]
+        symbols = {symbol for size in sizes for symbol in size.symbols}
+        for symbol in symbols & self.own_symbols:
+            symbols.update(outer for size in sizes_in((symbol.lower, symbol.upper)) for outer in size.symbols)
+        return Graph(inputs, [*own_size_inputs, *in_order(symbols - self.own_symbols)], nodes, outputs)
+
+
+def in_order(symbols: Collection[Symbol]) -> list[Symbol]:
+    """`symbols`, oldest first."""
+    return sorted(symbols, key=lambda symbol: symbol.order)
