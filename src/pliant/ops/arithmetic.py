@@ -49,6 +49,7 @@ __all__ = [
     "sign",
     "square",
     "sub",
+    "true_divide",
 ]
 
 
@@ -134,6 +135,12 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
     return primitive.floor_divide(dividend, divisor) + _differs_in_sign(
         primitive.remainder(dividend, divisor), dividend
     )
+
+
+@has_in_place_form
+def true_divide(input: Operand, other: Operand) -> Tensor:
+    """`input / other`."""
+    return div(input, other)
 
 
 @has_in_place_form

@@ -14,11 +14,28 @@ from pliant.core.number import read_array, read_number
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import axis_of, dtype_of, expect_cpu, expect_tensor
+from pliant.ops.placement import channels_last, contiguous_format
+from pliant.ops.promotion import kind_of_number
 from pliant.primitives.elementwise import cast, convert
 from pliant.primitives.views import reshape
 from pliant.sizes import require
 
 __all__ = ["clone", "is_complex", "is_floating_point", "numel"]
+
+_TYPE_NAMES = {
+    dtypes.bool: "Bool",
+    dtypes.uint8: "Byte",
+    dtypes.int8: "Char",
+    dtypes.int16: "Short",
+    dtypes.int32: "Int",
+    dtypes.int64: "Long",
+    dtypes.float16: "Half",
+    dtypes.bfloat16: "BFloat16",
+    dtypes.float32: "Float",
+    dtypes.float64: "Double",
+    dtypes.complex64: "ComplexFloat",
+    dtypes.complex128: "ComplexDouble",
+}
 
 
 def size(self: Tensor, dim: builtins.int | None = None) -> Any:
@@ -42,8 +59,20 @@ def stride(self: Tensor, dim: builtins.int | None = None) -> Any:
     return strides if dim is None else strides[axis_of("stride", dim, self.ndim)]
 
 
-def is_contiguous(self: Tensor) -> builtins.bool:
-    """Whether the elements lie in row-major order without gaps."""
+def element_size(self: Tensor) -> builtins.int:
+    """The bytes in one element."""
+    return self.dtype.itemsize
+
+
+def data_ptr(self: Tensor) -> builtins.int:
+    """The address of the first element."""
+    return read_array(self._unwrap()).ctypes.data
+
+
+def is_contiguous(self: Tensor, memory_format: Any = contiguous_format) -> builtins.bool:
+    """Whether the elements lie in row-major order without gaps, or would with the channels last."""
+    if memory_format is channels_last:
+        return self.ndim == 4 and is_contiguous(self.permute(0, 2, 3, 1))
     return layout.is_contiguous(self._unwrap())
 
 
@@ -68,13 +97,28 @@ def to(
     """This tensor with another dtype, given as such or by a tensor that has it. The only device is the CPU."""
     flags = [value for value in target if isinstance(value, builtins.bool)]
     for value in target[: len(target) - len(flags)]:
-        if isinstance(value, Tensor | DType | type):
+        if isinstance(value, Tensor | DType | builtins.type):
             dtype = value.dtype if isinstance(value, Tensor) else value
         else:
             device = value
     expect_cpu("to", device)
     dtype = dtype_of("to", dtype, self.dtype)
     return cast(self, dtype=dtype) if copy or flags[1:] == [True] else convert(self, dtype)
+
+
+def type_as(self: Tensor, other: Tensor) -> Tensor:
+    """This tensor with the dtype of `other`."""
+    return convert(self, expect_tensor("type_as", other, "other").dtype)
+
+
+def type(self: Tensor, dtype: Any = None, non_blocking: Any = False) -> Any:
+    """The name of this tensor's type, such as "pliant.FloatTensor". Given a dtype or such a name, `to` that."""
+    if dtype is None:
+        return f"pliant.{_TYPE_NAMES[self.dtype]}Tensor"
+    if isinstance(dtype, str):
+        named = {f"{name}Tensor": known for known, name in _TYPE_NAMES.items()}
+        dtype = named.get(dtype.partition(".")[2], dtype)
+    return convert(self, dtype_of("type", dtype))
 
 
 def _converter(dtype: DType) -> Any:
@@ -150,6 +194,19 @@ def __iter__(self: Tensor) -> Any:
         raise TypeError("iteration over a 0-d tensor")
     return iter(self.unbind())
 
+
+def __reversed__(self: Tensor) -> Tensor:
+    return self.flip(0) if self.ndim else self
+
+
+def __contains__(self: Tensor, element: Any) -> builtins.bool:
+    if not isinstance(element, Tensor) and kind_of_number(element) is None:
+        raise RuntimeError(f"'in' looks for a tensor or a number in a tensor, not {element.__class__.__name__}")
+    return builtins.bool(self.eq(element).any())
+
+
+itemsize = property(element_size)
+nbytes = property(lambda self: numel(self) * self.dtype.itemsize, doc="The bytes in all elements.")
 
 bool = _converter(dtypes.bool)
 byte = _converter(dtypes.uint8)

@@ -1,15 +1,18 @@
-"""Elementwise functions of one tensor."""
+"""Elementwise roots, logarithms, trigonometry, special functions and rounding."""
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Callable
+from typing import Any
 
 from pliant.core.dtypes import BOOLEAN, COMPLEX, INTEGER
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_tensor
 from pliant.ops.in_place import has_in_place_form
-from pliant.ops.promotion import elementwise, promote
+from pliant.ops.promotion import Operand, align, as_tensor_of, elementwise, promote, refuse_kinds
 from pliant.primitives import elementwise as primitive
 from pliant.primitives import transcendental
 
@@ -19,22 +22,33 @@ __all__ = [
     "asin",
     "asinh",
     "atan",
+    "atan2",
     "atanh",
     "ceil",
     "cos",
     "cosh",
+    "deg2rad",
+    "digamma",
     "erf",
     "erfc",
+    "erfinv",
     "exp",
     "exp2",
     "expm1",
     "floor",
+    "frac",
+    "hypot",
     "lgamma",
     "log",
     "log1p",
     "log2",
     "log10",
+    "logaddexp",
+    "logaddexp2",
+    "logit",
+    "rad2deg",
     "reciprocal",
+    "round",
     "rsqrt",
     "sigmoid",
     "sin",
@@ -43,6 +57,7 @@ __all__ = [
     "tan",
     "tanh",
     "trunc",
+    "xlogy",
 ]
 
 
@@ -81,6 +96,7 @@ acosh = _function(transcendental.acosh, "The inverse hyperbolic cosine.")
 atanh = _function(transcendental.atanh, "The inverse hyperbolic tangent.")
 erf = _function(transcendental.erf, "The error function.", COMPLEX)
 erfc = _function(transcendental.erfc, "`1 - erf(input)`, accurate for large inputs.", COMPLEX)
+erfinv = _function(transcendental.erfinv, "The inverse of the error function.", COMPLEX)
 lgamma = _function(transcendental.lgamma, "The logarithm of the absolute value of the gamma function.", COMPLEX)
 
 
@@ -95,6 +111,82 @@ def rsqrt(input: Tensor) -> Tensor:
     """`1 / sqrt(input)`."""
     (x,), dtype = promote("rsqrt", input, to_inexact=True)
     return primitive.convert(1 / transcendental.sqrt(x), dtype)
+
+
+@has_in_place_form
+def digamma(input: Tensor) -> Tensor:
+    """The derivative of `lgamma`."""
+    (x,), dtype = promote("digamma", expect_tensor("digamma", input), to_inexact=True)
+    refuse_kinds("digamma", dtype, COMPLEX)
+    return primitive.convert(transcendental.polygamma(x, order=0), dtype)
+
+
+@has_in_place_form
+def deg2rad(input: Tensor) -> Tensor:
+    """Degrees as radians."""
+    return elementwise("deg2rad", primitive.multiply, input, math.pi / 180, refuse=(COMPLEX,))
+
+
+@has_in_place_form
+def rad2deg(input: Tensor) -> Tensor:
+    """Radians as degrees."""
+    return elementwise("rad2deg", primitive.multiply, input, 180 / math.pi, refuse=(COMPLEX,))
+
+
+@has_in_place_form
+def atan2(input: Tensor, other: Tensor) -> Tensor:
+    """The angle of the point whose x is `other` and whose y is `input`."""
+    return elementwise("atan2", transcendental.atan2, input, other, to_inexact=True, refuse=(COMPLEX,))
+
+
+@has_in_place_form
+def hypot(input: Tensor, other: Tensor) -> Tensor:
+    """`sqrt(input ** 2 + other ** 2)`, without overflow."""
+    return elementwise("hypot", transcendental.hypot, input, other, refuse=(BOOLEAN, INTEGER, COMPLEX))
+
+
+def _log_of_sum(op: str, input: Tensor, other: Tensor, log_of_base: float) -> Tensor:
+    tensors, dtype = promote(op, input, other)
+    refuse_kinds(op, dtype, BOOLEAN, INTEGER)
+    left, right = align(op, *tensors)
+    # Selecting, unlike `maximum` and `abs`, keeps every derivative right where the two are equal.
+    is_ascending = left.real < right.real
+    larger, smaller = primitive.where(is_ascending, right, left), primitive.where(is_ascending, left, right)
+    are_infinite = (left.real == right.real) & (abs(left.real) == math.inf)
+    gap = primitive.zero_where(are_infinite, smaller - larger)
+    return primitive.convert(larger + log1p(exp(gap * log_of_base)) / log_of_base, dtype)
+
+
+def logaddexp(input: Tensor, other: Tensor) -> Tensor:
+    """`log(exp(input) + exp(other))`, without overflow."""
+    return _log_of_sum("logaddexp", input, other, 1)
+
+
+def logaddexp2(input: Tensor, other: Tensor) -> Tensor:
+    """`log2(2 ** input + 2 ** other)`, without overflow."""
+    return _log_of_sum("logaddexp2", input, other, math.log(2))
+
+
+@has_in_place_form
+def logit(input: Tensor, eps: Any = None) -> Tensor:
+    """`log(input / (1 - input))`. With `eps`, the input is first kept that far from 0 and 1."""
+    (x,), dtype = promote("logit", expect_tensor("logit", input), to_inexact=True)
+    refuse_kinds("logit", dtype, COMPLEX)
+    if eps is not None:
+        low = as_tensor_of(eps, x.dtype)
+        low = primitive.where(low < 0, as_tensor_of(-math.inf, x.dtype), low)
+        x = primitive.where(x < low, low, primitive.at_most(x, 1 - low))
+    return primitive.convert(log(x / (1 - x)), dtype)
+
+
+@has_in_place_form
+def xlogy(input: Operand, other: Operand) -> Tensor:
+    """`input * log(other)`, but zero where `input` is zero and `other` is not NaN."""
+    tensors, dtype = promote("xlogy", input, other, to_inexact=True)
+    refuse_kinds("xlogy", dtype, COMPLEX)
+    x, y = align("xlogy", *tensors)
+    is_indeterminate = (x == 0) & ((y <= 0) | (y == math.inf))
+    return primitive.convert(x * log(primitive.where(is_indeterminate, as_tensor_of(1, y.dtype), y)), dtype)
 
 
 def _rounded(op: str, rounding: Primitive, input: Tensor) -> Tensor:
@@ -119,3 +211,22 @@ def ceil(input: Tensor) -> Tensor:
 def trunc(input: Tensor) -> Tensor:
     """Round towards zero."""
     return _rounded("trunc", primitive.trunc, input)
+
+
+@has_in_place_form
+def round(input: Tensor, *, decimals: int = 0) -> Tensor:
+    """Round to the nearest value with that many decimals. A tie goes to the even one."""
+    decimals = operator.index(decimals)
+    if not decimals:
+        return _rounded("round", primitive.round_to_even, input)
+    (x,), dtype = promote("round", expect_tensor("round", input))
+    refuse_kinds("round", dtype, BOOLEAN, INTEGER, COMPLEX)
+    scale = float(f"1e{abs(decimals)}")
+    return primitive.convert(round(x * scale) / scale if decimals > 0 else round(x / scale) * scale, dtype)
+
+
+@has_in_place_form
+def frac(input: Tensor) -> Tensor:
+    """The fractional part, with the sign of `input`."""
+    refuse_kinds("frac", expect_tensor("frac", input).dtype, BOOLEAN, INTEGER, COMPLEX)
+    return input - trunc(input)

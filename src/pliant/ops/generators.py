@@ -11,6 +11,7 @@ from pliant.core import dtypes
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_cpu, require_shape
+from pliant.ops.placement import CPU
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import add
 from pliant.primitives.random import STATE_INCREMENT, random_bits
@@ -30,7 +31,7 @@ class Generator:
     call, the same ones as eager code, and a compiled call that fails leaves the stream where it was.
     """
 
-    device = "cpu"
+    device = CPU
 
     def __init__(self, device: Any = "cpu") -> None:
         expect_cpu("Generator", device)

@@ -5,6 +5,8 @@ From every module of this package, a tensor gets:
 - each function in `__all__` whose first parameter is `input`, unless it is a factory such as `zeros_like`;
 - the in-place form of each of those that is marked with `has_in_place_form`;
 - each property, and each function whose first parameter is `self`, that has a public or a special name.
+
+Public functions and methods also answer to the other names and keywords of `keywords.py`.
 """
 
 from __future__ import annotations
@@ -22,6 +24,8 @@ from pliant import ops
 from pliant.core.tensor import Tensor
 from pliant.ops import arithmetic, complex_parts, creation, logic, products
 from pliant.ops.in_place import in_place
+from pliant.ops.keywords import ALIASES, accepting_other_keywords
+from pliant.ops.placement import CPU
 from pliant.ops.promotion import kind_of_number
 
 _ARITHMETIC = {
@@ -73,6 +77,7 @@ def _operators() -> Iterator[tuple[str, Any]]:
     yield from {"__neg__": arithmetic.neg, "__abs__": arithmetic.abs, "__invert__": logic.bitwise_not}.items()
     yield "__pos__", arithmetic.positive
     yield "where", _where
+    yield "device", property(lambda self: CPU, doc="Where the elements are stored.")
     yield "real", _part(complex_parts.real)
     yield "imag", _part(complex_parts.imag)
 
@@ -101,9 +106,25 @@ def op_modules() -> list[ModuleType]:
     return [importlib.import_module(f"{ops.__name__}.{name}") for name in names]
 
 
+def _with_other_spellings(members: dict[str, Any]) -> dict[str, Any]:
+    spelled = {
+        name: accepting_other_keywords(member) if inspect.isfunction(member) and not name.startswith("_") else member
+        for name, member in members.items()
+    }
+    names = ((alias + suffix, name + suffix) for alias, name in ALIASES.items() for suffix in ("", "_"))
+    return spelled | {alias: spelled[name] for alias, name in names if name in spelled}
+
+
+def public_functions() -> dict[str, Any]:
+    """Everything that this package gives the `pliant` namespace, by name."""
+    exported = {name: getattr(module, name) for module in op_modules() for name in getattr(module, "__all__", ())}
+    return _with_other_spellings(exported)
+
+
 def tensor_members() -> dict[str, Any]:
     """Every method, operator and property that this package gives `Tensor`, by name."""
-    return dict(member for module in op_modules() for member in _members(module)) | dict(_operators())
+    members = dict(member for module in op_modules() for member in _members(module))
+    return _with_other_spellings(members | dict(_operators()))
 
 
 for _name, _member in tensor_members().items():

@@ -43,7 +43,8 @@ class Elementwise(Primitive):
     the inputs `x`, `y`, `z` and of `result` it needs; only those are saved for it.
 
     `element` works on scalars. It also serves complex values if `on_pairs` is true, or `on_pairs` is the function
-    that does. Without either, compiled code evaluates complex values with NumPy.
+    that does. Without either, compiled code evaluates complex values with NumPy, as it does all values
+    unless `fuses`.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class Elementwise(Primitive):
         element: Callable[..., Any] | None = None,
         on_pairs: Callable[..., Any] | bool = False,
         dtype: Callable[[DType], DType] | None = None,
+        fuses: bool = True,
     ) -> None:
         super().__init__(name)
         self.evaluate = evaluate  # type: ignore[method-assign]
@@ -63,6 +65,7 @@ class Elementwise(Primitive):
         self._on_scalars = element or functools.partial(scalar.operation, name)
         self._on_pairs = self._on_scalars if on_pairs is True else on_pairs
         self._result_dtype = dtype
+        self._fuses = fuses
 
     def infer(self, *inputs: TensorType) -> TensorType:
         dtype = inputs[-1].dtype
@@ -77,7 +80,7 @@ class Elementwise(Primitive):
         return rule and rule(grad, *(result if read == RESULT else inputs[read] for read in self._reads[position]))
 
     def has_element(self, *inputs: TensorType) -> bool:
-        return bool(self._on_pairs) or not inputs[-1].dtype.is_complex
+        return self._fuses and (bool(self._on_pairs) or not inputs[-1].dtype.is_complex)
 
     def element(self, index: Index, *inputs: Operand) -> Any:
         function: Any = self._on_pairs if inputs[-1].dtype.is_complex else self._on_scalars

@@ -80,7 +80,10 @@ class RunningMaximum(Scan):
 
 
 class Recurrence(Primitive):
-    """`result[i] = factors[i] * result[i - 1] + terms[i]`, from `result[0] = terms[0]`. Both have one type."""
+    """`result[i] = factors[i] * result[i - 1] + terms[i]`, from `result[0] = terms[0]`. Both have one type.
+
+    A factor of zero restarts it, even after a total that is infinite or NaN.
+    """
 
     def infer(self, factors: TensorType, terms: TensorType, *, reverse: bool) -> TensorType:
         return terms

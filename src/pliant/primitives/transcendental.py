@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from pliant.core.primitive import Primitive, TensorType
+from pliant.primitives import complex_functions
 from pliant.primitives.elementwise import Elementwise, conjugate, zero_where
-from pliant.scalar import Pair, operation
-from pliant.scalar.pairs import is_zero
 
 
 def _special(name: str) -> Callable[..., Any]:
@@ -20,15 +19,26 @@ def _special(name: str) -> Callable[..., Any]:
     return lambda *arrays: getattr(importlib.import_module("scipy.special"), name)(*arrays)
 
 
-def _exp_of_pair(z: Pair) -> Pair:
-    scale = operation("exp", z.real)
-    if is_zero(z.imag):
-        return Pair(scale, z.imag)
-    return Pair(scale * operation("cos", z.imag), scale * operation("sin", z.imag))
+def _analytic(name: str, evaluate: Callable[..., Any], derivative: Callable[..., Any]) -> Elementwise:
+    """A function of one real or complex value."""
+    return Elementwise(name, evaluate, derivative, on_pairs=getattr(complex_functions, name))
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-x))
+    if x.dtype.kind != "c":
+        return 1 / (1 + np.exp(-x))
+    # Unlike a real one, a complex division by infinity gives NaN.
+    small = np.exp(np.where(x.real < 0, x, -x))
+    return np.where(x.real < 0, small, 1) / (1 + small)
+
+
+def _log1p(x: np.ndarray) -> np.ndarray:
+    result = np.asarray(np.log1p(x))
+    if x.dtype.kind == "c":
+        # NumPy adds 1 to a complex value first, which loses a small real part.
+        near_zero = np.log1p(x.real * (x.real + 2) + x.imag * x.imag) / 2
+        np.copyto(result.real, near_zero, where=abs(x) < 0.5)
+    return result
 
 
 def _power_by_base(grad: Any, x: Any, y: Any) -> Any:
@@ -40,27 +50,27 @@ def _power_by_exponent(grad: Any, x: Any, y: Any, result: Any) -> Any:
     return grad * conjugate(zero_where(is_flat, result * log(x)))
 
 
-sqrt = Elementwise("sqrt", np.sqrt, lambda grad, result: grad / conjugate(2 * result))
-power = Elementwise("pow", np.power, _power_by_base, _power_by_exponent)
+sqrt = _analytic("sqrt", np.sqrt, lambda grad, result: grad / conjugate(2 * result))
+power = Elementwise("pow", np.power, _power_by_base, _power_by_exponent, on_pairs=complex_functions.power)
 hypot = Elementwise(
     "hypot", np.hypot, lambda grad, x, result: grad * (x / result), lambda grad, y, result: grad * (y / result)
 )
 
-exp = Elementwise("exp", np.exp, lambda grad, result: grad * conjugate(result), on_pairs=_exp_of_pair)
-exp2 = Elementwise("exp2", np.exp2, lambda grad, result: grad * conjugate(result) * math.log(2))
-expm1 = Elementwise("expm1", np.expm1, lambda grad, result: grad * conjugate(result + 1))
-log = Elementwise("log", np.log, lambda grad, x: grad / conjugate(x))
-log2 = Elementwise("log2", np.log2, lambda grad, x: grad / conjugate(x * math.log(2)))
-log10 = Elementwise("log10", np.log10, lambda grad, x: grad / conjugate(x * math.log(10)))
-log1p = Elementwise("log1p", np.log1p, lambda grad, x: grad / conjugate(x + 1))
-sigmoid = Elementwise("sigmoid", _sigmoid, lambda grad, result: grad * conjugate(result * (1 - result)))
+exp = _analytic("exp", np.exp, lambda grad, result: grad * conjugate(result))
+exp2 = _analytic("exp2", np.exp2, lambda grad, result: grad * conjugate(result) * math.log(2))
+expm1 = _analytic("expm1", np.expm1, lambda grad, result: grad * conjugate(result + 1))
+log = _analytic("log", np.log, lambda grad, x: grad / conjugate(x))
+log2 = _analytic("log2", np.log2, lambda grad, x: grad / conjugate(x * math.log(2)))
+log10 = _analytic("log10", np.log10, lambda grad, x: grad / conjugate(x * math.log(10)))
+log1p = _analytic("log1p", _log1p, lambda grad, x: grad / conjugate(x + 1))
+sigmoid = _analytic("sigmoid", _sigmoid, lambda grad, result: grad * conjugate(result * (1 - result)))
 
-sin = Elementwise("sin", np.sin, lambda grad, x: grad * conjugate(cos(x)))
-cos = Elementwise("cos", np.cos, lambda grad, x: -grad * conjugate(sin(x)))
-tan = Elementwise("tan", np.tan, lambda grad, result: grad * conjugate(1 + result * result))
-asin = Elementwise("asin", np.arcsin, lambda grad, x: grad / conjugate(sqrt(1 - x * x)))
-acos = Elementwise("acos", np.arccos, lambda grad, x: -grad / conjugate(sqrt(1 - x * x)))
-atan = Elementwise("atan", np.arctan, lambda grad, x: grad / conjugate(1 + x * x))
+sin = _analytic("sin", np.sin, lambda grad, x: grad * conjugate(cos(x)))
+cos = _analytic("cos", np.cos, lambda grad, x: -grad * conjugate(sin(x)))
+tan = _analytic("tan", np.tan, lambda grad, result: grad * conjugate(1 + result * result))
+asin = _analytic("asin", np.arcsin, lambda grad, x: grad / conjugate(sqrt(1 - x * x)))
+acos = _analytic("acos", np.arccos, lambda grad, x: -grad / conjugate(sqrt(1 - x * x)))
+atan = _analytic("atan", np.arctan, lambda grad, x: grad / conjugate(1 + x * x))
 
 
 def _over_squared_length(numerator: Any, x: Any, y: Any) -> Any:
@@ -75,16 +85,22 @@ atan2 = Elementwise(
     lambda grad, x, y: -grad * _over_squared_length(x, x, y),
 )
 
-sinh = Elementwise("sinh", np.sinh, lambda grad, x: grad * conjugate(cosh(x)))
-cosh = Elementwise("cosh", np.cosh, lambda grad, x: grad * conjugate(sinh(x)))
-tanh = Elementwise("tanh", np.tanh, lambda grad, result: grad * conjugate(1 - result * result))
-asinh = Elementwise("asinh", np.arcsinh, lambda grad, x: grad / conjugate(sqrt(x * x + 1)))
-acosh = Elementwise("acosh", np.arccosh, lambda grad, x: grad / conjugate(sqrt(x + 1) * sqrt(x - 1)))
-atanh = Elementwise("atanh", np.arctanh, lambda grad, x: grad / conjugate(1 - x * x))
+sinh = _analytic("sinh", np.sinh, lambda grad, x: grad * conjugate(cosh(x)))
+cosh = _analytic("cosh", np.cosh, lambda grad, x: grad * conjugate(sinh(x)))
+tanh = _analytic("tanh", np.tanh, lambda grad, result: grad * conjugate(1 - result * result))
+asinh = _analytic("asinh", np.arcsinh, lambda grad, x: grad / conjugate(sqrt(x * x + 1)))
+acosh = _analytic("acosh", np.arccosh, lambda grad, x: grad / conjugate(sqrt(x + 1) * sqrt(x - 1)))
+atanh = _analytic("atanh", np.arctanh, lambda grad, x: grad / conjugate(1 - x * x))
 
 erf = Elementwise("erf", _special("erf"), lambda grad, x: grad * (2 / math.sqrt(math.pi) * exp(-(x * x))))
 erfc = Elementwise("erfc", _special("erfc"), lambda grad, x: grad * (-2 / math.sqrt(math.pi) * exp(-(x * x))))
 lgamma = Elementwise("lgamma", _special("gammaln"), lambda grad, x: grad * polygamma(x, order=0))
+erfinv = Elementwise(
+    "erfinv",
+    _special("erfinv"),
+    lambda grad, result: grad * (math.sqrt(math.pi) / 2 * exp(result * result)),
+    fuses=False,
+)
 
 
 class Polygamma(Primitive):

@@ -1,0 +1,74 @@
+"""The other spellings that PyTorch accepts for the names and keywords of ops."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from pliant.ops.placement import strided
+
+# An alias gets whichever of the function, method and in-place forms its op has.
+ALIASES = {
+    "absolute": "abs",
+    "arccos": "acos",
+    "arccosh": "acosh",
+    "arcsin": "asin",
+    "arcsinh": "asinh",
+    "arctan": "atan",
+    "arctan2": "atan2",
+    "arctanh": "atanh",
+    "clip": "clamp",
+    "divide": "div",
+    "fix": "trunc",
+    "greater": "gt",
+    "greater_equal": "ge",
+    "less": "lt",
+    "less_equal": "le",
+    "multiply": "mul",
+    "ndimension": "dim",
+    "negative": "neg",
+    "nelement": "numel",
+    "not_equal": "ne",
+    "subtract": "sub",
+}
+
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
+
+
+def _respelled(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    code = inspect.unwrap(function).__code__
+    count = code.co_argcount + code.co_kwonlyargcount
+    names = code.co_varnames[:count]
+    own = {}
+    for keyword, value in kwargs.items():
+        if keyword not in names:
+            if _NUMPY_KEYWORDS.get(keyword) in names and _NUMPY_KEYWORDS[keyword] not in kwargs:
+                keyword = _NUMPY_KEYWORDS[keyword]
+            elif code.co_flags & inspect.CO_VARARGS and keyword == code.co_varnames[count] == "size":
+                args = (*args, value)
+                continue
+            elif keyword == "memory_format" or ("device" in names and _is_hint(keyword, value)):
+                continue
+        own[keyword] = value
+    return function(*args, **own)
+
+
+def _is_hint(keyword: str, value: Any) -> bool:
+    """Whether an argument of a factory says only how to store the result, or restates the default."""
+    return keyword == "pin_memory" or (keyword == "layout" and (value is None or value is strided))
+
+
+def accepting_other_keywords(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, taking also NumPy's keywords, `size=` for `*size`, and hints on memory, which it ignores."""
+    code = inspect.unwrap(function).__code__
+    names = frozenset(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+
+    @functools.wraps(function)
+    def op(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs or names.issuperset(kwargs):
+            return function(*args, **kwargs)
+        return _respelled(function, args, kwargs)
+
+    return op

@@ -1,0 +1,60 @@
+"""Where and how a tensor is stored, for code that asks. It is always in the CPU's memory, with strides."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+from pliant.core.tensor import Tensor
+
+__all__ = ["channels_last", "contiguous_format", "device", "preserve_format", "strided"]
+
+
+@dataclass(frozen=True, init=False)
+class Device:
+    """The name of a device, such as "cpu". Any can be named, but only the CPU can be used."""
+
+    type: str
+    index: int | None
+
+    def __init__(self, type: Any, index: int | None = None) -> None:
+        name, _, number = str(type).partition(":")
+        if not name.isalpha() or (number and (index is not None or not number.isdecimal())):
+            raise RuntimeError(f"device: {type!r} is not the name of a device; pass 'cpu'")
+        object.__setattr__(self, "type", name)
+        object.__setattr__(self, "index", int(number) if number else index)
+
+    def __str__(self) -> str:
+        return self.type if self.index is None else f"{self.type}:{self.index}"
+
+    def __repr__(self) -> str:
+        return f"device(type={self.type!r}{'' if self.index is None else f', index={self.index}'})"
+
+
+class Arrangement(enum.Enum):
+    """The values of `layout=` and `memory_format=`. The formats are hints, which Pliant ignores."""
+
+    strided = enum.auto()
+    contiguous_format = enum.auto()
+    preserve_format = enum.auto()
+    channels_last = enum.auto()
+
+    def __repr__(self) -> str:
+        return f"pliant.{self.name}"
+
+    __str__ = __repr__
+
+
+device = Device
+strided, contiguous_format, preserve_format, channels_last = Arrangement
+CPU = Device("cpu")
+
+layout = property(lambda self: strided, doc="How the elements are stored.")
+is_cpu = property(lambda self: True, doc="Whether the elements are in the CPU's memory, as they always are.")
+is_cuda = property(lambda self: False, doc="Whether the elements are in a GPU's memory, as they never are.")
+
+
+def cpu(self: Tensor) -> Tensor:
+    """This tensor, which is on the CPU already."""
+    return self
