@@ -1,0 +1,182 @@
+"""Convolution layers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from pliant.core.tensor import Tensor
+from pliant.nn import functional as F
+from pliant.nn.modules.layer import FunctionLayer, new_parameter, per_dimension, reset_uniformly
+from pliant.sizes import require
+
+__all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
+
+Sizes = int | Sequence[int]
+
+
+class _ConvNd(FunctionLayer):
+    _rank: ClassVar[int]
+    _padding_modes: ClassVar[tuple[str, ...]]
+    transposed: ClassVar[bool]
+
+    def _make_filters(self, bias: bool, device: Any, dtype: Any) -> None:
+        name, groups = type(self).__name__, self.groups
+        if groups <= 0 or self.in_channels % groups or self.out_channels % groups:
+            raise ValueError(
+                f"{name}: groups ({groups}) must be positive and divide both in_channels ({self.in_channels}) and "
+                f"out_channels ({self.out_channels})"
+            )
+        if self.padding_mode not in self._padding_modes:
+            raise ValueError(f"{name}: padding_mode must be one of {self._padding_modes}, not {self.padding_mode!r}")
+        outer, inner = (self.out_channels, self.in_channels)[:: -1 if self.transposed else 1]
+        self.register_parameter("weight", new_parameter((outer, inner // groups, *self.kernel_size), device, dtype))
+        self.register_parameter("bias", new_parameter((self.out_channels,), device, dtype, bias))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw fresh parameters."""
+        reset_uniformly(math.prod(self.weight.shape[1:]), self.weight, self.bias)
+
+    def _reaches(self) -> list[int]:
+        """How far the last tap of the kernel lies from the first, in each dimension."""
+        return [dilation * (size - 1) for dilation, size in zip(self.dilation, self.kernel_size)]
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, bias={self.bias is not None}"
+
+
+class _Conv(_ConvNd):
+    _padding_modes = ("zeros", "reflect", "replicate", "circular")
+    transposed = False
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(
+            in_channels=in_channels,
+            out_channels=out_channels,
+            kernel_size=per_dimension(kernel_size, self._rank),
+            stride=per_dimension(stride, self._rank),
+            padding=padding if isinstance(padding, str) else per_dimension(padding, self._rank),
+            dilation=per_dimension(dilation, self._rank),
+            groups=groups,
+            padding_mode=padding_mode,
+        )
+        if isinstance(padding, str) and padding != "valid" and (padding != "same" or set(self.stride) != {1}):
+            raise ValueError(
+                f"{type(self).__name__}: padding must be numbers, 'valid', or with a stride of 1 'same'; "
+                f"got padding={padding!r} and stride={stride}"
+            )
+        self._make_filters(bias, device, dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, self.weight, self.bias)
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        padding = self.padding
+        if self.padding_mode != "zeros" and padding != "valid":
+            totals = self._reaches() if padding == "same" else [2 * amount for amount in padding]
+            amounts = [amount for total in reversed(totals) for amount in (total // 2, total - total // 2)]
+            input, padding = F.pad(input, amounts, mode=self.padding_mode), 0
+        return type(self)._function(input, weight, bias, self.stride, padding, self.dilation, self.groups)
+
+
+class Conv1d(_Conv, function="conv1d"):
+    """Slides learned filters along sequences of shape `(N, C, L)`."""
+
+    _rank = 1
+
+
+class Conv2d(_Conv, function="conv2d"):
+    """Slides learned filters over images of shape `(N, C, H, W)`."""
+
+    _rank = 2
+
+
+class Conv3d(_Conv, function="conv3d"):
+    """Slides learned filters through volumes of shape `(N, C, D, H, W)`."""
+
+    _rank = 3
+
+
+class _ConvTranspose(_ConvNd):
+    _padding_modes = ("zeros",)
+    transposed = True
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Sizes = 1,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(
+            in_channels=in_channels,
+            out_channels=out_channels,
+            kernel_size=per_dimension(kernel_size, self._rank),
+            stride=per_dimension(stride, self._rank),
+            padding=per_dimension(padding, self._rank),
+            output_padding=per_dimension(output_padding, self._rank),
+            dilation=per_dimension(dilation, self._rank),
+            groups=groups,
+            padding_mode=padding_mode,
+        )
+        self._make_filters(bias, device, dtype)
+
+    def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        extra = self.output_padding if output_size is None else self._padding_to_reach(input, output_size)
+        convolve = type(self)._function
+        return convolve(input, self.weight, self.bias, self.stride, self.padding, extra, self.groups, self.dilation)
+
+    def _padding_to_reach(self, input: Tensor, output_size: Sequence[int]) -> list[int]:
+        name, rank = type(self).__name__, self._rank
+        if len(output_size) not in (rank, input.ndim):
+            raise ValueError(f"{name}: output_size must have {rank} or {input.ndim} entries, not {len(output_size)}")
+        extras = []
+        dimensions = zip(input.shape[-rank:], output_size[-rank:], self.stride, self.padding, self._reaches())
+        for size, wanted, stride, padding, reach in dimensions:
+            least = (size - 1) * stride - 2 * padding + reach + 1
+            template = name + ": an input size of {} gives an output size from {} to {}, so it cannot give {}"
+            fits = (wanted >= least) & (wanted < least + stride)
+            require(fits, template, size, least, least + stride - 1, wanted, error=ValueError)
+            extras.append(wanted - least)
+        return extras
+
+
+class ConvTranspose1d(_ConvTranspose, function="conv_transpose1d"):
+    """The transpose of `Conv1d`, which lengthens a sequence by `stride`."""
+
+    _rank = 1
+
+
+class ConvTranspose2d(_ConvTranspose, function="conv_transpose2d"):
+    """The transpose of `Conv2d`, which enlarges an image by `stride`."""
+
+    _rank = 2
+
+
+class ConvTranspose3d(_ConvTranspose, function="conv_transpose3d"):
+    """The transpose of `Conv3d`, which enlarges a volume by `stride`."""
+
+    _rank = 3

@@ -1,0 +1,159 @@
+"""Functions that run around a module's forward and backward passes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pliant import autograd
+from pliant.core.state import state
+from pliant.core.tensor import Tensor
+
+if TYPE_CHECKING:
+    from pliant.nn.modules.module import Module
+
+_identities = itertools.count()
+
+
+class Hook(NamedTuple):
+    """A registered function, and when and how it is called."""
+
+    identity: int
+    moment: str  # "before", "after", "before_backward" or "after_backward"
+    function: Callable[..., Any]
+    with_kwargs: bool
+    always_call: bool
+
+
+class Hooks(tuple[Hook, ...]):
+    """A module's hooks, in calling order. It is replaced and never changed, so compiled code watches one attribute."""
+
+    __slots__ = ()
+
+    def at(self, moment: str) -> Iterator[Hook]:
+        """The hooks of one moment."""
+        return (hook for hook in self if hook.moment == moment)
+
+    def call(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run `module.forward` amid these hooks."""
+        output = None
+        pending = list(self.at("after"))
+        try:
+            for hook in self.at("before"):
+                result = hook.function(module, args, kwargs) if hook.with_kwargs else hook.function(module, args)
+                if result is not None:
+                    args, kwargs = result if hook.with_kwargs else (_as_tuple(result), kwargs)
+            backward = _Backward(module, self)
+            args = backward.watch_inputs(args)
+            output = module.forward(*args, **kwargs)
+            while pending:
+                output = _after(pending.pop(0), module, args, kwargs, output)
+            return backward.watch_outputs(output)
+        except Exception:
+            for hook in pending:
+                if hook.always_call:
+                    # The first error is the one that explains what went wrong.
+                    with contextlib.suppress(Exception):
+                        _after(hook, module, args, kwargs, output)
+            raise
+
+
+class HookHandle:
+    """Registers a hook, which lasts until `remove()` or the end of a `with` block."""
+
+    def __init__(
+        self,
+        module: Module,
+        moment: str,
+        function: Callable[..., Any],
+        prepend: bool,
+        with_kwargs: bool = False,
+        always_call: bool = False,
+    ) -> None:
+        self._module = module
+        self.id = next(_identities)
+        hook = Hook(self.id, moment, function, with_kwargs, always_call)
+        module._hooks = Hooks((hook, *module._hooks) if prepend else (*module._hooks, hook))
+
+    def remove(self) -> None:
+        """Stop calling the hook."""
+        self._module._hooks = Hooks(hook for hook in self._module._hooks if hook.identity != self.id)
+
+    def __enter__(self) -> HookHandle:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _after(hook: Hook, module: Module, args: Any, kwargs: Any, output: Any) -> Any:
+    result = hook.function(module, args, kwargs, output) if hook.with_kwargs else hook.function(module, args, output)
+    return output if result is None else result
+
+
+def _intercept(values: Sequence[Any], handle: Callable[[tuple[Any, ...]], Sequence[Any]]) -> tuple[Any, ...] | None:
+    """`values`, with their gradients passing together through `handle`, or `None` if none of them has a gradient."""
+    places = [place for place, value in enumerate(values) if isinstance(value, Tensor) and value.requires_grad]
+    if not places:
+        return None
+
+    class Intercept(autograd.Function):
+        @staticmethod
+        def forward(context: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+            return tuple(tensor.clone() for tensor in tensors)
+
+        @staticmethod
+        def backward(context: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+            by_place = dict(zip(places, grads))
+            replaced = handle(tuple(by_place.get(place) for place in range(len(values))))
+            return tuple(replaced[place] for place in places)
+
+    watched = dict(zip(places, Intercept.apply(*(values[place] for place in places))))
+    return tuple(watched.get(place, value) for place, value in enumerate(values))
+
+
+class _Backward:
+    """The backward hooks of one call."""
+
+    def __init__(self, module: Module, hooks: Hooks) -> None:
+        self.module = module
+        self.hooks = hooks
+        self.is_active = state.grad_enabled and any(hook.moment.endswith("backward") for hook in hooks)
+        self.grad_output: tuple[Any, ...] = ()
+        # Set when no input has a gradient: then the hooks that wait for those run along with the outputs' hooks.
+        self.absent_grad_input: tuple[None, ...] | None = None
+
+    def watch_inputs(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        watched = _intercept(args, self._at_inputs) if self.is_active else args
+        if watched is None:
+            self.absent_grad_input = (None,) * len(args)
+        return args if watched is None else watched
+
+    def watch_outputs(self, output: Any) -> Any:
+        watched = _intercept(_as_tuple(output), self._at_outputs) if self.is_active else None
+        if watched is None:
+            return output
+        return getattr(type(output), "_make", tuple)(watched) if isinstance(output, tuple) else watched[0]
+
+    def _run(self, moment: str, grads: tuple[Any, ...], *context: Any) -> tuple[Any, ...]:
+        for hook in self.hooks.at(moment):
+            result = hook.function(self.module, grads, *context)
+            if result is not None and len(result) != len(grads):
+                raise RuntimeError(f"a backward hook returned {len(result)} gradients, but was given {len(grads)}")
+            grads = grads if result is None else tuple(result)
+        return grads
+
+    def _at_outputs(self, grads: tuple[Any, ...]) -> tuple[Any, ...]:
+        self.grad_output = self._run("before_backward", grads)
+        if self.absent_grad_input is not None:
+            self._at_inputs(self.absent_grad_input)
+        return self.grad_output
+
+    def _at_inputs(self, grads: tuple[Any, ...]) -> tuple[Any, ...]:
+        return self._run("after_backward", grads, self.grad_output)

@@ -1,0 +1,70 @@
+"""What the built-in modules share: settings that are kept as attributes, printed, and passed to a function."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from pliant.nn import init
+from pliant.nn.modules.module import Module
+from pliant.nn.parameter import Parameter
+from pliant.ops.creation import zeros
+
+
+class Layer(Module):
+    """A module that keeps each keyword it is built with as an attribute, and prints them."""
+
+    _setting_names: tuple[str, ...] = ()
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__()
+        self._setting_names = tuple(settings)
+        for name, value in settings.items():
+            setattr(self, name, value)
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._setting_names}
+
+    def extra_repr(self) -> str:
+        printable = (name for name in self._setting_names if name in vars(self))
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in printable)
+
+
+class FunctionLayer(Layer):
+    """A layer that calls one function with its inputs, and with its settings as keywords.
+
+    A subclass names the function in its header: `class ReLU(FunctionLayer, function=F.relu)`.
+    """
+
+    _function: ClassVar[Callable[..., Any]]
+
+    def __init_subclass__(cls, function: Any = None, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if isinstance(function, str):
+            from pliant.nn import functional
+
+            cls._function = staticmethod(lambda *args, **kwargs: getattr(functional, function)(*args, **kwargs))
+        elif function is not None:
+            cls._function = staticmethod(function)
+
+    def forward(self, *inputs: Any, **named_inputs: Any) -> Any:
+        return type(self)._function(*inputs, **named_inputs, **self._settings())
+
+
+def new_parameter(shape: Sequence[int], device: Any, dtype: Any, wanted: bool = True) -> Any:
+    """A parameter of zeros, or `None` if it is not `wanted`."""
+    return Parameter(zeros(tuple(shape), device=device, dtype=dtype)) if wanted else None
+
+
+def reset_uniformly(fan_in: int, *parameters: Parameter | None) -> None:
+    """The default for weights and biases: uniform within `1 / sqrt(fan_in)` of zero."""
+    bound = 1 / math.sqrt(fan_in) if fan_in else 0.0
+    for parameter in parameters:
+        if parameter is not None:
+            init.uniform_(parameter, -bound, bound)
+
+
+def per_dimension(value: Any, rank: int) -> tuple[Any, ...]:
+    """A setting that was given once for all spatial dimensions, or for each."""
+    return tuple(value) if isinstance(value, tuple | list) else (value,) * rank

@@ -1,0 +1,423 @@
+"""`Module`: a function with parameters, buffers and submodules."""
+
+from __future__ import annotations
+
+import functools
+import textwrap
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+from pliant.autograd.grad_mode import no_grad
+from pliant.core import dtypes
+from pliant.core.tensor import Tensor
+from pliant.nn.modules.hooks import HookHandle, Hooks
+from pliant.nn.parameter import Buffer, Parameter
+from pliant.ops.creation import zeros
+
+__all__ = ["Module"]
+
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+
+
+class IncompatibleKeys(NamedTuple):
+    """What `load_state_dict` did not find, and what it had no use for."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+    def __repr__(self) -> str:
+        if not any(self):
+            return "<All keys matched successfully>"
+        return f"IncompatibleKeys(missing_keys={self.missing_keys}, unexpected_keys={self.unexpected_keys})"
+
+
+def _joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+class Module:
+    """The base of all layers and models. Assign parameters and submodules to attributes, and define `forward`."""
+
+    training: bool
+    _parameters: dict[str, Parameter | None]
+    _buffers: dict[str, Tensor | None]
+    _modules: dict[str, Any]
+    _non_persistent_buffers_set: frozenset[str]
+    _hooks: Hooks
+
+    def __init__(self) -> None:
+        vars(self).update({registry: {} for registry in _REGISTRIES})
+        vars(self).update(training=True, _non_persistent_buffers_set=frozenset(), _hooks=Hooks())
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What a call computes. Call the module itself, not this, so that hooks run."""
+        raise NotImplementedError(f"{type(self).__name__} has no forward method; define one")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        hooks = self._hooks
+        return hooks.call(self, args, kwargs) if hooks else self.forward(*args, **kwargs)
+
+    # Attributes
+
+    def __getattr__(self, name: str) -> Any:
+        attributes = vars(self)
+        for registry in _REGISTRIES:
+            if name in attributes.get(registry, ()):
+                return attributes[registry][name]
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Parameter | Buffer | Module):
+            registry = _REGISTRIES[0 if isinstance(value, Parameter) else 1 if isinstance(value, Buffer) else 2]
+            if name in vars(self) or self._registry_of(name) not in (None, registry):
+                delattr(self, name)
+            self._register(registry, name, value)
+            if isinstance(value, Buffer):
+                self._set_persistence(name, value.persistent)
+        elif (known_registry := self._registry_of(name)) is not None:
+            self._register(known_registry, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if (registry := self._registry_of(name)) is None:
+            super().__delattr__(name)
+        else:
+            del getattr(self, registry)[name]
+            self._set_persistence(name, True)
+
+    def __dir__(self) -> list[str]:
+        names = (*super().__dir__(), *self._parameters, *self._buffers, *self._modules)
+        return sorted(name for name in names if not name[0].isdigit())
+
+    def _registry_of(self, name: str) -> str | None:
+        return next((registry for registry in _REGISTRIES if name in vars(self).get(registry, ())), None)
+
+    def _register(self, registry: str, name: str, value: Any) -> None:
+        owner = type(self).__name__
+        kind = {"_parameters": Parameter, "_buffers": Tensor, "_modules": Module}[registry]
+        if registry not in vars(self):
+            raise AttributeError(f"{owner}: cannot assign {name!r} before Module.__init__(); call super().__init__()")
+        if not isinstance(name, str):
+            raise TypeError(f"{owner}: the name of a {kind.__name__} must be a string, not {name!r}")
+        if value is not None and not isinstance(value, kind):
+            raise TypeError(f"{owner}: {name!r} must be a {kind.__name__} or None, not a {type(value).__name__}")
+        if not name or "." in name:
+            raise KeyError(f"{owner}: the name of a {kind.__name__} cannot be empty or contain a dot, as {name!r} does")
+        if name not in vars(self)[registry] and kind is not Module and hasattr(self, name):
+            raise KeyError(f"{owner}: attribute {name!r} already exists; delete it first, or choose another name")
+        vars(self)[registry][name] = value
+
+    def _set_persistence(self, name: str, persistent: bool) -> None:
+        if persistent == (name in self._non_persistent_buffers_set):
+            self._non_persistent_buffers_set ^= {name}
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """Add a parameter. `None` reserves the name, and is left out of the state dict."""
+        self._register("_parameters", name, param)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Add state that is not trained. It is in the state dict if it is `persistent`."""
+        self._register("_buffers", name, tensor)
+        self._set_persistence(name, persistent)
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        """Add a submodule."""
+        if isinstance(name, str) and self._registry_of(name) != "_modules" and hasattr(self, name):
+            raise KeyError(f"{type(self).__name__}: attribute {name!r} already exists; choose another name")
+        self._register("_modules", name, module)
+
+    register_module = add_module
+
+    def _follow(self, target: str, kind: type) -> Any:
+        found: Any = functools.reduce(getattr, target.split("."), self) if target else self
+        if not isinstance(found, kind):
+            raise AttributeError(
+                f"{type(self).__name__}: {target!r} is a {type(found).__name__}, not a {kind.__name__}"
+            )
+        return found
+
+    def get_submodule(self, target: str) -> Module:
+        """The submodule with a dotted name."""
+        return self._follow(target, Module)
+
+    def set_submodule(self, target: str, module: Module, strict: bool = False) -> None:
+        """Replace the submodule with a dotted name. Unless `strict`, it may be a new one."""
+        path, _, name = target.rpartition(".")
+        if strict:
+            self.get_submodule(target)
+        self.get_submodule(path).add_module(name, module)
+
+    def get_parameter(self, target: str) -> Parameter:
+        """The parameter with a dotted name."""
+        return self._follow(target, Parameter)
+
+    def get_buffer(self, target: str) -> Tensor:
+        """The buffer with a dotted name."""
+        return self._follow(target, Tensor)
+
+    # Walking the tree
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        """Each direct submodule, once, with its name."""
+        seen = {id(None)}
+        for name, module in self._modules.items():
+            if id(module) not in seen:
+                seen.add(id(module))
+                yield name, module
+
+    def children(self) -> Iterator[Module]:
+        """Each direct submodule, once."""
+        return (module for _, module in self.named_children())
+
+    def named_modules(
+        self, memo: set[Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Module]]:
+        """This module and all below it, with their dotted names. Those in `memo` are skipped."""
+        memo = set() if memo is None else memo
+        if self in memo:
+            return
+        if remove_duplicate:
+            memo.add(self)
+        yield prefix, self
+        for name, module in self._modules.items():
+            if module is not None:
+                yield from module.named_modules(memo, _joined(prefix, name), remove_duplicate)
+
+    def modules(self) -> Iterator[Module]:
+        """This module and all below it."""
+        return (module for _, module in self.named_modules())
+
+    def _named_tensors(self, registry: str, prefix: str, recurse: bool, remove_duplicate: bool) -> Iterator[Any]:
+        seen = {id(None)}
+        for path, module in self.named_modules(None, prefix, remove_duplicate) if recurse else [(prefix, self)]:
+            for name, tensor in getattr(module, registry).items():
+                if id(tensor) not in seen:
+                    if remove_duplicate:
+                        seen.add(id(tensor))
+                    yield _joined(path, name), tensor
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        """The parameters, with their dotted names."""
+        return self._named_tensors("_parameters", prefix, recurse, remove_duplicate)
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """The parameters, each once even if it is shared."""
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        """The buffers, with their dotted names."""
+        return self._named_tensors("_buffers", prefix, recurse, remove_duplicate)
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """The buffers, each once even if it is shared."""
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def apply(self, fn: Callable[[Module], Any]) -> Self:
+        """Call `fn` on every module below this one, children first, and then on this one."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    # Modes, gradients and dtypes
+
+    def train(self, mode: bool = True) -> Self:
+        """Put this module and all below it in training mode, or in evaluation mode."""
+        if not isinstance(mode, bool):
+            raise ValueError(f"train: mode must be True or False, not {mode!r}")
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        """`train(False)`."""
+        return self.train(False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze or thaw every parameter."""
+        for parameter in self.parameters():
+            parameter.requires_grad_(requires_grad)
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradient of every parameter, or replace it with zeros."""
+        for parameter in self.parameters():
+            if set_to_none:
+                parameter.grad = None
+            elif parameter.grad is not None:
+                parameter.grad = parameter.grad.detach().zero_()
+
+    @no_grad()
+    def _convert(self, convert: Callable[[Tensor], Tensor]) -> Self:
+        """Convert every tensor. Parameters keep their identity, since optimizers hold them."""
+        for parameter in self.parameters():
+            converted, gradient = convert(parameter), parameter.grad
+            if converted.dtype is not parameter.dtype:
+                parameter.data = converted
+                parameter.grad = None if gradient is None else convert(gradient)
+        buffers = {id(buffer): (buffer, convert(buffer)) for buffer in self.buffers()}
+        for module in self.modules():
+            for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+                if buffers[id(buffer)][1].dtype is not buffer.dtype:
+                    setattr(module, name, buffers[id(buffer)][1])
+        return self
+
+    def to(self, *target: Any, memory_format: Any = None, **keywords: Any) -> Self:
+        """Convert floating-point and complex parameters and buffers, in place. Takes what `Tensor.to` takes."""
+        # Two probes of different dtypes come out alike only if a dtype was asked for.
+        dtype, other = (zeros((), dtype=own).to(*target, **keywords).dtype for own in (dtypes.int8, dtypes.int16))
+        if dtype is not other:
+            return self
+        if not dtype.is_inexact:
+            raise TypeError(f"Module.to: expected a floating-point or complex dtype, not {dtype}")
+        return self._convert(lambda tensor: tensor.to(dtype) if tensor.dtype.is_inexact else tensor)
+
+    def _to_real(self, dtype: dtypes.DType) -> Self:
+        return self._convert(lambda tensor: tensor.to(dtype) if tensor.dtype.is_floating_point else tensor)
+
+    def float(self) -> Self:
+        """Convert real floating-point parameters and buffers to float32."""
+        return self._to_real(dtypes.float32)
+
+    def double(self) -> Self:
+        """Convert real floating-point parameters and buffers to float64."""
+        return self._to_real(dtypes.float64)
+
+    def half(self) -> Self:
+        """Convert real floating-point parameters and buffers to float16."""
+        return self._to_real(dtypes.float16)
+
+    def bfloat16(self) -> Self:
+        """Convert real floating-point parameters and buffers to bfloat16."""
+        return self._to_real(dtypes.bfloat16)
+
+    def cpu(self) -> Self:
+        """This module, which is on the CPU already."""
+        return self
+
+    def cuda(self, device: Any = None) -> Self:
+        """Raises, since Pliant runs on the CPU only."""
+        return self.to("cuda")
+
+    # Hooks
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> HookHandle:
+        """Call `hook(module, args)` before `forward`. It may return new arguments.
+
+        With `with_kwargs` it is `hook(module, args, kwargs)`, and may return a new pair of the two.
+        """
+        return HookHandle(self, "before", hook, prepend, with_kwargs)
+
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False, always_call: bool = False
+    ) -> HookHandle:
+        """Call `hook(module, args, output)` after `forward`. It may return a new output.
+
+        With `with_kwargs` it is `hook(module, args, kwargs, output)`. With `always_call` it runs after an error too.
+        """
+        return HookHandle(self, "after", hook, prepend, with_kwargs, always_call)
+
+    def register_full_backward_pre_hook(self, hook: Callable[..., Any], prepend: bool = False) -> HookHandle:
+        """Call `hook(module, grad_output)` when the outputs' gradients arrive. It may return new ones."""
+        return HookHandle(self, "before_backward", hook, prepend)
+
+    def register_full_backward_hook(self, hook: Callable[..., Any], prepend: bool = False) -> HookHandle:
+        """Call `hook(module, grad_input, grad_output)` when the inputs' gradients are known. It may return new ones."""
+        return HookHandle(self, "after_backward", hook, prepend)
+
+    # State dicts
+
+    def _persistent_tensors(self) -> dict[str, Tensor]:
+        tensors = {**self._parameters, **self._buffers}
+        skipped = self._non_persistent_buffers_set
+        return {name: tensor for name, tensor in tensors.items() if tensor is not None and name not in skipped}
+
+    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
+        """The parameters and persistent buffers by dotted name. They share memory with the module's own."""
+        destination = OrderedDict() if destination is None else destination
+        for name, tensor in self._persistent_tensors().items():
+            destination[prefix + name] = tensor if keep_vars else tensor.detach()
+        if hasattr(self, "get_extra_state"):
+            destination[prefix + "_extra_state"] = self.get_extra_state()
+        for name, module in self._modules.items():
+            if module is not None:
+                module.state_dict(destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
+        return destination
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> IncompatibleKeys:
+        """Copy in the tensors of `state_dict`, or with `assign` adopt them. If it raises, nothing has been loaded.
+
+        With `strict`, the keys must be exactly those of `state_dict()`.
+        """
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"load_state_dict: expected a dict of tensors, not {type(state_dict).__name__}")
+        places = dict(self._state_places())
+        keys = IncompatibleKeys([key for key in places if key not in state_dict], [])
+        keys.unexpected_keys.extend(key for key in state_dict if key not in places)
+        found = [(key, *place) for key, place in places.items() if key in state_dict]
+        problems = [
+            f"{kind} key(s): {names}" for kind, names in zip(("Missing", "Unexpected"), keys) if strict and names
+        ]
+        problems += filter(None, (_misfit(key, state_dict[key], module, name) for key, module, name in found))
+        if problems:
+            raise RuntimeError(
+                "\n  ".join([f"load_state_dict: the state does not fit {type(self).__name__}:", *problems])
+            )
+        for key, module, name in found:
+            module._load(name, state_dict[key], assign)
+        return keys
+
+    def _state_places(self, prefix: str = "") -> Iterator[tuple[str, tuple[Module, str]]]:
+        """For each key of the state dict, the module that has the entry and its name there."""
+        extra = ["_extra_state"] if hasattr(self, "set_extra_state") else []
+        for name in (*self._persistent_tensors(), *extra):
+            yield prefix + name, (self, name)
+        for name, module in self._modules.items():
+            if module is not None:
+                yield from module._state_places(f"{prefix}{name}.")
+
+    @no_grad()
+    def _load(self, name: str, value: Any, assign: bool) -> None:
+        if name == "_extra_state":
+            self.set_extra_state(value)
+        elif not assign:
+            self._persistent_tensors()[name].copy_(value)
+        elif name in self._parameters:
+            parameter = value if isinstance(value, Parameter) else Parameter(value, False)
+            setattr(self, name, parameter.requires_grad_(getattr(self, name).requires_grad))
+        else:
+            self.register_buffer(name, value)
+
+    # Printing
+
+    def extra_repr(self) -> str:
+        """What `repr` shows about this module besides its submodules."""
+        return ""
+
+    def __repr__(self) -> str:
+        lines = self.extra_repr().splitlines()
+        if len(lines) <= 1 and not self._modules:
+            return f"{type(self).__name__}({''.join(lines)})"
+        lines += (f"({name}): {module!r}" for name, module in self._modules.items())
+        return "{}(\n{}\n)".format(type(self).__name__, textwrap.indent("\n".join(lines), "  "))
+
+
+def _misfit(key: str, value: Any, module: Module, name: str) -> str | None:
+    """Why `value` cannot be loaded into an entry of `module`, if it cannot."""
+    if name == "_extra_state":
+        return None
+    if not isinstance(value, Tensor):
+        return f"{key!r} is a {type(value).__module__}.{type(value).__name__}; convert it with pliant.tensor()"
+    shapes = tuple(value.shape), tuple(module._persistent_tensors()[name].shape)
+    return None if shapes[0] == shapes[1] else "size mismatch for {}: got shape {}, expected {}".format(key, *shapes)

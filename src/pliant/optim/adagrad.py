@@ -1,0 +1,51 @@
+"""Adagrad."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pliant.core.tensor import Tensor
+from pliant.optim.elementwise import ElementwiseOptimizer, Options
+from pliant.optim.optimizer import Parameters
+
+__all__ = ["Adagrad"]
+
+
+class Adagrad(ElementwiseOptimizer):
+    """Steps against the gradient, divided by the root of the sum of all its squares so far."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        numbers = {
+            "lr": lr,
+            "lr_decay": lr_decay,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "initial_accumulator_value": initial_accumulator_value,
+        }
+        self._refuse_negative(**numbers)
+        super().__init__(
+            params, **numbers, foreach=foreach, maximize=maximize, differentiable=differentiable, fused=fused
+        )
+
+    def _first_state(self, options: Options, present: dict[str, Any]) -> dict[str, float]:
+        return {"step": 0.0, "sum": dict.__getitem__(options.group, "initial_accumulator_value")}
+
+    def _update(self, value: Tensor, grad: Tensor, state: dict[str, Any], options: Options) -> Tensor:
+        if options.has("weight_decay"):
+            grad = grad + value * options["weight_decay"]
+        total = state["sum"] = state["sum"] + grad * grad
+        lr = options["lr"] / (1 + (state["step"] - 1) * options["lr_decay"])
+        return value - grad * lr / (total.sqrt() + options["eps"])

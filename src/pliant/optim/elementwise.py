@@ -1,0 +1,126 @@
+"""What the built-in optimizers share: each element of a parameter is updated from its own gradient and state.
+
+An update is a pure function in ordinary tensor ops, so in a compiled step it fuses into one kernel per parameter.
+Hyperparameters and step counts are run-time values there, and only whether an option is on or off shapes the program.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import pliant
+from pliant.autograd.grad_mode import enable_grad, no_grad
+from pliant.core import dtypes
+from pliant.core.number import SymFloat
+from pliant.core.state import setting
+from pliant.core.state import state as modes
+from pliant.core.tensor import Tensor
+from pliant.optim.optimizer import Optimizer, Parameters
+
+
+def _scalar(value: Any) -> Any:
+    """A number in the form that is cheapest to compute with in double precision."""
+    if modes.interpreter is None:
+        return float(value)
+    if isinstance(value, SymFloat):
+        return value.tensor
+    return (
+        value.to(dtypes.float64).reshape(())
+        if isinstance(value, Tensor)
+        else pliant.full((), value, dtype=dtypes.float64)
+    )
+
+
+class Options:
+    """The hyperparameters of one group, read once for all of its parameters."""
+
+    def __init__(self, group: dict[str, Any]) -> None:
+        self.group = group
+        self._numbers: dict[Any, Any] = {}
+
+    def __getitem__(self, key: str | tuple[str, int]) -> Any:
+        """A hyperparameter, or with a position one of a pair. It is a float, or a 0-d tensor in a compiled step."""
+        if key not in self._numbers:
+            self._numbers[key] = _scalar(self.group[key] if isinstance(key, str) else self.group[key[0]][key[1]])
+        return self._numbers[key]
+
+    def has(self, name: str) -> bool:
+        """Whether an option is on: true, or not zero."""
+        return bool(self.group[name])
+
+
+class ElementwiseOptimizer(Optimizer):
+    """An optimizer that is given by its first state and its update."""
+
+    def __init__(self, params: Parameters, **defaults: Any) -> None:
+        if defaults["differentiable"]:
+            raise NotImplementedError(
+                f"{type(self).__name__}: differentiable=True is not supported; write the update with tensor ops"
+            )
+        super().__init__(params, defaults)
+
+    def _refuse_negative(self, **numbers: Any) -> None:
+        for name, value in numbers.items():
+            if not value >= 0:
+                raise ValueError(f"{type(self).__name__}: {name} must be 0 or more, not {value}")
+
+    def _first_state(self, options: Options, present: dict[str, Any]) -> dict[str, float]:
+        """The value that fills each entry of a parameter's state before the first step that needs it."""
+        raise NotImplementedError
+
+    def _update(self, value: Tensor, grad: Tensor, state: dict[str, Any], options: Options) -> Tensor:
+        """A parameter's new value. It replaces the entries of `state`, whose "step" counts this step already."""
+        raise NotImplementedError
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with enable_grad():
+            loss = None if closure is None else closure()
+        with no_grad():
+            for group in self.param_groups:
+                options = Options(group)
+                for parameter in group["params"]:
+                    if (grad := parameter.grad) is not None:
+                        self._step_one(parameter, -grad if options.has("maximize") else grad, options)
+        return loss
+
+    def _state_of(self, parameter: Tensor, options: Options) -> dict[str, Tensor]:
+        """The state that this step needs.
+
+        What is missing is made outside any trace, with values that mean "no step yet". So the first compiled step
+        reads and writes state like every later one, and they share one program.
+        """
+        state = self.state[parameter]
+        wanted = self._first_state(options, state)
+        for name, first in wanted.items():
+            if not isinstance(state.get(name), Tensor):
+                like = pliant.zeros((), dtype=dtypes.float32) if name == "step" else parameter
+                value = first if state.get(name) is None else state[name]
+                with setting(interpreter=None):
+                    state[name] = pliant.full(
+                        like.shape, value * (1 + 1j) if like.is_complex() else value, dtype=like.dtype
+                    )
+        return {name: state[name] for name in wanted}
+
+    def _step_one(self, parameter: Tensor, grad: Tensor, options: Options) -> None:
+        stored = self._state_of(parameter, options)
+        count = stored.pop("step", None)
+        state: dict[str, Any] = {name: _as_real(tensor) for name, tensor in stored.items()}
+        if count is not None:
+            state["step"] = _scalar(count.add_(1))
+        value = self._update(_as_real(parameter), _as_real(grad), state, options)
+        for name, tensor in stored.items():
+            _write(tensor, state[name])
+        _write(parameter, value)
+
+
+def _as_real(tensor: Tensor) -> Tensor:
+    """`tensor` in a dtype to compute in. The two parts of a complex element are optimized as two real ones."""
+    if tensor.dtype.is_complex:
+        return pliant.view_as_real(tensor)
+    wide = dtypes.computation_dtype(tensor.dtype)
+    return tensor if wide is tensor.dtype else tensor.to(wide)
+
+
+def _write(target: Tensor, value: Tensor) -> None:
+    target.copy_(pliant.view_as_complex(value) if target.dtype.is_complex else value)

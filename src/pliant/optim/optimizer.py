@@ -1,0 +1,118 @@
+"""`Optimizer`: parameter groups, per-parameter state, and their state dict."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from pliant.core.tensor import Tensor
+
+__all__ = ["Optimizer"]
+
+Parameters = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
+
+
+class Optimizer:
+    """The base of all optimizers.
+
+    `params` lists tensors, pairs of a name and a tensor, or groups. A group is a dict with its own `"params"`, and with
+    those hyperparameters in which it differs from `defaults`. A subclass defines `step`.
+    """
+
+    def __init__(self, params: Parameters, defaults: dict[str, Any]) -> None:
+        name = type(self).__name__
+        if isinstance(params, Tensor):
+            raise TypeError(f"{name}: params must be an iterable of tensors or dicts, not one tensor; put it in a list")
+        listed: list[Any] = list(params)
+        if not listed:
+            raise ValueError(f"{name}: got an empty parameter list")
+        self.defaults = defaults
+        self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
+        self.param_groups: list[dict[str, Any]] = []
+        for group in listed if isinstance(listed[0], dict) else [{"params": listed}]:
+            self.add_param_group(group)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Start to optimize more parameters."""
+        name = type(self).__name__
+        if not isinstance(param_group, dict):
+            raise TypeError(f"{name}: a parameter group must be a dict, not {type(param_group).__name__}")
+        given = param_group["params"]
+        if isinstance(given, set):
+            raise TypeError(f"{name}: the order of a set changes from run to run; give the parameters in a list")
+        entries = [given] if isinstance(given, Tensor) else list(given)
+        parameters = [entry[1] if isinstance(entry, tuple) else entry for entry in entries]
+        names = [entry[0] for entry in entries if isinstance(entry, tuple)]
+        if names and len(names) != len(parameters):
+            raise ValueError(f"{name}: either all the parameters of a group have names, or none has")
+        known = {id(parameter) for group in self.param_groups for parameter in group["params"]}
+        for parameter in parameters:
+            if not isinstance(parameter, Tensor):
+                raise TypeError(f"{name}: only tensors can be optimized, not a {type(parameter).__name__}")
+            if not parameter.is_leaf:
+                raise ValueError(f"{name}: can't optimize a non-leaf tensor; use detach().requires_grad_() to make one")
+            if id(parameter) in known:
+                raise ValueError(f"{name}: a parameter of shape {tuple(parameter.shape)} is in more than one group")
+        group = {**param_group, "params": parameters, **({"param_names": names} if names else {})}
+        self.param_groups.append(group | {key: value for key, value in self.defaults.items() if key not in group})
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters from their gradients. A `closure` is first called to compute those, and gives the result."""
+        raise NotImplementedError(f"{type(self).__name__} has no step method; define one")
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradient of every parameter, or replace it with zeros."""
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if set_to_none:
+                    parameter.grad = None
+                elif parameter.grad is not None:
+                    parameter.grad = parameter.grad.detach().zero_()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state and the groups, with each parameter replaced by its position. It shares the state's tensors."""
+        positions: dict[Tensor, int] = {}
+        groups = [
+            {**group, "params": [positions.setdefault(parameter, len(positions)) for parameter in group["params"]]}
+            for group in self.param_groups
+        ]
+        state = {positions.get(key, key): dict(entry) for key, entry in self.state.items()}
+        return {"state": state, "param_groups": groups}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take a copy of the state and the hyperparameters that `state_dict()` gave."""
+        saved_groups = state_dict["param_groups"]
+        own_sizes, saved_sizes = ([len(g["params"]) for g in groups] for groups in (self.param_groups, saved_groups))
+        if own_sizes != saved_sizes:
+            raise ValueError(
+                f"load_state_dict: the saved groups have {saved_sizes} parameters, but this optimizer's have {own_sizes}"
+            )
+        owners = {}
+        for group, saved in zip(self.param_groups, saved_groups):
+            owners.update(zip(saved["params"], group["params"]))
+        state = {owners.get(key, key): _copied(entry, owners.get(key)) for key, entry in state_dict["state"].items()}
+        self.state.clear()
+        self.state.update(state)
+        for group, saved in zip(self.param_groups, saved_groups):
+            group.update({key: _copied(value, None) for key, value in saved.items() if key != "params"})
+
+    def __repr__(self) -> str:
+        lines = [f"{type(self).__name__} ("]
+        for position, group in enumerate(self.param_groups):
+            lines.append(f"Parameter Group {position}")
+            lines += (f"    {key}: {group[key]}" for key in sorted(group) if key != "params")
+        return "\n".join([*lines, ")"])
+
+
+def _copied(value: Any, parameter: Tensor | None) -> Any:
+    """A copy of saved state, whose floating-point tensors, other than a step count, have the dtype of `parameter`."""
+    if isinstance(value, Tensor):
+        follows = parameter is not None and parameter.dtype.is_inexact and value.dtype.is_inexact
+        return value.detach().to(parameter.dtype if parameter is not None and follows else value.dtype, copy=True)
+    if isinstance(value, dict):
+        return {key: _copied(item, None if key == "step" else parameter) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_copied(item, parameter) for item in value)
+    return copy.deepcopy(value)
