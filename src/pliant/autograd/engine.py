@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from pliant.autograd import anomalies
 from pliant.autograd.mutation import write
 from pliant.core.dispatch import current
 from pliant.core.dtypes import computation_dtype
@@ -19,6 +20,8 @@ from pliant.primitives.views import reshape
 from pliant.sizes import prove, require, require_equal
 
 Edge = tuple[Node, int]
+# The key in `Node.hooks` of the functions that are called with a leaf once its `.grad` has been updated.
+AFTER_ACCUMULATION = -1
 
 
 def fit_gradient(gradient: Tensor, target: Described) -> Tensor:
@@ -45,67 +48,86 @@ def _accumulate(total: Tensor | None, gradient: Tensor) -> Tensor:
     return convert(add(convert(total, wide), convert(gradient, wide)), gradient.dtype)
 
 
-def _reachable(roots: Iterable[Node]) -> list[Node]:
-    """Every node behind `roots`, oldest first."""
+def reachable(roots: Iterable[Node], floor: int = 0) -> list[Node]:
+    """Every node behind `roots`, oldest first. The search stops at nodes whose `order` is below `floor`."""
     seen = set(roots)
-    pending = list(seen)
+    pending = [node for node in seen if node.order >= floor]
     while pending:
         for edge in pending.pop().edges:
             if edge is not None and edge[0] not in seen:
                 seen.add(edge[0])
-                pending.append(edge[0])
+                if edge[0].order >= floor:
+                    pending.append(edge[0])
     return sorted(seen, key=lambda node: node.order)
 
 
 def run_backward(
-    seeds: Sequence[tuple[Edge, Tensor]], targets: Sequence[Edge] | None, accumulate: bool, retain_graph: bool
+    seeds: Sequence[tuple[Edge, Tensor]],
+    targets: Sequence[Edge] | None,
+    accumulate: bool,
+    retain_graph: bool,
+    floor: int = 0,
 ) -> list[Tensor | None]:
     """Send each seed back from its edge, and return what reaches each target.
 
     Branches that lead to no target are pruned; without targets, nothing is. If `accumulate` is set, gradients are
-    added to the `.grad` of the targets, or without targets to that of every leaf.
+    added to the `.grad` of the targets, or without targets to that of every leaf. Nodes whose `order` is below
+    `floor` are left to an outer walk: they may be targets, but neither they nor their hooks run.
     """
-    nodes = _reachable(edge[0] for edge, _ in seeds)
+    nodes = reachable((edge[0] for edge, _ in seeds), floor)
     arrived: dict[Edge, Tensor | None] = dict.fromkeys(targets or ())
-    needed = set(nodes) if targets is None else {node for node, _ in targets}
-    if targets is not None:
-        for node in nodes:
-            if any(edge is not None and edge[0] in needed for edge in node.edges):
-                needed.add(node)
+    # The nodes through which a gradient can reach a target.
+    useful: set[Node] = set()
+
+    def is_wanted(edge: Edge | None) -> bool:
+        return edge is not None and (targets is None or edge in arrived or edge[0] in useful)
+
+    for node in nodes if targets is not None else ():
+        if node.order >= floor and any(map(is_wanted, node.edges)):
+            useful.add(node)
     pending: dict[Node, list[Tensor | None]] = {}
 
-    def send(edge: Edge, gradient: Tensor) -> None:
-        node, position = edge
-        grads = pending.setdefault(node, [None] * len(node.outputs))
-        grads[position] = _accumulate(grads[position], fit_gradient(gradient, node.outputs[position]))
+    def send(edge: Edge | None, gradient: Tensor | None) -> None:
+        if edge is not None and gradient is not None and is_wanted(edge):
+            node, position = edge
+            grads = pending.setdefault(node, [None] * len(node.outputs))
+            grads[position] = _accumulate(grads[position], fit_gradient(gradient, node.outputs[position]))
+
+    def visit(node: Node, grads: list[Tensor | None]) -> None:
+        for position, gradient in enumerate(grads):
+            is_target = (node, position) in arrived
+            if gradient is not None and node.order >= floor:
+                grads[position] = gradient = _run_hooks(node, position, gradient)
+                if not isinstance(node, Leaf) or accumulate:
+                    _store_retained(node, position, gradient)
+            if is_target:
+                arrived[node, position] = gradient
+        wanted = [node.order >= floor and is_wanted(edge) for edge in node.edges]
+        if any(wanted):
+            for edge, gradient in zip(node.edges, anomalies.checked_backward(node, grads, wanted)):
+                send(edge, gradient)
+            if not retain_graph:
+                node.release()
 
     for edge, seed in seeds:
         send(edge, seed)
     while nodes:
         node = nodes.pop()
-        grads = pending.pop(node, None)
-        if grads is None or node not in needed:
-            continue
-        for position, gradient in enumerate(grads):
-            if gradient is not None:
-                grads[position] = gradient = _run_hooks(node, position, gradient)
-                is_target = (node, position) in arrived
-                if is_target:
-                    arrived[node, position] = gradient
-                if not isinstance(node, Leaf) or (accumulate and (is_target or targets is None)):
-                    _store_retained(node, position, gradient)
-        wanted = [edge is not None and edge[0] in needed for edge in node.edges]
-        if any(wanted):
-            for next_edge, is_wanted, gradient in zip(node.edges, wanted, node.backward(grads, wanted)):
-                if next_edge is not None and is_wanted and gradient is not None:
-                    send(next_edge, gradient)
-            if not retain_graph:
-                node.release()
+        if node in pending and node.origin is None:
+            visit(node, pending.pop(node))
+        elif node in pending:
+            with setting(location=node.origin):
+                visit(node, pending.pop(node))
     return [arrived[edge] for edge in targets or ()]
 
 
+def _hooks(node: Node, key: int) -> list[Any]:
+    # A copy, since a hook may remove itself.
+    return list(node.hooks.get(key, {}).values()) if node.hooks else []
+
+
 def _run_hooks(node: Node, position: int, gradient: Tensor) -> Tensor:
-    for hook in list(node.hooks.get(position, {}).values()) if node.hooks else ():
+    for hook in _hooks(node, position):
         replacement = hook(gradient)
         gradient = gradient if replacement is None else replacement
     return gradient
@@ -116,6 +138,8 @@ def _store_retained(node: Node, position: int, gradient: Tensor) -> None:
     # A leaf that was frozen after the forward pass gets no gradient.
     if tensor is not None and tensor._node is not None:
         accumulate_grad(tensor, gradient)
+        for hook in _hooks(node, AFTER_ACCUMULATION):
+            hook(tensor)
 
 
 def get_grad(tensor: Tensor) -> Tensor | None:
@@ -140,7 +164,8 @@ def accumulate_grad(tensor: Tensor, gradient: Tensor) -> None:
         write(previous, _accumulate(previous, gradient))
 
 
-def _as_tuple(value: Any) -> tuple[Any, ...]:
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    """One tensor, or any iterable of them, as a tuple."""
     return (value,) if isinstance(value, Tensor) else tuple(value)
 
 
@@ -157,8 +182,8 @@ def _edge_of(tensor: Tensor, op: str, role: str) -> Edge:
 
 
 def _seeds(op: str, outputs: Any, gradients: Any) -> list[tuple[Edge, Tensor]]:
-    outputs = _as_tuple(outputs)
-    gradients = (None,) * len(outputs) if gradients is None else _as_tuple(gradients)
+    outputs = as_tuple(outputs)
+    gradients = (None,) * len(outputs) if gradients is None else as_tuple(gradients)
     if len(gradients) != len(outputs):
         raise RuntimeError(f"{op}: got {len(outputs)} outputs but {len(gradients)} gradients; give one for each")
     return [
@@ -174,6 +199,8 @@ def _seed(op: str, output: Tensor, gradient: Tensor | None) -> Tensor:
         require(math.prod(shape) == 1, template, "scalar", tuple(output.shape))
         require(not output.dtype.is_complex, template, "real scalar", output.dtype)
         return full(shape=shape, value=1, dtype=output.dtype)
+    if not isinstance(gradient, Tensor):
+        raise TypeError(f"{op}: a gradient must be a tensor or None, not {type(gradient).__name__}")
     template = op + ": mismatch in shape: the gradient has shape {} and the output has shape {}"
     require(gradient.ndim == output.ndim, template, tuple(gradient.shape), tuple(output.shape))
     for size, expected in zip(gradient.shape, output.shape):
@@ -195,10 +222,11 @@ def backward(
     seeds = _seeds("backward", tensors, grad_tensors)
     targets = None
     if inputs is not None:
-        if not _as_tuple(inputs):
+        inputs = as_tuple(inputs)
+        if not inputs:
             raise RuntimeError("backward: `inputs` cannot be empty; leave it out to reach every leaf")
-        targets = [_edge_of(tensor, "backward", "a tensor in `inputs`") for tensor in _as_tuple(inputs)]
-        for tensor in _as_tuple(inputs):
+        targets = [_edge_of(tensor, "backward", "a tensor in `inputs`") for tensor in inputs]
+        for tensor in inputs:
             tensor.retain_grad()
     with setting(grad_enabled=bool(create_graph)):
         run_backward(seeds, targets, True, bool(create_graph if retain_graph is None else retain_graph))
@@ -215,7 +243,11 @@ def grad(
     materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
     """The gradient of `outputs` with respect to each of `inputs`. No leaf's `.grad` changes."""
-    inputs = _as_tuple(inputs)
+    inputs = as_tuple(inputs)
+    if not inputs:
+        raise RuntimeError("grad: `inputs` cannot be empty; name the tensors to differentiate with respect to")
+    if materialize_grads and allow_unused is False:
+        raise ValueError("grad: materialize_grads=True needs allow_unused to be True, or left out")
     seeds = _seeds("grad", outputs, grad_outputs)
     targets = [_edge_of(tensor, "grad", "one of the differentiated tensors") for tensor in inputs]
     with setting(grad_enabled=bool(create_graph)):

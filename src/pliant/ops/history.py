@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
-from pliant.autograd import engine
+from pliant.autograd import engine, hooks
 from pliant.core.dispatch import current
 from pliant.core.state import state
 from pliant.core.storage import Storage
@@ -83,9 +84,19 @@ def _set_data(self: Tensor, value: Tensor) -> None:
         self._node.outputs = [Described(self.shape, self.dtype)]
 
 
+def _set_requires_grad(self: Tensor, value: bool) -> None:
+    requires_grad_(self, value)
+
+
+def _retains_grad(self: Tensor) -> bool:
+    node = _grad_fn(self)
+    return node is not None and _dense(self)._output_index in (node.retained or ())
+
+
 requires_grad = property(
-    lambda self: _dense(self)._node is not None, requires_grad_, doc="Whether gradients flow to it."
-)  # type: ignore[arg-type]
+    lambda self: _dense(self)._node is not None, _set_requires_grad, doc="Whether gradients flow to it."
+)
+retains_grad = property(_retains_grad, doc="Whether `retain_grad` has been called on this computed tensor.")
 grad = property(_get_grad, _set_grad, lambda self: _set_grad(self, None), "What `backward` has accumulated, or `None`.")
 grad_fn = property(_grad_fn, doc="The node of the tape that computed this tensor. A leaf has none.")
 is_leaf = property(lambda self: _grad_fn(self) is None, doc="Whether this tensor has no recorded history.")
@@ -103,6 +114,27 @@ def retain_grad(self: Tensor) -> None:
     if dense._node is None:
         raise RuntimeError("retain_grad: this tensor does not require grad, so it gets none; call requires_grad_()")
     dense._node.retained = {**(dense._node.retained or {}), dense._output_index: weakref.ref(dense)}
+
+
+def detach_(self: Tensor) -> Tensor:
+    """Make this tensor a leaf that does not require grad. What was computed from it earlier keeps its history."""
+    dense = _dense(self)
+    if dense._view is not None and dense._view.is_tracked and dense._node is not None:
+        raise RuntimeError("detach_: a view cannot be detached in place; use detach() instead")
+    if state.interpreter is not None and dense._node is not None:
+        dense._data = views.detach(dense)._data
+    dense._node, dense._output_index = None, 0
+    return self
+
+
+def register_hook(self: Tensor, hook: Callable[[Tensor], Tensor | None]) -> hooks.RemovableHandle:
+    """Call `hook` with each gradient of this tensor. If it returns a tensor, that replaces the gradient."""
+    return hooks.on_gradient(self, hook)
+
+
+def register_post_accumulate_grad_hook(self: Tensor, hook: Callable[[Tensor], None]) -> hooks.RemovableHandle:
+    """Call `hook` with this leaf each time that `backward` has updated its `.grad`."""
+    return hooks.after_accumulation(self, hook)
 
 
 def backward(

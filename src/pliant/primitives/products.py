@@ -10,8 +10,10 @@ import numpy as np
 
 from pliant import scalar
 from pliant.core.blas import single_threaded_blas
+from pliant.core.dtypes import DType
 from pliant.core.primitive import Index, Operand, Primitive, TensorType
-from pliant.primitives.elementwise import conjugate
+from pliant.primitives.creation import number
+from pliant.primitives.elementwise import Elementwise, cast, conjugate, make_complex
 from pliant.primitives.views import permute, reshape
 from pliant.sizes.expression import Symbol
 
@@ -29,6 +31,13 @@ def as_rows(x: Any) -> Any:
     return x if x.ndim == 2 else reshape(x, shape=(math.prod(x.shape[:-1]), x.shape[-1]))
 
 
+def _for_blas(matrices: np.ndarray) -> np.ndarray:
+    """`matrices`, copied only if BLAS could not read them: NumPy's own loop is a hundred times slower."""
+    steps = sorted(stride for stride, size in zip(matrices.strides[-2:], matrices.shape[-2:]) if size > 1)
+    is_readable = not steps or (steps[0] == matrices.itemsize and len(set(steps)) == len(steps))
+    return matrices if is_readable else np.ascontiguousarray(matrices)
+
+
 class Matmul(Primitive):
     """`[..., M, K] @ [..., K, N]` with equal batch axes, or `[..., M, K] @ [K, N]`. Never on 16-bit floats."""
 
@@ -42,7 +51,7 @@ class Matmul(Primitive):
         if left.size * shape[-1] < _THREADED_WORK:
             return np.matmul(left, right).reshape(shape)
         with single_threaded_blas():
-            return np.matmul(left, right).reshape(shape)
+            return np.matmul(_for_blas(left), _for_blas(right)).reshape(shape)
 
     def reads(self, position: int, count: int) -> Collection[int]:
         return (1 - position,)
@@ -65,3 +74,17 @@ class Matmul(Primitive):
 
 
 matmul = Matmul("matmul")
+
+# A copy, as a cast to a real dtype is for the real part. The derivatives of the views `.real` and `.imag` scatter.
+imaginary_part = Elementwise(
+    "imaginary_part",
+    lambda z: z.imag.copy(),
+    lambda grad: make_complex(number(0, grad.dtype), grad),
+    on_pairs=lambda z: z.imag,
+    dtype=DType.to_real,
+)
+
+
+def split_complex(z: Any) -> tuple[Any, Any]:
+    """The real and imaginary parts of `z`, each in memory of its own."""
+    return cast(z, dtype=z.dtype.to_real()), imaginary_part(z)

@@ -1,0 +1,162 @@
+"""Check derivatives against central differences. A complex number counts as two real ones."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pliant.autograd.engine import as_tuple, grad
+from pliant.core import dtypes
+from pliant.core.state import setting
+from pliant.core.tensor import Tensor, from_data
+
+Position = tuple[int, ...]
+
+
+class GradcheckError(RuntimeError):
+    """A derivative disagrees with finite differences."""
+
+
+def units(array: np.ndarray) -> Iterator[tuple[Position, Any]]:
+    """Each real coordinate of `array`: a position, and 1 for the real part or 1j for the imaginary one."""
+    for position in np.ndindex(array.shape):
+        for unit in (1, 1j) if array.dtype.kind == "c" else (1,):
+            yield position, unit
+
+
+def central_difference(
+    evaluate: Callable[[], np.ndarray], array: np.ndarray, position: Any, direction: Any, step: float
+) -> Any:
+    """How fast `evaluate()` changes as `array[position]` moves in `direction`. The array is restored afterwards."""
+    original = np.copy(array[position])
+    try:
+        array[position] = original + step * direction
+        ahead = evaluate()
+        array[position] = original - step * direction
+        with np.errstate(invalid="ignore"):
+            return (ahead - evaluate()) / (2 * step)
+    finally:
+        array[position] = original
+
+
+def random_like(array: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """Normal values of the shape and dtype of `array`."""
+    values = generator.standard_normal(array.shape)
+    values = values + 1j * generator.standard_normal(array.shape) if array.dtype.kind == "c" else values
+    return np.array(values, array.dtype)
+
+
+def _coordinates(tensors: Sequence[Tensor]) -> np.ndarray:
+    """All the real coordinates of `tensors` as one vector, in the order of `units`."""
+    arrays = [tensor._unwrap()._data for tensor in tensors]
+    return np.concatenate(
+        [x.astype(np.complex128 if x.dtype.kind == "c" else float).ravel().view(float) for x in arrays]
+    )
+
+
+def _named(role: str, tensors: dict[int, Tensor], coordinate: int) -> str:
+    coordinates = [(k, tensor, *unit) for k, tensor in tensors.items() for unit in units(tensor._unwrap()._data)]
+    index, tensor, position, unit = coordinates[coordinate]
+    part = ("the real part of " if unit == 1 else "the imaginary part of ") if tensor.dtype.is_complex else ""
+    return f"{part}element {position} of {role} {index}"
+
+
+def _differentiated(op: str, inputs: Sequence[Any]) -> dict[int, Tensor]:
+    found = {k: x for k, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad}
+    if not found:
+        raise ValueError(f"{op}: expected at least one input that requires grad; call requires_grad_() on it")
+    for position, tensor in found.items():
+        array = tensor._unwrap()._data
+        if tensor.dtype.to_real() is not dtypes.float64:
+            warnings.warn(f"{op}: input {position} is {tensor.dtype}, too coarse for finite differences", stacklevel=3)
+        if any(stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape)) and array.size:
+            raise RuntimeError(f"{op}: elements of input {position} share memory, as after expand(); clone() it")
+    return found
+
+
+def _inexact_outputs(returned: Any) -> dict[int, Tensor]:
+    return {k: y for k, y in enumerate(as_tuple(returned)) if isinstance(y, Tensor) and y.dtype.is_inexact}
+
+
+def _analytical_jacobian(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> np.ndarray:
+    rows = []
+    for output in outputs:
+        array = output._unwrap()._data
+        for position, unit in units(array):
+            seed = np.zeros(array.shape, array.dtype)
+            seed[position] = unit
+            if output.requires_grad:
+                rows.append(_coordinates(grad(output._unwrap(), inputs, from_data(seed), True, materialize_grads=True)))
+            else:
+                rows.append(np.zeros_like(_coordinates(inputs)))
+    return np.array(rows)
+
+
+def gradcheck(
+    func: Callable[..., Any],
+    inputs: Any,
+    *,
+    eps: float = 1e-6,
+    atol: float = 1e-5,
+    rtol: float = 1e-3,
+    raise_exception: bool = True,
+    fast_mode: bool = False,
+) -> bool:
+    """Whether the Jacobian that autograd gives for the `inputs` that require grad agrees with finite differences.
+
+    The inputs should be float64 or complex128. They are changed in place and restored. `fast_mode` changes nothing.
+    """
+    arguments = as_tuple(inputs)
+    variables = _differentiated("gradcheck", arguments)
+    with setting(grad_enabled=True):
+        outputs = _inexact_outputs(func(*arguments))
+        # An output may be without a gradient on purpose, but if all are, then none may depend on the inputs.
+        outputs = {k: y for k, y in outputs.items() if y.requires_grad} or outputs
+        analytical = _analytical_jacobian(list(outputs.values()), list(variables.values()))
+        if not analytical.size:
+            return True
+
+        storages = [tensor._unwrap()._storage for tensor in variables.values()]
+
+        def evaluate() -> np.ndarray:
+            # Whatever was cached from the inputs' elements, such as packed weights, is out of date.
+            for storage in storages:
+                storage.writes += 1
+            results = as_tuple(func(*arguments))
+            return _coordinates([results[position] for position in outputs])
+
+        arrays = [tensor._unwrap()._data for tensor in variables.values()]
+        numerical = np.array([central_difference(evaluate, x, *unit, eps) for x in arrays for unit in units(x)]).T
+        evaluate()
+    mismatches = np.argwhere(~np.isclose(analytical, numerical, rtol, atol))
+    if len(mismatches) and raise_exception:
+        row, column = mismatches[0]
+        raise GradcheckError(
+            f"Jacobian mismatch for {_named('output', outputs, row)} with respect to "
+            f"{_named('input', variables, column)}: autograd gives {analytical[row, column]:.9g}, and finite "
+            f"differences give {numerical[row, column]:.9g}; {len(mismatches)} of {analytical.size} entries differ"
+        )
+    return not len(mismatches)
+
+
+def gradgradcheck(func: Callable[..., Any], inputs: Any, grad_outputs: Any = None, **options: Any) -> bool:
+    """`gradcheck`, with the same options, of the gradient as a function of `inputs` and of `grad_outputs`."""
+    arguments = as_tuple(inputs)
+    positions = list(_differentiated("gradgradcheck", arguments))
+    if grad_outputs is None:
+        generator = np.random.default_rng(0)
+        grad_outputs = [
+            y._rewrap(from_data(random_like(y._unwrap()._data, generator)).requires_grad_())
+            for y in _inexact_outputs(func(*arguments)).values()
+        ]
+
+    def gradients(*operands: Any) -> tuple[Any, ...]:
+        outputs = _inexact_outputs(func(*operands[: len(arguments)])).values()
+        live = [(y, seed) for y, seed in zip(outputs, operands[len(arguments) :]) if y.requires_grad]
+        variables = [operands[position] for position in positions]
+        return grad([y for y, _ in live], variables, [seed for _, seed in live], create_graph=True, allow_unused=True)
+
+    return gradcheck(gradients, (*arguments, *as_tuple(grad_outputs)), **options)

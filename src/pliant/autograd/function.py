@@ -1,0 +1,291 @@
+"""`Function`: an op whose derivative the user writes."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pliant.autograd.engine import fit_gradient
+from pliant.autograd.hooks import wrapping_of
+from pliant.autograd.mutation import write
+from pliant.core.dispatch import current
+from pliant.core.state import setting, state
+from pliant.core.tape import Described, Node, Saved, already_released
+from pliant.core.tensor import Tensor
+from pliant.primitives import elementwise
+from pliant.primitives.creation import zeros_like
+from pliant.primitives.views import detach
+from pliant.sizes import prove, require, require_equal
+
+__all__ = ["Function", "FunctionCtx", "once_differentiable"]
+
+
+class FunctionCtx:
+    """What `forward` hands to `backward`. Save tensors with `save_for_backward`, and anything else as attributes."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self._to_save: tuple[Tensor | None, ...] = ()
+        self._dirty: tuple[Tensor, ...] = ()
+        self._constant: tuple[Tensor, ...] = ()
+        self._materializes = True
+        self._unpack: Callable[[], tuple[Tensor | None, ...]] | None = None
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        """Keep tensors until `backward` has run. Changing one in place before that raises there."""
+        for position, tensor in enumerate(tensors):
+            if tensor is not None and not isinstance(tensor, Tensor):
+                raise TypeError(
+                    f"save_for_backward: argument {position} is a {type(tensor).__name__}, not a tensor or None; "
+                    "store it as an attribute of ctx"
+                )
+        self._to_save = tensors
+
+    @property
+    def saved_tensors(self) -> tuple[Any, ...]:
+        """What was given to `save_for_backward`. Inputs and outputs have their history."""
+        return self._to_save if self._unpack is None else self._unpack()
+
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        """Name the inputs that `forward` has changed in place. It must return them."""
+        self._dirty = tensors
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        """Name the outputs that have no gradient."""
+        self._constant = tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        """Choose whether `backward` gets zeros, as by default, or `None` for an output that was not used."""
+        self._materializes = value
+
+
+def _position(tensor: Any, among: Sequence[Any]) -> int | None:
+    return next((position for position, other in enumerate(among) if other is tensor), None)
+
+
+def _wrapped(wrapping: Tensor | None, dense: Tensor) -> Tensor:
+    return dense if wrapping is None else wrapping._rewrap(dense)
+
+
+def separated(output: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    """A dense `output` without history, copied if a write to it would otherwise change one of `inputs` unseen."""
+    output = detach(output)
+    return elementwise.copy(output) if any(output._storage is x._storage for x in inputs) else output
+
+
+class _Call:
+    """One call of a `Function`. It lets the user's `backward` work on dense gradients, by position."""
+
+    def __init__(self, function: type[Function], ctx: FunctionCtx, args: Sequence[Any], outputs: Sequence[Any]) -> None:
+        self.function, self.ctx = function, ctx
+        self.name = function.__name__ + "Backward"
+        self.is_tensor = [isinstance(arg, Tensor) for arg in args]
+        # The arguments and the outputs that can have a gradient: each one's position, and its wrapping.
+        self.inputs = {k: wrapping_of(x) for k, x in enumerate(args) if _is_inexact(x)}
+        self.outputs = {
+            k: wrapping_of(x) for k, x in enumerate(outputs) if _is_inexact(x) and _position(x, ctx._constant) is None
+        }
+        self.input_types = [_described(args[k]) for k in self.inputs]
+        self.output_types = {k: (wrapping_of(x), _described(x)) for k, x in enumerate(outputs) if isinstance(x, Tensor)}
+        self.output_count = len(outputs)
+
+    def backward(self, grads: Sequence[Tensor | None], ctx: FunctionCtx) -> list[Tensor | None]:
+        given = dict(zip(self.outputs, grads))
+        arguments: list[Tensor | None] = [None] * self.output_count
+        for position, (wrapping, described) in self.output_types.items():
+            grad = given.get(position)
+            grad = zeros_like(described) if grad is None and ctx._materializes else grad
+            arguments[position] = None if grad is None else _wrapped(wrapping, grad)
+        returned = self.function.backward(ctx, *arguments)
+        returned = returned if isinstance(returned, tuple) else (returned,)
+        count = len(self.is_tensor)
+        if len(returned) < count or any(extra is not None for extra in returned[count:]):
+            raise RuntimeError(
+                f"{self.name} returned an incorrect number of gradients (expected {count}, got {len(returned)}); "
+                "return one, or None, for each argument of forward"
+            )
+        for position, (gradient, is_tensor) in enumerate(zip(returned, self.is_tensor)):
+            if gradient is not None and not isinstance(gradient, Tensor):
+                raise TypeError(f"{self.name} returned a {type(gradient).__name__} at index {position}, not a tensor")
+            if gradient is not None and not is_tensor:
+                raise RuntimeError(f"{self.name} returned a gradient at index {position}, for no tensor; return None")
+        return [
+            self._fitted(k, returned[k], described) if returned[k] is not None and ctx.needs_input_grad[k] else None
+            for k, described in zip(self.inputs, self.input_types)
+        ]
+
+    def _fitted(self, position: int, gradient: Tensor, target: Described) -> Tensor:
+        wrapping = self.inputs[position]
+        gradient = gradient if wrapping is None else wrapping._align(gradient)
+        template = "{} returned an invalid gradient at index {}: got shape {}, but expected shape {}"
+        values = self.name, position, tuple(gradient.shape), tuple(target.shape)
+        require(gradient.ndim >= len(target.shape), template, *values)
+        for size, expected in zip(reversed(gradient.shape), reversed(target.shape)):
+            if not prove(expected == 1):
+                require_equal(size, expected, template, *values)
+        return fit_gradient(gradient, target)
+
+
+def _is_inexact(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype.is_inexact
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return current(tensor._unwrap())
+
+
+def _described(tensor: Tensor) -> Described:
+    return Described(tensor._unwrap().shape, tensor.dtype)
+
+
+class FunctionNode(Node):
+    """The call of a `Function` on the tape."""
+
+    __slots__ = ("call", "saved")
+
+    def __init__(self, call: _Call, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        self.call = call
+        self.saved: list[tuple[Tensor | None, Saved] | None] | None = []
+        super().__init__(inputs, outputs)
+        # The context must not keep its node alive: that cycle would hold saved tensors until the collector runs.
+        node = weakref.ref(self)
+        call.ctx._unpack = lambda: _unpacked(node(), call.name)
+
+    def name(self) -> str:
+        return self.call.name
+
+    def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        return self.call.backward(grads, self.call.ctx)
+
+    def release(self) -> None:
+        if self.saved:
+            self.saved = None
+
+
+def _unpacked(node: FunctionNode | None, name: str) -> tuple[Tensor | None, ...]:
+    if node is None:
+        raise RuntimeError(f"{name}: the saved tensors were freed with the outputs; keep an output to read them")
+    if node.saved is None:
+        raise already_released(node)
+    return tuple(entry and _wrapped(entry[0], entry[1].unpack(node)) for entry in node.saved)
+
+
+def _traced(call: _Call, inputs: list[Tensor], outputs: list[Tensor], originals: Sequence[Tensor]) -> list[Tensor]:
+    """`outputs`, with the user's derivative kept in the graph. `originals` are they as `forward` returned them."""
+    from pliant.autograd.custom_gradient import with_derivative
+
+    def derivative(grads: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor | None]:
+        def restored(tensor: Any) -> Any:
+            position = _position(tensor, originals)
+            return tensor if position is None else tensor._rewrap(results[position])
+
+        # The real backward pass may yet come, and must find the context as `forward` left it.
+        ctx = copy.copy(call.ctx)
+        ctx._to_save = tuple(map(restored, ctx._to_save))
+        return call.backward(grads, ctx)
+
+    return with_derivative(call.name, inputs, outputs, derivative)
+
+
+def _record(function: type[Function], ctx: FunctionCtx, args: Sequence[Any], outputs: list[Any]) -> None:
+    """Give `outputs` their history, in place."""
+    call = _Call(function, ctx, args, outputs)
+    if any(_position(x, args) is None or _position(x, outputs) is None for x in ctx._dirty):
+        raise RuntimeError(f"{function.__name__}: a tensor given to mark_dirty must be both an input and an output")
+    inputs = [_dense(args[position]) for position in call.inputs]
+    originals = [outputs[position] for position in call.outputs]
+    is_dirty = [_position(x, ctx._dirty) is not None for x in originals]
+    results = [separated(_dense(x), () if dirty else inputs) for x, dirty in zip(originals, is_dirty)]
+    # An input that is saved and returned unchanged is saved as the input.
+    saveable = [x if dirty or _position(x, args) is None else ... for x, dirty in zip(originals, is_dirty)]
+    if state.interpreter is not None and results:
+        results = _traced(call, inputs, results, saveable)
+    node = FunctionNode(call, inputs, results) if any(ctx.needs_input_grad) else None
+    if node is not None:
+        node.attach(results)
+    for position, output in enumerate(outputs):
+        if _position(output, ctx._constant) is not None:
+            outputs[position] = output.detach()
+    for position, original, result, dirty in zip(call.outputs, originals, results, is_dirty):
+        if dirty:
+            write(original, original._rewrap(result), function.__name__)
+        else:
+            outputs[position] = original._rewrap(result)
+    if node is not None:
+        node.saved = [None if x is None else (wrapping_of(x), _save(x, saveable, results)) for x in ctx._to_save]
+        ctx._to_save = ctx._dirty = ctx._constant = ()
+
+
+def _save(tensor: Tensor, originals: Sequence[Tensor], results: Sequence[Tensor]) -> Saved:
+    position = _position(tensor, originals)
+    return Saved(_dense(tensor)) if position is None else Saved(results[position], position)
+
+
+class Function:
+    """An op with its own derivative. Subclass it, write the static methods `forward` and `backward`, and call `apply`.
+
+    Gradients are given their inputs' dtypes afterwards, so `backward` may return a complex one for a real input.
+    """
+
+    @staticmethod
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        """The outputs, from `ctx` and the arguments, or from the arguments alone if there is a `setup_context`."""
+        raise NotImplementedError("a subclass of autograd.Function must define the static method forward")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        """Save in `ctx` what `backward` needs. Defining it is optional."""
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Any) -> Any:
+        """A gradient or `None` for each argument of `forward`, from a gradient for each output."""
+        raise NotImplementedError("a subclass of autograd.Function must define backward to be differentiated")
+
+    @classmethod
+    def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        """Run `forward`, and record the call so that `backward` is its derivative."""
+        takes_ctx = cls.setup_context is Function.setup_context
+        if not takes_ctx:
+            bound = inspect.signature(cls.forward).bind(*args, **kwargs)
+            bound.apply_defaults()
+            args, kwargs = bound.args, bound.kwargs
+        if kwargs:
+            raise TypeError(f"{cls.__name__}.apply takes no keyword arguments; pass {', '.join(kwargs)} by position")
+        ctx = FunctionCtx(tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args))
+        with setting(grad_enabled=False):
+            returned = cls.forward(ctx, *args) if takes_ctx else cls.forward(*args)
+            cls.setup_context(ctx, args, returned)
+        # A graph may be differentiated later even if its example needs no gradient.
+        is_recorded = any(ctx.needs_input_grad) or (state.interpreter is not None and any(map(_is_inexact, args)))
+        outputs = list(returned) if isinstance(returned, tuple) else [returned]
+        if state.grad_enabled and is_recorded:
+            _record(cls, ctx, args, outputs)
+        else:
+            outputs = [x.detach() if _is_inexact(x) and _position(x, ctx._dirty) is None else x for x in outputs]
+        return tuple(outputs) if isinstance(returned, tuple) else outputs[0]
+
+
+class _NotTwice(Function):
+    """The gradients that a `once_differentiable` method gave, as a function of those that it was given."""
+
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[[], Any], *dependencies: Any) -> Any:
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Any) -> Any:
+        raise RuntimeError("trying to differentiate twice a function that was marked with @once_differentiable")
+
+
+def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark a `backward` that autograd cannot follow, so that a second derivative raises instead of being wrong."""
+
+    @functools.wraps(backward)
+    def guarded(ctx: Any, *grads: Any) -> Any:
+        return _NotTwice.apply(lambda: backward(ctx, *grads), *grads, *ctx.saved_tensors)
+
+    return guarded

@@ -1,0 +1,91 @@
+"""Functions that the engine calls when a tensor's gradient is ready."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from pliant.autograd.engine import AFTER_ACCUMULATION
+from pliant.core.dispatch import current
+from pliant.core.state import state
+from pliant.core.tape import Leaf
+from pliant.core.tensor import Tensor
+from pliant.primitives.views import detach
+from pliant.sizes import require, require_equal
+
+_identities = itertools.count()
+
+
+class RemovableHandle:
+    """Keeps a hook registered until `remove()`, or until the end of a `with` block."""
+
+    def __init__(self, hooks: dict[int, Any], hook: Callable[..., Any]) -> None:
+        self.id = next(_identities)
+        self._hooks = hooks
+        hooks[self.id] = hook
+
+    def remove(self) -> None:
+        """Stop calling the hook."""
+        self._hooks.pop(self.id, None)
+
+    def __enter__(self) -> RemovableHandle:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+def wrapping_of(tensor: Tensor) -> Tensor | None:
+    """A tensor without history that wraps gradients as `tensor` does. A node may keep it without making a cycle."""
+    return tensor._rewrap(detach(tensor._unwrap())) if tensor._is_wrapper else None
+
+
+def _register(op: str, dense: Tensor, key: int, hook: Callable[..., Any]) -> RemovableHandle:
+    node = dense._node
+    if node is None:
+        raise RuntimeError(
+            f"{op}: cannot register a hook on a tensor that does not require grad; call requires_grad_()"
+        )
+    node.hooks = node.hooks or {}
+    return RemovableHandle(node.hooks.setdefault(key, {}), hook)
+
+
+def on_gradient(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+    """Call `hook` with each gradient of `tensor`, and let what it returns replace that gradient."""
+    wrapping = wrapping_of(tensor)
+
+    def call(dense: Tensor) -> Tensor | None:
+        gradient = dense if wrapping is None else wrapping._rewrap(dense)
+        replacement = hook(gradient)
+        if replacement is None:
+            return None
+        if not isinstance(replacement, Tensor):
+            raise TypeError(f"register_hook: a hook must return a tensor or None, not {type(replacement).__name__}")
+        template = "register_hook: a hook changed a {} gradient of shape {} into a {} one of shape {}"
+        values = gradient.dtype, tuple(gradient.shape), replacement.dtype, tuple(replacement.shape)
+        require((replacement.dtype, replacement.ndim) == (gradient.dtype, gradient.ndim), template, *values)
+        for size, expected in zip(replacement.shape, gradient.shape):
+            require_equal(size, expected, template, *values)
+        return gradient._align(replacement)
+
+    dense = current(tensor._unwrap())
+    handle = _register("register_hook", dense, dense._output_index, call)
+    if state.interpreter is not None and not isinstance(dense._node, Leaf):
+        from pliant.autograd.custom_gradient import without_derivative
+
+        reason = (
+            "a hook that is registered inside a compiled function runs only for a backward() inside it; "
+            "use an autograd.Function to change a gradient that is taken from outside"
+        )
+        dense._data = without_derivative([dense], [dense], reason)[0]._data
+    return handle
+
+
+def after_accumulation(tensor: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
+    """Call `hook` with the leaf `tensor` each time that its `.grad` has been updated."""
+    op, dense, wrapping = "register_post_accumulate_grad_hook", current(tensor._unwrap()), wrapping_of(tensor)
+    if dense._node is not None and not isinstance(dense._node, Leaf):
+        raise RuntimeError(f"{op}: only a leaf accumulates gradients; use register_hook() on a computed tensor")
+    call = hook if wrapping is None else lambda leaf: hook(wrapping._rewrap(leaf))
+    return _register(op, dense, AFTER_ACCUMULATION, call)

@@ -1,0 +1,236 @@
+"""Linear systems, determinants, factorizations and matrix norms. `pliant.linalg` is their public home."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pliant.core import dtypes
+from pliant.core.tensor import Tensor
+from pliant.ops import products
+from pliant.ops.arguments import Dims, axis_of, dtype_of, expect_tensor
+from pliant.ops.promotion import broadcast_into, broadcast_shape
+from pliant.ops.spectral import resized
+from pliant.ops.statistics import vector_norm
+from pliant.primitives import factorizations as primitive
+from pliant.primitives.elementwise import conjugate, convert, copy
+from pliant.primitives.factorizations import adjoint, identity_like
+from pliant.primitives.products import swap_last
+from pliant.sizes import require_equal, shown, sym_max, sym_min
+
+__all__ = ["cholesky_solve", "det", "inverse", "logdet", "matrix_power", "slogdet"]
+
+
+class SignAndLogarithm(NamedTuple):
+    """A determinant as `sign * exp(logabsdet)`."""
+
+    sign: Tensor
+    logabsdet: Tensor
+
+
+class OrthogonalFactors(NamedTuple):
+    """A matrix as `Q @ R`."""
+
+    Q: Tensor
+    R: Tensor
+
+
+class Eigensystem(NamedTuple):
+    """Eigenvalues, and the eigenvectors as columns."""
+
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+
+
+class SingularSystem(NamedTuple):
+    """A matrix as `U @ diag(S) @ Vh`."""
+
+    U: Tensor
+    S: Tensor
+    Vh: Tensor
+
+
+def _matrices(op: str, x: Tensor) -> Tensor:
+    if expect_tensor(op, x).ndim < 2:
+        raise RuntimeError(f"{op}: expected a matrix or a batch of matrices, but got shape {shown(x.shape)}")
+    if x.dtype.to_real() not in (dtypes.float32, dtypes.float64):
+        raise RuntimeError(f"{op}: expected float32, float64 or a complex dtype, not {x.dtype}; convert it with .to()")
+    return x
+
+
+def _square(op: str, x: Tensor) -> Tensor:
+    shape = tuple(_matrices(op, x).shape)
+    require_equal(shape[-2], shape[-1], op + ": expected square matrices, but got shape {}", shape)
+    return x
+
+
+def _solve(op: str, a: Tensor, b: Tensor, left: bool = True) -> Tensor:
+    if _square(op, a).dtype is not _matrices(op, b).dtype:
+        raise RuntimeError(f"{op}: the operands have dtypes {a.dtype} and {b.dtype}; convert one with .to()")
+    template = op + ": shapes {} and {} do not fit the equation " + ("A @ X = B" if left else "X @ A = B")
+    require_equal(a.shape[-1], b.shape[-2 if left else -1], template, tuple(a.shape), tuple(b.shape))
+    batch = broadcast_shape(op, a.shape[:-2], b.shape[:-2])
+    a, b = (broadcast_into(op, x, (*batch, *x.shape[-2:])) for x in (a, b))
+    return primitive.solve(a, b, op=op) if left else swap_last(primitive.solve(swap_last(a), swap_last(b), op=op))
+
+
+def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
+    """`X` with `A @ X == B`, or with `X @ A == B` unless `left`. `B` may be a vector, or one for each matrix."""
+    A, B = _square("linalg.solve", A), expect_tensor("linalg.solve", B, "B")
+    if not (B.ndim == 1 or (B.ndim == A.ndim - 1 and tuple(B.shape) == tuple(A.shape[:-1]))):
+        return _solve("linalg.solve", A, B, left)
+    if not left:
+        raise RuntimeError("linalg.solve: with left=False, B must be a matrix; pass B.unsqueeze(-2)")
+    return _solve("linalg.solve", A, B.unsqueeze(-1)).squeeze(-1)
+
+
+def solve_triangular(
+    input: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Tensor:
+    """Like `solve`, reading only one triangle of `input`, and with `unitriangular` taking its diagonal for ones."""
+    _square("linalg.solve_triangular", input)
+    triangle = input.triu(int(unitriangular)) if upper else input.tril(-int(unitriangular))
+    return _solve("linalg.solve_triangular", triangle + identity_like(input) if unitriangular else triangle, B, left)
+
+
+def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
+    """`X` with `A @ X == input`, from the Cholesky factor `input2` of `A`."""
+    lower = (adjoint(_square("cholesky_solve", input2)) if upper else _square("cholesky_solve", input2)).tril()
+    return _solve("cholesky_solve", adjoint(lower), _solve("cholesky_solve", lower, input))
+
+
+def inverse(input: Tensor) -> Tensor:
+    """The inverse of each matrix."""
+    return primitive.solve(_square("linalg.inv", input), identity_like(input), op="linalg.inv")
+
+
+def det(input: Tensor) -> Tensor:
+    """The determinant of each matrix."""
+    return primitive.determinant(_square("linalg.det", input))
+
+
+def slogdet(input: Tensor) -> SignAndLogarithm:
+    """The determinant's sign, or direction if complex, and the logarithm of its magnitude."""
+    return SignAndLogarithm(*primitive.log_determinant(_square("linalg.slogdet", input)))
+
+
+def logdet(input: Tensor) -> Tensor:
+    """The logarithm of the determinant, which is NaN for a negative one."""
+    sign, logarithm = primitive.log_determinant(_square("logdet", input))
+    return logarithm + sign.log() if sign.dtype.is_complex else logarithm.masked_fill(sign < 0, math.nan)
+
+
+def matrix_power(input: Tensor, n: int) -> Tensor:
+    """Each matrix multiplied by itself `n` times, or its inverse if `n` is negative."""
+    n, shape = operator.index(n), tuple(expect_tensor("matrix_power", input).shape)
+    if input.ndim < 2:
+        raise RuntimeError(f"matrix_power: expected a matrix or a batch of matrices, but got shape {shown(shape)}")
+    require_equal(shape[-2], shape[-1], "matrix_power: expected square matrices, but got shape {}", shape)
+    if n < 0:
+        return matrix_power(inverse(input), -n)
+    if n < 2:
+        return copy(input if n else identity_like(input))
+    even = matrix_power(input @ input, n // 2)
+    return even @ input if n % 2 else even
+
+
+def cholesky(input: Tensor, *, upper: bool = False) -> Tensor:
+    """The lower triangular `L` with `L @ L.mH == input`, or its adjoint if `upper`."""
+    return primitive.cholesky(_square("linalg.cholesky", input), upper=bool(upper))
+
+
+def qr(A: Tensor, mode: str = "reduced") -> OrthogonalFactors:
+    """`Q` with orthonormal columns and upper triangular `R`. In mode "r", `Q` is empty."""
+    if mode not in ("reduced", "r"):
+        raise NotImplementedError(f"linalg.qr: mode must be 'reduced' or 'r', not {mode!r}; svd() gives a full basis")
+    rank = sym_min(*_matrices("linalg.qr", A).shape[-2:])
+    q = primitive.qr(A.narrow(-1, 0, rank))[0]
+    return OrthogonalFactors(A.new_zeros(0) if mode == "r" else q, (adjoint(q) @ A).triu())
+
+
+def eigh(input: Tensor, UPLO: str = "L") -> Eigensystem:
+    """The ascending eigenvalues and the eigenvectors of a Hermitian matrix, from its lower or upper triangle."""
+    if UPLO.upper() not in ("L", "U"):
+        raise RuntimeError(f"linalg.eigh: UPLO must be 'L' or 'U', not {UPLO!r}")
+    _square("linalg.eigh", input)
+    return Eigensystem(*primitive.eigh(input if UPLO.upper() == "L" else adjoint(input)))
+
+
+def eigvalsh(input: Tensor, UPLO: str = "L") -> Tensor:
+    """The eigenvalues of `eigh`."""
+    return eigh(input, UPLO).eigenvalues
+
+
+def svd(A: Tensor, full_matrices: bool = True) -> SingularSystem:
+    """The singular value decomposition, with the values in descending order."""
+    return SingularSystem(*primitive.svd(_matrices("linalg.svd", A), is_full=bool(full_matrices)))
+
+
+def svdvals(A: Tensor) -> Tensor:
+    """The singular values, in descending order."""
+    return svd(A, full_matrices=False).S
+
+
+def pinv(A: Tensor, *, atol: Any = None, rtol: Any = None) -> Tensor:
+    """The pseudoinverse. Singular values up to `max(atol, rtol * largest)` count as zero."""
+    left, values, right = svd(_matrices("linalg.pinv", A).detach(), full_matrices=False)
+    if rtol is None:
+        rtol = 0 if atol else float(np.finfo(values.dtype.numpy).eps) * sym_max(*A.shape[-2:])
+    is_zero = values <= (values[..., :1].sum(-1) * rtol).clamp(min=atol or 0).unsqueeze(-1)
+    left, right = left.masked_fill(is_zero.unsqueeze(-2), 0), adjoint(right).masked_fill(is_zero.unsqueeze(-2), 0)
+    # The result is `C @ inv(R @ A @ C) @ R` for any bases `C` and `R` of the row and column spaces. These ones are
+    # made with constant singular vectors, so that no derivative divides by the gaps between singular values.
+    scale = values.masked_fill(is_zero, 1).unsqueeze(-2)
+    columns, rows = adjoint(A) @ (left / scale), adjoint(A @ (right / scale))
+    core = rows @ A @ columns
+    return columns @ primitive.solve(core + identity_like(core) * is_zero.unsqueeze(-1), rows, op=None)
+
+
+def cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
+    """The cross product of 3-vectors along `dim`."""
+    return products.cross(input, other, dim)
+
+
+def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
+    """The dot products along `dim`, with `x` conjugated."""
+    return (conjugate(expect_tensor("linalg.vecdot", x, "x")) * y).sum(dim)
+
+
+def matrix_norm(
+    input: Tensor, ord: Any = "fro", dim: Sequence[int] = (-2, -1), keepdim: bool = False, *, dtype: Any = None
+) -> Tensor:
+    """A norm of the matrices along the two dimensions `dim`. `ord` is "fro", "nuc", or plus or minus 1, 2 or inf."""
+    op = "linalg.matrix_norm"
+    axes = [axis_of(op, one, expect_tensor(op, input).ndim) for one in dim]
+    if len(axes) != 2 or axes[0] == axes[1]:
+        raise RuntimeError(f"{op}: dim must be two different dimensions of shape {shown(input.shape)}, not {dim}")
+    if ord == "fro":
+        return vector_norm(input, 2, axes, keepdim, dtype=dtype)
+    if ord != "nuc" and (isinstance(ord, str) or abs(ord) not in (1, 2, math.inf)):
+        raise RuntimeError(f"{op}: ord must be 'fro', 'nuc', or plus or minus 1, 2 or inf, not {ord!r}")
+    dtype = dtype_of(op, dtype, input.dtype)
+    if not input.dtype.is_inexact or dtypes.promote_types(dtype, input.dtype) is not dtype:
+        raise RuntimeError(f"{op}: cannot compute the norm of a {input.dtype} tensor in {dtype}; convert it first")
+    matrices = convert(input, dtype).movedim(axes, (-2, -1))
+    if ord == "nuc":
+        result = svdvals(matrices).sum(-1)
+    else:
+        norms = svdvals(matrices) if abs(ord) == 2 else matrices.abs().sum(-2 if abs(ord) == 1 else -1)
+        # The largest of no norms is zero.
+        result = resized(norms, norms.ndim - 1, sym_max(norms.shape[-1], 1)).amax(-1) if ord > 0 else norms.amin(-1)
+    return result.reshape([1 if axis in axes else size for axis, size in enumerate(input.shape)]) if keepdim else result
+
+
+def norm(input: Tensor, ord: Any = None, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """`matrix_norm` if `ord` is given with two dimensions, else `vector_norm`."""
+    rank = expect_tensor("linalg.norm", input).ndim
+    dims = list(range(rank)) if dim is None else list(dim) if isinstance(dim, Sequence) else [dim]
+    if len(dims) not in (1, 2) and (dim is not None or ord is not None):
+        raise RuntimeError(f"linalg.norm: expected one or two dimensions, not {dims}; vector_norm() takes any number")
+    if isinstance(ord, str) or (ord is not None and len(dims) == 2):
+        return matrix_norm(input, ord, dims, keepdim, dtype=dtype)
+    return vector_norm(input, 2 if ord is None else ord, dims, keepdim, dtype=dtype)

@@ -1,0 +1,204 @@
+"""The short-time Fourier transform, its inverse, and the windows that they use."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from pliant.core import dtypes
+from pliant.core.dtypes import DType, computation_dtype
+from pliant.core.tensor import Tensor
+from pliant.ops.arguments import dtype_of, expect_cpu, expect_tensor, require_shape, shape_of, size_of
+from pliant.primitives import fourier
+from pliant.primitives.checks import ensure
+from pliant.primitives.creation import full, iota
+from pliant.primitives.elementwise import convert
+from pliant.primitives.indexing import scatter
+from pliant.primitives.views import replaced, take_slice, update_slice
+from pliant.sizes import prove, require, require_equal, sym_min
+
+__all__ = ["bartlett_window", "blackman_window", "hamming_window", "hann_window", "istft", "stft"]
+
+# A sample whose windows have less energy than this cannot be recovered.
+_LEAST_OVERLAP = 1e-11
+
+
+def _placed(x: Tensor, axis: int, start: Any, length: Any) -> Tensor:
+    """`x` among zeros, from `start` along an axis of `length`."""
+    if prove(x.shape[axis] == length):
+        return x
+    zeros = full(shape=replaced(tuple(x.shape), axis, length), value=0, dtype=x.dtype)
+    return update_slice(zeros, x, axis=axis, start=start, step=1, combiner="replace")
+
+
+def resized(x: Tensor, axis: int, length: Any) -> Tensor:
+    """`x` trimmed to `length` along `axis`, or padded to it with zeros."""
+    if not prove(x.shape[axis] <= length):
+        x = take_slice(x, axis=axis, start=0, length=sym_min(x.shape[axis], length), step=1)
+    return _placed(x, axis, 0, length)
+
+
+def _framing(
+    op: str, n_fft: Any, hop_length: Any, win_length: Any, window: Tensor | None, dtype: DType
+) -> tuple[Any, Any, Tensor]:
+    """The frame length, the hop, and the window centred in a frame."""
+    n_fft = size_of(n_fft)
+    hop = n_fft // 4 if hop_length is None else size_of(hop_length)
+    width = n_fft if win_length is None else size_of(win_length)
+    require(hop > 0, op + ": expected hop_length > 0, but got {}", hop)
+    require((width > 0) & (width <= n_fft), op + ": expected 0 < win_length <= n_fft, but got {} and {}", width, n_fft)
+    if window is None:
+        window = full(shape=(width,), value=1, dtype=dtype.to_real())
+    template = op + ": the window has shape {}, but win_length makes that {}"
+    require_shape(expect_tensor(op, window, "window").shape, (width,), template)
+    return n_fft, hop, _placed(window, 0, (n_fft - width) // 2, n_fft)
+
+
+def _extended(signal: Tensor, margin: Any, mode: str) -> Tensor:
+    """The signal with `margin` more samples at each end."""
+    size = signal.shape[-1]
+    if mode == "constant":
+        return _placed(signal, signal.ndim - 1, margin, size + 2 * margin)
+    limits = {"reflect": margin < size, "circular": margin <= size, "replicate": size > 0}
+    if mode not in limits:
+        raise NotImplementedError(f"stft: pad_mode must be 'constant' or one of {tuple(limits)}, not {mode!r}")
+    template = "stft: {} samples are too few to pad by {} in mode {}; use a smaller n_fft, or pad_mode='constant'"
+    require(limits[mode], template, size, margin, mode)
+    positions = iota(length=size + 2 * margin) - margin
+    if mode == "reflect":
+        positions = size - 1 - (size - 1 - positions.abs()).abs()
+    else:
+        positions = positions % size if mode == "circular" else positions.clamp(0, size - 1)
+    return signal.index_select(-1, positions)
+
+
+def stft(
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    pad_mode: str = "reflect",
+    normalized: bool = False,
+    onesided: bool | None = None,
+    return_complex: bool | None = None,
+) -> Tensor:
+    """The spectra of overlapping frames of a signal, or of a batch of signals, as `(..., frequency, frame)`."""
+    if expect_tensor("stft", input).ndim not in (1, 2) or not input.dtype.is_inexact:
+        raise RuntimeError(f"stft: expected a 1-D or 2-D inexact tensor, not a {input.ndim}-D one of {input.dtype}")
+    n_fft, hop, window = _framing("stft", n_fft, hop_length, win_length, window, input.dtype)
+    is_complex = input.dtype.is_complex or window.dtype.is_complex
+    if return_complex is None and not is_complex:
+        raise RuntimeError("stft: a real input needs the argument return_complex; pass return_complex=True")
+    if onesided and is_complex:
+        raise RuntimeError("stft: the spectrum of a complex input or window is not symmetric; pass onesided=False")
+    signal = convert(input, computation_dtype(input.dtype))
+    signal = _extended(signal, n_fft // 2, pad_mode) if center else signal
+    require(n_fft <= signal.shape[-1], "stft: n_fft is {}, but there are only {} samples", n_fft, signal.shape[-1])
+    frames = signal.unfold(-1, n_fft, hop) * window
+    params = {"axes": (input.ndim,), "power": 0.5 if normalized else 0}
+    if is_complex or onesided is False:
+        spectra = fourier.fft(convert(frames, frames.dtype.to_complex()), inverse=False, **params)
+    else:
+        spectra = fourier.rfft(frames, **params)
+    spectra = spectra.transpose(-1, -2)
+    return spectra.view_as_real() if return_complex is False else spectra
+
+
+def _overlapped(frames: Tensor, hop: Any) -> Tensor:
+    """The sum of `(frame, sample, ...)` along one time axis, with each frame `hop` later than the one before."""
+    count, n_fft, *batch = frames.shape
+    times = iota(length=count).unsqueeze(1) * hop + iota(length=n_fft)
+    zeros = full(shape=(n_fft + hop * (count - 1), *batch), value=0, dtype=frames.dtype)
+    return scatter(zeros, frames, times, combiner="add")
+
+
+def istft(
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: int | None = None,
+    return_complex: bool = False,
+) -> Tensor:
+    """The signal whose `stft` is closest to `input`. `length` trims it, or pads it with zeros."""
+    if expect_tensor("istft", input).ndim not in (2, 3) or not input.dtype.is_complex:
+        raise RuntimeError(f"istft: expected a 2-D or 3-D complex tensor, not a {input.ndim}-D one of {input.dtype}")
+    n_fft, hop, window = _framing("istft", n_fft, hop_length, win_length, window, input.dtype)
+    frequencies, count = input.shape[-2:]
+    onesided = bool(frequencies != n_fft) if onesided is None else onesided
+    expected = n_fft // 2 + 1 if onesided else n_fft
+    require_equal(frequencies, expected, "istft: n_fft={} needs {} frequencies, not {}", n_fft, expected, frequencies)
+    require(count > 0, "istft: the input of shape {} has no frames", tuple(input.shape))
+    if (onesided and return_complex) or (window.dtype.is_complex and not return_complex):
+        raise RuntimeError("istft: return_complex=True is needed for a complex window, and needs onesided=False")
+
+    spectra = input.permute(list(range(input.ndim))[::-1])
+    params = {"axes": (1,), "power": 0.5 if normalized else 1}
+    if return_complex:
+        frames = fourier.fft(spectra, inverse=True, **params)
+    else:
+        frames = fourier.irfft(resized(spectra, 1, n_fft // 2 + 1), length=n_fft, **params)
+    window = window.reshape(n_fft, *[1] * (input.ndim - 2))
+    signal = _overlapped(frames * window, hop)
+    energy = _overlapped((window * window).expand(count, *window.shape), hop)
+
+    start = n_fft // 2 if center else 0
+    length = signal.shape[0] - 2 * start if length is None else shape_of("istft", [length])[0]
+    kept = sym_min(length, signal.shape[0] - start)
+    signal, energy = (take_slice(x, axis=0, start=start, length=kept, step=1) for x in (signal, energy))
+    ensure(energy.abs() >= _LEAST_OVERLAP, "istft: the windows leave a sample uncovered; use a smaller hop_length")
+    return _placed(signal / energy, 0, 0, length).transpose(0, -1)
+
+
+def _window(
+    op: str,
+    profile: Callable[[Tensor], Tensor],
+    window_length: Any,
+    periodic: bool,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Sample a `profile` over [0, 1]. A periodic window leaves out the end, and one of a single point is 1."""
+    expect_cpu(op, device)
+    dtype = dtype_of(op, dtype, dtypes.get_default_dtype())
+    if not dtype.is_inexact:
+        raise RuntimeError(f"{op}: the dtype must be floating-point or complex, not {dtype}")
+    (length,) = shape_of(op, [window_length])
+    values = profile(convert(iota(length=length), dtypes.float64) / (length if periodic else length - 1))
+    is_single = full(shape=(), value=length, dtype=dtypes.int64) == 1
+    return convert(values.masked_fill(is_single, 1), dtype).requires_grad_(requires_grad)
+
+
+def _cosine_sum(*weights: Any) -> Callable[[Tensor], Any]:
+    return lambda t: sum(weight * (2 * math.pi * order * t).cos() for order, weight in enumerate(weights))
+
+
+def hann_window(window_length: int, periodic: bool = True, **options: Any) -> Tensor:
+    """A raised cosine that falls to zero. The options are `dtype`, `device` and `requires_grad`."""
+    return _window("hann_window", _cosine_sum(0.5, -0.5), window_length, periodic, **options)
+
+
+def hamming_window(
+    window_length: int, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46, **options: Any
+) -> Tensor:
+    """The raised cosine `alpha - beta * cos`. The options are those of `hann_window`."""
+    return _window("hamming_window", _cosine_sum(alpha, -beta), window_length, periodic, **options)
+
+
+def blackman_window(window_length: int, periodic: bool = True, **options: Any) -> Tensor:
+    """A sum of three cosines, with low side lobes. The options are those of `hann_window`."""
+    return _window("blackman_window", _cosine_sum(0.42, -0.5, 0.08), window_length, periodic, **options)
+
+
+def bartlett_window(window_length: int, periodic: bool = True, **options: Any) -> Tensor:
+    """A triangle. The options are those of `hann_window`."""
+    return _window("bartlett_window", lambda t: 1 - (2 * t - 1).abs(), window_length, periodic, **options)

@@ -1,0 +1,76 @@
+"""Discrete Fourier transforms. They run on SciPy, also from compiled code, so every length is fast.
+
+Each transforms distinct `axes`, none of them empty, and divides by the number of points raised to `power`, which is
+0, 0.5 or 1. A transform's adjoint is the opposite one with the same power.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from pliant.core.primitive import Primitive, TensorType
+from pliant.primitives.creation import full, iota
+from pliant.primitives.views import replaced, reshape, update_slice
+
+Axes = tuple[int, ...]
+
+
+def _run(name: str, x: np.ndarray, axes: Axes, power: float, lengths: list[int] | None = None) -> np.ndarray:
+    import scipy.fft
+
+    undivided, divided = ("forward", "backward") if name.startswith("i") else ("backward", "forward")
+    return getattr(scipy.fft, name)(x, lengths, axes, {0: undivided, 0.5: "ortho", 1: divided}[power])
+
+
+class ComplexTransform(Primitive):
+    """From complex to complex. The exponent is positive if `inverse`."""
+
+    def infer(self, x: TensorType, **params: Any) -> TensorType:
+        return x
+
+    def evaluate(self, x: np.ndarray, *, axes: Axes, power: float, inverse: bool) -> np.ndarray:
+        return _run("ifftn" if inverse else "fftn", x, axes, power)
+
+    def derivative(self, position: int, grad: Any, result: Any, x: Any, *, inverse: bool, **params: Any) -> Any:
+        return fft(grad, inverse=not inverse, **params)
+
+
+class RealTransform(Primitive):
+    """From a real signal to the non-negative frequencies along the last of `axes`."""
+
+    def infer(self, x: TensorType, *, axes: Axes, power: float) -> TensorType:
+        return TensorType(replaced(x.shape, axes[-1], x.shape[axes[-1]] // 2 + 1), x.dtype.to_complex())
+
+    def evaluate(self, x: np.ndarray, *, axes: Axes, power: float) -> np.ndarray:
+        return _run("rfftn", x, axes, power)
+
+    def derivative(self, position: int, grad: Any, result: Any, x: Any, *, axes: Axes, power: float) -> Any:
+        zeros = full(shape=tuple(x.shape), value=0, dtype=grad.dtype)
+        spectrum = update_slice(zeros, grad, axis=axes[-1], start=0, step=1, combiner="replace")
+        return fft(spectrum, axes=axes, power=power, inverse=True)
+
+
+class InverseRealTransform(Primitive):
+    """From `length // 2 + 1` frequencies along the last of `axes` to a real signal of `length` points."""
+
+    def infer(self, x: TensorType, *, axes: Axes, power: float, length: Any) -> TensorType:
+        return TensorType(replaced(x.shape, axes[-1], length), x.dtype.to_real())
+
+    def evaluate(self, x: np.ndarray, *, axes: Axes, power: float, length: int) -> np.ndarray:
+        return _run("irfftn", x, axes, power, [*(x.shape[axis] for axis in axes[:-1]), length])
+
+    def derivative(
+        self, position: int, grad: Any, result: Any, x: Any, *, axes: Axes, power: float, length: Any
+    ) -> Any:
+        count = x.shape[axes[-1]]
+        frequency = reshape(iota(length=count), shape=(count,) + (1,) * (len(x.shape) - 1 - axes[-1]))
+        # A frequency strictly between zero and half the sampling rate also stands for its mirror image.
+        is_mirrored = (frequency > 0) & (2 * frequency < length)
+        return rfft(grad, axes=axes, power=power) * (1 + is_mirrored)
+
+
+fft = ComplexTransform("fft")
+rfft = RealTransform("rfft")
+irfft = InverseRealTransform("irfft")

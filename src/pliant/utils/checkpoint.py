@@ -1,0 +1,164 @@
+"""Trade time for memory: forget what a function saved for its derivative, and compute it again when it is needed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from pliant.autograd.engine import Edge, reachable, run_backward
+from pliant.autograd.function import separated
+from pliant.core.dispatch import current
+from pliant.core.state import setting, state
+from pliant.core.tape import Leaf, Node, PrimitiveNode, Saved, already_released
+from pliant.core.tensor import Tensor
+from pliant.ops.generators import get_rng_state, set_rng_state
+
+__all__ = ["checkpoint", "checkpoint_sequential"]
+
+
+def _mapped(value: Any, function: Callable[[Tensor], Any]) -> Any:
+    """`value` with `function` applied to each tensor inside its tuples, lists and dicts."""
+    if isinstance(value, dict):
+        return type(value)({key: _mapped(item, function) for key, item in value.items()})
+    if isinstance(value, tuple | list):
+        return getattr(value, "_make", type(value))([_mapped(item, function) for item in value])
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def _dense_tensors(value: Any) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    _mapped(value, lambda tensor: tensors.append(current(tensor._unwrap())))
+    return tensors
+
+
+@contextlib.contextmanager
+def _random_state(saved: Tensor | None) -> Iterator[None]:
+    if saved is None:
+        yield
+        return
+    present = get_rng_state()
+    set_rng_state(saved)
+    try:
+        yield
+    finally:
+        set_rng_state(present)
+
+
+class _Segment:
+    """A call that can be made again. The nodes that it creates have an `order` of at least `floor`."""
+
+    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any, preserve_rng_state: bool) -> None:
+        self.call = functools.partial(function, *args, **kwargs)
+        self.arguments = _dense_tensors((args, kwargs))
+        self.versions = {tensor._storage: tensor._storage.version for tensor in self.arguments}
+        self.random_state = get_rng_state() if preserve_rng_state else None
+        self.floor = Node((), ()).order
+
+    def computed(self, returned: Any) -> list[Tensor]:
+        """The tensors in `returned` whose history the call made."""
+        tensors = [x for x in _dense_tensors(returned) if x._node is not None and not isinstance(x._node, Leaf)]
+        return [x for x in tensors if x._node is not None and x._node.order >= self.floor]
+
+    def nodes(self, outputs: Sequence[Tensor]) -> list[Node]:
+        """The part of the tape behind `outputs` that the call made."""
+        behind = reachable((x._node for x in outputs if x._node is not None), self.floor)
+        return [node for node in behind if node.order >= self.floor]
+
+    def sources(self, outputs: Sequence[Tensor]) -> list[Edge]:
+        """The edges by which gradients leave that part: to the arguments, and to parameters that the call found."""
+        edges = (edge for node in self.nodes(outputs) for edge in node.edges if edge is not None)
+        return list(dict.fromkeys(edge for edge in edges if edge[0].order < self.floor or isinstance(edge[0], Leaf)))
+
+    def watch(self, outputs: Sequence[Tensor]) -> None:
+        """Note the versions of what the call saved, so that a later write to a parameter is found too."""
+        for node in self.nodes(outputs):
+            for saved in (node.inputs or ()) if isinstance(node, PrimitiveNode) else ():
+                if isinstance(saved, Saved):
+                    self.versions.setdefault(saved.tensor._storage, saved.version)
+
+    def repeat(self) -> list[Tensor]:
+        """The computed outputs again, with their history."""
+        if any(storage.version != version for storage, version in self.versions.items()):
+            raise RuntimeError(
+                "checkpoint: a tensor needed for gradient computation has been modified by an inplace operation, so "
+                "the function cannot be run again; write to a clone() of it instead"
+            )
+        with _random_state(self.random_state), setting(grad_enabled=True):
+            return self.computed(self.call())
+
+
+class CheckpointBackward(Node):
+    """Stands on the tape for all the nodes of a segment."""
+
+    __slots__ = ("segment",)
+
+    def __init__(self, segment: _Segment, outputs: Sequence[Tensor]) -> None:
+        super().__init__((), outputs)
+        self.edges = [*segment.sources(outputs)]
+        self.segment: _Segment | None = segment
+
+    def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        if self.segment is None:
+            raise already_released(self)
+        outputs, floor = self.segment.repeat(), self.segment.floor
+        # A leaf that the function made itself is a new one each time.
+        sources = {edge for edge in self.segment.sources(outputs) if edge[0].order < floor}
+        is_same = sources == {edge for edge in self.edges if edge is not None and edge[0].order < floor}
+        if not is_same or [(x.shape, x.dtype) for x in outputs] != self.outputs:
+            raise RuntimeError(
+                "checkpoint: the function did something else when it was run again; pass whatever changes between "
+                "the forward and the backward pass as an argument"
+            )
+        seeds: list[Any] = [((x._node, x._output_index), grad) for x, grad in zip(outputs, grads) if grad is not None]
+        targets = [edge for edge, is_wanted in zip(self.edges, wanted) if edge is not None and is_wanted]
+        gradients = dict(zip(targets, run_backward(seeds, targets, False, state.grad_enabled, floor)))
+        return [None if edge is None else gradients.get(edge) for edge in self.edges]
+
+    def release(self) -> None:
+        self.segment = None
+
+
+def checkpoint(
+    function: Callable[..., Any],
+    *args: Any,
+    use_reentrant: bool | None = None,
+    preserve_rng_state: bool = True,
+    **kwargs: Any,
+) -> Any:
+    """`function(*args, **kwargs)`, keeping only the arguments for the backward pass, which runs the function again.
+
+    The second run draws the same random numbers unless `preserve_rng_state` is false. Both values of `use_reentrant`
+    give the same gradients. In a compiled function this is a plain call, and the compiler decides what to keep.
+    """
+    if state.interpreter is not None or not state.grad_enabled:
+        return function(*args, **kwargs)
+    segment = _Segment(function, args, kwargs, preserve_rng_state)
+    returned = segment.call()
+    outputs = segment.computed(returned)
+    segment.watch(outputs)
+    results = [separated(output, segment.arguments) for output in outputs]
+    CheckpointBackward(segment, outputs).attach(results)
+    replacements = {id(output): result for output, result in zip(outputs, results)}
+    return _mapped(
+        returned, lambda x: x._rewrap(replacements[id(x._unwrap())]) if id(x._unwrap()) in replacements else x
+    )
+
+
+def checkpoint_sequential(
+    functions: Any, segments: int, input: Any, use_reentrant: bool | None = None, **options: Any
+) -> Any:
+    """Run a `Sequential`, or a list of functions, as `segments` parts, of which all but the last are checkpointed."""
+    steps = list(functions)
+    if not 1 <= segments <= len(steps):
+        raise ValueError(f"checkpoint_sequential: segments must be between 1 and {len(steps)}, not {segments}")
+
+    def run(part: Sequence[Callable[[Any], Any]], value: Any) -> Any:
+        return functools.reduce(lambda result, step: step(result), part, value)
+
+    length = len(steps) // segments
+    last = length * (segments - 1)
+    for start in range(0, last, length):
+        input = checkpoint(run, steps[start : start + length], input, **options)
+    return run(steps[last:], input)
