@@ -1,1 +1,19 @@
-"""Jagged tensors."""
+"""Tensors whose rows differ in length. An op on one equals the dense op on each row alone, and nothing is padded."""
+
+import importlib as _importlib
+from typing import Any as _Any
+
+from pliant.jagged.construction import from_lengths, from_list, from_offsets, from_padded, positions
+from pliant.jagged.tensor import JaggedTensor
+
+# Importing a module of rules registers them.
+for _name in ("elementwise", "indexing", "products", "reductions", "reshaping", "selection"):
+    _importlib.import_module(f"pliant.jagged.{_name}")
+
+__all__ = ["JaggedTensor", "from_lengths", "from_list", "from_offsets", "from_padded", "positions"]
+
+
+def __getattr__(name: str) -> _Any:
+    if name == "ops":
+        return _importlib.import_module("pliant.jagged.ops")
+    raise AttributeError(f"module 'pliant.jagged' has no attribute {name!r}")

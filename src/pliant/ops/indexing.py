@@ -14,6 +14,9 @@ from pliant.autograd.mutation import write
 from pliant.core import dtypes
 from pliant.core.number import read_number
 from pliant.core.tensor import Tensor
+from pliant.jagged.indexing import positions_like, scatter_through
+from pliant.jagged.selection import select_where
+from pliant.jagged.tensor import is_packed
 from pliant.ops.arguments import require_shape
 from pliant.ops.creation import tensor
 from pliant.ops.promotion import Operand, align, as_tensor_of, broadcast_into, broadcast_shape, common_dtype
@@ -21,6 +24,7 @@ from pliant.ops.shapes import select, slice_along, unsqueeze
 from pliant.primitives import indexing as primitive
 from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import convert, floor_divide, remainder, where
+from pliant.primitives.sized import is_jagged
 from pliant.primitives.views import permute, reshape
 from pliant.sizes import require
 
@@ -37,6 +41,11 @@ def checked_index(
             f"{op}: a tensor used as an index must hold integers, not {index.dtype}; convert it with long()"
         )
     index = convert(index, dtypes.int64)
+    if is_jagged(size):
+        # The rules for jagged tensors do the rest, since only they know the row of each index.
+        if not allow_negative:
+            ensure(index >= 0, op + ": index {} is out of bounds for dimension {}", index, values=(axis,), error=error)
+        return index
     template = op + ": index {} is out of bounds for dimension {} with size {}"
     ensure(
         (index >= (-size if allow_negative else 0)) & (index < size), template, index, values=(axis, size), error=error
@@ -165,8 +174,21 @@ def _fitted(op: str, value: Tensor, shape: Sequence[Any]) -> Tensor:
     return broadcast_into(op, value, shape)
 
 
+def _masked_rows(input: Tensor, tensors: Indices) -> Tensor:
+    """What a jagged mask keeps of each row, as a jagged tensor."""
+    (first, mask), *others = tensors.items()
+    if others or not is_packed(input, first):
+        raise IndexError("a jagged mask must be the only tensor in an index, and start at the batch or a jagged axis")
+    last = first + mask.ndim - 1
+    start = first if is_jagged(input.shape[first]) else first + 1
+    whole = broadcast_into("index", mask, input.shape[: last + 1])
+    return select_where(input.flatten(start, last), start, whole.flatten(start, last))
+
+
 def __getitem__(self: Tensor, key: Any) -> Tensor:
     view, tensors = _basic_view(self, key)
+    if any(_is_mask(item) and item._is_wrapper for item in tensors.values()):
+        return _masked_rows(view, tensors)
     if tensors:
         return gather_at(view, _positions(view, tensors))
     return reshape(self, shape=tuple(self.shape)) if view is self else view
@@ -178,6 +200,11 @@ def __setitem__(self: Tensor, key: Any, value: Operand) -> None:
         value = tensor(value, dtype=self.dtype)
     common_dtype(op, value)
     value = as_tensor_of(value, self.dtype)
+    if self._is_wrapper:
+        # A part of a jagged tensor is not always a view, so the write goes by the positions of its elements.
+        positions = __getitem__(positions_like(self), key)
+        write(self, scatter_through(self, _fitted(op, value, positions.shape), positions, "replace"), op)
+        return
     view, tensors = _basic_view(self, key)
     if not tensors:
         write(view, _fitted(op, value, view.shape), op, allow_overlap=value.ndim == 0)

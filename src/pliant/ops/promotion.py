@@ -14,8 +14,9 @@ from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import convert
+from pliant.primitives.sized import is_jagged
 from pliant.primitives.views import expand, reshape
-from pliant.sizes import example, prove, require, require_equal, shown
+from pliant.sizes import SymInt, example, prove, require, require_equal, shown
 
 # What an elementwise op accepts: a tensor, or a Python, NumPy or symbolic number.
 Operand = Any
@@ -81,13 +82,23 @@ def as_tensor_of(operand: Operand, dtype: DType) -> Tensor:
     return number(operand, dtype)
 
 
+def _meet_jagged(jagged: Any, other: Any, template: str, *shapes: Sequence[Any]) -> None:
+    """Check that `other` is 1 or has the same length in every row. A jagged size itself never broadcasts."""
+    if is_jagged(other) or not (prove(other == 1) or (example(other) == 1 and other == 1)):
+        require_equal(jagged, other, template, *map(tuple, shapes))
+
+
 def _broadcast_size(op: str, left: Any, right: Any, shapes: Sequence[Sequence[Any]]) -> Any:
+    template = op + ": shapes " + " and ".join("{}" for _ in shapes) + " cannot be broadcast together"
+    if is_jagged(left) or is_jagged(right):
+        jagged, other = (left, right) if is_jagged(left) else (right, left)
+        _meet_jagged(jagged, other, template, *shapes)
+        return jagged
     if prove(left == 1):
         return right
     if prove(right == 1) or prove(left == right):
         return left
-    template = op + ": shapes " + " and ".join("{}" for _ in shapes) + " cannot be broadcast together; "
-    template += "counting from the last dimension, sizes must be equal or 1"
+    template += "; counting from the last dimension, sizes must be equal or 1"
     examples = example(left), example(right)
     if None in examples:
         require_equal(left, right, template, *map(tuple, shapes))
@@ -118,7 +129,7 @@ def _with_literal_ones(tensor: Tensor) -> Tensor:
     if type(tensor._unwrap()._data) is np.ndarray:
         return tensor
     shape = tensor.shape
-    if not any(type(size) is not int and prove(size == 1) for size in shape):
+    if not any(type(size) is SymInt and prove(size == 1) for size in shape):
         return tensor
     return reshape(tensor, shape=tuple(1 if prove(size == 1) else size for size in shape))
 
@@ -140,6 +151,13 @@ def broadcast_into(op: str, tensor: Tensor, shape: Sequence[Any]) -> Tensor:
     is_expanded = len(own) < len(shape)
     for size, target in zip(reversed(own), reversed(shape)):
         if prove(size == target):
+            continue
+        if is_jagged(size) or is_jagged(target):
+            if is_jagged(target):
+                _meet_jagged(target, size, template, own, shape)
+            else:
+                require_equal(size, target, template, own, shape)
+            is_expanded |= not is_jagged(size)
             continue
         examples = example(size), example(target)
         if prove(size == 1) or (None not in examples and examples[0] != examples[1] and size == 1):

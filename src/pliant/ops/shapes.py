@@ -12,10 +12,14 @@ from typing import Any
 from pliant.core import layout
 from pliant.core.dtypes import promote_types
 from pliant.core.tensor import Tensor
+from pliant.jagged.reshaping import merge
+from pliant.jagged.selection import select_entry
+from pliant.jagged.tensor import is_packed
 from pliant.ops.arguments import Dims, axes_of, axis_of, expect_tensor, require_shape, size_of, sizes_of
 from pliant.ops.promotion import broadcast_into
 from pliant.primitives import views as primitive
 from pliant.primitives.elementwise import convert, copy
+from pliant.primitives.sized import is_jagged
 from pliant.primitives.views import replaced
 from pliant.sizes import example, prove, require, require_equal, shown, sym_ite, sym_max, sym_min
 from pliant.sizes.prover import depends_on_data
@@ -42,6 +46,8 @@ __all__ = [
 
 def _is_placeholder(size: Any) -> bool:
     """Whether `size` is the -1 that stands for "whatever fits". An integer argument of a compiled function may be."""
+    if is_jagged(size):
+        return False
     return prove(size == -1) or (not prove(size >= 0) and not depends_on_data(unwrap(size)) and bool(size == -1))
 
 
@@ -70,8 +76,6 @@ def _resolved(op: str, old: Sequence[Any], new: tuple[Any, ...]) -> tuple[Any, .
 
 
 def _reshaped(op: str, input: Tensor, shape: tuple[Any, ...], may_copy: bool) -> Tensor:
-    if input._is_wrapper:
-        return primitive.reshape(input, shape=shape)
     assumptions = layout.Assumptions()
     source = input
     if layout.reshaped_strides(input.shape, layout.strides_of(input, assumptions), shape, assumptions) is None:
@@ -86,15 +90,28 @@ def _reshaped(op: str, input: Tensor, shape: tuple[Any, ...], may_copy: bool) ->
     return result
 
 
+def _reshaped_to(op: str, input: Tensor, sizes: tuple[Any, ...], may_copy: bool) -> Tensor:
+    """`_reshaped` for sizes as a user gives them."""
+    if not (input._is_wrapper or any(map(is_jagged, sizes))):
+        return _reshaped(op, input, _resolved(op, input.shape, sizes), may_copy)
+    # Here a -1 may stand for a jagged size, which only the jagged rule can work out.
+    sizes = tuple(-1 if _is_placeholder(size) else size for size in sizes)
+    given = [size for size in sizes if type(size) is not int or size != -1]
+    require(len(given) >= len(sizes) - 1, op + ": only one dimension of shape {} can be -1", sizes)
+    for size in itertools.filterfalse(is_jagged, given):
+        require(size >= 0, op + ": a size in shape {} is negative", sizes)
+    return primitive.reshape(input, shape=sizes)
+
+
 def reshape(input: Tensor, *shape: Any, **named: Any) -> Tensor:
     """The same elements under another shape: a view if the strides allow one, else a copy."""
     sizes = sizes_of(_given("reshape", shape, named, "shape"))
-    return _reshaped("reshape", input, _resolved("reshape", expect_tensor("reshape", input).shape, sizes), True)
+    return _reshaped_to("reshape", expect_tensor("reshape", input), sizes, True)
 
 
 def view(self: Tensor, *size: Any, **named: Any) -> Tensor:
     """The same memory under another shape. Unlike `reshape`, it never copies."""
-    return _reshaped("view", self, _resolved("view", self.shape, sizes_of(_given("view", size, named, "size"))), False)
+    return _reshaped_to("view", self, sizes_of(_given("view", size, named, "size")), False)
 
 
 def _given(op: str, positional: tuple[Any, ...], named: dict[str, Any], name: str) -> tuple[Any, ...]:
@@ -120,13 +137,21 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     if start == end and input.ndim:
         return input
     shape = tuple(input.shape)
-    return _reshaped("flatten", input, (*shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :]), True)
+    if any(map(is_jagged, shape[start : end + 1])):
+        return merge(input, start, end)
+    flat = (*shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :])
+    return primitive.reshape(input, shape=flat) if input._is_wrapper else _reshaped("flatten", input, flat, True)
 
 
 def unflatten(input: Tensor, dim: int, sizes: Sequence[Any]) -> Tensor:
     """Split one dimension into several."""
     axis, shape = _existing_axis("unflatten", input, dim), tuple(input.shape)
-    parts = _resolved("unflatten", shape[axis : axis + 1], sizes_of((sizes,)))
+    parts = sizes_of((sizes,))
+    if not parts:
+        raise RuntimeError("unflatten: sizes must be non-empty")
+    if any(map(is_jagged, (shape[axis], *parts))):
+        return _reshaped_to("unflatten", input, shape[:axis] + parts + shape[axis + 1 :], True)
+    parts = _resolved("unflatten", shape[axis : axis + 1], parts)
     return primitive.reshape(input, shape=shape[:axis] + parts + shape[axis + 1 :])
 
 
@@ -139,13 +164,20 @@ def _existing_axis(op: str, input: Tensor, dim: int) -> int:
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     """Insert a dimension of size 1."""
     axis, shape = axis_of("unsqueeze", dim, expect_tensor("unsqueeze", input).ndim + 1), tuple(input.shape)
+    if input._is_wrapper:
+        # From shapes alone, a batch of one row could not be told from the new dimension.
+        last = len(shape)
+        appended = primitive.reshape(input, shape=(*shape, 1))
+        return primitive.permute(appended, axes=(*range(axis), last, *range(axis, last)))
     return primitive.reshape(input, shape=(*shape[:axis], 1, *shape[axis:]))
 
 
 def squeeze(input: Tensor, dim: Dims = None) -> Tensor:
     """Remove the dimensions of size 1, or only those among `dim`."""
     axes = () if isinstance(dim, tuple | list) and not dim else axes_of("squeeze", dim, input.ndim)
-    return primitive.reshape(input, shape=tuple(n for axis, n in enumerate(input.shape) if axis not in axes or n != 1))
+    shape = tuple(input.shape)
+    kept = [axis for axis, size in enumerate(shape) if axis not in axes or is_jagged(size) or size != 1]
+    return primitive.reshape(input, shape=tuple(shape[axis] for axis in kept))
 
 
 def permute(input: Tensor, *dims: Any, **named: Any) -> Tensor:
@@ -174,7 +206,7 @@ def expand(self: Tensor, *size: Any, **named: Any) -> Tensor:
     sizes = sizes_of(_given("expand", size, named, "size"))
     extra = len(sizes) - self.ndim
     shape = tuple(self.shape[a - extra] if a >= extra >= 0 and _is_placeholder(n) else n for a, n in enumerate(sizes))
-    for length in shape:
+    for length in itertools.filterfalse(is_jagged, shape):
         require(length >= 0, "expand: the size {} in {} is negative", length, sizes)
     expanded = broadcast_into("expand", self, shape)
     return primitive.reshape(self, shape=tuple(self.shape)) if expanded is self else expanded
@@ -222,6 +254,8 @@ def select(input: Tensor, dim: int, index: Any) -> Tensor:
     size = shape[axis]
     template = "index {} is out of bounds for dimension {} with size {}"
     require((index >= -size) & (index < size), template, index, axis, size, error=IndexError)
+    if is_packed(input, axis):
+        return select_entry(input, axis, from_front(index, size))
     entry = primitive.take_slice(input, axis=axis, start=from_front(index, size), length=1, step=1)
     return primitive.reshape(entry, shape=shape[:axis] + shape[axis + 1 :])
 
@@ -291,7 +325,8 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
             tensor = primitive.reshape(tensor, shape=replaced(shapes[0], axis, 0))
         require(tensor.ndim == widest.ndim, template, *shapes)
         for position, (size, own) in enumerate(zip(widest.shape, tensor.shape)):
-            if position != axis:
+            # Jagged sizes need to agree only if they are not nested in `axis`, which the jagged rule knows.
+            if position != axis and not (is_jagged(size) or is_jagged(own)):
                 require_equal(size, own, template, *shapes)
         parts.append(tensor)
     return primitive.concatenate(*parts, axis=axis)

@@ -13,6 +13,7 @@ from pliant.core.primitive import Index, Operand, Primitive, TensorType, UpdateP
 from pliant.primitives.creation import iota, zeros_like
 from pliant.primitives.elementwise import broadcast_element, copy
 from pliant.primitives.indexing import scatter
+from pliant.primitives.sized import SizedPrimitive
 from pliant.scalar import Pair
 from pliant.sizes.arithmetic import flatten_index, unflatten_index
 from pliant.sizes.expression import Size, product
@@ -25,7 +26,7 @@ def replaced(items: Shape, axis: int, item: Any) -> Shape:
     return (*items[:axis], item, *items[axis + 1 :])
 
 
-class Reshape(ViewPrimitive):
+class Reshape(SizedPrimitive, ViewPrimitive):
     """The same elements, in row-major order, under another shape."""
 
     def infer(self, x: TensorType, *, shape: Index) -> TensorType:
@@ -135,7 +136,7 @@ class Permute(ViewPrimitive):
         return x[[index[axis] for axis in _inverse(axes)]]
 
 
-class Expand(ViewPrimitive):
+class Expand(SizedPrimitive, ViewPrimitive):
     """The input repeated along new leading axes, and along axes whose size is the literal 1."""
 
     is_invertible = False
@@ -164,7 +165,7 @@ def _slice_key(axis: int, start: int, length: int, step: int) -> tuple[slice, ..
     return (slice(None),) * axis + (slice(start, start + length * step, step),)
 
 
-class Slice(ViewPrimitive):
+class Slice(SizedPrimitive, ViewPrimitive):
     """`length` entries along `axis`, all in range: the one at `start`, and each `step`-th after it."""
 
     def infer(self, x: TensorType, *, axis: int, start: Size, length: Size, step: Size) -> TensorType:
@@ -205,7 +206,7 @@ class UpdateSlice(UpdatePrimitive):
         return replaced(index, params["axis"], params["start"] + index[params["axis"]] * params["step"])
 
 
-class Affine(ViewPrimitive):
+class Affine(SizedPrimitive, ViewPrimitive):
     """The general view: `result[i] = x[origin + sum(i[k] * steps[k])]`, with one vector of steps for each new axis.
 
     Diagonals, sliding windows and reversals are such views. Every position that it reaches is in range.

@@ -38,6 +38,7 @@ from pliant.nn.functional.activations import (
     threshold,
     threshold_,
 )
+from pliant.nn.functional.attention import scaled_dot_product_attention
 from pliant.nn.functional.classification_losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -46,6 +47,17 @@ from pliant.nn.functional.classification_losses import (
     linear_cross_entropy,
     multilabel_soft_margin_loss,
     nll_loss,
+)
+from pliant.nn.functional.convolution import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_tbc,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+    fold,
+    unfold,
 )
 from pliant.nn.functional.ctc import ctc_loss
 from pliant.nn.functional.distances import cosine_similarity, normalize, pairwise_distance, pdist
@@ -61,6 +73,7 @@ from pliant.nn.functional.margin_losses import (
     triplet_margin_loss,
     triplet_margin_with_distance_loss,
 )
+from pliant.nn.functional.multi_head import multi_head_attention_forward
 from pliant.nn.functional.normalization import (
     batch_norm,
     group_norm,
@@ -93,6 +106,13 @@ __all__ = [
     "celu",
     "celu_",
     "channel_shuffle",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_tbc",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
     "cosine_embedding_loss",
     "cosine_similarity",
     "cross_entropy",
@@ -106,6 +126,7 @@ __all__ = [
     "embedding",
     "embedding_bag",
     "feature_alpha_dropout",
+    "fold",
     "gaussian_nll_loss",
     "gelu",
     "glu",
@@ -134,6 +155,7 @@ __all__ = [
     "margin_ranking_loss",
     "mish",
     "mse_loss",
+    "multi_head_attention_forward",
     "multi_margin_loss",
     "multilabel_margin_loss",
     "multilabel_soft_margin_loss",
@@ -154,6 +176,7 @@ __all__ = [
     "rms_norm",
     "rrelu",
     "rrelu_",
+    "scaled_dot_product_attention",
     "selu",
     "selu_",
     "sigmoid",
@@ -171,6 +194,7 @@ __all__ = [
     "threshold_",
     "triplet_margin_loss",
     "triplet_margin_with_distance_loss",
+    "unfold",
     "upsample",
     "upsample_bilinear",
     "upsample_nearest",

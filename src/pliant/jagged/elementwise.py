@@ -1,0 +1,79 @@
+"""Rules for primitives that work element by element, and for those that make a tensor from a shape."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from pliant.core.primitive import Primitive
+from pliant.core.tensor import Tensor
+from pliant.jagged.dispatch import rule
+from pliant.jagged.packing import Packing, joint_packing, packing_for
+from pliant.jagged.size import JaggedSize, is_one
+from pliant.jagged.tensor import JaggedTensor, expanded, pack, packing_of, wrap
+from pliant.primitives import creation, elementwise, views
+
+
+def _fitting(packing: Packing, shapes: Sequence[Sequence[Any]], rank: int) -> Packing:
+    """`packing`, with a batch of one row hidden if its axis is being broadcast."""
+    if packing.axes[0] is None or not is_one(packing.level.chain[0].total()):
+        return packing
+    from_end = packing.axes[0] - rank
+    is_broadcast = any(len(shape) >= -from_end and not is_one(shape[from_end]) for shape in shapes)
+    return Packing(packing.level, (None, *packing.axes[1:])) if is_broadcast else packing
+
+
+def broadcast_packing(operands: Sequence[Tensor], rank: int) -> Packing:
+    """The packing of the result when `operands`, of which one at least is jagged, are broadcast together."""
+    jagged = [x for x in operands if isinstance(x, JaggedTensor)]
+    packing = joint_packing(packing_of(x, rank) for x in jagged)
+    if rank and packing.axes == (None,) and not any(x.ndim for x in jagged):
+        # `x.sum(1) / j`: a number for each row meets a dense tensor, whose first axis must then be the batch.
+        return Packing(packing.level, (0,))
+    return _fitting(packing, [x.shape for x in operands], rank) if len(operands) > 1 else packing
+
+
+@rule(elementwise.Elementwise)
+def _elementwise(primitive: Primitive, *inputs: Tensor) -> Tensor:
+    rank = max(x.ndim for x in inputs)
+    packing = broadcast_packing(inputs, rank)
+    # A dense operand that lies wholly after the packed axes broadcasts against the values as it is.
+    trailing = rank - 1 - max((axis for axis in packing.axes if axis is not None), default=-1)
+    operands = (x if not x._is_wrapper and x.ndim <= trailing else pack(x, packing, rank) for x in inputs)
+    return wrap(primitive(*operands), packing)
+
+
+@rule(elementwise.cast, elementwise.bitcast, views.detach, views.as_real, views.as_complex)
+def _on_values(primitive: Primitive, x: JaggedTensor, **params: Any) -> Tensor:
+    return x._rewrap(primitive(x._values, **params))
+
+
+@rule(views.expand)
+def _expand(primitive: Primitive, x: Tensor, *, shape: tuple[Any, ...]) -> Tensor:
+    rank = len(shape)
+    known = _fitting(packing_of(x, rank), [shape], rank) if x._is_wrapper else None
+    if known is not None and known.axes[0] is None and rank > x.ndim and packing_for(shape, known).level.depth:
+        known = Packing(known.level, (packing_for(shape).axes[0], *known.axes[1:]))
+    packing = packing_for(shape, known)
+    sizes = (packing.level.total(), *(shape[axis] for axis in packing.dense_axes(rank)))
+    return wrap(expand_values(pack(x, packing, rank), sizes), packing)
+
+
+def expand_values(values: Tensor, sizes: Sequence[Any]) -> Tensor:
+    """Always a new view, as the result of a view primitive must be."""
+    result = expanded(values, sizes)
+    return views.reshape(values, shape=tuple(sizes)) if result is values else result
+
+
+@rule(creation.full)
+def _full(primitive: Primitive, *, shape: tuple[Any, ...], value: Any, dtype: Any) -> Tensor:
+    if isinstance(value, JaggedSize):
+        lengths = JaggedTensor(value.level.lengths(), Packing(value.rows, (None,) * value.level.depth))
+        return elementwise.cast(views.expand(lengths, shape=shape), dtype=dtype)
+    return elementwise.copy(views.expand(creation.number(value, dtype), shape=shape))
+
+
+@rule(creation.iota)
+def _iota(primitive: Primitive, *, length: JaggedSize) -> Tensor:
+    level = length.level
+    return JaggedTensor(elementwise.copy(level.positions(level.depth)), packing_for((length,)))

@@ -1,0 +1,110 @@
+"""Rules for reading and writing at positions that are held in tensors.
+
+An index into a jagged axis reaches these rules unchecked, since only here is it known which row it belongs to.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from pliant.core.primitive import Primitive
+from pliant.core.tensor import Tensor
+from pliant.jagged.dispatch import rule, unsupported
+from pliant.jagged.elementwise import broadcast_packing
+from pliant.jagged.levels import unify
+from pliant.jagged.packing import Packing, joint_packing
+from pliant.jagged.selection import select_rows
+from pliant.jagged.tensor import JaggedTensor, pack, with_rank, wrap
+from pliant.primitives import views
+from pliant.primitives.checks import ensure, ensure_all
+from pliant.primitives.elementwise import where
+from pliant.primitives.indexing import gather, scatter
+
+
+@rule(ensure_all)
+def _ensure(primitive: Primitive, *inputs: Tensor, **params: Any) -> Any:
+    rank = max(x.ndim for x in inputs)
+    packing = broadcast_packing(inputs, rank)
+    return primitive(*(pack(x, packing, rank) for x in inputs), **params)
+
+
+def _located(x: JaggedTensor, coordinates: Sequence[Tensor | None], entries: Tensor | None, first: int) -> Tensor:
+    """The entries of `x` at these coordinates along its levels from `first` on, within `entries` of the one before."""
+    for level, coordinate in list(zip(x._packing.level.chain, coordinates))[first:]:
+        assert coordinate is not None
+        if entries is None:
+            entries = coordinate
+            continue
+        length = gather(level.lengths(), entries)
+        template = "index {} is out of bounds for row {}, which has length {}"
+        ensure((coordinate >= -length) & (coordinate < length), template, coordinate, entries, length, error=IndexError)
+        entries = gather(level.offsets(), entries) + where(coordinate < 0, coordinate + length, coordinate)
+    assert entries is not None
+    return entries
+
+
+def _result_packing(x: Tensor, indices: Sequence[Tensor], rank: int) -> Packing | None:
+    """The levels of the result: those of the indices, and those of `x` that they leave."""
+    count, packings = len(indices), []
+    if any(index._is_wrapper for index in indices):
+        packings.append(broadcast_packing(indices, rank))
+    if isinstance(x, JaggedTensor) and any(axis is None or axis >= count for axis in x._packing.axes):
+        packings.append(x._packing.without("index", range(count)).moved(lambda axis: axis - count + rank))
+    return joint_packing(packings) if packings else None
+
+
+@rule(gather)
+def _gather(primitive: Primitive, x: Tensor, *indices: Tensor) -> Tensor:
+    count, rank = len(indices), max(index.ndim for index in indices)
+    if isinstance(x, JaggedTensor) and x._packing.axes[0] == 0 and count == 1 and not indices[0]._is_wrapper:
+        if rank > 1:
+            raise unsupported("index", "the rows of a jagged tensor can be chosen only by a vector")
+        return select_rows(x, indices[0]) if rank else x[indices[0].item()]
+    packing = _result_packing(x, indices, rank)
+    if packing is not None:
+        # The indices see only their own axes, so to them the other levels are hidden.
+        seen = packing.moved(lambda axis: axis if axis < rank else None)
+        indices = tuple(pack(index, seen, rank) for index in indices)
+    if not isinstance(x, JaggedTensor):
+        assert packing is not None
+        return wrap(gather(x, *indices), packing)
+    own, index_rank = x._packing, max(index.ndim for index in indices)
+    # The outer levels that are not indexed stay as they are, and so do any others along their own axes.
+    kept = next((depth for depth, axis in enumerate(own.axes) if axis is not None and axis < count), len(own.axes))
+    entries, coordinates = None, [indices[axis] if axis is not None and axis < count else None for axis in own.axes]
+    if kept:
+        assert packing is not None
+        unify(own.level.chain[kept - 1], packing.level.chain[kept - 1])
+        entries = with_rank(packing.level.ancestors(kept - 1), index_rank)
+    for depth, axis in list(enumerate(own.axes))[kept:]:
+        if axis >= count:
+            assert packing is not None
+            positions = packing.level.positions(packing.axes.index(axis - count + rank))
+            coordinates[depth] = with_rank(positions, index_rank)
+    dense_indices = [indices[axis] for axis in own.dense_axes(count)]
+    values = gather(x._values, _located(x, coordinates, entries, kept), *dense_indices)
+    return values if packing is None else wrap(values, packing)
+
+
+def positions_like(x: Tensor) -> Tensor:
+    """A tensor shaped like `x` that holds where each element lies in `x._unwrap()`, in row-major order."""
+    return x._rewrap(views.positions_of(tuple(x._unwrap().shape)))
+
+
+def scatter_through(x: Tensor, update: Tensor, positions: Tensor, combiner: str) -> Tensor:
+    """A copy of `x` with `update` combined in at `positions`, which are some of `positions_like(x)`."""
+    if update._is_wrapper and not positions._is_wrapper:
+        positions = update._rewrap(update._align(positions))
+    return x._rewrap(views.scatter_through(x._unwrap(), positions._align(update), positions._unwrap(), combiner))
+
+
+@rule(scatter)
+def _scatter(primitive: Primitive, base: Tensor, update: Tensor, *indices: Tensor, combiner: str) -> Tensor:
+    return scatter_through(base, update, gather(positions_like(base), *indices), combiner)
+
+
+@rule(views.update_slice)
+def _update_slice(primitive: Primitive, base: Tensor, update: Tensor, *, combiner: str, **where: Any) -> Tensor:
+    positions = views.take_slice(positions_like(base), length=update.shape[where["axis"]], **where)
+    return scatter_through(base, update, positions, combiner)

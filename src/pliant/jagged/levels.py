@@ -1,0 +1,183 @@
+"""Levels: how the entries of a packed axis are grouped into rows, and those into rows of rows.
+
+The root level is the batch. Each other level gives every entry of its parent a run of entries of its own. Scores of
+shape `(B, j, j)` have three levels: the batch, `j`, and `j` again *lifted* under each entry of the first `j`.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from pliant.core.dispatch import current
+from pliant.core.number import read_number
+from pliant.core.state import state
+from pliant.core.tensor import Tensor
+from pliant.primitives.checks import ensure
+from pliant.primitives.creation import iota
+from pliant.primitives.indexing import gather
+from pliant.primitives.segments import lengths_of, segment_ids, segment_offsets
+from pliant.sizes import require_equal
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _remembered(method: Method) -> Method:
+    """Compute once for each interpreter: what one trace has recorded means nothing outside it."""
+
+    @functools.wraps(method)
+    def remembering(self: Level, *args: Any) -> Any:
+        interpreter = state.interpreter
+        memory = self.eager_memory if interpreter is None else self.traced_memory.setdefault(interpreter, {})
+        key = (method, *args)
+        if key not in memory:
+            memory[key] = method(self, *args)
+        return memory[key]
+
+    return remembering  # type: ignore[return-value]
+
+
+class Level:
+    """One level. It never changes, and computes its tensors when they are first needed.
+
+    Give it `offsets` that have been checked, a function for its `lengths`, or the `width` that all its rows have.
+    The root has only a `total`.
+    """
+
+    def __init__(
+        self,
+        parent: Level | None,
+        *,
+        offsets: Tensor | None = None,
+        lengths: Callable[[], Tensor] | None = None,
+        width: Any = None,
+        total: Any = None,
+        origin: Level | None = None,
+    ) -> None:
+        self.outer: tuple[Level, ...] = () if parent is None else parent.chain
+        self.depth = len(self.outer)
+        self.width = width
+        self._offsets, self._lengths, self._total, self._origin = offsets, lengths, total, origin
+        self.eager_memory: dict[Any, Any] = {}
+        self.traced_memory: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+        self._agreed: weakref.WeakSet[Level] = weakref.WeakSet()
+
+    @property
+    def parent(self) -> Level:
+        """The level whose entries are this one's rows."""
+        return self.outer[-1]
+
+    @property
+    def chain(self) -> tuple[Level, ...]:
+        """Every level from the root to this one."""
+        return (*self.outer, self)
+
+    @property
+    def origin(self) -> Level:
+        """The level from which this one was lifted, or else itself."""
+        return self._origin or self
+
+    @_remembered
+    def total(self) -> Any:
+        """The number of entries."""
+        if self._total is not None:
+            return self._total
+        return read_number(self.offsets()[-1], 0) if self.width is None else self.parent.total() * self.width
+
+    @_remembered
+    def lengths(self) -> Tensor:
+        """The length of each row."""
+        return lengths_of(self.offsets()) if self._lengths is None else self._lengths()
+
+    @_remembered
+    def offsets(self) -> Tensor:
+        """Where each row starts, and then the total."""
+        if self._offsets is not None:
+            return self._offsets
+        if self.width is not None:
+            return iota(length=self.parent.total() + 1) * self.width
+        lengths = self.lengths()
+        offsets = segment_offsets(lengths)
+        # A sum that overflows turns negative.
+        is_valid = (lengths >= 0) & (offsets[1:] >= 0)
+        ensure(is_valid, "row {} of a jagged tensor cannot have length {}", self.parent.entries(), lengths)
+        return offsets
+
+    @_remembered
+    def entries(self) -> Tensor:
+        """The numbers of the entries: 0, 1, 2 and so on."""
+        return iota(length=self.total())
+
+    @_remembered
+    def ancestors(self, depth: int) -> Tensor:
+        """For each entry, the entry of the level at `depth` that holds it."""
+        if depth == self.depth:
+            return self.entries()
+        if depth == self.depth - 1:
+            return segment_ids(self.offsets(), total=self.total())
+        return self.inherit(self.parent.ancestors(depth), self.depth - 1)
+
+    def inherit(self, per_ancestor: Tensor, depth: int) -> Tensor:
+        """A tensor with one entry for each of the level at `depth`, repeated to have one for each of this level."""
+        return per_ancestor if depth == self.depth else gather(per_ancestor, self.ancestors(depth))
+
+    @_remembered
+    def positions(self, depth: int) -> Tensor:
+        """For each entry, its coordinate along the level at `depth`."""
+        if depth == 0:
+            return self.ancestors(0)
+        if depth == self.depth:
+            return self.entries() - self.inherit(self.offsets(), depth - 1)
+        return self.inherit(self.outer[depth].positions(depth), depth)
+
+    def spans(self, depth: int) -> Tensor:
+        """Offsets that group this level's entries by their ancestor at `depth`."""
+        if depth == self.depth - 1:
+            return self.offsets()
+        if depth == self.depth:
+            return iota(length=self.total() + 1)
+        return gather(self.offsets(), self.parent.spans(depth))
+
+    def under(self, parent: Level) -> Level:
+        """This level's rows, repeated for each entry of `parent`, which lies at or below its own parent."""
+        origin = self.origin
+        if self.parent is parent or origin.parent is parent:
+            return self if self.parent is parent else origin
+        if self.width is not None:
+            return Level(parent, width=self.width)
+        depth = origin.depth - 1
+        unify(origin.parent, parent.chain[depth])
+        if parent.depth == depth:
+            return origin
+        return Level(parent, lengths=lambda: parent.inherit(origin.lengths(), depth), origin=origin)
+
+
+def _is_one_tensor(first: Tensor | None, second: Tensor | None) -> bool:
+    return first is not None and second is not None and current(first)._data is current(second)._data
+
+
+def unify(first: Level, second: Level, context: str = "jagged tensors cannot be combined", *values: Any) -> None:
+    """Require that two levels, and so their parents, have rows of the same lengths. `values` fill in `context`."""
+    if first is second or second in first._agreed:
+        return
+    if first.depth != second.depth:
+        raise RuntimeError(context.format(*values) + ": their jagged dimensions are nested differently")
+    if first.depth == 0:
+        template = context + ": one has {} rows and the other has {}"
+        require_equal(first.total(), second.total(), template, *values, first.total(), second.total())
+        return
+    unify(first.parent, second.parent, context, *values)
+    if first.origin is not first and second.origin is not second and first.origin.depth == second.origin.depth:
+        unify(first.origin, second.origin, context, *values)
+    elif not _is_one_tensor(first._offsets, second._offsets):
+        lengths = first.lengths(), second.lengths()
+        # Fields take the three tensors first, and the context's own values after them.
+        numbered = context.format(*(f"{{{3 + position}}}" for position in range(len(values))))
+        template = numbered + ": row {0} has length {1} in one and {2} in the other"
+        ensure(lengths[0] == lengths[1], template, first.parent.entries(), *lengths, values=values)
+    if state.interpreter is None:
+        first._agreed.add(second)
+    else:
+        require_equal(first.total(), second.total(), context + ": their lengths differ", *values)

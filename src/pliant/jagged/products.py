@@ -1,0 +1,95 @@
+"""Matrix products and attention, whose last two axes may be jagged in either operand."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from pliant.core.primitive import Primitive
+from pliant.core.tensor import Tensor
+from pliant.jagged.dispatch import rule, unsupported
+from pliant.jagged.levels import Level
+from pliant.jagged.packing import Packing, joint_packing
+from pliant.jagged.size import JaggedSize, level_of_size
+from pliant.jagged.tensor import JaggedTensor, pack_fully, packing_of, wrap
+from pliant.primitives.attention import attention_forward
+from pliant.primitives.products import matmul
+from pliant.primitives.segment_products import segment_matmul
+from pliant.primitives.views import reshape
+
+
+def _outer_packing(op: str, operands: Sequence[Tensor], rank: int) -> Packing:
+    """The levels that hold whole matrices."""
+    packings = [packing_of(x, rank) for x in operands if isinstance(x, JaggedTensor)]
+    if not packings:
+        return Packing(Level(None, total=operands[0].shape[0]), (0,))
+    if any(packing.axes[0] in (rank - 2, rank - 1) for packing in packings):
+        raise unsupported(op, "the batch of a jagged tensor cannot be a dimension of the matrices")
+    return joint_packing(packing.without(op, (rank - 2, rank - 1)) for packing in packings)
+
+
+def _with_heads(values: Tensor, trailing: int) -> Tensor:
+    """`values` with all axes between the packed one and the last `trailing` merged into one."""
+    shape, cut = values.shape, values.ndim - trailing
+    return values if cut == 2 else values.reshape(shape[0], math.prod(shape[1:cut]), *shape[cut:])
+
+
+def _without_heads(values: Tensor, heads: Sequence[Any]) -> Tensor:
+    return values if len(heads) == 1 else reshape(values, shape=(values.shape[0], *heads, *values.shape[2:]))
+
+
+@rule(matmul)
+def _matmul(primitive: Primitive, left: Tensor, right: Tensor) -> Tensor:
+    rank = left.ndim
+    is_shared = right.ndim == 2 and not right._is_wrapper
+    if isinstance(left, JaggedTensor) and is_shared and rank - 1 not in left._packing.axes:
+        return JaggedTensor(matmul(left._values, right), left._packing)
+    outer = _outer_packing("matmul", (left, right), rank)
+    inner = left.shape[-1] if isinstance(left.shape[-1], JaggedSize) else right.shape[-2]
+    sizes = {"m": left.shape[-2], "k": inner, "n": right.shape[-1]}
+    jagged = "".join(letter for letter, size in sizes.items() if isinstance(size, JaggedSize))
+    heads = [left.shape[axis] for axis in outer.dense_axes(rank - 2)]
+
+    def packed(pair: str, x: Tensor | None) -> tuple[Packing, str]:
+        """How to pack a matrix whose axes are `pair`, and the order in which its values then have them."""
+        axes = [axis for axis, letter in enumerate(pair, rank - 2) if letter in jagged]
+        own = packing_of(x, rank) if isinstance(x, JaggedTensor) else outer
+        if own.axes[-2:] == (rank - 1, rank - 2):
+            axes.reverse()
+        packing = outer
+        for axis in axes:
+            packing = packing.extended(axis, sizes[pair[axis - rank]])
+        return packing, "".join(pair[axis - rank] for axis in axes) + "".join(a for a in pair if a not in jagged)
+
+    packings, letters = zip(packed("mk", left), packed("kn", right), packed("mn", None))
+    operands = []
+    for x, packing, pair in zip((left, right), packings, letters):
+        values = pack_fully(x, packing, rank)
+        dense = values.shape[1 + len(heads) :]
+        operands.append(_with_heads(values.expand(values.shape[0], *heads, *dense), len(dense)))
+    if not jagged:
+        return wrap(_without_heads(matmul(*operands), heads), outer)
+    if any(sizes[letter].level.depth > len(outer.axes) for letter in jagged):
+        raise unsupported("matmul", "the rows of these matrices differ in length")
+    result = segment_matmul(
+        *operands,
+        *(packing.level.spans(outer.level.depth) for packing in packings),
+        *(level_of_size(sizes[letter], outer.level).lengths() for letter in jagged),
+        letters=letters,
+        jagged=jagged,
+        total=packings[2].level.total(),
+    )
+    return wrap(_without_heads(result, heads), packings[2])
+
+
+def tiled_attention(query: Tensor, key: Tensor, value: Tensor, scale: Tensor, causal: bool) -> Tensor:
+    """Attention on the tiled primitive. Each operand is `(*batch, length, features)`, and any length may be jagged."""
+    rank = query.ndim
+    outer = _outer_packing("scaled_dot_product_attention", (query, key, value), rank)
+    length = value.shape[-2] if isinstance(value.shape[-2], JaggedSize) else key.shape[-2]
+    queries, keys = (outer.extended(rank - 2, size) for size in (query.shape[-2], length))
+    operands = pack_fully(query, queries, rank), pack_fully(key, keys, rank), pack_fully(value, keys, rank)
+    offsets = queries.level.offsets(), keys.level.offsets()
+    output, _ = attention_forward(*(_with_heads(x, 1) for x in operands), *offsets, scale, causal=causal)
+    return wrap(_without_heads(output, operands[0].shape[1:-1]), queries)

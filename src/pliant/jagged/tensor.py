@@ -1,0 +1,242 @@
+"""`JaggedTensor`, and the two steps of every rule: `pack` the operands as dense values, and `wrap` the result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pliant.core.primitive import Primitive
+from pliant.core.tensor import Size, Tensor
+from pliant.jagged.dispatch import apply_rule, unsupported
+from pliant.jagged.levels import Level, unify
+from pliant.jagged.packing import Packing
+from pliant.jagged.size import is_one, size_of_level
+from pliant.primitives.elementwise import copy
+from pliant.primitives.indexing import gather
+from pliant.primitives.segments import lengths_of
+from pliant.primitives.views import expand, permute, reshape
+from pliant.sizes import require_equal
+
+
+class JaggedTensor(Tensor):
+    """A tensor whose rows differ in length. Its elements and its history are those of one dense tensor."""
+
+    __slots__ = ("_packing", "_values")
+    _is_wrapper = True
+
+    def __init__(self, values: Tensor, packing: Packing) -> None:
+        self._values = values
+        self._packing = packing
+        self.dtype = values.dtype
+
+    @property
+    def shape(self) -> Size:
+        """The size of each dimension. That of a jagged one is `j`, which stands for the length of each row."""
+        shape = list(self._values.shape[1:])
+        levels = self._packing.level.chain
+        for axis, depth in sorted((axis, depth) for depth, axis in enumerate(self._packing.axes) if axis is not None):
+            shape.insert(axis, size_of_level(levels[depth]))
+        return Size(shape)
+
+    @property
+    def ndim(self) -> int:
+        """The number of dimensions."""
+        axes = self._packing.axes
+        return self._values.ndim - 1 + len(axes) - axes.count(None)
+
+    @property
+    def is_nested(self) -> bool:
+        """True, as it is for PyTorch's nested tensors."""
+        return True
+
+    def values(self) -> Tensor:
+        """The rows one after another, in shared memory: all entries first, and then the dense dimensions."""
+        return self._values
+
+    def offsets(self, level: int = 0) -> Tensor:
+        """Where each row starts, and then the total. With nested dimensions, `level` counts from the outermost."""
+        return copy(self._level("offsets", level).offsets())
+
+    def lengths(self, level: int = 0) -> Tensor:
+        """The length of each row. With nested dimensions, `level` counts from the outermost."""
+        return copy(self._level("lengths", level).lengths())
+
+    def _level(self, op: str, level: int) -> Level:
+        levels = self._packing.level.chain[1:]
+        if not -len(levels) <= level < len(levels):
+            raise IndexError(f"{op}: there is no level {level} in a tensor with {len(levels)} jagged dimensions")
+        return levels[level]
+
+    def to_padded(self, padding: Any = 0, length: Any = None) -> Tensor:
+        """A dense copy, with `padding` after the end of each row.
+
+        `length` is the size that the jagged dimension gets, or a sequence of sizes if there are several. It defaults
+        to that of the longest row, and a longer row is cut.
+        """
+        from pliant.jagged.padding import to_padded
+
+        return to_padded(self, padding, length)
+
+    def _apply(self, primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, Any]) -> Any:
+        return apply_rule(primitive, inputs, params)
+
+    def _unwrap(self) -> Tensor:
+        return self._values
+
+    def _rewrap(self, dense: Tensor) -> Tensor:
+        return JaggedTensor(dense, self._packing)
+
+    def _align(self, other: Tensor) -> Tensor:
+        return expanded(pack(other, self._packing, self.ndim), self._values.shape)
+
+    def _count(self, axes: Sequence[int]) -> Any:
+        packing, shape = self._packing, self.shape
+        count = math.prod(shape[axis] for axis in axes if axis not in packing.axes)
+        reduced = [axis for axis in packing.axes if axis in axes]
+        if not reduced or len(reduced) == len(packing.axes):
+            return count * packing.level.total() if reduced else count
+        packing = packing.ending_with("mean", reduced)
+        outer = packing.outer(len(packing.axes) - len(reduced))
+        counts = lengths_of(packing.level.spans(outer.level.depth)) * count
+        return wrap(with_rank(counts, 1 + len(outer.dense_axes(self.ndim))), outer)
+
+    def _flatten(self) -> tuple[list[Tensor], Structure]:
+        """The dense tensors that hold everything, and a hashable description that puts them together again."""
+        levels = self._packing.level.chain[1:]
+        structure = Structure(self._packing.axes, tuple(level.origin.depth for level in levels))
+        return [self._values, *(level.origin.offsets() for level in levels)], structure
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        tensors, structure = self._flatten()
+        return structure.unflatten, (tensors,)
+
+
+@dataclass(frozen=True)
+class Structure:
+    """What a jagged tensor is besides its values and offsets."""
+
+    axes: tuple[int | None, ...]
+    # For each level under the root, the depth of the level that it was lifted from, or its own.
+    origin_depths: tuple[int, ...]
+
+    def unflatten(self, tensors: Sequence[Tensor]) -> Tensor:
+        """The inverse of `JaggedTensor._flatten`."""
+        values, *offsets = tensors
+        level = Level(None, total=offsets[0].shape[0] - 1 if offsets else values.shape[0])
+        for depth, (vector, origin_depth) in enumerate(zip(offsets, self.origin_depths), 1):
+            parent = level.chain[origin_depth - 1]
+            require_equal(parent.total(), vector.shape[0] - 1, "the levels of a jagged tensor do not fit together")
+            is_innermost = origin_depth == depth == len(offsets)
+            level = Level(parent, offsets=vector, total=values.shape[0] if is_innermost else None).under(level)
+        require_equal(level.total(), values.shape[0], "the values of a jagged tensor do not fit its offsets")
+        return JaggedTensor(values, Packing(level, self.axes))
+
+
+def reordered(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """`permute`, unless that changes nothing."""
+    return x if list(axes) == sorted(axes) else permute(x, axes=tuple(axes))
+
+
+def with_rank(x: Tensor, rank: int) -> Tensor:
+    """`x` with axes of size 1 appended."""
+    return x if x.ndim == rank else reshape(x, shape=(*x.shape, *(1,) * (rank - x.ndim)))
+
+
+def expanded(x: Tensor, shape: Sequence[Any]) -> Tensor:
+    """`x` broadcast to a shape that it is known to fit."""
+    if x.ndim == len(shape) and all(is_one(own) == is_one(size) for own, size in zip(x.shape, shape)):
+        return x
+    return expand(x, shape=tuple(shape))
+
+
+def packing_of(x: Tensor, rank: int) -> Packing:
+    """The packing of a jagged tensor, as it is after broadcasting to `rank` dimensions."""
+    assert isinstance(x, JaggedTensor)
+    shift = rank - x.ndim
+    return x._packing.moved(lambda axis: axis + shift) if shift else x._packing
+
+
+def _sources(own: Packing, packing: Packing) -> Tensor | None:
+    """For each entry of `packing`, the entry of `own` that meets it. `None` if they are the same entries."""
+    levels, target = own.level.chain, packing.level
+    if own.axes[0] not in (None, packing.axes[0]) and not is_one(levels[0].total()):
+        raise unsupported("jagged", f"dimension {own.axes[0]} is the batch of one tensor but not of the other")
+    shared = 1
+    while shared < min(len(levels), len(packing.axes)) and own.axes[shared] in (None, packing.axes[shared]):
+        shared += 1
+    unify(levels[shared - 1], target.chain[shared - 1])
+    if shared == len(levels) == len(packing.axes):
+        return None
+    entries = target.ancestors(shared - 1)
+    for axis, level in zip(own.axes[shared:], levels[shared:]):
+        if axis is None or axis not in packing.axes or level.origin.depth > shared:
+            raise unsupported("jagged", "these tensors nest their jagged dimensions differently")
+        depth = packing.axes.index(axis)
+        unify(level.origin, target.chain[depth].origin)
+        entries = gather(level.offsets(), entries) + target.positions(depth)
+    return entries
+
+
+def pack(x: Tensor, packing: Packing, rank: int) -> Tensor:
+    """`x`, broadcast against a tensor of `rank` dimensions, as values for `packing`.
+
+    The result has the packed axis and then each dense axis. Any of them has size 1 if `x` does not vary along it.
+    """
+    is_jagged = isinstance(x, JaggedTensor)
+    values, axes, entries = x._unwrap(), list(range(rank - x.ndim, rank)), None
+    if is_jagged:
+        own = packing_of(x, rank)
+        if own.level is packing.level and own.axes == packing.axes and x.ndim == rank:
+            return values
+        axes, entries = [axis for axis in axes if axis not in own.axes], _sources(own, packing)
+    sizes = dict(zip(axes, values.shape[is_jagged:]))
+    dense_shape = [sizes.get(axis, 1) for axis in packing.dense_axes(rank)]
+    # Axes that `x` has as dense ones, but that are packed in the result.
+    varying = [axis for axis in packing.axes if axis in sizes and not is_one(sizes[axis])]
+    levels, total = packing.level.chain, packing.level.total()
+    for axis in varying:
+        size = size_of_level(levels[packing.axes.index(axis)])
+        require_equal(size, sizes[axis], "a dimension of size {} cannot meet one of size {}", sizes[axis], size)
+    if varying:
+        order = [*varying, *(axis for axis in axes if axis not in varying)]
+        values = reordered(values, [*range(is_jagged), *(is_jagged + axes.index(axis) for axis in order)])
+    is_regular = not is_jagged and len(varying) == len(levels) and all(level.width is not None for level in levels[1:])
+    if (varying and not is_regular) or entries is not None:
+        indices = [packing.level.positions(packing.axes.index(axis)) for axis in varying]
+        if is_jagged:
+            indices.insert(0, packing.level.entries() if entries is None else entries)
+        values = gather(values, *indices)
+    return reshape(values, shape=(total if is_jagged or varying else 1, *dense_shape))
+
+
+def pack_fully(x: Tensor, packing: Packing, rank: int) -> Tensor:
+    """Like `pack`, but the packed axis always has its whole length."""
+    values = pack(x, packing, rank)
+    return expanded(values, (packing.level.total(), *values.shape[1:]))
+
+
+def wrap(values: Tensor, packing: Packing, dense_axes: Sequence[int] | None = None) -> Tensor:
+    """The tensor that has these values. It is dense if no level is jagged or hidden.
+
+    `dense_axes` says which axis each of the values' other axes is, if they are out of order.
+    """
+    if dense_axes is None and packing.level.depth and packing.level.width is None:
+        return JaggedTensor(values, packing)
+    rank = values.ndim - 1 + len(packing.axes) - packing.axes.count(None)
+    dense_axes = list(packing.dense_axes(rank) if dense_axes is None else dense_axes)
+    while packing.level.width is not None:
+        level = packing.level
+        values = reshape(values, shape=(level.parent.total(), level.width, *values.shape[1:]))
+        dense_axes.insert(0, packing.axes[-1])
+        packing = packing.outer(level.depth)
+    is_dense = packing.level.depth == 0 and packing.axes[0] is not None
+    axes = [packing.axes[0] if is_dense else -1, *dense_axes]
+    values = reordered(values, sorted(range(len(axes)), key=axes.__getitem__))
+    return values if is_dense else JaggedTensor(values, packing)
+
+
+def is_packed(x: Tensor, axis: int) -> bool:
+    """Whether `axis` is the batch of a jagged tensor, or one of its jagged dimensions."""
+    return isinstance(x, JaggedTensor) and axis in x._packing.axes

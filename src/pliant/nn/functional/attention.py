@@ -1,0 +1,103 @@
+"""Scaled dot-product attention, on dense and on jagged tensors."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from pliant.core import dtypes
+from pliant.core.tensor import Tensor
+from pliant.jagged.products import tiled_attention
+from pliant.ops.arguments import expect_tensor
+from pliant.ops.promotion import as_tensor_of, broadcast_into, broadcast_shape
+from pliant.primitives.creation import iota
+from pliant.primitives.elementwise import convert
+from pliant.primitives.sized import is_jagged
+from pliant.sizes import prove, require, require_equal, shown, sym_max
+
+__all__ = ["scaled_dot_product_attention"]
+
+_OP = "scaled_dot_product_attention"
+
+
+def _check(query: Tensor, key: Tensor, value: Tensor) -> None:
+    for name, operand in (("query", query), ("key", key), ("value", value)):
+        if expect_tensor(_OP, operand, name).ndim < 2:
+            raise RuntimeError(f"{_OP}: the {name} needs shape (..., length, features), not {shown(operand.shape)}")
+        if operand.dtype is not query.dtype or not operand.dtype.is_floating_point:
+            found = query.dtype, key.dtype, value.dtype
+            raise RuntimeError(f"{_OP}: query, key and value must have one floating-point dtype, but have {found}")
+        if is_jagged(operand.shape[-1]):
+            raise RuntimeError(f"{_OP}: the features of the {name} are jagged in shape {shown(operand.shape)}")
+    template = _OP + ": the query {} and the key {} must have the same last size"
+    require_equal(query.shape[-1], key.shape[-1], template, tuple(query.shape), tuple(key.shape))
+    template = _OP + ": the key {} and the value {} must have the same length"
+    require_equal(key.shape[-2], value.shape[-2], template, tuple(key.shape), tuple(value.shape))
+
+
+def _with_repeated_heads(x: Tensor, query: Tensor) -> Tensor:
+    """Key or value heads, each repeated for the group of query heads that shares it."""
+    if min(x.ndim, query.ndim) < 3:
+        raise RuntimeError(f"{_OP}: enable_gqa needs shapes (..., heads, length, features), not {shown(x.shape)}")
+    heads, wanted = x.shape[-3], query.shape[-3]
+    group = wanted // sym_max(heads, 1)
+    require(heads * group == wanted, _OP + ": {} key or value heads do not divide {} query heads", heads, wanted)
+    if prove(group == 1):
+        return x
+    return x.unsqueeze(-3).expand(*x.shape[:-2], group, *x.shape[-2:]).flatten(-4, -3)
+
+
+def _plain(query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout_p: Any, causal: bool, scale: Tensor) -> Tensor:
+    scores = (query * scale) @ key.transpose(-1, -2)
+    if causal:
+        is_seen = iota(length=scores.shape[-1]) <= iota(length=scores.shape[-2]).unsqueeze(1)
+        scores = scores.where(is_seen, -math.inf)
+    if mask is not None:
+        broadcast_into(_OP, mask, scores.shape)
+        scores = scores.where(mask, -math.inf) if mask.dtype is dtypes.bool else scores + convert(mask, scores.dtype)
+    # A query that sees no key gives zeros, and so does its gradient.
+    is_blind = (scores == -math.inf).all(-1, keepdim=True)
+    weights = scores.where(~is_blind, 0).softmax(-1).where(~is_blind, 0)
+    if dropout_p is not None:
+        from pliant.nn.functional import dropout
+
+        weights = dropout(weights, dropout_p)
+    return weights @ value
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`softmax(query @ key.mT * scale + mask) @ value`, for operands of shape `(..., length, features)`.
+
+    Either length may be jagged. A boolean mask is true where a query may see a key. Without a mask or dropout, memory
+    is linear in the lengths.
+    """
+    _check(query, key, value)
+    if attn_mask is not None:
+        if is_causal:
+            raise RuntimeError(f"{_OP}: attn_mask cannot be set together with is_causal=True; put both in the mask")
+        if expect_tensor(_OP, attn_mask, "attn_mask").dtype not in (dtypes.bool, dtypes.float32, query.dtype):
+            raise RuntimeError(f"{_OP}: attn_mask must be boolean or have the query's dtype, not {attn_mask.dtype}")
+    if enable_gqa:
+        key, value = _with_repeated_heads(key, query), _with_repeated_heads(value, query)
+    dtype, wide = query.dtype, dtypes.computation_dtype(query.dtype)
+    factor = as_tensor_of(sym_max(query.shape[-1], 1) ** -0.5 if scale is None else scale, wide).detach()
+    batch = broadcast_shape(_OP, *(x.shape[:-2] for x in (query, key, value)))
+    query, key, value = (broadcast_into(_OP, convert(x, wide), (*batch, *x.shape[-2:])) for x in (query, key, value))
+    has_dropout = bool(dropout_p != 0)
+    if attn_mask is not None or has_dropout:
+        result = _plain(query, key, value, attn_mask, dropout_p if has_dropout else None, bool(is_causal), factor)
+    elif batch:
+        result = tiled_attention(query, key, value, factor, bool(is_causal))
+    else:
+        result = tiled_attention(query[None], key[None], value[None], factor, bool(is_causal)).squeeze(0)
+    return convert(result, dtype)

@@ -1,0 +1,138 @@
+"""Primitives over segments: consecutive runs along the first axis, cut by a vector of offsets.
+
+Offsets are int64, start at 0, never decrease, and end at the length of that axis. Their makers have checked that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from pliant import scalar
+from pliant.core import dtypes
+from pliant.core.primitive import RESULT, Index, Operand, Primitive, TensorType
+from pliant.primitives.elementwise import cast
+from pliant.primitives.indexing import COMBINERS, gather
+from pliant.primitives.views import take_slice
+from pliant.scalar.pairs import from_parts, parts_of
+from pliant.sizes.expression import Size, Symbol
+
+
+def starts_of(offsets: Any) -> Any:
+    """Where each segment starts."""
+    return take_slice(offsets, axis=0, start=0, length=offsets.shape[0] - 1, step=1)
+
+
+def stops_of(offsets: Any) -> Any:
+    """Where each segment ends."""
+    return take_slice(offsets, axis=0, start=1, length=offsets.shape[0] - 1, step=1)
+
+
+def lengths_of(offsets: Any) -> Any:
+    """The length of each segment."""
+    return stops_of(offsets) - starts_of(offsets)
+
+
+def segment_at(offsets: Operand, position: Size) -> scalar.Scalar:
+    """The segment that holds `position`, as a scalar expression."""
+    return scalar.search(0, offsets.shape[0] - 1, lambda row: offsets[(row + 1,)] > scalar.from_size(position))
+
+
+class SegmentOffsets(Primitive):
+    """The offsets of segments that have these lengths."""
+
+    is_differentiable = False
+
+    def infer(self, lengths: TensorType) -> TensorType:
+        return TensorType((lengths.shape[0] + 1,), dtypes.int64)
+
+    def evaluate(self, lengths: np.ndarray) -> np.ndarray:
+        offsets = np.zeros(len(lengths) + 1, np.int64)
+        np.cumsum(lengths, out=offsets[1:])
+        return offsets
+
+
+class SegmentIds(Primitive):
+    """For each of the `total` positions, the segment that holds it."""
+
+    is_differentiable = False
+
+    def infer(self, offsets: TensorType, *, total: Size) -> TensorType:
+        return TensorType((total,), dtypes.int64)
+
+    def evaluate(self, offsets: np.ndarray, *, total: int) -> np.ndarray:
+        return np.repeat(np.arange(len(offsets) - 1, dtype=np.int64), offsets[1:] - offsets[:-1])
+
+    def element(self, index: Index, offsets: Operand, *, total: Size) -> Any:
+        return segment_at(offsets, index[0])
+
+
+def _identity(combiner: str, dtype: np.dtype) -> Any:
+    if combiner in ("add", "multiply"):
+        return int(combiner == "multiply")
+    if dtype.kind == "b":
+        return combiner == "minimum"
+    lowest, highest = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return highest if combiner == "minimum" else lowest
+
+
+class SegmentReduce(Primitive):
+    """The entries of each segment combined into one. An empty segment gives the identity of `combiner`."""
+
+    def infer(self, x: TensorType, offsets: TensorType, *, combiner: str) -> TensorType:
+        return TensorType((offsets.shape[0] - 1, *x.shape[1:]), x.dtype)
+
+    def evaluate(self, x: np.ndarray, offsets: np.ndarray, *, combiner: str) -> np.ndarray:
+        result = np.full((len(offsets) - 1, *x.shape[1:]), _identity(combiner, x.dtype), x.dtype)
+        is_filled = offsets[1:] > offsets[:-1]
+        if len(x):
+            result[is_filled] = COMBINERS[combiner].reduceat(x, offsets[:-1][is_filled], 0, x.dtype)
+        return result
+
+    def has_element(self, x: TensorType, offsets: TensorType, *, combiner: str) -> bool:
+        return combiner == "add" or not x.dtype.is_complex
+
+    def element(self, index: Index, x: Operand, offsets: Operand, *, combiner: str) -> Any:
+        start, stop = (scalar.as_index(offsets[(index[0] + step,)]) for step in (0, 1))
+        entry = Symbol("r", start, stop - 1)
+        return from_parts(*(scalar.reduce_over(combiner, entry, part) for part in parts_of(x[(entry, *index[1:])])))
+
+
+def spread(per_segment: Any, offsets: Any, total: Any) -> Any:
+    """Each entry of `per_segment`, repeated at every position of its segment."""
+    return gather(per_segment, segment_ids(offsets, total=total))
+
+
+class SegmentSum(SegmentReduce):
+    """`SegmentReduce` with the combiner `add`."""
+
+    def reads(self, position: int, count: int) -> Collection[int]:
+        return (1,)
+
+    def derivative(self, position: int, grad: Any, result: Any, x: Any, offsets: Any, *, combiner: str) -> Any:
+        return spread(grad, offsets, x.shape[0])
+
+
+class SegmentExtremum(SegmentReduce):
+    """`SegmentReduce` with the combiner `maximum` or `minimum`. Equal winners share the gradient."""
+
+    def reads(self, position: int, count: int) -> Collection[int]:
+        return (0, 1, RESULT)
+
+    def derivative(self, position: int, grad: Any, result: Any, x: Any, offsets: Any, *, combiner: str) -> Any:
+        wins = cast(x == spread(result, offsets, x.shape[0]), dtype=grad.dtype)
+        winners = spread(segment_reduce(wins, offsets, "add"), offsets, x.shape[0])
+        return spread(grad, offsets, x.shape[0]) / winners * wins
+
+
+segment_offsets = SegmentOffsets("segment_offsets")
+segment_ids = SegmentIds("segment_ids")
+_segment_sum = SegmentSum("segment_sum")
+_segment_extremum = SegmentExtremum("segment_extremum")
+
+
+def segment_reduce(x: Any, offsets: Any, combiner: str) -> Any:
+    """The sum (`add`), `maximum` or `minimum` of each segment."""
+    return (_segment_sum if combiner == "add" else _segment_extremum)(x, offsets, combiner=combiner)
