@@ -68,10 +68,14 @@ def add(input: Operand, other: Operand, *, alpha: Any = 1) -> Tensor:
     return _add_scaled("add", primitive.add, input, other, alpha)
 
 
+def _is_boolean(operand: Operand) -> bool:
+    return operand.dtype is dtypes.bool if isinstance(operand, Tensor) else isinstance(operand, bool)
+
+
 @has_in_place_form
 def sub(input: Operand, other: Operand, *, alpha: Any = 1) -> Tensor:
     """`input - alpha * other`."""
-    if any(isinstance(operand, Tensor) and operand.dtype is dtypes.bool for operand in (input, other)):
+    if _is_boolean(input) or _is_boolean(other):
         raise RuntimeError("sub: subtraction of bool tensors is not supported; use ^ or ~, or convert them first")
     return _add_scaled("sub", primitive.subtract, input, other, alpha)
 

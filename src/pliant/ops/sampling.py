@@ -14,6 +14,7 @@ from pliant.core.tensor import Tensor
 from pliant.ops.arguments import dtype_of, expect_cpu, expect_tensor, shape_of, size_of
 from pliant.ops.generators import Generator, draw_bits
 from pliant.ops.promotion import Operand, as_tensor_of, broadcast_into, common_dtype, inexact, refuse_kinds
+from pliant.ops.sorting import searchsorted
 from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import convert, make_complex, remainder
 from pliant.sizes import is_symbolic, require
@@ -81,7 +82,10 @@ def _whole_range(dtype: DType) -> tuple[int, int]:
 
 
 def _integers(op: str, low: Any, high: Any, shape: Shape, dtype: DType, generator: Source) -> Tensor:
-    """Integers from `low` up to, but not including, `high`."""
+    """Integers from `low` up to, but not including, `high`.
+
+    As in PyTorch they are remainders, so their chances differ by up to one part in `2**63 / (high - low)`.
+    """
     refuse_kinds(op, dtype, COMPLEX)
     low, high = size_of(low), size_of(high)
     require(low < high, op + ": the low end {} must be less than the high end {}", low, high)
@@ -227,7 +231,7 @@ def multinomial(input: Tensor, num_samples: Any, replacement: bool = False, *, g
         bounds = (weights / totals).cumsum(-1)
         draws = _uniform("multinomial", (*input.shape[:-1], count), dtypes.float64, generator)
         # Scaling by the last bound, which may have rounded to just under 1, keeps every draw in range.
-        return bounds.searchsorted(draws * bounds.select(-1, -1).unsqueeze(-1), right=True)
+        return searchsorted(bounds, draws * bounds.select(-1, -1).unsqueeze(-1), right=True)
     require(count <= choices, "multinomial: cannot draw {} of {} positions without replacement", count, choices)
     # Exponential clocks whose rates are the weights ring in the order of sampling without replacement.
     return (

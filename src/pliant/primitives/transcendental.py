@@ -32,6 +32,11 @@ def _sigmoid(x: np.ndarray) -> np.ndarray:
     return np.where(x.real < 0, small, 1) / (1 + small)
 
 
+def _expm1(x: np.ndarray) -> np.ndarray:
+    # NumPy's complex `expm1` overflows sooner than its `exp`.
+    return np.where(x.real > 1, np.exp(x) - 1, np.expm1(x)) if x.dtype.kind == "c" else np.expm1(x)
+
+
 def _log1p(x: np.ndarray) -> np.ndarray:
     result = np.asarray(np.log1p(x))
     if x.dtype.kind == "c":
@@ -58,7 +63,7 @@ hypot = Elementwise(
 
 exp = _analytic("exp", np.exp, lambda grad, result: grad * conjugate(result))
 exp2 = _analytic("exp2", np.exp2, lambda grad, result: grad * conjugate(result) * math.log(2))
-expm1 = _analytic("expm1", np.expm1, lambda grad, result: grad * conjugate(result + 1))
+expm1 = _analytic("expm1", _expm1, lambda grad, result: grad * conjugate(result + 1))
 log = _analytic("log", np.log, lambda grad, x: grad / conjugate(x))
 log2 = _analytic("log2", np.log2, lambda grad, x: grad / conjugate(x * math.log(2)))
 log10 = _analytic("log10", np.log10, lambda grad, x: grad / conjugate(x * math.log(10)))

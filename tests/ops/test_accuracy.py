@@ -1,0 +1,60 @@
+"""Ops keep their digits where the obvious formula would overflow or cancel."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import pliant
+from pliant.primitives.scans import recurrence, running_maximum, running_product, running_sum
+
+ANALYTIC = "exp expm1 log log1p sqrt sin cos tan sinh cosh tanh sigmoid asin acos atan asinh acosh atanh"
+PARTS = [sign * size for size in (0.0, 1e-30, 1e-6, 0.3, 0.9, 2.5, 30, 89, 1e20, 3e38) for sign in (1, -1)]
+
+
+def test_fused_complex_functions_neither_overflow_nor_cancel():
+    names = ANALYTIC.split()
+    z = np.array([complex(*parts) for parts in itertools.product(PARTS, PARTS)], np.complex64)
+    compiled = pliant.compile(lambda z: [getattr(z, name)() for name in names])
+    for name, result in zip(names, compiled(pliant.from_numpy(z))):
+        want = getattr(pliant.from_numpy(z).cdouble(), name)().numpy()
+        fits = np.maximum(abs(want.real), abs(want.imag)) < np.finfo(np.float32).max
+        np.testing.assert_allclose(result.numpy()[fits].astype(complex), want[fits], 2e-6, 1e-37, err_msg=name)
+
+
+def test_long_sums_keep_their_digits():
+    x = pliant.full((200_000, 2), 0.1)
+    np.testing.assert_allclose(x.sum(0).numpy(), 20_000, rtol=1e-6)
+    np.testing.assert_allclose(x.cumsum(0)[-1].numpy(), 20_000, rtol=1e-6)
+
+
+def test_variance_far_from_zero():
+    assert (pliant.arange(4.0) + 1e6).var().item() == pytest.approx(5 / 3)
+
+
+@pytest.mark.parametrize("name", ["logsumexp", "logcumsumexp", "log_softmax", "softmax"])
+def test_exponentials_of_extreme_values(name):
+    rows = list(itertools.product([-math.inf, -1e30, 0.0, 1e30, math.inf], repeat=3))
+    got, want = (getattr(T.tensor(rows), name)(1).numpy() for T in (pliant, torch))
+    np.testing.assert_allclose(got, want, rtol=1e-6)
+
+
+def test_second_derivative_of_logaddexp_at_a_tie():
+    x = pliant.tensor(1.0, requires_grad=True)
+    (slope,) = pliant.autograd.grad(x.logaddexp(pliant.tensor(1.0)), x, create_graph=True)
+    assert (slope.item(), pliant.autograd.grad(slope, x)[0].item()) == (0.5, 0.25)
+
+
+def test_native_scans_over_many_blocks_and_tasks():
+    def scans(x):
+        x = x.transpose(0, 2)
+        results = [scan(x, reverse=way) for scan in (running_sum, running_product, running_maximum) for way in (0, 1)]
+        return [*results, recurrence(x, x, reverse=False), recurrence(x, x, reverse=True)]
+
+    compiled, rng = pliant.compile(scans), np.random.default_rng(0)
+    for shape in [(600, 70, 3), (1, 50, 2000), (3, 0, 2), (2, 1, 2)]:
+        x = pliant.from_numpy(rng.uniform(-1.5, 1.5, shape))
+        for got, want in zip(compiled(x), scans(x)):
+            np.testing.assert_allclose(got.numpy(), want.numpy(), rtol=1e-9, atol=1e-12)
