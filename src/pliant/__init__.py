@@ -26,9 +26,7 @@ from pliant.core.dtypes import (
 from pliant.core.tensor import Size, Tensor
 from pliant.sizes import sym_max, sym_min, sym_not, upper_bound
 
-# Each module of `ops` lists its own public functions.
-for _module in pliant.ops.methods.op_modules():
-    globals().update({_name: getattr(_module, _name) for _name in getattr(_module, "__all__", ())})
+globals().update(pliant.ops.methods.public_functions())
 
 _SUBMODULES = ("fft", "jagged", "jit", "linalg", "nested", "nn", "optim", "testing", "utils")
 _LAZY = {
@@ -40,8 +38,8 @@ _LAZY = {
     "stats": "pliant.capture.statistics",
     "get_num_threads": "pliant.backends.cpu.threads",
     "set_num_threads": "pliant.backends.cpu.threads",
-    "save": "pliant.utils.checkpoints",
-    "load": "pliant.utils.checkpoints",
+    "save": "pliant.utils.serialization",
+    "load": "pliant.utils.serialization",
 }
 
 

@@ -17,17 +17,31 @@ copysign`, the integer ops `floor_divide remainder and or xor shift_left shift_r
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from pliant.sizes.arithmetic import recombine, substitute
 from pliant.sizes.expression import Atom, Binary, Size, Symbol, atoms_of, symbols_of
 
 BOOL = np.dtype(np.bool_)
 INT64 = np.dtype(np.int64)
 COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal"})
+
+# Ops whose results are exactly rounded, so that working them out early changes nothing.
+_FOLDED: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": np.divide,
+    "negate": np.negative,
+    "equal": np.equal,
+    "not_equal": np.not_equal,
+    "less": np.less,
+    "less_equal": np.less_equal,
+}
 
 _interned: WeakValueDictionary[Any, Any] = WeakValueDictionary()
 
@@ -44,12 +58,13 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Scalar, Any], Scala
 class Scalar:
     """One node of an expression. `==` is identity; compare values with `equals`."""
 
-    __slots__ = ("__weakref__", "dtype", "op", "operands", "payload", "symbols")
+    __slots__ = ("__weakref__", "children", "dtype", "op", "operands", "payload", "symbols")
 
     op: str
     dtype: np.dtype
     operands: tuple[Scalar, ...]
     payload: Any
+    children: tuple[Scalar, ...]  # the operands, and the scalars inside its indices
     symbols: frozenset[Symbol]  # the sizes and loop variables on which the value depends
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
@@ -98,6 +113,8 @@ class Scalar:
 
 def make(op: str, dtype: np.dtype, operands: tuple[Scalar, ...] = (), payload: Any = None) -> Scalar:
     """The one node with these parts."""
+    if operands and (simpler := _simpler(op, dtype, operands)) is not None:
+        return simpler
     # Constants are keyed by their text, which tells -0.0 from 0.0 and makes NaN equal to itself.
     key = (op, dtype, operands, repr(payload) if op == "constant" else payload)
     found = _interned.get(key)
@@ -105,6 +122,7 @@ def make(op: str, dtype: np.dtype, operands: tuple[Scalar, ...] = (), payload: A
         return found
     scalar = Scalar()
     scalar.op, scalar.dtype, scalar.operands, scalar.payload = op, dtype, operands, payload
+    scalar.children = (*operands, *(inner for size in scalar.sizes() for inner in computed_in(size)))
     symbols = frozenset().union(*(operand.symbols for operand in operands), *map(symbols_of, scalar.sizes()))
     scalar.symbols = symbols if scalar.variable is None else symbols - {scalar.variable}
     return _interned.setdefault(key, scalar)
@@ -129,13 +147,26 @@ def operation(op: str, *operands: Scalar | int | float) -> Scalar:
     scalars = tuple(operand if isinstance(operand, Scalar) else constant(operand, dtype) for operand in operands)
     if any(scalar.dtype != dtype for scalar in scalars):
         raise TypeError(f"{op}: operands of different dtypes {[scalar.dtype.name for scalar in scalars]}")
-    if op in ("multiply", "divide") and _is_one(scalars[1]):
-        return scalars[0]
-    if op == "multiply" and _is_one(scalars[0]):
-        return scalars[1]
-    if op == "negate" and scalars[0].op == "negate":
-        return scalars[0].operands[0]
     return make(op, BOOL if op in COMPARISONS else dtype, scalars)
+
+
+def _simpler(op: str, dtype: np.dtype, operands: tuple[Scalar, ...]) -> Scalar | None:
+    """A smaller expression with exactly the same value, if there is an obvious one."""
+    first, last = operands[0], operands[-1]
+    if op == "select" and (first.op == "constant" or operands[1] is last):
+        return operands[1] if first.payload else last
+    if op in ("multiply", "divide") and _is_one(last):
+        return first
+    if op == "multiply" and _is_one(first):
+        return last
+    if op == "negate" and first.op == "negate":
+        return first.operands[0]
+    if op == "cast" and first.op == "constant":
+        return constant(first.payload, dtype)
+    if op in _FOLDED and all(operand.op == "constant" for operand in operands):
+        with np.errstate(all="ignore"):
+            return constant(_FOLDED[op](*(np.asarray(operand.payload, first.dtype) for operand in operands)), dtype)
+    return None
 
 
 def _is_one(scalar: Scalar) -> bool:
@@ -199,6 +230,27 @@ def map_sizes(scalar: Scalar, substitute: Callable[[Size], Size], done: dict[Sca
     return done[scalar]
 
 
+def load(buffer: Any, address: Size, dtype: np.dtype) -> Scalar:
+    """The scalar at `address` in `buffer`, counted in scalars."""
+    return make("load", dtype, (), (buffer, recombine(address)))
+
+
+def substitute_in(scalars: Sequence[Scalar], values: Mapping[Symbol, Size]) -> tuple[Scalar, ...]:
+    """`scalars` with other coordinates in place of some loop variables."""
+    done: dict[Scalar, Scalar] = {}
+    return tuple(map_sizes(scalar, lambda size: recombine(substitute(size, values)), done) for scalar in scalars)
+
+
+def replace_operands(scalar: Scalar, done: dict[Scalar, Scalar]) -> Scalar:
+    """`scalar` with each node that is a key of `done` replaced, except inside indices. `done` also memoises."""
+    if scalar not in done:
+        operands = tuple(replace_operands(operand, done) for operand in scalar.operands)
+        done[scalar] = (
+            scalar if operands == scalar.operands else make(scalar.op, scalar.dtype, operands, scalar.payload)
+        )
+    return done[scalar]
+
+
 def computed_in(size: Size) -> Iterator[Scalar]:
     """The scalars that an integer expression uses as coordinates."""
     for atom in atoms_of(size):
@@ -209,19 +261,12 @@ def computed_in(size: Size) -> Iterator[Scalar]:
             yield from computed_in(atom.right)
 
 
-def children(scalar: Scalar) -> Iterator[Scalar]:
-    """The scalars that `scalar` is made from, those inside its indices included."""
-    yield from scalar.operands
-    for size in scalar.sizes():
-        yield from computed_in(size)
-
-
 def walk(*roots: Scalar) -> list[Scalar]:
     """Every node under `roots`, once each, in a repeatable order."""
     seen = dict.fromkeys(roots)
     pending = list(seen)
     while pending:
-        for child in children(pending.pop()):
+        for child in pending.pop().children:
             if child not in seen:
                 seen[child] = None
                 pending.append(child)

@@ -104,10 +104,6 @@ def select(condition: Scalar, if_true: Any, if_false: Any) -> Any:
     """One of two elements. Both are evaluated, so both must be safe to read."""
     if isinstance(if_true, Pair):
         return Pair(select(condition, if_true.real, if_false.real), select(condition, if_true.imag, if_false.imag))
-    if if_true is if_false:
-        return if_true
-    if condition.op == "constant":
-        return if_true if condition.payload else if_false
     return make("select", if_true.dtype, (condition, if_true, if_false))
 
 
@@ -118,6 +114,4 @@ def cast(element: Element, dtype: np.dtype) -> Any:
         return Pair(cast(parts_of(element)[0], part_dtype(dtype)), cast(imaginary, part_dtype(dtype)))
     if isinstance(element, Pair):
         return cast(element.real, dtype) | cast(element.imag, dtype) if dtype == BOOL else cast(element.real, dtype)
-    if element.dtype == dtype:
-        return element
-    return constant(element.payload, dtype) if element.op == "constant" else make("cast", dtype, (element,))
+    return element if element.dtype == dtype else make("cast", dtype, (element,))

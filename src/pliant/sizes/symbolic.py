@@ -242,6 +242,10 @@ class SymBool:
     __rand__ = __and__
     __ror__ = __or__
 
+    def require(self, failure: Failure) -> None:
+        """Check the condition. One about a jagged size overrides this to check each row."""
+        _require(self, failure)
+
     def __bool__(self) -> bool:
         scope = current_scope()
         known = scope.decide(self.margin)
@@ -292,12 +296,15 @@ def prove(condition: Any) -> bool:
 
 def example(size: Any) -> int | None:
     """The value that `size` has in the example being traced, if there is one. Nothing is recorded."""
-    return current_scope().hint(unwrap(size))
+    is_jagged = isinstance(size, SymInt) and type(size) is not SymInt
+    return None if is_jagged else current_scope().hint(unwrap(size))
 
 
 def require(condition: Any, template: str, *values: Any, error: type[Exception] = RuntimeError) -> None:
     """Raise `error(template.format(*values))`, now or at run time, unless `condition` holds."""
-    if condition is not True:
+    if isinstance(condition, SymBool):
+        condition.require(Failure(error, template, values))
+    elif condition is not True:
         _require(condition, Failure(error, template, values))
 
 
@@ -345,12 +352,15 @@ def sym_max(left: Any, right: Any) -> Any:
 def _extreme(left: Any, right: Any, plain: Callable[..., Any], symbolic: Callable[..., Size], method: str) -> Any:
     if type(left) is int and type(right) is int:
         return plain(left, right)
-    if isinstance(left, int) and isinstance(right, int):
-        return wrap(symbolic(unwrap(left), unwrap(right)))
-    left, right = (value.as_float() if isinstance(value, SymInt) else value for value in (left, right))
+    # Symbolic floats and jagged sizes answer for themselves.
     for first, second in ((left, right), (right, left)):
         if hasattr(first, method):
             return getattr(first, method)(second)
+    if isinstance(left, int) and isinstance(right, int):
+        return wrap(symbolic(unwrap(left), unwrap(right)))
+    if isinstance(left, SymInt) or isinstance(right, SymInt):
+        left, right = (value.as_float() if isinstance(value, SymInt) else value for value in (left, right))
+        return _extreme(left, right, plain, symbolic, method)
     return float(plain(left, right))
 
 

@@ -1,13 +1,41 @@
-"""A graph, ready to be called on NumPy arrays."""
+"""A graph as machine code, ready to be called on NumPy arrays."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
+from typing import NoReturn
 
 import numpy as np
 
+from pliant.backends.cpu import boundary, jit, routines, tables
+from pliant.backends.cpu.builder import Type
+from pliant.backends.cpu.entry import ProgramWriter
+from pliant.backends.cpu.host_calls import run_host_call
+from pliant.backends.cpu.scalar_ops import memory_type
+from pliant.backends.cpu.target import Target, host_target
+from pliant.compiler.kernel_ir import Call
+from pliant.compiler.pipeline import compile_graph
+from pliant.compiler.printing import format_program
+from pliant.core import dtypes
+from pliant.core.state import setting
 from pliant.graph.interpreter import interpret
-from pliant.graph.ir import Graph
+from pliant.graph.ir import Graph, Node
+from pliant.graph.size_nodes import GuardMiss
+from pliant.sizes.scope import describe
+
+_ROUTINE_DTYPES = (dtypes.bool, dtypes.int64, dtypes.float32, dtypes.float64)
+
+
+def _has_routine(node: Node) -> bool:
+    if not node.inputs or node.inputs[0].dtype not in _ROUTINE_DTYPES:
+        return False
+    return routines.has_routine(node.primitive.name, memory_type(node.inputs[0].dtype.numpy))
+
+
+def _routine_address(call: Call) -> int:
+    element: Type = memory_type(call.operands[0].buffer.dtype.numpy)
+    return routines.routine_address(call.node.primitive.name, element)
 
 
 class Executable:
@@ -18,16 +46,56 @@ class Executable:
     if a requirement on the inputs' sizes alone does. A call that raises has changed nothing.
     """
 
-    def __init__(self, graph: Graph, updates: Mapping[int, int] | None = None) -> None:
+    def __init__(self, graph: Graph, updates: Mapping[int, int] | None = None, target: Target | None = None) -> None:
         self.graph = graph
         self.updates = dict(updates or {})
+        self.program = compile_graph(graph, self.updates, _has_routine)
+        target = target or host_target()
+        writer = ProgramWriter(self.program, target, _routine_address)
+        names = writer.tables.function_names()
+        self._library = jit.load(writer.module.text(), names, boundary.runtime_symbols(), target)
+        self._data = writer.tables.finish({name: self._library.address(name) for name in names})
+        self._checks = writer.checks
+        self._host = functools.partial(run_host_call, writer.host_calls)
+        self._run = functools.partial(boundary.runner(), self._data.ctypes.data)
 
     def __call__(self, arrays: Sequence[np.ndarray], sizes: Sequence[int] = ()) -> list[np.ndarray]:
-        outputs = [np.array(output, order="C") for output in interpret(self.graph, arrays, sizes)]
-        for position, target in self.updates.items():
-            np.copyto(arrays[target], outputs[position])
-        return [output for position, output in enumerate(outputs) if position not in self.updates]
+        # A list of our own keeps the arrays alive while the program runs without the GIL.
+        outputs = self._run(list(arrays), tuple(sizes), self._host)
+        return outputs if type(outputs) is list else self._fail(outputs, arrays, sizes)
+
+    def _fail(self, status: int, arrays: Sequence[np.ndarray], sizes: Sequence[int]) -> NoReturn:
+        if status == tables.OUT_OF_MEMORY:
+            shapes = ", ".join(str(array.shape) for array in arrays[:8])
+            raise MemoryError(
+                f"a compiled program cannot allocate a tensor for inputs of shapes {shapes}; use smaller sizes"
+            )
+        if status == tables.INPUT_MISMATCH:
+            raise self._input_mismatch(arrays)
+        check = self._checks[status - 1]
+        params = check.node.params
+        if check.is_guard:
+            is_requirement = params.get("error") is not None
+            raise GuardMiss(
+                f"expected {describe(check.margin)}" if is_requirement else params["template"], check.node.location
+            )
+        # Machine code knows only which check failed. Nothing has changed, so the interpreter meets the same fault, and
+        # raises with the values in its message.
+        with setting(interpreter=None):
+            interpret(self.graph, arrays, sizes)
+        raise params["error"](f"{params['template'].replace('{}', '?')} (at {check.node.location})")
+
+    def _input_mismatch(self, arrays: Sequence[np.ndarray]) -> Exception:
+        for position, (value, array) in enumerate(zip(self.graph.inputs, arrays)):
+            if position in self.updates.values() and not array.flags.writeable:
+                return RuntimeError(
+                    "a compiled function writes to a tensor that shares a read-only array; clone() it first"
+                )
+            static = [(size, actual) for size, actual in zip(value.shape, array.shape) if isinstance(size, int)]
+            if array.dtype != value.dtype.numpy or array.ndim != len(value.shape) or any(a != b for a, b in static):
+                return GuardMiss(f"an input is {array.dtype}{array.shape}, not {value.dtype.name}{value.shape}")
+        return GuardMiss("an input is not a contiguous array")
 
     def describe(self) -> str:
         """The kernels and the memory plan, as text."""
-        return ""
+        return format_program(self.program)

@@ -7,7 +7,7 @@ elements; the scalar parameters follow. The module of the same name has `build(e
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 
 from pliant.backends.cpu import jit
 from pliant.backends.cpu.allocator import allocator_symbols
@@ -15,6 +15,14 @@ from pliant.backends.cpu.builder import Type
 from pliant.backends.cpu.llvm import once
 from pliant.backends.cpu.target import Target, host_target
 from pliant.backends.cpu.threads import thread_symbols
+
+
+def has_routine(name: str, element: Type) -> bool:
+    """Return whether the primitive `name` has a routine. A module may list the only types it serves in `ELEMENTS`."""
+    module = f"{__name__}.{name}"
+    if importlib.util.find_spec(module) is None:
+        return False
+    return element in getattr(importlib.import_module(module), "ELEMENTS", [element])
 
 
 @once

@@ -1,0 +1,223 @@
+"""Emit a program's entry point, `i64 body(ptr frame, ptr data)`: size arithmetic, checks, control flow and calls.
+
+The steps themselves are carried out by the functions of `runtime.py`, from the tables that are laid out here.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Iterable
+
+from pliant.backends.cpu import tables
+from pliant.backends.cpu.builder import I64, POINTER, VOID, Module, Value
+from pliant.backends.cpu.expressions import Emitter
+from pliant.backends.cpu.kernels import KernelWriter
+from pliant.backends.cpu.tables import Address, Tables, Word
+from pliant.backends.cpu.target import Target
+from pliant.compiler import kernel_ir as ir
+from pliant.compiler.cost import work_per_row
+from pliant.compiler.kernel_ir import Buffer
+from pliant.graph.ir import sizes_in
+from pliant.sizes.expression import Expression, Size, Symbol
+
+
+def host_symbols(call: ir.Call) -> list[Symbol]:
+    """The symbols whose values a host call gets after its tensors."""
+    symbols = {symbol for size in sizes_in(tuple(call.node.params.values())) for symbol in size.symbols}
+    return sorted(symbols, key=lambda symbol: symbol.order)
+
+
+def _integers(param: object) -> list[Size]:
+    """The ints, bools and sizes in a parameter, which are what a native routine gets of it."""
+    if isinstance(param, tuple):
+        return [word for item in param for word in _integers(item)]
+    return [param + 0] if isinstance(param, int | Expression) else []
+
+
+def _scalar_bytes(buffer: Buffer) -> int:
+    return buffer.dtype.to_real().itemsize
+
+
+class ProgramWriter:
+    """Turns a program into a module and its tables. `routine_of` gives the address of a call's native routine."""
+
+    def __init__(self, program: ir.Program, target: Target, routine_of: Callable[[ir.Call], int]) -> None:
+        self.module = Module()
+        self.tables = Tables()
+        self.checks: list[ir.Check] = []
+        self.host_calls: list[ir.Call] = []
+        self._target = target
+        self._routine_of = routine_of
+        self._kernels = KernelWriter(self.module, target)
+        self._function = self.module.function("body", I64, [POINTER, POINTER], exported=True)
+        # The slots that already hold the value of an expression, at this point of the code.
+        self._size_slots: ChainMap[Expression, int] = ChainMap()
+        self._owned: dict[int, None] = {}
+        self._undo_log: list[list[int]] = []
+        self._status = self._function.variable(tables.SUCCESS)
+        self._exit = self._function.label()
+        for buffer, array in program.constants.items():
+            self.tables.slot(buffer, array.ctypes.data)
+        self._block(program.body)
+        self._describe_interface(program)
+        self._function.place(self._exit)
+        self._function.return_(self._status.get())
+
+    def _describe_interface(self, program: ir.Program) -> None:
+        inputs = []
+        for buffer, shape in zip(program.inputs, program.input_shapes):
+            dtype = buffer.dtype.numpy
+            sizes = (word for size in shape for word in (isinstance(size, int), self._size(size)))
+            inputs.append(
+                [self._slot(buffer), ord(dtype.kind), dtype.itemsize, buffer in program.updates, len(shape), *sizes]
+            )
+        outputs = [
+            [self._slot(buffer), id(buffer.dtype.numpy), len(shape), *map(self._size, shape)]
+            for buffer, shape in zip(program.outputs, program.output_shapes)
+        ]
+        for field, records in (
+            (tables.INPUTS, inputs),
+            (tables.SIZE_INPUTS, [[self._size(symbol)] for symbol in program.size_inputs]),
+            (tables.OUTPUTS, outputs),
+            (tables.OWNED, [[slot] for slot in self._owned]),
+            (tables.UNDO_LOG, self._undo_log[::-1]),
+        ):
+            self.tables.set_header(field, self.tables.add_list(records))
+        self.tables.set_header(tables.BODY, Address("body"))
+
+    # Slots
+
+    def _slot(self, buffer: Buffer) -> int:
+        slot = self.tables.slot(buffer.home)
+        if not buffer.home.is_borrowed:
+            self._owned[slot] = None
+        return slot
+
+    def _at(self, slot: int) -> Value:
+        return self._function.offset(self._function.arguments[0], slot, I64)
+
+    def _evaluate(self, size: Size) -> Value:
+        """The value of an expression now. Nothing is remembered, because buffers and symbols change."""
+        return Emitter(
+            self._function,
+            self._target,
+            lambda buffer: self._function.load(POINTER, self._at(self._slot(buffer))),
+            lambda symbol: self._function.load(I64, self._at(self.tables.slot(symbol))),
+        ).size(size)
+
+    def _size(self, size: Size) -> int:
+        """A slot that holds the value of `size`."""
+        if isinstance(size, int):
+            return self.tables.constant(size)
+        if isinstance(size, Symbol):
+            return self.tables.slot(size)
+        if size not in self._size_slots:
+            self._size_slots[size] = self.tables.new_slots()
+            self._function.store(self._evaluate(size), self._at(self._size_slots[size]))
+        return self._size_slots[size]
+
+    # Steps
+
+    def _run(self, name: str, table: int, can_fail: bool = False) -> None:
+        """Call a function of the runtime on a table."""
+        frame, data = self._function.arguments
+        status = self._function.call(name, I64 if can_fail else VOID, frame, data, table)
+        if can_fail:
+            self._stop_unless(status == tables.SUCCESS, status)
+
+    def _stop_unless(self, condition: Value, status: Value | int) -> None:
+        with self._function.when(~condition):
+            self._status.set(status)
+            self._function.jump(self._exit)
+
+    def _block(self, block: ir.Block) -> None:
+        for step in block.steps:
+            getattr(self, "_" + type(step).__name__.lower())(step)
+
+    def _inner_block(self, block: ir.Block) -> None:
+        self._size_slots = self._size_slots.new_child()
+        self._block(block)
+        self._size_slots = self._size_slots.parents
+
+    def _acquire(self, step: ir.Acquire) -> None:
+        records = [[self._slot(b), b.dtype.itemsize, len(b.shape), *map(self._size, b.shape)] for b in step.buffers]
+        self._run("pliant_acquire_all", self.tables.add_list(records), can_fail=True)
+
+    def _release(self, step: ir.Release) -> None:
+        self._run("pliant_release_all", self.tables.add_list([self._slot(buffer)] for buffer in step.buffers))
+
+    def _kernel(self, kernel: ir.Kernel, range_count: int) -> list[Word]:
+        """A kernel's function, and the table of its arguments."""
+        name, arguments = self._kernels.write(kernel, range_count)
+        slots = [self._slot(x) if isinstance(x, Buffer) else self._size(x) for x in arguments]
+        return [Address(name), self.tables.add(slots)]
+
+    def _launch(self, step: ir.Launch) -> None:
+        work = sum(scale * work_per_row(kernel) for kernel, scale in step.stages)
+        stages = [word for kernel, scale in step.stages for word in (*self._kernel(kernel, 1), self._size(scale))]
+        self._run(
+            "pliant_launch", self.tables.add([self._size(step.rows), self._size(work), len(step.stages), *stages])
+        )
+
+    def _call(self, step: ir.Call) -> None:
+        # Each word of the arguments is the sum of two slots, so that a pointer can have an offset.
+        zero = self.tables.constant(0)
+        words = [] if step.is_native else [(self.tables.constant(len(self.host_calls)), zero)]
+        for view in (*step.operands, *step.results):
+            words.append((self._slot(view.buffer), self._size(view.offset * view.buffer.dtype.itemsize)))
+            words += [(self._size(size), zero) for size in (*view.shape, *view.strides)]
+        params: Iterable[Size] = host_symbols(step)
+        if step.is_native:
+            params = _integers(tuple(step.node.params.values()))
+        else:
+            self.host_calls.append(step)
+        words += [(self._size(param), zero) for param in params]
+        epilogue = [0, 0] if step.epilogue is None else self._kernel(step.epilogue, 2)
+        routine = self._routine_of(step) if step.is_native else 0
+        header = [routine, *epilogue, self.tables.new_slots(len(words) + 2), len(words)]
+        self._run("pliant_call", self.tables.add([*header, *(slot for word in words for slot in word)]), can_fail=True)
+
+    def _assign(self, step: ir.Assign) -> None:
+        for symbol, value in [(symbol, self._evaluate(size)) for symbol, size in step.values.items()]:
+            self._function.store(value, self._at(self.tables.slot(symbol)))
+        for known in self._size_slots.maps:
+            for stale in [size for size in known if not size.symbols.isdisjoint(step.values)]:
+                del known[stale]
+
+    def _check(self, step: ir.Check) -> None:
+        self.checks.append(step)
+        self._stop_unless(self._evaluate(step.margin) >= 0, len(self.checks))
+
+    def _move(self, step: ir.Move) -> None:
+        function = self._function
+        pointers = [function.load(POINTER, self._at(self._slot(source))) for source in step.sources]
+        for source in step.sources:
+            function.store(function.constant(POINTER, 0), self._at(self._slot(source)))
+        self._release(ir.Release(list(step.targets)))
+        for target, pointer in zip(step.targets, pointers):
+            function.store(pointer, self._at(self._slot(target)))
+
+    def _append(self, step: ir.Append) -> None:
+        sizes = (self._size(length * _scalar_bytes(step.stack)) for length in (step.used, step.source.length))
+        self._run(
+            "pliant_append", self.tables.add([self._slot(step.stack), self._slot(step.source), *sizes]), can_fail=True
+        )
+
+    def _undo(self, step: ir.Undo) -> None:
+        # The count stays zero, and so the entry does nothing, until the program gets here.
+        count = self.tables.new_slots()
+        self._function.store(self._evaluate(step.addresses.length), self._at(count))
+        slots = map(self._slot, (step.target, step.addresses, step.values))
+        self._undo_log.append([count, *slots, _scalar_bytes(step.target)])
+
+    def _branch(self, step: ir.Branch) -> None:
+        with self._function.when(self._evaluate(step.margin) >= 0):
+            self._inner_block(step.arms[0])
+        with self._function.otherwise():
+            self._inner_block(step.arms[1])
+
+    def _repeat(self, step: ir.Repeat) -> None:
+        with self._function.forever() as loop:
+            loop.break_if(self._evaluate(step.margin) < 0)
+            self._inner_block(step.body)
+            self._run("pliant_poll", 0, can_fail=True)

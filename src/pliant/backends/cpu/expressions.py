@@ -1,0 +1,310 @@
+"""Emit scalar and integer expressions, one lane or a vector of lanes at a time."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pliant.backends.cpu import scalar_ops
+from pliant.backends.cpu.builder import I1, I64, Function, Value
+from pliant.backends.cpu.scalar_ops import memory_type, register_type
+from pliant.backends.cpu.target import Target
+from pliant.compiler.kernel_ir import Buffer, Store
+from pliant.scalar.expression import Computed, Scalar, computed_in, walk
+from pliant.sizes.expression import Binary, Maximum, Minimum, Quotient, Size, Symbol, map_atoms, stride_of, symbols_of
+from pliant.sizes.prover import is_nonnegative
+
+# Two vectors of partial results hide most of an addition's latency.
+_ACCUMULATORS = 2
+
+
+@dataclass
+class Lanes:
+    """The iterations of one loop that run side by side: `count` of them from `first`, less those past `remaining`."""
+
+    variable: Symbol
+    first: Value
+    count: int
+    remaining: Value | None
+    mask: Value | None
+
+
+def natural_lanes(scalars: Iterable[Scalar], target: Target) -> int:
+    """How many lanes fill a register with the floats of these expressions, or with 32-bit values."""
+    widths = {scalar.dtype.itemsize for scalar in scalars if scalar.dtype.kind == "f" and scalar.symbols}
+    return target.vector_bytes // (8 if widths == {8} else 4)
+
+
+def fitted_lanes(lanes: int, extent: Size) -> int:
+    """No more lanes than a loop of known length can use."""
+    return min(lanes, 1 << max(extent - 1, 0).bit_length()) if isinstance(extent, int) else lanes
+
+
+def unit_strides(scalars: Iterable[Scalar], variable: Symbol) -> int:
+    """How many loads walk through memory element by element as `variable` counts, less those that jump."""
+    strides = (stride_of(scalar.payload[1], variable) for scalar in scalars if scalar.op == "load")
+    return sum(0 if stride == 0 else 1 if stride in (1, 2) else -1 for stride in strides)
+
+
+def can_vectorize(scalars: Iterable[Scalar], variable: Symbol) -> bool:
+    """Whether every inner loop takes the same steps for each value of `variable`."""
+    for scalar in scalars:
+        if scalar.op == "search" and variable in scalar.symbols:
+            return False
+        if scalar.op == "reduce" and any(variable in symbols_of(bound) for bound in scalar.sizes()):
+            return False
+    return True
+
+
+class Emitter:
+    """Writes expressions into a function, each at most once in the loops where it is valid.
+
+    A value that does not depend on the vectorised variable stays a scalar.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        target: Target,
+        pointer_of: Callable[[Buffer], Value],
+        size_of: Callable[[Symbol], Value],
+    ) -> None:
+        self.function = function
+        self.target = target
+        self.pointer_of = pointer_of
+        self.size_of = size_of
+        self.lanes: Lanes | None = None
+        self._known: ChainMap[Any, Value] = ChainMap()
+
+    @contextlib.contextmanager
+    def scope(self, variable: Symbol | None = None, value: Value | None = None) -> Iterator[None]:
+        """Forget at the end what was emitted inside, where `variable` has `value`."""
+        self._known = self._known.new_child({} if value is None else {variable: value})
+        yield
+        self._known = self._known.parents
+
+    def hoist(self, roots: Iterable[Scalar], inner: Iterable[Symbol]) -> None:
+        """Emit here the parts of `roots` that none of the `inner` loop variables affects."""
+        pending = [(root, frozenset(inner)) for root in roots][::-1]
+        seen = set()
+        while pending:
+            scalar, blocked = pending.pop()
+            if scalar not in seen:
+                seen.add(scalar)
+                if scalar.symbols.isdisjoint(blocked):
+                    self.scalar(scalar)
+                elif scalar.variable is None:
+                    # What an inner loop reads may not exist if it runs no iterations, so that loop hoists for itself.
+                    pending += [(child, blocked) for child in reversed(scalar.children)]
+
+    def loop(self, variable: Symbol, start: Value, stop: Value, count: int, body: Callable[[], None]) -> None:
+        """Run `body` over a range, `count` iterations at a time."""
+        function = self.function
+        if count == 1:
+            with function.loop(start, stop) as index, self.scope(variable, index):
+                body()
+            return
+
+        def vector_body(first: Value, is_partial: bool) -> None:
+            remaining = stop - first if is_partial else None
+            mask = None if remaining is None else function.lane_mask(remaining, count)
+            self.lanes = Lanes(variable, first, count, remaining, mask)
+            with self.scope():
+                body()
+            self.lanes = None
+
+        length = (stop - start).number
+        is_even = length is not None and length % count == 0
+        if is_even or self.target.cheap_masks or (length is not None and length < count):
+            with function.loop(start, stop, count) as first:
+                vector_body(first, not is_even)
+            return
+        whole_stop = stop - ((stop - start) & (count - 1))
+        with function.loop(start, whole_stop, count) as first:
+            vector_body(first, False)
+        with function.when(whole_stop < stop):
+            vector_body(whole_stop, True)
+
+    def size(self, size: Size) -> Value:
+        """The value of an integer expression."""
+        if isinstance(size, int):
+            return self.function.constant(I64, size)
+        if size not in self._known:
+            self._known[size] = self._new_size(size)
+        return self._known[size]
+
+    def _new_size(self, size: Any) -> Value:
+        function = self.function
+        if isinstance(size, Symbol):
+            if self.lanes is not None and size is self.lanes.variable:
+                return function.iota(I64.vector(self.lanes.count)) + self.lanes.first
+            return self.size_of(size)
+        if isinstance(size, Computed):
+            return self.scalar(size.scalar)
+        if not isinstance(size, Binary):
+            return map_atoms(size, self.size)
+        left, right = self.size(size.left), self.size(size.right)
+        if isinstance(size, Minimum | Maximum):
+            return (function.minimum if isinstance(size, Minimum) else function.maximum)(left, right)
+        is_signed = not (is_nonnegative(size.left) and is_nonnegative(size.right))
+        return scalar_ops.divide_integers(
+            "floor_divide" if isinstance(size, Quotient) else "remainder", left, right, is_signed
+        )
+
+    def scalar(self, scalar: Scalar) -> Value:
+        """The value of a scalar expression."""
+        if scalar not in self._known:
+            self._known[scalar] = self._new_scalar(scalar)
+        return self._known[scalar]
+
+    def _new_scalar(self, scalar: Scalar) -> Value:
+        op, dtype = scalar.op, scalar.dtype
+        if op == "constant":
+            return scalar_ops.constant(self.function, scalar.payload, dtype)
+        if op == "size":
+            return self.size(scalar.payload)
+        if op == "load":
+            return self._load(*scalar.payload, dtype)
+        if op == "reduce":
+            return self._reduce(scalar)
+        if op == "search":
+            return self._search(scalar)
+        operands = [self.scalar(operand) for operand in scalar.operands]
+        if op == "select":
+            return self.function.select(*operands)
+        if op == "bitcast":
+            return self.function.bitcast(operands[0], register_type(dtype))
+        if op == "cast":
+            return scalar_ops.convert(operands[0], scalar.operands[0].dtype, dtype)
+        return scalar_ops.operate(op, scalar.operands[0].dtype, *operands)
+
+    # Memory
+
+    def _stride(self, address: Size) -> Size | None:
+        return 0 if self.lanes is None else stride_of(address, self.lanes.variable)
+
+    def _first_pointer(self, buffer: Buffer, address: Size, stride: int, dtype: np.dtype) -> Value:
+        """Where the first lane reads or writes, for an address that grows evenly."""
+        if self.lanes is None or stride == 0:
+            position = self.size(address)
+        else:
+            position = self.size(address - stride * self.lanes.variable) + self.lanes.first * stride
+        return self.function.offset(self.pointer_of(buffer), position, memory_type(dtype))
+
+    def _pair_mask(self, lanes: Lanes, less: int) -> Value:
+        """The mask of twice as many scalars as there are live lanes, less the last `less`."""
+        live = (
+            self.size(lanes.count) if lanes.remaining is None else self.function.minimum(lanes.remaining, lanes.count)
+        )
+        return self.function.lane_mask(live * 2 - less, 2 * lanes.count)
+
+    def _load(self, buffer: Buffer, address: Size, dtype: np.dtype) -> Value:
+        function, lanes, element, stride = self.function, self.lanes, memory_type(dtype), self._stride(address)
+        if lanes is None or stride == 0:
+            value = function.load(element, self._first_pointer(buffer, address, 0, dtype))
+        elif stride == 1:
+            value = function.load(
+                element.vector(lanes.count), self._first_pointer(buffer, address, 1, dtype), lanes.mask
+            )
+        elif stride == 2:
+            # One part of complex values: a wide load and a shuffle beat a gather.
+            pointer = self._first_pointer(buffer, address, 2, dtype)
+            both = function.load(element.vector(2 * lanes.count), pointer, self._pair_mask(lanes, 1))
+            value = function.shuffle(both, None, range(0, 2 * lanes.count, 2))
+        else:
+            value = function.gather(element, self._pointers(buffer, address, dtype), lanes.mask)
+        return value != 0 if dtype.kind == "b" else value
+
+    def _pointers(self, buffer: Buffer, address: Size, dtype: np.dtype) -> Value:
+        assert self.lanes is not None
+        positions = self.function.splat(self.size(address), self.lanes.count)
+        return self.function.offset(self.pointer_of(buffer), positions, memory_type(dtype))
+
+    def store_all(self, stores: Iterable[Store]) -> None:
+        """Compute every value, and only then store them: a kernel may be writing over what it reads."""
+        values = {}
+        for store in stores:
+            value, dtype = self.scalar(store.value), store.value.dtype
+            if store.combiner != "replace":
+                value = scalar_ops.operate(store.combiner, dtype, self._load(store.buffer, store.address, dtype), value)
+            for index in computed_in(store.address):
+                self.scalar(index)
+            value = self.function.cast(value, memory_type(dtype)) if value.type.element == I1 else value
+            values[store.buffer, store.address] = value, dtype
+        while values:
+            (buffer, address), (value, dtype) = next(iter(values.items()))
+            del values[buffer, address]
+            is_pair = self._stride(address) == 2 and (buffer, address + 1) in values
+            self._store(buffer, address, dtype, value, values.pop((buffer, address + 1))[0] if is_pair else None)
+
+    def _store(self, buffer: Buffer, address: Size, dtype: np.dtype, value: Value, neighbour: Value | None) -> None:
+        function, lanes = self.function, self.lanes
+        if lanes is None:
+            function.store(value, self._first_pointer(buffer, address, 0, dtype))
+            return
+        value = function.splat(value, lanes.count)
+        if neighbour is not None:
+            order = [lane + half for lane in range(lanes.count) for half in (0, lanes.count)]
+            both = function.shuffle(value, function.splat(neighbour, lanes.count), order)
+            mask = None if lanes.mask is None else self._pair_mask(lanes, 0)
+            function.store(both, self._first_pointer(buffer, address, 2, dtype), mask)
+        elif self._stride(address) == 1:
+            function.store(value, self._first_pointer(buffer, address, 1, dtype), lanes.mask)
+        else:
+            function.scatter(value, self._pointers(buffer, address, dtype), lanes.mask)
+
+    # Inner loops
+
+    def _reduce(self, scalar: Scalar) -> Value:
+        """Nested reductions of one kind share an accumulator, which has a lane for each lane of the innermost loop."""
+        function, combiner, dtype = self.function, scalar.payload[0], scalar.dtype
+        nest = [scalar]
+        while (term := nest[-1].operands[0]).op == "reduce" and term.payload[0] == combiner:
+            nest.append(term)
+        nodes, (_, innermost, start, stop) = walk(term), nest[-1].payload
+        own_lanes = 1
+        if self.lanes is None and can_vectorize(nodes, innermost):
+            own_lanes = fitted_lanes(_ACCUMULATORS * natural_lanes(nodes, self.target), stop - start)
+        is_varying = self.lanes is not None and self.lanes.variable in scalar.symbols
+        width = self.lanes.count if self.lanes is not None and is_varying else own_lanes
+        total = function.variable(function.splat(scalar_ops.identity(function, combiner, dtype), width))
+
+        def accumulate() -> None:
+            combined = scalar_ops.operate(combiner, dtype, total.get(), self.scalar(term))
+            mask = self.lanes.mask if self.lanes is not None and own_lanes > 1 else None
+            total.set(combined if mask is None else function.select(mask, combined, total.get()))
+
+        def run(depth: int) -> None:
+            variable, *bounds = nest[depth].payload[1:]
+            first, last = map(self.size, bounds)
+            is_innermost = depth == len(nest) - 1
+            with function.when(first < last), self.scope():
+                if is_innermost:
+                    self.hoist([term], [variable])
+                body = accumulate if is_innermost else lambda: run(depth + 1)
+                self.loop(variable, first, last, own_lanes if is_innermost else 1, body)
+
+        run(0)
+        result = total.get()
+        while own_lanes > 1:
+            own_lanes //= 2
+            halves = (function.shuffle(result, None, range(first, first + own_lanes)) for first in (0, own_lanes))
+            result = scalar_ops.operate(combiner, dtype, *halves)
+        return result
+
+    def _search(self, scalar: Scalar) -> Value:
+        function, (variable, start, stop) = self.function, scalar.payload
+        low, high = function.variable(self.size(start)), function.variable(self.size(stop))
+        with function.forever() as search:
+            search.break_if(low.get() >= high.get())
+            middle = low.get() + ((high.get() - low.get()) >> 1)
+            with self.scope(variable, middle):
+                holds = self.scalar(scalar.operands[0])
+            low.set(function.select(holds, low.get(), middle + 1))
+            high.set(function.select(holds, middle, high.get()))
+        return low.get()

@@ -1,0 +1,99 @@
+"""Emit a kernel as a function.
+
+A stage of a launch is `void (ptr closure, i64 begin, i64 end)`, which runs that range of its first loop. An epilogue
+takes a second range, of columns. The closure holds the program's frame and the list of the slots in it that are this
+kernel's arguments. So a function names no buffer and no symbol, and kernels of the same form share one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from pliant.backends.cpu.builder import I64, POINTER, VOID, Function, Module, Value
+from pliant.backends.cpu.expressions import Emitter, can_vectorize, fitted_lanes, natural_lanes, unit_strides
+from pliant.backends.cpu.target import Target
+from pliant.compiler.kernel_ir import Buffer, Kernel, extent_of
+from pliant.scalar.expression import computed_in, walk
+from pliant.sizes.expression import Symbol, symbols_of
+
+# A reduction down columns keeps this many vectors of sums, so that each row that it visits gives whole cache lines.
+_COLUMN_VECTORS = 4
+# A reduction this short is not worth vectorising along.
+_SHORT_REDUCTION = 8
+
+
+class KernelWriter:
+    """Adds kernels to a module, each distinct one once."""
+
+    def __init__(self, module: Module, target: Target) -> None:
+        self.module = module
+        self.target = target
+        self._names: dict[str, str] = {}
+
+    def write(self, kernel: Kernel, range_count: int) -> tuple[str, list[Buffer | Symbol]]:
+        """The name of a function for `kernel` whose first `range_count` loops get ranges, and its arguments."""
+        name = f"kernel{len(self._names)}"
+        function = self.module.function(name, VOID, [POINTER, *[I64] * (2 * range_count)], exported=True)
+        arguments = _arguments(kernel, range_count)
+        _write_loops(function, self.target, kernel, arguments)
+        known = self._names.setdefault(function.text().partition("\n")[2] + str(range_count), name)
+        if known != name:
+            del self.module.functions[name]
+        return known, arguments
+
+
+def _arguments(kernel: Kernel, range_count: int) -> list[Buffer | Symbol]:
+    sizes = [*kernel.extents[range_count:], *(store.address for store in kernel.stores)]
+    symbols = set().union(*map(symbols_of, sizes), *(store.value.symbols for store in kernel.stores))
+    free = sorted(symbols - set(kernel.variables), key=lambda symbol: symbol.order)
+    return [*dict.fromkeys([*kernel.writes, *kernel.reads]), *free]
+
+
+def _lane_count(kernel: Kernel, target: Target) -> int:
+    """How many iterations of the innermost loop run at once. One leaves the lanes to the reductions inside it."""
+    variable, scalars = kernel.variables[-1], kernel.scalars
+    if variable in kernel.ordered or not can_vectorize(scalars, variable):
+        return 1
+    lanes = natural_lanes(scalars, target)
+    innermost = [s for s in scalars if s.op == "reduce" and s.operands[0].op != "reduce" and variable in s.symbols]
+    for reduction in innermost:
+        _, own, start, stop = reduction.payload
+        is_short = isinstance(stop - start, int) and stop - start < _SHORT_REDUCTION
+        nodes = walk(reduction)
+        if not is_short and unit_strides(nodes, own) > unit_strides(nodes, variable):
+            return 1
+    is_column_sum = innermost and unit_strides(scalars, variable) > 0
+    return fitted_lanes(lanes * _COLUMN_VECTORS if is_column_sum else lanes, extent_of(variable))
+
+
+def _write_loops(function: Function, target: Target, kernel: Kernel, arguments: Sequence[Buffer | Symbol]) -> None:
+    closure, *ranges = function.arguments
+    frame, slots = (function.load(POINTER, function.offset(closure, word, I64)) for word in range(2))
+    values: dict[Any, Value] = {}
+    for position, argument in enumerate(arguments):
+        slot = function.offset(frame, function.load(I64, function.offset(slots, position, I64)), I64)
+        values[argument] = function.load(POINTER if isinstance(argument, Buffer) else I64, slot)
+    emitter = Emitter(function, target, values.__getitem__, values.__getitem__)
+    bounds = list(zip(ranges[::2], ranges[1::2]))
+    bounds += [(emitter.size(0), emitter.size(extent)) for extent in kernel.extents[len(bounds) :]]
+    # With no iterations at all, even the loads that are hoisted out of the loops may have nothing to read.
+    for start, stop in bounds:
+        if not (stop - start).number:
+            with function.when(start >= stop):
+                function.return_()
+    roots = [
+        *(store.value for store in kernel.stores),
+        *(s for store in kernel.stores for s in computed_in(store.address)),
+    ]
+    lanes = _lane_count(kernel, target)
+
+    def nest(depth: int) -> None:
+        if depth == len(bounds):
+            emitter.store_all(kernel.stores)
+            return
+        emitter.hoist(roots, kernel.variables[depth:])
+        count = lanes if depth == len(bounds) - 1 else 1
+        emitter.loop(kernel.variables[depth], *bounds[depth], count, lambda: nest(depth + 1))
+
+    nest(0)

@@ -1,0 +1,205 @@
+"""The native functions that carry out a program's steps. Each takes `(ptr frame, ptr data, i64 table)`.
+
+They are compiled once for the process. `entry.py` lays out the tables that they read.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from pliant.backends.cpu import tables
+from pliant.backends.cpu.builder import I1, I8, I32, I64, POINTER, VOID, Function, Module, Type, Value
+
+STEP_FUNCTIONS = (
+    "pliant_acquire_all",
+    "pliant_release_all",
+    "pliant_launch",
+    "pliant_call",
+    "pliant_append",
+    "pliant_poll",
+)
+
+# The work of one task, in the units of `compiler.cost`: several microseconds.
+_TASK_WORK = 1 << 19
+# Tasks of many light rows are cut at multiples of this, so that vectors and cache lines are not split.
+_ROW_ALIGNMENT = 64
+# Taking the GIL back can cost milliseconds beside a busy Python thread, so Ctrl-C is looked for only this often.
+_POLL_NANOSECONDS = 100_000_000
+
+
+class Cursor:
+    """Reads a table word by word."""
+
+    def __init__(self, function: Function, frame: Value, data: Value, table: Value | int) -> None:
+        self.function = function
+        self.frame = frame
+        self._next = function.variable(function.offset(data, table, I64))
+
+    def word(self, type: Type = I64) -> Value:
+        """The next word."""
+        pointer = self._next.get()
+        self._next.set(self.function.offset(pointer, 1, I64))
+        return self.function.load(type, pointer)
+
+    def slot(self) -> Value:
+        """A pointer to the slot that the next word names."""
+        return self.function.offset(self.frame, self.word(), I64)
+
+    def value(self, type: Type = I64) -> Value:
+        """What the slot that the next word names holds."""
+        return self.function.load(type, self.slot())
+
+    @contextlib.contextmanager
+    def each(self) -> Iterator[Value]:
+        """Read a count, and repeat the body that often."""
+        with self.function.loop(0, self.word()) as position:
+            yield position
+
+
+def write_steps(module: Module) -> None:
+    """Write `STEP_FUNCTIONS`."""
+    for write in (_write_acquire, _write_release, _write_task, _write_launch, _write_call, _write_append, _write_poll):
+        write(module)
+
+
+def _step(module: Module, name: str, result: Type) -> tuple[Function, Cursor]:
+    function = module.function(name, result, [POINTER, POINTER, I64], exported=True)
+    return function, Cursor(function, *function.arguments)
+
+
+def _record(function: Function, *values: Value) -> Value:
+    """A pointer to words on the stack."""
+    record = function.stack(I64, len(values))
+    for position, value in enumerate(values):
+        function.store(value, function.offset(record, position, I64))
+    return record
+
+
+def _allocate(function: Function, size: Value) -> Value:
+    pointer = function.call("pliant_acquire", POINTER, size)
+    with function.when(pointer == 0):
+        function.return_(tables.OUT_OF_MEMORY)
+    return pointer
+
+
+def _write_acquire(module: Module) -> None:
+    """For each buffer: its slot, its element's bytes, its rank and the slots of its sizes."""
+    function, cursor = _step(module, "pliant_acquire_all", I64)
+    with cursor.each():
+        slot, size = cursor.slot(), function.variable(cursor.word())
+        with cursor.each():
+            # Saturating keeps an overflow too large to allocate, unless a later size is zero.
+            size.set(function.intrinsic("umul.fix.sat", size.get(), cursor.value(), function.constant(I32, 0)))
+        function.store(_allocate(function, size.get()), slot)
+    function.return_(tables.SUCCESS)
+
+
+def _write_release(module: Module) -> None:
+    """For each buffer: its slot."""
+    function, cursor = _step(module, "pliant_release_all", VOID)
+    with cursor.each():
+        slot = cursor.slot()
+        function.call("pliant_release", VOID, function.load(POINTER, slot))
+        function.store(function.constant(POINTER, 0), slot)
+
+
+def _write_task(module: Module) -> None:
+    """Take one chunk of a launch's rows through its stages: each a function, its table, and the slot of its scale."""
+    function = module.function("task", VOID, [POINTER, I64, POINTER])
+    launch, index, _ = function.arguments
+    types = (POINTER, POINTER, I64, I64, I64)
+    frame, data, stages, rows, chunk = (function.load(t, function.offset(launch, i, I64)) for i, t in enumerate(types))
+    begin = index * chunk
+    end = function.minimum(begin + chunk, rows)
+    cursor = Cursor(function, frame, data, stages)
+    with cursor.each():
+        kernel = cursor.word(POINTER)
+        closure = _record(function, frame, function.offset(data, cursor.word(), I64))
+        scale = cursor.value()
+        function.call(kernel, VOID, closure, begin * scale, end * scale)
+
+
+def _write_launch(module: Module) -> None:
+    """The slots of the rows and of the work in each, then the stages."""
+    function, cursor = _step(module, "pliant_launch", VOID)
+    frame, data, table = function.arguments
+    rows, work = cursor.value(), function.maximum(cursor.value(), 1)
+    chunk = function.maximum(_TASK_WORK // work, 1)
+    chunk = function.select(chunk > _ROW_ALIGNMENT, chunk & -_ROW_ALIGNMENT, chunk)
+    launch = _record(function, frame, data, table + 2, rows, chunk)
+    with function.when(rows <= chunk):
+        function.call("task", VOID, launch, 0, function.constant(POINTER, 0))
+    with function.otherwise():
+        function.call("pliant_parallel", VOID, function.symbol("task"), launch, (rows + chunk - 1) // chunk)
+
+
+@contextlib.contextmanager
+def _holding_gil(function: Function, frame: Value) -> Iterator[None]:
+    thread_state = function.offset(frame, tables.THREAD_STATE, I64)
+    function.call("PyEval_RestoreThread", VOID, function.load(POINTER, thread_state))
+    yield
+    function.store(function.call("PyEval_SaveThread", POINTER), thread_state)
+
+
+def _write_call(module: Module) -> None:
+    """The routine or 0 for the host, an epilogue and its table, slots to build the arguments in, and their words."""
+    function, cursor = _step(module, "pliant_call", I64)
+    frame, data, _ = function.arguments
+    routine, epilogue = cursor.word(POINTER), cursor.word(POINTER)
+    closure = _record(function, frame, function.offset(data, cursor.word(), I64))
+    arguments = cursor.slot()
+    end = function.variable(arguments)
+    with cursor.each():
+        function.store(cursor.value() + cursor.value(), end.get())
+        end.set(function.offset(end.get(), 1, I64))
+    function.store(epilogue, end.get())
+    function.store(closure, function.offset(end.get(), 1, I64))
+    with function.when(routine != 0):
+        failed = function.call(routine, I32, arguments) != 0
+        function.return_(function.select(failed, tables.OUT_OF_MEMORY, tables.SUCCESS))
+    result = function.variable(function.constant(POINTER, 0))
+    with _holding_gil(function, frame):
+        address = function.call("PyLong_FromVoidPtr", POINTER, arguments)
+        with function.when(address != 0):
+            host = function.load(POINTER, function.offset(frame, tables.HOST, I64))
+            result.set(function.call("PyObject_CallOneArg", POINTER, host, address))
+            function.call("Py_DecRef", VOID, address)
+            function.call("Py_DecRef", VOID, result.get())
+    function.return_(function.select(result.get() == 0, tables.PYTHON_ERROR, tables.SUCCESS))
+
+
+def _write_append(module: Module) -> None:
+    """The slots of the stack, of the source, of the bytes in use and of the bytes to add."""
+    function, cursor = _step(module, "pliant_append", I64)
+    stack, source, used, added = cursor.slot(), cursor.value(POINTER), cursor.value(), cursor.value()
+
+    def capacity(size: Value) -> Value:
+        # The next power of two, so that the capacity need not be remembered. No block is smaller than 64 bytes.
+        return 1 << (64 - function.intrinsic("ctlz", function.maximum(size, 64) - 1, function.constant(I1, 0)))
+
+    with function.when(used + added > capacity(used)):
+        grown, old = _allocate(function, capacity(used + added)), function.load(POINTER, stack)
+        function.copy_bytes(grown, old, used)
+        function.call("pliant_release", VOID, old)
+        function.store(grown, stack)
+    function.copy_bytes(function.offset(function.load(POINTER, stack), used, I8), source, added)
+    function.return_(tables.SUCCESS)
+
+
+def _write_poll(module: Module) -> None:
+    """Let Python run its signal handlers now and then. There is no table."""
+    function, cursor = _step(module, "pliant_poll", I64)
+    moment = function.stack(I64, 2)
+    function.call("clock_gettime", I32, function.constant(I32, time.CLOCK_MONOTONIC), moment)
+    now = function.load(I64, moment) * 10**9 + function.load(I64, function.offset(moment, 1, I64))
+    next_poll = function.offset(cursor.frame, tables.NEXT_POLL, I64)
+    due = function.load(I64, next_poll)
+    status = function.variable(tables.SUCCESS)
+    with function.when(now >= due):
+        function.store(now + _POLL_NANOSECONDS, next_poll)
+        with function.when(due != 0), _holding_gil(function, cursor.frame):
+            is_interrupted = function.call("PyErr_CheckSignals", I32) != 0
+            status.set(function.select(is_interrupted, tables.PYTHON_ERROR, tables.SUCCESS))
+    function.return_(status.get())

@@ -1,0 +1,82 @@
+"""Programs as text."""
+
+from __future__ import annotations
+
+import textwrap
+
+from pliant.compiler import kernel_ir as ir
+from pliant.scalar.expression import walk
+from pliant.sizes.scope import describe
+
+_LONGEST_FORMULA = 40
+
+
+def format_program(program: ir.Program) -> str:
+    """One line for each step, and one for each store of a kernel."""
+    lines = [f"input {_declared(buffer)}" for buffer in program.inputs]
+    lines += [*_block_lines(program.body), f"return {', '.join(map(str, program.outputs))}".rstrip()]
+    return "\n".join(lines)
+
+
+def _declared(buffer: ir.Buffer) -> str:
+    return f"{buffer}: {buffer.dtype.name}[{', '.join(map(str, buffer.shape))}]"
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [textwrap.indent(line, "  ") for line in lines]
+
+
+def _block_lines(block: ir.Block) -> list[str]:
+    return [line for step in block.steps for line in _step_lines(step)]
+
+
+def _kernel_lines(kernel: ir.Kernel, title: str = "kernel") -> list[str]:
+    loops = ", ".join(f"{variable} < {extent}" for variable, extent in zip(kernel.variables, kernel.extents))
+    lines = []
+    for store in kernel.stores:
+        sign = "=" if store.combiner == "replace" else f"{store.combiner}="
+        nodes = walk(store.value)
+        # Text repeats what an expression shares, so a large one is only summarised.
+        if len(nodes) > _LONGEST_FORMULA:
+            read = dict.fromkeys(str(node.payload[0]) for node in nodes if node.op == "load")
+            lines.append(f"{store.buffer}[{store.address}] {sign} {len(nodes)} operations on {', '.join(read)}")
+        else:
+            lines.append(f"{store.buffer}[{store.address}] {sign} {store.value}")
+    return [f"{title} for {loops}  # {kernel.location}", *_indented(lines)]
+
+
+def _step_lines(step: ir.Step) -> list[str]:
+    if isinstance(step, ir.Launch):
+        kernels = [line for stage in step.stages for line in _kernel_lines(stage.kernel)]
+        return kernels if len(step.stages) == 1 else [f"for each block of {step.rows} rows", *_indented(kernels)]
+    if isinstance(step, ir.Call):
+        results = ", ".join(str(result.buffer) for result in step.results)
+        operands = ", ".join(f"{operand.buffer}{list(operand.shape)}" for operand in step.operands)
+        kind = "routine" if step.is_native else "host call"
+        line = f"{results} = {kind} {step.node.primitive.name}({operands})  # {step.node.location}"
+        return [line, *_indented(_kernel_lines(step.epilogue, "epilogue") if step.epilogue else [])]
+    if isinstance(step, ir.Branch):
+        first, second = (_indented(_block_lines(arm)) for arm in step.arms)
+        return [f"if {describe(step.margin)}", *first, "else", *second]
+    if isinstance(step, ir.Repeat):
+        return [f"while {describe(step.margin)}", *_indented(_block_lines(step.body))]
+    return [_simple_line(step)]
+
+
+def _simple_line(step: ir.Step) -> str:
+    match step:
+        case ir.Assign(values):
+            return ", ".join(f"{symbol} = {value}" for symbol, value in values.items())
+        case ir.Check(margin, _, is_guard):
+            return f"{'guard' if is_guard else 'require'} {describe(margin)}"
+        case ir.Acquire(buffers):
+            return f"acquire {', '.join(map(_declared, buffers))}"
+        case ir.Release(buffers):
+            return f"release {', '.join(map(str, buffers))}"
+        case ir.Move(targets, sources):
+            return f"move {', '.join(f'{source} to {target}' for target, source in zip(targets, sources))}"
+        case ir.Append(stack, _, source):
+            return f"append {source} to {stack}"
+        case ir.Undo(target, addresses, values):
+            return f"on failure restore {target} from {values} at {addresses}"
+    raise TypeError(f"no text for the step {step!r}")
