@@ -227,7 +227,7 @@ def stride_of(size: Size, symbol: Symbol) -> Size | None:
 
 def product(sizes: Iterable[Size]) -> Size:
     """The number of elements in a shape."""
-    return math.prod(sizes)  # type: ignore[type-var,return-value]
+    return math.prod(sizes)
 
 
 def map_atoms(size: Size, replace: Callable[[Atom], Any]) -> Any:

@@ -296,8 +296,25 @@ def prove(condition: Any) -> bool:
 
 def example(size: Any) -> int | None:
     """The value that `size` has in the example being traced, if there is one. Nothing is recorded."""
-    is_jagged = isinstance(size, SymInt) and type(size) is not SymInt
-    return None if is_jagged else current_scope().hint(unwrap(size))
+    return None if _is_jagged(size) else current_scope().hint(unwrap(size))
+
+
+def _is_jagged(size: Any) -> bool:
+    return isinstance(size, SymInt) and type(size) is not SymInt
+
+
+class _Name(str):
+    """A string that shows without quotes inside a shape."""
+
+    __slots__ = ()
+    __repr__ = str.__str__
+
+
+def recordable(value: Any) -> Any:
+    """`value` for an error message that a graph holds: jagged sizes, also inside shapes, are just their names."""
+    if isinstance(value, tuple | list):
+        return tuple(map(recordable, value))
+    return _Name(repr(value)) if _is_jagged(value) else value
 
 
 def require(condition: Any, template: str, *values: Any, error: type[Exception] = RuntimeError) -> None:
@@ -328,7 +345,7 @@ def _require(condition: Any, failure: Failure) -> None:
     in_example = None if depends_on_data(margin) else scope.hint(margin)
     if holds is False or (in_example is not None and in_example < 0):
         raise failure.error(failure.template.format(*shown(failure.values)))
-    scope.check(margin, failure)
+    scope.check(margin, Failure(failure.error, failure.template, recordable(failure.values)))
 
 
 def shown(value: Any) -> Any:

@@ -1,0 +1,1 @@
+"""`python -m pliant.demo [FILE]`: train a small language model on the paragraphs of a text file."""
