@@ -93,6 +93,17 @@ def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool 
         root._set_history(node, 0)
 
 
+def is_view_of_leaf(tensor: Tensor) -> bool:
+    """Whether a write to `tensor` would change a leaf that requires a gradient."""
+    return isinstance(_ancestry(tensor, tracked_only=True)[0]._node, Leaf)
+
+
+def record_write(target: Tensor, value: Tensor) -> None:
+    """Give `target` the history of `value`, whose elements a compiled program has already written to it."""
+    root, views = _ancestry(target, tracked_only=True)
+    root._set_history(WriteBackward(root, _steps(views), value), 0)
+
+
 def _refuse_overlap(target: Tensor, op: str) -> None:
     if type(target._data) is np.ndarray and 0 not in target._data.strides:
         return
@@ -112,6 +123,8 @@ def _write_eager(target: Tensor, value: Tensor, op: str) -> bool:
             escaped(tensor)
     if not target._data.flags.writeable:
         raise RuntimeError(f"{op}: this tensor shares the memory of a read-only array; clone() it first")
+    for confirm in target._storage.on_write:
+        confirm()
     np.copyto(target._data, value._data)
     target._storage.writes += 1
     return True

@@ -60,7 +60,7 @@ def strides_of(tensor: Tensor, decide: Decide = bool) -> tuple[Any, ...]:
     while tensor._view is not None:
         views.append(tensor._view)
         tensor = tensor._view.parent
-    strides = contiguous_strides(tensor.shape)
+    strides = tensor._storage.strides or contiguous_strides(tensor.shape)
     for view in reversed(views):
         strides = view.primitive.strides(view.parent.shape, strides, decide, **view.params)
     return strides

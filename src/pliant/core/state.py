@@ -41,6 +41,10 @@ class _State(threading.local):
     node_observer: Any = None
     # The user's line that traced nodes are credited to, when it is not the one that is running: in a replay or backward.
     location: Any = None
+    # Who is told how modules and optimizers are used. See `core.watching`.
+    watcher: Any = None
+    # While source is being rewritten: gives the version of a function that captures control flow.
+    rewriter: Any = None
 
 
 state = _State()

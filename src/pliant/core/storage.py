@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 class Storage:
     """The counters of one block of memory."""
 
-    __slots__ = ("on_write", "version", "writes")
+    __slots__ = ("on_write", "strides", "version", "writes")
 
     def __init__(self) -> None:
         # `writes` tells views that they are out of date. `version` tells saved tensors, and skips writes to `.data`.
@@ -20,6 +20,8 @@ class Storage:
         self.version = 0
         # Guards that matter only if this memory is written, such as those that made a reshape a view or a copy.
         self.on_write: tuple[Callable[[], None], ...] = ()
+        # While tracing, the strides of an input that is not contiguous.
+        self.strides: tuple[Any, ...] | None = None
 
 
 class View:

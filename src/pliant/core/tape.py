@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pliant.core.dtypes import DType
@@ -43,7 +43,8 @@ class Node:
         # By output position: functions that may replace the gradient, and the tensors whose `.grad` receives it.
         self.hooks: dict[int, dict[int, Callable[[Tensor], Tensor | None]]] | None = None
         self.retained: dict[int, weakref.ref[Tensor]] | None = None
-        self.origin: Any = None
+        # The user's line, which a traced value knows.
+        self.origin: Any = getattr(outputs[0]._data, "location", None) if outputs else None
         if state.node_observer is not None:
             state.node_observer(self)
 
@@ -58,6 +59,10 @@ class Node:
     def release(self) -> None:
         """Drop whatever was saved for `backward`."""
 
+    def saved_tensors(self) -> list[Tensor] | None:
+        """The tensors whose elements `backward` reads, or `None` if they have been released."""
+        return []
+
     def attach(self, outputs: Sequence[Tensor]) -> None:
         """Make this node the history of those `outputs` that can have a gradient."""
         for position, output in enumerate(outputs):
@@ -67,6 +72,18 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.name()}>"
+
+
+def reachable(roots: Iterable[Node]) -> list[Node]:
+    """Every node behind `roots`, oldest first."""
+    seen = set(roots)
+    pending = list(seen)
+    while pending:
+        for edge in pending.pop().edges:
+            if edge is not None and edge[0] not in seen:
+                seen.add(edge[0])
+                pending.append(edge[0])
+    return sorted(seen, key=lambda node: node.order)
 
 
 class Leaf(Node):
@@ -148,6 +165,9 @@ class PrimitiveNode(Node):
         inputs = [x.unpack(self) if type(x) is Saved else x for x in self.inputs]
         results = [x.unpack(self) if type(x) is Saved else x for x in self.results]
         return self.primitive.backward(grads, wanted, results, inputs, **self.params)
+
+    def saved_tensors(self) -> list[Tensor] | None:
+        return None if self.inputs is None else [x.tensor for x in (*self.inputs, *self.results) if type(x) is Saved]
 
     def release(self) -> None:
         # A node that saved nothing can run again, as in PyTorch.

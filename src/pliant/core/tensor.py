@@ -98,6 +98,15 @@ class Tensor(TensorMethods):
         """`dense`, which has the shape of `self._unwrap()`, wrapped as `self` is."""
         return dense
 
+    def _flatten(self) -> tuple[Sequence[Tensor], Any]:
+        """For a wrapper: the dense tensors that it consists of, and the rest of it as a value that `==` compares."""
+        raise NotImplementedError
+
+    @classmethod
+    def _unflatten(cls, parts: Sequence[Tensor], structure: Any) -> Tensor:
+        """The wrapper that `_flatten` took apart, over other parts of any size. They are known to be valid."""
+        raise NotImplementedError
+
     def _align(self, other: Tensor) -> Tensor:
         """The elements of `other`, which has this tensor's shape, laid out as those of `self._unwrap()` are."""
         return other
@@ -112,6 +121,17 @@ def from_data(data: Any, storage: Storage | None = None) -> Tensor:
     """A tensor without history over a NumPy array or a graph value."""
     tensor = object.__new__(Tensor)
     tensor._initialize(data, Storage() if storage is None else storage)
+    return tensor
+
+
+def from_array(array: np.ndarray) -> Tensor:
+    """`from_data` for an array that nothing else owns, written out because each result of a compiled call takes it."""
+    tensor = object.__new__(Tensor)
+    tensor._data = array
+    tensor.dtype = BY_NUMPY[array.dtype]
+    tensor._storage = Storage()
+    tensor._view = tensor._node = tensor._grad = None
+    tensor._output_index = 0
     return tensor
 
 

@@ -1,0 +1,123 @@
+"""Find in a function's bytecode which globals, closure variables and attributes it reads."""
+
+from __future__ import annotations
+
+import dis
+import functools
+from types import CodeType
+from typing import Any, NamedTuple
+
+from pliant.core.location import Location
+
+_MUTATORS = frozenset({"add", "append", "appendleft", "clear", "extend", "insert", "update"})
+_IGNORED = frozenset({"EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL"})
+# The names that different versions of Python have for one instruction.
+_SYNONYMS = {
+    "LOAD_METHOD": "LOAD_ATTR",
+    "LOAD_SUPER_ATTR": "LOAD_ATTR",
+    "IMPORT_FROM": "LOAD_ATTR",
+    "LOAD_SMALL_INT": "LOAD_CONST",
+    "LOAD_NAME": "LOAD_GLOBAL",
+    "LOAD_CLASSDEREF": "LOAD_DEREF",
+}
+
+
+class Step(NamedTuple):
+    """`.key` or `[key]`."""
+
+    is_attribute: bool
+    key: Any
+
+
+class Path(NamedTuple):
+    """A variable and the constant steps that follow it, such as `config.sizes["hidden"]`."""
+
+    is_global: bool
+    name: str
+    steps: tuple[Step, ...]
+    # Whether the value at the end is only changed, as by `+= 1` or `.append(...)`, so that no result depends on it.
+    is_only_updated: bool
+    location: Location
+
+
+class Reads(NamedTuple):
+    """What one code object reads. `attributes` has the names read from any object, with `is_only_updated` for each."""
+
+    paths: list[Path]
+    attributes: list[tuple[str, bool]]
+    strings: list[str]
+    imports: list[str]
+
+
+class _Instructions:
+    def __init__(self, code: CodeType) -> None:
+        self.all = [instruction for instruction in dis.get_instructions(code) if instruction.opname not in _IGNORED]
+        self.names = [
+            "BINARY_SUBSCR"
+            if each.opname == "BINARY_OP" and each.argrepr == "[]"
+            else _SYNONYMS.get(each.opname, each.opname)
+            for each in self.all
+        ]
+
+    def are(self, position: int, *names: str) -> bool:
+        return tuple(self.names[position : position + len(names)]) == names
+
+    def only_update(self, position: int) -> bool:
+        """Whether the instructions from `position` change the value before them and do nothing else with it."""
+        if self.are(position, "LOAD_ATTR"):
+            return self.all[position].argval in _MUTATORS
+        if self.are(position, "LOAD_CONST", "BINARY_OP"):
+            is_stored = self.names[position + 2] in ("STORE_GLOBAL", "STORE_DEREF")
+            return is_stored and self.all[position + 2].argval == self.all[position - 1].argval
+        return self.are(position, "LOAD_CONST", "STORE_SUBSCR")
+
+    def follow(self, position: int) -> tuple[tuple[Step, ...], bool]:
+        """The steps that start at `position`, and whether their end is only updated."""
+        steps: list[Step] = []
+        while not self.only_update(position):
+            argument = self.all[position].argval
+            is_get = self.are(position, "LOAD_ATTR", "LOAD_CONST") and argument == "get"
+            if is_get and (self.are(position + 2, "CALL") or self.are(position + 2, "LOAD_CONST", "CALL")):
+                return (*steps, Step(False, self.all[position + 1].argval)), False
+            if self.are(position, "COPY", "LOAD_ATTR") and self.is_augmented(position + 1):
+                return (*steps, Step(True, self.all[position + 1].argval)), True
+            if self.are(position, "LOAD_CONST", "COPY", "COPY", "BINARY_SUBSCR"):
+                return (*steps, Step(False, argument)), True
+            if self.are(position, "LOAD_ATTR"):
+                steps.append(Step(True, argument))
+                position += 1
+            elif self.are(position, "LOAD_CONST", "BINARY_SUBSCR"):
+                steps.append(Step(False, argument))
+                position += 2
+            else:
+                return tuple(steps), False
+        return tuple(steps), True
+
+    def is_augmented(self, position: int) -> bool:
+        """Whether the attribute loaded at `position` is the target of an assignment such as `+=`."""
+        return self.are(position - 1, "COPY") and any(
+            name == "STORE_ATTR"
+            and each.argval == self.all[position].argval
+            and each.positions == self.all[position].positions
+            for name, each in zip(self.names[position:], self.all[position:])
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def reads_of(code: CodeType, file: str) -> Reads:
+    """What `code` may read when it runs. Equal code from another `file` has other locations."""
+    instructions = _Instructions(code)
+    reads = Reads([], [], [value for value in code.co_consts if isinstance(value, str)], [])
+    for position, (name, instruction) in enumerate(zip(instructions.names, instructions.all)):
+        if name == "LOAD_GLOBAL" or (name == "LOAD_DEREF" and instruction.argval in code.co_freevars):
+            line = (instruction.positions and instruction.positions.lineno) or code.co_firstlineno
+            steps, is_only_updated = instructions.follow(position + 1)
+            reads.paths.append(
+                Path(name == "LOAD_GLOBAL", instruction.argval, steps, is_only_updated, Location(file, line))
+            )
+        elif name == "LOAD_ATTR":
+            is_only_updated = instructions.is_augmented(position) or instructions.only_update(position + 1)
+            reads.attributes.append((instruction.argval, is_only_updated))
+        elif name == "IMPORT_NAME":
+            reads.imports.append(instruction.argval)
+    return reads

@@ -1,0 +1,255 @@
+"""Write the part of a generated function that runs the program: gather arrays, call it, and apply its effects."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pliant.autograd.engine import run_backward
+from pliant.autograd.graph_derivative import GraphDerivative
+from pliant.autograd.mutation import is_view_of_leaf, record_write
+from pliant.backends.cpu.executable import Executable
+from pliant.capture.inputs import UNREAD, HistoryEntrance, LeafEntrance, ProgramTracer, TensorInput
+from pliant.capture.overlap import Footprint
+from pliant.capture.results import Results
+from pliant.capture.source import Miss, as_tuple
+from pliant.core.state import setting
+from pliant.core.tape import Leaf, Node, already_released, reachable
+from pliant.core.tensor import Tensor, from_array
+from pliant.graph.ir import Graph, sizes_in
+
+_OVERLAP = Miss("a tensor that it writes is read-only or shares memory with another of its inputs", needs_eager=True)
+_ENTANGLED = Miss("it differentiates an input that was computed from another of its inputs", needs_eager=True)
+_NEW_LEAF = Miss("a leaf tensor that it creates and uses is still needed afterwards", needs_eager=True)
+_LEAF_WRITE = Miss("it writes to a leaf that requires grad", needs_eager=True)
+
+
+class CapturedArrays:
+    """The memory of the captured tensors. It is checked again only after `.data` has been assigned."""
+
+    def __init__(self, inputs: Sequence[TensorInput]) -> None:
+        self._tensors = [known.original for known in inputs]
+        self._written = [known.is_written for known in inputs]
+        self._types = [_type_of(tensor._data) for tensor in self._tensors]
+        self._misses = [Miss(f"{known.label} has another shape, dtype or layout") for known in inputs]
+        self.checked: tuple[Any, ...] = (None,) * (len(inputs) + 1)
+
+    def check(self) -> Miss | None:
+        """Accept the tensors' present arrays as `checked`, after their footprint, or say why not."""
+        arrays = [tensor._data for tensor in self._tensors]
+        for array, expected, miss in zip(arrays, self._types, self._misses):
+            if _type_of(array) != expected:
+                return miss
+        if not Footprint((), ()).admits(arrays, self._written):
+            return _OVERLAP
+        self.checked = (Footprint(arrays, self._written), *arrays)
+        return None
+
+
+def _type_of(array: Any) -> Any:
+    return type(array) is np.ndarray and (array.shape, array.dtype, array.flags.c_contiguous or array.strides)
+
+
+class ReleasedBackward(Node):
+    """The history of a result whose tape a backward pass inside the program has used up."""
+
+    __slots__ = ()
+
+    def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        raise already_released(self)
+
+
+def _hooks_of(node: Node) -> list[Any]:
+    return [hook for hooks in node.hooks.values() for hook in hooks.values()] if node.hooks else []
+
+
+def _are_independent(tensors: Sequence[Tensor]) -> bool:
+    """Whether none of `tensors` was computed from another."""
+    edges = {(tensor._node, tensor._output_index) for tensor in tensors}
+    tape = reachable(tensor._node for tensor in tensors if tensor._node is not None)
+    return all(edges.isdisjoint(node.edges) for node in tape)
+
+
+def _continue_backward(seeds: Sequence[Any], retain_graph: bool) -> None:
+    with setting(grad_enabled=any(gradient._node is not None for _, gradient in seeds)):
+        run_backward(seeds, None, True, retain_graph)
+
+
+class Call:
+    """Finishes a trace: closes its graph, and appends the code that calls it to the tracer's source."""
+
+    def __init__(self, tracer: ProgramTracer, results: Results) -> None:
+        self.tracer = tracer
+        self.source = tracer.source
+        self.results = results
+        # Read first, since any other walk over the tape would count as a backward pass.
+        self.has_backward = any(known.entrance and known.entrance.is_reached for known in tracer.tensors.values())
+        self.statements: list[str] = []
+        self.updates: dict[int, TensorInput] = {}
+        self.executable: Executable | None = None
+
+    def close(self) -> Graph:
+        """The graph, with outputs for the effects on its inputs too. The trace must still be recording."""
+        self._assign_gradients()
+        self._continue_backward()
+        self.statements[:0] = self.results.finish()
+        for known in self.tracer.tensors.values():
+            if known.is_written:
+                self.updates[len(self.results.outputs)] = known
+                self.results.add_output(known.stand_in)
+        graph = self.tracer.finish(self.results.outputs)
+        used = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
+        used.update(known.value for known in self.updates.values())
+        # An input whose elements are not used may still be what defines a size.
+        graph.inputs = [value for value in graph.inputs if value in used or any(True for _ in sizes_in(value.shape))]
+        return graph
+
+    def _assign_gradients(self) -> None:
+        for known in list(self.tracer.tensors.values()):
+            gradient = known.stand_in._grad
+            if gradient is not UNREAD and gradient is not known.gradient:
+                self.statements.append(f"{known.name}._grad = {self.results.expression(gradient)}")
+        # Giving a gradient to a new leaf may reveal further ones, so the list can grow during the loop.
+        for leaf in self.results.new_leaves:
+            self.statements.append(f"{self.results.expression(leaf)}._grad = {self.results.expression(leaf._grad)}")
+
+    def _continue_backward(self) -> None:
+        """Pass what an inner `backward()` sent to computed inputs on to the tape outside."""
+        seeds, is_released = [], False
+        for known in list(self.tracer.tensors.values()):
+            if isinstance(known.entrance, HistoryEntrance) and known.entrance.beyond._grad is not None:
+                edge = self.source.assign(f"({known.name}._node, {known.name}._output_index)")
+                seeds.append(f"({edge}, {self.results.expression(known.entrance.beyond._grad)})")
+                is_released |= known.entrance.is_released
+        if seeds:
+            self.statements.append(self.source.call(_continue_backward, as_tuple(seeds), repr(not is_released)))
+
+    def write(self, graph: Graph) -> None:
+        """Append the last guards, the call of the compiled `graph`, and what makes results of its outputs."""
+        source, inputs = self.source, list(self.tracer.tensors.values())
+        has_history, released = self._histories()
+        self._guard_identities(inputs)
+        self._guard_memory(inputs)
+        self._guard_histories(inputs)
+        leaves = {leaf._node for leaf in self.results.new_leaves}
+        roots = [x._node for x, flag in zip(self.results.outputs, has_history) if flag and x._node is not None]
+        if leaves and not leaves.isdisjoint(reachable(roots)):
+            source.add(f"return {source.constant(_NEW_LEAF)}")
+            return
+        for known in inputs:
+            # The trace may have called `requires_grad_`.
+            if known.entrance is None and isinstance(known.stand_in._node, Leaf):
+                source.add(f"{known.name}.requires_grad_()")
+        self._write_call(graph, has_history)
+        self._write_updates(has_history)
+        if released:
+            tensors = as_tuple(f"output_{position}" for position in released)
+            sources = as_tuple(known.name for known in inputs if known.entrance is not None)
+            source.add(f"{source.call(ReleasedBackward, sources, tensors)}.attach({tensors})")
+        for known in inputs:
+            if known.entrance is not None and known.stand_in._node is None:
+                source.add(f"{known.name}.requires_grad_(False)")
+        source.lines += self.statements
+
+    def _histories(self) -> tuple[list[bool], list[int]]:
+        """Which outputs can be differentiated from outside, and which could until the trace did it itself."""
+        nodes = [output._node for output in self.results.outputs]
+        nodes = [None if isinstance(node, Leaf | HistoryEntrance) else node for node in nodes]
+        used_up: set[Node] = set()
+        for node in reachable(node for node in nodes if node is not None):
+            if node.saved_tensors() is None or any(edge is not None and edge[0] in used_up for edge in node.edges):
+                used_up.add(node)
+        released = [position for position, node in enumerate(nodes) if node in used_up and position not in self.updates]
+        return [node is not None and position not in released for position, node in enumerate(nodes)], released
+
+    def _guard_identities(self, inputs: Sequence[TensorInput]) -> None:
+        fetched = [f"id({known.name})" for known in inputs if not known.is_captured]
+        captured = frozenset(id(known.original) for known in inputs if known.is_captured)
+        miss = Miss("two tensors that were distinct are now the same one")
+        if len(fetched) > 1:
+            self.source.guard(f"len({{{', '.join(fetched)}}}) == {len(fetched)}", miss)
+        if fetched and captured:
+            self.source.guard(f"{self.source.constant(captured)}.isdisjoint({as_tuple(fetched)})", miss)
+
+    def _guard_memory(self, inputs: Sequence[TensorInput]) -> None:
+        source = self.source
+        captured = [known for known in inputs if known.is_captured]
+        fetched = [known for known in inputs if not known.is_captured]
+        footprint = source.constant(Footprint((), ()))
+        if captured:
+            arrays, footprint = source.constant(CapturedArrays(captured)), source.variable()
+            unpack = f"{as_tuple([footprint, *(known.array for known in captured)])} = {arrays}.checked"
+            source.add(unpack)
+            source.add(f"if not ({' and '.join(f'{known.name}._data is {known.array}' for known in captured)}):")
+            source.add(f"    if miss := {arrays}.check(): return miss")
+            source.add(f"    {unpack}")
+        if fetched and self.updates:
+            written = tuple(known.is_written for known in fetched)
+            source.guard(f"{footprint}.admits({as_tuple(known.array for known in fetched)}, {written})", _OVERLAP)
+
+    def _guard_histories(self, inputs: Sequence[TensorInput]) -> None:
+        source = self.source
+        tracked = [known for known in inputs if known.entrance is not None]
+        for known in tracked:
+            node = f"{known.name}._node"
+            is_leaf = isinstance(known.entrance, LeafEntrance)
+            is_changed = known.stand_in._node is not known.entrance
+            if self.has_backward or is_changed:
+                condition = f"{'' if is_leaf else 'not '}isinstance({node}, {source.constant(Leaf)})"
+                source.guard(condition, Miss(f"{known.label} is {'no longer' if is_leaf else 'now'} a leaf"))
+            if self.has_backward and is_leaf and known.original._node is not None:
+                hooks = _hooks_of(known.original._node)
+                condition = f"{source.call(_hooks_of, node)} == {source.constant(hooks)}"
+                miss = Miss(f"the hooks of {known.label} have changed")
+                source.guard(condition if hooks else f"not {node}.hooks or {condition}", miss)
+            if is_changed and not is_leaf:
+                source.guard(f"not {source.call(is_view_of_leaf, known.name)}", _LEAF_WRITE)
+        if self.has_backward and any(isinstance(known.entrance, HistoryEntrance) for known in tracked):
+            source.guard(source.call(_are_independent, as_tuple(known.name for known in tracked)), _ENTANGLED)
+
+    def _write_call(self, graph: Graph, has_history: list[bool]) -> None:
+        source, numbers = self.source, self.results.numbers
+        by_value = {known.value: known for known in self.tracer.tensors.values()}
+        arrays = {value: source.assign(self.tracer.floats[value]) for value in graph.inputs if value not in by_value}
+        for value in graph.inputs:
+            if known := by_value.get(value):
+                arrays[value] = known.array if known.is_contiguous else source.assign(f"{known.array}.copy()")
+        arguments = as_tuple(arrays[value] for value in graph.inputs), as_tuple(self.tracer.integers)
+        updates = {position: graph.inputs.index(known.value) for position, known in self.updates.items()}
+        positions = range(len(graph.outputs))
+        if any(has_history):
+            wanted = [value in by_value and _needs_gradient(by_value[value]) for value in graph.inputs]
+            derivative = GraphDerivative(graph, wanted, updates, has_history)
+            self.executable = derivative.executable
+            tensors = [by_value[x].name if x in by_value else source.call(from_array, arrays[x]) for x in graph.inputs]
+            called = source.call(derivative, as_tuple(tensors), *arguments)
+            source.add(f"{as_tuple(f'output_{position}' for position in positions)} = {called}")
+            source.lines += [f"output_{position} = output_{position}._data" for position in sorted(numbers)]
+        else:
+            self.executable = Executable(graph, updates)
+            returned = [position for position in positions if position not in updates]
+            called = source.call(self.executable, *arguments)
+            source.add(f"{as_tuple(f'output_{position}' for position in returned)} = {called}")
+            source.lines += [
+                f"output_{position} = {source.call(from_array, f'output_{position}')}"
+                for position in returned
+                if position not in numbers
+            ]
+        for known in self.updates.values():
+            if not known.is_contiguous:
+                source.add(f"{known.array}[...] = {arrays[known.value]}")
+
+    def _write_updates(self, has_history: list[bool]) -> None:
+        for position, known in self.updates.items():
+            storage = self.source.assign(f"{known.name}._storage")
+            self.source.add(f"{storage}.writes += 1")
+            if known.stand_in._storage.version:
+                self.source.add(f"{storage}.version += 1")
+            if has_history[position]:
+                self.source.add(self.source.call(record_write, known.name, f"output_{position}"))
+
+
+def _needs_gradient(known: TensorInput) -> bool:
+    return known.entrance is not None or isinstance(known.stand_in._node, Leaf)

@@ -1,0 +1,213 @@
+"""`compile`: a function together with the programs that have been captured from it."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from pliant.capture.explaining import Explanation, without_internal_frames
+from pliant.capture.object_state import RunTimeSlots
+from pliant.capture.program import Program, Trace
+from pliant.capture.source import Miss
+from pliant.capture.statistics import count
+from pliant.core.location import user_location
+from pliant.core.state import state
+from pliant.core.tensor import Tensor
+from pliant.core.watching import Watched
+from pliant.graph.size_nodes import GuardMiss
+
+# Modules hold traced values while they are being traced, so one thread traces at a time.
+_tracing = threading.RLock()
+
+_COMPILES_BEFORE_WARNING = 8
+# Beyond this many variants, the one that has gone unused longest is dropped, along with what it keeps alive.
+_MOST_PROGRAMS = 64
+
+
+class RecompileWarning(UserWarning):
+    """A compiled function keeps being compiled again, or cannot use its program."""
+
+
+class CompiledFunction:
+    """A function that runs as compiled programs. Each call takes the first program whose guards hold."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.compile_count = 0
+        self._function = function
+        self._name = getattr(function, "__name__", type(function).__name__)
+        self._programs: tuple[Program, ...] = ()  # most recently used first; replaced whole, never changed
+        self._run_time_slots: RunTimeSlots = {}
+        self._causes: list[Miss] = []
+        self._warned: set[str] = set()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if state.interpreter is not None:
+            return self._inlined()(*args, **kwargs)
+        programs = self._programs
+        misses = []
+        for program in programs:
+            try:
+                outcome = program.run(args, kwargs)
+            except GuardMiss as failure:
+                outcome = _as_miss(failure)
+            if type(outcome) is not Miss:
+                if misses:
+                    self._prefer(program)
+                return outcome
+            if outcome.needs_eager:
+                return self._run_eagerly(outcome, args, kwargs)
+            misses.append(outcome)
+        try:
+            return self._compile_and_run(programs, misses, args, kwargs)
+        except Exception as error:
+            raise error.with_traceback(without_internal_frames(error.__traceback__))  # noqa: B904
+
+    def _inlined(self) -> Callable[..., Any]:
+        """What a call from inside another trace runs."""
+        return self._function
+
+    def _prefer(self, program: Program) -> None:
+        # Another thread may be adding a program. The order is only a matter of speed, so it is not worth a wait.
+        if _tracing.acquire(blocking=False):
+            self._programs = (program, *(other for other in self._programs if other is not program))[:_MOST_PROGRAMS]
+            _tracing.release()
+
+    def _compile_and_run(self, tried: tuple[Program, ...], misses: list[Miss], args: Any, kwargs: Any) -> Any:
+        with _tracing:
+            # Another thread's trace may have added the program, or have made guards fail for its duration.
+            for program in self._programs if threading.active_count() > 1 else ():
+                outcome = _attempt(program, args, kwargs)
+                if type(outcome) is not Miss:
+                    return outcome
+            outcome = _attempt(self._add_program(tried, misses, args, kwargs), args, kwargs)
+        if type(outcome) is not Miss:
+            return outcome
+        if not outcome.needs_eager:
+            outcome = Miss(f"what it read changed while it was being compiled: {outcome.reason}", outcome.location)
+        return self._run_eagerly(outcome, args, kwargs)
+
+    def _add_program(self, tried: tuple[Program, ...], misses: list[Miss], args: Any, kwargs: Any) -> Program:
+        for program, miss in zip(tried, misses):
+            # A module's float or tensor that has changed once, such as a temperature, is likely to change again.
+            if miss.slot is not None and id(miss.slot[0]) in program.state_containers:
+                container, key = miss.slot
+                if isinstance(container, dict) and type(container.get(key)) in (float, Tensor):
+                    self._run_time_slots[id(container), key] = container
+        start = time.perf_counter()
+        program = self._capture(args, kwargs)
+        count(compiles=1, compile_seconds=time.perf_counter() - start)
+        self.compile_count += 1
+        self._prefer(program)
+        if misses:
+            self._causes.append(misses[0])
+        if self.compile_count == _COMPILES_BEFORE_WARNING and misses:
+            self._warn(
+                f"{self._name} has been compiled {self.compile_count} times, last because {misses[0].reason}. Pass a "
+                "value that changes as an argument or keep it in a tensor, keep sizes symbolic with sym_min, sym_max, "
+                "cond and while_loop, and call explain() to see every cause",
+                misses[0],
+            )
+        return program
+
+    def _capture(self, args: Any, kwargs: Any) -> Program:
+        """A new program for this call."""
+        return self._trace(self._function, args, kwargs).compile()
+
+    def _trace(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
+        while True:
+            trace = Trace(function, args, kwargs, self._run_time_slots)
+            evolving = trace.objects.evolving_slots(trace.writes)
+            if evolving.keys() <= self._run_time_slots.keys():
+                return trace
+            self._run_time_slots.update(evolving)
+
+    def _run_eagerly(self, miss: Miss, args: Any, kwargs: Any) -> Any:
+        count(eager_calls=1)
+        if miss.reason not in self._warned:
+            self._warned.add(miss.reason)
+            self._warn(f"this call of {self._name} runs uncompiled, because {miss.reason}", miss)
+        return self._function(*args, **kwargs)
+
+    def _warn(self, message: str, miss: Miss) -> None:
+        location = miss.location or user_location()
+        warnings.warn_explicit(f"{message} ({location})", RecompileWarning, location.file, location.line)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """A report on the program for these arguments, or without arguments on the one used last. Nothing is run."""
+        with _tracing:
+            is_latest = self._programs and not args and not kwargs
+            program = self._programs[0] if is_latest else self._capture(args, kwargs)
+        return Explanation.of(self._name, program, self.compile_count, self._causes)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else _BoundFunction(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._function,)
+
+    def __repr__(self) -> str:
+        return f"<compiled {self._name}>"
+
+
+def _as_miss(failure: GuardMiss) -> Miss:
+    return Miss(f"a size or value is not as assumed: {failure.reason}", failure.location)
+
+
+def _attempt(program: Program, args: Any, kwargs: Any) -> Any:
+    try:
+        return program.run(args, kwargs)
+    except GuardMiss as failure:
+        return _as_miss(failure)
+
+
+class _BoundFunction(functools.partial):
+    """A compiled method of one object."""
+
+    func: CompiledFunction
+
+    @property
+    def compile_count(self) -> int:
+        """How many programs the method has captured, for all objects."""
+        return self.func.compile_count
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """A report on the program for these arguments."""
+        return self.func.explain(*self.args, *args, **kwargs) if args or kwargs else self.func.explain()
+
+
+def compiled_module(module: Watched, compiled: CompiledFunction) -> Any:
+    """Another handle on `module`, with the same attributes and of a subclass, whose calls go to `compiled`."""
+    kind = type(module)
+    members = {
+        "__call__": staticmethod(compiled),
+        "__module__": kind.__module__,
+        "__reduce_ex__": lambda self, protocol: (wrap, (module, type(compiled))),
+        "_compiled": staticmethod(compiled),
+        "compile_count": property(lambda self: compiled.compile_count),
+        "explain": staticmethod(compiled.explain),
+    }
+    handle: Any = object.__new__(types.new_class(kind.__name__, (kind,), exec_body=lambda body: body.update(members)))
+    object.__setattr__(handle, "__dict__", vars(module))
+    return handle
+
+
+def wrap(target: Any, kind: Callable[[Any], CompiledFunction]) -> Any:
+    """A function or a module, run by a `CompiledFunction` of some kind."""
+    if not callable(target):
+        raise TypeError(f"compile: expected a function or a module, not {type(target).__name__}")
+    compiled = kind(target)
+    return compiled_module(target, compiled) if isinstance(target, Watched) else compiled
+
+
+def compile(model: Any = None) -> Any:
+    """Compile a function or a module, once for all sizes. Also a decorator.
+
+    The result takes the same arguments and gives the same answers. It has `compile_count` and `explain(*args)`.
+    """
+    return compile if model is None else wrap(model, CompiledFunction)

@@ -1,0 +1,266 @@
+"""Everything that enters a program: arguments, captured tensors and their gradients.
+
+Admitting a value does two things at once. It gives the trace a symbolic stand-in, and it writes the code that checks
+and fetches the real value on each call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pliant.capture.source import Miss, Source
+from pliant.capture.structures import Layout, is_container, items_if_laid_out, take_apart
+from pliant.core import dtypes
+from pliant.core.dispatch import refresh
+from pliant.core.number import SymFloat
+from pliant.core.tape import Leaf, Node
+from pliant.core.tensor import Tensor, escaped
+from pliant.graph.ir import Value
+from pliant.graph.tracer import Capture, Tracer
+from pliant.sizes.expression import Size
+
+# The `.grad` of a stand-in until the trace reads or assigns it. Only a read needs a guard.
+UNREAD: Any = object()
+
+
+class _Entrance(Node):
+    """The history of a stand-in. It notices when a backward pass inside the trace walks up to it."""
+
+    __slots__ = ()
+
+    is_reached = False
+
+    @property
+    def edges(self) -> Any:
+        self.is_reached = True
+        return self._edges
+
+    @edges.setter
+    def edges(self, edges: Any) -> None:
+        self._edges = edges  # type: ignore[misc]
+
+
+class LeafEntrance(_Entrance, Leaf):
+    """The history of a stand-in for a leaf."""
+
+
+class HistoryEntrance(_Entrance):
+    """The history of a stand-in for a computed tensor. What `backward()` sends here collects in `beyond.grad`."""
+
+    def __init__(self, stand_in: Tensor) -> None:
+        self.beyond = stand_in._alias()
+        self.beyond._node = Leaf(self.beyond)
+        self.is_released = False
+        super().__init__((self.beyond,), (stand_in,))
+
+    def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        return grads
+
+    def release(self) -> None:
+        self.is_released = True
+
+
+@dataclass(eq=False)
+class TensorInput:
+    """A dense tensor from outside, and the names by which generated code knows it."""
+
+    original: Tensor
+    stand_in: Tensor
+    value: Value
+    entrance: LeafEntrance | HistoryEntrance | None
+    label: str
+    name: str
+    array: str
+    # A captured tensor is the same object on every call, and has static sizes. Any other is fetched anew.
+    is_captured: bool
+    is_contiguous: bool
+    gradient: Tensor | None = UNREAD
+
+    @property
+    def is_written(self) -> bool:
+        """Whether the trace changed its elements."""
+        return self.stand_in._storage.writes > 0
+
+
+@dataclass
+class ContainerInput:
+    """A container among the arguments, and the copy of it that the trace got."""
+
+    name: str
+    copy: Any
+    layout: Layout
+    items: list[Any]
+
+
+class ProgramTracer(Tracer):
+    """A tracer whose inputs come from a Python call."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__()
+        self.source = source
+        self.tensors: dict[Tensor, TensorInput] = {}  # by stand-in
+        self.floats: dict[Value, str] = {}
+        self.integers: list[str] = []
+        self.containers: dict[int, ContainerInput] = {}  # by the identity of the original
+        self.wrappers: list[tuple[Tensor, str]] = []
+        self.static_arguments: list[tuple[Any, str]] = []
+
+    def admit(self, value: Any, expression: str, label: str) -> Any:
+        """The stand-in for `value`, which `expression` fetches on each call."""
+        name = self.source.assign(expression)
+        if isinstance(value, Tensor):
+            return (
+                self._admit_wrapper(value, name, label) if value._is_wrapper else self._admit_dense(value, name, label)
+            )
+        if is_container(value):
+            return self._admit_container(value, name, label)
+        kind = type(value)
+        if kind is int or issubclass(kind, np.signedinteger):
+            if -(2**62) < value < 2**62:
+                return self._admit_integer(value, name, label)
+        elif kind in (float, complex) or issubclass(kind, np.inexact):
+            return self._admit_float(value, name, label)
+        self.source.guard_same(name, value, Miss(f"{label} is no longer {brief(value)}"))
+        self.static_arguments.append((value, label))
+        return value
+
+    def _admit_integer(self, value: Any, name: str, label: str) -> Any:
+        condition = f"type({name}) is {self.source.constant(type(value))} and {-(2**62)} < {name} < {2**62}"
+        self.source.guard(condition, Miss(f"{label} is no longer an int"))
+        self.integers.append(name if type(value) is int else f"int({name})")
+        return self.add_size_input(int(value))
+
+    def _admit_float(self, value: Any, name: str, label: str) -> SymFloat:
+        kind = type(value)
+        self.source.guard(
+            f"type({name}) is {self.source.constant(kind)}", Miss(f"{label} is no longer a {kind.__name__}")
+        )
+        dtype = dtypes.complex128 if np.iscomplexobj(value) else dtypes.float64
+        tensor = self.add_input((), dtype, np.array(value, dtype.numpy))
+        self.floats[tensor._data] = self.source.call(np.array, name, self.source.constant(dtype.numpy))
+        return SymFloat(tensor)
+
+    def _admit_container(self, container: Any, name: str, label: str) -> Any:
+        source = self.source
+        if id(container) in self.containers:
+            known = self.containers[id(container)]
+            source.guard(f"{name} is {known.name}", Miss(f"{label} is no longer passed twice"))
+            return known.copy
+        layout, items = take_apart(container)
+        miss = Miss(f"{label} is no longer a {layout.kind.__name__} with the same {len(items)} entries")
+        if isinstance(container, tuple | list):
+            source.guard(f"type({name}) is {source.constant(layout.kind)} and len({name}) == {len(items)}", miss)
+            names = source.unpack(name, len(items))
+        else:
+            fetched = source.assign(source.call(items_if_laid_out, name, source.constant(layout)))
+            source.guard(f"{fetched} is not None", miss)
+            names = source.unpack(fetched, len(items))
+        items = [
+            self.admit(item, each, label + layout.label(key)) for item, each, key in zip(items, names, layout.keys)
+        ]
+        copy = layout.build(items)
+        if not isinstance(container, tuple):
+            self.containers[id(container)] = ContainerInput(name, copy, layout, items)
+        return copy
+
+    def _admit_wrapper(self, tensor: Tensor, name: str, label: str) -> Tensor:
+        source = self.source
+        parts, structure = tensor._flatten()
+        miss = Miss(f"{label} is no longer a jagged tensor with the same jagged dimensions")
+        source.guard(f"type({name}) is {source.constant(type(tensor))}", miss)
+        fetched, fetched_structure = source.unpack(f"{name}._flatten()", 2)
+        source.guard(f"{fetched_structure} == {source.constant(structure)} and len({fetched}) == {len(parts)}", miss)
+        names = source.unpack(fetched, len(parts))
+        stand_ins = [self.admit(part, each, f"a part of {label}") for part, each in zip(parts, names)]
+        stand_in = tensor._unflatten(stand_ins, structure)
+        self.wrappers.append((stand_in, name))
+        return stand_in
+
+    def _admit_dense(self, tensor: Tensor, name: str, label: str, shape: Sequence[Size] | None = None) -> Tensor:
+        source, data = self.source, tensor._data
+        if type(data) is not np.ndarray:
+            escaped(tensor)
+        if id(tensor) in self.captures:
+            known = self.tensors[self.captures[id(tensor)].stand_in]
+            source.guard(f"{name} is {known.name}", Miss(f"{label} is no longer the same tensor as {known.label}"))
+            return known.stand_in
+        is_dense = f"isinstance({name}, {source.constant(Tensor)}) and not {name}._is_wrapper"
+        source.guard(is_dense, Miss(f"{label} is no longer a dense tensor"))
+        array = source.assign(f"{name}._data")
+        has_elements = f"type({array}) is {source.constant(np.ndarray)}"
+        source.guard(
+            f"{has_elements} and {name}.dtype is {source.constant(tensor.dtype)} and {array}.ndim == {data.ndim}",
+            Miss(f"{label} no longer has dtype {tensor.dtype.name} and {data.ndim} dimensions"),
+        )
+        is_contiguous = data.flags.c_contiguous
+        source.guard(
+            f"{'' if is_contiguous else 'not '}{array}.flags.c_contiguous",
+            Miss(f"{label} is {'no longer' if is_contiguous else 'now'} contiguous"),
+        )
+        shape = [self.new_symbol("s") for _ in data.shape] if shape is None else shape
+        stand_in = self._enter(super().capture(tensor, shape), label, name, array, is_captured=False)
+        if not is_contiguous:
+            self.integers += [f"{array}.strides[{axis}] // {data.itemsize}" for axis in range(data.ndim)]
+            stand_in._storage.strides = tuple(self.add_size_input(step // data.itemsize) for step in data.strides)
+        return stand_in
+
+    def _enter(self, capture: Capture, label: str, name: str, array: str, is_captured: bool) -> Tensor:
+        original, stand_in = capture.original, capture.stand_in
+        entrance: LeafEntrance | HistoryEntrance | None = None
+        if isinstance(original._node, Leaf):
+            entrance = LeafEntrance(stand_in)
+            entrance.hooks = {position: dict(hooks) for position, hooks in (original._node.hooks or {}).items()}
+        elif original._node is not None:
+            entrance = HistoryEntrance(stand_in)
+        stand_in._node = entrance
+        stand_in._grad = UNREAD
+        self.source.add(f"if {name}._view is not None: {self.source.call(refresh, name)}")
+        self.source.guard(
+            f"{name}._node is {'' if entrance is None else 'not '}None",
+            Miss(f"{label} {'now' if entrance is None else 'no longer'} requires grad"),
+        )
+        is_contiguous = original._data.flags.c_contiguous
+        self.tensors[stand_in] = TensorInput(
+            original, stand_in, capture.value, entrance, label, name, array, is_captured, is_contiguous
+        )
+        return stand_in
+
+    # What the traced code finds by itself.
+
+    def capture(self, tensor: Tensor, shape: Sequence[Size] | None = None) -> Capture:
+        capture = super().capture(tensor, shape)
+        label = f"the {tensor.dtype.name} tensor of shape {tensor._data.shape} that is used at {self.location()}"
+        self._enter(capture, label, self.source.constant(tensor), self.source.variable(), is_captured=True)
+        if not tensor._data.flags.c_contiguous:
+            capture.stand_in._storage.strides = tuple(step // tensor.dtype.itemsize for step in tensor._data.strides)
+        return capture
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        stand_in = super().adopt(tensor)
+        if stand_in is not tensor and not (known := self.tensors[stand_in]).is_captured:
+            miss = Miss(f"{known.label} is no longer the tensor that is also used directly", self.location())
+            self.source.guard(f"{known.name} is {self.source.constant(tensor)}", miss)
+        return stand_in
+
+    def gradient_of(self, tensor: Tensor) -> Tensor | None:
+        if tensor._grad is UNREAD:
+            known = self.tensors[tensor]
+            gradient, label = known.original._grad, f"the gradient of {known.label}"
+            name = self.source.assign(f"{known.name}._grad")
+            if gradient is None:
+                self.source.guard(f"{name} is None", Miss(f"{label} is no longer None", self.location()))
+            else:
+                gradient = self._admit_dense(gradient, name, label, known.value.shape)
+            tensor._grad = known.gradient = gradient
+        return tensor._grad
+
+
+def brief(value: Any) -> str:
+    """A value in a few words, for the reason of a recompile."""
+    if value is None or type(value) in (bool, int, float, complex, str, dtypes.DType):
+        return repr(value)[:60]
+    return f"the same {type(value).__name__}"

@@ -1,0 +1,66 @@
+"""Tell quickly whether memory that a program writes is also seen through another of its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def _owner(array: np.ndarray) -> int | None:
+    """The identity of the array that owns the memory, or `None` if NumPy did not allocate it."""
+    base = array.base
+    while isinstance(base, np.ndarray):
+        array, base = base, base.base
+    return id(array) if base is None and array.flags.owndata else None
+
+
+def _overlap(left: np.ndarray, right: np.ndarray) -> bool:
+    if not np.may_share_memory(left, right):
+        return False
+    try:
+        return np.shares_memory(left, right, max_work=10_000)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def is_writable(array: np.ndarray) -> bool:
+    """Whether each element of `array` can be given a value of its own."""
+    flags = array.flags
+    if not flags.writeable or flags.c_contiguous:
+        return flags.writeable
+    extent = array.itemsize
+    for stride, size in sorted((abs(stride), size) for stride, size in zip(array.strides, array.shape) if size > 1):
+        if stride < extent:
+            return False
+        extent += stride * (size - 1)
+    return True
+
+
+class Footprint:
+    """The memory of some arrays, of which those marked `written` must overlap no other."""
+
+    def __init__(self, arrays: Sequence[np.ndarray], written: Sequence[bool]) -> None:
+        self._arrays = list(arrays)
+        self._written = [array for array, is_written in zip(arrays, written) if is_written]
+        self._owners = {_owner(array) for array in self._arrays}
+        self._written_owners = {_owner(array) for array in self._written}
+
+    def admits(self, arrays: Sequence[np.ndarray], written: Sequence[bool]) -> bool:
+        """Whether more arrays can join these."""
+        for position, array in enumerate(arrays):
+            if written[position]:
+                if not is_writable(array) or _meets(array, self._arrays, self._owners):
+                    return False
+                if any(_overlap(array, other) for index, other in enumerate(arrays) if index != position):
+                    return False
+            elif self._written and _meets(array, self._written, self._written_owners):
+                return False
+        return True
+
+
+def _meets(array: np.ndarray, others: Sequence[np.ndarray], owners: set[int | None]) -> bool:
+    owner = _owner(array)
+    if owner is not None and owner not in owners and None not in owners:
+        return False
+    return any(_overlap(array, other) for other in others)

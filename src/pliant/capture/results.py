@@ -1,0 +1,162 @@
+"""Everything that leaves a program: results, and what is assigned to gradients, modules and arguments."""
+
+from __future__ import annotations
+
+import collections
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pliant.capture.inputs import ProgramTracer
+from pliant.capture.source import Source, as_tuple
+from pliant.capture.structures import is_container, take_apart
+from pliant.core import dtypes
+from pliant.core.dispatch import apply, current
+from pliant.core.number import SymFloat
+from pliant.core.primitive import Primitive
+from pliant.core.state import state
+from pliant.core.storage import Storage
+from pliant.core.tape import Leaf
+from pliant.core.tensor import Tensor
+from pliant.primitives.creation import number
+from pliant.sizes import SymBool, SymInt
+from pliant.sizes.symbolic import unwrap
+
+_NUMBERS = (SymInt, SymBool, SymFloat)
+
+
+class Results:
+    """The outputs that the graph needs, and the code that makes Python values of them.
+
+    In that code `output_3` is the tensor for the graph's fourth output, or the array if it stands for a number.
+    """
+
+    def __init__(self, tracer: ProgramTracer, existing: Mapping[int, Any]) -> None:
+        self.tracer = tracer
+        self.source: Source = tracer.source
+        self.outputs: list[Tensor] = []
+        self.numbers: set[int] = set()
+        self.new_leaves: list[Tensor] = []
+        self._tensors: dict[Tensor, str] = {}
+        self._tensor_lines: list[str] = []
+        self._container_lines: list[str] = []
+        # By identity: the objects that have an expression already. Holding them keeps identities apart.
+        self._known: dict[int, tuple[Any, str]] = {id(copy): (copy, name) for copy, name in tracer.wrappers}
+        self._known.update({id(each.copy): (each.copy, each.name) for each in tracer.containers.values()})
+        self._existing = {**existing, **{id(value): value for value, _ in tracer.static_arguments}}
+
+    def add_output(self, tensor: Tensor) -> str:
+        """Make `tensor` an output of the graph."""
+        self.outputs.append(tensor)
+        return f"output_{len(self.outputs) - 1}"
+
+    def expression(self, value: Any) -> str:
+        """An expression for what `value` is on each call."""
+        if id(value) not in self._known:
+            self._known[id(value)] = (value, self._new_expression(value))
+        return self._known[id(value)][1]
+
+    def _new_expression(self, value: Any) -> str:
+        source = self.source
+        if isinstance(value, Tensor):
+            if not value._is_wrapper:
+                return self._dense(current(value))
+            parts, structure = value._flatten()
+            return self._statement(source.call(value._unflatten, self._items(parts), source.constant(structure)))
+        if isinstance(value, _NUMBERS):
+            return self._number(value)
+        if id(value) in self._existing or not (is_container(value) or self._holds_traced(value, set())):
+            return source.constant(value)
+        layout, items = take_apart(value)
+        if layout.kind is tuple:
+            return self._items(items)
+        return self._statement(source.call(layout.build, self._items(items)))
+
+    def _items(self, items: Any) -> str:
+        return as_tuple(map(self.expression, items))
+
+    def _statement(self, expression: str) -> str:
+        name = self.source.variable()
+        self._container_lines.append(f"{name} = {expression}")
+        return name
+
+    def _holds_traced(self, value: Any, seen: set[int]) -> bool:
+        """Whether `value` is an object of the user's that has traced values inside."""
+        if isinstance(value, Tensor):
+            return type(value._unwrap()._data) is not np.ndarray
+        if isinstance(value, _NUMBERS):
+            return True
+        is_opaque = isinstance(value, type | types.ModuleType | types.FunctionType) or id(value) in seen
+        if is_opaque or not (is_container(value) or hasattr(value, "__dict__")):
+            return False
+        seen.add(id(value))
+        return any(self._holds_traced(item, seen) for item in take_apart(value)[1])
+
+    def _number(self, value: Any) -> str:
+        if isinstance(value, SymFloat):
+            tensor = current(value.tensor)
+        elif isinstance(size := unwrap(value), int):
+            return repr(bool(size) if isinstance(value, SymBool) else size)
+        else:
+            tensor = number(value, dtypes.bool if isinstance(value, SymBool) else dtypes.int64)
+        self.numbers.add(len(self.outputs))
+        return f"{self.add_output(tensor)}.item()"
+
+    def _dense(self, tensor: Tensor) -> str:
+        if tensor in self.tracer.tensors:
+            return self.tracer.tensors[tensor].name
+        if tensor not in self._tensors:
+            self._tensors[tensor] = self.source.variable()
+            if isinstance(tensor._node, Leaf):
+                self.new_leaves.append(tensor)
+        return self._tensors[tensor]
+
+    def finish(self) -> list[str]:
+        """The statements that must run before any expression is evaluated.
+
+        A tensor that shares memory with an input or with another result is rebuilt as the same view of it.
+        """
+        sharers = collections.Counter(tensor._storage for tensor in self._tensors)
+        shared = {storage for storage, count in sharers.items() if count > 1}
+        shared.update(stand_in._storage for stand_in in self.tracer.tensors)
+        defined = {stand_in: known.name for stand_in, known in self.tracer.tensors.items()}
+        for tensor, name in self._tensors.items():
+            self._tensor_lines.append(f"{name} = {self._define(tensor, shared, defined)}")
+        return self._tensor_lines + self._container_lines
+
+    def _define(self, tensor: Tensor, shared: set[Storage], defined: dict[Tensor, str]) -> str:
+        if tensor in defined:
+            return defined[tensor]
+        view, name = tensor._view, self.source.variable()
+        has_own_history = view is not None and not view.is_tracked and tensor._node is not None
+        is_leaf = isinstance(tensor._node, Leaf)
+        if view is None or tensor._storage not in shared or (has_own_history and not is_leaf):
+            made = self.add_output(tensor)
+        else:
+            parent = self._define(current(view.parent), shared, defined)
+            params = ", ".join(f"{key!r}: {self._param(param)}" for key, param in view.params.items())
+            flags = repr(view.is_tracked), repr(view.is_versioned)
+            made = self.source.call(_view_of, parent, self.source.constant(view.primitive), f"{{{params}}}", *flags)
+        self._tensor_lines.append(f"{name} = {made}")
+        if type(tensor) is not Tensor:
+            self._tensor_lines.append(f"{name}.__class__ = {self.source.constant(type(tensor))}")
+        if is_leaf:
+            self._tensor_lines.append(f"{name}.requires_grad_()")
+        defined[tensor] = name
+        return name
+
+    def _param(self, param: Any) -> str:
+        return as_tuple(map(self._param, param)) if isinstance(param, tuple) else self.expression(param)
+
+
+def _view_of(parent: Tensor, primitive: Primitive, params: dict[str, Any], is_tracked: bool, is_versioned: bool) -> Any:
+    grad_enabled, state.grad_enabled = state.grad_enabled, is_tracked
+    try:
+        tensor = apply(primitive, (parent,), params)
+    finally:
+        state.grad_enabled = grad_enabled
+    if not is_versioned:
+        tensor._storage, tensor._view = Storage(), None
+    return tensor
