@@ -37,7 +37,9 @@ def _lengths(name: str, lengths: Lengths, batch: Any) -> Tensor:
     if given.dtype.kind != dtypes.INTEGER:
         raise RuntimeError(f"ctc_loss: {name} must hold integers, not {given.dtype}")
     given = convert(given, dtypes.int64).flatten()
-    require_equal(given.shape[0], batch, f"ctc_loss: {name} has {{}} entries for a batch of {{}}", given.shape[0], batch)
+    require_equal(
+        given.shape[0], batch, f"ctc_loss: {name} has {{}} entries for a batch of {{}}", given.shape[0], batch
+    )
     ensure(given >= 0, f"ctc_loss: {name} must not be negative, but one is {{}}", given)
     return given
 

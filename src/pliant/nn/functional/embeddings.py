@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from typing import Any
 
 import pliant
@@ -90,10 +91,14 @@ def _bags(input: Tensor, offsets: Tensor | None, include_last_offset: bool) -> T
     if offsets is None:
         return indices
     expect_rank(op, "offsets", offsets, 1, 1, ValueError)
-    offsets = _integers(op, "offsets", offsets)
-    return pliant.jagged.from_offsets(
-        indices, offsets if include_last_offset else pad(offsets, (0, 1), value=input.shape[0])
-    )
+    offsets, count = _integers(op, "offsets", offsets), input.shape[0]
+    offsets = offsets if include_last_offset else pad(offsets, (0, 1), value=count)
+    require(offsets.shape[0] > 0, "embedding_bag: with include_last_offset there must be at least one offset")
+    ensure(offsets[:1] == 0, "embedding_bag: the first offset must be 0, not {}", offsets[:1])
+    template = "embedding_bag: the offsets must rise to the input's length {1}, but one is {0}"
+    ensure(offsets[:-1] <= offsets[1:], template, offsets[:-1], values=(count,))
+    ensure(offsets[-1] == count, template, offsets[-1], values=(count,))
+    return pliant.jagged.from_offsets(indices, offsets)
 
 
 def _first_maxima(rows: Tensor, is_padding: Tensor | None) -> Tensor:
@@ -125,6 +130,9 @@ def embedding_bag(
     With `include_last_offset`, those end with the input's length. Entries equal to `padding_idx` are left out.
     """
     op = "embedding_bag"
+    if expect_tensor(op, input).dtype.is_floating_point and expect_tensor(op, weight, "weight").dtype is dtypes.int64:
+        warnings.warn(f"{op}: passing the weight first is deprecated; pass the indices first", stacklevel=2)
+        input, weight = weight, input
     expect_choice(op, "mode", mode, ("sum", "mean", "max"))
     expect_rank(op, "weight", weight, 2, 2, ValueError)
     if mode == "max" and (scale_grad_by_freq or sparse):

@@ -14,7 +14,7 @@ from pliant.nn.functional.operands import along, as_float, expect_rank, matching
 from pliant.nn.functional.padding import pad
 from pliant.ops.arguments import expect_tensor, require_shape, sizes_of
 from pliant.ops.logic import where
-from pliant.ops.promotion import as_tensor_of
+from pliant.ops.promotion import as_tensor_of, promote
 from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import convert
 from pliant.sizes import require
@@ -155,7 +155,9 @@ def batch_norm(
     Training uses the batch's statistics and moves the running ones towards them by `momentum`, in place. An empty
     batch leaves them as they are. Outside training the running statistics are used.
     """
-    expect_rank("batch_norm", "input", input, 2)
+    if expect_tensor("batch_norm", input).ndim < 2:
+        require(input.numel() == 0, "batch_norm: the input must have shape (N, C, ...), not {}", tuple(input.shape))
+        return input.clone()
     template = "batch_norm: eps must be positive in training, and never negative, but is {}"
     require(eps > 0 if training else eps >= 0, template, eps, error=ValueError)
     axes = (0, *range(2, input.ndim)) if training else None
@@ -181,8 +183,11 @@ def instance_norm(
 def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
     """`input / (k + alpha * m) ** beta`, where `m` is the mean square over `size` neighbouring channels."""
     expect_rank("local_response_norm", "input", input, 3, error=ValueError)
-    x, size = as_float("local_response_norm", input), operator.index(size)
+    (x,), dtype = promote("local_response_norm", input, to_inexact=True)
+    size = operator.index(size)
     require(size > 0, "local_response_norm: the size must be greater than 0, not {}", size)
     padded = pad(x * x, (0, 0) * (x.ndim - 2) + (size // 2, (size - 1) // 2))
     total = sum(padded.narrow(1, offset, x.shape[1]) for offset in range(size))
-    return convert(x / (k + alpha / size * total) ** beta, input.dtype)
+    # The mean square of integers is an integer.
+    mean_square = total / size if input.dtype.is_inexact else total // size
+    return convert(x / (k + alpha * mean_square) ** beta, dtype)
