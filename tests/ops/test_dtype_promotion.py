@@ -13,8 +13,9 @@ from pliant.core.dtypes import BY_NAME
 OPERANDS = [*itertools.product(BY_NAME, ([3, 1], 2)), *((None, number) for number in (True, 3, 2.5, 2 + 1j))]
 BINARY = "add sub mul div floor_divide remainder fmod pow eq lt bitwise_and bitwise_left_shift copysign xlogy clamp_min"
 BINARY_ON_TENSORS = "maximum fmax atan2 hypot logaddexp logical_and"
-UNARY = """abs neg sign sgn square sqrt rsqrt reciprocal exp sigmoid erf logit floor round frac deg2rad isnan isinf
-    isfinite signbit nan_to_num logical_not bitwise_not sum prod mean nansum amax argmax any all count_nonzero var norm"""
+UNARY = """abs neg sign sgn square sqrt rsqrt reciprocal exp sigmoid erf logit floor round frac deg2rad isnan
+    isinf isfinite signbit nan_to_num logical_not bitwise_not sum prod mean nansum amax argmax any all
+    count_nonzero var norm"""
 ALONG_DIMENSION = "cumsum cumprod cummax logcumsumexp logsumexp softmax max"
 
 # The answer is plain but PyTorch has no kernel, or it is meaningless but PyTorch returns a 0-d input unchecked.

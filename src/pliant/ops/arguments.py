@@ -33,7 +33,9 @@ def axis_of(op: str, dim: Any, rank: int) -> int:
 
 def axes_of(op: str, dims: Dims, rank: int) -> tuple[int, ...]:
     """Distinct dimensions in ascending order. `None` and an empty sequence mean all of them."""
-    listed = dims if isinstance(dims, tuple | list) else () if dims is None else (dims,)
+    if dims is None:
+        return tuple(range(rank))
+    listed = dims if isinstance(dims, tuple | list) else (dims,)
     axes = [axis_of(op, dim, rank) for dim in listed]
     if len(set(axes)) != len(axes):
         raise RuntimeError(f"{op}: a dimension appears more than once in {tuple(listed)}")

@@ -13,7 +13,7 @@ from pliant.core import dtypes
 from pliant.core.number import SymFloat
 from pliant.core.tensor import Size, Tensor, from_data
 from pliant.ops.arguments import dtype_of, expect_cpu, expect_tensor, shape_of, size_of
-from pliant.ops.in_place import scalar_tensor_of
+from pliant.ops.in_place import representable, scalar_tensor_of
 from pliant.ops.promotion import Operand, as_tensor_of, common_dtype, refuse_kinds
 from pliant.ops.shapes import stack
 from pliant.primitives import creation as primitive
@@ -107,9 +107,12 @@ def __init__(self: Tensor, *data: Any, device: Any = None) -> None:
 def filled(op: str, size: Sequence[Any], value: Operand, dtype: Any, device: Any, requires_grad: bool) -> Tensor:
     """What every factory of a constant tensor does."""
     expect_cpu(op, device)
-    shape, dtype = shape_of(op, size), dtype_of(op, dtype, common_dtype(op, value))
-    filler = scalar_tensor_of(op, value, dtype).detach()
-    return copy(expand(filler, shape=shape)).requires_grad_(requires_grad)
+    shape, dtype = shape_of(op, size), dtype_of(op, dtype) or common_dtype(op, value)
+    if type(value) in (bool, int, float):
+        made = primitive.full(shape=shape, value=representable(op, value, dtype), dtype=dtype)
+    else:
+        made = copy(expand(scalar_tensor_of(op, value, dtype).detach(), shape=shape))
+    return made.requires_grad_() if requires_grad else made
 
 
 def full(

@@ -35,18 +35,23 @@ def store(op: str, target: Tensor, result: Tensor) -> Tensor:
     return target
 
 
+def _any_requires_grad(*arguments: Any) -> bool:
+    return any(isinstance(value, Tensor) and value.requires_grad for value in arguments)
+
+
 def in_place(function: Callable[..., Tensor], name: str | None = None) -> Callable[..., Tensor]:
     """The in-place form of `function`, which writes its result into its first argument."""
     op = (name or function.__name__) + "_"
 
     @functools.wraps(function)
     def form(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        operands = [value for value in (input, *args, *kwargs.values()) if isinstance(value, Tensor)]
-        if not (state.grad_enabled and any(operand.requires_grad for operand in operands)):
+        if not (state.grad_enabled and _any_requires_grad(input, *args, *kwargs.values())):
             return store(op, input, function(input, *args, **kwargs))
         # The derivative may read the old elements, which the write is about to destroy.
         old = copy(input)
-        return store(op, input, function(old, *(old if value is input else value for value in args), **kwargs))
+        args = tuple(old if value is input else value for value in args)
+        kwargs = {name: old if value is input else value for name, value in kwargs.items()}
+        return store(op, input, function(old, *args, **kwargs))
 
     form.__name__ = form.__qualname__ = op
     form.__doc__ = f"The in-place form of `{op[:-1]}`."
@@ -65,21 +70,27 @@ def scalar_tensor_of(op: str, value: Operand, dtype: DType) -> Tensor:
     common_dtype(op, value)
     if isinstance(value, Tensor) and value.ndim:
         raise RuntimeError(f"{op}: the value must be a number or a 0-d tensor, not of shape {tuple(value.shape)}")
-    if type(value) in (int, float) and _overflows(value, dtype):
+    return as_tensor_of(representable(op, value, dtype) if type(value) in (int, float) else value, dtype)
+
+
+def representable(op: str, number: float, dtype: DType) -> float:
+    """A Python number, which must not overflow `dtype`."""
+    lowest, highest = _limits(dtype)
+    if not (lowest <= number <= highest or (dtype.is_inexact and not abs(number) < math.inf) or dtype.kind == BOOLEAN):
         raise RuntimeError(
-            f"{op}: the value {value} cannot be converted to {dtype} without overflow; use a wider dtype"
+            f"{op}: the value {number} cannot be converted to {dtype} without overflow; use a wider dtype"
         )
-    return as_tensor_of(value, dtype)
+    return float(number) if dtype.is_inexact else number
 
 
-def _overflows(value: float, dtype: DType) -> bool:
+@functools.cache
+def _limits(dtype: DType) -> tuple[float, float]:
     if dtype.is_inexact:
-        return float(ml_dtypes.finfo(dtype.numpy).max) < abs(value) < math.inf
-    if dtype.kind == BOOLEAN:
-        return False
+        largest = float(ml_dtypes.finfo(dtype.numpy).max)
+        return -largest, largest
     # An unsigned dtype takes a negative integer as its two's complement.
-    limit = 2 ** (8 * dtype.itemsize - dtype.is_signed)
-    return not -limit + (not dtype.is_signed) <= value < limit
+    highest = 2 ** (8 * dtype.itemsize - dtype.is_signed) - 1
+    return -highest - dtype.is_signed, highest
 
 
 def fill_(self: Tensor, value: Operand) -> Tensor:

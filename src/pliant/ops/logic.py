@@ -12,7 +12,7 @@ from pliant.core.dtypes import BOOLEAN, COMPLEX, FLOATING, computation_dtype
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_tensor
-from pliant.ops.in_place import has_in_place_form, scalar_tensor_of
+from pliant.ops.in_place import has_in_place_form, representable, scalar_tensor_of
 from pliant.ops.promotion import Operand, align, as_tensor_of, common_dtype, elementwise, inexact, promote, refuse_kinds
 from pliant.primitives import elementwise as primitive
 from pliant.primitives.elementwise import convert
@@ -254,7 +254,7 @@ def clamp(input: Tensor, min: Operand = None, max: Operand = None) -> Tensor:
     refuse_kinds("clamp", dtype, COMPLEX)
     for limit in limits:
         if type(limit) is int and not dtype.is_inexact:
-            scalar_tensor_of("clamp", limit, dtype)
+            representable("clamp", limit, dtype)
     result, *bounds = align("clamp", *tensors)
     if min is not None:
         result = primitive.at_least(result, bounds[0])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -38,6 +39,7 @@ Source = Generator | None
 _LARGEST_INT64 = 2**63 - 1
 
 
+@functools.cache
 def _precision(dtype: DType) -> int:
     """How many significant bits a floating-point dtype has."""
     return int(ml_dtypes.finfo(dtype.numpy).nmant) + 1

@@ -13,6 +13,7 @@ from pliant.ops.promotion import inexact, refuse_kinds
 from pliant.ops.reductions import drop_axes, widened
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import convert, sign, where, zero_where
+from pliant.primitives.factorizations import svd
 from pliant.primitives.reductions import reduce_max, reduce_min, reduce_sum
 from pliant.primitives.transcendental import exp, log
 from pliant.primitives.views import detach
@@ -157,7 +158,11 @@ def norm(input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False,
     axes = axes_of("norm", dim, expect_tensor("norm", input).ndim)
     if len(axes) != 2:
         raise RuntimeError(f"norm: the nuclear norm is over exactly two dimensions, not {axes}; pass them as dim=")
-    raise NotImplementedError("norm: use linalg.norm for the nuclear norm")
+    dtype = dtype_of("norm", dtype, input.dtype)
+    refuse_kinds("norm", dtype, BOOLEAN, INTEGER)
+    total = svd(widened(input, dtype).movedim(axes, (-2, -1)), is_full=False)[1].sum(-1)
+    kept = [1 if axis in axes else size for axis, size in enumerate(input.shape)]
+    return convert(total.reshape(kept) if keepdim else total, dtype.to_real())
 
 
 def dist(input: Tensor, other: Tensor, p: Any = 2) -> Tensor:

@@ -164,25 +164,31 @@ def cos(z: Pair) -> Pair:
     return cosh(Pair(-z.imag, z.real))
 
 
+def _asinh_of_dot(left: Pair, right: Pair) -> Scalar:
+    """The inverse hyperbolic sine of a dot product, which may itself overflow."""
+    dot = left.real * right.real + left.imag * right.imag
+    quarter = left.real * 0.25 * right.real + left.imag * 0.25 * right.imag
+    far = operation("copysign", operation("log", abs(quarter)) + math.log(8), quarter)
+    return select(abs(dot) < math.inf, operation("asinh", dot), far)
+
+
 def asin(z: Pair) -> Pair:
     """The principal inverse sine."""
     below, above = sqrt(_plus(-z, 1)), sqrt(_plus(z, 1))
-    real = operation("atan2", z.real, below.real * above.real - below.imag * above.imag)
-    return Pair(real, operation("asinh", below.real * above.imag - below.imag * above.real))
+    real = operation("atan2", z.real * 0.25, (_scaled(below, 0.25) * above).real)
+    return Pair(real, _asinh_of_dot(below, Pair(above.imag, -above.real)))
 
 
 def acos(z: Pair) -> Pair:
     """The principal inverse cosine."""
     below, above = sqrt(_plus(-z, 1)), sqrt(_plus(z, 1))
-    imaginary = operation("asinh", above.real * below.imag - above.imag * below.real)
-    return Pair(2 * operation("atan2", below.real, above.real), imaginary)
+    return Pair(2 * operation("atan2", below.real, above.real), _asinh_of_dot(above, Pair(below.imag, -below.real)))
 
 
 def acosh(z: Pair) -> Pair:
     """The principal inverse hyperbolic cosine."""
     below, above = sqrt(_plus(z, -1)), sqrt(_plus(z, 1))
-    real = operation("asinh", below.real * above.real + below.imag * above.imag)
-    return Pair(real, 2 * operation("atan2", below.imag, above.real))
+    return Pair(_asinh_of_dot(below, above), 2 * operation("atan2", below.imag, above.real))
 
 
 def atanh(z: Pair) -> Pair:

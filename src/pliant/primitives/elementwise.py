@@ -191,7 +191,7 @@ at_most = Elementwise(
 
 floor = Elementwise("floor", np.floor, _flat)
 ceil = Elementwise("ceil", np.ceil, _flat)
-trunc = Elementwise("trunc", np.trunc, _flat)
+trunc: Elementwise = Elementwise("trunc", np.trunc, _flat)
 round_to_even = Elementwise("round", np.rint, _flat)
 copysign = Elementwise("copysign", np.copysign, lambda grad, x, result: grad * zero_where(x == 0, result / x), _flat)
 
@@ -208,7 +208,7 @@ bitwise_not = Elementwise("not", np.invert, element=operator.invert)
 shift_left = Elementwise("shift_left", np.left_shift)
 shift_right = Elementwise("shift_right", np.right_shift)
 
-where = Elementwise(
+where: Elementwise = Elementwise(
     "where",
     np.where,
     None,

@@ -64,7 +64,7 @@ class RandomBits(SizedPrimitive):
         bits = np.arange(math.prod(shape), dtype=_unsigned(dtype))
         for start in range(0, bits.size, _BLOCK_LENGTH):
             block = bits[start : start + _BLOCK_LENGTH]
-            block[:] = _hashed(state, block, lambda value, unsigned: value.astype(unsigned))
+            block[:] = _hashed(state[()], block, lambda value, unsigned: value.astype(unsigned))
         return bits.view(dtype.numpy).reshape(shape)
 
     def element(self, index: Index, state: Operand, *, shape: Index, dtype: DType) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection
 from typing import Any
@@ -21,6 +22,7 @@ from pliant.sizes.expression import Size, Symbol
 _LONGEST_PLAIN_SUM = 2048
 
 
+@functools.cache
 def identity_of(combiner: str, dtype: np.dtype) -> Any:
     """What combining no elements gives."""
     if combiner in ("add", "multiply"):
@@ -45,7 +47,8 @@ class Reduction(Primitive):
         return TensorType(tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)), x.dtype)
 
     def evaluate(self, x: np.ndarray, *, axes: tuple[int, ...]) -> np.ndarray:
-        return COMBINERS[self.combiner].reduce(x, axes, x.dtype, None, True, identity_of(self.combiner, x.dtype))
+        identity = identity_of(self.combiner, x.dtype)
+        return COMBINERS[self.combiner].reduce(x, axes, x.dtype, keepdims=True, initial=identity)
 
     def has_element(self, x: TensorType, *, axes: tuple[int, ...]) -> bool:
         return self.combiner == "add" or not x.dtype.is_complex
@@ -65,8 +68,8 @@ class Sum(Reduction):
 
     def evaluate(self, x: np.ndarray, *, axes: tuple[int, ...]) -> np.ndarray:
         if x.size > _LONGEST_PLAIN_SUM and x.dtype.kind in "fc" and _plain_terms(x, axes) > _LONGEST_PLAIN_SUM:
-            return np.add.reduce(x, axes, np.promote_types(x.dtype, np.float64), None, True).astype(x.dtype)
-        return np.add.reduce(x, axes, x.dtype, None, True)
+            return np.add.reduce(x, axes, np.promote_types(x.dtype, np.float64), keepdims=True).astype(x.dtype)
+        return np.add.reduce(x, axes, x.dtype, keepdims=True)
 
     def derivative(self, position: int, grad: Any, result: Any, x: Any, *, axes: tuple[int, ...]) -> Any:
         return expand(grad, shape=tuple(x.shape))

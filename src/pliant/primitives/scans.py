@@ -28,6 +28,11 @@ def _ordered(x: np.ndarray, reverse: bool) -> np.ndarray:
     return x[:, ::-1] if reverse else x
 
 
+def _doubling_reaches(x: np.ndarray) -> list[int]:
+    """For a scan that NumPy lacks: each pass doubles how far back a total reaches, so Python runs only a few."""
+    return [1 << step for step in range(max(x.shape[1] - 1, 0).bit_length())]
+
+
 def shifted(x: Any, first: Any, reverse: bool = False) -> Any:
     """Each element replaced by the one that a scan meets just before it, or by `first` if there is none."""
     edge = full(shape=replaced(tuple(x.shape), 1, 1), value=first, dtype=x.dtype)
@@ -79,6 +84,22 @@ class RunningMaximum(Scan):
     is_differentiable = False
 
 
+class RestartingMaximum(Primitive):
+    """The running maximum of `x`, begun anew wherever `continues`, which has the same type, is zero."""
+
+    is_differentiable = False
+
+    def infer(self, continues: TensorType, x: TensorType, *, reverse: bool) -> TensorType:
+        return x
+
+    def evaluate(self, continues: np.ndarray, x: np.ndarray, *, reverse: bool) -> np.ndarray:
+        is_open, peaks = _ordered(continues, reverse) != 0, _ordered(x, reverse).copy()
+        for reach in _doubling_reaches(x):
+            np.maximum(peaks[:, reach:], peaks[:, :-reach], out=peaks[:, reach:], where=is_open[:, reach:])
+            is_open[:, reach:] &= is_open[:, :-reach]
+        return _ordered(peaks, reverse)
+
+
 class Recurrence(Primitive):
     """`result[i] = factors[i] * result[i - 1] + terms[i]`, from `result[0] = terms[0]`. Both have one type.
 
@@ -90,12 +111,12 @@ class Recurrence(Primitive):
 
     def evaluate(self, factors: np.ndarray, terms: np.ndarray, *, reverse: bool) -> np.ndarray:
         products, totals = (_ordered(x, reverse).astype(_accumulator(x)) for x in (factors, terms))
-        # Each pass doubles how far back a total reaches, so Python runs a logarithmic number of steps.
-        reach = 1
-        while reach < totals.shape[1]:
+        products[:, :1] = 0
+        for reach in _doubling_reaches(terms):
+            if not products.any():
+                break
             totals[:, reach:] += _absorbing_product(products[:, reach:], totals[:, :-reach])
             products[:, reach:] = _absorbing_product(products[:, reach:], products[:, :-reach])
-            reach *= 2
         return _ordered(totals, reverse).astype(terms.dtype, copy=False)
 
     def reads(self, position: int, count: int) -> Collection[int]:
@@ -110,8 +131,11 @@ class Recurrence(Primitive):
 
 
 def _absorbing_product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """A product in which zero beats infinity, which here is a run of factors that no step-by-step total would meet."""
-    return np.where((left == 0) | (right == 0), 0, left * right)
+    """`left * right`, where a zero on the left restarts, and a zero on the right beats a run that has overflowed."""
+    product = left * right
+    if np.isnan(product).any():
+        product[(left == 0) | (np.isinf(left) & (right == 0))] = 0
+    return product
 
 
 def _adjoint(factors: Any, grad: Any, reverse: bool) -> Any:
@@ -123,3 +147,4 @@ running_sum = RunningSum("running_sum", np.add)
 running_product = RunningProduct("running_product", np.multiply)
 running_maximum = RunningMaximum("running_maximum", np.maximum)
 recurrence = Recurrence("recurrence")
+restarting_maximum = RestartingMaximum("restarting_maximum")

@@ -71,7 +71,7 @@ log1p = _analytic("log1p", _log1p, lambda grad, x: grad / conjugate(x + 1))
 sigmoid = _analytic("sigmoid", _sigmoid, lambda grad, result: grad * conjugate(result * (1 - result)))
 
 sin = _analytic("sin", np.sin, lambda grad, x: grad * conjugate(cos(x)))
-cos = _analytic("cos", np.cos, lambda grad, x: -grad * conjugate(sin(x)))
+cos: Elementwise = _analytic("cos", np.cos, lambda grad, x: -grad * conjugate(sin(x)))
 tan = _analytic("tan", np.tan, lambda grad, result: grad * conjugate(1 + result * result))
 asin = _analytic("asin", np.arcsin, lambda grad, x: grad / conjugate(sqrt(1 - x * x)))
 acos = _analytic("acos", np.arccos, lambda grad, x: -grad / conjugate(sqrt(1 - x * x)))
@@ -91,7 +91,7 @@ atan2 = Elementwise(
 )
 
 sinh = _analytic("sinh", np.sinh, lambda grad, x: grad * conjugate(cosh(x)))
-cosh = _analytic("cosh", np.cosh, lambda grad, x: grad * conjugate(sinh(x)))
+cosh: Elementwise = _analytic("cosh", np.cosh, lambda grad, x: grad * conjugate(sinh(x)))
 tanh = _analytic("tanh", np.tanh, lambda grad, result: grad * conjugate(1 - result * result))
 asinh = _analytic("asinh", np.arcsinh, lambda grad, x: grad / conjugate(sqrt(x * x + 1)))
 acosh = _analytic("acosh", np.arccosh, lambda grad, x: grad / conjugate(sqrt(x + 1) * sqrt(x - 1)))
@@ -124,4 +124,4 @@ class Polygamma(Primitive):
         return grad * polygamma(x, order=order + 1)
 
 
-polygamma = Polygamma("polygamma")
+polygamma: Polygamma = Polygamma("polygamma")

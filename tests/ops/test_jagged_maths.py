@@ -1,0 +1,61 @@
+"""Scans, extremes and statistics of a jagged tensor equal those of each row alone."""
+
+import numpy as np
+import pytest
+
+import pliant
+
+SCANS = {
+    "cumsum": lambda x, dim: x.cumsum(dim),
+    "cumprod": lambda x, dim: x.cumprod(dim),
+    "cummax": lambda x, dim: x.cummax(dim).values,
+    "cummin": lambda x, dim: x.cummin(dim).indices + x,
+    "logcumsumexp": lambda x, dim: (x * 400).logcumsumexp(dim),
+    "softmax": lambda x, dim: x.softmax(dim),
+    "prod": lambda x, dim: x.prod(dim),
+    "logsumexp": lambda x, dim: x.logsumexp(dim),
+    "norm": lambda x, dim: x.norm(dim=dim),
+}
+NEEDING_ELEMENTS = {
+    "max": lambda x, dim: x.max(dim).values,
+    "argmin": lambda x, dim: x.argmin(dim, keepdim=True) * x,
+    "std": lambda x, dim: x.std(dim),
+}
+
+
+def with_gradient(function, values):
+    result = function(values)
+    return result.detach(), pliant.autograd.grad(result.nan_to_num(neginf=0).sin().sum(), values)[0]
+
+
+@pytest.mark.parametrize("dim", [1, 2])
+@pytest.mark.parametrize("name", [*SCANS, *NEEDING_ELEMENTS])
+def test_each_row_alone(name, dim):
+    op, lengths = (SCANS | NEEDING_ELEMENTS)[name], [3, 0, 1, 6, 0] if name in SCANS else [3, 2, 6]
+    values = pliant.tensor(np.random.default_rng(0).uniform(-2, 2, (sum(lengths), 2)), requires_grad=True)
+
+    def together(values):
+        return op(pliant.jagged.from_lengths(values, pliant.tensor(lengths)), dim)._unwrap().flatten()
+
+    def apart(values):
+        return pliant.cat([op(row, dim - 1).flatten() for row in values.split(lengths)])
+
+    modes = [together, pliant.compile(together)] if dim == 1 and "cum" in name else [together]
+    for mode in modes:
+        for got, want in zip(with_gradient(mode, values), with_gradient(apart, values)):
+            np.testing.assert_allclose(got.numpy(), want.numpy(), rtol=1e-9, atol=1e-9)
+
+
+def test_a_row_is_not_spoiled_by_the_one_before():
+    x = pliant.jagged.from_lengths(pliant.tensor([np.nan, np.inf, 1, 2]), pliant.tensor([2, 2]))
+    assert x.cumsum(1).values()[2:].tolist() == [1, 3]
+    assert x.cummax(1).values.values()[2:].tolist() == [1, 2]
+
+
+def test_an_empty_row_has_an_extreme_only_with_an_initial_value():
+    x = pliant.jagged.from_lengths(pliant.tensor([1.0, -5]), pliant.tensor([1, 0, 1]))
+    assert x.amax(1, initial=-2).tolist() == [1, -2, -2]
+    with pytest.raises(IndexError, match="empty"):
+        x.amax(1)
+    with pytest.raises(NotImplementedError, match="cumsum"):
+        x.cumsum(0)
