@@ -1,5 +1,9 @@
-"""The generic tests that every record of the op table passes."""
+"""The generic tests that every record of the op table passes.
 
+`OP_FAMILY=products,spectral` runs only those files. `OP_MODES=compile,trace` replaces the modes below.
+"""
+
+import functools
 import os
 
 import numpy as np
@@ -8,8 +12,10 @@ import torch
 
 import pliant
 from op_table.record import Constant, families, leaves, records
+from pliant.testing import assert_close, check_op
 
-MODES = {"compile": lambda function: pliant.compile(function)}
+# This mode compiles the op and both of its derivatives as a single program, which is the cheapest full check.
+MODES = os.environ.get("OP_MODES", "compile_backward").split(",")
 TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-7}
 
 
@@ -29,81 +35,72 @@ def order_in(op, dtype):
     return op.order if dtype in ("float64", "complex128") else 0
 
 
-def tensors(T, sample, order):
-    arguments = [T.from_numpy(np.array(x)) if isinstance(x, np.ndarray) else x for x in sample]
-    for argument, x in zip(arguments, sample):
-        if order and type(x) is np.ndarray and x.dtype.kind in "fc" and not isinstance(x, Constant):
-            argument.requires_grad_()
-    return arguments
+def check(op, dtype, **options):
+    function, samples = op.bind(dtype)
+    constants = [position for position, x in enumerate(samples[0]) if isinstance(x, Constant)]
+    function = functools.partial(function, pliant)
+    check_op(function, *map(tuple, samples), order=order_in(op, dtype), no_grad=constants, **options)
 
 
 def array(value):
     return np.array(value.detach().clone().numpy() if hasattr(value, "detach") else value)
 
 
-def directions(T, arrays, seed):
-    rng = np.random.default_rng(seed)
-    values = [rng.standard_normal(x.shape) + 1j * rng.standard_normal(x.shape) for x in arrays]
-    return [T.from_numpy(np.array(v if x.dtype.kind == "c" else v.real, x.dtype)) for v, x in zip(values, arrays)]
-
-
-def derivatives(T, function, arguments, seeds):
-    """The outputs, then one derivative for each list of seeds."""
-    inputs = [x for x in arguments if getattr(x, "requires_grad", False)]
-    results = level = leaves(function(T, *arguments))
-    for depth, level_seeds in enumerate(seeds if inputs else ()):
-        live = [pair for pair in zip(level, level_seeds) if getattr(pair[0], "requires_grad", False)]
+def derivatives(T, function, sample, order):
+    """In either library: the outputs, then each order of derivative along fixed random directions."""
+    arguments = [T.from_numpy(np.array(x)) if isinstance(x, np.ndarray) else x for x in sample]
+    inputs = [
+        argument.requires_grad_()
+        for argument, x in zip(arguments, sample)
+        if order and type(x) is np.ndarray and x.dtype.kind in "fc"
+    ]
+    levels = [leaves(function(T, *arguments))]
+    for depth in range(order if inputs else 0):
+        rng, outputs, seeds = np.random.default_rng(depth), [], []
+        for output in levels[-1]:
+            value = array(output)
+            seed = rng.standard_normal(value.shape) + 1j * rng.standard_normal(value.shape)
+            if getattr(output, "requires_grad", False):
+                outputs.append(output)
+                seeds.append(T.from_numpy(np.array(seed if value.dtype.kind == "c" else seed.real, value.dtype)))
         grads = [None] * len(inputs)
-        if live:
-            outputs, upstream = zip(*live)
-            grads = T.autograd.grad(outputs, inputs, upstream, create_graph=depth + 1 < len(seeds), allow_unused=True)
-        level = [T.zeros_like(x) if g is None else g for g, x in zip(grads, inputs)]
-        results = results + level
-    return [x.detach() if hasattr(x, "detach") else x for x in results]
+        if outputs:
+            grads = T.autograd.grad(outputs, inputs, seeds, create_graph=depth + 1 < order, allow_unused=True)
+        levels.append([T.zeros_like(x) if grad is None else grad for grad, x in zip(grads, inputs)])
+    return [list(map(array, level)) for level in levels]
 
 
-def prepare(T, function, sample, order):
-    arguments = tensors(T, sample, order)
-    outputs = [array(x) for x in leaves(function(T, *tensors(T, sample, 0)))] if order else []
-    inputs = [array(x) for x in arguments if getattr(x, "requires_grad", False)]
-    return arguments, [directions(T, inputs if depth else outputs, depth) for depth in range(order)]
+def pytorch_derivatives(function, sample, order):
+    """As many orders as PyTorch has, and how many that is."""
+    try:
+        return derivatives(torch, function, sample, order), order
+    except RuntimeError:
+        if not order:
+            raise
+    return pytorch_derivatives(function, sample, order - 1)
 
 
 def assert_same(got, want, where):
-    assert len(got) == len(want), where
-    for position, (g, w) in enumerate(zip(map(array, got), map(array, want))):
-        message = f"{where}, result {position} (outputs, then each order of derivative)"
-        assert (g.dtype, g.shape) == (w.dtype, w.shape), message
-        if w.dtype.kind in "fc":
-            tolerance = TOLERANCES[w.real.dtype.itemsize]
-            scale = np.abs(w[np.isfinite(w)]).max(initial=1)
-            np.testing.assert_allclose(g, w, tolerance, tolerance * scale / 10, err_msg=message)
-        else:
-            np.testing.assert_array_equal(g, w, message)
+    tolerance = TOLERANCES[want.real.dtype.itemsize] if want.dtype.kind in "fc" else 0
+    atol = tolerance and tolerance / 10 * np.abs(want[np.isfinite(want)]).max(initial=1)
+    assert_close(got, want, rtol=tolerance, atol=atol, equal_nan=True, msg=lambda message: f"{where}: {message}")
 
 
 @pytest.mark.parametrize(("op", "dtype"), list(table(lambda op: op.dtypes)))
 def test_agrees_with_pytorch(op, dtype):
     function, samples = op.bind(dtype)
+    orders = []
     for size, sample in zip(op.sizes, samples):
-        order = order_in(op, dtype)
-        while True:
-            try:
-                want = derivatives(torch, function, *prepare(torch, function, sample, order))
-                break
-            except RuntimeError:
-                if not order:
-                    raise
-                order -= 1
-        assert_same(derivatives(pliant, function, *prepare(pliant, function, sample, order)), want, f"size {size}")
+        expected, order = pytorch_derivatives(function, sample, order_in(op, dtype))
+        orders.append(order)
+        for depth, levels in enumerate(zip(derivatives(pliant, function, sample, order), expected, strict=True)):
+            for position, (got, want) in enumerate(zip(*levels, strict=True)):
+                assert_same(got, want, f"size {size}, derivative {depth}, result {position}")
+    if min(orders) < order_in(op, dtype):
+        check(op, dtype, modes=())
 
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("op", "dtype"), list(table(compiled_dtypes)))
 def test_compiled_agrees_with_eager(op, dtype, mode):
-    function, samples = op.bind(dtype)
-    program = MODES[mode](lambda arguments, seeds: derivatives(pliant, function, arguments, seeds))
-    for size, sample in zip(op.sizes, samples):
-        want = derivatives(pliant, function, *prepare(pliant, function, sample, order_in(op, dtype)))
-        assert_same(program(*prepare(pliant, function, sample, order_in(op, dtype))), want, f"size {size}")
-    assert program.compile_count == op.compiles
+    check(op, dtype, modes=[mode], compiles=op.compiles, finite_differences=False)
