@@ -41,7 +41,7 @@ class Adagrad(ElementwiseOptimizer):
         )
 
     def _first_state(self, options: Options, present: dict[str, Any]) -> dict[str, float]:
-        return {"step": 0.0, "sum": dict.__getitem__(options.group, "initial_accumulator_value")}
+        return {"step": 0.0, "sum": options.group["initial_accumulator_value"]}
 
     def _update(self, value: Tensor, grad: Tensor, state: dict[str, Any], options: Options) -> Tensor:
         if options.has("weight_decay"):

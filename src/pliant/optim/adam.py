@@ -54,7 +54,7 @@ class Adam(ElementwiseOptimizer):
 
     def _update(self, value: Tensor, grad: Tensor, state: dict[str, Any], options: Options) -> Tensor:
         lr, beta1, beta2 = options["lr"], options["betas", 0], options["betas", 1]
-        if options.has("weight_decay") and options.has("decoupled_weight_decay"):
+        if options.has("decoupled_weight_decay"):
             value = value * (1 - lr * options["weight_decay"])
         elif options.has("weight_decay"):
             grad = grad + value * options["weight_decay"]

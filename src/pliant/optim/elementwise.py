@@ -13,7 +13,6 @@ import pliant
 from pliant.autograd.grad_mode import enable_grad, no_grad
 from pliant.core import dtypes
 from pliant.core.number import SymFloat
-from pliant.core.state import setting
 from pliant.core.state import state as modes
 from pliant.core.tensor import Tensor
 from pliant.optim.optimizer import Optimizer, Parameters
@@ -38,6 +37,7 @@ class Options:
     def __init__(self, group: dict[str, Any]) -> None:
         self.group = group
         self._numbers: dict[Any, Any] = {}
+        self._switches: dict[str, bool] = {}
 
     def __getitem__(self, key: str | tuple[str, int]) -> Any:
         """A hyperparameter, or with a position one of a pair. It is a float, or a 0-d tensor in a compiled step."""
@@ -47,7 +47,9 @@ class Options:
 
     def has(self, name: str) -> bool:
         """Whether an option is on: true, or not zero."""
-        return bool(self.group[name])
+        if name not in self._switches:
+            self._switches[name] = bool(self.group[name])
+        return self._switches[name]
 
 
 class ElementwiseOptimizer(Optimizer):
@@ -84,26 +86,38 @@ class ElementwiseOptimizer(Optimizer):
                         self._step_one(parameter, -grad if options.has("maximize") else grad, options)
         return loss
 
-    def _state_of(self, parameter: Tensor, options: Options) -> dict[str, Tensor]:
-        """The state that this step needs.
+    def _complete_states(self, groups: list[dict[str, Any]], states: dict[Any, Any]) -> None:
+        # With state that is there from the start, the first compiled step is like every later one.
+        for group in groups:
+            for parameter in group["params"]:
+                if parameter.requires_grad:
+                    self._state_of(parameter, Options(group), states)
 
-        What is missing is made outside any trace, with values that mean "no step yet". So the first compiled step
-        reads and writes state like every later one, and they share one program.
-        """
-        state = self.state[parameter]
-        wanted = self._first_state(options, state)
+    def _state_of(self, parameter: Tensor, options: Options, states: dict[Any, Any]) -> dict[str, Tensor]:
+        """The entries of a parameter's state that a step needs. Those that are missing are made."""
+        wanted = self._first_state(options, states.get(parameter, {}))
+        if not wanted:
+            return {}
+        state = states.setdefault(parameter, {})
         for name, first in wanted.items():
-            if not isinstance(state.get(name), Tensor):
-                like = pliant.zeros((), dtype=dtypes.float32) if name == "step" else parameter
-                value = first if state.get(name) is None else state[name]
-                with setting(interpreter=None):
-                    state[name] = pliant.full(
-                        like.shape, value * (1 + 1j) if like.is_complex() else value, dtype=like.dtype
+            shape, dtype = ((), dtypes.float32) if name == "step" else (parameter.shape, parameter.dtype)
+            entry = state.get(name)
+            if isinstance(entry, Tensor) and entry.shape != shape:
+                if (entry != first).any():
+                    raise ValueError(
+                        f"{type(self).__name__}: the state {name!r} has shape {tuple(entry.shape)}, but should have "
+                        f"shape {tuple(shape)}; it belongs to another parameter, so make a new optimizer"
                     )
+                entry = None
+            if not isinstance(entry, Tensor):
+                value = first if entry is None else entry
+                state[name] = pliant.full(shape, value * (1 + 1j) if dtype.is_complex else value, dtype=dtype)
+            elif entry.dtype is not dtype:
+                state[name] = entry.to(dtype)
         return {name: state[name] for name in wanted}
 
     def _step_one(self, parameter: Tensor, grad: Tensor, options: Options) -> None:
-        stored = self._state_of(parameter, options)
+        stored = self._state_of(parameter, options, self.state)
         count = stored.pop("step", None)
         state: dict[str, Any] = {name: _as_real(tensor) for name, tensor in stored.items()}
         if count is not None:

@@ -8,18 +8,21 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from pliant.core.tensor import Tensor
+from pliant.core.watching import Watched
 
 __all__ = ["Optimizer"]
 
 Parameters = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 
 
-class Optimizer:
+class Optimizer(Watched):
     """The base of all optimizers.
 
     `params` lists tensors, pairs of a name and a tensor, or groups. A group is a dict with its own `"params"`, and with
     those hyperparameters in which it differs from `defaults`. A subclass defines `step`.
     """
+
+    _run_time_attributes = ("param_groups",)
 
     def __init__(self, params: Parameters, defaults: dict[str, Any]) -> None:
         name = type(self).__name__
@@ -56,7 +59,9 @@ class Optimizer:
             if id(parameter) in known:
                 raise ValueError(f"{name}: a parameter of shape {tuple(parameter.shape)} is in more than one group")
         group = {**param_group, "params": parameters, **({"param_names": names} if names else {})}
-        self.param_groups.append(group | {key: value for key, value in self.defaults.items() if key not in group})
+        group |= {key: value for key, value in self.defaults.items() if key not in group}
+        self._complete_states([group], self.state)
+        self.param_groups.append(group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters from their gradients. A `closure` is first called to compute those, and gives the result."""
@@ -92,11 +97,18 @@ class Optimizer:
         owners = {}
         for group, saved in zip(self.param_groups, saved_groups):
             owners.update(zip(saved["params"], group["params"]))
-        state = {owners.get(key, key): _copied(entry, owners.get(key)) for key, entry in state_dict["state"].items()}
-        self.state.clear()
-        self.state.update(state)
-        for group, saved in zip(self.param_groups, saved_groups):
-            group.update({key: _copied(value, None) for key, value in saved.items() if key != "params"})
+        states = {owners.get(key, key): _copied(entry, owners.get(key)) for key, entry in state_dict["state"].items()}
+        groups = [
+            group | _copied(saved, None) | {"params": group["params"]}
+            for group, saved in zip(self.param_groups, saved_groups)
+        ]
+        self._complete_states(groups, states)
+        for group, loaded in zip(self.param_groups, groups):
+            group.update(loaded)
+        _load_in_place(self.state, states)
+
+    def _complete_states(self, groups: list[dict[str, Any]], states: dict[Any, Any]) -> None:
+        """Check `states`, and add what the parameters of `groups` should have before their first step."""
 
     def __repr__(self) -> str:
         lines = [f"{type(self).__name__} ("]
@@ -104,6 +116,20 @@ class Optimizer:
             lines.append(f"Parameter Group {position}")
             lines += (f"    {key}: {group[key]}" for key in sorted(group) if key != "params")
         return "\n".join([*lines, ")"])
+
+
+def _load_in_place(target: dict[Any, Any], source: dict[Any, Any]) -> None:
+    """Make `target` equal to `source`. It keeps the dicts and tensors that it can, since compiled steps refer to them."""
+    for key in target.keys() - source.keys():
+        del target[key]
+    for key, new in source.items():
+        old = target.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):
+            _load_in_place(old, new)
+        elif isinstance(old, Tensor) and isinstance(new, Tensor) and (old.shape, old.dtype) == (new.shape, new.dtype):
+            old.detach().copy_(new)
+        else:
+            target[key] = new
 
 
 def _copied(value: Any, parameter: Tensor | None) -> Any:

@@ -16,4 +16,5 @@ from pliant.nn.modules.normalization import *
 from pliant.nn.modules.padding import *
 from pliant.nn.modules.pooling import *
 from pliant.nn.modules.rearranging import *
+from pliant.nn.modules.recurrent import *
 from pliant.nn.modules.transformer import *

@@ -94,19 +94,19 @@ class _Conv(_ConvNd):
         return type(self)._function(input, weight, bias, self.stride, padding, self.dilation, self.groups)
 
 
-class Conv1d(_Conv, function="conv1d"):
+class Conv1d(_Conv, function=F.conv1d):
     """Slides learned filters along sequences of shape `(N, C, L)`."""
 
     _rank = 1
 
 
-class Conv2d(_Conv, function="conv2d"):
+class Conv2d(_Conv, function=F.conv2d):
     """Slides learned filters over images of shape `(N, C, H, W)`."""
 
     _rank = 2
 
 
-class Conv3d(_Conv, function="conv3d"):
+class Conv3d(_Conv, function=F.conv3d):
     """Slides learned filters through volumes of shape `(N, C, D, H, W)`."""
 
     _rank = 3
@@ -164,19 +164,19 @@ class _ConvTranspose(_ConvNd):
         return extras
 
 
-class ConvTranspose1d(_ConvTranspose, function="conv_transpose1d"):
+class ConvTranspose1d(_ConvTranspose, function=F.conv_transpose1d):
     """The transpose of `Conv1d`, which lengthens a sequence by `stride`."""
 
     _rank = 1
 
 
-class ConvTranspose2d(_ConvTranspose, function="conv_transpose2d"):
+class ConvTranspose2d(_ConvTranspose, function=F.conv_transpose2d):
     """The transpose of `Conv2d`, which enlarges an image by `stride`."""
 
     _rank = 2
 
 
-class ConvTranspose3d(_ConvTranspose, function="conv_transpose3d"):
+class ConvTranspose3d(_ConvTranspose, function=F.conv_transpose3d):
     """The transpose of `Conv3d`, which enlarges a volume by `stride`."""
 
     _rank = 3

@@ -119,7 +119,7 @@ class EmbeddingBag(_Table):
     @classmethod
     def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, *args: Any, **kwargs: Any) -> Self:
         """A layer whose weight is `embeddings`. Further arguments are the constructor's, from `max_norm` on."""
-        names = "max_norm norm_type scale_grad_by_freq mode sparse include_last_offset padding_idx".split()
+        names = ["max_norm", "norm_type", "scale_grad_by_freq", "mode", "sparse", "include_last_offset", "padding_idx"]
         return cls._holding(embeddings, freeze, **dict(zip(names[: len(args)], args, strict=True)), **kwargs)
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:

@@ -36,8 +36,8 @@ class Hooks(tuple[Hook, ...]):
         """The hooks of one moment."""
         return (hook for hook in self if hook.moment == moment)
 
-    def call(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run `module.forward` amid these hooks."""
+    def call(self, module: Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run the module's `forward` amid these hooks."""
         output = None
         pending = list(self.at("after"))
         try:
@@ -47,7 +47,7 @@ class Hooks(tuple[Hook, ...]):
                     args, kwargs = result if hook.with_kwargs else (_as_tuple(result), kwargs)
             backward = _Backward(module, self)
             args = backward.watch_inputs(args)
-            output = module.forward(*args, **kwargs)
+            output = forward(*args, **kwargs)
             while pending:
                 output = _after(pending.pop(0), module, args, kwargs, output)
             return backward.watch_outputs(output)

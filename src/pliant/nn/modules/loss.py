@@ -76,11 +76,11 @@ class MSELoss(_Loss, function=F.mse_loss):
     """The squared error."""
 
 
-class SoftMarginLoss(_Loss, function="soft_margin_loss"):
+class SoftMarginLoss(_Loss, function=F.soft_margin_loss):
     """The logistic loss, for targets of 1 and -1."""
 
 
-class MultiLabelMarginLoss(_Loss, function="multilabel_margin_loss"):
+class MultiLabelMarginLoss(_Loss, function=F.multilabel_margin_loss):
     """The hinge loss between each of a sample's listed classes and each of the others."""
 
 
@@ -92,11 +92,11 @@ class MultiLabelSoftMarginLoss(_WeightedLoss, function=F.multilabel_soft_margin_
     """The binary cross-entropy of logits, averaged over the classes."""
 
 
-class CosineEmbeddingLoss(_PairLoss, function="cosine_embedding_loss"):
+class CosineEmbeddingLoss(_PairLoss, function=F.cosine_embedding_loss):
     """Aligns pairs whose target is 1, and turns those whose target is -1 apart until their cosine is `margin`."""
 
 
-class MarginRankingLoss(_PairLoss, function="margin_ranking_loss"):
+class MarginRankingLoss(_PairLoss, function=F.margin_ranking_loss):
     """`max(0, margin - target * (input1 - input2))`."""
 
 
@@ -231,7 +231,7 @@ class GaussianNLLLoss(_Loss, function=F.gaussian_nll_loss):
         super().__init__(reduction=reduction, full=full, eps=eps)
 
 
-class HingeEmbeddingLoss(_Loss, function="hinge_embedding_loss"):
+class HingeEmbeddingLoss(_Loss, function=F.hinge_embedding_loss):
     """`x` where the target is 1, and `max(0, margin - x)` where it is -1."""
 
     def __init__(
@@ -240,7 +240,7 @@ class HingeEmbeddingLoss(_Loss, function="hinge_embedding_loss"):
         super().__init__(size_average, reduce, reduction, margin=margin)
 
 
-class MultiMarginLoss(_Loss, function="multi_margin_loss"):
+class MultiMarginLoss(_Loss, function=F.multi_margin_loss):
     """The hinge loss between the target class and each of the others."""
 
     def __init__(
@@ -255,7 +255,7 @@ class MultiMarginLoss(_Loss, function="multi_margin_loss"):
         super().__init__(size_average, reduce, reduction, p=p, margin=margin, weight=weight)
 
 
-class TripletMarginLoss(_Loss, function="triplet_margin_loss"):
+class TripletMarginLoss(_Loss, function=F.triplet_margin_loss):
     """Wants an anchor nearer to its positive than to its negative, by `margin`, in the `p`-norm."""
 
     def __init__(
@@ -271,7 +271,7 @@ class TripletMarginLoss(_Loss, function="triplet_margin_loss"):
         super().__init__(size_average, reduce, reduction, margin=margin, p=p, eps=eps, swap=swap)
 
 
-class TripletMarginWithDistanceLoss(_Loss, function="triplet_margin_with_distance_loss"):
+class TripletMarginWithDistanceLoss(_Loss, function=F.triplet_margin_with_distance_loss):
     """`TripletMarginLoss` with a distance of your own."""
 
     def __init__(
@@ -285,7 +285,7 @@ class TripletMarginWithDistanceLoss(_Loss, function="triplet_margin_with_distanc
         super().__init__(reduction=reduction, distance_function=distance_function, margin=margin, swap=swap)
 
 
-class CTCLoss(_Loss, function="ctc_loss"):
+class CTCLoss(_Loss, function=F.ctc_loss):
     """Connectionist temporal classification: minus the log-probability of all alignments with the target."""
 
     def __init__(self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False) -> None:

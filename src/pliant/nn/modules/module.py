@@ -10,7 +10,9 @@ from typing import Any, NamedTuple, Self
 
 from pliant.autograd.grad_mode import no_grad
 from pliant.core import dtypes
+from pliant.core.state import state
 from pliant.core.tensor import Tensor
+from pliant.core.watching import Watched, report_write
 from pliant.nn.modules.hooks import HookHandle, Hooks
 from pliant.nn.parameter import Buffer, Parameter
 from pliant.ops.creation import zeros
@@ -36,7 +38,7 @@ def _joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
-class Module:
+class Module(Watched):
     """The base of all layers and models. Assign parameters and submodules to attributes, and define `forward`."""
 
     training: bool
@@ -55,8 +57,8 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no forward method; define one")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        hooks = self._hooks
-        return hooks.call(self, args, kwargs) if hooks else self.forward(*args, **kwargs)
+        forward = self.forward if state.rewriter is None else state.rewriter(self.forward)
+        return self._hooks.call(self, forward, args, kwargs) if self._hooks else forward(*args, **kwargs)
 
     # Attributes
 
@@ -84,7 +86,8 @@ class Module:
         if (registry := self._registry_of(name)) is None:
             super().__delattr__(name)
         else:
-            del getattr(self, registry)[name]
+            report_write(self, name)
+            del vars(self)[registry][name]
             self._set_persistence(name, True)
 
     def __dir__(self) -> list[str]:
@@ -107,6 +110,7 @@ class Module:
             raise KeyError(f"{owner}: the name of a {kind.__name__} cannot be empty or contain a dot, as {name!r} does")
         if name not in vars(self)[registry] and kind is not Module and hasattr(self, name):
             raise KeyError(f"{owner}: attribute {name!r} already exists; delete it first, or choose another name")
+        report_write(self, name)
         vars(self)[registry][name] = value
 
     def _set_persistence(self, name: str, persistent: bool) -> None:

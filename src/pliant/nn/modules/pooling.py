@@ -57,15 +57,15 @@ class _MaxPool(_Windowed):
         )
 
 
-class MaxPool1d(_MaxPool, function="max_pool1d"):
+class MaxPool1d(_MaxPool, function=F.max_pool1d):
     """The maximum of each window of sequences."""
 
 
-class MaxPool2d(_MaxPool, function="max_pool2d"):
+class MaxPool2d(_MaxPool, function=F.max_pool2d):
     """The maximum of each window of images."""
 
 
-class MaxPool3d(_MaxPool, function="max_pool3d"):
+class MaxPool3d(_MaxPool, function=F.max_pool3d):
     """The maximum of each window of volumes."""
 
 
@@ -77,19 +77,19 @@ class _MaxUnpool(_Windowed):
         return super().forward(input, indices, output_size=output_size)
 
 
-class MaxUnpool1d(_MaxUnpool, function="max_unpool1d"):
+class MaxUnpool1d(_MaxUnpool, function=F.max_unpool1d):
     """Puts the maxima of `MaxPool1d` back at their indices, among zeros."""
 
 
-class MaxUnpool2d(_MaxUnpool, function="max_unpool2d"):
+class MaxUnpool2d(_MaxUnpool, function=F.max_unpool2d):
     """Puts the maxima of `MaxPool2d` back at their indices, among zeros."""
 
 
-class MaxUnpool3d(_MaxUnpool, function="max_unpool3d"):
+class MaxUnpool3d(_MaxUnpool, function=F.max_unpool3d):
     """Puts the maxima of `MaxPool3d` back at their indices, among zeros."""
 
 
-class AvgPool1d(_Windowed, function="avg_pool1d"):
+class AvgPool1d(_Windowed, function=F.avg_pool1d):
     """The mean of each window of sequences."""
 
     def __init__(
@@ -123,11 +123,11 @@ class _AvgPool(_Windowed):
         )
 
 
-class AvgPool2d(_AvgPool, function="avg_pool2d"):
+class AvgPool2d(_AvgPool, function=F.avg_pool2d):
     """The mean of each window of images."""
 
 
-class AvgPool3d(_AvgPool, function="avg_pool3d"):
+class AvgPool3d(_AvgPool, function=F.avg_pool3d):
     """The mean of each window of volumes."""
 
 
@@ -138,15 +138,15 @@ class _LPPool(FunctionLayer):
         super().__init__(norm_type=norm_type, kernel_size=kernel_size, stride=stride, ceil_mode=ceil_mode)
 
 
-class LPPool1d(_LPPool, function="lp_pool1d"):
+class LPPool1d(_LPPool, function=F.lp_pool1d):
     """`sum(x**p) ** (1 / p)` over each window of sequences, where `p` is `norm_type`."""
 
 
-class LPPool2d(_LPPool, function="lp_pool2d"):
+class LPPool2d(_LPPool, function=F.lp_pool2d):
     """`sum(x**p) ** (1 / p)` over each window of images, where `p` is `norm_type`."""
 
 
-class LPPool3d(_LPPool, function="lp_pool3d"):
+class LPPool3d(_LPPool, function=F.lp_pool3d):
     """`sum(x**p) ** (1 / p)` over each window of volumes, where `p` is `norm_type`."""
 
 
@@ -155,15 +155,15 @@ class _AdaptiveMaxPool(FunctionLayer):
         super().__init__(output_size=output_size, return_indices=return_indices)
 
 
-class AdaptiveMaxPool1d(_AdaptiveMaxPool, function="adaptive_max_pool1d"):
+class AdaptiveMaxPool1d(_AdaptiveMaxPool, function=F.adaptive_max_pool1d):
     """Brings sequences of any size to `output_size` by taking maxima."""
 
 
-class AdaptiveMaxPool2d(_AdaptiveMaxPool, function="adaptive_max_pool2d"):
+class AdaptiveMaxPool2d(_AdaptiveMaxPool, function=F.adaptive_max_pool2d):
     """Brings images of any size to `output_size` by taking maxima."""
 
 
-class AdaptiveMaxPool3d(_AdaptiveMaxPool, function="adaptive_max_pool3d"):
+class AdaptiveMaxPool3d(_AdaptiveMaxPool, function=F.adaptive_max_pool3d):
     """Brings volumes of any size to `output_size` by taking maxima."""
 
 
@@ -172,15 +172,15 @@ class _AdaptiveAvgPool(FunctionLayer):
         super().__init__(output_size=output_size)
 
 
-class AdaptiveAvgPool1d(_AdaptiveAvgPool, function="adaptive_avg_pool1d"):
+class AdaptiveAvgPool1d(_AdaptiveAvgPool, function=F.adaptive_avg_pool1d):
     """Brings sequences of any size to `output_size` by taking means."""
 
 
-class AdaptiveAvgPool2d(_AdaptiveAvgPool, function="adaptive_avg_pool2d"):
+class AdaptiveAvgPool2d(_AdaptiveAvgPool, function=F.adaptive_avg_pool2d):
     """Brings images of any size to `output_size` by taking means."""
 
 
-class AdaptiveAvgPool3d(_AdaptiveAvgPool, function="adaptive_avg_pool3d"):
+class AdaptiveAvgPool3d(_AdaptiveAvgPool, function=F.adaptive_avg_pool3d):
     """Brings volumes of any size to `output_size` by taking means."""
 
 
@@ -204,9 +204,9 @@ class _FractionalMaxPool(FunctionLayer):
         return super().forward(input, _random_samples=self._random_samples)
 
 
-class FractionalMaxPool2d(_FractionalMaxPool, function="fractional_max_pool2d"):
+class FractionalMaxPool2d(_FractionalMaxPool, function=F.fractional_max_pool2d):
     """The maxima of randomly spaced windows of images."""
 
 
-class FractionalMaxPool3d(_FractionalMaxPool, function="fractional_max_pool3d"):
+class FractionalMaxPool3d(_FractionalMaxPool, function=F.fractional_max_pool3d):
     """The maxima of randomly spaced windows of volumes."""

@@ -45,14 +45,14 @@ class Unflatten(Layer):
         return input.unflatten(self.dim, self.unflattened_size)
 
 
-class Unfold(FunctionLayer, function="unfold"):
+class Unfold(FunctionLayer, function=F.unfold):
     """Lays out each window of an image as a column."""
 
     def __init__(self, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1) -> None:
         super().__init__(kernel_size=kernel_size, dilation=dilation, padding=padding, stride=stride)
 
 
-class Fold(FunctionLayer, function="fold"):
+class Fold(FunctionLayer, function=F.fold):
     """Adds columns into the windows of an image: the transpose of `Unfold`."""
 
     def __init__(
@@ -63,28 +63,28 @@ class Fold(FunctionLayer, function="fold"):
         )
 
 
-class PixelShuffle(FunctionLayer, function="pixel_shuffle"):
+class PixelShuffle(FunctionLayer, function=F.pixel_shuffle):
     """Trades channels for height and width."""
 
     def __init__(self, upscale_factor: int) -> None:
         super().__init__(upscale_factor=upscale_factor)
 
 
-class PixelUnshuffle(FunctionLayer, function="pixel_unshuffle"):
+class PixelUnshuffle(FunctionLayer, function=F.pixel_unshuffle):
     """Trades height and width for channels."""
 
     def __init__(self, downscale_factor: int) -> None:
         super().__init__(downscale_factor=downscale_factor)
 
 
-class ChannelShuffle(FunctionLayer, function="channel_shuffle"):
+class ChannelShuffle(FunctionLayer, function=F.channel_shuffle):
     """Interleaves the channels of `groups` groups."""
 
     def __init__(self, groups: int) -> None:
         super().__init__(groups=groups)
 
 
-class Upsample(FunctionLayer, function="interpolate"):
+class Upsample(FunctionLayer, function=F.interpolate):
     """Resamples sequences, images or volumes to `size`, or by `scale_factor`."""
 
     def __init__(

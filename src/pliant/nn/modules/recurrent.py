@@ -1,0 +1,286 @@
+"""Recurrent layers, and the cells that take one step of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import pliant
+from pliant.capture.control_flow import counted_loop
+from pliant.core.tensor import Tensor
+from pliant.nn import functional as F
+from pliant.nn.modules.layer import Layer, new_parameter, reset_uniformly
+from pliant.ops.arguments import expect_tensor, require_shape
+from pliant.sizes import require_equal
+
+__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNBase", "RNNCell", "RNNCellBase"]
+
+# The hidden state, and for an LSTM the cell state after it.
+States = tuple[Tensor, ...]
+
+
+def _lstm_step(from_input: Tensor, from_hidden: Tensor, states: States) -> States:
+    admit, keep, candidate, emit = (from_input + from_hidden).chunk(4, -1)
+    cell = keep.sigmoid() * states[1] + admit.sigmoid() * candidate.tanh()
+    return emit.sigmoid() * cell.tanh(), cell
+
+
+def _gru_step(from_input: Tensor, from_hidden: Tensor, states: States) -> States:
+    (input_reset, input_keep, input_new), (reset, keep, new) = from_input.chunk(3, -1), from_hidden.chunk(3, -1)
+    candidate = (input_new + (input_reset + reset).sigmoid() * new).tanh()
+    return (candidate + (input_keep + keep).sigmoid() * (states[0] - candidate),)
+
+
+class _Recurrence(NamedTuple):
+    """A kind of cell. `step` gives the next states from the projections of the input and of the hidden state."""
+
+    gate_count: int
+    state_count: int
+    step: Callable[[Tensor, Tensor, States], States]
+
+
+_RECURRENCES = {
+    "RNN_TANH": _Recurrence(1, 1, lambda from_input, from_hidden, _: ((from_input + from_hidden).tanh(),)),
+    "RNN_RELU": _Recurrence(1, 1, lambda from_input, from_hidden, _: ((from_input + from_hidden).relu(),)),
+    "GRU": _Recurrence(3, 1, _gru_step),
+    "LSTM": _Recurrence(4, 2, _lstm_step),
+}
+
+
+def _plain_mode(nonlinearity: str) -> str:
+    if nonlinearity not in ("tanh", "relu"):
+        raise ValueError(f"RNN: nonlinearity must be 'tanh' or 'relu', not {nonlinearity!r}")
+    return f"RNN_{nonlinearity.upper()}"
+
+
+class _Recurrent(Layer):
+    """What layers and cells share: their parameters, and the checks of their arguments."""
+
+    mode: str
+
+    def _add_cell(self, suffix: str, input_size: int, projection: int, device: Any, dtype: Any) -> None:
+        gates = _RECURRENCES[self.mode].gate_count * self.hidden_size
+        shapes: dict[str, tuple[int, ...]] = {
+            "weight_ih": (gates, input_size),
+            "weight_hh": (gates, projection or self.hidden_size),
+        }
+        if self.bias:
+            shapes |= {"bias_ih": (gates,), "bias_hh": (gates,)}
+        if projection:
+            shapes["weight_hr"] = (projection, self.hidden_size)
+        for name, shape in shapes.items():
+            self.register_parameter(name + suffix, new_parameter(shape, device, dtype))
+
+    def reset_parameters(self) -> None:
+        """Draw fresh parameters."""
+        reset_uniformly(self.hidden_size, *self.parameters())
+
+    def _check_input(self, input: Tensor, batched_rank: int) -> None:
+        name = type(self).__name__
+        if expect_tensor(name, input).ndim not in (batched_rank - 1, batched_rank):
+            raise ValueError(
+                f"{name}: expected an input of {batched_rank - 1} or {batched_rank} dimensions, "
+                f"got shape {tuple(input.shape)}"
+            )
+        template = name + ": the input's last dimension must be input_size, {}, but is {}"
+        require_equal(self.input_size, input.shape[-1], template, self.input_size, input.shape[-1])
+
+    def _first_states(self, hx: Any, input: Tensor, leading: Sequence[Any], projection: int = 0) -> States:
+        """The states that `hx` gives, checked, or else zeros."""
+        name, count = type(self).__name__, _RECURRENCES[self.mode].state_count
+        shapes = [(*leading, width) for width in (projection or self.hidden_size, self.hidden_size)[:count]]
+        if hx is None:
+            return tuple(pliant.zeros(shape, dtype=input.dtype) for shape in shapes)
+        if count == 2 and not (isinstance(hx, tuple | list) and len(hx) == 2):
+            raise TypeError(f"{name}: hx must be a pair of the hidden state and the cell state")
+        states = tuple(hx) if count == 2 else (hx,)
+        for given, shape in zip(states, shapes):
+            require_shape(expect_tensor(name, given, "hx").shape, shape, name + ": a state has shape {}, expected {}")
+            if given.dtype is not input.dtype:
+                raise RuntimeError(f"{name}: a state is {given.dtype} but the input is {input.dtype}; convert one")
+        return states
+
+
+class RNNBase(_Recurrent):
+    """Layers of cells that run along a sequence. A call gives the last layer's outputs and all the final states.
+
+    The input is `(L, N, input_size)`, or `(N, L, input_size)` with `batch_first`, or `(L, input_size)`. A state is
+    `(layers * directions, N, width)`. Compiled, the steps are one native loop that serves every length.
+    """
+
+    def __init__(
+        self,
+        mode: str,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        name = type(self).__name__
+        if mode not in _RECURRENCES:
+            raise ValueError(f"{name}: mode must be one of {list(_RECURRENCES)}, not {mode!r}")
+        if isinstance(dropout, bool) or not 0 <= dropout <= 1:
+            raise ValueError(f"{name}: dropout must be a probability between 0 and 1, not {dropout}")
+        if hidden_size <= 0 or num_layers <= 0:
+            raise ValueError(f"{name}: hidden_size ({hidden_size}) and num_layers ({num_layers}) must be positive")
+        if proj_size and (mode != "LSTM" or not 0 < proj_size < hidden_size):
+            raise ValueError(
+                f"{name}: proj_size ({proj_size}) is for LSTM only, between 0 and hidden_size ({hidden_size})"
+            )
+        super().__init__(
+            input_size=input_size,
+            hidden_size=hidden_size,
+            num_layers=num_layers,
+            bias=bias,
+            batch_first=batch_first,
+            dropout=float(dropout),
+            bidirectional=bidirectional,
+            proj_size=proj_size,
+        )
+        self.mode = mode
+        for layer in range(num_layers):
+            suffixes = self._suffixes(layer)
+            width = len(suffixes) * (proj_size or hidden_size) if layer else input_size
+            for suffix in suffixes:
+                self._add_cell(suffix, width, proj_size, device, dtype)
+        self.reset_parameters()
+
+    def _suffixes(self, layer: int) -> list[str]:
+        """The endings of the names of one layer's parameters, for each direction."""
+        return [f"_l{layer}", f"_l{layer}_reverse"] if self.bidirectional else [f"_l{layer}"]
+
+    @property
+    def all_weights(self) -> list[list[Tensor]]:
+        """The parameters of each layer and direction."""
+        suffixes = (suffix for layer in range(self.num_layers) for suffix in self._suffixes(layer))
+        return [[value for name, value in self.named_parameters() if name.endswith(suffix)] for suffix in suffixes]
+
+    def flatten_parameters(self) -> None:
+        """A speed hint for GPUs, which has no effect here."""
+
+    def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, Any]:
+        self._check_input(input, 3)
+        if input._is_wrapper:
+            raise NotImplementedError(f"{type(self).__name__}: the input cannot be jagged; call to_padded() first")
+        is_swapped = self.batch_first and input.ndim == 3
+        sequence = input.transpose(0, 1) if is_swapped else input
+        cell_count = self.num_layers * len(self._suffixes(0))
+        firsts = self._first_states(hx, input, (cell_count, *sequence.shape[1:-1]), self.proj_size)
+        finals: list[States] = []
+        for layer in range(self.num_layers):
+            if layer and self.dropout:
+                sequence = F.dropout(sequence, self.dropout, self.training)
+            outputs = []
+            for suffix in self._suffixes(layer):
+                output, states = self._sweep(suffix, sequence, tuple(first[len(finals)] for first in firsts))
+                outputs.append(output)
+                finals.append(states)
+            sequence = pliant.cat(outputs, -1) if self.bidirectional else outputs[0]
+        hidden = tuple(pliant.stack(column) for column in zip(*finals))
+        return sequence.transpose(0, 1) if is_swapped else sequence, hidden if len(hidden) > 1 else hidden[0]
+
+    def _sweep(self, suffix: str, sequence: Tensor, states: States) -> tuple[Tensor, States]:
+        """One cell's output at every position of `sequence`, and its last states."""
+        weight_ih, weight_hh = (getattr(self, name + suffix) for name in ("weight_ih", "weight_hh"))
+        bias_ih, bias_hh = (getattr(self, name + suffix) if self.bias else None for name in ("bias_ih", "bias_hh"))
+        weight_hr = getattr(self, "weight_hr" + suffix) if self.proj_size else None
+        if self.mode != "GRU" and bias_ih is not None:
+            # The two projections are simply added, so both biases can stay out of the loop.
+            bias_ih, bias_hh = bias_ih + bias_hh, None
+        is_reversed = suffix.endswith("reverse")
+        projected = F.linear(sequence.flip(0) if is_reversed else sequence, weight_ih, bias_ih)
+        advance = _RECURRENCES[self.mode].step
+
+        def step(position: Any, states: States) -> tuple[States, States]:
+            hidden, *rest = advance(projected[position], F.linear(states[0], weight_hh, bias_hh), states)
+            hidden = hidden if weight_hr is None else F.linear(hidden, weight_hr)
+            return (hidden, *rest), (hidden,)
+
+        states, (output,) = counted_loop(sequence.shape[0], step, states)
+        return output.flip(0) if is_reversed else output, states
+
+
+class RNN(RNNBase):
+    """`h = tanh(linear(x) + linear(h))` at each step, or the same with a ReLU. The other arguments are `RNNBase`'s."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(_plain_mode(nonlinearity), input_size, hidden_size, num_layers, *args, **kwargs)
+        self.nonlinearity = nonlinearity
+
+
+class GRU(RNNBase):
+    """Gated recurrent units. The arguments are `RNNBase`'s."""
+
+    def __init__(self, input_size: int, hidden_size: int, *args: Any, **kwargs: Any) -> None:
+        super().__init__("GRU", input_size, hidden_size, *args, **kwargs)
+
+
+class LSTM(RNNBase):
+    """Long short-term memory, whose state is the pair `(h, c)`. `proj_size` narrows `h`. The arguments are `RNNBase`'s."""
+
+    def __init__(self, input_size: int, hidden_size: int, *args: Any, **kwargs: Any) -> None:
+        super().__init__("LSTM", input_size, hidden_size, *args, **kwargs)
+
+
+class RNNCellBase(_Recurrent):
+    """One step of a recurrent layer: the next state, from an input of `(N, input_size)` or `(input_size,)`."""
+
+    def __init__(
+        self, input_size: int, hidden_size: int, bias: bool = True, device: Any = None, dtype: Any = None
+    ) -> None:
+        super().__init__(input_size=input_size, hidden_size=hidden_size, bias=bias)
+        self._add_cell("", input_size, 0, device, dtype)
+        if not bias:
+            self.register_parameter("bias_ih", None)
+            self.register_parameter("bias_hh", None)
+        self.reset_parameters()
+
+    def forward(self, input: Tensor, hx: Any = None) -> Any:
+        self._check_input(input, 2)
+        states = self._first_states(hx, input, input.shape[:-1])
+        from_input = F.linear(input, self.weight_ih, self.bias_ih)
+        states = _RECURRENCES[self.mode].step(from_input, F.linear(states[0], self.weight_hh, self.bias_hh), states)
+        return states if len(states) > 1 else states[0]
+
+
+class RNNCell(RNNCellBase):
+    """One step of an `RNN`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: str = "tanh",
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        self.mode = _plain_mode(nonlinearity)
+        self.nonlinearity = nonlinearity
+        super().__init__(input_size, hidden_size, bias, device, dtype)
+
+
+class GRUCell(RNNCellBase):
+    """One step of a `GRU`."""
+
+    mode = "GRU"
+
+
+class LSTMCell(RNNCellBase):
+    """One step of an `LSTM`."""
+
+    mode = "LSTM"

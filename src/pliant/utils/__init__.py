@@ -1,0 +1,1 @@
+"""Loading data, saving state, and saving memory."""
