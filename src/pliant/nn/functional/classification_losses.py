@@ -126,11 +126,12 @@ def cross_entropy(
 
     target, is_ignored = _class_targets(op, x, target, axis, ignore_index)
     # Only one log-probability of each sample is needed, so the others are never formed.
-    shifted = x - x.detach().amax(axis, keepdim=True)
-    log_total = shifted.exp().sum(axis).log()
-    losses, weights = _weighted(log_total - picked(shifted, target, axis), target, is_ignored, weight)
+    peak = x.detach().amax(axis, keepdim=True)
+    log_total = (x - peak).exp().sum(axis).log()
+    losses = log_total - (picked(x, target, axis) - peak.squeeze(axis))
+    losses, weights = _weighted(losses, target, is_ignored, weight)
     if label_smoothing != 0:
-        spread = _weighted_sum(log_total.unsqueeze(axis) - shifted, weight, axis) / x.shape[axis]
+        spread = _weighted_sum(log_total.unsqueeze(axis) - (x - peak), weight, axis) / x.shape[axis]
         losses = (1 - label_smoothing) * losses + label_smoothing * spread
     return reduced(zero_where(is_ignored, losses), reduction, input.dtype, weights)
 

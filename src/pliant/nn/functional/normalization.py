@@ -186,6 +186,9 @@ def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: flo
     (x,), dtype = promote("local_response_norm", input, to_inexact=True)
     size = operator.index(size)
     require(size > 0, "local_response_norm: the size must be greater than 0, not {}", size)
+    # PyTorch hands an empty input back as it is, which for integers shows in the dtype.
+    if not input.dtype.is_inexact and input.numel() == 0:
+        return input
     padded = pad(x * x, (0, 0) * (x.ndim - 2) + (size // 2, (size - 1) // 2))
     total = sum(padded.narrow(1, offset, x.shape[1]) for offset in range(size))
     # The mean square of integers is an integer.
