@@ -36,6 +36,7 @@ _LAZY = {
     "lazy": "pliant.capture.lazy_mode",
     "sync": "pliant.capture.lazy_mode",
     "stats": "pliant.capture.statistics",
+    "profile": "pliant.capture.profiling",
     "get_num_threads": "pliant.backends.cpu.threads",
     "set_num_threads": "pliant.backends.cpu.threads",
     "save": "pliant.utils.serialization",

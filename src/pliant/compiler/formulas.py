@@ -64,14 +64,14 @@ class Formula:
         position = exact_quotient(address, len(self.parts))
         if position is None or self.parts != loads_of(buffer, position):
             return None
-        return self.as_view(buffer, position)
+        return self.as_view(buffer, position, self.dtype)
 
-    def as_view(self, buffer: Buffer, address: Size) -> Strided | None:
+    def as_view(self, buffer: Buffer, address: Size, dtype: DType) -> Strided | None:
         """The view that has this tensor's element at `address`, if that is linear in the index."""
         strides = [stride_of(address, own) if isinstance(own, Symbol) else 0 for own in self.index]
         if any(computed_in(address)) or any(s is None or not symbols_of(s).isdisjoint(self.variables) for s in strides):
             return None
-        return Strided(buffer, substitute(address, dict.fromkeys(self.variables, 0)), self.shape, tuple(strides))  # type: ignore[arg-type]
+        return Strided(buffer, dtype, substitute(address, dict.fromkeys(self.variables, 0)), self.shape, tuple(strides))  # type: ignore[arg-type]
 
 
 def loads_of(buffer: Buffer, position: Size) -> tuple[Scalar, ...]:
@@ -87,7 +87,7 @@ def stores_to(buffer: Buffer, position: Size, parts: Sequence[Scalar], combiner:
 
 def whole(buffer: Buffer) -> Strided:
     """All of a buffer."""
-    return Strided(buffer, 0, buffer.shape, contiguous_strides(buffer.shape))
+    return Strided(buffer, buffer.dtype, 0, buffer.shape, contiguous_strides(buffer.shape))
 
 
 def is_in_memory(part: Scalar) -> bool:

@@ -145,9 +145,10 @@ def loop_variable(name: str, extent: Size) -> Symbol:
 
 
 class Strided(NamedTuple):
-    """Part of a buffer, seen as a tensor. The offset and strides count elements."""
+    """Part of a buffer, seen as a tensor. The offset and strides count elements of `dtype`."""
 
     buffer: Buffer
+    dtype: DType  # the buffer's, or a real one for one part of complex elements
     offset: Size
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]

@@ -18,6 +18,16 @@ def format_program(program: ir.Program) -> str:
     return "\n".join(lines)
 
 
+def summary(step: ir.Launch | ir.Call) -> str:
+    """A step in a few words, which name what it writes as `format_program` does."""
+    written = ", ".join(dict.fromkeys(map(str, step.writes)))
+    if isinstance(step, ir.Call):
+        shapes = " ".join(str([size for size in view.shape if size != 1]) for view in step.operands[:2])
+        return f"{step.node.primitive.name} {shapes}{' with epilogue' if step.epilogue else ''} -> {written}"
+    kinds = ("update" if k.is_update else "reduce" if k.has_inner_loop else "map" for k, _ in step.stages)
+    return f"{'+'.join(kinds)} over {step.rows} -> {written}"
+
+
 def _declared(buffer: ir.Buffer) -> str:
     return f"{buffer}: {buffer.dtype.name}[{', '.join(map(str, buffer.shape))}]"
 

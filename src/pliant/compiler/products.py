@@ -23,7 +23,7 @@ def _merged(view: Strided, groups: Sequence[int]) -> Strided | None:
         shape.append(product(view.shape[axis] for axis in axes))
         strides.append(view.strides[axes[-1]] if axes else 0)
         start += count
-    return Strided(view.buffer, view.offset, tuple(shape), tuple(strides))
+    return view._replace(shape=tuple(shape), strides=tuple(strides))
 
 
 def _operand(writer: Writer, formula: Formula, part: Scalar, groups: Sequence[int]) -> tuple[Strided, bool] | None:
@@ -32,7 +32,7 @@ def _operand(writer: Writer, formula: Formula, part: Scalar, groups: Sequence[in
         return None
     is_negated = part.op == "negate"
     part = part.operands[0] if is_negated else part
-    view = formula.as_view(*part.payload) if part.op == "load" else None
+    view = formula.as_view(part.payload[0], part.payload[1], formula.dtype.to_real()) if part.op == "load" else None
     merged = view and _merged(view, groups)
     if merged is None:
         real = Formula(formula.shape, formula.dtype.to_real(), formula.index, (part,))

@@ -101,7 +101,9 @@ def held_out_loss(model: LanguageModel, rows: list[Tensor]) -> float:
 def unigram_loss(training: list[str], held_out: list[str], vocabulary_size: int) -> float:
     """The loss of guessing each character from its frequency alone."""
     counts, text = collections.Counter("".join(training)), "".join(held_out)
-    return -sum(math.log((counts[character] + 1) / (counts.total() + vocabulary_size)) for character in text) / len(text)
+    return -sum(math.log((counts[character] + 1) / (counts.total() + vocabulary_size)) for character in text) / len(
+        text
+    )
 
 
 def main() -> None:

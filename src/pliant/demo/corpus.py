@@ -37,7 +37,9 @@ def read_paragraphs(path: Path | None, longest: int) -> list[str]:
     if len(blocks) < _FEWEST_PARAGRAPHS or len(lines) > _MOST_LINES * len(blocks):
         blocks = lines
     # Without repeats, no held-out paragraph is also trained on.
-    paragraphs = list(dict.fromkeys(part for block in blocks for part in textwrap.wrap(" ".join(block.split()), longest)))
+    paragraphs = list(
+        dict.fromkeys(part for block in blocks for part in textwrap.wrap(" ".join(block.split()), longest))
+    )
     if len(paragraphs) < _FEWEST_PARAGRAPHS:
         problem = "has only one paragraph" if paragraphs else "is empty"
         raise UnusableFile(f"{path} {problem}; give a text file with paragraphs to train on and to hold out")

@@ -106,7 +106,11 @@ class Scope:
             if isinstance(atom, Minimum | Maximum) and coefficient == (1 if isinstance(atom, Minimum) else -1):
                 self.assume(coefficient * atom.left + rest)
                 self.assume(coefficient * atom.right + rest)
-                return
+                # The prover may not find its way back from the parts to the whole, which is then kept as well.
+                margin = self.simplify(margin)
+                if isinstance(margin, int) or is_nonnegative(margin, self.facts):
+                    return
+                break
         is_tight = is_nonnegative(-margin, self.facts)
         self.facts.append(margin)
         self._simplified.clear()

@@ -19,6 +19,7 @@ from pliant.backends.cpu.builder import I8, I32, I64, POINTER, VOID, Function, M
 from pliant.backends.cpu.llvm import once
 from pliant.backends.cpu.runtime import STEP_FUNCTIONS, Cursor, write_steps
 from pliant.backends.cpu.threads import thread_symbols
+from pliant.backends.cpu.timeline import timeline_symbols
 
 # NumPy 2's binary interface: fields in bytes after the object header, flags, and entries of its table of functions.
 _ARRAY_DATA, _ARRAY_RANK, _ARRAY_SHAPE, _ARRAY_DTYPE, _ARRAY_FLAGS = 0, 8, 16, 40, 48
@@ -34,7 +35,9 @@ def _library() -> jit.Library:
     numpy_table = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(_multiarray_umath._ARRAY_API, None)
     imports = {name: numpy_table[position] for name, position in _NUMPY_FUNCTIONS.items()}
     library = jit.load(
-        build().text(), ["pliant_run", *STEP_FUNCTIONS], imports | allocator_symbols() | thread_symbols()
+        build().text(),
+        ["pliant_run", *STEP_FUNCTIONS],
+        imports | allocator_symbols() | thread_symbols() | timeline_symbols(),
     )
     library.keep_for_ever()
     return library

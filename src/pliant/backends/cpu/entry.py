@@ -14,9 +14,11 @@ from pliant.backends.cpu.expressions import Emitter
 from pliant.backends.cpu.kernels import KernelWriter
 from pliant.backends.cpu.tables import Address, Tables, Word
 from pliant.backends.cpu.target import Target
+from pliant.backends.cpu.timeline import Labels, StepLabel
 from pliant.compiler import kernel_ir as ir
 from pliant.compiler.cost import work_per_row
 from pliant.compiler.kernel_ir import Buffer
+from pliant.compiler.printing import summary
 from pliant.graph.ir import sizes_in
 from pliant.sizes.expression import Expression, Size, Symbol
 
@@ -46,6 +48,8 @@ class ProgramWriter:
         self.tables = Tables()
         self.checks: list[ir.Check] = []
         self.host_calls: list[ir.Call] = []
+        self.labels = Labels()
+        self.tables.set_header(tables.NUMBER, self.labels.number)
         self._target = target
         self._routine_of = routine_of
         self._kernels = KernelWriter(self.module, target)
@@ -155,16 +159,16 @@ class ProgramWriter:
     def _launch(self, step: ir.Launch) -> None:
         work = sum(scale * work_per_row(kernel) for kernel, scale in step.stages)
         stages = [word for kernel, scale in step.stages for word in (*self._kernel(kernel, 1), self._size(scale))]
-        self._run(
-            "pliant_launch", self.tables.add([self._size(step.rows), self._size(work), len(step.stages), *stages])
-        )
+        table = self.tables.add([self._size(step.rows), self._size(work), len(step.stages), *stages])
+        self.labels[table] = StepLabel(summary(step), step.stages[0].kernel.location)
+        self._run("pliant_launch", table)
 
     def _call(self, step: ir.Call) -> None:
         # Each word of the arguments is the sum of two slots, so that a pointer can have an offset.
         zero = self.tables.constant(0)
         words = [] if step.is_native else [(self.tables.constant(len(self.host_calls)), zero)]
         for view in (*step.operands, *step.results):
-            words.append((self._slot(view.buffer), self._size(view.offset * view.buffer.dtype.itemsize)))
+            words.append((self._slot(view.buffer), self._size(view.offset * view.dtype.itemsize)))
             words += [(self._size(size), zero) for size in (*view.shape, *view.strides)]
         params: Iterable[Size] = host_symbols(step)
         if step.is_native:
@@ -175,7 +179,9 @@ class ProgramWriter:
         epilogue = [0, 0] if step.epilogue is None else self._kernel(step.epilogue, 2)
         routine = self._routine_of(step) if step.is_native else 0
         header = [routine, *epilogue, self.tables.new_slots(len(words) + 2), len(words)]
-        self._run("pliant_call", self.tables.add([*header, *(slot for word in words for slot in word)]), can_fail=True)
+        table = self.tables.add([*header, *(slot for word in words for slot in word)])
+        self.labels[table] = StepLabel(summary(step), step.node.location)
+        self._run("pliant_call", table, can_fail=True)
 
     def _assign(self, step: ir.Assign) -> None:
         for symbol, value in [(symbol, self._evaluate(size)) for symbol, size in step.values.items()]:

@@ -34,7 +34,7 @@ def _has_routine(node: Node) -> bool:
 
 
 def _routine_address(call: Call) -> int:
-    element: Type = memory_type(call.operands[0].buffer.dtype.numpy)
+    element: Type = memory_type(call.operands[0].dtype.numpy)
     return routines.routine_address(call.node.primitive.name, element)
 
 
@@ -56,6 +56,7 @@ class Executable:
         self._library = jit.load(writer.module.text(), names, boundary.runtime_symbols(), target)
         self._data = writer.tables.finish({name: self._library.address(name) for name in names})
         self._checks = writer.checks
+        self._labels = writer.labels
         self._host = functools.partial(run_host_call, writer.host_calls)
         self._run = functools.partial(boundary.runner(), self._data.ctypes.data)
 

@@ -11,16 +11,28 @@ from typing import Any
 import numpy as np
 
 from pliant.backends.cpu import scalar_ops
-from pliant.backends.cpu.builder import I1, I64, Function, Value
+from pliant.backends.cpu.builder import F64, I1, I64, Function, Value
 from pliant.backends.cpu.scalar_ops import memory_type, register_type
 from pliant.backends.cpu.target import Target
 from pliant.compiler.kernel_ir import Buffer, Store
 from pliant.scalar.expression import Computed, Scalar, computed_in, walk
-from pliant.sizes.expression import Binary, Maximum, Minimum, Quotient, Size, Symbol, map_atoms, stride_of, symbols_of
+from pliant.sizes.expression import (
+    Binary,
+    Maximum,
+    Minimum,
+    Quotient,
+    Size,
+    Symbol,
+    map_atoms,
+    product,
+    stride_of,
+    symbols_of,
+)
 from pliant.sizes.prover import is_nonnegative
 
 # Two vectors of partial results hide most of an addition's latency.
 _ACCUMULATORS = 2
+_LONGEST_RUN = 64
 
 
 @dataclass
@@ -272,7 +284,13 @@ class Emitter:
             own_lanes = fitted_lanes(_ACCUMULATORS * natural_lanes(nodes, self.target), stop - start)
         is_varying = self.lanes is not None and self.lanes.variable in scalar.symbols
         width = self.lanes.count if self.lanes is not None and is_varying else own_lanes
-        total = function.variable(function.splat(scalar_ops.identity(function, combiner, dtype), width))
+        identity = function.splat(scalar_ops.identity(function, combiner, dtype), width)
+        total = function.variable(identity)
+        # A long float32 sum is added up in short runs, whose totals meet in float64, so that its error does not grow.
+        run_length = _LONGEST_RUN * own_lanes
+        is_short = is_nonnegative(run_length - product(loop.payload[3] - loop.payload[2] for loop in nest))
+        is_in_runs = combiner == "add" and dtype == np.float32 and not is_short
+        wide_total = function.variable(function.constant(F64.vector(width), 0)) if is_in_runs else None
 
         def accumulate() -> None:
             combined = scalar_ops.operate(combiner, dtype, total.get(), self.scalar(term))
@@ -282,20 +300,27 @@ class Emitter:
         def run(depth: int) -> None:
             variable, *bounds = nest[depth].payload[1:]
             first, last = map(self.size, bounds)
-            is_innermost = depth == len(nest) - 1
+            if depth < len(nest) - 1:
+                with self.scope():
+                    self.loop(variable, first, last, 1, lambda: run(depth + 1))
+                return
             with function.when(first < last), self.scope():
-                if is_innermost:
-                    self.hoist([term], [variable])
-                body = accumulate if is_innermost else lambda: run(depth + 1)
-                self.loop(variable, first, last, own_lanes if is_innermost else 1, body)
+                self.hoist([term], [variable])
+                if wide_total is None:
+                    self.loop(variable, first, last, own_lanes, accumulate)
+                    return
+                with function.loop(first, last, run_length) as begin:
+                    self.loop(variable, begin, function.minimum(begin + run_length, last), own_lanes, accumulate)
+                    wide_total.set(wide_total.get() + function.cast(total.get(), F64))
+                    total.set(identity)
 
         run(0)
-        result = total.get()
+        result, result_dtype = (total.get(), dtype) if wide_total is None else (wide_total.get(), np.dtype(np.float64))
         while own_lanes > 1:
             own_lanes //= 2
             halves = (function.shuffle(result, None, range(first, first + own_lanes)) for first in (0, own_lanes))
-            result = scalar_ops.operate(combiner, dtype, *halves)
-        return result
+            result = scalar_ops.operate(combiner, result_dtype, *halves)
+        return scalar_ops.convert(result, result_dtype, dtype)
 
     def _search(self, scalar: Scalar) -> Value:
         function, (variable, start, stop) = self.function, scalar.payload

@@ -35,7 +35,7 @@ def run_host_call(calls: Sequence[Call], address: int) -> None:
 
 
 def _array(view: Strided, words: Iterator[int], is_read_only: bool) -> np.ndarray:
-    dtype, pointer = view.buffer.dtype.numpy, next(words)
+    dtype, pointer = view.dtype.numpy, next(words)
     shape, strides = (tuple(itertools.islice(words, len(view.shape))) for _ in range(2))
     interface = {
         "version": 3,

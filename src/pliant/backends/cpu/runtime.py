@@ -6,10 +6,9 @@ They are compiled once for the process. `entry.py` lays out the tables that they
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Iterator
 
-from pliant.backends.cpu import tables
+from pliant.backends.cpu import tables, timeline
 from pliant.backends.cpu.builder import I1, I8, I32, I64, POINTER, VOID, Function, Module, Type, Value
 
 STEP_FUNCTIONS = (
@@ -67,6 +66,11 @@ def write_steps(module: Module) -> None:
 def _step(module: Module, name: str, result: Type) -> tuple[Function, Cursor]:
     function = module.function(name, result, [POINTER, POINTER, I64], exported=True)
     return function, Cursor(function, *function.arguments)
+
+
+def _timed(function: Function) -> contextlib.AbstractContextManager[None]:
+    _, data, table = function.arguments
+    return timeline.timed(function, function.load(I64, function.offset(data, tables.NUMBER, I64)), table)
 
 
 def _record(function: Function, *values: Value) -> Value:
@@ -129,10 +133,11 @@ def _write_launch(module: Module) -> None:
     chunk = function.maximum(_TASK_WORK // work, 1)
     chunk = function.select(chunk > _ROW_ALIGNMENT, chunk & -_ROW_ALIGNMENT, chunk)
     launch = _record(function, frame, data, table + 2, rows, chunk)
-    with function.when(rows <= chunk):
-        function.call("task", VOID, launch, 0, function.constant(POINTER, 0))
-    with function.otherwise():
-        function.call("pliant_parallel", VOID, function.symbol("task"), launch, (rows + chunk - 1) // chunk)
+    with _timed(function):
+        with function.when(rows <= chunk):
+            function.call("task", VOID, launch, 0, function.constant(POINTER, 0))
+        with function.otherwise():
+            function.call("pliant_parallel", VOID, function.symbol("task"), launch, (rows + chunk - 1) // chunk)
 
 
 @contextlib.contextmanager
@@ -157,10 +162,11 @@ def _write_call(module: Module) -> None:
     function.store(epilogue, end.get())
     function.store(closure, function.offset(end.get(), 1, I64))
     with function.when(routine != 0):
-        failed = function.call(routine, I32, arguments) != 0
+        with _timed(function):
+            failed = function.call(routine, I32, arguments) != 0
         function.return_(function.select(failed, tables.OUT_OF_MEMORY, tables.SUCCESS))
     result = function.variable(function.constant(POINTER, 0))
-    with _holding_gil(function, frame):
+    with _timed(function), _holding_gil(function, frame):
         address = function.call("PyLong_FromVoidPtr", POINTER, arguments)
         with function.when(address != 0):
             host = function.load(POINTER, function.offset(frame, tables.HOST, I64))
@@ -191,9 +197,7 @@ def _write_append(module: Module) -> None:
 def _write_poll(module: Module) -> None:
     """Let Python run its signal handlers now and then. There is no table."""
     function, cursor = _step(module, "pliant_poll", I64)
-    moment = function.stack(I64, 2)
-    function.call("clock_gettime", I32, function.constant(I32, time.CLOCK_MONOTONIC), moment)
-    now = function.load(I64, moment) * 10**9 + function.load(I64, function.offset(moment, 1, I64))
+    now = timeline.now(function)
     next_poll = function.offset(cursor.frame, tables.NEXT_POLL, I64)
     due = function.load(I64, next_poll)
     status = function.variable(tables.SUCCESS)

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-# The first words of the data: the address of the program's code, then where each of these tables starts.
-BODY, FRAME, INPUTS, SIZE_INPUTS, OUTPUTS, OWNED, UNDO_LOG = range(7)
-_HEADER_WORDS = 7
+# The first words of the data: the address of the program's code and its number, then where each of these tables starts.
+BODY, NUMBER, FRAME, INPUTS, SIZE_INPUTS, OUTPUTS, OWNED, UNDO_LOG = range(8)
+_HEADER_WORDS = 8
 # The first slots of a frame.
 HOST, THREAD_STATE, NEXT_POLL = range(3)
 _RESERVED_SLOTS = 3
