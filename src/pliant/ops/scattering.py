@@ -17,7 +17,15 @@ from pliant.core.tensor import Tensor
 from pliant.ops.arguments import axis_of, expect_tensor, require_shape
 from pliant.ops.in_place import has_in_place_form
 from pliant.ops.indexing import checked_index, gather_at, scatter_at, true_coordinates
-from pliant.ops.promotion import Operand, align, as_tensor_of, broadcast_into, broadcast_shape, common_dtype, refuse_kinds
+from pliant.ops.promotion import (
+    Operand,
+    align,
+    as_tensor_of,
+    broadcast_into,
+    broadcast_shape,
+    common_dtype,
+    refuse_kinds,
+)
 from pliant.ops.rearranging import movedim
 from pliant.primitives import indexing as primitive
 from pliant.primitives.creation import full, iota

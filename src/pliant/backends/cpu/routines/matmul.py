@@ -31,7 +31,8 @@ from pliant.backends.cpu.routines.matmul_tiles import (
     Tiling,
     dot_tile,
     outer_tile,
-    write_tiles,
+    write_dot_tiles,
+    write_outer_tiles,
 )
 from pliant.backends.cpu.target import Target
 from pliant.backends.cpu.threads import SCRATCH_BYTES
@@ -61,7 +62,8 @@ def build(element: Type, target: Target) -> Module:
     module = Module()
     module.external_global("pliant_thread_count")
     tiling = Tiling(element, target)
-    write_tiles(module, tiling)
+    write_outer_tiles(module, tiling)
+    write_dot_tiles(module, tiling)
     write_pack(module, tiling)
     _write_pack_once(module)
     _write_finish(module)

@@ -53,11 +53,15 @@ class Tiling:
         return 5 if self.target.vector_registers == 32 else 2
 
 
-def write_tiles(module: Module, tiling: Tiling) -> None:
-    """Write a tile of every size up to the largest, and the tables that `outer_tile` and `dot_tile` read."""
+def write_outer_tiles(module: Module, tiling: Tiling) -> None:
+    """Write an outer tile of every size up to the largest, and the table that `outer_tile` reads."""
     widths = range(1, tiling.panel_vectors + 1)
     outer = [_write_outer(module, tiling, rows + 1, vectors) for rows in range(TILE_ROWS) for vectors in widths]
     module.global_table("outer_tiles", outer)
+
+
+def write_dot_tiles(module: Module, tiling: Tiling) -> None:
+    """Write a dot tile of every height up to the largest, and the table that `dot_tile` reads."""
     module.global_table("dot_tiles", [_write_dot(module, tiling, rows + 1) for rows in range(tiling.dot_rows)])
 
 

@@ -1,0 +1,87 @@
+"""Transposed convolution: the transposed filters times the response, folded back into an image.
+
+Windows overlap, so a task owns whole channels of whole images. It computes a block of their unfolded form at a time
+with matmul's outer tiles, and adds that in while it is still in cache.
+"""
+
+from __future__ import annotations
+
+from pliant.backends.cpu.builder import F32, F64, I32, I64, POINTER, VOID, Module, Type, Value
+from pliant.backends.cpu.routines.convolution_patches import write_patch_functions
+from pliant.backends.cpu.routines.convolution_problem import (
+    Problem,
+    evenly,
+    launch,
+    multiply,
+    pieces,
+    split_index,
+    write_multiply,
+)
+from pliant.backends.cpu.routines.matmul_plan import divide_up, round_up
+from pliant.backends.cpu.routines.matmul_tiles import Tiling
+from pliant.backends.cpu.routines.operands import Words
+from pliant.backends.cpu.target import Target
+
+ELEMENTS = (F32, F64)
+_ORDER = ("response", "filters", "image")
+_ROW_BYTES = 1024
+_MAX_FILTERS = 256
+_PATCH_ROWS = 216
+# Small images are taken several at a time, to fill the tiles.
+_TASK_COLUMNS = 1024
+
+
+def build(element: Type, target: Target) -> Module:
+    """Write the routine for float32 or float64."""
+    module, tiling = Module(), Tiling(element, target)
+    module.external_global("pliant_thread_count")
+    write_multiply(module, tiling)
+    write_patch_functions(module, tiling, "read", "add")
+    _write_task(module, tiling)
+
+    function = module.function("routine", I32, [POINTER], exported=True)
+    problem = Problem(tiling, function.arguments[0], _ORDER)
+    size = problem.batch * problem.image.sizes[1] * _plane(problem)
+    with function.when((size == 0) | (problem.positions == 0) | (problem.filter_count == 0)):
+        function.zero_bytes(problem.image.data, size * element.bytes)
+        function.return_(0)
+    images = evenly(problem.batch, function.maximum(_TASK_COLUMNS // problem.positions, 1))
+    groups, channels = problem.share(divide_up(problem.batch, images), problem.channels, 1)
+    launch(function, [(problem.channels, channels), (problem.groups, groups), (problem.batch, images)])
+    function.return_(0)
+    return module
+
+
+def _plane(problem: Problem) -> Value:
+    depth, height, width = problem.image.sizes[2:]
+    return depth * height * width
+
+
+def _write_task(module: Module, tiling: Tiling) -> None:
+    function = module.function("task", VOID, [POINTER, I64, POINTER])
+    shared, index, scratch = function.arguments
+    words, element, width = Words(function, shared), tiling.element, tiling.panel_width
+    problem, shares = Problem(tiling, words.pointer(), _ORDER), words.integers(3)
+    owned, groups, images = split_index(index, *zip((problem.channels, problem.groups, problem.batch), shares))
+    with function.loop(*images) as image, function.loop(*groups) as group:
+        first = ((image * problem.groups + group) * problem.channels + owned[0]) * _plane(problem)
+        size = (owned[1] - owned[0]) * _plane(problem)
+        function.zero_bytes(function.offset(problem.image.data, first, element), size * element.bytes)
+
+    begin, end = (image * problem.positions for image in images)
+    column_block = round_up(evenly(end - begin, _ROW_BYTES // element.bytes), width)
+    filter_block = evenly(problem.filter_count, _MAX_FILTERS)
+    channel_block, tap_block = problem.rows_within(_PATCH_ROWS)
+    patches = problem.patches(scratch, width, channel_block * tap_block * width)
+    responses = problem.responses(scratch, width, filter_block * width)
+    overwrite = function.constant(I64, 0)
+    with pieces(begin, end, column_block) as columns, pieces(0, problem.taps, tap_block) as (first_tap, taps):
+        responses.locate(*columns)
+        patches.locate(*columns, first_tap, taps)
+        with function.loop(*groups) as group, pieces(0, problem.filter_count, filter_block) as (first_filter, filters):
+            responses.move("read", group * problem.filter_count + first_filter, filters)
+            with pieces(*owned, channel_block) as (first_channel, channels):
+                weights = problem.weights(group, first_filter, first_channel, first_tap)
+                sizes = channels * taps, filters, columns[1]
+                multiply(weights, problem.filters.strides[::-1], sizes, responses.block, patches.block, overwrite)
+                patches.move("add", group * problem.channels + first_channel, channels)

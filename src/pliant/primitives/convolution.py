@@ -1,0 +1,166 @@
+"""Convolution over three spatial axes, and its two adjoints. The derivatives of each are the other two.
+
+All three are about one sum, over the taps `t` of a kernel and the channels `c` of the filter's group:
+
+    response[n, f, o] = sum of filters[f, (c, t)] * image[n, c, o * stride - padding + t * dilation]
+
+An image is [N, C, D, H, W], and zero outside its bounds. A response is [N, F, D', H', W']. The filters are a matrix
+with a row for each. Every parameter but `groups` has an entry for each spatial axis. `padding` is that before the first
+element; how far the windows reach past the last follows from the response's size. The dtype is never a 16-bit float.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pliant.core.blas import single_threaded_blas
+from pliant.core.primitive import Index, Primitive, TensorType
+from pliant.primitives.elementwise import conjugate
+from pliant.sizes.expression import Size
+
+# NumPy unfolds as many images at a time as fit in this many elements, and at least one.
+_BLOCK_ELEMENTS = 1 << 19
+
+
+class Window(NamedTuple):
+    """The parameters that the three primitives share, in the order in which native routines read them."""
+
+    kernel: Any
+    stride: Any
+    padding: Any
+    dilation: Any
+    groups: Any
+
+
+class _Unfolding:
+    """The patches of a few images at a time, as matrices [images, groups, channels * taps, positions]."""
+
+    def __init__(self, window: Window, image_shape: tuple[int, ...], grid: tuple[int, ...]) -> None:
+        self.window, self.grid = window, grid
+        self.batch, self.channels, *sizes = image_shape
+        self.matrix_shape = window.groups, self.channels // window.groups * math.prod(window.kernel), math.prod(grid)
+        self.inside = (..., *(slice(before, before + size) for before, size in zip(window.padding, sizes)))
+        reaches = zip(grid, window.stride, window.kernel, window.dilation, self.inside[1:])
+        self.padded_sizes = tuple(max((o - 1) * s + (k - 1) * d + 1, own.stop) for o, s, k, d, own in reaches)
+
+    def blocks(self) -> Iterator[slice]:
+        step = max(_BLOCK_ELEMENTS // max(math.prod(self.matrix_shape), 1), 1)
+        return (slice(start, start + step) for start in range(0, self.batch, step))
+
+    def grouped(self, responses: np.ndarray) -> np.ndarray:
+        groups, _, positions = self.matrix_shape
+        return responses.reshape(len(responses), groups, responses.shape[1] // groups, positions)
+
+    def _windows(self, padded: np.ndarray) -> np.ndarray:
+        """A view [images, channels, *kernel, *grid]."""
+        steps = (*self.window.dilation, *self.window.stride)
+        strides = (*padded.strides[:2], *(step * stride for step, stride in zip(steps, padded.strides[2:] * 2)))
+        return np.lib.stride_tricks.as_strided(padded, (*padded.shape[:2], *self.window.kernel, *self.grid), strides)
+
+    def unfold(self, images: np.ndarray) -> np.ndarray:
+        padded = images
+        if self.padded_sizes != images.shape[2:]:
+            padded = np.zeros((*images.shape[:2], *self.padded_sizes), images.dtype)
+            padded[self.inside] = images
+        return self._windows(padded).reshape(len(images), *self.matrix_shape)
+
+    def fold(self, patches: np.ndarray) -> np.ndarray:
+        padded = np.zeros((len(patches), self.channels, *self.padded_sizes), patches.dtype)
+        windows = self._windows(padded)
+        patches = patches.reshape(windows.shape)
+        # Windows overlap, but the elements under one tap do not.
+        for tap in itertools.product(*map(range, self.window.kernel)):
+            windows[:, :, *tap] += patches[:, :, *tap]
+        return padded[self.inside]
+
+
+def _by_group(filters: np.ndarray, groups: int) -> np.ndarray:
+    return filters.reshape(groups, len(filters) // groups, filters.shape[1])
+
+
+class _Bilinear(Primitive):
+    def reads(self, position: int, count: int) -> Collection[int]:
+        return (1 - position,)
+
+
+class Convolution(_Bilinear):
+    """The response, of spatial `size`, of an image to the filters."""
+
+    def infer(self, image: TensorType, filters: TensorType, *, size: Index, **window: Any) -> TensorType:
+        return TensorType((image.shape[0], filters.shape[0], *size), image.dtype)
+
+    def evaluate(self, image: np.ndarray, filters: np.ndarray, *, size: tuple[int, ...], **window: Any) -> np.ndarray:
+        unfolding, matrices = _Unfolding(Window(**window), image.shape, size), _by_group(filters, window["groups"])
+        response = np.empty((len(image), len(filters), *size), image.dtype)
+        with single_threaded_blas():
+            for block in unfolding.blocks():
+                np.matmul(matrices, unfolding.unfold(image[block]), out=unfolding.grouped(response[block]))
+        return response
+
+    def derivative(self, position: int, grad: Any, result: Any, image: Any, filters: Any, **params: Any) -> Any:
+        if position == 0:
+            return transposed_convolution(grad, conjugate(filters), **_window(params), size=tuple(image.shape[1:]))
+        return convolution_filters(conjugate(image), grad, **_window(params), depth=filters.shape[1])
+
+
+class TransposedConvolution(_Bilinear):
+    """The image in which each element of a response has spread its filter. `size` is its shape after the batch."""
+
+    def infer(self, response: TensorType, filters: TensorType, *, size: Index, **window: Any) -> TensorType:
+        return TensorType((response.shape[0], *size), response.dtype)
+
+    def evaluate(self, response: np.ndarray, filters: np.ndarray, *, size: tuple[int, ...], **window: Any) -> Any:
+        image = np.empty((len(response), *size), response.dtype)
+        unfolding = _Unfolding(Window(**window), image.shape, response.shape[2:])
+        matrices = _by_group(filters, window["groups"]).swapaxes(1, 2)
+        with single_threaded_blas():
+            for block in unfolding.blocks():
+                image[block] = unfolding.fold(matrices @ unfolding.grouped(response[block]))
+        return image
+
+    def derivative(self, position: int, grad: Any, result: Any, response: Any, filters: Any, **params: Any) -> Any:
+        if position == 0:
+            return convolution(grad, conjugate(filters), **_window(params), size=tuple(response.shape[2:]))
+        return convolution_filters(grad, conjugate(response), **_window(params), depth=filters.shape[1])
+
+
+class ConvolutionFilters(_Bilinear):
+    """For each filter, the sum of an image's patches of `depth` elements, weighted by that filter's response."""
+
+    def infer(self, image: TensorType, response: TensorType, *, depth: Size, **window: Any) -> TensorType:
+        return TensorType((response.shape[1], depth), image.dtype)
+
+    def evaluate(self, image: np.ndarray, response: np.ndarray, *, depth: int, **window: Any) -> np.ndarray:
+        unfolding = _Unfolding(Window(**window), image.shape, response.shape[2:])
+        filters = np.zeros((response.shape[1], depth), image.dtype)
+        matrices = _by_group(filters, window["groups"])
+        with single_threaded_blas():
+            for block in unfolding.blocks():
+                weights, patches = unfolding.grouped(response[block]), unfolding.unfold(image[block])
+                matrices += _side_by_side(weights) @ _side_by_side(patches).swapaxes(1, 2)
+        return filters
+
+    def derivative(self, position: int, grad: Any, result: Any, image: Any, response: Any, **params: Any) -> Any:
+        if position == 0:
+            return transposed_convolution(conjugate(response), grad, **_window(params), size=tuple(image.shape[1:]))
+        return convolution(conjugate(image), grad, **_window(params), size=tuple(response.shape[2:]))
+
+
+def _side_by_side(matrices: np.ndarray) -> np.ndarray:
+    """[images, groups, rows, positions] as [groups, rows, images * positions]."""
+    images, groups, rows, positions = matrices.shape
+    return matrices.transpose(1, 2, 0, 3).reshape(groups, rows, images * positions)
+
+
+def _window(params: dict[str, Any]) -> dict[str, Any]:
+    return {name: params[name] for name in Window._fields}
+
+
+convolution = Convolution("convolution")
+transposed_convolution = TransposedConvolution("transposed_convolution")
+convolution_filters = ConvolutionFilters("convolution_filters")

@@ -1,0 +1,35 @@
+"""Call a native routine on NumPy arrays, as compiled code does."""
+
+import ctypes
+import mmap
+
+import numpy as np
+
+from pliant.backends.cpu.builder import F32, F64, I8, I64
+from pliant.backends.cpu.routines import routine_address
+
+ELEMENTS = {"bool": I8, "int64": I64, "float32": F32, "float64": F64}
+
+
+def fenced(values, at_end=True):
+    """A contiguous copy of `values` that starts or ends at a page which faults when touched."""
+    inside = -(-values.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, inside + 2 * mmap.PAGESIZE), np.uint8)
+    for fence in (0, mmap.PAGESIZE + inside):
+        address = ctypes.c_void_p(memory.ctypes.data + fence)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    start = mmap.PAGESIZE + (inside - values.nbytes if at_end else 0)
+    array = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
+    array[...] = values
+    return array
+
+
+def call_routine(name, arrays, params, address=None):
+    """Run the routine on its operands and results. A parameter that is a tuple gives a word for each item."""
+    words = []
+    for array in arrays:
+        words += [array.ctypes.data, *array.shape, *(stride // array.itemsize for stride in array.strides)]
+    words += [int(word) for value in params.values() for word in np.atleast_1d(value)]
+    routine = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
+    address = address or routine_address(name, ELEMENTS[arrays[0].dtype.name])
+    assert routine(address)((ctypes.c_int64 * len(words))(*words)) == 0
