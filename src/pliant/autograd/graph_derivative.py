@@ -79,7 +79,7 @@ class _HistoryTracer(Tracer):
 
 
 class _Backward(NamedTuple):
-    """A backward program. It takes the saved tensors at `reads` and then the gradients, and gives those of `reached`."""
+    """A backward program: from the saved tensors at `reads` and then the gradients, to those of `reached`."""
 
     function: DifferentiableGraph
     reads: list[int]
@@ -176,9 +176,9 @@ class GraphDerivative:
                 if isinstance(size, Symbol):
                     found.setdefault(size, (place, axis))
         values = [output._data for output in self._outputs]
-        used = _symbols_of(live_nodes(tracer.graph.nodes, values, keep_effects=False), values)
+        used = symbols_in(live_nodes(tracer.graph.nodes, values, keep_effects=False), values)
         simplified = [symbol for size in used for symbol in symbols_of(tracer.simplify(size))]
-        for symbol in _with_bounds([*used, *simplified]):
+        for symbol in with_bounds([*used, *simplified]):
             if symbol not in found:
                 found[symbol] = (len(self._inputs) + len(self._outputs), None)
                 self._outputs.append(number(SymInt(symbol), dtypes.int64))
@@ -236,31 +236,32 @@ class GraphDerivative:
         nodes, reads = self._cut(results, [node for node in tracer.graph.nodes[first:] if ir.has_effect(node)])
         inputs = [*reads, *(seed._data for seed in seeds)]
         known = {size for value in inputs for size in value.shape} | {s for node in nodes for s in node.defines}
-        sizes = [symbol for symbol in _with_bounds(_symbols_of(nodes, inputs)) if symbol not in known]
+        sizes = [symbol for symbol in with_bounds(symbols_in(nodes, inputs)) if symbol not in known]
         reached = [position for position, gradient in zip(positions, gradients) if gradient is not None]
         graph = Graph(inputs, sizes, nodes, results)
         return _Backward(DifferentiableGraph(graph), [self._saved[value] for value in reads], reached)
 
     def _cut(self, results: list[Value], effects: list[ir.Node]) -> tuple[list[ir.Node], list[Value]]:
         """The nodes that compute `results` from saved values and gradients, and the saved values that they read."""
-        needed: set[Any] = {*results, *_symbols_of([], results)}
+        needed: set[Any] = {*results, *symbols_in([], results)}
         given = {*self._saved, *self._size_places}
         checks = set(effects)
         nodes = []
         for node in reversed(self._tracer.graph.nodes):
             if node in checks or any(name in needed and name not in given for name in (*node.outputs, *node.defines)):
                 nodes.append(node)
-                needed.update(node.inputs, _symbols_of([node], []))
+                needed.update(node.inputs, symbols_in([node], []))
         computed = {value for node in nodes for value in node.outputs}
         return nodes[::-1], [value for value in self._saved if value in needed and value not in computed]
 
 
-def _symbols_of(nodes: Sequence[ir.Node], values: Sequence[Value]) -> list[Symbol]:
+def symbols_in(nodes: Sequence[ir.Node], values: Sequence[Value]) -> list[Symbol]:
+    """The symbols that some nodes and values mention."""
     sizes = [*(size for node in nodes for size in node.sizes()), *sizes_in(tuple(value.shape for value in values))]
     return list({symbol for size in sizes for symbol in size.symbols})
 
 
-def _with_bounds(symbols: Iterable[Symbol]) -> list[Symbol]:
+def with_bounds(symbols: Iterable[Symbol]) -> list[Symbol]:
     """`symbols` and those that their bounds mention, oldest first."""
     found = set(symbols)
     pending = list(found)

@@ -139,12 +139,16 @@ def _write_traced(target: Tensor, value: Tensor) -> bool:
     root, views = _ancestry(target, tracked_only=True)
     base, hidden_views = _ancestry(root, tracked_only=False)
     is_seen = state.grad_enabled
+    tracer.adopt(base)
     with setting(grad_enabled=True):
         new_root = _written(root, _steps(views), value)
         new_base = _written(base, _steps(hidden_views), new_root)
-    root_data = new_root._data if is_seen else tracer.overwrite(root, new_root)
+    root_data = tracer.value_of(new_root) if is_seen else tracer.overwrite(root, new_root)
     if base is not root:
-        base._data = tracer.overwrite(base, new_base)
+        base_data = tracer.overwrite(base, new_base)
+        tracer.writing(base)
+        base._data = base_data
+    tracer.writing(root)
     root._data = root_data
     storage.writes += 1
     if root._view is not None:

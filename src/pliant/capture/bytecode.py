@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from pliant.core.location import Location
 
 _MUTATORS = frozenset({"add", "append", "appendleft", "clear", "extend", "insert", "update"})
+_REFLECTIONS = frozenset({"__dict__", "asdict", "astuple", "attrgetter", "getattr", "replace", "vars"})
 _IGNORED = frozenset({"EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL"})
 # The names that different versions of Python have for one instruction.
 _SYNONYMS = {
@@ -47,6 +48,8 @@ class Reads(NamedTuple):
     attributes: list[tuple[str, bool]]
     strings: list[str]
     imports: list[str]
+    # The functions, such as `vars`, with which it can read attributes that it does not name.
+    reflections: list[str]
 
 
 class _Instructions:
@@ -93,6 +96,16 @@ class _Instructions:
                 return tuple(steps), False
         return tuple(steps), True
 
+    def name_an_attribute(self, position: int) -> bool:
+        """Whether the arguments that start at `position` are a variable's path, a constant, and at most one more."""
+        position += 1
+        while self.are(position, "LOAD_ATTR"):
+            position += 1
+        rest = self.names[position + 1 : position + 3]
+        return self.are(position, "LOAD_CONST") and (
+            rest[0] == "CALL" or (rest[0].startswith("LOAD") and rest[1] == "CALL")
+        )
+
     def is_augmented(self, position: int) -> bool:
         """Whether the attribute loaded at `position` is the target of an assignment such as `+=`."""
         return self.are(position - 1, "COPY") and any(
@@ -107,8 +120,11 @@ class _Instructions:
 def reads_of(code: CodeType, file: str) -> Reads:
     """What `code` may read when it runs. Equal code from another `file` has other locations."""
     instructions = _Instructions(code)
-    reads = Reads([], [], [value for value in code.co_consts if isinstance(value, str)], [])
+    reads = Reads([], [], [value for value in code.co_consts if isinstance(value, str)], [], [])
     for position, (name, instruction) in enumerate(zip(instructions.names, instructions.all)):
+        is_reflection = name in ("LOAD_GLOBAL", "LOAD_ATTR") and instruction.argval in _REFLECTIONS
+        if is_reflection and not (instruction.argval == "getattr" and instructions.name_an_attribute(position + 1)):
+            reads.reflections.append(instruction.argval)
         if name == "LOAD_GLOBAL" or (name == "LOAD_DEREF" and instruction.argval in code.co_freevars):
             line = (instruction.positions and instruction.positions.lineno) or code.co_firstlineno
             steps, is_only_updated = instructions.follow(position + 1)

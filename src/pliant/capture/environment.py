@@ -33,8 +33,6 @@ from pliant.sizes import SymBool, SymInt
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _LIBRARIES = tuple(f"site-packages{os.sep}{name}{os.sep}" for name in ("numpy", "scipy", "ml_dtypes", "llvmlite"))
-# Code that names one of these can read attributes without naming them.
-_REFLECTIVE = frozenset({"__dict__", "asdict", "astuple", "attrgetter", "getattr", "replace", "vars"})
 _ATOMS = (type(None), int, float, complex, str, bytes, np.generic, np.ndarray, SymInt, SymBool, SymFloat)
 _TALLIES = (int, float, str, list, dict, set, collections.deque)
 # A longer container is compared in a loop instead of entry by entry.
@@ -119,13 +117,13 @@ class Environment:
         # Each attribute name that the code mentions, and whether it only ever updates that attribute.
         self._attributes: dict[str, bool] = {}
         self.watched: dict[str, Location | None] = {}
-        names = set()
+        self._is_reflective = False
         for code in self._ran.values():
             reads = reads_of(code, code.co_filename)
-            names.update(code.co_names)
+            self._is_reflective |= bool(reads.reflections)
             for name, is_only_updated in (*reads.attributes, *((string, False) for string in reads.strings)):
                 self._attributes[name] = is_only_updated and self._attributes.get(name, True)
-        self._is_reflective = not names.isdisjoint(_REFLECTIVE)
+        self._probes = any(not {"getattr", "hasattr"}.isdisjoint(code.co_names) for code in self._ran.values())
 
     def guard(self, function: Any) -> None:
         """Guard all that the call of `function` read."""
@@ -298,12 +296,11 @@ class Environment:
             found = self._plain_attribute(owner, name) if name in self._attributes or is_wrapped or is_open else None
             if found and not (self._attributes.get(name) and isinstance(found[1], _TALLIES)):
                 self._use(*found, f"{label}.{name}", location)
-        if is_users and is_plain and hasattr(owner, "__dict__") or kind.__name__.endswith("Namespace"):
-            # A name that the code tries with a default may appear later.
-            if self._is_reflective or "hasattr" in {name for code in self._ran.values() for name in code.co_names}:
-                absent = frozenset(name for name in self._attributes if name not in own)
-                condition = f"{self._source.constant(absent)}.isdisjoint({self._source.constant(owner)}.__dict__)"
-                self._source.guard(condition, Miss(f"{label} has a new attribute", location))
+        if is_plain and self._probes and hasattr(owner, "__dict__"):
+            # A name that the code has tried in vain may appear later.
+            absent = self._source.constant(frozenset(name for name in self._attributes if name not in own))
+            condition = f"{absent}.isdisjoint({self._source.constant(owner)}.__dict__)"
+            self._source.guard(condition, Miss(f"{label} has a new attribute", location))
         self._pending.append((kind, label, location))
 
     def _class(self, kind: type, location: Location | None) -> None:
@@ -311,7 +308,7 @@ class Environment:
             for name, member in vars(base).items():
                 function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
                 has_run = id(getattr(function, "__code__", None)) in self._ran
-                if has_run or self._attributes.get(name) is False and not name.startswith("__"):
+                if has_run or (self._attributes.get(name) is False and not name.startswith("__")):
                     self._class_attribute(kind, name, f"{kind.__name__}.{name}", location)
 
     def _function(self, function: types.FunctionType) -> None:

@@ -176,7 +176,7 @@ class ProgramTracer(Tracer):
         source.guard(f"{fetched_structure} == {source.constant(structure)} and len({fetched}) == {len(parts)}", miss)
         names = source.unpack(fetched, len(parts))
         stand_ins = [self.admit(part, each, f"a part of {label}") for part, each in zip(parts, names)]
-        stand_in = tensor._unflatten(stand_ins, structure)
+        stand_in = structure.unflatten(stand_ins)
         self.wrappers.append((stand_in, name))
         return stand_in
 

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 
 import numpy as np
 
+_is_capsule_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+
 
 def _owner(array: np.ndarray) -> int | None:
-    """The identity of the array that owns the memory, or `None` if NumPy did not allocate it."""
+    """The identity of what owns the memory, or `None` if neither NumPy nor a compiled program allocated it."""
     base = array.base
     while isinstance(base, np.ndarray):
         array, base = base, base.base
-    return id(array) if base is None and array.flags.owndata else None
+    if base is None:
+        return id(array) if array.flags.owndata else None
+    # A program's output is owned by a capsule without a name. One that DLPack lends has a name.
+    return id(base) if _is_capsule_named(base, None) else None
 
 
 def _overlap(left: np.ndarray, right: np.ndarray) -> bool:
@@ -22,6 +30,13 @@ def _overlap(left: np.ndarray, right: np.ndarray) -> bool:
         return np.shares_memory(left, right, max_work=10_000)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
+
+
+def _meets(array: np.ndarray, others: Sequence[np.ndarray], owners: set[int | None]) -> bool:
+    owner = _owner(array)
+    if owner is not None and owner not in owners and None not in owners:
+        return False
+    return any(_overlap(array, other) for other in others)
 
 
 def is_writable(array: np.ndarray) -> bool:
@@ -46,21 +61,23 @@ class Footprint:
         self._owners = {_owner(array) for array in self._arrays}
         self._written_owners = {_owner(array) for array in self._written}
 
+    def add(self, array: np.ndarray) -> None:
+        """Include one more array in what `touches` looks at."""
+        self._arrays.append(array)
+        self._owners.add(_owner(array))
+
+    def touches(self, array: np.ndarray) -> bool:
+        """Whether `array` overlaps any of these."""
+        return _meets(array, self._arrays, self._owners)
+
     def admits(self, arrays: Sequence[np.ndarray], written: Sequence[bool]) -> bool:
         """Whether more arrays can join these."""
         for position, array in enumerate(arrays):
             if written[position]:
-                if not is_writable(array) or _meets(array, self._arrays, self._owners):
+                if not is_writable(array) or self.touches(array):
                     return False
                 if any(_overlap(array, other) for index, other in enumerate(arrays) if index != position):
                     return False
             elif self._written and _meets(array, self._written, self._written_owners):
                 return False
         return True
-
-
-def _meets(array: np.ndarray, others: Sequence[np.ndarray], owners: set[int | None]) -> bool:
-    owner = _owner(array)
-    if owner is not None and owner not in owners and None not in owners:
-        return False
-    return any(_overlap(array, other) for other in others)

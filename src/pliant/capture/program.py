@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from pliant.autograd.anomalies import is_anomaly_check_nan_enabled
 from pliant.backends.cpu.executable import Executable
 from pliant.capture.calling import Call
 from pliant.capture.environment import Environment, Executed, noting_calls
@@ -62,6 +63,12 @@ class Trace:
         source, default = self.source, dtypes.get_default_dtype()
         miss = Miss(f"grad mode is now {'off' if state.grad_enabled else 'on'}")
         source.guard(f"{source.constant(state)}.grad_enabled is {state.grad_enabled}", miss)
+        is_checked = is_anomaly_check_nan_enabled()
+        condition = f"{source.call(is_anomaly_check_nan_enabled)} is {is_checked}"
+        miss = Miss(f"anomaly detection is now {'off' if is_checked else 'on'}")
+        source.guard(
+            condition if is_checked else f"{source.constant(state)}.node_observer is None or {condition}", miss
+        )
         miss = Miss(f"the default dtype is no longer {default.name}")
         source.guard(f"{source.call(dtypes.get_default_dtype)} is {source.constant(default)}", miss)
 

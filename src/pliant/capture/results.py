@@ -64,7 +64,7 @@ class Results:
             if not value._is_wrapper:
                 return self._dense(current(value))
             parts, structure = value._flatten()
-            return self._statement(source.call(value._unflatten, self._items(parts), source.constant(structure)))
+            return self._statement(source.call(structure.unflatten, self._items(parts)))
         if isinstance(value, _NUMBERS):
             return self._number(value)
         if id(value) in self._existing or not (is_container(value) or self._holds_traced(value, set())):

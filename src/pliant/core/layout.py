@@ -54,13 +54,14 @@ def contiguous_strides(shape: Sequence[Any]) -> tuple[Any, ...]:
 def strides_of(tensor: Tensor, decide: Decide = bool) -> tuple[Any, ...]:
     """The strides of a dense tensor, in elements."""
     tensor = current(tensor)
-    if type(tensor._data) is np.ndarray:
-        return tuple(stride // tensor.dtype.itemsize for stride in tensor._data.strides)
     views = []
-    while tensor._view is not None:
+    while tensor._view is not None and type(tensor._data) is not np.ndarray:
         views.append(tensor._view)
         tensor = tensor._view.parent
-    strides = tensor._storage.strides or contiguous_strides(tensor.shape)
+    if type(tensor._data) is np.ndarray:
+        strides = tuple(stride // tensor.dtype.itemsize for stride in tensor._data.strides)
+    else:
+        strides = tensor._storage.strides or contiguous_strides(tensor.shape)
     for view in reversed(views):
         strides = view.primitive.strides(view.parent.shape, strides, decide, **view.params)
     return strides

@@ -35,6 +35,14 @@ def read_array(tensor: Tensor) -> np.ndarray:
     return tensor._data if type(tensor._data) is np.ndarray else escaped(tensor)
 
 
+def peek_array(tensor: Tensor) -> np.ndarray | None:
+    """The elements of a dense tensor, for printing. `None` while a function is being compiled."""
+    tensor = current(tensor)
+    if state.interpreter is not None:
+        return state.interpreter.peek(tensor)
+    return tensor._data if type(tensor._data) is np.ndarray else None
+
+
 def _operator(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[SymFloat, Any], Any]:
     def method(self: SymFloat, other: Any) -> Any:
         if not isinstance(other, int | float | complex | np.number):
@@ -133,7 +141,7 @@ class SymFloat:
         return self._to_int(self.tensor.round()) if digits is None else round(float(self), digits)
 
     def __int__(self) -> int:
-        return int(math.trunc(self))
+        return operator.index(math.trunc(self))
 
     def __bool__(self) -> bool:
         return bool(self != 0)

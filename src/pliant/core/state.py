@@ -27,6 +27,18 @@ class Interpreter(Protocol):
     def freeze(self, tensor: Tensor) -> Any:
         """The elements of `tensor` as a NumPy array."""
 
+    def peek(self, tensor: Tensor) -> Any:
+        """The elements of `tensor` if they can be had without assuming anything, else `None`."""
+
+    def value_of(self, tensor: Tensor) -> Any:
+        """The data that stands for the elements of an adopted tensor."""
+
+    def created(self, tensor: Tensor) -> None:
+        """Told of each new tensor whose data is not an array."""
+
+    def writing(self, tensor: Tensor) -> None:
+        """Told of each tensor whose data a write is about to replace."""
+
     def overwrite(self, old: Tensor, new: Tensor) -> Any:
         """Data that has the elements of `new` and the history of `old`, for a write that autograd does not see."""
 
@@ -39,7 +51,7 @@ class _State(threading.local):
     grad_enabled = True
     # Called with each new node of the tape. Anomaly detection uses it to note the forward line.
     node_observer: Any = None
-    # The user's line that traced nodes are credited to, when it is not the one that is running: in a replay or backward.
+    # The user's line that traced nodes are credited to, if not the one that is running: in a replay or backward.
     location: Any = None
     # Who is told how modules and optimizers are used. See `core.watching`.
     watcher: Any = None

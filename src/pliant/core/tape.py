@@ -115,9 +115,9 @@ class Saved:
         tensor = self.tensor
         if tensor._storage.version != self.version:
             raise RuntimeError(
-                f"{node.name()}: a {tensor.dtype} tensor of shape {tuple(tensor.shape)} needed for gradient computation "
-                f"has been modified by an inplace operation (it is at version {tensor._storage.version}, and was saved "
-                f"at version {self.version}); write to a clone() of it instead"
+                f"{node.name()}: a {tensor.dtype} tensor of shape {tuple(tensor.shape)} needed for gradient "
+                f"computation has been modified by an inplace operation (it is at version {tensor._storage.version}, "
+                f"and was saved at version {self.version}); write to a clone() of it instead"
             )
         if self.output_index is not None and tensor.dtype.is_inexact:
             tensor = tensor._alias()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from pliant.core.dtypes import BY_NUMPY, DType
+from pliant.core.state import state
 from pliant.core.storage import Storage, View
 from pliant.core.tape import Node
 from pliant.sizes.symbolic import wrap
@@ -69,7 +70,12 @@ class Tensor(TensorMethods):
 
     def _initialize(self, data: Any, storage: Storage) -> None:
         self._data = data
-        self.dtype = BY_NUMPY[data.dtype] if type(data) is np.ndarray else data.dtype
+        if type(data) is np.ndarray:
+            self.dtype = BY_NUMPY[data.dtype]
+        else:
+            self.dtype = data.dtype
+            if state.interpreter is not None:
+                state.interpreter.created(self)
         self._storage = storage
         self._view = self._node = self._grad = None
         self._output_index = 0
@@ -99,12 +105,7 @@ class Tensor(TensorMethods):
         return dense
 
     def _flatten(self) -> tuple[Sequence[Tensor], Any]:
-        """For a wrapper: the dense tensors that it consists of, and the rest of it as a value that `==` compares."""
-        raise NotImplementedError
-
-    @classmethod
-    def _unflatten(cls, parts: Sequence[Tensor], structure: Any) -> Tensor:
-        """The wrapper that `_flatten` took apart, over other parts of any size. They are known to be valid."""
+        """For a wrapper: the dense tensors that it consists of, and a comparable value whose `unflatten` joins them."""
         raise NotImplementedError
 
     def _align(self, other: Tensor) -> Tensor:

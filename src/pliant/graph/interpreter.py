@@ -104,7 +104,8 @@ class Replay(Evaluation):
             elif holds is False:
                 raise GuardMiss(params["template"], node.location)
             elif holds is not True:
-                current_scope().check(holds.margin, None)
+                with setting(location=node.location):
+                    current_scope().check(holds.margin, None)
             return ()
         with setting(grad_enabled=state.grad_enabled and node.grad_enabled, location=node.location):
             results = apply(node.primitive, inputs, params)

@@ -35,6 +35,9 @@ from pliant.sizes.expression import Expression, Size, Symbol, symbols_of
 from pliant.sizes.scope import Failure, Scope, describe, using_scope
 from pliant.sizes.symbolic import DataDependentError, unwrap, wrap
 
+# How many earlier calls, alike but for their sizes, a new one is compared with. It keeps a long unrolled loop linear.
+_MOST_CANDIDATES = 32
+
 
 @dataclass(eq=False)
 class Capture:
@@ -46,7 +49,7 @@ class Capture:
 
 
 class Tracer(Scope):
-    """The graph being recorded. With a `parent` it is a region, which has no example and may use the parent's values."""
+    """The graph being recorded. With a `parent` it is a region, which has no example and may use outer values."""
 
     def __init__(self, parent: Tracer | None = None) -> None:
         super().__init__(parent)
@@ -55,7 +58,7 @@ class Tracer(Scope):
         self.captures: dict[int, Capture] = {}
         self.producers: dict[Value, Node | None] = {}
         self._names: dict[str, Iterator[int]] = parent._names if parent else {}
-        self._recorded: dict[Any, Node] = {}
+        self._recorded: dict[Any, list[Node]] = {}
         self._example = Evaluation()
         self._evaluated_count = 0
 
@@ -66,7 +69,7 @@ class Tracer(Scope):
             yield
 
     def new_symbol(self, prefix: str, lower: Size | None = 0, upper: Size | None = None) -> Symbol:
-        """A symbol with a fresh name. The prefix `s` is for sizes of inputs; any other marks a size that data decides."""
+        """A symbol with a fresh name. The prefix `s` is for sizes of inputs; any other marks one that data decides."""
         position = next(self._names.setdefault(prefix, itertools.count()))
         return Symbol(f"{prefix}{position}", lower, upper, from_data=prefix != "s")
 
@@ -122,13 +125,24 @@ class Tracer(Scope):
         self, primitive: Primitive, inputs: tuple[Value, ...], params: Mapping[str, Any], grad_enabled: bool
     ) -> Node:
         """Append a node, or find the one that computes the same already."""
-        key = (primitive, inputs, _as_key(tuple(params.items())), grad_enabled or not primitive.is_differentiable)
-        if key not in self._recorded:
-            types = primitive.infer(*(value.type for value in inputs), **params)
-            self._recorded[key] = self.append(
-                primitive, inputs, params, types if primitive.has_many_results else (types,), grad_enabled
-            )
-        return self._recorded[key]
+        # Sizes may have been found equal since an earlier call, so they are compared as they are known now.
+        listed = tuple(params.items())
+        sources = inputs if primitive is refine else tuple(map(self._unrefined, inputs))
+        pattern = listed if primitive is refine else map_sizes(listed, lambda size: None, int | Expression)
+        key = (primitive, sources, parameter_key(pattern), grad_enabled or not primitive.is_differentiable)
+        candidates = self._recorded.setdefault(key, [])
+        for node in candidates[-_MOST_CANDIDATES:]:
+            if parameter_key(map_sizes(tuple(node.params.items()), self.simplify)) == parameter_key(listed):
+                return node
+        types = primitive.infer(*(value.type for value in inputs), **params)
+        types = types if primitive.has_many_results else (types,)
+        candidates.append(self.append(primitive, inputs, params, types, grad_enabled))
+        return candidates[-1]
+
+    def _unrefined(self, value: Value) -> Value:
+        while (node := self.producers.get(value)) is not None and node.primitive is refine and node.grad_enabled:
+            value = node.inputs[0]
+        return value
 
     def append(
         self,
@@ -169,6 +183,16 @@ class Tracer(Scope):
         """Record a call."""
         params = {name: map_sizes(param, unwrap, SymInt | SymBool) for name, param in params.items()}
         return self.record(primitive, tuple(map(self.value_of, inputs)), params, state.grad_enabled).outputs
+
+    def peek(self, tensor: Tensor) -> np.ndarray | None:
+        """A traced tensor has no elements to show."""
+        return None
+
+    def created(self, tensor: Tensor) -> None:
+        """A trace needs to know only the tensors that it returns."""
+
+    def writing(self, tensor: Tensor) -> None:
+        """A trace writes only to tensors of its own."""
 
     def overwrite(self, old: Tensor, new: Tensor) -> Value:
         """Record a write that gradients do not see."""
@@ -260,10 +284,13 @@ class Tracer(Scope):
         return SymFloat(number(wrap(size), dtypes.float64))
 
 
-def _as_key(param: Any) -> Any:
+def parameter_key(param: Any) -> Any:
     """A parameter in a hashable form that is equal only for the same meaning."""
     if isinstance(param, tuple | list):
-        return tuple(map(_as_key, param))
+        return tuple(map(parameter_key, param))
     if isinstance(param, np.ndarray):
         return param.dtype, param.shape, param.tobytes()
     return repr(param) if isinstance(param, float | complex) else param
+
+
+_as_key = parameter_key

@@ -1,0 +1,315 @@
+"""Lazy mode: record ops as ordinary code runs, and run them as one compiled program when a value is needed.
+
+There are no stand-ins here. The user's own tensors hold graph values while their ops are pending, and are given
+arrays at the next sync, so histories, gradients and identities need no translation. A tensor whose size depends on
+data keeps its symbolic shape until the block ends, which lets the next program serve every size too.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pliant.autograd.graph_derivative import symbols_in, with_bounds
+from pliant.backends.cpu.executable import Executable
+from pliant.capture.overlap import Footprint, is_writable
+from pliant.capture.statistics import count
+from pliant.core import dtypes
+from pliant.core.dispatch import evaluate
+from pliant.core.primitive import Primitive
+from pliant.core.state import setting, state
+from pliant.core.storage import Storage
+from pliant.core.tensor import Tensor, escaped
+from pliant.graph.ir import Graph, Value, live_nodes, map_sizes, sizes_in
+from pliant.graph.size_nodes import item
+from pliant.graph.tracer import Tracer, parameter_key
+from pliant.primitives.creation import full, literal
+from pliant.primitives.elementwise import convert
+from pliant.sizes import SymBool, SymInt
+from pliant.sizes.arithmetic import substitute
+from pliant.sizes.expression import Size, Symbol, symbols_of
+from pliant.sizes.scope import current_scope, using_scope
+from pliant.sizes.symbolic import unwrap, wrap
+
+__all__ = ["lazy", "sync"]
+
+_MOST_PROGRAMS = 256
+_programs: collections.OrderedDict[Any, Executable] = collections.OrderedDict()
+_programs_lock = threading.Lock()
+# What `_Fingerprint` puts in place of a graph's first symbol, its second, and so on.
+_placeholders: dict[int, Symbol] = {}
+
+
+class _Fingerprint:
+    """Describes graphs so that two recordings of the same ops compare equal."""
+
+    def __init__(self) -> None:
+        self._symbols: dict[Symbol, Size] = {}
+        self._bounds: list[Any] = []
+
+    def size(self, size: Size) -> Size:
+        for symbol in sorted(symbols_of(size) - self._symbols.keys(), key=lambda symbol: symbol.order):
+            position = len(self._symbols)
+            self._symbols[symbol] = _placeholders.setdefault(position, Symbol(f"n{position}", lower=None))
+            self._bounds.append((position, map_sizes((symbol.lower, symbol.upper), self.size)))
+        return substitute(size, self._symbols)
+
+    def of(self, graph: Graph) -> Any:
+        positions = {value: position for position, value in enumerate(graph.inputs)}
+        parts: list[Any] = [map_sizes((*(tuple(value.type) for value in graph.inputs), *graph.size_inputs), self.size)]
+        for node in graph.nodes:
+            params = map_sizes(map_sizes(tuple(node.params.items()), self.of, Graph), self.size)
+            shapes = map_sizes((*(value.shape for value in node.outputs), *node.defines), self.size)
+            parts.append((node.primitive, *(positions[value] for value in node.inputs), parameter_key(params), shapes))
+            positions.update((value, position) for position, value in enumerate(node.outputs, len(positions)))
+        return (*parts, tuple(positions[value] for value in graph.outputs), tuple(self._bounds))
+
+
+def _executable(graph: Graph, updates: dict[int, int]) -> Executable:
+    with _programs_lock:
+        key = (_Fingerprint().of(graph), tuple(updates.items()))
+        if key not in _programs:
+            start = time.perf_counter()
+            _programs[key] = Executable(graph, updates)
+            count(compiles=1, compile_seconds=time.perf_counter() - start)
+            if len(_programs) > _MOST_PROGRAMS:
+                _programs.popitem(last=False)
+        _programs.move_to_end(key)
+        return _programs[key]
+
+
+def _is_static(param: Any) -> bool:
+    return not any(True for _ in sizes_in(map_sizes(param, unwrap, SymInt | SymBool)))
+
+
+class Recorder(Tracer):
+    """The interpreter inside `lazy()`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # A long loop makes symbols without end, so none is kept longer than something mentions it.
+        self.replacements = weakref.WeakKeyDictionary()  # type: ignore[assignment]
+        self._settled: weakref.WeakKeyDictionary[Symbol, Size] = weakref.WeakKeyDictionary()
+        # The tensors that hold graph values, oldest first. Those that nothing refers to need not be computed.
+        self._pending: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._start()
+
+    def _start(self) -> None:
+        self.graph = Graph()
+        self.producers = {}
+        self.facts = []
+        self._simplified.clear()
+        self._recorded.clear()
+        self._arrays: dict[Value, np.ndarray] = {}
+        self._inputs: dict[int, Value] = {}  # by the identity of the array
+        self._owners: dict[Value, Storage] = {}  # of the values that were carried over from the last sync
+        # The memory to which each written eager tensor returns.
+        self._homes: dict[Tensor, np.ndarray] = {}
+        self._written = Footprint((), ())
+
+    def _input(self, array: np.ndarray, shape: tuple[Size, ...]) -> Value:
+        if id(array) not in self._inputs:
+            value = self._inputs[id(array)] = Value(shape, dtypes.BY_NUMPY[array.dtype])
+            self._arrays[value] = array
+            self.producers[value] = None
+        return self._inputs[id(array)]
+
+    # The interpreter of primitives.
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        data = tensor._data
+        if type(data) is np.ndarray:
+            if self._homes and self._written.touches(data):
+                self.sync()
+        elif id(tensor) not in self._pending:
+            escaped(tensor)
+        return tensor
+
+    def created(self, tensor: Tensor) -> None:
+        self._pending[id(tensor)] = tensor
+
+    def writing(self, tensor: Tensor) -> None:
+        array = tensor._data
+        if type(array) is np.ndarray and tensor._view is None:
+            if not is_writable(array):
+                raise RuntimeError("this tensor is read-only, or its elements share memory; clone() it before writing")
+            self._input(array, array.shape)
+            self._homes[tensor] = array
+            self._written.add(array)
+            tensor._storage.strides = tuple(stride // array.itemsize for stride in array.strides)
+        self._pending[id(tensor)] = tensor
+
+    def value_of(self, tensor: Tensor) -> Value:
+        data = tensor._data
+        return self._input(data, data.shape) if type(data) is np.ndarray else super().value_of(tensor)
+
+    def overwrite(self, old: Tensor, new: Tensor) -> Value:
+        # The tape holds the histories, and these graphs are never differentiated.
+        return self.value_of(new)
+
+    def run(self, primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, Any]) -> tuple[Any, ...]:
+        # Numbers, literals and slices of a data set differ from step to step, so they must be inputs of the program.
+        is_input = primitive is literal or (primitive is full and not params["shape"])
+        if is_input or (primitive.is_view and type(inputs[0]._data) is np.ndarray):
+            params = {name: map_sizes(param, unwrap, SymInt | SymBool) for name, param in params.items()}
+            if _is_static(tuple(params.values())):
+                return evaluate(primitive, [tensor._data for tensor in inputs], params)
+        return super().run(primitive, inputs, params)
+
+    def read(self, tensor: Tensor, lower: Any = None, upper: Any = None) -> Any:
+        # An op that counts elements gives bounds. Anything else is the user's code, which wants a real number.
+        if lower is None and upper is None:
+            return (tensor._data if type(tensor._data) is np.ndarray else self.freeze(tensor)).item()
+        node = self.record(item, (self.value_of(convert(tensor, dtypes.int64)),), {}, True)
+        if not node.defines:
+            node.defines = (self.new_symbol("u", *(None if x is None else unwrap(x) for x in (lower, upper))),)
+        return wrap(node.defines[0])
+
+    def freeze(self, tensor: Tensor) -> np.ndarray:
+        self.sync()
+        return self._array_of(tensor)
+
+    peek = freeze
+
+    def hint(self, size: Size) -> int | None:
+        if not all(symbol in self._settled for symbol in symbols_of(size)):
+            self.sync()
+        value = self._value_of_size(size)
+        return value if isinstance(value, int) else None
+
+    def as_float(self, size: Size) -> Any:
+        return float(size) if isinstance(size, int) else super().as_float(size)
+
+    # Running what was recorded.
+
+    def sync(self) -> None:
+        """Run the pending ops. If one raises, none has had any effect, and their results cannot be used."""
+        tensors = list(self._pending.values())
+        if not (tensors or self.graph.nodes):
+            return
+        try:
+            with self.recording():
+                arrays = self._run([tensor for tensor in tensors if tensor._view is None])
+        except BaseException:
+            self._pending.clear()
+            raise
+        finally:
+            for tensor, home in self._homes.items():
+                tensor._data, tensor._storage.strides = home, None
+                self._pending.pop(id(tensor), None)
+            self._start()
+        for tensor, array in arrays.items():
+            shape = tuple(map(self.simplify, tensor._data.shape))
+            tensor._data = array if _is_static(shape) else self._input(array, shape)
+        for tensor in tensors:
+            self._release(tensor, is_final=False)
+
+    def _run(self, roots: list[Tensor]) -> dict[Tensor, np.ndarray]:
+        """The array of each of `roots` that has no home. Those that have one are written to it."""
+        # Tensors with one value share an array only if they share storage.
+        written = {(tensor._storage, tensor._data): home for tensor, home in self._homes.items()}
+        keys = {tensor: (tensor._storage, tensor._data) for tensor in roots if tensor not in self._homes}
+        found = dict(written)
+        found.update(((storage, value), self._arrays[value]) for value, storage in self._owners.items())
+        computed = list(dict.fromkeys(key for key in keys.values() if key not in found))
+        symbols = [symbol for node in self.graph.nodes for symbol in node.defines]
+        params = [{"shape": (), "value": symbol, "dtype": dtypes.int64} for symbol in symbols]
+        outputs = [value for _, value in computed] + [self.record(full, (), each, True).outputs[0] for each in params]
+        targets = {len(outputs) + i: self._inputs[id(home)] for i, home in enumerate(written.values())}
+        results = self._call([*outputs, *(value for _, value in written)], targets)
+        found.update(zip(computed, results))
+        self._settled.update(zip(symbols, map(int, results[len(computed) :])))
+        return {tensor: found[key] for tensor, key in keys.items()}
+
+    def _call(self, outputs: list[Value], targets: dict[int, Value]) -> list[np.ndarray]:
+        nodes = live_nodes(self.graph.nodes, outputs)
+        if not nodes and not outputs:
+            return []
+        used = [*(value for node in nodes for value in node.inputs), *outputs, *targets.values()]
+        inputs = [value for value in dict.fromkeys(used) if value in self._arrays]
+        shown = {size for value in inputs for size in value.shape}
+        sizes = [each for each in with_bounds(symbols_in(nodes, inputs)) if each in self._settled and each not in shown]
+        updated = set(targets.values())
+        arrays = [self._arrays[value] for value in inputs]
+        # What was read through another tensor before a write must not see that write.
+        passed = [
+            array.copy()
+            if not array.flags.c_contiguous or (value not in updated and self._written.touches(array))
+            else array
+            for value, array in zip(inputs, arrays)
+        ]
+        updates = {position: inputs.index(value) for position, value in targets.items()}
+        with setting(interpreter=None), using_scope(None):
+            executable = _executable(Graph(inputs, sizes, nodes, outputs), updates)
+            results = executable(passed, [self._value_of_size(symbol) for symbol in sizes])
+        for position in updates.values():
+            if passed[position] is not arrays[position]:
+                np.copyto(arrays[position], passed[position])
+        count(syncs=1)
+        return results
+
+    def _value_of_size(self, size: Size) -> Any:
+        return substitute(size, self._settled)
+
+    def _array_of(self, tensor: Tensor) -> np.ndarray:
+        """The elements of a tensor that has no pending op."""
+        view = tensor._view
+        if type(tensor._data) is np.ndarray:
+            return tensor._data
+        if view is None:
+            return self._arrays[tensor._data]
+        params = {name: map_sizes(param, unwrap, SymInt | SymBool) for name, param in view.params.items()}
+        params = {name: map_sizes(param, self._value_of_size) for name, param in params.items()}
+        return evaluate(view.primitive, [self._array_of(view.parent)], params)[0]
+
+    def _release(self, tensor: Tensor, is_final: bool) -> None:
+        """Give a tensor its array, unless its size is to stay symbolic."""
+        view = tensor._view
+        if type(tensor._data) is not np.ndarray:
+            if view is None and not is_final:
+                self._owners[tensor._data] = tensor._storage
+                return
+            if view is not None and not is_final:
+                self._release(view.parent, is_final)
+                if type(view.parent._data) is not np.ndarray or not _is_static(tuple(view.params.values())):
+                    view.writes = -1  # so that it is recorded again when it is next used
+                    return
+            tensor._data = self._array_of(tensor)
+        self._pending.pop(id(tensor), None)
+
+    def close(self) -> None:
+        """Run what is pending, and leave only ordinary tensors and sizes that know their values."""
+        self.sync()
+        for tensor in list(self._pending.values()):
+            self._release(tensor, is_final=True)
+        with using_scope(None):
+            eager = current_scope()
+        if self._settled:
+            eager.replacements = weakref.WeakKeyDictionary({**eager.replacements, **self._settled})  # type: ignore[assignment]
+
+
+@contextlib.contextmanager
+def lazy() -> Iterator[None]:
+    """Record ops instead of running them. They run, fused, at `sync()`, when a value is read, and when the block ends."""
+    if state.interpreter is not None:
+        yield
+        return
+    recorder = Recorder()
+    with recorder.recording():
+        try:
+            yield
+        finally:
+            recorder.close()
+
+
+def sync() -> None:
+    """Run the ops that lazy mode has recorded so far. Call it once for each step of a loop. Elsewhere it does nothing."""
+    if isinstance(state.interpreter, Recorder):
+        state.interpreter.sync()

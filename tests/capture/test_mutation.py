@@ -1,0 +1,163 @@
+"""Writes, views and aliasing end up as they do in eager mode."""
+
+import numpy as np
+import pytest
+
+import pliant
+from pliant import nn
+from pliant.testing import assert_close
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda base: (base, base),
+        lambda base: (base[:2], base[2:]),
+        lambda base: (base[:3], base[1:]),
+        lambda base: (base[:, 0], base[:, 1]),
+        lambda base: (base.t(), base[1]),
+        lambda base: (base, pliant.from_numpy(base.detach().numpy()[::2])),
+    ],
+)
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.filterwarnings("ignore::pliant.capture.RecompileWarning")
+def test_aliased_and_strided_inputs(pick, requires_grad):
+    def function(x, y):
+        x.add_(1)
+        y.mul_(3)
+        return x.sum() * y.sum()
+
+    def run(callee, rows):
+        leaf = pliant.arange(rows * 3.0).view(rows, 3).requires_grad_(requires_grad)
+        base = leaf.clone()
+        result = callee(*pick(base))
+        return [result, base, *(pliant.autograd.grad(result + base.sum(), leaf) if requires_grad else ())]
+
+    compiled = pliant.compile(function)
+    compiled(pliant.ones(2, 3), pliant.ones(2, 3))
+    for rows in (4, 6):
+        assert_close(run(compiled, rows), run(function, rows))
+
+
+def test_whether_a_write_reaches_a_strided_input_follows_eager():
+    def function(x):
+        x.contiguous().add_(1)
+        x.reshape(-1).add_(10)
+        return x.is_contiguous()
+
+    compiled = pliant.compile(function)
+    for make in (lambda: pliant.zeros(2, 3), lambda: pliant.zeros(2, 3).t(), lambda: pliant.zeros(2, 6)[:, ::2]):
+        x, y = make(), make()
+        assert compiled(x) == function(y)
+        assert_close(x, y)
+
+
+def test_results_alias_as_in_eager():
+    @pliant.compile
+    def function(x):
+        fresh = x * 2
+        return x, x[1:], fresh, fresh.t()[0], x * 2
+
+    x = pliant.zeros(3, 2)
+    same, tail, fresh, column, twin = function(x)
+    tail.add_(1)
+    column.add_(5)
+    assert same is x
+    assert x.tolist() == [[0, 0], [1, 1], [1, 1]]
+    assert fresh.tolist() == [[5, 0]] * 3
+    assert not twin.any()
+
+
+def test_a_write_bumps_the_version():
+    weight, x = pliant.ones(2, requires_grad=True), pliant.ones(2)
+    product = (weight * x).sum()
+    pliant.compile(lambda x: x.add_(1))(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()
+
+
+def test_a_write_to_a_leaf_raises_whatever_was_traced():
+    compiled = pliant.compile(lambda x: x.mul_(2))
+    leaf = pliant.ones(2, requires_grad=True)
+    compiled(leaf.clone())
+    with pytest.raises(RuntimeError, match="leaf"):
+        compiled(leaf)
+    assert leaf.tolist() == [1, 1]
+
+
+def test_a_call_that_raises_changes_nothing():
+    total, table = pliant.zeros(2), pliant.arange(3.0)
+
+    @pliant.compile
+    def function(x, index):
+        x.add_(1)
+        total.add_(1)
+        return table[index]
+
+    x = pliant.zeros(2)
+    function(x, pliant.tensor([0]))
+    with pytest.raises(IndexError):
+        function(x, pliant.tensor([7]))
+    assert x.tolist() == total.tolist() == [1, 1]
+
+
+def test_a_read_only_input_is_refused():
+    array = np.zeros(2, np.float32)
+    array.flags.writeable = False
+    with pytest.raises(RuntimeError, match="read-only"):
+        pliant.compile(lambda x: x.add_(1))(pliant.from_numpy(array))
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("average", pliant.zeros(()))
+        self.cache, self.calls, self.last = pliant.zeros(0), 0, None
+
+    def forward(self, x):
+        self.calls += 1
+        self.average = 0.5 * self.average + x.sum()
+        self.cache = pliant.cat([self.cache, x])
+        self.last = {"size": x.shape[0]}
+        return self.cache.sum() / self.calls
+
+
+def test_attribute_assignments_are_replayed():
+    eager, module = Stateful(), Stateful()
+    compiled = pliant.compile(module)
+    for size in (3, 0, 1, 4):
+        x = pliant.arange(float(size))
+        assert_close(compiled(x), eager(x))
+        assert_close([module.cache, module.average], [eager.cache, eager.average])
+        assert (type(module.calls), module.calls, module.last) == (int, eager.calls, eager.last)
+    assert compiled.compile_count == 1
+
+
+def test_assigning_the_present_value_is_still_a_write():
+    model = nn.Linear(1, 1)
+    compiled = pliant.compile(lambda x: model.train()(x))
+    compiled(pliant.ones(1))
+    model.eval()
+    compiled(pliant.ones(1))
+    assert model.training
+
+
+def test_a_failed_trace_leaves_the_module_as_it_was():
+    module = Stateful()
+    with pytest.raises(RuntimeError):
+        pliant.compile(lambda x: module(x).view(7))(pliant.ones(2))
+    assert (module.calls, module.cache.shape, module.last) == (0, (0,), None)
+
+
+def test_random_state_advances_as_in_eager():
+    def function(x):
+        return x + pliant.rand_like(x)
+
+    def draw(callee):
+        pliant.manual_seed(3)
+        return [callee(pliant.zeros(size)) for size in (4, 4, 2)]
+
+    compiled = pliant.compile(function)
+    assert_close(draw(compiled), draw(function))
+    assert_close(draw(compiled), draw(function))
+    assert compiled.compile_count == 1

@@ -1,0 +1,65 @@
+"""What the user is told: reports, warnings and tracebacks."""
+
+import traceback
+
+import pytest
+
+import pliant
+from pliant.capture import RecompileWarning
+
+
+def line_of(function, offset):
+    return f"{__file__}:{function.__code__.co_firstlineno + offset}"
+
+
+def test_explain_names_lines_and_causes_and_runs_nothing():
+    factor, total = 2, pliant.zeros(())
+
+    def function(x):
+        total.add_(1)
+        return x[x > 0].squeeze() * factor
+
+    compiled = pliant.compile(function)
+    compiled(pliant.ones(3))
+    factor = 3
+    compiled(pliant.ones(3))
+    report = compiled.explain(pliant.ones(3))
+    assert "float32[s0]" in report
+    assert f"u0 != 1, at {line_of(function, 2)}" in report
+    assert f"factor = 3, at {line_of(function, 2)}" in report
+    assert f"compile 2: factor is no longer 2, at {line_of(function, 2)}" in report
+    assert (total.item(), compiled.compile_count) == (2, 2)
+
+
+def test_repeated_recompiles_warn_once():
+    def function(x):
+        return x + factor
+
+    compiled, before = pliant.compile(function), pliant.stats().compiles
+    with pytest.warns(RecompileWarning, match="factor is no longer .* as an argument") as caught:
+        for factor in range(10):
+            assert compiled(pliant.zeros(1)).item() == factor
+    assert [f"{warning.filename}:{warning.lineno}" for warning in caught] == [line_of(function, 1)]
+    assert pliant.stats().compiles - before == 10
+
+
+def test_a_traceback_ends_at_the_users_line():
+    def function(x):
+        return x @ pliant.ones(5, 2)
+
+    with pytest.raises(RuntimeError, match="matmul") as caught:
+        pliant.compile(function)(pliant.ones(2, 3))
+    last = traceback.extract_tb(caught.tb)[-1]
+    assert f"{last.filename}:{last.lineno}" == line_of(function, 1)
+
+
+def test_an_escaped_tensor_names_its_line():
+    kept = []
+
+    def function(x):
+        kept.append(x * 2)
+
+    pliant.compile(function)(pliant.ones(2))
+    for use in (pliant.neg, pliant.compile(pliant.neg)):
+        with pytest.raises(RuntimeError, match=line_of(function, 1)):
+            use(kept[0])

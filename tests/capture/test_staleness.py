@@ -1,0 +1,167 @@
+"""Whatever the traced code read is checked on each call, and nothing else is."""
+
+import functools
+import sys
+import types
+
+import pytest
+
+import pliant
+from pliant import nn
+from pliant.testing import assert_close
+
+SCALE = 2.0
+CONFIG = {"gain": 1.0, "nested": {"bias": [0.0, 1.0]}, "unused": 0}
+CALLS = 0
+
+
+class Settings:
+    shift = 0.0
+
+    def __init__(self):
+        self.power, self.unused, self.count = 1, 0, 0
+
+    @property
+    def exponent(self):
+        return self.power
+
+    def __call__(self, x):
+        self.count += 1
+        return x**self.exponent + self.shift
+
+
+def helper(x, offset=0.0):
+    return x * SCALE + offset
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.drop = nn.Linear(2, 2), nn.Dropout(1.0)
+        self.temperature, self.unused = 1.0, 0
+        self.options = types.SimpleNamespace(flip=False)
+        self.activation = pliant.tanh
+
+    def forward(self, x):
+        y = self.activation(self.linear(x) / self.temperature) + self.drop(x) + getattr(self, "extra", 0)
+        return -y if self.options.flip else y
+
+
+@pytest.fixture
+def world(monkeypatch):
+    monkeypatch.setitem(globals(), "CONFIG", {"gain": 1.0, "nested": {"bias": [0.0, 1.0]}, "unused": 0})
+    factor, model, settings, log = 1.0, Block(), Settings(), []
+    layers = [functools.partial(helper)]
+
+    def function(x):
+        global CALLS
+        CALLS += 1
+        log.append(1)
+        for layer in layers:
+            x = layer(x)
+        y = model(settings(x) * CONFIG["gain"]) + CONFIG["nested"]["bias"][1]
+        return y * sum(factor for _ in range(2)) + pliant.ones(())
+
+    def set_factor(value):
+        nonlocal factor
+        factor = value
+
+    return types.SimpleNamespace(**locals(), patch=monkeypatch)
+
+
+def ones_like(world):
+    return {name: pliant.ones_like(value) for name, value in world.model.state_dict().items()}
+
+
+CHANGES = {
+    "global": lambda world: world.patch.setattr(sys.modules[__name__], "SCALE", 3.0),
+    "entry": lambda world: CONFIG.update(gain=0.5),
+    "nested entry": lambda world: CONFIG["nested"]["bias"].reverse(),
+    "closure": lambda world: world.set_factor(4.0),
+    "default": lambda world: world.patch.setattr(helper, "__defaults__", (1.0,)),
+    "list": lambda world: world.layers.append(pliant.sin),
+    "attribute behind a property": lambda world: setattr(world.settings, "power", 2),
+    "class attribute": lambda world: world.patch.setattr(Settings, "shift", 1.0),
+    "eval": lambda world: world.model.eval(),
+    "module attribute": lambda world: setattr(world.model, "temperature", 3.0),
+    "new module attribute": lambda world: setattr(world.model, "extra", 3),
+    "object on a module": lambda world: setattr(world.model.options, "flip", True),
+    "function on a module": lambda world: setattr(world.model, "activation", pliant.sin),
+    "submodule": lambda world: setattr(world.model, "linear", nn.Identity()),
+    "parameter": lambda world: setattr(world.model.linear, "bias", nn.Parameter(pliant.ones(2))),
+    "frozen": lambda world: world.model.requires_grad_(False),
+    "hook": lambda world: world.model.linear.register_forward_hook(lambda module, args, output: output * 2),
+    "forward": lambda world: world.patch.setattr(Block, "forward", lambda self, x: x),
+}
+FREE_CHANGES = {
+    "unread entry": lambda world: CONFIG.update(unused=1, other=2),
+    "unread attribute": lambda world: setattr(world.settings, "unused", 1),
+    "unread module attribute": lambda world: setattr(world.model, "unused", 1),
+    "equal value": lambda world: world.set_factor(float("1")),
+    "data": lambda world: setattr(world.model.linear.weight, "data", pliant.eye(2)),
+    "state dict": lambda world: world.model.load_state_dict(ones_like(world)),
+}
+
+
+@pytest.mark.parametrize("name", [*CHANGES, *FREE_CHANGES])
+def test_a_change_gives_eagers_answer(world, name):
+    compiled, x = pliant.compile(world.function), pliant.tensor([[0.1, -0.3]])
+    compiled(x)
+    (CHANGES | FREE_CHANGES)[name](world)
+    want = world.function(x)
+    got = compiled(x)
+    assert_close(got, want)
+    assert got.requires_grad == want.requires_grad
+    assert compiled.compile_count == (2 if name in CHANGES else 1)
+
+
+def test_modes_are_watched():
+    weight = pliant.ones(1, requires_grad=True)
+    compiled = pliant.compile(lambda: (weight * 2, pliant.ones(1)))
+    assert compiled()[0].requires_grad
+    with pliant.no_grad():
+        assert not compiled()[0].requires_grad
+    pliant.set_default_dtype(pliant.float64)
+    try:
+        assert compiled()[1].dtype is pliant.float64
+    finally:
+        pliant.set_default_dtype(pliant.float32)
+
+
+def test_new_data_of_another_shape():
+    weight, other = pliant.ones(2), pliant.ones(2)
+    compiled = pliant.compile(lambda: weight.sum() * other.shape[0])
+    assert compiled().item() == 4
+    weight.data = pliant.ones(3)
+    assert compiled().item() == 6
+    other.data = pliant.ones(5)
+    assert compiled().item() == 15
+
+
+def test_a_float_on_a_module_that_keeps_changing_becomes_a_run_time_value():
+    model, x = Block().eval(), pliant.ones(2)
+    compiled = pliant.compile(model)
+    for temperature in (1.0, 2.0, 3.0, 4.0):
+        model.temperature = temperature
+        assert_close(compiled(x), model(x))
+    assert compiled.compile_count == 2
+
+
+def test_a_closure_that_only_a_library_holds_is_found():
+    def make():
+        factor = 1
+
+        def scale(x):
+            return x * factor
+
+        def change():
+            nonlocal factor
+            factor = 5
+
+        return iter([scale] * 9), change
+
+    functions, change = make()
+    compiled = pliant.compile(lambda x: next(functions)(x))
+    compiled(pliant.ones(1))
+    change()
+    assert compiled(pliant.ones(1)).item() == 5
