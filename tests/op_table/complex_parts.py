@@ -17,10 +17,10 @@ OPS = [
     Op("conj", one, dtypes=COMPLEX + REAL + INTEGER),
     Op("conj_physical", one, dtypes=COMPLEX + REAL),
     Op("resolve_conj", one, call=lambda T, z: z.conj().resolve_conj().resolve_neg(), dtypes=COMPLEX),
-    Op("isreal", one, call=lambda T, z: (T.isreal(z), T.isreal(z * z.conj()), z.real.isreal()), dtypes=COMPLEX),
+    Op("isreal", one, call=lambda T, z: (T.isreal(z), T.isreal(z - z), z.real.isreal()), dtypes=COMPLEX),
     Op("angle", one, dtypes=REAL + COMPLEX + INTEGER + ("complex64",)),
     Op("complex", two),
     Op("polar", two),
     Op("view_as_real", one, dtypes=COMPLEX),
-    Op("view_as_complex", one),
+    Op("view_as_complex", one, sizes=(5, 1, 19)),
 ]

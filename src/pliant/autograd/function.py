@@ -161,6 +161,9 @@ class FunctionNode(Node):
     def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
         return self.call.backward(grads, self.call.ctx)
 
+    def saved_tensors(self) -> list[Tensor] | None:
+        return None if self.saved is None else [entry[1].tensor for entry in self.saved if entry]
+
     def release(self) -> None:
         if self.saved:
             self.saved = None

@@ -13,6 +13,7 @@ import numpy as np
 from pliant.core.primitive import Primitive, TensorType
 from pliant.primitives.creation import full, iota
 from pliant.primitives.views import replaced, reshape, update_slice
+from pliant.sizes.arithmetic import floor_divide
 
 Axes = tuple[int, ...]
 
@@ -41,7 +42,7 @@ class RealTransform(Primitive):
     """From a real signal to the non-negative frequencies along the last of `axes`."""
 
     def infer(self, x: TensorType, *, axes: Axes, power: float) -> TensorType:
-        return TensorType(replaced(x.shape, axes[-1], x.shape[axes[-1]] // 2 + 1), x.dtype.to_complex())
+        return TensorType(replaced(x.shape, axes[-1], floor_divide(x.shape[axes[-1]], 2) + 1), x.dtype.to_complex())
 
     def evaluate(self, x: np.ndarray, *, axes: Axes, power: float) -> np.ndarray:
         return _run("rfftn", x, axes, power)

@@ -11,7 +11,7 @@ from pliant.autograd.engine import Edge, reachable, run_backward
 from pliant.autograd.function import separated
 from pliant.core.dispatch import current
 from pliant.core.state import setting, state
-from pliant.core.tape import Leaf, Node, PrimitiveNode, Saved, already_released
+from pliant.core.tape import Leaf, Node, already_released
 from pliant.core.tensor import Tensor
 from pliant.ops.generators import get_rng_state, set_rng_state
 
@@ -74,9 +74,8 @@ class _Segment:
     def watch(self, outputs: Sequence[Tensor]) -> None:
         """Note the versions of what the call saved, so that a later write to a parameter is found too."""
         for node in self.nodes(outputs):
-            for saved in (node.inputs or ()) if isinstance(node, PrimitiveNode) else ():
-                if isinstance(saved, Saved):
-                    self.versions.setdefault(saved.tensor._storage, saved.version)
+            for saved in node.saved_tensors() or ():
+                self.versions.setdefault(saved._storage, saved._storage.version)
 
     def repeat(self) -> list[Tensor]:
         """The computed outputs again, with their history."""
