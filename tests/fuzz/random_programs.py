@@ -20,10 +20,12 @@ VIEWS = """{a}.transpose({d}, {e}); {a}.unsqueeze({d}); {a}.squeeze(-1); {a}[{k}
 {a}[{k}]; {a}[..., -1]; {a}.reshape(-1); {a}.flatten(-2); {a}.contiguous(); {a}.detach(); {a}.diagonal()
 {a}[None].expand(2, *{a}.shape); {a}.unfold({d}, 2, 1); {a}.chunk(2, {d})[-1]; {a}.movedim(0, -1); {a}.real; {a}.imag
 {a}[{a}.shape[0] // 2 :]; {a}.unflatten(-1, (2, -1)); {a}[:, None]"""
-ELEMENTWISE = """{a} + {b}; {a} - {b}; {a} * {b}; {a} / ({b}.abs() + 1); {a} * 0.5; {a} + {k}; -{a}; {a}.abs(); {a}.tanh()
-{a}.sin(); {a}.sigmoid(); {a}.relu(); {a}.clamp(-0.7, 0.6); T.maximum({a}, {b}); T.where({a} > 0.1, {b}, {c}); {a}.clone()
-{a} > 0.2; ({a} * 3).long(); {a}.double(); {a} * {b}.shape[0]; {a} / ({a}.numel() + 1); {a} // 2; {a} % 3; {a} ** 2
-{a} * (1 + 0.5j); {a}.conj(); {a}.masked_fill({b} < -0.1, 2); T.zeros_like({a}); {a}.tril(); ({a} > 0.1) & ({b} < 0.3)"""
+ELEMENTWISE = """{a} + {b}; {a} - {b}; {a} * {b}; {a} / ({b}.abs() + 1); {a} * 0.5; {a} + {k}; -{a}; {a}.abs()
+{a}.tanh(); {a}.sin(); {a}.sigmoid(); {a}.relu(); {a}.clamp(-0.7, 0.6); T.maximum({a}, {b})
+T.where({a} > 0.1, {b}, {c})
+{a}.clone(); {a} > 0.2; ({a} * 3).long(); {a}.double(); {a} * {b}.shape[0]; {a} / ({a}.numel() + 1); {a} // 2; {a} % 3
+{a} ** 2; {a} * (1 + 0.5j); {a}.conj(); {a}.masked_fill({b} < -0.1, 2); T.zeros_like({a}); {a}.tril()
+({a} > 0.1) & ({b} < 0.3)"""
 REDUCTIONS = """{a}.sum(); {a}.sum({d}); {a}.sum({d}, keepdim=True); {a}.sum((0, -1)); {a}.mean({d}); {a}.amax({d})
 {a}.amin({d}, keepdim=True); {a}.softmax({d}); {a}.cumsum({d}); {a}.logsumexp({d}); ({a} > 0.1).any({d})
 {a} @ {b}; {a} @ {b}.transpose(-1, -2); {a}.transpose(-1, -2) @ {b}; F.layer_norm({a}, {a}.shape[-1:])"""

@@ -57,15 +57,15 @@ def _merge_into(steps: list[Step], kernel: Kernel, earliest: int) -> int | None:
     candidates = [earliest, *range(len(steps) - 1, max(earliest, len(steps) - 1 - _SIBLING_DISTANCE), -1)]
     for place in candidates:
         host = steps[place] if place >= 0 else None
-        if isinstance(host, Kernel) and _is_plain(host) and _is_worthwhile(host, kernel):
-            if (merged := merge(host, kernel)) is not None:
-                steps[place] = merged
-                return place
+        merged = merge(host, kernel) if isinstance(host, Kernel) and _is_worthwhile(host, kernel) else None
+        if merged is not None:
+            steps[place] = merged
+            return place
     return None
 
 
 def _is_worthwhile(first: Kernel, second: Kernel) -> bool:
-    if first.variables != second.variables or second.has_inner_loop:
+    if not _is_plain(first) or first.variables != second.variables or second.has_inner_loop:
         return False
     if (
         len(first.scalars) + len(second.scalars) > _LARGEST_KERNEL

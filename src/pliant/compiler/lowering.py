@@ -90,7 +90,6 @@ class Lowering:
         self.graph = graph
         self.demand = Demand(graph, self._needs_memory)
         self.formulas: dict[Value, Formula] = {}
-        self._position = 0
 
     def for_region(self, graph: Graph) -> Lowering:
         """The lowering of a region of this graph."""
@@ -99,13 +98,13 @@ class Lowering:
     def run(self, inputs: Sequence[Formula]) -> list[Formula]:
         """Lower every node, and return the outputs."""
         self.formulas.update(zip(self.graph.inputs, inputs))
-        for self._position, node in enumerate(self.graph.nodes):
+        for position, node in enumerate(self.graph.nodes):
             self.writer.location = node.location
             results = self._lower(node, [self.formulas[value] for value in node.inputs])
             for value, formula in zip(node.outputs, results, strict=True):
                 self.formulas[value] = self._placed(node, value, formula)
             for value in node.inputs:
-                if self.demand.last_use[value] == self._position:
+                if self.demand.last_use[value] == position:
                     self.formulas.pop(value, None)
         return [self.formulas[value] for value in self.graph.outputs]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from pliant.compiler.formulas import Formula, Writer, loads_of, whole
@@ -18,7 +19,7 @@ def _merged(view: Strided, groups: Sequence[int]) -> Strided | None:
     shape, strides, start = [], [], 0
     for count in groups:
         axes = [axis for axis in range(start, start + count) if view.shape[axis] != 1]
-        if any(view.strides[a] != view.strides[b] * view.shape[b] for a, b in zip(axes, axes[1:])):
+        if any(view.strides[a] != view.strides[b] * view.shape[b] for a, b in itertools.pairwise(axes)):
             return None
         shape.append(product(view.shape[axis] for axis in axes))
         strides.append(view.strides[axes[-1]] if axes else 0)

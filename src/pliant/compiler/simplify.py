@@ -13,9 +13,9 @@ from typing import Any
 
 from pliant.core.primitive import Primitive
 from pliant.graph.ir import Graph, Node, Value, live_nodes, map_sizes
-from pliant.graph.tracer import _as_key as parameter_key
 from pliant.graph.regions import Cond, Loop
 from pliant.graph.size_nodes import check, item
+from pliant.graph.tracer import parameter_key
 from pliant.primitives import elementwise, views
 from pliant.primitives.creation import full
 from pliant.primitives.indexing import scatter
@@ -173,11 +173,12 @@ def _add(rewriter: _Rewriter, node: Node) -> Value | None:
         return None
     for total, sparse in (node.inputs, node.inputs[::-1]):
         update = rewriter.made_by(sparse, views.update_slice, scatter)
-        if update and rewriter.is_zeros(update.inputs[0]) and rewriter.use_counts[sparse] == 1:
-            # Where a scatter replaces, only the last of several elements for one place arrives.
-            if update.params["combiner"] == "add" or update.primitive is views.update_slice:
-                params = {**update.params, "combiner": "add"}
-                return rewriter.emit(update, update.primitive, total, *update.inputs[1:], **params)
+        if update is None or not rewriter.is_zeros(update.inputs[0]) or rewriter.use_counts[sparse] > 1:
+            continue
+        # Where a scatter replaces, only the last of several elements for one place arrives.
+        if update.params["combiner"] == "add" or update.primitive is views.update_slice:
+            params = {**update.params, "combiner": "add"}
+            return rewriter.emit(update, update.primitive, total, *update.inputs[1:], **params)
     return None
 
 

@@ -8,10 +8,9 @@ status as an int. So a call costs Python the same however many kernels it runs.
 from __future__ import annotations
 
 import ctypes
+import importlib
 from collections.abc import Callable
 from typing import Any
-
-from numpy._core import _multiarray_umath
 
 from pliant.backends.cpu import jit, tables
 from pliant.backends.cpu.allocator import allocator_symbols
@@ -31,8 +30,9 @@ _MOST_DIMENSIONS = 64
 
 @once
 def _library() -> jit.Library:
+    capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
     get_pointer = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
-    numpy_table = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(_multiarray_umath._ARRAY_API, None)
+    numpy_table = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
     imports = {name: numpy_table[position] for name, position in _NUMPY_FUNCTIONS.items()}
     library = jit.load(
         build().text(),

@@ -186,10 +186,10 @@ class Value:
     def __rrshift__(self, other: Operand) -> Value:
         return self.function.binary("ashr", other, self)
 
-    def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
+    def __eq__(self, other: Operand) -> Value:
         return self.function.compare("==", self, other)
 
-    def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
+    def __ne__(self, other: Operand) -> Value:
         return self.function.compare("!=", self, other)
 
     def __lt__(self, other: Operand) -> Value:

@@ -181,7 +181,7 @@ class Emitter:
         if op == "size":
             return self.size(scalar.payload)
         if op == "load":
-            return self._load(*scalar.payload, dtype)
+            return self._load(scalar.payload[0], scalar.payload[1], dtype)
         if op == "reduce":
             return self._reduce(scalar)
         if op == "search":

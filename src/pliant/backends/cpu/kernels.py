@@ -60,7 +60,8 @@ def _lane_count(kernel: Kernel, target: Target) -> int:
     for reduction in innermost:
         _, own, start, stop = reduction.payload
         is_short = isinstance(stop - start, int) and stop - start < _SHORT_REDUCTION
-        nodes = walk(reduction)
+        # What the reduction does not index is loaded once, outside its loop.
+        nodes = [node for node in walk(reduction) if own in node.symbols]
         if not is_short and unit_strides(nodes, own) > unit_strides(nodes, variable):
             return 1
     is_column_sum = innermost and unit_strides(scalars, variable) > 0
