@@ -58,3 +58,16 @@ def test_native_scans_over_many_blocks_and_tasks():
         x = pliant.from_numpy(rng.uniform(-1.5, 1.5, shape))
         for got, want in zip(compiled(x), scans(x)):
             np.testing.assert_allclose(got.numpy(), want.numpy(), rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize("name", ["floor_divide", "remainder", "fmod", "pow", "copysign", "atan2", "logaddexp"])
+def test_zeros_infinities_and_nan(name):
+    values = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 1e30, math.inf, -math.inf, math.nan]
+    operands = np.array(list(itertools.product(values, values))).T.copy()
+    got, want = (getattr(T, name)(*T.from_numpy(operands)).numpy() for T in (pliant, torch))
+    np.testing.assert_allclose(got, want, rtol=1e-12)
+    np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
+
+
+def test_lgamma_at_its_poles_and_ends():
+    assert pliant.tensor([-math.inf, -1, 0, math.inf]).lgamma().tolist() == [math.inf] * 4

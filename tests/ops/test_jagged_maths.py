@@ -55,7 +55,8 @@ def test_a_row_is_not_spoiled_by_the_one_before():
 def test_an_empty_row_has_an_extreme_only_with_an_initial_value():
     x = pliant.jagged.from_lengths(pliant.tensor([1.0, -5]), pliant.tensor([1, 0, 1]))
     assert x.amax(1, initial=-2).tolist() == [1, -2, -2]
+    assert x.max().item() == 1
     with pytest.raises(IndexError, match="empty"):
         x.amax(1)
-    with pytest.raises(NotImplementedError, match="cumsum"):
+    with pytest.raises(NotImplementedError, match="jagged dimension"):
         x.cumsum(0)

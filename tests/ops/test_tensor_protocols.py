@@ -76,6 +76,9 @@ def test_membership_and_memory():
         lambda T: T.full((2,), 300, dtype=T.uint8),
         lambda T: T.ones(2).half().masked_fill(T.ones(2).bool(), -1e9),
         lambda T: T.arange(0, float("inf")),
+        lambda T: T.tensor([300], dtype=T.uint8),
+        lambda T: T.tensor([[1], [2, 3]]),
+        lambda T: T.tensor("1", dtype=T.float32),
         lambda T: T.ones(0).max(),
         lambda T: T.ones(0, 2).argmax(0),
         lambda T: T.ones(2).softmax(1),
@@ -88,7 +91,7 @@ def test_membership_and_memory():
     ],
 )
 def test_raises_what_pytorch_raises(call):
-    with pytest.raises((RuntimeError, TypeError, IndexError)) as expected:
+    with pytest.raises((RuntimeError, TypeError, IndexError, ValueError)) as expected:
         call(torch)
     with pytest.raises(expected.type):
         call(pliant)

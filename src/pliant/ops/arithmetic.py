@@ -156,7 +156,8 @@ def floor_divide(input: Operand, other: Operand) -> Tensor:
     # `floor(a / b)` is wrong when the division rounds up to a whole number, so start from the exact remainder.
     rest = primitive.fmod(dividend, divisor)
     whole = primitive.round_to_even((dividend - rest) / divisor) - convert(_differs_in_sign(rest, divisor), rest.dtype)
-    return convert(primitive.where(divisor == 0, primitive.floor(dividend / divisor), whole), dtype)
+    quotient = primitive.floor(dividend / divisor)
+    return convert(primitive.where(divisor == 0, quotient, primitive.copysign(whole, quotient)), dtype)
 
 
 @has_in_place_form

@@ -10,7 +10,7 @@ import numpy as np
 
 from pliant.core import dtypes, layout
 from pliant.core.dtypes import DType
-from pliant.core.number import read_array, read_number
+from pliant.core.number import peek_array, read_array, read_number
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import axis_of, dtype_of, expect_cpu, expect_tensor
@@ -141,8 +141,9 @@ def item(self: Tensor) -> Any:
 
 def tolist(self: Tensor) -> Any:
     """The elements as nested lists of Python numbers."""
-    if state.interpreter is None and not self._is_wrapper:
-        return read_array(self).tolist()
+    array = None if self._is_wrapper else peek_array(self)
+    if array is not None:
+        return array.tolist()
     return [tolist(entry) for entry in self.unbind()] if self.ndim else item(self)
 
 

@@ -14,7 +14,7 @@ from pliant.core.number import SymFloat
 from pliant.core.tensor import Size, Tensor, from_data
 from pliant.ops.arguments import dtype_of, expect_cpu, expect_tensor, shape_of, size_of
 from pliant.ops.in_place import representable, scalar_tensor_of
-from pliant.ops.promotion import Operand, as_tensor_of, common_dtype, refuse_kinds
+from pliant.ops.promotion import Operand, as_tensor_of, common_dtype, kind_of_number, refuse_kinds
 from pliant.ops.shapes import stack
 from pliant.primitives import creation as primitive
 from pliant.primitives.elementwise import cast, convert, copy, where
@@ -59,8 +59,11 @@ def _leaves(data: Any) -> list[Any]:
 
 def _inferred_dtype(leaves: Sequence[Any]) -> dtypes.DType:
     found = set()
-    for leaf in {type(leaf) if type(leaf) in (int, float) else id(leaf): leaf for leaf in leaves}.values():
+    has_own_dtype = any(issubclass(kind, np.ndarray | Tensor | SymFloat) for kind in set(map(type, leaves)))
+    for leaf in leaves if has_own_dtype else dict(zip(map(type, leaves), leaves)).values():
         is_numpy = isinstance(leaf, np.ndarray | np.generic)
+        if not (is_numpy or isinstance(leaf, Tensor) or kind_of_number(leaf) is not None):
+            raise TypeError(f"tensor: the data must be numbers, arrays or tensors, but holds a {type(leaf).__name__}")
         found.add(dtypes.from_numpy_dtype(leaf.dtype) if is_numpy else common_dtype("tensor", leaf))
     return functools.reduce(dtypes.promote_types, found) if found else dtypes.get_default_dtype()
 
@@ -75,10 +78,18 @@ def tensor(data: Any, *, dtype: Any = None, device: Any = None, requires_grad: b
     """A new tensor from a number, nested sequences, an array or a tensor. The data is always copied."""
     expect_cpu("tensor", device)
     leaves = _leaves(data)
-    dtype = dtype_of("tensor", dtype) or _inferred_dtype(leaves)
+    inferred = _inferred_dtype(leaves)
+    dtype = dtype_of("tensor", dtype, inferred)
     if any(issubclass(kind, Tensor | SymFloat | SymInt | SymBool) for kind in set(map(type, leaves))):
         return _assembled(data, dtype).requires_grad_(requires_grad)
-    return primitive.literal(array=np.array(data, dtype.numpy, order="C")).requires_grad_(requires_grad)
+    try:
+        array = np.array(data, dtype.numpy, order="C")
+    except OverflowError as error:
+        raise RuntimeError(f"tensor: a value does not fit in {dtype} ({error}); pass a wider dtype") from None
+    except ValueError as error:
+        remedy = "rows of different lengths go to jagged.from_list()"
+        raise ValueError(f"tensor: the data is not an array of {dtype} ({error}); {remedy}") from None
+    return primitive.literal(array=array).requires_grad_(requires_grad)
 
 
 def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:

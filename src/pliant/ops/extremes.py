@@ -31,9 +31,13 @@ class MinAndMax(NamedTuple):
 def _extreme(op: str, reduction: Reduction, input: Tensor, axes: tuple[int, ...], error: Any = IndexError) -> Tensor:
     """The reduction with its axes kept, in the dtype that it computes in."""
     refuse_kinds(op, input.dtype, COMPLEX)
-    for axis in axes:
-        template = op + ": dimension {} of shape {} is empty, and an extreme needs at least one element"
-        require(input.shape[axis] > 0, template, axis, tuple(input.shape), error=error)
+    if len(axes) == input.ndim:
+        template = op + ": a tensor of shape {} is empty, and an extreme needs at least one element"
+        require(input.numel() > 0, template, tuple(input.shape), error=error)
+    else:
+        for axis in axes:
+            template = op + ": dimension {} of shape {} is empty, and an extreme needs at least one element"
+            require(input.shape[axis] > 0, template, axis, tuple(input.shape), error=error)
     return reduction(widened(input, input.dtype), axes=axes)
 
 

@@ -186,7 +186,9 @@ def xlogy(input: Operand, other: Operand) -> Tensor:
     refuse_kinds("xlogy", dtype, COMPLEX)
     x, y = align("xlogy", *tensors)
     is_indeterminate = (x == 0) & ((y <= 0) | (y == math.inf))
-    return primitive.convert(x * log(primitive.where(is_indeterminate, as_tensor_of(1, y.dtype), y)), dtype)
+    product = x * log(primitive.where(is_indeterminate, as_tensor_of(1, y.dtype), y))
+    # Adding zero turns a negative zero positive.
+    return primitive.convert(product + 0.0, dtype)
 
 
 def _rounded(op: str, rounding: Primitive, input: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pliant.core import dtypes
-from pliant.core.dispatch import current
+from pliant.core.number import peek_array
 from pliant.core.tensor import Tensor
 
 __all__ = ["set_printoptions"]
@@ -118,9 +118,9 @@ def _with_notes(text: str, notes: list[str]) -> str:
 
 
 def __repr__(self: Tensor) -> str:
-    array, implied = current(self)._data, [dtypes.get_default_dtype()]
+    array, implied = peek_array(self), [dtypes.get_default_dtype()]
     notes = []
-    if type(array) is not np.ndarray:
+    if array is None:
         body, implied = "...", []
         notes.append(f"size={tuple(self.shape)}")
     elif not array.size:

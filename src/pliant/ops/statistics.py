@@ -115,11 +115,11 @@ def std_mean(
     return _spread("std_mean", input, dim, unbiased, keepdim, correction, take_root=True)
 
 
-def _norm(x: Tensor, order: float, axes: tuple[int, ...]) -> Tensor:
+def _norm(x: Tensor, order: Any, axes: tuple[int, ...]) -> Tensor:
     if order == 2:
         return _power_flat_at_zero(reduce_sum(_squared_magnitude(x), axes=axes), 0.5)
     lengths = abs(x)
-    if math.isinf(order):
+    if abs(order) == math.inf:
         return (reduce_max if order > 0 else reduce_min)(lengths, axes=axes)
     if order in (0, 1):
         return reduce_sum(lengths if order else sign(lengths) + convert(lengths != lengths, lengths.dtype), axes=axes)
@@ -139,11 +139,11 @@ def vector_norm(x: Tensor, ord: Any = 2, dim: Dims = None, keepdim: bool = False
         raise RuntimeError(f"vector_norm: the dtype must be floating-point or complex, not {x.dtype}; convert it first")
     if dtype.kind != x.dtype.kind or dtypes.promote_types(x.dtype, dtype) is not dtype:
         raise RuntimeError(f"vector_norm: dtype={dtype} must be of the input's kind and no narrower than {x.dtype}")
-    order = float(ord)
+    order = ord if isinstance(ord, int | float) else float(ord)
     if order < 0 or order == math.inf:
         for axis in axes:
-            template = "vector_norm: dimension {} of shape {} is empty, and the norm of order {} needs an element"
-            require(x.shape[axis] > 0, template, axis, tuple(x.shape), order)
+            template = "vector_norm: dimension {} of shape {} is empty, and a norm of this order needs an element"
+            require(x.shape[axis] > 0, template, axis, tuple(x.shape))
     return convert(drop_axes(_norm(widened(x, dtype), order, axes), axes, keepdim), dtype.to_real())
 
 

@@ -84,22 +84,6 @@ class RunningMaximum(Scan):
     is_differentiable = False
 
 
-class RestartingMaximum(Primitive):
-    """The running maximum of `x`, begun anew wherever `continues`, which has the same type, is zero."""
-
-    is_differentiable = False
-
-    def infer(self, continues: TensorType, x: TensorType, *, reverse: bool) -> TensorType:
-        return x
-
-    def evaluate(self, continues: np.ndarray, x: np.ndarray, *, reverse: bool) -> np.ndarray:
-        is_open, peaks = _ordered(continues, reverse) != 0, _ordered(x, reverse).copy()
-        for reach in _doubling_reaches(x):
-            np.maximum(peaks[:, reach:], peaks[:, :-reach], out=peaks[:, reach:], where=is_open[:, reach:])
-            is_open[:, reach:] &= is_open[:, :-reach]
-        return _ordered(peaks, reverse)
-
-
 class Recurrence(Primitive):
     """`result[i] = factors[i] * result[i - 1] + terms[i]`, from `result[0] = terms[0]`. Both have one type.
 
@@ -147,4 +131,3 @@ running_sum = RunningSum("running_sum", np.add)
 running_product = RunningProduct("running_product", np.multiply)
 running_maximum = RunningMaximum("running_maximum", np.maximum)
 recurrence = Recurrence("recurrence")
-restarting_maximum = RestartingMaximum("restarting_maximum")

@@ -46,6 +46,11 @@ def _log1p(x: np.ndarray) -> np.ndarray:
     return result
 
 
+def _lgamma(x: np.ndarray) -> np.ndarray:
+    # SciPy gives minus infinity there, but the C library that compiled code calls gives plus infinity.
+    return np.where(x == -np.inf, np.inf, _special("gammaln")(x))
+
+
 def _power_by_base(grad: Any, x: Any, y: Any) -> Any:
     return grad * conjugate(zero_where(y == 0, y * power(x, y - 1)))
 
@@ -99,7 +104,7 @@ atanh = _analytic("atanh", np.arctanh, lambda grad, x: grad / conjugate(1 - x * 
 
 erf = Elementwise("erf", _special("erf"), lambda grad, x: grad * (2 / math.sqrt(math.pi) * exp(-(x * x))))
 erfc = Elementwise("erfc", _special("erfc"), lambda grad, x: grad * (-2 / math.sqrt(math.pi) * exp(-(x * x))))
-lgamma = Elementwise("lgamma", _special("gammaln"), lambda grad, x: grad * polygamma(x, order=0))
+lgamma = Elementwise("lgamma", _lgamma, lambda grad, x: grad * polygamma(x, order=0))
 erfinv = Elementwise(
     "erfinv",
     _special("erfinv"),
