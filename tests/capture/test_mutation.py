@@ -5,6 +5,7 @@ import pytest
 
 import pliant
 from pliant import nn
+from pliant.capture import RecompileWarning
 from pliant.testing import assert_close
 
 
@@ -20,7 +21,7 @@ from pliant.testing import assert_close
     ],
 )
 @pytest.mark.parametrize("requires_grad", [False, True])
-@pytest.mark.filterwarnings("ignore::pliant.capture.RecompileWarning")
+@pytest.mark.filterwarnings("error")
 def test_aliased_and_strided_inputs(pick, requires_grad):
     def function(x, y):
         x.add_(1)
@@ -101,6 +102,29 @@ def test_a_call_that_raises_changes_nothing():
     assert x.tolist() == total.tolist() == [1, 1]
 
 
+def test_a_write_reaches_a_captured_tensor_that_is_used_later():
+    table = pliant.zeros(3, 2)
+
+    @pliant.compile
+    def function(row, index):
+        row.add_(1)
+        return table[index].sum()
+
+    assert [function(table[row], pliant.tensor([1])).item() for row in (1, 0, 1)] == [2, 2, 4]
+    with pytest.raises(IndexError):
+        function(table[1], pliant.tensor([3]))
+    assert table.tolist() == [[1, 1], [2, 2], [0, 0]]
+    assert function.compile_count == 1
+
+
+def test_memory_that_is_shared_as_two_dtypes_runs_uncompiled():
+    z = pliant.zeros(2, dtype=pliant.complex64)
+    with pytest.warns(RecompileWarning, match="another dtype"):
+        result = pliant.compile(lambda z, parts: (parts.add_(1), z * 2)[1])(z, pliant.view_as_real(z))
+    assert result.tolist() == [2 + 2j] * 2
+
+
+@pytest.mark.filterwarnings("ignore::pliant.capture.RecompileWarning")
 def test_a_read_only_input_is_refused():
     array = np.zeros(2, np.float32)
     array.flags.writeable = False

@@ -91,11 +91,13 @@ def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool 
     target._storage.version += is_versioned
     if node is not None:
         root._set_history(node, 0)
+    if state.interpreter is not None:
+        state.interpreter.written(target._storage)
 
 
-def is_view_of_leaf(tensor: Tensor) -> bool:
-    """Whether a write to `tensor` would change a leaf that requires a gradient."""
-    return isinstance(_ancestry(tensor, tracked_only=True)[0]._node, Leaf)
+def root_of(tensor: Tensor) -> Tensor:
+    """The tensor whose history a write to `tensor` changes."""
+    return _ancestry(tensor, tracked_only=True)[0]
 
 
 def record_write(target: Tensor, value: Tensor) -> None:

@@ -9,10 +9,11 @@ import numpy as np
 
 from pliant.autograd.engine import run_backward
 from pliant.autograd.graph_derivative import GraphDerivative
-from pliant.autograd.mutation import is_view_of_leaf, record_write
+from pliant.autograd.mutation import record_write, root_of
 from pliant.backends.cpu.executable import Executable
+from pliant.capture.aliasing import overlap_only_as_known
 from pliant.capture.inputs import UNREAD, HistoryEntrance, LeafEntrance, ProgramTracer, TensorInput
-from pliant.capture.overlap import Footprint
+from pliant.capture.overlap import Footprint, is_writable, overlap
 from pliant.capture.results import Results
 from pliant.capture.source import Miss, as_tuple
 from pliant.core.state import setting
@@ -20,7 +21,10 @@ from pliant.core.tape import Leaf, Node, already_released, reachable
 from pliant.core.tensor import Tensor, from_array
 from pliant.graph.ir import Graph, sizes_in
 
-_OVERLAP = Miss("a tensor that it writes is read-only or shares memory with another of its inputs", needs_eager=True)
+_OVERLAP = Miss("a tensor that it writes now shares memory with another of its inputs")
+_UNWRITABLE = Miss("it writes to a tensor that is read-only or whose elements share memory", needs_eager=True)
+_MIXED = Miss("it writes to memory that another of its inputs shows as another dtype", needs_eager=True)
+_ALIASED_REGION = Miss("it has captured control flow, and writes to memory that two inputs share", needs_eager=True)
 _ENTANGLED = Miss("it differentiates an input that was computed from another of its inputs", needs_eager=True)
 _NEW_LEAF = Miss("a leaf tensor that it creates and uses is still needed afterwards", needs_eager=True)
 _LEAF_WRITE = Miss("it writes to a leaf that requires grad", needs_eager=True)
@@ -29,9 +33,10 @@ _LEAF_WRITE = Miss("it writes to a leaf that requires grad", needs_eager=True)
 class CapturedArrays:
     """The memory of the captured tensors. It is checked again only after `.data` has been assigned."""
 
-    def __init__(self, inputs: Sequence[TensorInput]) -> None:
+    def __init__(self, inputs: Sequence[TensorInput], is_apart: bool) -> None:
         self._tensors = [known.original for known in inputs]
-        self._written = [known.is_written for known in inputs]
+        self._written = [known.is_target for known in inputs]
+        self._is_apart = is_apart
         self._types = [_type_of(tensor._data) for tensor in self._tensors]
         self._misses = [Miss(f"{known.label} has another shape, dtype or layout") for known in inputs]
         self.checked: tuple[Any, ...] = (None,) * (len(inputs) + 1)
@@ -42,7 +47,9 @@ class CapturedArrays:
         for array, expected, miss in zip(arrays, self._types, self._misses):
             if _type_of(array) != expected:
                 return miss
-        if not Footprint((), ()).admits(arrays, self._written):
+        if not all(is_writable(array) for array, is_written in zip(arrays, self._written) if is_written):
+            return _UNWRITABLE
+        if self._is_apart and not Footprint((), ()).admits(arrays, self._written):
             return _OVERLAP
         self.checked = (Footprint(arrays, self._written), *arrays)
         return None
@@ -133,6 +140,9 @@ class Call:
         self._guard_identities(inputs)
         self._guard_memory(inputs)
         self._guard_histories(inputs)
+        if self.tracer.aliases and any(node.regions() for node in graph.nodes):
+            pairs = [source.call(overlap, target.array, other.array) for target, other in self.tracer.aliases]
+            source.guard(f"not ({' or '.join(pairs)})", _ALIASED_REGION)
         leaves = {leaf._node for leaf in self.results.new_leaves}
         roots = [x._node for x, flag in zip(self.results.outputs, has_history) if flag and x._node is not None]
         if leaves and not leaves.isdisjoint(reachable(roots)):
@@ -178,14 +188,24 @@ class Call:
         captured = [known for known in inputs if known.is_captured]
         fetched = [known for known in inputs if not known.is_captured]
         footprint = source.constant(Footprint((), ()))
+        is_apart = not (self.tracer.aliases or self.tracer.has_mixed_aliases)
         if captured:
-            arrays, footprint = source.constant(CapturedArrays(captured)), source.variable()
+            arrays, footprint = source.constant(CapturedArrays(captured, is_apart)), source.variable()
             unpack = f"{as_tuple([footprint, *(known.array for known in captured)])} = {arrays}.checked"
             source.add(unpack)
             source.add(f"if not ({' and '.join(f'{known.name}._data is {known.array}' for known in captured)}):")
             source.add(f"    if miss := {arrays}.check(): return miss")
             source.add(f"    {unpack}")
-        if fetched and self.updates:
+        for known in fetched:
+            if known.is_target:
+                source.guard(source.call(is_writable, known.array), _UNWRITABLE)
+        if not is_apart:
+            targets = tuple(position for position, known in enumerate(inputs) if known.is_target)
+            pairs = {(inputs.index(target), inputs.index(other)) for target, other in self.tracer.aliases}
+            arguments = as_tuple(known.array for known in inputs), repr(targets), source.constant(pairs)
+            miss = _MIXED if self.tracer.has_mixed_aliases else _OVERLAP
+            source.guard(source.call(overlap_only_as_known, *arguments), miss)
+        elif fetched and self.updates:
             written = tuple(known.is_written for known in fetched)
             source.guard(f"{footprint}.admits({as_tuple(known.array for known in fetched)}, {written})", _OVERLAP)
 
@@ -205,17 +225,18 @@ class Call:
                 miss = Miss(f"the hooks of {known.label} have changed")
                 source.guard(condition if hooks else f"not {node}.hooks or {condition}", miss)
             if is_changed and not is_leaf:
-                source.guard(f"not {source.call(is_view_of_leaf, known.name)}", _LEAF_WRITE)
+                root = source.call(root_of, known.name)
+                source.guard(f"not isinstance({root}._node, {source.constant(Leaf)})", _LEAF_WRITE)
         if self.has_backward and any(isinstance(known.entrance, HistoryEntrance) for known in tracked):
             source.guard(source.call(_are_independent, as_tuple(known.name for known in tracked)), _ENTANGLED)
 
     def _write_call(self, graph: Graph, has_history: list[bool]) -> None:
         source, numbers = self.source, self.results.numbers
         by_value = {known.value: known for known in self.tracer.tensors.values()}
-        arrays = {value: source.assign(self.tracer.floats[value]) for value in graph.inputs if value not in by_value}
+        arrays = {value: source.assign(self.tracer.arrays[value]) for value in graph.inputs if value not in by_value}
         for value in graph.inputs:
             if known := by_value.get(value):
-                arrays[value] = known.array if known.is_contiguous else source.assign(f"{known.array}.copy()")
+                arrays[value] = source.assign(f"{known.array}.copy()") if known.is_copied else known.array
         arguments = as_tuple(arrays[value] for value in graph.inputs), as_tuple(self.tracer.integers)
         updates = {position: graph.inputs.index(known.value) for position, known in self.updates.items()}
         positions = range(len(graph.outputs))
@@ -238,11 +259,13 @@ class Call:
                 if position not in numbers
             ]
         for known in self.updates.values():
-            if not known.is_contiguous:
+            if known.is_target and known.is_copied:
                 source.add(f"{known.array}[...] = {arrays[known.value]}")
 
     def _write_updates(self, has_history: list[bool]) -> None:
         for position, known in self.updates.items():
+            if not known.is_target:
+                continue
             storage = self.source.assign(f"{known.name}._storage")
             self.source.add(f"{storage}.writes += 1")
             if known.stand_in._storage.version:

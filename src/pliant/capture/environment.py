@@ -15,6 +15,7 @@ import inspect
 import os
 import sys
 import sysconfig
+import traceback
 import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ from pliant.capture.object_state import ObjectState, tables_of
 from pliant.capture.source import MISSING, Miss, is_same
 from pliant.core.location import Location, is_internal
 from pliant.core.number import SymFloat
+from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.core.watching import Watched
 from pliant.sizes import SymBool, SymInt
@@ -60,14 +62,23 @@ def _is_users_class(kind: type) -> bool:
 Executed = dict[tuple[int, int], tuple[types.CodeType, dict[str, Any]]]
 
 
+def _stack(frame: types.FrameType) -> list[types.FrameType]:
+    return [each for each, _ in traceback.walk_stack(frame)][::-1]
+
+
+def _is_importing(frame: types.FrameType, depth: int) -> bool:
+    return any(each.f_code.co_filename.startswith("<frozen importlib") for each in _stack(frame)[depth:])
+
+
 @contextlib.contextmanager
 def noting_calls(executed: Executed) -> Iterator[None]:
     """Add the user's functions that this thread calls to `executed`."""
 
     def note(frame: types.FrameType, event: str, argument: Any) -> Any:
         code = frame.f_code
-        # A module's body runs only on import, and is not part of the function.
-        if is_users_file(code.co_filename) and code.co_flags & inspect.CO_OPTIMIZED:
+        is_new = is_users_file(code.co_filename) and (id(code), id(frame.f_globals)) not in executed
+        # Neither the evaluation of the example nor an import is part of the function.
+        if is_new and state.interpreter is not None and not _is_importing(frame, depth):
             executed[id(code), id(frame.f_globals)] = (code, frame.f_globals)
         if previous is None:
             return None
@@ -77,6 +88,7 @@ def noting_calls(executed: Executed) -> Iterator[None]:
             sys.settrace(note)
         return follower
 
+    depth = len(_stack(sys._getframe(2)))
     previous = sys.gettrace()
     sys.settrace(note)
     try:

@@ -12,11 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from pliant.capture.aliasing import pass_on_write, share_history, share_whole_elements, shared_positions
+from pliant.capture.overlap import overlap
 from pliant.capture.source import Miss, Source
 from pliant.capture.structures import Layout, is_container, items_if_laid_out, take_apart
 from pliant.core import dtypes
 from pliant.core.dispatch import refresh
 from pliant.core.number import SymFloat
+from pliant.core.state import setting
+from pliant.core.storage import Storage
 from pliant.core.tape import Leaf, Node
 from pliant.core.tensor import Tensor, escaped
 from pliant.graph.ir import Value
@@ -79,6 +83,14 @@ class TensorInput:
     is_captured: bool
     is_contiguous: bool
     gradient: Tensor | None = UNREAD
+    # Whether the code wrote to it, as opposed to another input that shares its memory.
+    is_target: bool = False
+    is_aliased: bool = False
+
+    @property
+    def is_copied(self) -> bool:
+        """Whether the program gets a copy of it."""
+        return self.is_aliased or not self.is_contiguous
 
     @property
     def is_written(self) -> bool:
@@ -103,7 +115,13 @@ class ProgramTracer(Tracer):
         super().__init__()
         self.source = source
         self.tensors: dict[Tensor, TensorInput] = {}  # by stand-in
-        self.floats: dict[Value, str] = {}
+        # The expressions for the arrays of those inputs that are not tensors outside.
+        self.arrays: dict[Value, str] = {}
+        # For a written input and another that overlaps it, where they do.
+        self.aliases: dict[tuple[TensorInput, TensorInput], Tensor] = {}
+        self.has_mixed_aliases = False
+        self._by_storage: dict[Storage, TensorInput] = {}
+        self._is_passing_on = False
         self.integers: list[str] = []
         self.containers: dict[int, ContainerInput] = {}  # by the identity of the original
         self.wrappers: list[tuple[Tensor, str]] = []
@@ -141,7 +159,7 @@ class ProgramTracer(Tracer):
         )
         dtype = dtypes.complex128 if np.iscomplexobj(value) else dtypes.float64
         tensor = self.add_input((), dtype, np.array(value, dtype.numpy))
-        self.floats[tensor._data] = self.source.call(np.array, name, self.source.constant(dtype.numpy))
+        self.arrays[tensor._data] = self.source.call(np.array, name, self.source.constant(dtype.numpy))
         return SymFloat(tensor)
 
     def _admit_container(self, container: Any, name: str, label: str) -> Any:
@@ -227,7 +245,44 @@ class ProgramTracer(Tracer):
         self.tensors[stand_in] = TensorInput(
             original, stand_in, capture.value, entrance, label, name, array, is_captured, is_contiguous
         )
+        self._by_storage[stand_in._storage] = self.tensors[stand_in]
+        for target in [known for known in self.tensors.values() if known.is_target]:
+            self._pass_on(target, self.tensors[stand_in])
         return stand_in
+
+    def written(self, storage: Storage) -> None:
+        target = self._by_storage.get(storage)
+        if target is not None and not self._is_passing_on:
+            target.is_target = True
+            for other in list(self.tensors.values()):
+                if other is not target:
+                    self._pass_on(target, other)
+
+    def _pass_on(self, target: TensorInput, other: TensorInput) -> None:
+        source, arrays = self.source, (target.original._data, other.original._data)
+        if not overlap(*arrays):
+            return
+        if not share_whole_elements(*arrays):
+            self.has_mixed_aliases = True
+            return
+        if (target, other) not in self.aliases:
+            target.is_aliased = other.is_aliased = True
+            positions = self.add_input(other.value.shape, dtypes.int64, shared_positions(*arrays))
+            self.arrays[positions._data] = source.call(shared_positions, target.array, other.array)
+            self.aliases[target, other] = positions
+        is_recorded = target.stand_in._node is not target.entrance
+        if is_recorded:
+            is_recorded = share_history(target.original, other.original)
+            miss = Miss(
+                f"{target.label} and {other.label} are {'no longer' if is_recorded else 'now'} views of one tensor"
+            )
+            source.guard(f"{source.call(share_history, target.name, other.name)} is {is_recorded}", miss)
+        self._is_passing_on = True
+        try:
+            with self.recording(), setting(grad_enabled=is_recorded):
+                pass_on_write(target.stand_in, other.stand_in, self.aliases[target, other])
+        finally:
+            self._is_passing_on = False
 
     # What the traced code finds by itself.
 

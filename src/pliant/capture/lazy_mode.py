@@ -176,7 +176,8 @@ class Recorder(Tracer):
         self.sync()
         return self._array_of(tensor)
 
-    peek = freeze
+    def peek(self, tensor: Tensor) -> np.ndarray:
+        return self.freeze(tensor)
 
     def hint(self, size: Size) -> int | None:
         if not all(symbol in self._settled for symbol in symbols_of(size)):
@@ -297,7 +298,7 @@ class Recorder(Tracer):
 
 @contextlib.contextmanager
 def lazy() -> Iterator[None]:
-    """Record ops instead of running them. They run, fused, at `sync()`, when a value is read, and when the block ends."""
+    """Record ops instead of running them. They run, fused, at `sync()`, when a value is read, and at the end."""
     if state.interpreter is not None:
         yield
         return
@@ -310,6 +311,6 @@ def lazy() -> Iterator[None]:
 
 
 def sync() -> None:
-    """Run the ops that lazy mode has recorded so far. Call it once for each step of a loop. Elsewhere it does nothing."""
+    """Run the ops that lazy mode has recorded so far. Call it once a step. Outside `lazy()` it does nothing."""
     if isinstance(state.interpreter, Recorder):
         state.interpreter.sync()

@@ -23,7 +23,8 @@ def _owner(array: np.ndarray) -> int | None:
     return id(base) if _is_capsule_named(base, None) else None
 
 
-def _overlap(left: np.ndarray, right: np.ndarray) -> bool:
+def overlap(left: np.ndarray, right: np.ndarray) -> bool:
+    """Whether two arrays share memory. If that is too hard to tell, they are taken to."""
     if not np.may_share_memory(left, right):
         return False
     try:
@@ -36,7 +37,7 @@ def _meets(array: np.ndarray, others: Sequence[np.ndarray], owners: set[int | No
     owner = _owner(array)
     if owner is not None and owner not in owners and None not in owners:
         return False
-    return any(_overlap(array, other) for other in others)
+    return any(overlap(array, other) for other in others)
 
 
 def is_writable(array: np.ndarray) -> bool:
@@ -74,9 +75,9 @@ class Footprint:
         """Whether more arrays can join these."""
         for position, array in enumerate(arrays):
             if written[position]:
-                if not is_writable(array) or self.touches(array):
+                if self.touches(array):
                     return False
-                if any(_overlap(array, other) for index, other in enumerate(arrays) if index != position):
+                if any(overlap(array, other) for index, other in enumerate(arrays) if index != position):
                     return False
             elif self._written and _meets(array, self._written, self._written_owners):
                 return False

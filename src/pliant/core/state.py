@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from pliant.core.primitive import Primitive
+    from pliant.core.storage import Storage
     from pliant.core.tensor import Tensor
 
 
@@ -38,6 +39,9 @@ class Interpreter(Protocol):
 
     def writing(self, tensor: Tensor) -> None:
         """Told of each tensor whose data a write is about to replace."""
+
+    def written(self, storage: Storage) -> None:
+        """Told when a write is complete."""
 
     def overwrite(self, old: Tensor, new: Tensor) -> Any:
         """Data that has the elements of `new` and the history of `old`, for a write that autograd does not see."""

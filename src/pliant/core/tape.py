@@ -74,15 +74,16 @@ class Node:
         return f"<{self.name()}>"
 
 
-def reachable(roots: Iterable[Node]) -> list[Node]:
-    """Every node behind `roots`, oldest first."""
+def reachable(roots: Iterable[Node], floor: int = 0) -> list[Node]:
+    """Every node behind `roots`, oldest first. The search stops at nodes whose `order` is below `floor`."""
     seen = set(roots)
-    pending = list(seen)
+    pending = [node for node in seen if node.order >= floor]
     while pending:
         for edge in pending.pop().edges:
             if edge is not None and edge[0] not in seen:
                 seen.add(edge[0])
-                pending.append(edge[0])
+                if edge[0].order >= floor:
+                    pending.append(edge[0])
     return sorted(seen, key=lambda node: node.order)
 
 

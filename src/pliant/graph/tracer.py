@@ -22,6 +22,7 @@ from pliant.core.location import Location, user_location
 from pliant.core.number import SymFloat
 from pliant.core.primitive import Primitive, TensorType
 from pliant.core.state import setting, state
+from pliant.core.storage import Storage
 from pliant.core.tape import Leaf
 from pliant.core.tensor import Tensor, escaped, from_data
 from pliant.graph.interpreter import Evaluation
@@ -37,6 +38,7 @@ from pliant.sizes.symbolic import DataDependentError, unwrap, wrap
 
 # How many earlier calls, alike but for their sizes, a new one is compared with. It keeps a long unrolled loop linear.
 _MOST_CANDIDATES = 32
+_DEEPEST_SCALARS = 32
 
 
 @dataclass(eq=False)
@@ -59,6 +61,7 @@ class Tracer(Scope):
         self.producers: dict[Value, Node | None] = {}
         self._names: dict[str, Iterator[int]] = parent._names if parent else {}
         self._recorded: dict[Any, list[Node]] = {}
+        self._items: dict[Symbol, Node] = {}
         self._example = Evaluation()
         self._evaluated_count = 0
 
@@ -194,6 +197,9 @@ class Tracer(Scope):
     def writing(self, tensor: Tensor) -> None:
         """A trace writes only to tensors of its own."""
 
+    def written(self, storage: Storage) -> None:
+        """Views catch up with a write when they are next used."""
+
     def overwrite(self, old: Tensor, new: Tensor) -> Value:
         """Record a write that gradients do not see."""
         inputs = (self.value_of(old), self.value_of(new))
@@ -215,6 +221,7 @@ class Tracer(Scope):
             node.defines = (
                 self.new_symbol("u", *(None if limit is None else unwrap(limit) for limit in (lower, upper))),
             )
+            self._items[node.defines[0]] = node
         size = wrap(node.defines[0])
         return size >= 1 if dtype is dtypes.bool else size
 
@@ -256,10 +263,23 @@ class Tracer(Scope):
         """The value of `size` in the example. If data decides it, the graph recorded so far is run to find out."""
         if self.parent is not None and symbols_of(size):
             return self.parent.hint(size)
-        if not symbols_of(size) <= self._example.sizes.keys():
-            self._run_example()
+        for symbol in symbols_of(size) - self._example.sizes.keys():
+            if symbol not in self._items or not self._run_scalars(self._items[symbol]):
+                self._run_example()
         value = self._example.size(size)
         return value if isinstance(value, int) else None
+
+    def _run_scalars(self, node: Node, depth: int = 0) -> bool:
+        """Run `node` on the example if that takes only a little arithmetic on numbers, as a test of a setting does."""
+        is_scalar = not (node.regions() or any(value.shape for value in node.outputs) or [*node.sizes()])
+        if not is_scalar or depth > _DEEPEST_SCALARS:
+            return False
+        for value in node.inputs:
+            producer = self.producers.get(value)
+            if value not in self._example.values and not (producer and self._run_scalars(producer, depth + 1)):
+                return False
+        self._example.step(node)
+        return True
 
     def _run_example(self) -> bool:
         """Bring the example up to the last node. False if some input has no example."""
@@ -291,6 +311,3 @@ def parameter_key(param: Any) -> Any:
     if isinstance(param, np.ndarray):
         return param.dtype, param.shape, param.tobytes()
     return repr(param) if isinstance(param, float | complex) else param
-
-
-_as_key = parameter_key
