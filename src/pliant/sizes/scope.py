@@ -60,6 +60,8 @@ class Scope:
 
     def as_float(self, size: Size) -> Any:
         """`size` as a number for floating-point arithmetic."""
+        if isinstance(size, int):
+            return float(size)
         raise RuntimeError(f"the symbolic size {size} was used outside the compiled function that made it")
 
     def simplify(self, size: Size) -> Size:
