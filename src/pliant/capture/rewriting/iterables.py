@@ -1,0 +1,101 @@
+"""Sequences whose length may be symbolic, so that a loop over one can be captured."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from pliant.capture.rewriting.lists import as_one_run, expand, has_run
+from pliant.core.tensor import Tensor
+from pliant.sizes import is_symbolic, require, sym_ite, sym_max
+
+
+class Steps:
+    """`item(0)`, `item(1)` and so on, `count` times or for ever. Python code that iterates over it freezes `count`."""
+
+    def __init__(self, count: Any, item: Callable[[Any], Any]) -> None:
+        self.count = count  # may be negative for none at all
+        self.item = item
+
+    @property
+    def length(self) -> Any:
+        """How many items there are."""
+        return sym_max(self.count, 0)
+
+    def __len__(self) -> int:
+        return int(self.length)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.item, itertools.count() if self.count is None else range(self.length))
+
+    def __reversed__(self) -> StepIterator:
+        return StepIterator(self.count, lambda position: self.item(self.count - 1 - position))
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice):
+            return self.frozen()[key]
+        require((key >= -self.length) & (key < self.length), "index {} is out of range", key, error=IndexError)
+        return self.item(sym_ite(key < 0, key + self.length, key))
+
+    def frozen(self) -> Any:
+        """The object that Python itself would have made."""
+        return tuple(self)
+
+
+class Range(Steps):
+    """`range(start, stop, step)`."""
+
+    def __init__(self, start: Any, stop: Any, step: Any) -> None:
+        require(step != 0, "range() arg 3 must not be zero", error=ValueError)
+        count = (stop - start + step - sym_ite(step > 0, 1, -1)) // step
+        super().__init__(count, lambda position: start + position * step)
+        self.start, self.stop, self.step = start, stop, step
+
+    def frozen(self) -> range:
+        return range(self.start, self.stop, self.step)
+
+
+class StepIterator(Steps):
+    """Steps that are used up as they are taken, as those of `zip` and `enumerate` are."""
+
+    def __init__(self, count: Any, item: Callable[[Any], Any]) -> None:
+        super().__init__(count, lambda position: item(self._taken + position))
+        self._taken = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        if self.count is not None and not self.count > 0:
+            raise StopIteration
+        item = self.item(0)
+        self.skip(1)
+        return item
+
+    def skip(self, count: Any) -> None:
+        """Go past some steps."""
+        self._taken += count
+        self.count = None if self.count is None else self.count - count
+
+    def frozen(self) -> Any:
+        return self
+
+
+def as_steps(iterable: Any) -> Steps | None:
+    """`iterable` as steps, if any of its items can be had from a symbolic position."""
+    if isinstance(iterable, Steps):
+        return iterable
+    if isinstance(iterable, range):
+        return Range(iterable.start, iterable.stop, iterable.step)
+    if isinstance(iterable, Tensor) and iterable.ndim:
+        return Steps(iterable.shape[0], iterable.__getitem__)
+    if has_run(iterable):
+        run = as_one_run(iterable)
+        return Steps(run.count, run.item) if run is not None else as_steps(expand(iterable))
+    return None
+
+
+def is_open_ended(steps: Steps | None) -> bool:
+    """Whether Python cannot tell how many steps there are."""
+    return steps is not None and (steps.count is None or is_symbolic(steps.count))

@@ -1,0 +1,188 @@
+"""Lists whose length is known only when the program runs.
+
+Such a list is still the user's own list. One of its entries, a `Run`, stands for all the items that a captured loop
+or branch appended. Rewritten code hands lists to `stack`, `cat`, `len` and the like through the functions here. Before
+any other code sees one, `expand` freezes its length and puts the items themselves in place.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pliant.capture.region_values import kind_of, summary, to_tensor
+from pliant.core import dtypes
+from pliant.core.number import read_number
+from pliant.core.tensor import Tensor
+from pliant.graph.region_tracer import CaptureError
+from pliant.primitives.creation import full
+from pliant.primitives.views import concatenate
+from pliant.sizes import prove, require
+from pliant.sizes.expression import Size
+from pliant.sizes.symbolic import unwrap
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Run:
+    """Any number of consecutive items of a list, all of one `kind`: tensors, bools, ints or floats.
+
+    Items of one shape are stacked in `tensors[0]`. Items whose size along one `axis` varies are concatenated there
+    with that axis first, and `tensors[1]` holds their sizes.
+    """
+
+    tensors: Sequence[Tensor]
+    kind: type
+    axis: int | None = None
+
+    @property
+    def count(self) -> Any:
+        """How many items there are."""
+        return self.tensors[-1].shape[0]
+
+    def holding(self, tensors: Sequence[Tensor]) -> Run:
+        """A run of the same form."""
+        return Run(tensors, self.kind, self.axis)
+
+    def emptied(self) -> Run:
+        """A run of the same form without items."""
+        return self.holding([full(shape=(0, *x.shape[1:]), value=0, dtype=x.dtype) for x in self.tensors])
+
+    def item(self, position: Any) -> Any:
+        """One of the items, if they have one shape."""
+        row = self.tensors[0][position]
+        return row if self.kind is Tensor else read_number(row)
+
+    def items(self) -> list[Any]:
+        """All the items. Their number is frozen."""
+        if self.axis is None:
+            return [self.item(position) for position in range(self.count)]
+        values, sizes = self.tensors
+        pieces, start = [], 0
+        for position in range(self.count):
+            size = read_number(sizes[position], 0)
+            pieces.append(values.narrow(0, start, size).movedim(0, self.axis))
+            start = start + size
+        return pieces
+
+    def along(self, axis: int) -> Run:
+        """The same items, concatenated along `axis` and not stacked."""
+        if self.axis is not None:
+            return self
+        values = self.tensors[0].movedim(axis + 1, 1)
+        sizes = full(shape=(self.count,), value=values.shape[1], dtype=dtypes.int64)
+        return Run([values.flatten(0, 1), sizes], self.kind, axis)
+
+    def __repr__(self) -> str:
+        return "<the items that a captured loop or branch appends>"
+
+
+class ListIsRead(BaseException):
+    """A loop reads a list that it appends to, so it must carry that list. No handler of the user's should see this."""
+
+    def __init__(self, marker: EarlierItems) -> None:
+        self.marker = marker
+
+
+class EarlierItems(Run):
+    """What earlier steps appended, while a loop is traced in the hope that it only appends."""
+
+    def __init__(self) -> None:
+        pass
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("tensors", "kind", "axis"):
+            raise ListIsRead(self)
+        return super().__getattribute__(name)
+
+
+def has_run(value: Any) -> bool:
+    """Whether `value` is a list of unknown length."""
+    return type(value) is list and any(isinstance(item, Run) for item in value)
+
+
+def length(items: list[Any]) -> Any:
+    """`len(items)`."""
+    return sum(item.count if isinstance(item, Run) else 1 for item in items)
+
+
+def expand(items: list[Any]) -> list[Any]:
+    """Replace each run in `items` by what it stands for, in place."""
+    items[:] = [part for item in items for part in (item.items() if isinstance(item, Run) else [item])]
+    return items
+
+
+def _as_run(item: Any, name: str) -> Run:
+    if isinstance(item, Run):
+        return item
+    kind = kind_of(item)
+    if kind is None or (kind is Tensor and item._is_wrapper):
+        raise CaptureError(
+            f"{summary(item)} is appended to {name}; a captured branch or loop can collect dense tensors and numbers, "
+            "so keep one list for each"
+        )
+    return Run([to_tensor(item, item).unsqueeze(0)], kind)
+
+
+def pack(items: Sequence[Any], name: str, is_fixed: Callable[[Size], bool] = lambda size: True) -> Run:
+    """One run for all of `items`. Their sizes may differ, or fail `is_fixed`, along one axis at most."""
+    runs = [_as_run(item, name) for item in items]
+    first = runs[0]
+    varying = {run.axis for run in runs} - {None}
+    shapes = [item_shape(run) for run in runs]
+    is_uniform = len({(run.kind, run.tensors[0].dtype, len(shape)) for run, shape in zip(runs, shapes)}) == 1
+    for axis, sizes in enumerate(zip(*shapes)):
+        if axis not in varying and not all(is_fixed(unwrap(size)) and prove(size == sizes[0]) for size in sizes):
+            varying.add(axis)
+    if not is_uniform or len(varying) > 1:
+        raise CaptureError(
+            f"the items appended to {name} must have one dtype and rank, and may differ in one size only; "
+            "pad them, or keep several lists"
+        )
+    if (ragged_axis := next(iter(varying), None)) is not None:
+        runs = [run.along(ragged_axis) for run in runs]
+    columns = zip(*(run.tensors for run in runs))
+    return Run([parts[0] if len(parts) == 1 else concatenate(*parts, axis=0) for parts in columns], first.kind, runs[0].axis)
+
+
+def item_shape(run: Run) -> list[Any]:
+    """The shape of the items, with `None` for the size that varies."""
+    shape: list[Any] = list(run.tensors[0].shape[1:])
+    if run.axis is not None:
+        shape.insert(run.axis, None)
+    return shape
+
+
+def as_one_run(items: list[Any]) -> Run | None:
+    """All of `items` as a run of one shape, if they are alike enough."""
+    try:
+        run = pack(items, "a list")
+    except CaptureError:
+        return None
+    return run if run.axis is None else None
+
+
+def reverse(items: list[Any]) -> list[Any]:
+    """`items[::-1]`."""
+    if any(isinstance(item, Run) and item.axis is not None for item in items):
+        expand(items)
+    return [item.holding([item.tensors[0].flip(0)]) if isinstance(item, Run) else item for item in reversed(items)]
+
+
+def joined(items: list[Any], dim: Any, is_stack: bool) -> tuple[list[Tensor], int] | None:
+    """Tensors, and the axis along which `cat` of them is `stack` or `cat` of `items`. `None` if there are none such."""
+    runs = [item for item in items if isinstance(item, Run)]
+    rank = len(item_shape(runs[0])) + is_stack
+    if not -rank <= dim < rank or any((item.kind if isinstance(item, Run) else kind_of(item)) is not Tensor for item in items):
+        return None
+    axis = int(dim) % rank
+    if any(run.axis is not None and (is_stack or run.axis != axis) for run in runs):
+        return None
+    require(length(items) >= 1, f"{'stack' if is_stack else 'cat'}: expected a non-empty list of tensors")
+    pieces = []
+    for item in items:
+        if isinstance(item, Run):
+            pieces.append((item if is_stack else item.along(axis)).tensors[0].movedim(0, axis))
+        else:
+            pieces.append(item.unsqueeze(axis) if is_stack else item)
+    return pieces, axis

@@ -1,0 +1,298 @@
+"""What rewritten code calls in place of built-in functions and operators that would freeze a symbolic value.
+
+A replacement returns `NotImplemented` for arguments that the original handles as well, and then the original is called.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from pliant.capture.region_values import kind_of, to_tensor
+from pliant.capture.rewriting import lists
+from pliant.capture.rewriting.branches import choose, truth
+from pliant.capture.rewriting.iterables import Range, StepIterator, Steps, as_steps, is_open_ended
+from pliant.capture.rewriting.lists import Run, as_one_run, expand, has_run
+from pliant.core import dtypes
+from pliant.core.number import SymFloat, read_number
+from pliant.core.state import state
+from pliant.core.tensor import Tensor
+from pliant.ops.methods import op_modules
+from pliant.primitives.checks import ensure
+from pliant.sizes import SymBool, SymInt, is_symbolic, require, sym_max, sym_min, sym_not
+
+_OPS = {name: getattr(module, name) for module in op_modules() for name in getattr(module, "__all__", ())}
+
+REPLACEMENTS: dict[Any, Callable[..., Any]] = {}
+
+
+def _replaces(*originals: Any) -> Callable[[Any], Any]:
+    def register(replacement: Any) -> Any:
+        REPLACEMENTS.update(dict.fromkeys(originals, replacement))
+        return replacement
+
+    return register
+
+
+def plain(value: Any, depth: int = 3) -> Any:
+    """`value` as code that was not rewritten expects it: the lengths of the lists and sequences in it are frozen."""
+    if isinstance(value, Steps):
+        return value.frozen()
+    if has_run(value):
+        expand(value)
+    if depth and type(value) in (list, tuple, dict):
+        for part in value.values() if type(value) is dict else value:
+            if type(part) in (list, tuple, dict):
+                plain(part, depth - 1)
+    return value
+
+
+def _is_traced(value: Any) -> bool:
+    return isinstance(value, SymInt | SymBool | SymFloat | Tensor) and state.interpreter is not None
+
+
+def _number(value: Any) -> Any:
+    return value.item() if isinstance(value, Tensor) else value
+
+
+# Numbers
+
+
+@_replaces(int)
+def _int(value: Any = 0, *arguments: Any, **keywords: Any) -> Any:
+    if arguments or keywords or not _is_traced(value):
+        return NotImplemented
+    value = _number(value)
+    return math.trunc(value.as_int() if isinstance(value, SymBool) else value)
+
+
+@_replaces(float)
+def _float(value: Any = 0.0) -> Any:
+    return _number(value) * 1.0 if _is_traced(value) else NotImplemented
+
+
+@_replaces(bool)
+def _bool(value: Any = False) -> Any:
+    return truth(value)
+
+
+def _extreme(on_numbers: Any, is_better: Any, *values: Any, **keywords: Any) -> Any:
+    if len(values) == 1 and isinstance(values[0], tuple | list):
+        values = plain(values[0])
+    if keywords or len(values) < 2 or not any(map(_is_traced, values)) or not all(map(kind_of, values)):
+        return NotImplemented
+
+    def better(best: Any, value: Any) -> Any:
+        if isinstance(best, Tensor) or isinstance(value, Tensor):
+            return choose(truth(is_better(value, best)), lambda: value, lambda: best)
+        return on_numbers(best, value)
+
+    return functools.reduce(better, values)
+
+
+REPLACEMENTS[min] = functools.partial(_extreme, sym_min, operator.lt)
+REPLACEMENTS[max] = functools.partial(_extreme, sym_max, operator.gt)
+
+
+def _truths(combine: Any, values: Any) -> Any:
+    if not isinstance(values, tuple | list) or not any(map(_is_traced, plain(values))):
+        return NotImplemented
+    return functools.reduce(combine, map(truth, values))
+
+
+REPLACEMENTS[any] = functools.partial(_truths, operator.or_)
+REPLACEMENTS[all] = functools.partial(_truths, operator.and_)
+
+
+def _math(name: str, *values: Any) -> Any:
+    """A function of `math`, computed by the op of the same meaning, with Python's errors."""
+    if not any(map(_is_traced, values)):
+        return NotImplemented
+    if name == "log" and len(values) == 2:
+        return operator.truediv(*(_math("log", x) if _is_traced(x) else math.log(x) for x in values))
+    operands = [to_tensor(_number(value), 0.0) for value in values]
+    result = _OPS[name](*operands)
+    if result.dtype is not dtypes.bool:
+        has_finite_operands = functools.reduce(operator.and_, (operand.isfinite() for operand in operands))
+        has_nan_operand = functools.reduce(operator.or_, (operand.isnan() for operand in operands))
+        ensure(has_nan_operand | ~result.isnan(), "math domain error", error=ValueError)
+        overflows = name in ("exp", "exp2", "expm1", "sinh", "cosh", "pow")
+        text, error = ("math range error", OverflowError) if overflows else ("math domain error", ValueError)
+        ensure(~has_finite_operands | ~result.isinf(), text, error=error)
+    return read_number(result)
+
+
+_MATH_NAMES = (
+    "acos acosh asin asinh atan atan2 atanh copysign cos cosh erf erfc exp exp2 expm1 fmod hypot isfinite isinf isnan "
+    "lgamma log log10 log1p log2 pow sin sinh sqrt tan tanh"
+)
+for _name, _op in {**{x: x for x in _MATH_NAMES.split()}, "fabs": "abs", "degrees": "rad2deg", "radians": "deg2rad"}.items():
+    REPLACEMENTS[getattr(math, _name)] = functools.partial(_math, _op)
+for _function in (math.floor, math.ceil, math.trunc):
+    REPLACEMENTS[_function] = lambda x, function=_function: function(x.item()) if isinstance(x, Tensor) else NotImplemented
+
+
+# Sequences
+
+
+@_replaces(len)
+def _len(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.ndim:
+        return value.shape[0]
+    return value.length if isinstance(value, Steps) else lists.length(value) if has_run(value) else NotImplemented
+
+
+@_replaces(range)
+def _range(*limits: Any) -> Any:
+    limits = tuple(_number(x) if _is_traced(x) else x for x in limits)
+    if not any(map(is_symbolic, limits)) or not all(isinstance(limit, int) for limit in limits) or len(limits) > 3:
+        return NotImplemented
+    return Range(*((0, *limits) if len(limits) == 1 else limits), *((1,) if len(limits) < 3 else ()))
+
+
+@_replaces(itertools.count)
+def _count(start: Any = 0, step: Any = 1) -> Any:
+    are_ints = isinstance(start, int) and isinstance(step, int) and state.interpreter is not None
+    return StepIterator(None, lambda position: start + position * step) if are_ints else NotImplemented
+
+
+@_replaces(enumerate)
+def _enumerate(iterable: Any, start: Any = 0) -> Any:
+    steps = as_steps(iterable)
+    if steps is None or not is_open_ended(steps):
+        return NotImplemented
+    return StepIterator(steps.count, lambda position: (start + position, steps.item(position)))
+
+
+@_replaces(zip)
+def _zip(*iterables: Any, strict: bool = False) -> Any:
+    columns: list[Any] = list(map(as_steps, iterables))
+    counts = [steps.count for steps in columns if steps is not None and steps.count is not None]
+    is_repeated = len({id(x) for x in columns}) < len(columns)
+    if None in columns or is_repeated or not any(map(is_symbolic, counts)):
+        return NotImplemented
+    for count in counts if strict else ():
+        require(sym_max(count, 0) == sym_max(counts[0], 0), "zip() arguments differ in length", error=ValueError)
+    return StepIterator(functools.reduce(sym_min, counts), lambda position: tuple(x.item(position) for x in columns))
+
+
+@_replaces(reversed)
+def _reversed(sequence: Any) -> Any:
+    steps = as_steps(sequence)
+    return reversed(steps) if steps is not None and is_symbolic(steps.count) else NotImplemented
+
+
+@_replaces(list)
+def _list(iterable: Any = ()) -> Any:
+    return list(iterable) if has_run(iterable) else NotImplemented
+
+
+@_replaces(sum)
+def _sum(items: Any, start: Any = 0) -> Any:
+    if not has_run(items) or any(isinstance(item, Run) and item.axis is not None for item in items):
+        return NotImplemented
+    for item in items:
+        if isinstance(item, Run):
+            total = item.tensors[0].sum(0)
+            item = total if item.kind is Tensor else read_number(total)
+        start = start + item
+    return start
+
+
+def _join(is_stack: bool, tensors: Any, dim: Any = 0, **others: Any) -> Any:
+    pieces = lists.joined(tensors, dim, is_stack) if has_run(tensors) and not others else None
+    return NotImplemented if pieces is None else _OPS["cat"](*pieces)
+
+
+REPLACEMENTS[_OPS["stack"]] = functools.partial(_join, True)
+for _name in {"cat", "concat", "concatenate"} & _OPS.keys():
+    REPLACEMENTS[_OPS[_name]] = functools.partial(_join, False)
+
+
+@_replaces(_OPS["tensor"])
+def _tensor(data: Any, dtype: Any = None, **others: Any) -> Any:
+    run = as_one_run(data) if has_run(data) and not others else None
+    if run is None or run.tensors[0].ndim > 1:
+        return NotImplemented
+    values = run.tensors[0].detach()
+    return values.to(dtype or (dtypes.get_default_dtype() if run.kind is float else values.dtype)).clone()
+
+
+@_replaces(_OPS["unbind"])
+def _unbind(input: Tensor, dim: int = 0) -> Any:
+    if not -input.ndim <= dim < input.ndim or input._is_wrapper or not is_symbolic(input.shape[dim]):
+        return NotImplemented
+    return Steps(input.shape[dim], functools.partial(input.select, dim))
+
+
+class _Indexer:
+    """Subscripts a list of unknown length."""
+
+    def __init__(self, items: list[Any]) -> None:
+        self.items = items
+
+    def __getitem__(self, key: Any) -> Any:
+        items = self.items
+        runs = [position for position, item in enumerate(items) if isinstance(item, Run)]
+
+        def is_clear_of_runs(index: Any, inclusive: bool = False) -> bool:
+            return type(index) is int and runs[-1] - len(items) < index < runs[0] + inclusive
+
+        if isinstance(key, slice):
+            if key.start is None and key.stop is None and type(key.step) is int and key.step == -1:
+                return lists.reverse(items)
+            if key.step is None and all(x is None or is_clear_of_runs(x, True) for x in (key.start, key.stop)):
+                return items[key]
+        elif is_clear_of_runs(key):
+            return items[key]
+        elif type(key) is int and key == -1 and items[-1].axis is None:
+            last = items[-1]
+            if len(items) > 1:
+                return choose(last.count > 0, lambda: last.item(-1), lambda: indexable(items[:-1])[-1])
+        if isinstance(key, int) and (run := as_one_run(items)) is not None:
+            return Steps(run.count, run.item)[key]
+        return expand(items)[key]
+
+
+def indexable(value: Any) -> Any:
+    """What to subscript in place of `value`."""
+    return _Indexer(value) if has_run(value) else value
+
+
+# Comparisons
+
+
+def _are_shapes(*values: Any) -> bool:
+    """Whether `values` are sequences of ints, of one type, and some size in them is symbolic."""
+    if not any(all(isinstance(value, kind) for value in values) for kind in (tuple, list)):
+        return False
+    sizes = [size for value in values for size in value]
+    return all(type(size) in (int, SymInt) for size in sizes) and any(map(is_symbolic, sizes))
+
+
+def equal(left: Any, right: Any) -> Any:
+    """`left == right`."""
+    if not _are_shapes(left, right):
+        return plain(left) == plain(right)
+    return len(left) == len(right) and functools.reduce(operator.and_, map(operator.eq, left, right))
+
+
+def not_equal(left: Any, right: Any) -> Any:
+    """`left != right`."""
+    return sym_not(equal(left, right)) if _are_shapes(left, right) else plain(left) != plain(right)
+
+
+def is_in(item: Any, container: Any) -> Any:
+    """`item in container`."""
+    if type(container) in (tuple, list, set, frozenset) and container and _are_shapes((item,), tuple(container)):
+        return functools.reduce(operator.or_, (item == other for other in container))
+    return item in plain(container)
+
+
+def is_not_in(item: Any, container: Any) -> Any:
+    """`item not in container`."""
+    return sym_not(is_in(item, container))
