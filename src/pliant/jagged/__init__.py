@@ -3,14 +3,15 @@
 import importlib as _importlib
 from typing import Any as _Any
 
+from pliant.jagged.arrow import from_arrow, to_arrow
 from pliant.jagged.construction import from_lengths, from_list, from_offsets, from_padded, positions
 from pliant.jagged.tensor import JaggedTensor
 
 # Importing a module of rules registers them.
-for _name in ("elementwise", "indexing", "products", "reductions", "reshaping", "selection"):
+for _name in ("elementwise", "indexing", "products", "reductions", "reshaping", "scans", "selection", "trailing", "windows"):
     _importlib.import_module(f"pliant.jagged.{_name}")
 
-__all__ = ["JaggedTensor", "from_lengths", "from_list", "from_offsets", "from_padded", "positions"]
+__all__ = ["JaggedTensor", "from_arrow", "from_lengths", "from_list", "from_offsets", "from_padded", "positions", "to_arrow"]
 
 
 def __getattr__(name: str) -> _Any:

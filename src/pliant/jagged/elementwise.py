@@ -12,6 +12,8 @@ from pliant.jagged.packing import Packing, joint_packing, packing_for
 from pliant.jagged.size import JaggedSize, is_one
 from pliant.jagged.tensor import JaggedTensor, expanded, pack, packing_of, wrap
 from pliant.primitives import creation, elementwise, views
+from pliant.primitives.random import random_bits
+from pliant.primitives.transcendental import Polygamma
 
 
 def _fitting(packing: Packing, shapes: Sequence[Sequence[Any]], rank: int) -> Packing:
@@ -43,7 +45,7 @@ def _elementwise(primitive: Primitive, *inputs: Tensor) -> Tensor:
     return wrap(primitive(*operands), packing)
 
 
-@rule(elementwise.cast, elementwise.bitcast, views.detach, views.as_real, views.as_complex)
+@rule(elementwise.cast, elementwise.bitcast, views.detach, views.as_real, views.as_complex, Polygamma)
 def _on_values(primitive: Primitive, x: JaggedTensor, **params: Any) -> Tensor:
     return x._rewrap(primitive(x._values, **params))
 
@@ -71,6 +73,13 @@ def _full(primitive: Primitive, *, shape: tuple[Any, ...], value: Any, dtype: An
         lengths = JaggedTensor(value.level.lengths(), Packing(value.rows, (None,) * value.level.depth))
         return elementwise.cast(views.expand(lengths, shape=shape), dtype=dtype)
     return elementwise.copy(views.expand(creation.number(value, dtype), shape=shape))
+
+
+@rule(random_bits)
+def _random_bits(primitive: Primitive, state: Tensor, *, shape: tuple[Any, ...], dtype: Any) -> Tensor:
+    packing = packing_for(shape)
+    sizes = (packing.level.total(), *(shape[axis] for axis in packing.dense_axes(len(shape))))
+    return wrap(primitive(state, shape=sizes, dtype=dtype), packing)
 
 
 @rule(creation.iota)

@@ -60,6 +60,7 @@ class Level:
         self.depth = len(self.outer)
         self.width = width
         self._offsets, self._lengths, self._total, self._origin = offsets, lengths, total, origin
+        self._predecessor: Level | None = None
         self.eager_memory: dict[Any, Any] = {}
         self.traced_memory: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
         self._agreed: weakref.WeakSet[Level] = weakref.WeakSet()
@@ -139,6 +140,16 @@ class Level:
         if depth == self.depth:
             return iota(length=self.total() + 1)
         return gather(self.offsets(), self.parent.spans(depth))
+
+    def regrouped(self, parent: Level) -> Level:
+        """The same rows, under a level that has the entries of this one's parent in the same order."""
+        level = Level(parent, offsets=self.offsets(), total=self.total())
+        level._predecessor = self.origin
+        return level
+
+    def stands_for(self, other: Level) -> bool:
+        """Whether this level is `other`, or took its place when outer dimensions were merged."""
+        return self is other or (self._predecessor is not None and self._predecessor.stands_for(other))
 
     def under(self, parent: Level) -> Level:
         """This level's rows, repeated for each entry of `parent`, which lies at or below its own parent."""

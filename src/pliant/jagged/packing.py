@@ -84,12 +84,16 @@ def joint_packing(packings: Iterable[Packing]) -> Packing:
 
 
 def packing_for(shape: Sequence[Any], known: Packing | None = None) -> Packing:
-    """A packing for a shape with jagged sizes. Unless it is `known`, the batch is axis 0 if that has its size."""
+    """A packing for a shape with jagged sizes, from the levels that are `known`.
+
+    Without those, the batch is shown only if its size stands where it does in `(B, ...)` or in `(j, B, features)`.
+    """
     jagged = [(axis, size) for axis, size in enumerate(shape) if isinstance(size, JaggedSize)]
     jagged.sort(key=lambda pair: pair[1].level.depth)
     packing = known or Packing(jagged[0][1].level.outer[0], (None,))
-    if known is None and not isinstance(shape[0], JaggedSize) and prove(shape[0] == packing.level.total()):
-        packing = Packing(packing.level, (0,))
+    batch = int(isinstance(shape[0], JaggedSize) and len(shape) > 2)
+    if known is None and not isinstance(shape[batch], JaggedSize) and prove(shape[batch] == packing.level.total()):
+        packing = Packing(packing.level, (batch,))
     for axis, size in jagged:
         packing = packing if axis in packing.axes else packing.extended(axis, size)
     return packing

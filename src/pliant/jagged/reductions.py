@@ -7,6 +7,8 @@ from typing import Any
 
 from pliant.core.tensor import Tensor
 from pliant.jagged.dispatch import rule
+from pliant.jagged.levels import Level
+from pliant.jagged.scans import row_products
 from pliant.jagged.tensor import JaggedTensor, pack, reordered, wrap
 from pliant.primitives.reductions import Reduction
 from pliant.primitives.segments import segment_reduce
@@ -33,7 +35,10 @@ def _reduce(primitive: Reduction, x: JaggedTensor, *, axes: tuple[int, ...]) -> 
         offsets = offsets * count
     elif own_axes:
         values = primitive(values, axes=own_axes)
-    result = segment_reduce(values, offsets, primitive.combiner)
+    if primitive.combiner == "multiply":
+        result = row_products(values, Level(outer.level, offsets=offsets, total=values.shape[0]))
+    else:
+        result = segment_reduce(values, offsets, primitive.combiner)
     return wrap(reshape(result, shape=(result.shape[0], *(shape[axis] for axis in outer.dense_axes(rank)))), outer)
 
 

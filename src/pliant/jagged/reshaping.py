@@ -1,4 +1,8 @@
-"""Rules for `permute` and `reshape`. A reshape may regroup dense axes, or merge a jagged axis with its neighbours."""
+"""Rules for `permute` and `reshape`.
+
+A reshape that only regroups dense axes is a view of the values. One that merges a jagged axis with its neighbours, or
+splits one, goes by the row-major order of the elements, and copies unless that is already the order of the values.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +15,19 @@ from pliant.core.tensor import Tensor
 from pliant.jagged.dispatch import rule, unsupported
 from pliant.jagged.levels import Level
 from pliant.jagged.packing import Packing, packing_for
-from pliant.jagged.size import JaggedSize, is_one, recordable
-from pliant.jagged.tensor import JaggedTensor, pack, reordered, wrap
+from pliant.jagged.size import JaggedSize, is_one
+from pliant.jagged.tensor import JaggedTensor, pack, reordered, sealed, wrap
 from pliant.primitives import views
+from pliant.primitives.checks import ensure
+from pliant.primitives.creation import full
+from pliant.primitives.indexing import scatter
+from pliant.primitives.segments import lengths_of
 from pliant.primitives.views import replaced
-from pliant.sizes import example, prove, require, require_equal, shown
+from pliant.sizes import example, prove, require, require_equal, shown, sym_max
+from pliant.sizes.symbolic import recordable
 
 Shape = tuple[Any, ...]
-_MISFIT = "reshape: shape {} is invalid for a jagged input of shape {}"
+_MISFIT = "reshape: shape {} is invalid for input of shape {}"
 
 
 @rule(views.permute)
@@ -29,15 +38,15 @@ def _permute(primitive: Primitive, x: JaggedTensor, *, axes: tuple[int, ...]) ->
 
 
 def merge(x: Tensor, start: int, end: int) -> Tensor:
-    """`x` with the axes from `start` to `end` as one, in row-major order. One of them is jagged."""
+    """`x` with the axes from `start` to `end` as one, in row-major order. One of them is jagged, or the batch."""
     assert isinstance(x, JaggedTensor)
     own, shape, merged = x._packing, x.shape, range(start, end + 1)
     if own.axes[0] in merged and own.axes[0] != start:
         raise unsupported("reshape", "the batch of a jagged tensor cannot be merged with a dimension before it")
     outer = [(axis, level) for axis, level in zip(own.axes, own.level.chain) if axis is None or axis < start]
     takes_batch = own.axes[0] == start
-    if (takes_batch and outer) or any(axis != own.axes[depth] for depth, (axis, _) in enumerate(outer)):
-        raise unsupported("reshape", f"dimensions {start} to {end} hold a jagged dimension that comes before them")
+    if takes_batch == bool(outer) or any(axis != own.axes[depth] for depth, (axis, _) in enumerate(outer)):
+        raise unsupported("reshape", f"the dimensions of shape {shown(shape)} are not in the order of their nesting")
     packing = own.outer(max(len(outer), 1))
     for axis in merged[takes_batch:]:
         packing = packing.extended(axis, shape[axis])
@@ -45,45 +54,45 @@ def merge(x: Tensor, start: int, end: int) -> Tensor:
     later = [axis for axis in own.axes[1:] if axis is not None and axis > end]
     for axis in later:
         packing = packing.extended(axis, shape[axis])
-    values = pack(x, packing, x.ndim)
     if takes_batch:
         level = Level(None, total=innermost.total())
     else:
         parent = outer[-1][1]
         level = Level(parent, offsets=innermost.spans(parent.depth), total=innermost.total())
     for inner in packing.level.chain[innermost.depth + 1 :]:
-        is_independent = inner.origin.depth <= len(outer)
-        level = inner.under(level) if is_independent else Level(level, offsets=inner.offsets(), total=inner.total())
+        if inner.origin.depth <= len(outer):
+            level = inner.under(level)
+        elif inner.origin.depth <= innermost.depth + 1:
+            # Rows that depend on nothing after the merged axis hang directly under it.
+            anchor = level.chain[len(outer)]
+            level = inner.origin.under(innermost).regrouped(anchor).under(level)
+        else:
+            level = inner.regrouped(level)
     axes = (*(axis for axis, _ in outer), start, *(axis - (end - start) for axis in later))
-    return wrap(values if values is x._values else sealed(values), Packing(level, axes))
-
-
-def sealed(values: Tensor) -> Tensor:
-    """Mark a copy that stands in for a view, so that a write to it raises instead of being lost."""
-    if hasattr(values._data, "flags"):
-        values._data.flags.writeable = False
-    values._storage.on_write += (_refuse_write,)
-    return values
-
-
-def _refuse_write() -> None:
-    raise RuntimeError(
-        "this part of a jagged tensor is a copy, so a write would not reach the whole; assign with x[key] = value, "
-        "or clone() the part first"
-    )
+    values = pack(x, packing, x.ndim)
+    is_view = packing.axes == own.axes
+    return wrap(values if is_view else sealed(values), Packing(level, axes))
 
 
 def _jagged_axes(shape: Sequence[Any]) -> list[int]:
     return [axis for axis, size in enumerate(shape) if isinstance(size, JaggedSize)]
 
 
+def _dense(shape: Sequence[Any]) -> list[Any]:
+    return [size for size in shape if not isinstance(size, JaggedSize)]
+
+
 def _dense_count(shape: Sequence[Any]) -> Any:
-    return math.prod(size for size in shape if not isinstance(size, JaggedSize))
+    return math.prod(_dense(shape))
+
+
+def _are_proved_equal(left: Any, right: Any) -> bool:
+    return prove(left == right)
 
 
 def _seem_equal(left: Any, right: Any) -> bool:
-    """Whether two dense sizes are equal, or are so in the example. The caller then requires it."""
-    return prove(left == right) or (example(left) is not None and example(left) == example(right))
+    """Whether two dense sizes are equal. One that is only so in the example is guarded."""
+    return prove(left == right) or (example(left) is not None and example(left) == example(right) and left == right)
 
 
 def _batch_axis(old: Shape, new: Shape, axis: int) -> int | None:
@@ -92,50 +101,90 @@ def _batch_axis(old: Shape, new: Shape, axis: int) -> int | None:
     old_start = [-1, *_jagged_axes(old)][segment] + 1
     start, stop = [-1, *_jagged_axes(new), len(new)][segment : segment + 2]
     before = math.prod(old[old_start:axis])
-    for are_equal in (lambda left, right: prove(left == right), _seem_equal):
-        candidates = [
-            candidate
-            for candidate in range(start + 1, stop)
-            if are_equal(new[candidate], old[axis]) and are_equal(math.prod(new[start + 1 : candidate]), before)
-        ]
-        if candidates:
-            return axis if axis in candidates else candidates[0]
+    for are_equal in (_are_proved_equal, _seem_equal):
+        for candidate in sorted(range(start + 1, stop), key=lambda candidate: candidate != axis):
+            if are_equal(new[candidate], old[axis]) and are_equal(math.prod(new[start + 1 : candidate]), before):
+                return candidate
     return None
 
 
-def _regrouped(x: JaggedTensor, new: Shape) -> Tensor:
-    """A reshape that keeps every packed axis."""
+def _regrouped(x: JaggedTensor, new: Shape) -> Tensor | None:
+    """The reshape, if it keeps every packed axis and so changes only the dense axes between them."""
     old, packing = tuple(x.shape), x._packing
-    names = recordable((new, old))
+    if len(_jagged_axes(old)) != len(_jagged_axes(new)):
+        return None
     moves: dict[int, Any] = dict(zip(_jagged_axes(old), _jagged_axes(new)))
+    sizes = [(old[old_axis], new[new_axis]) for old_axis, new_axis in moves.items()]
     if packing.axes[0] is not None:
         moves[packing.axes[0]] = _batch_axis(old, new, packing.axes[0])
-        if moves[packing.axes[0]] is None and not is_one(old[packing.axes[0]]):
-            raise unsupported("reshape", "shape {} does not keep the batch of {} as a dimension".format(*shown(names)))
+        if moves[packing.axes[0]] is None:
+            return None
     old_start = new_start = 0
-    for old_axis, new_axis in [*sorted(pair for pair in moves.items() if pair[1] is not None), (len(old), len(new))]:
-        counts = math.prod(old[old_start:old_axis]), math.prod(new[new_start:new_axis])
-        require_equal(*counts, _MISFIT, *names)
-        if old_axis < len(old):
-            require_equal(old[old_axis], new[new_axis], _MISFIT, *names)
+    for old_axis, new_axis in [*sorted(moves.items()), (len(old), len(new))]:
+        if not _seem_equal(math.prod(old[old_start:old_axis]), math.prod(new[new_start:new_axis])):
+            return None
         old_start, new_start = old_axis + 1, new_axis + 1
+    for own, size in sizes:
+        if not own.level.stands_for(size.level):
+            require_equal(own, size, _MISFIT, new, old)
     packing = packing.moved(moves.__getitem__)
-    sizes = (x._values.shape[0], *(new[axis] for axis in packing.dense_axes(len(new))))
-    return JaggedTensor(x._values.reshape(sizes), packing)
+    dense = (new[axis] for axis in packing.dense_axes(len(new)))
+    return JaggedTensor(x._values.reshape(x._values.shape[0], *dense), packing)
+
+
+def _flat(x: Tensor) -> Tensor:
+    """The elements of a tensor whose batch comes first, as a dense vector in row-major order."""
+    dense = merge(x, 0, _jagged_axes(x.shape)[-1]) if x._is_wrapper and _jagged_axes(x.shape) else x._unwrap()
+    return dense.reshape(dense.shape.numel())
+
+
+def _row_counts(x: JaggedTensor) -> Tensor:
+    return lengths_of(x._packing.level.spans(0)) * math.prod(x._values.shape[1:])
+
+
+def _rearranged(x: Tensor, new: Shape) -> Tensor:
+    """Any reshape between shapes whose batch comes first, by way of the elements in row-major order."""
+    old, jagged = tuple(x.shape), _jagged_axes(new)
+    if isinstance(x, JaggedTensor) and x._packing.axes[0] is None and None not in x._packing.axes[1:] and jagged:
+        level, axes = x._packing.moved(lambda axis: axis + 1)
+        result = _rearranged(JaggedTensor(x._values, Packing(level, (0, *axes[1:]))), (level.chain[0].total(), *new))
+        assert isinstance(result, JaggedTensor)
+        return JaggedTensor(result._values, result._packing.moved(lambda axis: axis - 1 if axis else None))
+    if isinstance(x, JaggedTensor) and x._packing.axes[0] != 0:
+        raise unsupported("reshape", f"shape {shown(new)} would mix the rows of shape {shown(old)}")
+    if not jagged or jagged == [0]:
+        return _flat(x).reshape(replaced(new, 0, -1) if jagged else new)
+    root = new[jagged[0]].level.outer[0]
+    if jagged[0] == 0:
+        raise unsupported("reshape", f"shape {shown(new)} has no batch")
+    if not _seem_equal(new[0], root.total()):
+        # `(B * H, j, D)`: each row is repeated, so the result has a batch and a jagged size of its own.
+        return merge(views.reshape(x, shape=(root.total(), new[0] // sym_max(root.total(), 1), *new[1:])), 0, 1)
+    packing = packing_for(new, Packing(root, (0,)))
+    shape = (packing.level.total(), *(new[axis] for axis in packing.dense_axes(len(new))))
+    model = JaggedTensor(views.positions_of(shape), packing)
+    if isinstance(x, JaggedTensor) and prove(old[0] == root.total()):
+        counts = _row_counts(x), _row_counts(model)
+        template = "reshape: row {} has {} elements, but would have {} under shape {}"
+        ensure(counts[0] == counts[1], template, root.entries(), *counts, values=(recordable(new),))
+    flat = _flat(x)
+    require_equal(flat.shape[0], math.prod(shape), _MISFIT, new, old)
+    if packing.axes == tuple(range(len(packing.axes))):
+        return JaggedTensor(flat.reshape(shape), packing)
+    zeros = full(shape=tuple(flat.shape), value=0, dtype=x.dtype)
+    return JaggedTensor(sealed(scatter(zeros, flat, _flat(model), combiner="replace").reshape(shape)), packing)
 
 
 def _inferred(x: Tensor, new: Shape, axis: int) -> Tensor:
     """A reshape in which the dense size at `axis` is whatever fits."""
     old = tuple(x.shape)
-    remaining, given = [n for n in old if not isinstance(n, JaggedSize)], []
-    for size in new[:axis] + new[axis + 1 :]:
-        if not isinstance(size, JaggedSize):
-            # Sizes on both sides cancel, so that an empty batch has an answer too.
-            match = next((position for position, own in enumerate(remaining) if prove(own == size)), None)
-            given.append(size) if match is None else remaining.pop(match)
-    require(math.prod(given) != 0, _MISFIT + "; the -1 could be any size", *recordable((new, old)))
-    new = replaced(new, axis, math.prod(remaining) // math.prod(given))
-    return _regrouped(x, new) if isinstance(x, JaggedTensor) else x.reshape(new)
+    remaining, given = _dense(old), []
+    for size in _dense(new[:axis] + new[axis + 1 :]):
+        # Sizes on both sides cancel, so that an empty batch has an answer too.
+        match = next((position for position, own in enumerate(remaining) if prove(own == size)), None)
+        given.append(size) if match is None else remaining.pop(match)
+    require(math.prod(given) != 0, _MISFIT + "; the -1 could be any size", new, old)
+    return x.reshape(replaced(new, axis, math.prod(remaining) // math.prod(given)))
 
 
 def _merged(x: JaggedTensor, new: Shape, axis: int) -> Tensor:
@@ -143,61 +192,56 @@ def _merged(x: JaggedTensor, new: Shape, axis: int) -> Tensor:
     old, jagged = tuple(x.shape), _jagged_axes(x.shape)
     leading, trailing = new[:axis], new[axis + 1 :]
     absorbed = jagged[len(_jagged_axes(leading)) : len(jagged) - len(_jagged_axes(trailing))]
-    names = recordable((new, old))
     if not absorbed:
-        raise RuntimeError(_MISFIT.format(*shown(names)))
-    first, last = absorbed[0], absorbed[-1]
-    batch = x._packing.axes[0]
-    keeps_batch = batch is None or batch > last or any(_seem_equal(size, old[batch]) for size in _dense(leading))
+        raise RuntimeError(_MISFIT.format(shown(new), shown(old)))
+    first, last, batch = absorbed[0], absorbed[-1], x._packing.axes[0]
     # The axes before the merged one stay, in whatever grouping the new shape gives them.
-    lowest = max((a + 1 for a in jagged if a < first), default=0)
-    starts = [a for a in range(lowest, first + 1) if _seem_equal(_dense_count(old[:a]), _dense_count(leading))]
-    if not starts:
-        raise unsupported("reshape", "shape {} would move elements between the rows of {}".format(*shown(names)))
-    start = starts[-1] if keeps_batch else starts[0]
+    lowest = max((other + 1 for other in jagged if other < first), default=0)
+    candidates = range(lowest, first + 1) if not leading else range(first, lowest - 1, -1)
+    count = _dense_count(leading)
+    starts = (a for same in (_are_proved_equal, _seem_equal) for a in candidates if same(_dense_count(old[:a]), count))
+    start = next(starts, None)
+    if start is None or (batch is not None and start < batch < last):
+        raise unsupported("reshape", f"shape {shown(new)} would mix the rows of shape {shown(old)}")
     result = x if start == last else merge(x, start, last)
-    after = tuple(result.shape[start + 1 :])
-    if not result._is_wrapper:
+    if not isinstance(result.shape[start], JaggedSize):
         return _inferred(result, new, axis)
-    if not _seem_equal(_dense_count(after), _dense_count(trailing)):
-        extra = _dense_count(after) // _dense_count(trailing)
-        result = merge(views.reshape(result, shape=(*result.shape[: start + 1], extra, *trailing)), start, start + 1)
+    after = _dense_count(result.shape[start + 1 :])
+    if _seem_equal(after, _dense_count(trailing)):
+        return views.reshape(result, shape=replaced(new, axis, result.shape[start]))
+    if not _jagged_axes(trailing):
+        size = result.shape[start] * after // _dense_count(trailing)
+        return _rearranged(result, replaced(new, axis, size))
+    extra = after // _dense_count(trailing)
+    result = merge(views.reshape(result, shape=(*result.shape[: start + 1], extra, *trailing)), start, start + 1)
     return views.reshape(result, shape=replaced(new, axis, result.shape[start]))
-
-
-def _dense(shape: Sequence[Any]) -> list[Any]:
-    return [size for size in shape if not isinstance(size, JaggedSize)]
-
-
-def _unflattened(x: Tensor, new: Shape) -> Tensor:
-    """Dense elements under a jagged shape: the way back from `flatten(0, 1)`."""
-    last = _jagged_axes(new)[-1]
-    packing = packing_for(new)
-    if packing.axes != tuple(range(last + 1)):
-        raise unsupported("reshape", f"a dense tensor can take a shape (B, j, ...), but not {shown(new)}")
-    return JaggedTensor(x.reshape(packing.level.total(), *new[last + 1 :]), packing)
 
 
 @rule(views.reshape)
 def _reshape(primitive: Primitive, x: Tensor, *, shape: Shape) -> Tensor:
     """One size in `shape` may be -1, or a product such as `B * j`."""
-    if not isinstance(x, JaggedTensor):
-        return _unflattened(x, shape)
     old = tuple(x.shape)
-    for axis, size in enumerate(shape):
-        if isinstance(size, JaggedSize) and size.factors and all(size.level is not a.level for a in _sizes(old)):
-            counts = _dense_count(old), _dense_count((*shape, *size.factors))
-            require_equal(*counts, _MISFIT, *recordable((shape, old)))
-            return _merged(x, shape, axis)
     unknown = next((axis for axis, size in enumerate(shape) if type(size) is int and size == -1), None)
-    if len(_jagged_axes(shape)) == len(_jagged_axes(old)):
-        return _regrouped(x, shape) if unknown is None else _inferred(x, shape, unknown)
+    if not isinstance(x, JaggedTensor):
+        if unknown is not None:
+            rows = packing_for(replaced(shape, unknown, 1)).level.total()
+            known = rows * _dense_count(replaced(shape, unknown, 1)[1:])
+            require(known != 0, _MISFIT + "; the -1 could be any size", shape, old)
+            shape = replaced(shape, unknown, math.prod(old) // known)
+        return _rearranged(x, shape)
+    own_levels = [old[axis].level for axis in _jagged_axes(old)]
+    for axis in _jagged_axes(shape):
+        size = shape[axis]
+        is_product = size.factors and (size.level not in own_levels or (axis == 0 and x._packing.axes[0] == 0))
+        if is_product and len(_jagged_axes((*shape, *size.factors))) - 1 == len(own_levels) and unknown is None:
+            if _seem_equal(_dense_count(old), _dense_count((*shape, *size.factors))):
+                return _merged(x, shape, axis)
     if unknown is not None:
-        return _merged(x, shape, unknown)
-    if _jagged_axes(shape) or x._packing.axes[0] != 0:
-        raise RuntimeError(_MISFIT.format(shown(shape), shown(old)))
-    return merge(x, 0, _jagged_axes(old)[-1]).reshape(shape)
-
-
-def _sizes(shape: Sequence[Any]) -> list[JaggedSize]:
-    return [size for size in shape if isinstance(size, JaggedSize)]
+        keeps_jagged = len(_jagged_axes(shape)) == len(own_levels)
+        return _inferred(x, shape, unknown) if keeps_jagged else _merged(x, shape, unknown)
+    result = _regrouped(x, shape)
+    if result is None and x._packing.axes[0] and is_one(old[x._packing.axes[0]]):
+        # A batch of one row can stand anywhere, or nowhere.
+        hidden = x._packing.moved(lambda axis: None if axis == x._packing.axes[0] else axis)
+        result = _regrouped(JaggedTensor(x._values.unsqueeze(1), hidden), shape)
+    return _rearranged(x, shape) if result is None else result

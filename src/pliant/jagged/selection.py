@@ -15,9 +15,8 @@ from pliant.core.tensor import Tensor
 from pliant.jagged.dispatch import rule, unsupported
 from pliant.jagged.levels import Level
 from pliant.jagged.packing import Packing, joint_packing
-from pliant.jagged.reshaping import sealed
 from pliant.jagged.size import JaggedSize, is_one, level_of_size, per_row
-from pliant.jagged.tensor import JaggedTensor, pack, pack_fully, packing_of, wrap
+from pliant.jagged.tensor import JaggedTensor, pack, pack_fully, packing_of, sealed, wrap
 from pliant.primitives import views
 from pliant.primitives.creation import iota
 from pliant.primitives.elementwise import convert, where

@@ -19,6 +19,7 @@ from pliant.primitives.sized import is_jagged
 from pliant.sizes import SymBool, SymInt, prove
 from pliant.sizes.expression import Symbol
 from pliant.sizes.scope import Failure
+from pliant.sizes.symbolic import recordable
 
 
 def _rows_of(*operands: Any) -> Level:
@@ -44,14 +45,15 @@ def _combined(function: Callable[[Any, Any], Any], left: Any, right: Any) -> tup
     return rows, lambda: function(per_row(left, rows), per_row(right, rows))
 
 
-def _arithmetic(function: Callable[[Any, Any], Any], is_integral: bool = True) -> tuple[Any, Any]:
+def _arithmetic(function: Callable[[Any, Any], Any], neutral: int | None = None, is_integral: bool = True) -> tuple[Any, Any]:
     def combine(left: Any, right: Any) -> Any:
         if isinstance(left, Tensor) or isinstance(right, Tensor):
             return NotImplemented
         if not (is_integral and isinstance(left, int) and isinstance(right, int)):
             return function(*(x.as_float() if isinstance(x, JaggedSize) else x for x in (left, right)))
         rows, lengths = _combined(function, left, right)
-        result = JaggedSize(Level(rows, lengths=lengths))
+        kept = [x for x, y in ((left, right), (right, left)) if type(y) is int and y == neutral and is_jagged(x)]
+        result = JaggedSize(kept[0].level if kept else Level(rows, lengths=lengths))
         if function is operator.mul:
             result.factors = tuple(f for x in (left, right) for f in (x.factors or (x,) if is_jagged(x) else (x,)))
         return result
@@ -111,9 +113,9 @@ class JaggedSize(SymInt):
         else:
             (self == other).require(failure)
 
-    __add__, __radd__ = _arithmetic(operator.add)
+    __add__, __radd__ = _arithmetic(operator.add, 0)
     __sub__, __rsub__ = _arithmetic(operator.sub)
-    __mul__, __rmul__ = _arithmetic(operator.mul)
+    __mul__, __rmul__ = _arithmetic(operator.mul, 1)
     __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv)
     __mod__, __rmod__ = _arithmetic(operator.mod)
     __truediv__, __rtruediv__ = _arithmetic(operator.truediv, is_integral=False)
@@ -131,20 +133,6 @@ class JaggedSize(SymInt):
 
     def __repr__(self) -> str:
         return "j" if self.level.depth == 1 else f"j{self.level.depth}"
-
-
-def recordable(value: Any) -> Any:
-    """The values of an error message, without jagged sizes, which a graph cannot hold."""
-    if isinstance(value, tuple | list):
-        return tuple(map(recordable, value))
-    return _Name(repr(value)) if isinstance(value, JaggedSize) else value
-
-
-class _Name(str):
-    """A string that shows without quotes inside a shape."""
-
-    __slots__ = ()
-    __repr__ = str.__str__
 
 
 def _logic(function: Callable[[Any, Any], Any]) -> Any:

@@ -12,6 +12,8 @@ from pliant.core.tensor import Size, Tensor
 from pliant.jagged.dispatch import apply_rule, unsupported
 from pliant.jagged.levels import Level, unify
 from pliant.jagged.packing import Packing
+from pliant.jagged.padding import to_padded
+from pliant.jagged.printing import text_of
 from pliant.jagged.size import is_one, size_of_level
 from pliant.primitives.elementwise import copy
 from pliant.primitives.indexing import gather
@@ -75,8 +77,6 @@ class JaggedTensor(Tensor):
         `length` is the size that the jagged dimension gets, or a sequence of sizes if there are several. It defaults
         to that of the longest row, and a longer row is cut.
         """
-        from pliant.jagged.padding import to_padded
-
         return to_padded(self, padding, length)
 
     def _apply(self, primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, Any]) -> Any:
@@ -107,6 +107,9 @@ class JaggedTensor(Tensor):
         levels = self._packing.level.chain[1:]
         structure = Structure(self._packing.axes, tuple(level.origin.depth for level in levels))
         return [self._values, *(level.origin.offsets() for level in levels)], structure
+
+    def __repr__(self) -> str:
+        return text_of(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         tensors, structure = self._flatten()
@@ -149,6 +152,19 @@ def expanded(x: Tensor, shape: Sequence[Any]) -> Tensor:
     if x.ndim == len(shape) and all(is_one(own) == is_one(size) for own, size in zip(x.shape, shape)):
         return x
     return expand(x, shape=tuple(shape))
+
+
+def sealed(values: Tensor) -> Tensor:
+    """Mark a copy that stands in for a view, so that a write to it raises instead of being lost."""
+    values._storage.on_write += (_refuse_write,)
+    return values
+
+
+def _refuse_write() -> None:
+    raise RuntimeError(
+        "this part of a jagged tensor is a copy, so a write would not reach the whole; assign with x[key] = value, "
+        "or clone() the part first"
+    )
 
 
 def packing_of(x: Tensor, rank: int) -> Packing:

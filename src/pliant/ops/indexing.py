@@ -23,6 +23,7 @@ from pliant.ops.promotion import Operand, align, as_tensor_of, broadcast_into, b
 from pliant.ops.shapes import select, slice_along, unsqueeze
 from pliant.primitives import indexing as primitive
 from pliant.primitives.checks import ensure
+from pliant.primitives.creation import iota
 from pliant.primitives.elementwise import convert, floor_divide, remainder, where
 from pliant.primitives.sized import is_jagged
 from pliant.primitives.views import permute, reshape
@@ -59,6 +60,10 @@ def true_coordinates(mask: Tensor) -> list[Tensor]:
     Their number is a size that depends on data. One mask gives the same size each time it is used.
     """
     shape = mask.shape
+    if mask._is_wrapper:
+        (flat,) = true_coordinates(mask.flatten())
+        along = (reshape(iota(length=n), shape=(n, *(1,) * (len(shape) - a - 1))) for a, n in enumerate(shape))
+        return [primitive.gather((mask * 0 + coordinate).flatten(), flat) for coordinate in along]
     count = read_number(mask.sum(), 0, shape.numel())
     positions = primitive.true_positions(reshape(mask, shape=(shape.numel(),)), count=count)
     coordinates = []

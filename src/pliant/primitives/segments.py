@@ -15,6 +15,7 @@ from pliant.core import dtypes
 from pliant.core.primitive import RESULT, Index, Operand, Primitive, TensorType
 from pliant.primitives.elementwise import cast
 from pliant.primitives.indexing import COMBINERS, gather
+from pliant.primitives.reductions import identity_of
 from pliant.primitives.views import take_slice
 from pliant.scalar.pairs import from_parts, parts_of
 from pliant.sizes.expression import Size, Symbol
@@ -69,15 +70,6 @@ class SegmentIds(Primitive):
         return segment_at(offsets, index[0])
 
 
-def _identity(combiner: str, dtype: np.dtype) -> Any:
-    if combiner in ("add", "multiply"):
-        return int(combiner == "multiply")
-    if dtype.kind == "b":
-        return combiner == "minimum"
-    lowest, highest = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return highest if combiner == "minimum" else lowest
-
-
 class SegmentReduce(Primitive):
     """The entries of each segment combined into one. An empty segment gives the identity of `combiner`."""
 
@@ -85,7 +77,7 @@ class SegmentReduce(Primitive):
         return TensorType((offsets.shape[0] - 1, *x.shape[1:]), x.dtype)
 
     def evaluate(self, x: np.ndarray, offsets: np.ndarray, *, combiner: str) -> np.ndarray:
-        result = np.full((len(offsets) - 1, *x.shape[1:]), _identity(combiner, x.dtype), x.dtype)
+        result = np.full((len(offsets) - 1, *x.shape[1:]), identity_of(combiner, x.dtype), x.dtype)
         is_filled = offsets[1:] > offsets[:-1]
         if len(x):
             result[is_filled] = COMBINERS[combiner].reduceat(x, offsets[:-1][is_filled], 0, x.dtype)
@@ -122,11 +114,31 @@ class SegmentExtremum(SegmentReduce):
         return (0, 1, RESULT)
 
     def derivative(self, position: int, grad: Any, result: Any, x: Any, offsets: Any, *, combiner: str) -> Any:
-        wins = cast(x == spread(result, offsets, x.shape[0]), dtype=grad.dtype)
+        wins = cast((x == spread(result, offsets, x.shape[0])) | (x != x), dtype=grad.dtype)
         winners = spread(segment_reduce(wins, offsets, "add"), offsets, x.shape[0])
         return spread(grad, offsets, x.shape[0]) / winners * wins
 
 
+class SegmentRunningMaximum(Primitive):
+    """The running maximum along the first axis, or back along it, which restarts wherever `ids` changes."""
+
+    is_differentiable = False
+
+    def infer(self, x: TensorType, ids: TensorType, *, reverse: bool) -> TensorType:
+        return x
+
+    def evaluate(self, x: np.ndarray, ids: np.ndarray, *, reverse: bool) -> np.ndarray:
+        result = x.copy()
+        peaks, ids = (result[::-1], ids[::-1]) if reverse else (result, ids)
+        # Each pass doubles how far back a maximum reaches, so Python runs a logarithmic number of steps.
+        reach = 1
+        while (is_inside := ids[reach:] == ids[:-reach]).any():
+            np.maximum(peaks[reach:], peaks[:-reach], peaks[reach:], where=is_inside.reshape(-1, *(1,) * (x.ndim - 1)))
+            reach *= 2
+        return result
+
+
+segment_running_maximum = SegmentRunningMaximum("segment_running_maximum")
 segment_offsets = SegmentOffsets("segment_offsets")
 segment_ids = SegmentIds("segment_ids")
 _segment_sum = SegmentSum("segment_sum")
