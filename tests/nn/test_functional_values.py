@@ -122,6 +122,15 @@ def test_interpolate_places_samples_as_pytorch_does(options):
             np.testing.assert_allclose(got.numpy(), want.numpy(), atol=1e-4, err_msg=f"{old} {arguments}")
 
 
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_bytes_are_resized_to_within_one_level(mode):
+    image = np.random.default_rng(0).integers(0, 256, (1, 3, 9, 14), np.uint8)
+    want = torch.nn.functional.interpolate(torch.from_numpy(image), (13, 6), mode=mode, antialias=True)
+    got = F.interpolate(pliant.from_numpy(image), (13, 6), mode=mode, antialias=True)
+    assert got.dtype is pliant.uint8
+    np.testing.assert_allclose(got.int().numpy(), want.int().numpy(), atol=1)
+
+
 def test_a_changing_scale_factor_compiles_once():
     def resize(x, factor):
         return F.interpolate(x, scale_factor=factor, mode="bilinear", antialias=True)

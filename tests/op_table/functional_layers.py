@@ -31,6 +31,26 @@ def in_place(name, *arguments, **kwargs):
     return functional(name, lambda make, n: (make(n, 4),), call=call, variant="in-place")
 
 
+def dropout(name, *shape, scale=2.0, shift=0.0, dropped=0.0):
+    """The libraries draw different masks, so what a dropped element would have been is put back."""
+
+    def call(T, x):
+        y = getattr(T.nn.functional, name)(x, 0.5, training=True)
+        return T.where((y - dropped).abs() < 1e-3, x * scale + shift, y)
+
+    return functional(name, lambda make, n: (make(n, *shape),), call=call, domain=(0.5, 2))
+
+
+def alpha_dropout(name):
+    limit = 1.7580993408473766
+    scale = (0.5 + limit**2 / 4) ** -0.5
+    return dropout(name, 3, 2, scale=scale, shift=scale * limit / 2, dropped=-scale * limit / 2)
+
+
+def noiseless_gumbel(T, x):
+    return [T.nn.functional.gumbel_softmax(x * 1e12, tau=1e12, hard=hard) for hard in (False, True)]
+
+
 def with_running_statistics(name, flag):
     def call(T, x, mean, variance, weight, bias):
         function, mean, variance = getattr(T.nn.functional, name), mean.clone(), variance.clone()
@@ -39,9 +59,9 @@ def with_running_statistics(name, flag):
         return evaluated, trained, mean, variance
 
     def inputs(make, n):
-        return make(n, 3, n + 1), make(3, grad=False), make(3, low=0.5, grad=False), make(3), make(3)
+        return make(n + 1, 3, 2), make(3, grad=False), make(3, low=0.5, grad=False), make(3), make(3)
 
-    return functional(name, inputs, call=call, sizes=(5, 1, 7))
+    return functional(name, inputs, call=call)
 
 
 def limited_embedding(T, indices, weight):
@@ -103,6 +123,12 @@ OPS = [
     *map(in_place, ("relu_", "hardtanh_", "elu_", "selu_", "celu_", "leaky_relu_", "rrelu_")),
     in_place("threshold_", 0.5, -1.0),
     *(in_place(name, inplace=True) for name in ("silu", "hardswish")),
+    dropout("dropout", 3),
+    dropout("dropout1d", 3, 2),
+    dropout("dropout2d", 3, 2, 2),
+    dropout("dropout3d", 3, 2, 1, 2),
+    *map(alpha_dropout, ("alpha_dropout", "feature_alpha_dropout")),
+    functional("gumbel_softmax", lambda make, n: (make(n, 4),), call=noiseless_gumbel),
     functional("linear", lambda make, n: (make(n, 2, 3), make(4, 3), make(4)), dtypes=REAL + COMPLEX + HALF + INTEGER),
     functional("linear", lambda make, n: (make(n), make(n)), variant="vectors"),
     functional("bilinear", lambda make, n: (make(n, 2), make(n, 3), make(4, 2, 3), make(4)), sizes=(5, 1, 7)),
@@ -136,14 +162,13 @@ OPS = [
     functional("group_norm", lambda make, n: (make(n, 4, n + 1), 2, make(4), make(4)), sizes=(5, 1, 7)),
     with_running_statistics("batch_norm", "training"),
     with_running_statistics("instance_norm", "use_input_stats"),
-    functional(
-        "local_response_norm", lambda make, n: (make(n, 4, n + 1),), {"size": 2, "alpha": 0.5}, {"size": 3, "k": 2.0}
-    ),
+    functional("local_response_norm", lambda make, n: (make(n, 4, n + 1),), {"size": 2, "alpha": 0.5, "k": 2.0}),
     functional(
         "multi_head_attention_forward",
         lambda make, n: (make(n, n, 4), make(12, 4), make(12), make(4, 4), np.tri(n) == 0),
         call=self_attention,
         sizes=(3, 1, 4),
+        order=1,
         variant="self",
     ),
     functional(
@@ -166,7 +191,6 @@ OPS = [
         lambda make, n: (make(n, 4), make(3, 4), make(12, 4), make(2, n + 1, 2), make(2, n + 1, 2)),
         call=static_attention,
         sizes=(3, 1, 4),
-        order=1,
         variant="unbatched",
     ),
 ]

@@ -167,6 +167,8 @@ def multi_margin_loss(
     op = "multi_margin_loss"
     reduction = reduction_of(op, reduction, size_average, reduce)
     expect_choice(op, "p", p, (1, 2))
+    if weight is not None:
+        expect_rank(op, "weight", weight, 1, 1, ValueError)
     x = _scores(op, input, target, 0)
     expect_rank(op, "target", target, 0, 1)
     classes = target.flatten()
@@ -175,7 +177,6 @@ def multi_margin_loss(
     shortfalls = zero_where(arange(x.shape[1]) == classes.unsqueeze(1), shortfalls)
     losses = (shortfalls if p == 1 else shortfalls * shortfalls).mean(1)
     if weight is not None:
-        expect_rank(op, "weight", weight, 1, 1, ValueError)
         losses = losses * gather(class_weights(op, weight, input.dtype, x.shape[1]), classes)
     return reduced(losses.reshape(target.shape), reduction, input.dtype)
 

@@ -13,6 +13,7 @@ from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn.functional import filters
 from pliant.nn.functional.operands import as_float, expect_choice, expect_rank
+from pliant.nn.functional.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 from pliant.ops.arguments import size_of
 from pliant.ops.creation import arange
 from pliant.ops.indexing import gather_at
@@ -73,13 +74,6 @@ def _nearest(x: Tensor, resize: _Resize, is_centered: bool) -> Tensor:
     return gather_at(x, {resize.axis: nearest.clamp(max=resize.old - 1)})
 
 
-def _area(x: Tensor, resize: _Resize) -> Tensor:
-    old, new = resize.old, resize.new
-    start, stop = arange(new) * old // new, ((arange(new) + 1) * old + new - 1) // new
-    taps = start + arange(sym_min(old // new + 2, old)).unsqueeze(1)
-    return resize.mixed(x, taps, 1 / convert(stop - start, x.dtype), taps < stop)
-
-
 def _interpolated(x: Tensor, resize: _Resize, is_cubic: bool) -> Tensor:
     step, samples = resize.step(x.dtype, not is_cubic), arange(resize.new, dtype=x.dtype)
     positions = samples * step if resize.align_corners else (samples + 0.5) * step - 0.5
@@ -97,6 +91,15 @@ def _antialiased(x: Tensor, resize: _Resize, mode: str) -> Tensor:
     weights = zero_where(taps >= stop, weigh((taps + 0.5 - centers).abs() / widening))
     total = weights.sum(0)
     return resize.mixed(x, taps, weights / where(total == 0, 1, total), taps < stop)
+
+
+def _resized(x: Tensor, resize: _Resize, mode: str, antialias: bool) -> Tensor:
+    if mode.startswith("nearest"):
+        return _nearest(x, resize, mode == "nearest-exact")
+    if x.dtype is dtypes.uint8:
+        # Image libraries round bytes after each dimension.
+        return convert((_resized(convert(x, dtypes.float32), resize, mode, antialias) + 0.5).clamp(0, 255), x.dtype)
+    return _antialiased(x, resize, mode) if antialias else _interpolated(x, resize, mode == "bicubic")
 
 
 def _scaled_size(size: Any, factor: Any) -> Any:
@@ -166,16 +169,14 @@ def interpolate(
     """
     _check_mode(input, mode, align_corners, antialias)
     resizes = _resizes(input, size, scale_factor, bool(recompute_scale_factor), bool(align_corners))
-    is_nearest, is_bytes = mode.startswith("nearest"), input.dtype is dtypes.uint8
-    x = input if is_nearest else convert(input, dtypes.float32) if is_bytes else as_float("interpolate", input)
+    if mode == "area":
+        pool = (adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d)[len(resizes) - 1]
+        return pool(input, [resize.new for resize in resizes])
+    keeps_dtype = mode.startswith("nearest") or input.dtype is dtypes.uint8
+    x = input if keeps_dtype else as_float("interpolate", input)
     for resize in reversed(resizes):
-        if is_nearest:
-            x = _nearest(x, resize, mode == "nearest-exact")
-        elif mode == "area":
-            x = _area(x, resize)
-        else:
-            x = _antialiased(x, resize, mode) if antialias else _interpolated(x, resize, mode == "bicubic")
-    return convert((x + 0.5).clamp(0, 255) if is_bytes and not is_nearest else x, input.dtype)
+        x = _resized(x, resize, mode, antialias)
+    return convert(x, input.dtype)
 
 
 def _warn_deprecated(op: str) -> None:
