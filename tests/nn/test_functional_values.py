@@ -197,6 +197,19 @@ def test_a_jagged_batch_equals_its_rows(name):
         np.testing.assert_allclose(*(y.detach().numpy() for y in pair), atol=1e-10)
 
 
+def test_a_jagged_model_compiles_once():
+    def loss(values, lengths):
+        x = F.layer_norm(pliant.jagged.from_lengths(values, lengths), (4,))
+        x = F.gelu(attention(x, need_weights=False, is_causal=True))
+        return F.cross_entropy(x.transpose(1, 2), positive(x[..., 0]))
+
+    compiled = pliant.compile(loss)
+    for lengths in ((3, 2, 5), (1,), (0, 4)):
+        arguments = normal(sum(lengths), 4), pliant.tensor(lengths)
+        assert compiled(*arguments).item() == pytest.approx(loss(*arguments).item())
+    assert compiled.compile_count == 1
+
+
 SPANNING = {
     "batch_norm": lambda x: F.batch_norm(x.transpose(1, 2), None, None, training=True).sin().sum(),
     "cross_entropy": lambda x: F.cross_entropy(x.transpose(1, 2), positive(x[..., 0]), ignore_index=1),

@@ -26,7 +26,7 @@ def probabilities(make, *shape):
 
 def with_weight(name):
     def call(T, x, y, weight):
-        return [getattr(T.nn.functional, name)(x, y, weight=weight, **kwargs) for kwargs in (NONE)]
+        return getattr(T.nn.functional, name)(x, y, weight=weight)
 
     return functional(name, lambda make, n: (*pair(make, n), probabilities(make, n, 3)), call=call, variant="weighted")
 
