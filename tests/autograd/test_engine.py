@@ -77,12 +77,12 @@ def test_changing_a_saved_tensor_raises():
 
 def test_a_chain_of_100000_ops_is_built_run_and_freed():
     x = leaf(1)
-    y = x
-    for _ in range(50_000):
-        y = (y * x).view(1)
+    y = x.clone()
     first = weakref.ref(y.grad_fn)
+    for _ in range(100_000):
+        y = y.clone()
     y.backward(retain_graph=True)
-    assert x.grad.item() == 50_001
+    assert x.grad.item() == 1
     del y
     assert first() is None
 

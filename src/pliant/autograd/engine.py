@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pliant.autograd import anomalies
@@ -11,7 +11,7 @@ from pliant.autograd.mutation import write
 from pliant.core.dispatch import current
 from pliant.core.dtypes import computation_dtype
 from pliant.core.state import setting, state
-from pliant.core.tape import Described, Leaf, Node
+from pliant.core.tape import Described, Leaf, Node, reachable
 from pliant.core.tensor import Tensor
 from pliant.primitives.creation import full, zeros_like
 from pliant.primitives.elementwise import add, convert, copy
@@ -31,6 +31,8 @@ def fit_gradient(gradient: Tensor, target: Described) -> Tensor:
     real part.
     """
     shape = gradient.shape
+    if state.interpreter is None and not gradient._is_wrapper and shape == target.shape:
+        return convert(gradient, target.dtype)
     extra = len(shape) - len(target.shape)
     axes = [*range(extra)]
     axes += [extra + a for a, size in enumerate(target.shape) if prove(size == 1) and not prove(shape[extra + a] == 1)]
@@ -46,19 +48,6 @@ def _accumulate(total: Tensor | None, gradient: Tensor) -> Tensor:
         return gradient
     wide = computation_dtype(gradient.dtype)
     return convert(add(convert(total, wide), convert(gradient, wide)), gradient.dtype)
-
-
-def reachable(roots: Iterable[Node], floor: int = 0) -> list[Node]:
-    """Every node behind `roots`, oldest first. The search stops at nodes whose `order` is below `floor`."""
-    seen = set(roots)
-    pending = [node for node in seen if node.order >= floor]
-    while pending:
-        for edge in pending.pop().edges:
-            if edge is not None and edge[0] not in seen:
-                seen.add(edge[0])
-                if edge[0].order >= floor:
-                    pending.append(edge[0])
-    return sorted(seen, key=lambda node: node.order)
 
 
 def run_backward(

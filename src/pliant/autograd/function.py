@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pliant.autograd.engine import fit_gradient
-from pliant.autograd.hooks import wrapping_of
+from pliant.autograd.hooks import loses_tape, wrapping_of
 from pliant.autograd.mutation import write
 from pliant.core.dispatch import current
 from pliant.core.state import setting, state
@@ -177,7 +177,7 @@ def _unpacked(node: FunctionNode | None, name: str) -> tuple[Tensor | None, ...]
     return tuple(entry and _wrapped(entry[0], entry[1].unpack(node)) for entry in node.saved)
 
 
-def _traced(call: _Call, inputs: list[Tensor], outputs: list[Tensor], originals: Sequence[Tensor]) -> list[Tensor]:
+def _traced(call: _Call, inputs: list[Tensor], outputs: list[Tensor], originals: Sequence[Any]) -> list[Tensor]:
     """`outputs`, with the user's derivative kept in the graph. `originals` are they as `forward` returned them."""
     from pliant.autograd.custom_gradient import with_derivative
 
@@ -205,7 +205,7 @@ def _record(function: type[Function], ctx: FunctionCtx, args: Sequence[Any], out
     results = [separated(_dense(x), () if dirty else inputs) for x, dirty in zip(originals, is_dirty)]
     # An input that is saved and returned unchanged is saved as the input.
     saveable = [x if dirty or _position(x, args) is None else ... for x, dirty in zip(originals, is_dirty)]
-    if state.interpreter is not None and results:
+    if loses_tape() and results:
         results = _traced(call, inputs, results, saveable)
     node = FunctionNode(call, inputs, results) if any(ctx.needs_input_grad) else None
     if node is not None:
@@ -223,7 +223,7 @@ def _record(function: type[Function], ctx: FunctionCtx, args: Sequence[Any], out
         ctx._to_save = ctx._dirty = ctx._constant = ()
 
 
-def _save(tensor: Tensor, originals: Sequence[Tensor], results: Sequence[Tensor]) -> Saved:
+def _save(tensor: Tensor, originals: Sequence[Any], results: Sequence[Tensor]) -> Saved:
     position = _position(tensor, originals)
     return Saved(_dense(tensor)) if position is None else Saved(results[position], position)
 
@@ -263,7 +263,7 @@ class Function:
             returned = cls.forward(ctx, *args) if takes_ctx else cls.forward(*args)
             cls.setup_context(ctx, args, returned)
         # A graph may be differentiated later even if its example needs no gradient.
-        is_recorded = any(ctx.needs_input_grad) or (state.interpreter is not None and any(map(_is_inexact, args)))
+        is_recorded = any(ctx.needs_input_grad) or (loses_tape() and any(map(_is_inexact, args)))
         outputs = list(returned) if isinstance(returned, tuple) else [returned]
         if state.grad_enabled and is_recorded:
             _record(cls, ctx, args, outputs)

@@ -36,6 +36,11 @@ class RemovableHandle:
         self.remove()
 
 
+def loses_tape() -> bool:
+    """Whether a trace is under way of which only the graph will remain."""
+    return state.interpreter is not None and not getattr(state.interpreter, "keeps_tape", False)
+
+
 def wrapping_of(tensor: Tensor) -> Tensor | None:
     """A tensor without history that wraps gradients as `tensor` does. A node may keep it without making a cycle."""
     return tensor._rewrap(detach(tensor._unwrap())) if tensor._is_wrapper else None
@@ -71,7 +76,7 @@ def on_gradient(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Remo
 
     dense = current(tensor._unwrap())
     handle = _register("register_hook", dense, dense._output_index, call)
-    if state.interpreter is not None and not isinstance(dense._node, Leaf):
+    if loses_tape() and not isinstance(dense._node, Leaf):
         from pliant.autograd.custom_gradient import without_derivative
 
         reason = (

@@ -60,7 +60,7 @@ def _over_gaps(x: Any, values: Any) -> Any:
     return zero_where(on_diagonal, x) / (values.unsqueeze(-2) - values.unsqueeze(-1) + on_diagonal)
 
 
-def _which(failed: np.ndarray) -> str:
+def _which(failed: Any) -> str:
     return f"matrix {tuple(np.argwhere(failed)[0].tolist())} of the batch" if failed.ndim else "the matrix"
 
 

@@ -7,11 +7,11 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from pliant.autograd.engine import Edge, reachable, run_backward
+from pliant.autograd.engine import Edge, run_backward
 from pliant.autograd.function import separated
 from pliant.core.dispatch import current
 from pliant.core.state import setting, state
-from pliant.core.tape import Leaf, Node, already_released
+from pliant.core.tape import Leaf, Node, already_released, reachable
 from pliant.core.tensor import Tensor
 from pliant.ops.generators import get_rng_state, set_rng_state
 
@@ -58,8 +58,7 @@ class _Segment:
 
     def computed(self, returned: Any) -> list[Tensor]:
         """The tensors in `returned` whose history the call made."""
-        tensors = [x for x in _dense_tensors(returned) if x._node is not None and not isinstance(x._node, Leaf)]
-        return [x for x in tensors if x._node is not None and x._node.order >= self.floor]
+        return [x for x in _dense_tensors(returned) if x.grad_fn is not None and x.grad_fn.order >= self.floor]
 
     def nodes(self, outputs: Sequence[Tensor]) -> list[Node]:
         """The part of the tape behind `outputs` that the call made."""
