@@ -64,7 +64,7 @@ class Optimizer(Watched):
         self.param_groups.append(group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the parameters from their gradients. A `closure` is first called to compute those, and gives the result."""
+        """Update the parameters from their gradients. A `closure` first computes those, and gives the result."""
         raise NotImplementedError(f"{type(self).__name__} has no step method; define one")
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -92,7 +92,7 @@ class Optimizer(Watched):
         own_sizes, saved_sizes = ([len(g["params"]) for g in groups] for groups in (self.param_groups, saved_groups))
         if own_sizes != saved_sizes:
             raise ValueError(
-                f"load_state_dict: the saved groups have {saved_sizes} parameters, but this optimizer's have {own_sizes}"
+                f"load_state_dict: the saved groups have {saved_sizes} parameters, but these have {own_sizes}"
             )
         owners = {}
         for group, saved in zip(self.param_groups, saved_groups):
@@ -119,7 +119,7 @@ class Optimizer(Watched):
 
 
 def _load_in_place(target: dict[Any, Any], source: dict[Any, Any]) -> None:
-    """Make `target` equal to `source`. It keeps the dicts and tensors that it can, since compiled steps refer to them."""
+    """Make `target` equal to `source`. It keeps what dicts and tensors it can, since compiled steps hold them."""
     for key in target.keys() - source.keys():
         del target[key]
     for key, new in source.items():

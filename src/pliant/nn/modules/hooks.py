@@ -156,4 +156,9 @@ class _Backward:
         return self.grad_output
 
     def _at_inputs(self, grads: tuple[Any, ...]) -> tuple[Any, ...]:
+        if not self.grad_output and any(self.hooks.at("after_backward")):
+            raise RuntimeError(
+                f"a backward hook of {type(self.module).__name__} cannot be given grad_output: that needs outputs that "
+                "are a tensor or a tuple, and a backward pass in the same compiled function as the forward pass"
+            )
         return self._run("after_backward", grads, self.grad_output)

@@ -39,13 +39,9 @@ class FunctionLayer(Layer):
 
     _function: ClassVar[Callable[..., Any]]
 
-    def __init_subclass__(cls, function: Any = None, **kwargs: Any) -> None:
+    def __init_subclass__(cls, function: Callable[..., Any] | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if isinstance(function, str):
-            from pliant.nn import functional
-
-            cls._function = staticmethod(lambda *args, **kwargs: getattr(functional, function)(*args, **kwargs))
-        elif function is not None:
+        if function is not None:
             cls._function = staticmethod(function)
 
     def forward(self, *inputs: Any, **named_inputs: Any) -> Any:

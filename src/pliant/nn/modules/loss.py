@@ -54,6 +54,11 @@ class _Loss(FunctionLayer):
             self.register_buffer(name, weight)
 
 
+class _PlainLoss(_Loss):
+    def __init__(self, size_average: Legacy = None, reduce: Legacy = None, reduction: str = "mean") -> None:
+        super().__init__(size_average, reduce, reduction)
+
+
 class _WeightedLoss(_Loss):
     def __init__(
         self, weight: Tensor | None = None, size_average: Legacy = None, reduce: Legacy = None, reduction: str = "mean"
@@ -68,19 +73,19 @@ class _PairLoss(_Loss):
         super().__init__(size_average, reduce, reduction, margin=margin)
 
 
-class L1Loss(_Loss, function=F.l1_loss):
+class L1Loss(_PlainLoss, function=F.l1_loss):
     """The absolute error."""
 
 
-class MSELoss(_Loss, function=F.mse_loss):
+class MSELoss(_PlainLoss, function=F.mse_loss):
     """The squared error."""
 
 
-class SoftMarginLoss(_Loss, function=F.soft_margin_loss):
+class SoftMarginLoss(_PlainLoss, function=F.soft_margin_loss):
     """The logistic loss, for targets of 1 and -1."""
 
 
-class MultiLabelMarginLoss(_Loss, function=F.multilabel_margin_loss):
+class MultiLabelMarginLoss(_PlainLoss, function=F.multilabel_margin_loss):
     """The hinge loss between each of a sample's listed classes and each of the others."""
 
 

@@ -230,7 +230,7 @@ class GRU(RNNBase):
 
 
 class LSTM(RNNBase):
-    """Long short-term memory, whose state is the pair `(h, c)`. `proj_size` narrows `h`. The arguments are `RNNBase`'s."""
+    """Long short-term memory, with the state `(h, c)`. `proj_size` narrows `h`. The arguments are `RNNBase`'s."""
 
     def __init__(self, input_size: int, hidden_size: int, *args: Any, **kwargs: Any) -> None:
         super().__init__("LSTM", input_size, hidden_size, *args, **kwargs)

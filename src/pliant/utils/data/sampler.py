@@ -39,7 +39,7 @@ class SequentialSampler(Sampler[int]):
 
 
 class RandomSampler(Sampler[int]):
-    """Every index in a fresh random order, or `num_samples` of them. Without `replacement` none repeats before all came."""
+    """Indices in a fresh random order. Without `replacement`, none repeats until all have come."""
 
     def __init__(
         self, data_source: Sized, replacement: bool = False, num_samples: int | None = None, generator: Any = None
