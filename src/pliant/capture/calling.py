@@ -21,7 +21,7 @@ from pliant.core.tape import Leaf, Node, already_released, reachable
 from pliant.core.tensor import Tensor, from_array
 from pliant.graph.ir import Graph, sizes_in
 
-_OVERLAP = Miss("a tensor that it writes now shares memory with another of its inputs")
+_OVERLAP = Miss("a tensor that it writes now shares memory with another of its inputs", is_circumstance=True)
 _UNWRITABLE = Miss("it writes to a tensor that is read-only or whose elements share memory", needs_eager=True)
 _MIXED = Miss("it writes to memory that another of its inputs shows as another dtype", needs_eager=True)
 _ALIASED_REGION = Miss("it has captured control flow, and writes to memory that two inputs share", needs_eager=True)
@@ -177,7 +177,7 @@ class Call:
     def _guard_identities(self, inputs: Sequence[TensorInput]) -> None:
         fetched = [f"id({known.name})" for known in inputs if not known.is_captured]
         captured = frozenset(id(known.original) for known in inputs if known.is_captured)
-        miss = Miss("two tensors that were distinct are now the same one")
+        miss = Miss("two tensors that were distinct are now the same one", is_circumstance=True)
         if len(fetched) > 1:
             self.source.guard(f"len({{{', '.join(fetched)}}}) == {len(fetched)}", miss)
         if fetched and captured:
@@ -218,7 +218,10 @@ class Call:
             is_changed = known.stand_in._node is not known.entrance
             if self.has_backward or is_changed:
                 condition = f"{'' if is_leaf else 'not '}isinstance({node}, {source.constant(Leaf)})"
-                source.guard(condition, Miss(f"{known.label} is {'no longer' if is_leaf else 'now'} a leaf"))
+                source.guard(
+                    condition,
+                    Miss(f"{known.label} is {'no longer' if is_leaf else 'now'} a leaf", is_circumstance=True),
+                )
             if self.has_backward and is_leaf and known.original._node is not None:
                 hooks = _hooks_of(known.original._node)
                 condition = f"{source.call(_hooks_of, node)} == {source.constant(hooks)}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import threading
 import time
@@ -15,11 +16,13 @@ from pliant.capture.object_state import RunTimeSlots
 from pliant.capture.program import Program, Trace
 from pliant.capture.source import Miss
 from pliant.capture.statistics import count
-from pliant.core.location import user_location
-from pliant.core.state import state
+from pliant.core.location import Location, user_location
+from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
 from pliant.core.watching import Watched
 from pliant.graph.size_nodes import GuardMiss
+from pliant.sizes.scope import using_scope
+from pliant.sizes.symbolic import DataDependentError
 
 # Modules hold traced values while they are being traced, so one thread traces at a time.
 _tracing = threading.RLock()
@@ -37,6 +40,8 @@ class CompiledFunction:
     """A function that runs as compiled programs. Each call takes the first program whose guards hold."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise TypeError(f"only a function or a module can be compiled, not a {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self.compile_count = 0
         self._function = function
@@ -50,7 +55,7 @@ class CompiledFunction:
         if state.interpreter is not None:
             return self._inlined()(*args, **kwargs)
         programs = self._programs
-        misses = []
+        misses: list[Miss] = []
         for program in programs:
             try:
                 outcome = program.run(args, kwargs)
@@ -70,7 +75,7 @@ class CompiledFunction:
 
     def _inlined(self) -> Callable[..., Any]:
         """What a call from inside another trace runs."""
-        return self._function
+        return self._function if state.rewriter is None else state.rewriter(self._function)
 
     def _prefer(self, program: Program) -> None:
         # Another thread may be adding a program. The order is only a matter of speed, so it is not worth a wait.
@@ -85,12 +90,24 @@ class CompiledFunction:
                 outcome = _attempt(program, args, kwargs)
                 if type(outcome) is not Miss:
                     return outcome
+            self._expect_new_program(misses)
             outcome = _attempt(self._add_program(tried, misses, args, kwargs), args, kwargs)
         if type(outcome) is not Miss:
             return outcome
         if not outcome.needs_eager:
             outcome = Miss(f"what it read changed while it was being compiled: {outcome.reason}", outcome.location)
         return self._run_eagerly(outcome, args, kwargs)
+
+    def _expect_new_program(self, misses: list[Miss]) -> None:
+        """Raise if these misses should not lead to another program."""
+
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Capture a program for these arguments without running it."""
+        try:
+            with _tracing, setting(interpreter=None), using_scope(None):
+                self._add_program((), [], args, kwargs)
+        except Exception as error:
+            raise error.with_traceback(without_internal_frames(error.__traceback__))  # noqa: B904
 
     def _add_program(self, tried: tuple[Program, ...], misses: list[Miss], args: Any, kwargs: Any) -> Program:
         for program, miss in zip(tried, misses):
@@ -116,12 +133,29 @@ class CompiledFunction:
         return program
 
     def _capture(self, args: Any, kwargs: Any) -> Program:
-        """A new program for this call."""
-        return self._trace(self._function, args, kwargs).compile()
+        """A new program for this call. Source is rewritten only if a plain trace would be tied to the example."""
+        try:
+            trace = self._trace(args, kwargs)
+        except DataDependentError:
+            if (rewritten := self._trace_rewritten(args, kwargs)) is None:
+                raise
+            return rewritten.compile()
+        if ties := _ties(trace):
+            rewritten = self._trace_rewritten(args, kwargs)
+            if rewritten is not None and len(_ties(rewritten)) < len(ties):
+                trace = rewritten
+        return trace.compile()
 
-    def _trace(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
+    def _trace_rewritten(self, args: Any, kwargs: Any) -> Trace | None:
+        try:
+            return self._trace(args, kwargs, rewrites=True)
+        except Exception:
+            # It also runs arms that this call does not take, and they may fail in any way. Guards are always right.
+            return None
+
+    def _trace(self, args: Any, kwargs: Any, rewrites: bool = False) -> Trace:
         while True:
-            trace = Trace(function, args, kwargs, self._run_time_slots)
+            trace = Trace(self._function, args, kwargs, self._run_time_slots, rewrites)
             evolving = trace.objects.evolving_slots(trace.writes)
             if evolving.keys() <= self._run_time_slots.keys():
                 return trace
@@ -155,6 +189,13 @@ class CompiledFunction:
         return f"<compiled {self._name}>"
 
 
+def _ties(trace: Trace) -> set[Location]:
+    """The lines that froze a value, branched on data, or looped by branching on a size again and again."""
+    decisions = trace.tracer.decisions
+    counts = collections.Counter(decision.location for decision in decisions)
+    return {each.location for each in decisions if each.is_from_data or not each.is_branch or counts[each.location] > 1}
+
+
 def _as_miss(failure: GuardMiss) -> Miss:
     return Miss(f"a size or value is not as assumed: {failure.reason}", failure.location)
 
@@ -181,13 +222,13 @@ class _BoundFunction(functools.partial):
         return self.func.explain(*self.args, *args, **kwargs) if args or kwargs else self.func.explain()
 
 
-def compiled_module(module: Watched, compiled: CompiledFunction) -> Any:
+def _compiled_module(module: Watched, compiled: CompiledFunction) -> Any:
     """Another handle on `module`, with the same attributes and of a subclass, whose calls go to `compiled`."""
     kind = type(module)
     members = {
         "__call__": staticmethod(compiled),
         "__module__": kind.__module__,
-        "__reduce_ex__": lambda self, protocol: (wrap, (module, type(compiled))),
+        "__reduce_ex__": lambda self, protocol: (public_form, (compiled,)),
         "_compiled": staticmethod(compiled),
         "compile_count": property(lambda self: compiled.compile_count),
         "explain": staticmethod(compiled.explain),
@@ -197,12 +238,9 @@ def compiled_module(module: Watched, compiled: CompiledFunction) -> Any:
     return handle
 
 
-def wrap(target: Any, kind: Callable[[Any], CompiledFunction]) -> Any:
-    """A function or a module, run by a `CompiledFunction` of some kind."""
-    if not callable(target):
-        raise TypeError(f"compile: expected a function or a module, not {type(target).__name__}")
-    compiled = kind(target)
-    return compiled_module(target, compiled) if isinstance(target, Watched) else compiled
+def public_form(compiled: CompiledFunction) -> Any:
+    """What the user gets: a module if a module was compiled, else the function itself."""
+    return _compiled_module(compiled._function, compiled) if isinstance(compiled._function, Watched) else compiled
 
 
 def compile(model: Any = None) -> Any:
@@ -210,4 +248,4 @@ def compile(model: Any = None) -> Any:
 
     The result takes the same arguments and gives the same answers. It has `compile_count` and `explain(*args)`.
     """
-    return compile if model is None else wrap(model, CompiledFunction)
+    return compile if model is None else public_form(CompiledFunction(model))

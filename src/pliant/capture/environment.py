@@ -8,14 +8,11 @@ list, and those attributes of an object that any of the code names. Modules and 
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import gc
 import inspect
 import os
 import sys
-import sysconfig
-import traceback
 import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -26,76 +23,17 @@ from pliant.capture.bytecode import Path, Step, reads_of
 from pliant.capture.inputs import ProgramTracer, brief
 from pliant.capture.object_state import ObjectState, tables_of
 from pliant.capture.source import MISSING, Miss, is_same
-from pliant.core.location import Location, is_internal
+from pliant.capture.user_code import Executed, is_users_class, is_users_file, is_users_module
+from pliant.core.location import Location
 from pliant.core.number import SymFloat
-from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.core.watching import Watched
 from pliant.sizes import SymBool, SymInt
 
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_LIBRARIES = tuple(f"site-packages{os.sep}{name}{os.sep}" for name in ("numpy", "scipy", "ml_dtypes", "llvmlite"))
 _ATOMS = (type(None), int, float, complex, str, bytes, np.generic, np.ndarray, SymInt, SymBool, SymFloat)
 _TALLIES = (int, float, str, list, dict, set, collections.deque)
 # A longer container is compared in a loop instead of entry by entry.
 _LONGEST_WRITTEN_OUT = 64
-
-
-@functools.cache
-def is_users_file(file: str) -> bool:
-    """Whether code from `file` is the user's, rather than Pliant's or that of Python and the libraries under it."""
-    is_standard = file.startswith("<frozen") or (file.startswith(_STANDARD_LIBRARY) and "-packages" not in file)
-    return not (is_standard or is_internal(file) or any(library in file for library in _LIBRARIES))
-
-
-def _is_users_module(module: Any) -> bool:
-    name = getattr(module, "__name__", "")
-    file = vars(module).get("__file__") if module is not None else None
-    return is_users_file(file) if file else name.partition(".")[0] not in sys.stdlib_module_names
-
-
-def _is_users_class(kind: type) -> bool:
-    return _is_users_module(sys.modules.get(kind.__module__))
-
-
-# The user's code that ran, with the globals that it ran under: by the identities of both.
-Executed = dict[tuple[int, int], tuple[types.CodeType, dict[str, Any]]]
-
-
-def _stack(frame: types.FrameType) -> list[types.FrameType]:
-    return [each for each, _ in traceback.walk_stack(frame)][::-1]
-
-
-def _is_importing(frame: types.FrameType, depth: int) -> bool:
-    return any(each.f_code.co_filename.startswith("<frozen importlib") for each in _stack(frame)[depth:])
-
-
-@contextlib.contextmanager
-def noting_calls(executed: Executed) -> Iterator[None]:
-    """Add the user's functions that this thread calls to `executed`."""
-
-    def note(frame: types.FrameType, event: str, argument: Any) -> Any:
-        code = frame.f_code
-        is_new = is_users_file(code.co_filename) and (id(code), id(frame.f_globals)) not in executed
-        # Neither the evaluation of the example nor an import is part of the function.
-        if is_new and state.interpreter is not None and not _is_importing(frame, depth):
-            executed[id(code), id(frame.f_globals)] = (code, frame.f_globals)
-        if previous is None:
-            return None
-        # A debugger or a coverage tool keeps working, although some install themselves again when called.
-        follower = previous(frame, event, argument)
-        if sys.gettrace() is not None:
-            sys.settrace(note)
-        return follower
-
-    depth = len(_stack(sys._getframe(2)))
-    previous = sys.gettrace()
-    sys.settrace(note)
-    try:
-        yield
-    finally:
-        if sys.gettrace() is note:
-            sys.settrace(previous)
 
 
 def _have_same_entries(container: Any, known: Sequence[Any]) -> bool:
@@ -122,7 +60,7 @@ class Environment:
         self._source = tracer.source
         self._objects = objects
         self._executed = executed
-        self._ran = {id(code): code for code, _ in executed.values()}
+        self._ran = {id(code): code for code, _ in executed.code.values()}
         self._seen: dict[int, Any] = {}
         self._pending: list[tuple[Any, str, Location | None]] = []
         self._functions_found: set[int] = set()
@@ -140,9 +78,10 @@ class Environment:
     def guard(self, function: Any) -> None:
         """Guard all that the call of `function` read."""
         self._pending += [(function, "the function", None), *((*each, None) for each in self._tracer.static_arguments)]
+        self._pending += [(each, "", None) for each in self._executed.rewritten]
         for (_, name), (owner, location) in self._objects.reads.items():
             self._reported_attribute(owner, name, location)
-        for code, variables in self._executed.values():
+        for code, variables in self._executed.code.values():
             reads = reads_of(code, code.co_filename)
             self._pending += [(sys.modules.get(name), name, None) for name in reads.imports]
             for path in reads.paths:
@@ -188,7 +127,7 @@ class Environment:
         label = path.name
         for step in path.steps:
             self._guard(expression, value, label, path.location)
-            if isinstance(value, types.ModuleType) and not _is_users_module(value) and step.key != "environ":
+            if isinstance(value, types.ModuleType) and not is_users_module(value) and step.key != "environ":
                 return
             found = self._step(value, step)
             if found is None:
@@ -238,7 +177,7 @@ class Environment:
         is_stable = not hasattr(type(found), "__get__") or isinstance(
             found, types.FunctionType | staticmethod | classmethod
         )
-        if is_stable and found is not MISSING and (_is_users_class(kind) or not name.startswith("_")):
+        if is_stable and found is not MISSING and (is_users_class(kind) or not name.startswith("_")):
             fetch = f"getattr({self._source.constant(kind)}, {name!r}, None)"
             self._use(fetch, getattr(kind, name), label, location)
         elif isinstance(found, property):
@@ -254,7 +193,7 @@ class Environment:
         elif isinstance(value, functools.partial):
             self._pending += [(part, label, location) for part in (value.func, value.args, value.keywords)]
         elif isinstance(value, types.ModuleType):
-            if _is_users_module(value):
+            if is_users_module(value):
                 self._object(value, label, location)
         elif isinstance(value, type):
             self._class(value, location)
@@ -299,9 +238,9 @@ class Environment:
         kind = type(owner)
         own = getattr(owner, "__dict__", {})
         slots = [name for base in kind.__mro__ for name, slot in vars(base).items() if inspect.ismemberdescriptor(slot)]
-        is_users = _is_users_class(kind)
+        is_users = is_users_class(kind)
         is_plain = is_users or kind.__name__.endswith("Namespace")
-        inherited = [name for base in kind.__mro__ if is_users and _is_users_class(base) for name in vars(base)]
+        inherited = [name for base in kind.__mro__ if is_users and is_users_class(base) for name in vars(base)]
         for name in dict.fromkeys([*own, *(slots if is_users else ()), *inherited]):
             is_wrapped = name == "__wrapped__" or (name == "data" and isinstance(owner, collections.UserDict))
             is_open = self._is_reflective and is_plain and (name in own or name in slots) and name != "__dict__"
@@ -316,7 +255,7 @@ class Environment:
         self._pending.append((kind, label, location))
 
     def _class(self, kind: type, location: Location | None) -> None:
-        for base in filter(_is_users_class, kind.__mro__):
+        for base in filter(is_users_class, kind.__mro__):
             for name, member in vars(base).items():
                 function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
                 has_run = id(getattr(function, "__code__", None)) in self._ran

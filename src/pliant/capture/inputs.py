@@ -6,9 +6,11 @@ and fetches the real value on each call.
 
 from __future__ import annotations
 
+import sys
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,23 +20,27 @@ from pliant.capture.source import Miss, Source
 from pliant.capture.structures import Layout, is_container, items_if_laid_out, take_apart
 from pliant.core import dtypes
 from pliant.core.dispatch import refresh
+from pliant.core.location import Location, is_internal
 from pliant.core.number import SymFloat
 from pliant.core.state import setting
 from pliant.core.storage import Storage
 from pliant.core.tape import Leaf, Node
 from pliant.core.tensor import Tensor, escaped
-from pliant.graph.ir import Value
+from pliant.graph.ir import Value, live_nodes
 from pliant.graph.tracer import Capture, Tracer
-from pliant.sizes.expression import Size
+from pliant.sizes.expression import Expression, Size
+from pliant.sizes.prover import depends_on_data
+from pliant.sizes.scope import Failure
 
 # The `.grad` of a stand-in until the trace reads or assigns it. Only a read needs a guard.
 UNREAD: Any = object()
 
+_CONVERSIONS = frozenset(f"__{name}__" for name in ("bool", "complex", "float", "index", "int", "iter", "len"))
+_REWRITING = f"{__package__}.rewriting"
+
 
 class _Entrance(Node):
     """The history of a stand-in. It notices when a backward pass inside the trace walks up to it."""
-
-    __slots__ = ()
 
     is_reached = False
 
@@ -45,7 +51,7 @@ class _Entrance(Node):
 
     @edges.setter
     def edges(self, edges: Any) -> None:
-        self._edges = edges  # type: ignore[misc]
+        self._edges = edges
 
 
 class LeafEntrance(_Entrance, Leaf):
@@ -108,6 +114,25 @@ class ContainerInput:
     items: list[Any]
 
 
+class Decision(NamedTuple):
+    """A guard that the user's own code caused, by branching on a symbolic value or by freezing one."""
+
+    location: Location
+    is_branch: bool
+    is_from_data: bool
+
+
+def _conversion_by_user() -> str | None:
+    """The special method, such as `__index__`, through which the user's code has entered the framework, if it has."""
+    name = None
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        # Rewritten code reaches such a method through helpers of its own.
+        if not is_internal(frame.f_code.co_filename) or frame.f_globals.get("__name__", "").startswith(_REWRITING):
+            break
+        name = frame.f_code.co_name
+    return name if name in _CONVERSIONS else None
+
+
 class ProgramTracer(Tracer):
     """A tracer whose inputs come from a Python call."""
 
@@ -120,6 +145,7 @@ class ProgramTracer(Tracer):
         # For a written input and another that overlaps it, where they do.
         self.aliases: dict[tuple[TensorInput, TensorInput], Tensor] = {}
         self.has_mixed_aliases = False
+        self.decisions: list[Decision] = []
         self._by_storage: dict[Storage, TensorInput] = {}
         self._is_passing_on = False
         self.integers: list[str] = []
@@ -204,7 +230,10 @@ class ProgramTracer(Tracer):
             escaped(tensor)
         if id(tensor) in self.captures:
             known = self.tensors[self.captures[id(tensor)].stand_in]
-            source.guard(f"{name} is {known.name}", Miss(f"{label} is no longer the same tensor as {known.label}"))
+            source.guard(
+                f"{name} is {known.name}",
+                Miss(f"{label} is no longer the same tensor as {known.label}", is_circumstance=True),
+            )
             return known.stand_in
         is_dense = f"isinstance({name}, {source.constant(Tensor)}) and not {name}._is_wrapper"
         source.guard(is_dense, Miss(f"{label} is no longer a dense tensor"))
@@ -217,7 +246,7 @@ class ProgramTracer(Tracer):
         is_contiguous = data.flags.c_contiguous
         source.guard(
             f"{'' if is_contiguous else 'not '}{array}.flags.c_contiguous",
-            Miss(f"{label} is {'no longer' if is_contiguous else 'now'} contiguous"),
+            Miss(f"{label} is {'no longer' if is_contiguous else 'now'} contiguous", is_circumstance=True),
         )
         shape = [self.new_symbol("s") for _ in data.shape] if shape is None else shape
         stand_in = self._enter(super().capture(tensor, shape), label, name, array, is_captured=False)
@@ -239,7 +268,7 @@ class ProgramTracer(Tracer):
         self.source.add(f"if {name}._view is not None: {self.source.call(refresh, name)}")
         self.source.guard(
             f"{name}._node is {'' if entrance is None else 'not '}None",
-            Miss(f"{label} {'now' if entrance is None else 'no longer'} requires grad"),
+            Miss(f"{label} {'now' if entrance is None else 'no longer'} requires grad", is_circumstance=True),
         )
         is_contiguous = original._data.flags.c_contiguous
         self.tensors[stand_in] = TensorInput(
@@ -274,7 +303,8 @@ class ProgramTracer(Tracer):
         if is_recorded:
             is_recorded = share_history(target.original, other.original)
             miss = Miss(
-                f"{target.label} and {other.label} are {'no longer' if is_recorded else 'now'} views of one tensor"
+                f"{target.label} and {other.label} are {'no longer' if is_recorded else 'now'} views of one tensor",
+                is_circumstance=True,
             )
             source.guard(f"{source.call(share_history, target.name, other.name)} is {is_recorded}", miss)
         self._is_passing_on = True
@@ -297,9 +327,26 @@ class ProgramTracer(Tracer):
     def adopt(self, tensor: Tensor) -> Tensor:
         stand_in = super().adopt(tensor)
         if stand_in is not tensor and not (known := self.tensors[stand_in]).is_captured:
-            miss = Miss(f"{known.label} is no longer the tensor that is also used directly", self.location())
+            miss = Miss(
+                f"{known.label} is no longer the tensor that is also used directly",
+                self.location(),
+                is_circumstance=True,
+            )
             self.source.guard(f"{known.name} is {self.source.constant(tensor)}", miss)
         return stand_in
+
+    def record_check(self, margin: Expression, failure: Failure | None) -> None:
+        super().record_check(margin, failure)
+        if failure is None and (conversion := _conversion_by_user()):
+            self.decisions.append(Decision(self.location(), conversion == "__bool__", self._is_from_data(margin)))
+
+    def _is_from_data(self, size: Expression) -> bool:
+        """Whether `size` depends on the elements of tensors, and not just on sizes and on numbers that were passed."""
+        if not depends_on_data(size):
+            return False
+        nodes = live_nodes(self.graph.nodes, [Value((size,), dtypes.bool)], keep_effects=False)
+        inputs = {value for node in nodes for value in node.inputs}
+        return any(known.value in inputs for known in self.tensors.values())
 
     def gradient_of(self, tensor: Tensor) -> Tensor | None:
         if tensor._grad is UNREAD:
@@ -307,7 +354,9 @@ class ProgramTracer(Tracer):
             gradient, label = known.original._grad, f"the gradient of {known.label}"
             name = self.source.assign(f"{known.name}._grad")
             if gradient is None:
-                self.source.guard(f"{name} is None", Miss(f"{label} is no longer None", self.location()))
+                self.source.guard(
+                    f"{name} is None", Miss(f"{label} is no longer None", self.location(), is_circumstance=True)
+                )
             else:
                 gradient = self._admit_dense(gradient, name, label, known.value.shape)
             tensor._grad = known.gradient = gradient

@@ -146,6 +146,10 @@ class Recorder(Tracer):
             tensor._storage.strides = tuple(stride // array.itemsize for stride in array.strides)
         self._pending[id(tensor)] = tensor
 
+    def reshaping(self, tensor: Tensor, op: str) -> None:
+        if tensor in self._homes:
+            self.sync()
+
     def value_of(self, tensor: Tensor) -> Value:
         data = tensor._data
         return self._input(data, data.shape) if type(data) is np.ndarray else super().value_of(tensor)
@@ -293,7 +297,9 @@ class Recorder(Tracer):
         with using_scope(None):
             eager = current_scope()
         if self._settled:
-            eager.replacements = weakref.WeakKeyDictionary({**eager.replacements, **self._settled})  # type: ignore[assignment]
+            known: Any = weakref.WeakKeyDictionary(eager.replacements)
+            known.update(self._settled)
+            eager.replacements = known
 
 
 @contextlib.contextmanager

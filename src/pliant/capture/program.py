@@ -10,12 +10,14 @@ from typing import Any
 from pliant.autograd.anomalies import is_anomaly_check_nan_enabled
 from pliant.backends.cpu.executable import Executable
 from pliant.capture.calling import Call
-from pliant.capture.environment import Environment, Executed, noting_calls
+from pliant.capture.environment import Environment
 from pliant.capture.inputs import ProgramTracer
 from pliant.capture.object_state import ObjectState, RunTimeSlots, Write
 from pliant.capture.results import Results
+from pliant.capture.rewriting import rewrite
 from pliant.capture.source import MISSING, Miss, Source, as_tuple
 from pliant.capture.structures import take_apart
+from pliant.capture.user_code import Executed
 from pliant.core import dtypes
 from pliant.core.location import Location
 from pliant.core.state import setting, state
@@ -38,34 +40,39 @@ class Program:
 
 
 class Trace:
-    """One call of `function`, recorded."""
+    """One call of `function`, recorded. If it `rewrites`, Python's control flow is captured too."""
 
     def __init__(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], run_time_slots: RunTimeSlots
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        run_time_slots: RunTimeSlots,
+        rewrites: bool,
     ) -> None:
         self.function = function
         self.source = Source()
         self.tracer = ProgramTracer(self.source)
         self.objects = ObjectState(self.tracer, run_time_slots)
-        self.executed: Executed = {}
+        self.executed = Executed()
         self._guard_modes()
         # Restoring the grad mode undoes a bare `set_grad_enabled`, which the program then does on each call.
         with self.tracer.recording(), setting(grad_enabled=state.grad_enabled):
             args, kwargs = self._admit_arguments(args, kwargs)
             try:
-                with watching(self.objects), noting_calls(self.executed):
-                    self.result = function(*args, **kwargs)
+                with watching(self.objects), self.executed.noting():
+                    self.result = (rewrite(function) if rewrites else function)(*args, **kwargs)
             finally:
                 self.writes = self.objects.roll_back()
             self.grad_enabled = state.grad_enabled
 
     def _guard_modes(self) -> None:
         source, default = self.source, dtypes.get_default_dtype()
-        miss = Miss(f"grad mode is now {'off' if state.grad_enabled else 'on'}")
+        miss = Miss(f"grad mode is now {'off' if state.grad_enabled else 'on'}", is_circumstance=True)
         source.guard(f"{source.constant(state)}.grad_enabled is {state.grad_enabled}", miss)
         is_checked = is_anomaly_check_nan_enabled()
         condition = f"{source.call(is_anomaly_check_nan_enabled)} is {is_checked}"
-        miss = Miss(f"anomaly detection is now {'off' if is_checked else 'on'}")
+        miss = Miss(f"anomaly detection is now {'off' if is_checked else 'on'}", is_circumstance=True)
         source.guard(
             condition if is_checked else f"{source.constant(state)}.node_observer is None or {condition}", miss
         )

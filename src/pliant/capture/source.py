@@ -35,6 +35,8 @@ class Miss:
     slot: tuple[Any, Any] | None = None
     # Whether no program could fit, so that the function has to run as plain Python.
     needs_eager: bool = False
+    # Whether it is about grad mode, layout or aliasing, which say how a function is called and not what it computes.
+    is_circumstance: bool = False
 
     def __str__(self) -> str:
         return self.reason if self.location is None else f"{self.reason}, at {self.location}"

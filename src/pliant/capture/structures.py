@@ -28,7 +28,7 @@ class Layout(NamedTuple):
         if issubclass(kind, tuple):
             is_struct_sequence = hasattr(kind, "n_sequence_fields")
             return kind(items) if is_struct_sequence else tuple.__new__(kind, items)
-        container = kind.__new__(kind)  # type: ignore[call-overload]
+        container = kind.__new__(kind)
         if isinstance(container, collections.defaultdict):
             container.default_factory = self.default_factory
         self.fill(container, items)

@@ -51,7 +51,8 @@ def _operator(function: Callable[[Any, Any], Any], reflected: bool = False) -> C
         if function in (operator.truediv, operator.floordiv, operator.mod):
             _refuse(_zero(self if reflected else other))
         elif function is operator.pow and not isinstance(self if reflected else other, complex):
-            base, exponent = (other, self) if reflected else (self, other)
+            operands: tuple[Any, Any] = (other, self) if reflected else (self, other)
+            base, exponent = operands
             if isinstance(exponent, SymFloat) or bool(exponent < 0):
                 _refuse(_zero(base) & (exponent.tensor < 0 if isinstance(exponent, SymFloat) else True))
         result = function(left, right)

@@ -43,6 +43,9 @@ class Interpreter(Protocol):
     def written(self, storage: Storage) -> None:
         """Told when a write is complete."""
 
+    def reshaping(self, tensor: Tensor, op: str) -> None:
+        """Told of each tensor whose shape is about to change in place. It may refuse."""
+
     def overwrite(self, old: Tensor, new: Tensor) -> Any:
         """Data that has the elements of `new` and the history of `old`, for a write that autograd does not see."""
 

@@ -27,10 +27,11 @@ class Storage:
 class View:
     """How a tensor was made from its parent. Replaying it brings the tensor up to date after a write."""
 
-    __slots__ = ("is_tracked", "is_versioned", "params", "parent", "parent_node", "primitive", "writes")
+    __slots__ = ("_former", "_parent", "is_tracked", "is_versioned", "params", "parent_node", "primitive", "writes")
 
     def __init__(self, parent: Tensor, primitive: Any, params: Mapping[str, Any], is_tracked: bool) -> None:
-        self.parent = parent
+        self._parent = parent
+        self._former = parent._former
         self.primitive = primitive
         self.params = params
         # Whether gradients flow between the view and its parent. They do not through `detach`, for one.
@@ -38,3 +39,11 @@ class View:
         self.is_versioned = True
         self.parent_node = parent._node
         self.writes = parent._storage.writes
+
+    @property
+    def parent(self) -> Tensor:
+        """The tensor that the view was made from, as it was before any later in-place change of its shape."""
+        parent = self._parent
+        while parent._former is not self._former and parent._former is not None:
+            parent = parent._former
+        return parent

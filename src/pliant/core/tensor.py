@@ -40,7 +40,18 @@ class Size(tuple):
 class Tensor(TensorMethods):
     """An array of one dtype, which may record how it was computed so that it can be differentiated."""
 
-    __slots__ = ("__dict__", "__weakref__", "_data", "_grad", "_node", "_output_index", "_storage", "_view", "dtype")
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "_data",
+        "_former",
+        "_grad",
+        "_node",
+        "_output_index",
+        "_storage",
+        "_view",
+        "dtype",
+    )
 
     # A wrapper, such as a jagged tensor, has no data of its own and gives each primitive its meaning in `_apply`.
     _is_wrapper = False
@@ -50,6 +61,7 @@ class Tensor(TensorMethods):
     _data: Any  # a NumPy array, or a value of the graph being traced
     _storage: Storage
     _view: View | None
+    _former: Tensor | None  # what this tensor was before an in-place change of its shape
     _node: Node | None  # `None` exactly when no gradient is required
     _output_index: int
     _grad: Tensor | None
@@ -77,7 +89,7 @@ class Tensor(TensorMethods):
             if state.interpreter is not None:
                 state.interpreter.created(self)
         self._storage = storage
-        self._view = self._node = self._grad = None
+        self._view = self._former = self._node = self._grad = None
         self._output_index = 0
 
     def _alias(self) -> Tensor:

@@ -200,6 +200,13 @@ class Tracer(Scope):
     def written(self, storage: Storage) -> None:
         """Views catch up with a write when they are next used."""
 
+    def reshaping(self, tensor: Tensor, op: str) -> None:
+        """A program can write the elements of its inputs, but not give them another shape."""
+        if self.adopt(tensor) is not tensor or any(capture.stand_in is tensor for capture in self.captures.values()):
+            raise NotImplementedError(
+                f"{op}: compiled code cannot change the shape of a tensor that it did not make; use {op[:-1]}() instead"
+            )
+
     def overwrite(self, old: Tensor, new: Tensor) -> Value:
         """Record a write that gradients do not see."""
         inputs = (self.value_of(old), self.value_of(new))
@@ -271,7 +278,7 @@ class Tracer(Scope):
 
     def _run_scalars(self, node: Node, depth: int = 0) -> bool:
         """Run `node` on the example if that takes only a little arithmetic on numbers, as a test of a setting does."""
-        is_scalar = not (node.regions() or any(value.shape for value in node.outputs) or [*node.sizes()])
+        is_scalar = not any((*node.regions(), *(value.shape for value in node.outputs), list(node.sizes())))
         if not is_scalar or depth > _DEEPEST_SCALARS:
             return False
         for value in node.inputs:
@@ -293,6 +300,7 @@ class Tracer(Scope):
 
     def record_check(self, margin: Expression, failure: Failure | None) -> None:
         """Record a guard or a requirement."""
+        params: dict[str, Any]
         if failure is None:
             params = {"margin": margin, "error": None, "template": f"expected {describe(margin)}", "values": ()}
         else:

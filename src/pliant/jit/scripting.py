@@ -1,0 +1,30 @@
+"""`script`: compile a function together with its Python control flow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from pliant.capture.compiled import CompiledFunction, public_form
+from pliant.capture.program import Program
+from pliant.capture.rewriting import rewrite
+
+__all__ = ["script"]
+
+
+class ScriptedFunction(CompiledFunction):
+    """A function whose source is always rewritten."""
+
+    def _inlined(self) -> Callable[..., Any]:
+        return rewrite(self._function)
+
+    def _capture(self, args: Any, kwargs: Any) -> Program:
+        return self._trace(args, kwargs, rewrites=True).compile()
+
+
+def script(obj: Any) -> Any:
+    """Compile a function or a module so that its branches and loops on tensors and sizes run inside the program.
+
+    Also a decorator. The functions and submodules that it calls are rewritten too. It compiles on the first call.
+    """
+    return public_form(ScriptedFunction(obj))

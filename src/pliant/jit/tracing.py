@@ -1,0 +1,56 @@
+"""`trace`: record a function once, and refuse calls that the recording does not fit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from pliant.capture.compiled import CompiledFunction, public_form
+from pliant.capture.program import Program
+from pliant.capture.source import Miss
+
+__all__ = ["trace"]
+
+
+class TracedFunction(CompiledFunction):
+    """A function that is recorded again only for another grad mode, layout or aliasing."""
+
+    def _capture(self, args: Any, kwargs: Any) -> Program:
+        recording = self._trace(args, kwargs)
+        for decision in recording.tracer.decisions:
+            if decision.is_from_data:
+                raise RuntimeError(
+                    f"jit.trace: {self._name} {'branches on' if decision.is_branch else 'makes a Python number of'} a "
+                    f"tensor's data at {decision.location}, and a trace would keep only the example's case; use "
+                    "jit.script, which captures control flow"
+                )
+        return recording.compile()
+
+    def _expect_new_program(self, misses: list[Miss]) -> None:
+        for miss in misses:
+            if not miss.is_circumstance:
+                raise RuntimeError(
+                    f"jit.trace: this call does not fit the trace of {self._name}: {miss}; trace it again with such "
+                    "arguments, or use jit.script or compile"
+                )
+
+
+def trace(
+    func: Any,
+    example_inputs: Any = None,
+    *,
+    example_kwarg_inputs: Mapping[str, Any] | None = None,
+    check_trace: bool = True,
+    strict: bool = True,
+) -> Any:
+    """Record a function or a module on an example, with symbolic sizes. Nothing is computed or changed.
+
+    A call that breaks something that the recording assumed raises, and names the line that assumed it. Every call is
+    checked in that way and any container may be returned, so `check_trace` and `strict` make no difference.
+    """
+    if example_inputs is None and example_kwarg_inputs is None:
+        raise TypeError("jit.trace: example_inputs is missing; pass a tuple of arguments, or one tensor")
+    args = () if example_inputs is None else example_inputs
+    traced = TracedFunction(func)
+    traced.prepare(tuple(args) if isinstance(args, tuple | list) else (args,), dict(example_kwarg_inputs or {}))
+    return public_form(traced)
