@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 import pytest
-
 from backend.routine_calls import ELEMENTS, call_routine, fenced
+
 from pliant.backends.cpu import allocator, threads
 from pliant.backends.cpu.routines import load_routine
 from pliant.backends.cpu.target import AVX2, host_target

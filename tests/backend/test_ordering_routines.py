@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
-
-
 from backend.routine_calls import call_routine, fenced
+
 from pliant.primitives.sorting import argsort
 
 

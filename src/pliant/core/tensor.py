@@ -143,7 +143,7 @@ def from_array(array: np.ndarray) -> Tensor:
     tensor._data = array
     tensor.dtype = BY_NUMPY[array.dtype]
     tensor._storage = Storage()
-    tensor._view = tensor._node = tensor._grad = None
+    tensor._view = tensor._former = tensor._node = tensor._grad = None
     tensor._output_index = 0
     return tensor
 

@@ -104,9 +104,9 @@ def _adjoint_of_matrix(self: Tensor) -> Tensor:
 
 
 T = property(_reversed_dimensions)
-mT = property(_transposed_matrices)  # noqa: N816
+mT = property(_transposed_matrices)
 H = property(_adjoint_of_matrix)
-mH = property(adjoint)  # noqa: N816
+mH = property(adjoint)
 
 
 def ravel(input: Tensor) -> Tensor:
@@ -154,7 +154,7 @@ def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 
 def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
-    """Views of the vectors, each spread over their common grid. With `indexing="xy"` the first runs along the columns."""
+    """Views of the vectors, each spread over their grid. With `indexing="xy"` the first runs along the columns."""
     vectors = _tensors("meshgrid", tensors)
     if indexing not in (None, "ij", "xy"):
         raise RuntimeError(f"meshgrid: indexing must be 'ij' or 'xy', not {indexing!r}")
@@ -204,7 +204,7 @@ def _part(input: Tensor, axis: int, start: Any, length: Any) -> Tensor:
 
 
 def roll(input: Tensor, shifts: Any, dims: int | Sequence[int] | None = None) -> Tensor:
-    """A copy with the entries along `dims` moved by `shifts`, wrapping around. Without `dims` it moves as one vector."""
+    """A copy with the entries along `dims` moved by `shifts`, wrapping around. Without `dims` it moves flattened."""
     shape, amounts = tuple(expect_tensor("roll", input).shape), sizes_of((shifts,))
     listed = () if dims is None else _listed(dims)
     if len(amounts) != max(len(listed), 1):

@@ -1,4 +1,4 @@
-"""Sorting, order statistics, and searching in sorted data. Every sort is stable, and NaN counts as the largest value."""
+"""Sorting, order statistics, and searching in sorted data. Every sort is stable, and NaN counts as the largest."""
 
 from __future__ import annotations
 
@@ -154,7 +154,7 @@ def searchsorted(
     side: str | None = None,
     sorter: Tensor | None = None,
 ) -> Tensor:
-    """Where each element of `input` would go in the last dimension of `sorted_sequence`: before its equals, or after."""
+    """Where each element of `input` would go in its row of `sorted_sequence`: before its equals, or after."""
     op = "searchsorted"
     if side not in (None, "left", "right") or (side == "left" and right):
         raise RuntimeError(f"{op}: side must be 'left' or 'right' and agree with right={right}, but got {side!r}")

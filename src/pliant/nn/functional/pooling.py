@@ -64,7 +64,7 @@ __all__ = [
 ]
 
 Ints = int | Sequence[int]
-# From a tensor, an axis and the value of absent taps: the windows along that axis, with their taps along a new first one.
+# From a tensor, an axis and the value of absent taps: the windows along that axis, with their taps first.
 Windows = Callable[[Tensor, int, Any], Tensor]
 
 _NOWHERE = 2**63 - 1

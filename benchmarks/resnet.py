@@ -1,0 +1,93 @@
+"""A ResNet-18 forward pass on 224 by 224 images: compiled Pliant against eager PyTorch, with the same weights.
+
+One compiled program serves every batch size. The two libraries take turns, and the median time of each is reported.
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+import pliant
+
+
+def resnet18(nn: Any) -> Any:
+    """The model, from either library's `nn`."""
+
+    def normalized(channels: int, filters: int, kernel: int, stride: int) -> Any:
+        convolution = nn.Conv2d(channels, filters, kernel, stride, kernel // 2, bias=False)
+        return nn.Sequential(convolution, nn.BatchNorm2d(filters))
+
+    class Block(nn.Module):
+        def __init__(self, channels: int, filters: int) -> None:
+            super().__init__()
+            stride = filters // channels
+            self.first = normalized(channels, filters, 3, stride)
+            self.second = normalized(filters, filters, 3, 1)
+            self.shortcut = nn.Identity() if stride == 1 else normalized(channels, filters, 1, stride)
+
+        def forward(self, x: Any) -> Any:
+            return (self.second(self.first(x).relu_()) + self.shortcut(x)).relu_()
+
+    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
+    return nn.Sequential(
+        normalized(3, 64, 7, 2),
+        nn.ReLU(inplace=True),
+        nn.MaxPool2d(3, 2, 1),
+        *map(Block, widths, widths[1:]),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(512, 1000),
+    )
+
+
+def median_seconds(calls: Sequence[Callable[[], Any]], rounds: int, clock: Callable[[], float]) -> list[float]:
+    """Time each call. It runs twice in its turn, the first time while the other library's threads go to sleep."""
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(rounds):
+        for call, own in zip(calls, times):
+            call()
+            start = clock()
+            call()
+            own.append(clock() - start)
+    return [statistics.median(own) for own in times]
+
+
+def main() -> None:
+    """Print a row for each batch size."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=pliant.get_num_threads())
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32])
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="count processor time: for one thread on a busy machine"
+    )
+    arguments = parser.parse_args()
+    torch.set_num_threads(arguments.threads)
+    pliant.set_num_threads(arguments.threads)
+    clock = time.process_time if arguments.cpu_time else time.perf_counter
+
+    torch.manual_seed(0)
+    peer, model = resnet18(torch.nn).eval(), resnet18(pliant.nn).eval()
+    model.load_state_dict({name: pliant.tensor(value.numpy()) for name, value in peer.state_dict().items()})
+    compiled = pliant.compile(model)
+    print(f"{arguments.threads} threads\nbatch  PyTorch ms  Pliant ms  speed-up")
+    with torch.no_grad(), pliant.no_grad():
+        for batch in arguments.batches:
+            images = np.random.default_rng(batch).standard_normal((batch, 3, 224, 224), np.float32)
+            calls = [partial(peer, torch.from_numpy(images)), partial(compiled, pliant.from_numpy(images))]
+            np.testing.assert_allclose(calls[1]().numpy(), calls[0]().numpy(), rtol=1e-3, atol=1e-4)
+            theirs, ours = median_seconds(calls, arguments.rounds, clock)
+            print(f"{batch:5}  {theirs * 1e3:10.1f}  {ours * 1e3:9.1f}  {theirs / ours:7.2f}x")
+    print(f"compiles: {compiled.compile_count}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""Methods that change a tensor's shape in place: the tensor becomes a view of what it was."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from pliant.core.dispatch import current
+from pliant.core.state import setting, state
+from pliant.core.tape import Leaf
+from pliant.core.tensor import Tensor, from_data
+from pliant.ops.arguments import Dims
+from pliant.ops.shapes import squeeze, t, transpose, unsqueeze
+
+
+def _become(op: str, tensor: Tensor, make_view: Callable[[Tensor], Tensor]) -> Tensor:
+    if tensor._is_wrapper:
+        raise NotImplementedError(f"{op}: a jagged tensor cannot change its shape in place; use {op[:-1]}() instead")
+    is_leaf = isinstance(tensor._node, Leaf)
+    if is_leaf and state.grad_enabled:
+        raise RuntimeError(
+            f"{op}: a leaf tensor that requires grad is being used in an in-place operation; do it under no_grad(), "
+            f"or use {op[:-1]}() instead"
+        )
+    if state.interpreter is not None:
+        state.interpreter.reshaping(tensor, op)
+    # The views that were made from `tensor` find this in its place, and so keep their meaning.
+    former = from_data(current(tensor)._data, tensor._storage)
+    former._view, former._former = tensor._view, tensor._former
+    former._node, former._output_index = tensor._node, tensor._output_index
+    with setting(grad_enabled=not is_leaf):
+        view = make_view(former)
+    tensor._data, tensor._view, tensor._former = view._data, view._view, former
+    tensor._storage.version += 1
+    if state.interpreter is not None:
+        state.interpreter.created(tensor)
+    if is_leaf:
+        tensor._node = Leaf(tensor)
+        tensor._grad = None if tensor._grad is None else make_view(tensor._grad)
+    else:
+        tensor._set_history(view._node, view._output_index)
+    return tensor
+
+
+def squeeze_(self: Tensor, dim: Dims = None) -> Tensor:
+    """The in-place form of `squeeze`."""
+    return _become("squeeze_", self, lambda former: squeeze(former, dim))
+
+
+def unsqueeze_(self: Tensor, dim: int) -> Tensor:
+    """The in-place form of `unsqueeze`."""
+    return _become("unsqueeze_", self, lambda former: unsqueeze(former, dim))
+
+
+def transpose_(self: Tensor, dim0: int, dim1: int) -> Tensor:
+    """The in-place form of `transpose`."""
+    return _become("transpose_", self, lambda former: transpose(former, dim0, dim1))
+
+
+def t_(self: Tensor) -> Tensor:
+    """The in-place form of `t`."""
+    return _become("t_", self, t)
