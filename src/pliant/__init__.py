@@ -1,52 +1,48 @@
-"""Pliant: deep learning on data whose size is not known in advance."""
+"""Pliant: deep learning on data whose size is not known in advance.
+
+Most names here are gathered when the package is imported, so editors read them from the generated `__init__.pyi`.
+"""
 
 import importlib as _importlib
 from typing import Any as _Any
 
-import pliant.ops.methods
-from pliant.autograd import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
-from pliant.core.dtypes import DType as dtype
-from pliant.core.dtypes import (
-    bfloat16,
-    bool,
-    complex64,
-    complex128,
-    float16,
-    float32,
-    float64,
-    get_default_dtype,
-    int8,
-    int16,
-    int32,
-    int64,
-    promote_types,
-    set_default_dtype,
-    uint8,
-)
-from pliant.core.tensor import Size, Tensor
-from pliant.sizes import sym_max, sym_min, sym_not, upper_bound
+from pliant.ops.methods import public_functions as _public_functions
 
-globals().update(pliant.ops.methods.public_functions())
+_SUBMODULES = ("autograd", "fft", "jagged", "jit", "linalg", "nested", "nn", "optim", "testing", "utils")
 
-_SUBMODULES = ("fft", "jagged", "jit", "linalg", "nested", "nn", "optim", "testing", "utils")
-_LAZY = {
-    "compile": "pliant.capture",
-    "cond": "pliant.capture.control_flow",
-    "while_loop": "pliant.capture.control_flow",
-    "lazy": "pliant.capture.lazy_mode",
-    "sync": "pliant.capture.lazy_mode",
-    "stats": "pliant.capture.statistics",
-    "profile": "pliant.capture.profiling",
-    "get_num_threads": "pliant.backends.cpu.threads",
-    "set_num_threads": "pliant.backends.cpu.threads",
-    "save": "pliant.utils.serialization",
-    "load": "pliant.utils.serialization",
+# The public names that are not ops, by the module that defines them. Each loads on first use.
+_NAMES = {
+    "pliant.autograd": ("enable_grad", "is_grad_enabled", "no_grad", "set_grad_enabled"),
+    "pliant.backends.cpu.threads": ("get_num_threads", "set_num_threads"),
+    "pliant.capture": ("RecompileWarning", "compile"),
+    "pliant.capture.control_flow": ("cond", "while_loop"),
+    "pliant.capture.lazy_mode": ("lazy", "sync"),
+    "pliant.capture.profiling": ("profile",),
+    "pliant.capture.statistics": ("stats",),
+    "pliant.core.dtypes": (
+        *("bool", "uint8", "int8", "int16", "int32", "int64"),
+        *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+        *("dtype", "get_default_dtype", "promote_types", "set_default_dtype"),
+    ),
+    "pliant.core.tensor": ("Size", "Tensor"),
+    "pliant.sizes": ("sym_max", "sym_min", "sym_not", "upper_bound"),
+    "pliant.utils.serialization": ("load", "save"),
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names}
+
+_OPS = _public_functions()
+
+__all__ = sorted({*_SUBMODULES, *_HOMES, *_OPS})
+globals().update(_OPS)
 
 
 def __getattr__(name: str) -> _Any:
     if name in _SUBMODULES:
         return _importlib.import_module(f"pliant.{name}")
-    if name in _LAZY:
-        return getattr(_importlib.import_module(_LAZY[name]), name)
-    raise AttributeError(f"module 'pliant' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pliant' has no attribute {name!r}")
+    return globals().setdefault(name, getattr(_importlib.import_module(_HOMES[name]), name))
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -61,6 +61,8 @@ float64 = DType(np.float64, FLOATING)
 complex64 = DType(np.complex64, COMPLEX)
 complex128 = DType(np.complex128, COMPLEX)
 
+dtype = DType  # its public name, as in PyTorch
+
 _default = float32
 
 
