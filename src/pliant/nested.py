@@ -124,7 +124,9 @@ def narrow(tensor: Tensor, dim: int, start: Any, length: Any, layout: Any = None
     rows = arange(batch)
     starts, lengths = (broadcast_into("narrow", rows * 0 + value, (batch,)) for value in (start, length))
     template = "narrow: in row {}, start {} and length {} do not fit in a dimension of size {}"
-    ensure((starts >= 0) & (lengths >= 0) & (starts + lengths <= width), template, rows, starts, lengths, values=(width,))
+    ensure(
+        (starts >= 0) & (lengths >= 0) & (starts + lengths <= width), template, rows, starts, lengths, values=(width,)
+    )
     columns = arange(width) - starts[:, None]
     return jagged.from_padded(tensor, mask=(columns >= 0) & (columns < lengths[:, None]))
 

@@ -8,10 +8,29 @@ from pliant.jagged.construction import from_lengths, from_list, from_offsets, fr
 from pliant.jagged.tensor import JaggedTensor
 
 # Importing a module of rules registers them.
-for _name in ("elementwise", "indexing", "products", "reductions", "reshaping", "scans", "selection", "trailing", "windows"):
+for _name in (
+    "elementwise",
+    "indexing",
+    "products",
+    "reductions",
+    "reshaping",
+    "scans",
+    "selection",
+    "trailing",
+    "windows",
+):
     _importlib.import_module(f"pliant.jagged.{_name}")
 
-__all__ = ["JaggedTensor", "from_arrow", "from_lengths", "from_list", "from_offsets", "from_padded", "positions", "to_arrow"]
+__all__ = [
+    "JaggedTensor",
+    "from_arrow",
+    "from_lengths",
+    "from_list",
+    "from_offsets",
+    "from_padded",
+    "positions",
+    "to_arrow",
+]
 
 
 def __getattr__(name: str) -> _Any:

@@ -51,7 +51,9 @@ def from_arrow(array: Any) -> Tensor:
     """
     pyarrow = _pyarrow("from_arrow")
     if isinstance(array, pyarrow.ChunkedArray):
-        chunks = [from_arrow(chunk) for chunk in array.chunks if len(chunk)] or [from_arrow(pyarrow.array([], array.type))]
+        chunks = [from_arrow(chunk) for chunk in array.chunks if len(chunk)] or [
+            from_arrow(pyarrow.array([], array.type))
+        ]
         return chunks[0] if len(chunks) == 1 else concatenate(*chunks, axis=0)
     if not isinstance(array, pyarrow.Array):
         raise TypeError(f"from_arrow: expected a pyarrow Array or ChunkedArray, not {type(array).__name__}")

@@ -10,7 +10,7 @@ from pliant.core.tensor import Tensor
 from pliant.jagged.dispatch import rule
 from pliant.jagged.packing import Packing, joint_packing, packing_for
 from pliant.jagged.size import JaggedSize, is_one
-from pliant.jagged.tensor import JaggedTensor, expanded, pack, packing_of, wrap
+from pliant.jagged.tensor import JaggedTensor, pack, packing_of, wrap
 from pliant.primitives import creation, elementwise, views
 from pliant.primitives.random import random_bits
 from pliant.primitives.transcendental import Polygamma
@@ -54,17 +54,11 @@ def _on_values(primitive: Primitive, x: JaggedTensor, **params: Any) -> Tensor:
 def _expand(primitive: Primitive, x: Tensor, *, shape: tuple[Any, ...]) -> Tensor:
     rank = len(shape)
     known = _fitting(packing_of(x, rank), [shape], rank) if x._is_wrapper else None
-    if known is not None and known.axes[0] is None and rank > x.ndim and packing_for(shape, known).level.depth:
+    if known is not None and known.axes[0] is None and any(isinstance(size, JaggedSize) for size in shape):
         known = Packing(known.level, (packing_for(shape).axes[0], *known.axes[1:]))
     packing = packing_for(shape, known)
     sizes = (packing.level.total(), *(shape[axis] for axis in packing.dense_axes(rank)))
-    return wrap(expand_values(pack(x, packing, rank), sizes), packing)
-
-
-def expand_values(values: Tensor, sizes: Sequence[Any]) -> Tensor:
-    """Always a new view, as the result of a view primitive must be."""
-    result = expanded(values, sizes)
-    return views.reshape(values, shape=tuple(sizes)) if result is values else result
+    return wrap(primitive(pack(x, packing, rank), shape=sizes), packing)
 
 
 @rule(creation.full)

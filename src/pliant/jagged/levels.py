@@ -13,26 +13,30 @@ from typing import Any, TypeVar
 
 from pliant.core.dispatch import current
 from pliant.core.number import read_number
-from pliant.core.state import state
+from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
 from pliant.primitives.checks import ensure
 from pliant.primitives.creation import iota
 from pliant.primitives.indexing import gather
 from pliant.primitives.segments import lengths_of, segment_ids, segment_offsets
-from pliant.sizes import require_equal
+from pliant.sizes import prove, require_equal
+from pliant.sizes.scope import using_scope
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def _remembered(method: Method) -> Method:
-    """Compute once for each interpreter: what one trace has recorded means nothing outside it."""
+    """Compute once. A level from outside a trace does so eagerly; what a trace records is kept for that trace alone."""
 
     @functools.wraps(method)
     def remembering(self: Level, *args: Any) -> Any:
-        interpreter = state.interpreter
-        memory = self.eager_memory if interpreter is None else self.traced_memory.setdefault(interpreter, {})
-        key = (method, *args)
-        if key not in memory:
+        interpreter, key = state.interpreter, (method, *args)
+        is_eager = self.is_eager or interpreter is None
+        memory = self.eager_memory if is_eager else self.traced_memory.setdefault(interpreter, {})
+        if key not in memory and is_eager and interpreter is not None:
+            with setting(interpreter=None), using_scope(None):
+                memory[key] = method(self, *args)
+        elif key not in memory:
             memory[key] = method(self, *args)
         return memory[key]
 
@@ -61,6 +65,7 @@ class Level:
         self.width = width
         self._offsets, self._lengths, self._total, self._origin = offsets, lengths, total, origin
         self._predecessor: Level | None = None
+        self.is_eager = state.interpreter is None
         self.eager_memory: dict[Any, Any] = {}
         self.traced_memory: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
         self._agreed: weakref.WeakSet[Level] = weakref.WeakSet()
@@ -180,6 +185,7 @@ def unify(first: Level, second: Level, context: str = "jagged tensors cannot be 
         require_equal(first.total(), second.total(), template, *values, first.total(), second.total())
         return
     unify(first.parent, second.parent, context, *values)
+    total = first.total
     if first.origin is not first and second.origin is not second and first.origin.depth == second.origin.depth:
         unify(first.origin, second.origin, context, *values)
     elif not _is_one_tensor(first._offsets, second._offsets):
@@ -188,7 +194,10 @@ def unify(first: Level, second: Level, context: str = "jagged tensors cannot be 
         numbered = context.format(*(f"{{{3 + position}}}" for position in range(len(values))))
         template = numbered + ": row {0} has length {1} in one and {2} in the other"
         ensure(lengths[0] == lengths[1], template, first.parent.entries(), *lengths, values=values)
+        # A message that reads the data keeps the check below from running before this one, which names the row.
+        total = functools.partial(read_number, first.offsets()[-1], 0)
     if state.interpreter is None:
         first._agreed.add(second)
-    else:
-        require_equal(first.total(), second.total(), context + ": their lengths differ", *values)
+    elif not prove(first.total() == second.total()):
+        template = context + ": one has {} entries and the other has {}"
+        require_equal(first.total(), second.total(), template, *values, total(), second.total())

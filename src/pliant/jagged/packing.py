@@ -90,10 +90,12 @@ def packing_for(shape: Sequence[Any], known: Packing | None = None) -> Packing:
     """
     jagged = [(axis, size) for axis, size in enumerate(shape) if isinstance(size, JaggedSize)]
     jagged.sort(key=lambda pair: pair[1].level.depth)
-    packing = known or Packing(jagged[0][1].level.outer[0], (None,))
-    batch = int(isinstance(shape[0], JaggedSize) and len(shape) > 2)
-    if known is None and not isinstance(shape[batch], JaggedSize) and prove(shape[batch] == packing.level.total()):
-        packing = Packing(packing.level, (batch,))
+    if known is None:
+        root = jagged[0][1].level.outer[0]
+        batch = int(isinstance(shape[0], JaggedSize) and len(shape) > 2)
+        is_shown = not isinstance(shape[batch], JaggedSize) and prove(shape[batch] == root.total())
+        known = Packing(root, (batch if is_shown else None,))
+    packing = known
     for axis, size in jagged:
         packing = packing if axis in packing.axes else packing.extended(axis, size)
     return packing

@@ -23,8 +23,9 @@ from pliant.primitives.creation import full
 from pliant.primitives.indexing import scatter
 from pliant.primitives.segments import lengths_of
 from pliant.primitives.views import replaced
-from pliant.sizes import example, prove, require, require_equal, shown, sym_max
-from pliant.sizes.symbolic import recordable
+from pliant.sizes import example, prove, require, require_equal, shown, sym_max, symbolic
+from pliant.sizes.arithmetic import exact_quotient
+from pliant.sizes.symbolic import recordable, unwrap
 
 Shape = tuple[Any, ...]
 _MISFIT = "reshape: shape {} is invalid for input of shape {}"
@@ -127,6 +128,9 @@ def _regrouped(x: JaggedTensor, new: Shape) -> Tensor | None:
     for own, size in sizes:
         if not own.level.stands_for(size.level):
             require_equal(own, size, _MISFIT, new, old)
+        elif own.level is not size.level and moves.get(packing.axes[0]) and is_one(size.level.outer[0].total()):
+            # `(1 * H, j, D)` is going back to `(1, H, j, D)`.
+            return None
     packing = packing.moved(moves.__getitem__)
     dense = (new[axis] for axis in packing.dense_axes(len(new)))
     return JaggedTensor(x._values.reshape(x._values.shape[0], *dense), packing)
@@ -140,6 +144,12 @@ def _flat(x: Tensor) -> Tensor:
 
 def _row_counts(x: JaggedTensor) -> Tensor:
     return lengths_of(x._packing.level.spans(0)) * math.prod(x._values.shape[1:])
+
+
+def _quotient(size: Any, divisor: Any) -> Any:
+    """`size // divisor`, by cancelling if possible, since the divisor may be 0."""
+    exact = None if prove(divisor == 0) else exact_quotient(unwrap(size), unwrap(divisor))
+    return size // sym_max(divisor, 1) if exact is None else symbolic.wrap(exact)
 
 
 def _rearranged(x: Tensor, new: Shape) -> Tensor:
@@ -159,7 +169,7 @@ def _rearranged(x: Tensor, new: Shape) -> Tensor:
         raise unsupported("reshape", f"shape {shown(new)} has no batch")
     if not _seem_equal(new[0], root.total()):
         # `(B * H, j, D)`: each row is repeated, so the result has a batch and a jagged size of its own.
-        return merge(views.reshape(x, shape=(root.total(), new[0] // sym_max(root.total(), 1), *new[1:])), 0, 1)
+        return merge(views.reshape(x, shape=(root.total(), _quotient(new[0], root.total()), *new[1:])), 0, 1)
     packing = packing_for(new, Packing(root, (0,)))
     shape = (packing.level.total(), *(new[axis] for axis in packing.dense_axes(len(new))))
     model = JaggedTensor(views.positions_of(shape), packing)

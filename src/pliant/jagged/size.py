@@ -45,7 +45,9 @@ def _combined(function: Callable[[Any, Any], Any], left: Any, right: Any) -> tup
     return rows, lambda: function(per_row(left, rows), per_row(right, rows))
 
 
-def _arithmetic(function: Callable[[Any, Any], Any], neutral: int | None = None, is_integral: bool = True) -> tuple[Any, Any]:
+def _arithmetic(
+    function: Callable[[Any, Any], Any], neutral: int | None = None, is_integral: bool = True
+) -> tuple[Any, Any]:
     def combine(left: Any, right: Any) -> Any:
         if isinstance(left, Tensor) or isinstance(right, Tensor):
             return NotImplemented

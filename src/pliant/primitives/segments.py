@@ -133,7 +133,8 @@ class SegmentRunningMaximum(Primitive):
         # Each pass doubles how far back a maximum reaches, so Python runs a logarithmic number of steps.
         reach = 1
         while (is_inside := ids[reach:] == ids[:-reach]).any():
-            np.maximum(peaks[reach:], peaks[:-reach], peaks[reach:], where=is_inside.reshape(-1, *(1,) * (x.ndim - 1)))
+            mask = is_inside.reshape(-1, *(1,) * (x.ndim - 1))
+            np.maximum(peaks[reach:], peaks[:-reach], out=peaks[reach:], where=mask)
             reach *= 2
         return result
 

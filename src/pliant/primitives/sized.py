@@ -14,10 +14,11 @@ def is_jagged(size: Any) -> bool:
 
 
 class SizedPrimitive(Primitive):
-    """A primitive that takes the size of its result from a parameter `shape` or `length`."""
+    """A primitive with a parameter `shape` or `length`. Any size there, or as its `start` or `value`, may be jagged."""
 
     def __call__(self, *inputs: Any, **params: Any) -> Any:
-        for size in params["shape"] if "shape" in params else (params["length"],):
+        sizes = params["shape"] if "shape" in params else (params["length"], params.get("start", 0))
+        for size in (*sizes, params["value"]) if "value" in params else sizes:
             if type(size) is not int and is_jagged(size):
                 return size._apply(self, inputs, params)
         return apply(self, inputs, params)
