@@ -13,7 +13,7 @@ import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
-from pliant.autograd.mutation import WriteBackward, write
+from pliant.autograd.mutation import write
 from pliant.autograd.region_sweep import Sweep, active_results, active_values, conform, reached_values, with_saved
 from pliant.core import dtypes
 from pliant.core.dispatch import current
@@ -21,11 +21,10 @@ from pliant.core.number import read_number
 from pliant.core.primitive import RESULT, Primitive
 from pliant.core.state import setting, state
 from pliant.core.storage import Storage
-from pliant.core.tape import Leaf, PrimitiveNode
-from pliant.core.tape import Node as TapeNode
+from pliant.core.tape import Leaf
 from pliant.core.tensor import Tensor, from_data
 from pliant.graph.ir import Graph, Value, has_effect
-from pliant.graph.region_tracer import Boundary, CaptureError, Region, in_order
+from pliant.graph.region_tracer import CaptureError, Region, in_order
 from pliant.graph.regions import Cond, Loop
 from pliant.graph.tracer import Tracer
 from pliant.primitives.creation import number, zeros_like
@@ -57,45 +56,25 @@ def _tracer() -> Tracer:
     return state.interpreter
 
 
-def _trace_once(region: Region, function: Callable[[Region], T]) -> T:
-    """Run `function` in `region`, and refuse history that the region's graph would not preserve."""
-    nodes: list[TapeNode] = []
-    outer_observer = state.node_observer
-
-    def observe(node: TapeNode) -> None:
-        nodes.append(node)
-        if outer_observer is not None:
-            outer_observer(node)
-
-    with region.recording(), setting(node_observer=observe):
-        outcome = function(region)
-    for node in nodes:
-        is_plain = isinstance(node, PrimitiveNode | WriteBackward) and not (node.hooks or node.retained)
-        if not is_plain and not isinstance(node, Leaf | Boundary):
-            raise CaptureError(
-                f"{node.name()} has a custom derivative, a hook or a retained gradient, which a captured branch or "
-                "loop cannot keep; write it with Pliant's ops and detach(), or move it outside"
-            )
-    return outcome
+def _trace_one(function: Callable[[Region], T], shared: set[Storage]) -> tuple[Region, T]:
+    region = Region(_tracer(), shared)
+    try:
+        with region.recording():
+            return region, function(region)
+    except DataDependentError:
+        raise
+    except (RuntimeError, IndexError, ValueError, ArithmeticError):
+        # A requirement that the example fails may stand in a region that the example never enters.
+        region = Region(_tracer(), shared, has_example=False)
+    with region.recording():
+        return region, function(region)
 
 
-def _trace(functions: Sequence[Callable[[Region], T]]) -> tuple[list[Region], list[T]]:
+def _trace(functions: Sequence[Callable[[Region], T]]) -> tuple[Sequence[Region], Sequence[T]]:
     """A region for each of `functions`, and what each returned."""
     shared: set[Storage] = set()
     while True:
-        regions, outcomes = [], []
-        for function in functions:
-            region = Region(_tracer(), shared)
-            try:
-                outcomes.append(_trace_once(region, function))
-            except DataDependentError:
-                raise
-            except (RuntimeError, IndexError, ValueError, ArithmeticError):
-                region = Region(_tracer(), shared, has_example=False)
-            if len(outcomes) == len(regions):
-                # A requirement that the example fails may stand in a region that the example never enters.
-                outcomes.append(_trace_once(region, function))
-            regions.append(region)
+        regions, outcomes = zip(*(_trace_one(function, shared) for function in functions))
         newly_shared = set().union(*(region.newly_shared() for region in regions))
         if not newly_shared:
             return regions, outcomes
@@ -144,7 +123,7 @@ class Branches:
     def finish(self, if_true: Sequence[Tensor], if_false: Sequence[Tensor]) -> list[Tensor]:
         """One result for each pair of tensors, which agree in dtype and rank."""
         first, second = self.regions
-        written = list({id(c.original): c.original for region in self.regions for c in region.written()}.values())
+        written = list({id(c.original): c.original for region in self.regions for c in region.changed()}.values())
         outputs: tuple[list[Value], list[Value]] = [], []
         for pair in zip((*written, *if_true), (*written, *if_false), strict=True):
             values = first.output(pair[0]), second.output(pair[1])
@@ -215,7 +194,7 @@ def record_loop(
     if not all(region.is_outer(size) for value in emitted for size in value.shape[1:]):
         raise CaptureError("what a loop collects must have one shape in every step; pad it, or carry it and use cat")
 
-    written = region.written()
+    written = region.changed()
     starts += [capture.value for capture in written]
     ends += [region.output(capture.stand_in) for capture in written]
     for position, (start, end) in enumerate(zip(starts, ends)):
@@ -250,7 +229,7 @@ def _check_carries(region: Region, initial: Sequence[Tensor], starts: Sequence[T
 def _check_aliases(region: Region, starts: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     """Refuse a loop in which a write would reach a tensor of an earlier step: those are copies in a graph."""
     memories = [current(tensor)._storage for tensor in outputs]
-    written = [capture.stand_in._storage for capture in region.written()]
+    written = [capture.stand_in._storage for capture in region.changed()]
     if any(start._storage.writes for start in starts) or any(memory in written for memory in memories):
         raise CaptureError(
             "a loop writes in place to a tensor that it also hands on to the next step or collects; "

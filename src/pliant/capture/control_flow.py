@@ -1,14 +1,16 @@
-"""Control flow, written out. In eager mode these are Python's `if`, `while` and `for`; a trace records each as one node."""
+"""Control flow, written out. Eager code runs it as Python's `if`, `while` and `for`; a trace records it as nodes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pliant.autograd.regions import Branches, record_loop
+from pliant.autograd.regions import Branches, LoopBody, record_loop
+from pliant.capture.lazy_mode import Recorder
 from pliant.capture.region_values import (
     ChangesType,
     Join,
+    can_capture,
     from_tensor,
     is_same,
     kind_of,
@@ -18,12 +20,14 @@ from pliant.capture.region_values import (
     wider,
     with_leaves,
 )
+from pliant.core.dispatch import current
 from pliant.core.state import setting, state
+from pliant.core.tape import Node
 from pliant.core.tensor import Tensor
 from pliant.graph.tracer import Tracer
-from pliant.primitives.creation import full
+from pliant.primitives.creation import full, zeros_like
 from pliant.primitives.views import concatenate, reshape
-from pliant.sizes import SymBool, prove, require
+from pliant.sizes import SymBool, require
 
 __all__ = ["cond", "counted_loop", "while_loop"]
 
@@ -57,7 +61,7 @@ def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried
         result = body_fn(*values)
         return tuple(result) if isinstance(result, tuple | list) else (result,)
 
-    if not isinstance(state.interpreter, Tracer):
+    if not can_capture():
         while cond_fn(*carried):
             carried = advance(carried)
         return carried
@@ -86,32 +90,61 @@ def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried
 
 
 def counted_loop(
-    count: Any, body: Callable[[Any, Tensors], tuple[Sequence[Tensor], Sequence[Tensor]]], carries: Sequence[Tensor]
+    count: Any,
+    body: Callable[..., tuple[Sequence[Tensor], Sequence[Tensor]]],
+    carries: Sequence[Tensor],
+    sequences: Sequence[Tensor] = (),
 ) -> tuple[Tensors, Tensors]:
     """Run `carries, outputs = body(step, carries)` for `count` steps. Return the carries, and each output stacked.
 
-    Each output has one shape in all steps. `count` may be symbolic, or 0.
+    Each output has one shape in all steps. `count` may be symbolic, or 0. For each of `sequences`, the body gets
+    `sequence[step]` as a further argument, which in eager mode is cheaper to differentiate than indexing is.
     """
     require(count >= 0, "counted_loop: the count must not be negative, but is {}", count, error=ValueError)
+    for sequence in sequences:
+        require(sequence.shape[0] == count, "counted_loop: a sequence has {} rows, not {}", sequence.shape[0], count)
     carries = tuple(carries)
 
-    def step(number: Any, values: Sequence[Tensor]) -> tuple[Tensors, list[Tensor]]:
-        values, outputs = body(number, tuple(values))
+    def step(number: Any, values: Sequence[Tensor], *rows: Tensor) -> tuple[Tensors, list[Tensor]]:
+        values, outputs = body(number, tuple(values), *(rows or (sequence[number] for sequence in sequences)))
         return tuple(values), [reshape(output, shape=(1, *output.shape)) for output in outputs]
 
-    if isinstance(state.interpreter, Tracer):
+    if can_capture():
         finals, stacks = record_loop(step, carries, count)
         return tuple(finals), tuple(stacks)
-    if prove(count == 0):
-        # No step can run, but one must be traced to learn the types of the outputs.
-        with Tracer().recording(), setting(grad_enabled=False):
-            types = [(stack.shape, stack.dtype) for stack in record_loop(step, carries, 0)[1]]
-        return carries, tuple(full(shape=tuple(shape), value=0, dtype=dtype) for shape, dtype in types)
-    rows = []
-    for number in range(count):
-        carries, outputs = step(number, carries)
-        rows.append(outputs)
-    return carries, tuple(concatenate(*column, axis=0) for column in zip(*rows))
+    if count == 0:
+        return carries, _empty_stacks(step, carries)
+    collected = []
+    for number, *rows in zip(range(count), *map(_rows_of, sequences)):
+        carries, outputs = step(number, carries, *rows)
+        collected.append(outputs)
+    return carries, tuple(concatenate(*column, axis=0) for column in zip(*collected))
+
+
+def _empty_stacks(step: LoopBody, carries: Tensors) -> Tensors:
+    """What a loop of no steps collects. One step is traced to learn the types."""
+    if isinstance(state.interpreter, Recorder):
+        state.interpreter.sync()
+    with Tracer().recording(), setting(grad_enabled=False):
+        types = [(tuple(stack.shape), stack.dtype) for stack in record_loop(step, carries, 0)[1]]
+    return tuple(full(shape=shape, value=0, dtype=dtype) for shape, dtype in types)
+
+
+class _RowsBackward(Node):
+    """The history of all rows of a tensor. Indexing would give each its own gradient of the whole tensor's size."""
+
+    __slots__ = ()
+
+    def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        rows = (zeros_like(row) if grad is None else grad for grad, row in zip(grads, self.outputs))
+        return [concatenate(*(reshape(row, shape=(1, *row.shape)) for row in rows), axis=0)]
+
+
+def _rows_of(sequence: Tensor) -> Sequence[Tensor]:
+    rows = sequence.detach().unbind(0)
+    if state.grad_enabled and sequence.requires_grad:
+        _RowsBackward((current(sequence),), rows).attach(rows)
+    return rows
 
 
 def _as_arguments(op: str, name: str, values: Any) -> tuple[Any, ...]:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from pliant.autograd.regions import Branches
+from pliant.capture import structures
+from pliant.capture.lazy_mode import Recorder
+from pliant.capture.structures import Layout
 from pliant.core import dtypes
 from pliant.core.number import SymFloat, read_number
+from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.graph.region_tracer import CaptureError, Region
 from pliant.ops.promotion import as_tensor_of
@@ -32,8 +34,15 @@ class _Nothing:
 NOTHING: Any = _Nothing()
 
 
+def can_capture() -> bool:
+    """Whether control flow becomes part of a graph. In eager and lazy mode Python decides it."""
+    return state.interpreter is not None and not isinstance(state.interpreter, Recorder)
+
+
 def truth(value: Any) -> Any:
     """`bool(value)`, as a plain or a symbolic bool."""
+    if not can_capture():
+        return bool(value)
     if isinstance(value, Tensor):
         dense = value._unwrap()
         template = "the truth of a tensor of shape {} is ambiguous; it must have one element, so use any() or all()"
@@ -67,28 +76,15 @@ def is_same(left: Any, right: Any) -> bool:
     return type(left) is type(right) and type(left) in (int, float, complex, str, bytes) and repr(left) == repr(right)
 
 
-def take_apart(value: Any) -> tuple[Any, list[Any]] | None:
-    """For a container: something that is equal for containers of the same form, and its parts."""
-    if isinstance(value, tuple | list) and issubclass(type(value), tuple | list):
-        return (type(value), len(value)), list(value)
-    if isinstance(value, dict):
-        return (type(value), tuple(value)), list(value.values())
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return type(value), [getattr(value, field.name) for field in dataclasses.fields(value)]
-    return None
+def take_apart(value: Any) -> tuple[Layout, list[Any]] | None:
+    """The layout and the parts of a container, or `None` for anything else."""
+    return structures.take_apart(value) if structures.is_container(value) else None
 
 
-def put_together(like: Any, parts: list[Any]) -> Any:
-    """A container of the form of `like`."""
-    if isinstance(like, tuple | list):
-        return getattr(type(like), "_make", type(like))(parts)
-    result = copy.copy(like)
-    if isinstance(like, dict):
-        result.update(zip(like, parts))
-    else:
-        for field, part in zip(dataclasses.fields(like), parts):
-            object.__setattr__(result, field.name, part)
-    return result
+def rebuilt(container: Any, parts: list[Any]) -> Any:
+    """`container` itself if it holds `parts`, else one of the same layout that does."""
+    layout, old_parts = structures.take_apart(container)
+    return container if all(map(is_same, old_parts, parts)) else layout.build(parts)
 
 
 def leaves_of(value: Any, like: Any, name: str) -> list[Any]:
@@ -106,7 +102,7 @@ def with_leaves(like: Any, leaves: Iterator[Any]) -> Any:
     """`like`, with the next of `leaves` in the place of each of its own."""
     if (apart := take_apart(like)) is None:
         return next(leaves)
-    return put_together(like, [with_leaves(part, leaves) for part in apart[1]])
+    return apart[0].build([with_leaves(part, leaves) for part in apart[1]])
 
 
 class ChangesType(CaptureError):
@@ -183,7 +179,7 @@ class Join:
             pairs = [(apart[0], [NOTHING] * len(apart[1])) if x is NOTHING else take_apart(x) for x in (left, right)]
             if pairs[0] is not None and pairs[1] is not None and pairs[0][0] == pairs[1][0]:
                 parts = [self.values(*pair, name) for pair in zip(pairs[0][1], pairs[1][1])]
-                return lambda results: _rebuilt(known, apart[1], [part(results) for part in parts])
+                return lambda results: rebuilt(known, [part(results) for part in parts])
         elif left is NOTHING or right is NOTHING:
             return (lambda results: known) if self._is_outer(known) else self._leaves(left, right, known)
         elif (like := wider(left, right)) is not None:
@@ -218,10 +214,6 @@ class Join:
                 )
         position = self.tensors(*tensors)
         return lambda results: from_tensor(results[position], like)
-
-
-def _rebuilt(container: Any, old_parts: list[Any], parts: list[Any]) -> Any:
-    return container if all(map(is_same, old_parts, parts)) else put_together(container, parts)
 
 
 def _choose_bool(condition: Any, if_true: Any, if_false: Any) -> Any:

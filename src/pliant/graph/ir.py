@@ -103,4 +103,5 @@ def live_nodes(nodes: list[Node], outputs: list[Value], keep_effects: bool = Tru
 
 def has_effect(node: Node) -> bool:
     """Whether `node` must run even if nothing uses its results."""
-    return node.primitive.has_effect or any(has_effect(inner) for region in node.regions() for inner in region.nodes)
+    regions = node.regions() if getattr(node.primitive, "runs_regions", True) else []
+    return node.primitive.has_effect or any(has_effect(inner) for region in regions for inner in region.nodes)

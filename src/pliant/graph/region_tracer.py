@@ -102,13 +102,13 @@ class Region(Tracer):
                     return self.parent.gradient_of(capture.original)
         return tensor._grad
 
-    def written(self) -> list[Capture]:
+    def changed(self) -> list[Capture]:
         """The captured tensors that the region has written to."""
         return [capture for capture in self.captures.values() if capture.stand_in._storage.writes]
 
     def newly_shared(self) -> set[Storage]:
         """Written memory that was captured through a view. The region must be traced again with it shared."""
-        written = {capture.original._storage for capture in self.written()}
+        written = {capture.original._storage for capture in self.changed()}
         return written & {c.original._storage for c in self.captures.values() if c.original._view is not None}
 
     def output(self, tensor: Tensor) -> Value:

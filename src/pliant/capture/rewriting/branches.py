@@ -86,13 +86,12 @@ def _capture(condition: SymBool, if_true: Arm, if_false: Arm, dead: Sequence[typ
 
     def run(arm: Arm) -> _Outcome:
         try:
-            return _Outcome(arm(), snapshot.changes(), snapshot.appended())
+            with snapshot.trial():
+                return _Outcome(arm(), snapshot.changes(), snapshot.appended())
         except Exception as error:
             if can_be_checked(error):
                 raise ArmRaises(error, arm is if_true) from None
             raise
-        finally:
-            snapshot.restore()
 
     branches = Branches(condition, lambda: run(if_true), lambda: run(if_false))
     first, second = branches.outcomes
@@ -142,7 +141,9 @@ class _ListJoin(Join):
         """Join two lists. From where they differ in length, the result is a run."""
         if len(left) == len(right) and not has_run(left) and not has_run(right):
             return super().values(left, right, name)
-        shared = next((k for k, pair in enumerate(zip(left, right)) if pair[0] is not pair[1]), min(len(left), len(right)))
+        shared = next(
+            (k for k, pair in enumerate(zip(left, right)) if pair[0] is not pair[1]), min(len(left), len(right))
+        )
         if shared == len(left) == len(right):
             return lambda results: list(left)
         runs = self._runs(left[shared:], right[shared:], name=name)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
 
-from pliant.capture.region_values import put_together, take_apart
+from pliant.capture.region_values import can_capture, rebuilt, take_apart
 from pliant.capture.rewriting import lists
 from pliant.capture.rewriting.functions import rewritten
 from pliant.capture.rewriting.iterables import Steps
@@ -15,6 +16,7 @@ from pliant.capture.rewriting.replacements import REPLACEMENTS, plain
 from pliant.capture.rewriting.snapshot import Snapshot
 from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
+from pliant.core.watching import Watched
 from pliant.graph.region_tracer import CaptureError, Region
 
 # These look at their caller's frame, or never at the items of a list.
@@ -50,8 +52,7 @@ def _settled(value: Any) -> Any:
         return value.frozen()
     if (apart := take_apart(value)) is None:
         return value
-    parts = list(map(_settled, apart[1]))
-    return value if all(new is old for new, old in zip(parts, apart[1])) else put_together(value, parts)
+    return rebuilt(value, list(map(_settled, apart[1])))
 
 
 def callee(function: Any) -> Any:
@@ -59,18 +60,22 @@ def callee(function: Any) -> Any:
     if any(function is direct for direct in _CALLED_DIRECTLY):
         return function
     inner = rewritten(function)
-    if inner is not None or state.interpreter is None:
+    if inner is not None or not can_capture():
         return inner or function
     receiver = getattr(function, "__self__", None)
     if type(receiver) is list:
         return _list_method(receiver, function)
     if isinstance(state.interpreter, Region):
         _refuse_impure(function, receiver)
-    if hasattr(type(function), "named_modules"):
+    if isinstance(function, Watched):
         return function  # a layer, whose `forward` comes back here
     is_tensor_method = isinstance(function, types.MethodType) and isinstance(receiver, Tensor)
     key = function.__func__ if is_tensor_method else function
-    replacement = REPLACEMENTS.get(key) if isinstance(key, type | types.FunctionType | types.BuiltinFunctionType) else None
+    replacement = (
+        REPLACEMENTS.get(inspect.unwrap(key))
+        if isinstance(key, type | types.FunctionType | types.BuiltinFunctionType)
+        else None
+    )
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if replacement is not None:

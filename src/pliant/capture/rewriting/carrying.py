@@ -18,7 +18,6 @@ from pliant.capture.region_values import (
     kind_of,
     leaves_of,
     placeholder,
-    put_together,
     take_apart,
     to_tensor,
     wider,
@@ -130,18 +129,17 @@ class LoopCapture:
     def _step(self, step: Any, carries: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         markers = {EarlierItems(): holder for holder in self.stacked}
         try:
-            self._load(carries)
-            for marker, holder in markers.items():
-                holder.target.append(marker)
-            self.body(step)
-            return self._results(self.test())
+            with self.snapshot.trial():
+                self._load(carries)
+                for marker, holder in markers.items():
+                    holder.target.append(marker)
+                self.body(step)
+                return self._results(self.test())
         except ListIsRead as read:
             if read.marker not in markers:
                 raise
             self.carried[markers[read.marker]] = self.stacked.pop(markers[read.marker])
             raise _TraceAgain from None
-        finally:
-            self.snapshot.restore()
 
     def _results(self, goes: Any) -> tuple[list[Tensor], list[Tensor]]:
         """The next carries and what the step emits, from the state in which it left the variables."""
@@ -201,9 +199,11 @@ class LoopCapture:
         if value in self.snapshot:
             return value
         if (apart := take_apart(value)) is not None:
-            return put_together(value, [self._placeholder(part, region) for part in apart[1]])
+            return apart[0].build([self._placeholder(part, region) for part in apart[1]])
         if isinstance(value, Run):
-            raise CaptureError("a list of unknown length is returned from inside a loop; break, and return it afterwards")
+            raise CaptureError(
+                "a list of unknown length is returned from inside a loop; break, and return it afterwards"
+            )
         if isinstance(value, Tensor):
             return value._rewrap(placeholder(value._unwrap(), region))
         return value if (kind := kind_of(value)) is None else kind()

@@ -64,7 +64,9 @@ def _rewritten_function(function: types.FunctionType) -> types.FunctionType | No
         by_file[code.co_filename] = definition and _compile(definition, code)
     new_code = by_file[code.co_filename]
     # The runtime calls back into this module, so it cannot be imported at the top.
-    return new_code and _like(function, new_code, {RUNTIME: types.CellType(importlib.import_module(f"{__package__}.runtime"))})
+    return new_code and _like(
+        function, new_code, {RUNTIME: types.CellType(importlib.import_module(f"{__package__}.runtime"))}
+    )
 
 
 def _compile(definition: Definition, code: types.CodeType) -> types.CodeType | None:

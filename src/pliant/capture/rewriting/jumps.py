@@ -96,13 +96,17 @@ class Lowering:
         return lowered
 
     def _statement(self, statement: ast.stmt) -> list[ast.stmt]:
-        if isinstance(statement, ast.Break | ast.Continue) or (isinstance(statement, ast.Return) and self._returns_early):
+        if isinstance(statement, ast.Break | ast.Continue) or (
+            isinstance(statement, ast.Return) and self._returns_early
+        ):
             return [placed(new, statement) for new in self._jump(statement)]
         if isinstance(statement, LOOPS):
             return self._loop(statement)
         if isinstance(statement, ast.If):
             self._needs(statement, self._liveness.needed[statement])
-        guarded = statement.orelse if isinstance(statement, ast.Try | ast.TryStar) and may_jump(statement.body) else None
+        guarded = (
+            statement.orelse if isinstance(statement, ast.Try | ast.TryStar) and may_jump(statement.body) else None
+        )
         for block in blocks_of(statement):
             block[:] = [self._unless(self._flags()[-1], block)] if block and block is guarded else self._block(block)
         for handler in getattr(statement, "handlers", ()) if self._flags() else ():

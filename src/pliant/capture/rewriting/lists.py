@@ -7,7 +7,6 @@ any other code sees one, `expand` freezes its length and puts the items themselv
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,7 +22,6 @@ from pliant.sizes.expression import Size
 from pliant.sizes.symbolic import unwrap
 
 
-@dataclasses.dataclass(eq=False, repr=False)
 class Run:
     """Any number of consecutive items of a list, all of one `kind`: tensors, bools, ints or floats.
 
@@ -31,9 +29,10 @@ class Run:
     with that axis first, and `tensors[1]` holds their sizes.
     """
 
-    tensors: Sequence[Tensor]
-    kind: type
-    axis: int | None = None
+    def __init__(self, tensors: Sequence[Tensor], kind: type, axis: int | None = None) -> None:
+        self.tensors = tensors
+        self.kind = kind
+        self.axis = axis
 
     @property
     def count(self) -> Any:
@@ -142,7 +141,9 @@ def pack(items: Sequence[Any], name: str, is_fixed: Callable[[Size], bool] = lam
     if (ragged_axis := next(iter(varying), None)) is not None:
         runs = [run.along(ragged_axis) for run in runs]
     columns = zip(*(run.tensors for run in runs))
-    return Run([parts[0] if len(parts) == 1 else concatenate(*parts, axis=0) for parts in columns], first.kind, runs[0].axis)
+    return Run(
+        [parts[0] if len(parts) == 1 else concatenate(*parts, axis=0) for parts in columns], first.kind, runs[0].axis
+    )
 
 
 def item_shape(run: Run) -> list[Any]:
@@ -173,7 +174,9 @@ def joined(items: list[Any], dim: Any, is_stack: bool) -> tuple[list[Tensor], in
     """Tensors, and the axis along which `cat` of them is `stack` or `cat` of `items`. `None` if there are none such."""
     runs = [item for item in items if isinstance(item, Run)]
     rank = len(item_shape(runs[0])) + is_stack
-    if not -rank <= dim < rank or any((item.kind if isinstance(item, Run) else kind_of(item)) is not Tensor for item in items):
+    if not -rank <= dim < rank or any(
+        (item.kind if isinstance(item, Run) else kind_of(item)) is not Tensor for item in items
+    ):
         return None
     axis = int(dim) % rank
     if any(run.axis is not None and (is_stack or run.axis != axis) for run in runs):

@@ -99,7 +99,7 @@ def _run_steps(steps: Steps, body: Callable[[Any], None], is_stopped: Thunk, dea
     rest = Steps(steps.count, lambda position: steps.item(done + position))
     while True:
         rest.count = None if steps.count is None else steps.count - done
-        goes, has_item = test(), rest.count is None or rest.count > 0
+        goes, has_item = test(), rest.count is None or truth(rest.count > 0)
         if goes is False or has_item is False:
             return done
         if is_symbolic(goes) or is_symbolic(has_item):

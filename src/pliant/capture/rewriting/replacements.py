@@ -6,6 +6,7 @@ A replacement returns `NotImplemented` for arguments that the original handles a
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import math
 import operator
@@ -19,13 +20,17 @@ from pliant.capture.rewriting.iterables import Range, StepIterator, Steps, as_st
 from pliant.capture.rewriting.lists import Run, as_one_run, expand, has_run
 from pliant.core import dtypes
 from pliant.core.number import SymFloat, read_number
-from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.ops.methods import op_modules
 from pliant.primitives.checks import ensure
 from pliant.sizes import SymBool, SymInt, is_symbolic, require, sym_max, sym_min, sym_not
 
-_OPS = {name: getattr(module, name) for module in op_modules() for name in getattr(module, "__all__", ())}
+_OPS = {
+    name: inspect.unwrap(getattr(module, name))
+    for module in op_modules()
+    for name in getattr(module, "__all__", ())
+    if callable(getattr(module, name))
+}
 
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {}
 
@@ -52,7 +57,7 @@ def plain(value: Any, depth: int = 3) -> Any:
 
 
 def _is_traced(value: Any) -> bool:
-    return isinstance(value, SymInt | SymBool | SymFloat | Tensor) and state.interpreter is not None
+    return isinstance(value, SymInt | SymBool | SymFloat | Tensor)
 
 
 def _number(value: Any) -> Any:
@@ -130,10 +135,17 @@ _MATH_NAMES = (
     "acos acosh asin asinh atan atan2 atanh copysign cos cosh erf erfc exp exp2 expm1 fmod hypot isfinite isinf isnan "
     "lgamma log log10 log1p log2 pow sin sinh sqrt tan tanh"
 )
-for _name, _op in {**{x: x for x in _MATH_NAMES.split()}, "fabs": "abs", "degrees": "rad2deg", "radians": "deg2rad"}.items():
+for _name, _op in {
+    **{x: x for x in _MATH_NAMES.split()},
+    "fabs": "abs",
+    "degrees": "rad2deg",
+    "radians": "deg2rad",
+}.items():
     REPLACEMENTS[getattr(math, _name)] = functools.partial(_math, _op)
 for _function in (math.floor, math.ceil, math.trunc):
-    REPLACEMENTS[_function] = lambda x, function=_function: function(x.item()) if isinstance(x, Tensor) else NotImplemented
+    REPLACEMENTS[_function] = lambda x, function=_function: (
+        function(x.item()) if isinstance(x, Tensor) else NotImplemented
+    )
 
 
 # Sequences
@@ -156,7 +168,7 @@ def _range(*limits: Any) -> Any:
 
 @_replaces(itertools.count)
 def _count(start: Any = 0, step: Any = 1) -> Any:
-    are_ints = isinstance(start, int) and isinstance(step, int) and state.interpreter is not None
+    are_ints = isinstance(start, int) and isinstance(step, int)
     return StepIterator(None, lambda position: start + position * step) if are_ints else NotImplemented
 
 

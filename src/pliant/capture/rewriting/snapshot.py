@@ -17,7 +17,9 @@ import numpy as np
 
 from pliant.capture.region_values import is_same
 from pliant.capture.rewriting.source import is_user_module, nested_code
+from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
+from pliant.core.watching import Watched, Watcher
 from pliant.graph.region_tracer import CaptureError
 
 # Arrays are compared by their bytes, and larger ones than this are taken to be data that is only read.
@@ -141,7 +143,9 @@ class ListHolder(Holder):
 
     def changes(self) -> dict[Any, Any]:
         if len(self.target) < self.length:
-            raise CaptureError(f"items are removed from the list {self.name}; a captured branch or loop can only append")
+            raise CaptureError(
+                f"items are removed from the list {self.name}; a captured branch or loop can only append"
+            )
         return super().changes()
 
     def restore(self) -> None:
@@ -190,6 +194,19 @@ class Slot(NamedTuple):
         self.holder.put(self.key, value)
 
 
+class _ReadsBeforeWrites:
+    """A watcher for a region. An attribute that one assigns may keep its old value, so the trace depends on that."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self.created = watcher.created
+        self.reading = watcher.reading
+        self._writing = watcher.writing
+
+    def writing(self, owner: Watched, name: str) -> None:
+        self.reading(owner, name)
+        self._writing(owner, name)
+
+
 class Snapshot:
     """Everything mutable of the user's that can be reached from `roots`."""
 
@@ -224,10 +241,21 @@ class Snapshot:
         for holder in self.holders:
             holder.restore()
 
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[None]:
+        """Undo what the block changes."""
+        try:
+            with setting(watcher=state.watcher and _ReadsBeforeWrites(state.watcher)):
+                yield
+        finally:
+            self.restore()
+
     def refuse_iterators(self) -> None:
         """Raise if an iterator is within reach, since taking an item from it could not be undone."""
         if self.iterators:
-            raise CaptureError(f"the iterator {self.iterators[0]} cannot be used in a captured branch or loop; use a list")
+            raise CaptureError(
+                f"the iterator {self.iterators[0]} cannot be used in a captured branch or loop; use a list"
+            )
 
     def _hold(self, holder: Holder) -> Iterator[tuple[Any, str]]:
         self.holders.append(holder)
@@ -285,5 +313,4 @@ def _holder_for(value: Any) -> Callable[[Any, str], Holder] | None:
 
 def _has_user_attributes(value: Any) -> bool:
     """Whether `value` is an instance of a user's class, or one of the library classes that hold users' values."""
-    is_layer = hasattr(type(value), "named_modules")
-    return is_layer or isinstance(value, types.SimpleNamespace) or is_user_module(type(value).__module__)
+    return isinstance(value, Watched | types.SimpleNamespace) or is_user_module(type(value).__module__)

@@ -47,7 +47,9 @@ def transform(function: ast.FunctionDef, has_class: bool) -> None:
     global_names = {name for node in shared if isinstance(node, ast.Global) for name in node.names}
     body = _Transformer(lowering, global_names, receiver).block(lowering.body)
     # A bare annotation keeps a variable local when all its assignments have moved into closures.
-    declarations = [ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(None), None, 1) for name in sorted(variables)]
+    declarations = [
+        ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(None), None, 1) for name in sorted(variables)
+    ]
     function.body = [*docstring, *shared, *(placed(node, function) for node in declarations), *body]
 
 

@@ -1,0 +1,107 @@
+"""Keep writes right where the result of a branch or loop would, in eager mode, be another tensor or a view of one.
+
+After `y = x if c else z`, a write to `y` may be a write to `x`. In a graph `y` is a new value, so that write would be
+lost. Mostly it does not matter, because `x` is never used again. So the write only marks `x` as doubtful. If `x` is
+used after all, or is visible outside the trace, the program guards that the two are distinct, or cannot be captured.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pliant.core.storage import Storage
+from pliant.core.tensor import Tensor
+from pliant.graph.region_tracer import CaptureError
+from pliant.graph.tracer import Tracer
+
+# Gives a plain or symbolic bool. It is called only when the answer matters.
+Condition = Callable[[], Any]
+
+
+@dataclass(eq=False)
+class _Link:
+    """Where `condition` holds, a write to `memory` is also a write to `other`, which is not a view."""
+
+    memory: Storage
+    other: Tensor
+    condition: Condition
+    tracer: Tracer
+    leads_to_origin: bool
+
+    def __call__(self) -> None:
+        self.follow((), {self.memory})
+
+    def follow(self, path: Sequence[_Link], visited: set[Storage]) -> None:
+        """Cast doubt on `other`, and on whatever may in turn be `other`."""
+        other, memory, path = self.other, self.other._storage, (*path, self)
+        if memory in visited:
+            return
+        if isinstance(other._view, _Doubt):
+            other._view.paths.append(path)
+        elif memory.writes or self.tracer.producers.get(other._data) is None:
+            _refuse_if_taken(path)  # it may be an input, whose caller sees the write
+            return
+        else:
+            other._view = _Doubt(other, [path])  # type: ignore[assignment]
+            memory.writes += 1
+        for link in memory.on_write:
+            # Two origins of one result are not each other.
+            if isinstance(link, _Link) and (self.leads_to_origin or not link.leads_to_origin):
+                link.follow(path, visited | {memory})
+
+
+def _refuse_if_taken(path: Sequence[_Link]) -> None:
+    with path[0].tracer.recording():
+        if all(link.condition() for link in path):
+            raise CaptureError(
+                "an in-place write reaches a tensor that a captured branch or loop may have passed through unchanged, "
+                "and it is used under both names; write `x = x + y` instead of `x += y`, or clone() it first"
+            )
+
+
+@dataclass(eq=False)
+class _Doubt:
+    """Stands where a tensor keeps how it is a view, since every use of the tensor asks that whether it is current."""
+
+    tensor: Tensor
+    paths: list[Sequence[_Link]]
+    parent = None
+
+    @property
+    def writes(self) -> int:
+        """Settle the doubt."""
+        for path in self.paths:
+            _refuse_if_taken(path)
+        self.tensor._view = None
+        return self.tensor._storage.writes
+
+
+def _base(tensor: Tensor) -> Tensor:
+    while tensor._view is not None and tensor._view.parent is not None:
+        tensor = tensor._view.parent
+    return tensor
+
+
+def link(tracer: Tracer, result: Tensor, other: Tensor, condition: Condition, is_origin: bool = True) -> None:
+    """Note that, where `condition` holds, `result` shares memory with `other`: an older tensor, or another result."""
+    other = _base(other)
+    result._storage.on_write += (_Link(result._storage, other, condition, tracer, is_origin),)
+    other._storage.on_write += (_Link(other._storage, result, condition, tracer, False),)
+
+
+def link_results(
+    tracer: Tracer,
+    results: Sequence[Tensor],
+    memories: Sequence[Storage],
+    origins: dict[Storage, Tensor],
+    condition: Condition,
+) -> None:
+    """Link the results of a region, which inside it had `memories`, to each other and to the tensors from outside."""
+    for position, (result, memory) in enumerate(zip(results, memories)):
+        if memory in origins:
+            link(tracer, result, origins[memory], condition)
+        for earlier, earlier_memory in zip(results[:position], memories):
+            if earlier_memory is memory and memory not in origins:
+                link(tracer, result, earlier, condition, is_origin=False)

@@ -1,0 +1,146 @@
+"""Rewritten modules and functions as compiled programs: state, errors, and what falls back on guards."""
+
+import random
+
+import numpy as np
+import pytest
+
+import pliant
+from pliant import nn
+from pliant.graph.region_tracer import CaptureError
+
+
+def sample(*shape):
+    return pliant.tensor(np.random.default_rng(sum(shape)).standard_normal(shape), dtype=pliant.float32)
+
+
+def assert_agrees(function, lengths, compiles, make=lambda n: (sample(n, 3),), wrap=None):
+    scripted = (wrap or pliant.jit.script)(function)
+    for n in lengths:
+        pliant.testing.assert_close(scripted(*make(n)), function(*make(n)))
+    assert scripted.compile_count == compiles
+
+
+class Recurrence(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.Linear(3, 3)
+        self.steps = 0
+        self.last = pliant.zeros(3)
+
+    def forward(self, x):
+        h = self.last
+        for row in x:
+            h = pliant.tanh(self.cell(h) + row)
+            self.steps += 1
+        if h.sum() > 0:
+            self.last = h.detach()
+        return h
+
+
+@pytest.mark.parametrize("wrap", ["script", "compile"])
+def test_a_submodule_keeps_its_state_and_trains(wrap):
+    models = []
+    for _ in range(2):
+        pliant.manual_seed(0)
+        models.append(nn.Sequential(nn.Linear(3, 3), Recurrence()))
+    compiled = (pliant.jit.script if wrap == "script" else pliant.compile)(models[1])
+    for n in (4, 2, 7, 1, 5, 3):
+        for model in (models[0], compiled):
+            model(sample(n, 3)).sum().backward()
+        for eager, scripted in zip(*(model.parameters() for model in models)):
+            pliant.testing.assert_close(scripted.grad, eager.grad)
+        assert models[1][1].steps == models[0][1].steps
+        pliant.testing.assert_close(models[1][1].last, models[0][1].last)
+    assert compiled.compile_count == 1
+
+
+def test_raise_becomes_a_check_with_the_values_of_the_call():
+    @pliant.jit.script
+    def checked(x):
+        if len(x) > 4:
+            raise ValueError(f"{len(x)} rows {{of}} {x.shape}")
+        for row in x:
+            assert row.sum() < 100, "too large"
+        return x * 2
+
+    checked(sample(3, 3))
+    with pytest.raises(ValueError, match=r"5 rows \{of\} \(5, 3\)"):
+        checked(sample(5, 3))
+    with pytest.raises(AssertionError, match="too large"):
+        checked(sample(2, 3) + 100)
+    assert checked.compile_count == 1
+
+
+def test_an_exception_that_is_handled_is_not_a_check():
+    def handled(x):
+        try:
+            if len(x) > 2:
+                raise ValueError("long")
+        except ValueError:
+            return x * 2
+        return x
+
+    assert_agrees(handled, (1, 3, 2, 4), compiles=2)
+
+
+def test_arms_of_different_rank_are_guarded():
+    assert_agrees(lambda x: x[0] if len(x) == 1 else x, (3, 1, 4, 1), compiles=2)
+
+
+def test_the_first_step_may_settle_the_types():
+    def total(x):
+        result = 0
+        for row in x:
+            result = result + row
+            last = row
+        return result * last
+
+    assert_agrees(total, (3, 1, 6), compiles=1)
+
+
+def test_a_list_that_is_returned_has_its_items():
+    assert_agrees(lambda x: [row * 2 for row in x], (3, 2, 3), compiles=2)
+
+
+def test_a_loop_that_cannot_be_captured_is_unrolled():
+    scales = [1.0, 2.0, 3.0]
+
+    def weighted(x):
+        total, seen = x.sum(), set()
+        for i in range(len(x)):
+            total = total + x[i].sum() * scales[i]
+            seen.add(i)
+        return total * len(seen)
+
+    assert_agrees(weighted, (3, 2, 0, 3), compiles=3)
+
+
+def test_a_write_after_a_branch_reaches_what_its_result_is():
+    def bump(x):
+        first, second = x * 1, x * 2
+        chosen = first if x.sum() > 0 else second
+        chosen += 1
+        return first, second
+
+    assert_agrees(bump, (3, 2, 4, 5), compiles=2, wrap=pliant.compile)
+    with pytest.raises(CaptureError, match="clone"):
+        pliant.jit.script(bump)(sample(3, 3))
+
+
+def changes_rank(x):
+    while x.sum() < 100:
+        x = x[None].abs() * 2
+    return x
+
+
+def draws_in_python(x):
+    while x.sum() < 100:
+        x = x.abs() + random.random()
+    return x
+
+
+@pytest.mark.parametrize(("function", "message"), [(changes_rank, "`x` is a float32"), (draws_in_python, "random")])
+def test_a_loop_on_data_that_cannot_be_captured_names_its_line(function, message):
+    with pytest.raises(CaptureError, match=f"test_script.py:{function.__code__.co_firstlineno + 1}: .*{message}"):
+        pliant.jit.script(function)(sample(2, 3))
