@@ -80,8 +80,8 @@ CASES = [
     Case("nn.BatchNorm1d(4, affine=False, track_running_stats=False).eval()"),
     Case("nn.InstanceNorm1d(4, affine=True, track_running_stats=True)", "x(4, n)", True),
     *each_rank("Conv", "4, 6, 3, stride=2, padding=1, groups=2"),
-    *[Case(f"nn.Conv2d(4, 2, (2, 3), padding={padding}, padding_mode='{mode}', bias=False)", "x(1, 4, 5, n + 2)")
-      for padding, mode in [("'same'", "reflect"), ((1, 2), "circular"), ("'valid'", "replicate"), ("'same'", "zeros")]],
+    *[Case(f"nn.Conv2d(4, 2, (2, 3), padding={padding}, padding_mode='{mode}', bias=False)", "x(4, 5, n + 2)")
+      for padding, mode in [("'same'", "reflect"), ([1, 2], "circular"), ("'valid'", "replicate"), (2, "zeros")]],
     *each_rank("ConvTranspose", "4, 6, 3, 2, 1, 1, 2"),
     Case("nn.ConvTranspose1d(4, 2, 3, stride=2)", "x(1, 4, n), [2 * n + 2]"),
     *each_rank("MaxPool", "3, 2, 1, return_indices=True, ceil_mode=True"),
@@ -120,8 +120,8 @@ CASES = [
     Case("nn.Sequential(nn.Linear(4, 2), nn.Tanh())"),
     Case("nn.MultiheadAttention(4, 2)", "*[x(n, 2, 4)] * 3", True),
     Case("nn.MultiheadAttention(4, 2, bias=False, batch_first=True)", "x(2, 3, 4), *[x(2, n, 4)] * 2, last(2, n)"),
-    Case("nn.MultiheadAttention(4, 2, 0, True, True, True, 3, 5)", "x(2, 4), x(n, 3), x(n, 5), None, True, None, False"),
-    Case("nn.TransformerEncoderLayer(4, 2, 8, 0.0, 'gelu', norm_first=True)", "x(n, 2, 4), causal(n), None, True", True),
+    Case("nn.MultiheadAttention(4, 2, 0, True, True, True, 3, 5)", "x(2, 4), x(n, 3), x(n, 5), None, 1, None, False"),
+    Case("nn.TransformerEncoderLayer(4, 2, 8, 0.0, 'gelu', norm_first=True)", "x(n, 4), causal(n), None, True", True),
     Case("nn.TransformerDecoderLayer(4, 2, 8, 0.0, bias=False)", "x(n, 2, 4), x(3, 2, 4), causal(n)"),
     Case("nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, 0.0), 2)", "x(n, 2, 4), None, last(2, n)"),
     Case("nn.TransformerDecoder(nn.TransformerDecoderLayer(4, 2, 8, 0.0), 2)", "x(n, 4), x(3, 4)"),

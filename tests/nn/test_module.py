@@ -84,6 +84,12 @@ def test_loading_reports_every_problem_and_loads_nothing():
     assert (keys.unexpected_keys, len(keys.missing_keys), model[0].bias.tolist()) == (["other"], 3, [1, 1])
 
 
+def test_batch_norm_loads_weights_that_have_no_counter():
+    layer = nn.BatchNorm1d(2)
+    layer.load_state_dict({name: pliant.full((2,), 3.0) for name in ("weight", "bias", "running_mean", "running_var")})
+    assert layer.running_var.tolist() == [3, 3]
+
+
 def test_loading_can_assign_and_carries_extra_state():
     class Tagged(nn.Linear):
         tag = "new"

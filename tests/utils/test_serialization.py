@@ -22,20 +22,8 @@ VERSION_1 = pathlib.Path(__file__).with_name("checkpoint_v1.safetensors")
 
 
 def everything():
-    names = [
-        "bool",
-        "uint8",
-        "int8",
-        "int16",
-        "int32",
-        "int64",
-        "float16",
-        "bfloat16",
-        "float32",
-        "float64",
-        "complex64",
-        "complex128",
-    ]
+    names = [*(f"int{bits}" for bits in (8, 16, 32, 64)), "float16", "bfloat16", "float32", "float64"]
+    names = ["bool", "uint8", *names, "complex64", "complex128"]
     return {
         "tensors": collections.OrderedDict((name, pliant.tensor([0, 3]).to(dtypes.BY_NAME[name])) for name in names),
         "shapes": [pliant.tensor(1 - 2j), pliant.zeros(0, 3), pliant.arange(6).reshape(2, 3).transpose(0, 1)],

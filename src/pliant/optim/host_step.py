@@ -56,7 +56,7 @@ def assign(table: Table, key: str, value: Any) -> None:
 
 @dataclass(frozen=True, eq=False)
 class _Transition:
-    """`function`, as a pure map from the numbers in some entries of `tables`, and its arguments, to their new values."""
+    """`function`, as a pure map from some entries of `tables`, and its arguments, to those entries' new numbers."""
 
     function: Callable[..., None]
     tables: list[Table]

@@ -94,7 +94,7 @@ class Optimizer(Watched):
             raise ValueError(
                 f"load_state_dict: the saved groups have {saved_sizes} parameters, but these have {own_sizes}"
             )
-        owners = {}
+        owners: dict[Any, Tensor] = {}
         for group, saved in zip(self.param_groups, saved_groups):
             owners.update(zip(saved["params"], group["params"]))
         states = {owners.get(key, key): _copied(entry, owners.get(key)) for key, entry in state_dict["state"].items()}

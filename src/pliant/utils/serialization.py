@@ -49,7 +49,7 @@ _STORED_DTYPES = {
 
 
 def save(obj: Any, f: File) -> None:
-    """Write tensors, arrays, numbers and strings, in any nesting of dicts, lists and tuples, to a path or a binary file.
+    """Write nested dicts, lists and tuples of tensors, arrays, numbers and strings to a path or a binary file.
 
     A path is replaced atomically. Tensors that share memory are saved, and loaded, as separate tensors.
     """
@@ -121,7 +121,9 @@ def _array_of(name: str, entry: Mapping[str, Any]) -> np.ndarray:
         raise RuntimeError(f"load: tensor {name!r} has dtype {entry['dtype']}, which Pliant does not have")
     array = np.frombuffer(entry["data"], _STORED_DTYPES[entry["dtype"]].numpy).reshape(entry["shape"])
     # Generated code takes a bool to be a byte of 0 or 1.
-    return np.asarray(array.view(np.uint8) != 0) if array.dtype == np.bool_ else np.require(array, requirements="AW")
+    return (
+        np.asarray(array.view(np.uint8) != 0) if array.dtype == np.bool_ else np.require(array, requirements=("A", "W"))
+    )
 
 
 class _Encoder:

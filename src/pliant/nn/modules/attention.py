@@ -10,8 +10,6 @@ from pliant.nn import init
 from pliant.nn.modules.layer import Layer, new_parameter
 from pliant.nn.modules.linear import Linear
 
-__all__ = ["MultiheadAttention"]
-
 
 class MultiheadAttention(Layer):
     """Projects queries, keys and values into `num_heads` heads, attends in each, and projects the joined results.

@@ -9,11 +9,11 @@ from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
 from pliant.nn.modules.normalization import AffineNorm
 
-__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d"]
-
 
 class _RunningNorm(AffineNorm):
     _ranks: ClassVar[tuple[int, ...]]
+    # Many published weights are older than this counter.
+    _optional_state = ("num_batches_tracked",)
 
     def __init__(
         self,

@@ -10,8 +10,6 @@ from pliant.core.tensor import Tensor
 from pliant.nn.modules.module import Module
 from pliant.nn.parameter import Parameter
 
-__all__ = ["ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"]
-
 
 class _Container(Module):
     """Keeps its entries as its submodules, in order."""
@@ -57,9 +55,9 @@ class _ParameterContainer(_Container):
 class _List(_Container):
     """List operations. Entries are named by position, and renamed when they move."""
 
-    @classmethod
-    def _of(cls, entries: Mapping[str, Any]) -> Any:
-        return cls(entries.values())
+    def _of(self, entries: Mapping[str, Any]) -> Any:
+        """A container of the same kind. It is not of a user's subclass, whose constructor is unknown."""
+        return (ParameterList if isinstance(self, ParameterList) else ModuleList)(entries.values())
 
     def _name_at(self, index: int) -> str:
         names = list(self._entries())
@@ -189,8 +187,7 @@ class Sequential(_List):
         else:
             self.extend(modules)
 
-    @classmethod
-    def _of(cls, entries: Mapping[str, Any]) -> Sequential:
+    def _of(self, entries: Mapping[str, Any]) -> Sequential:
         return Sequential(entries)
 
     def __mul__(self, count: int) -> Sequential:

@@ -11,8 +11,6 @@ from pliant.nn import functional as F
 from pliant.nn.modules.layer import FunctionLayer, new_parameter, per_dimension, reset_uniformly
 from pliant.sizes import require
 
-__all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
-
 Sizes = int | Sequence[int]
 
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 from pliant.nn import functional as F
 from pliant.nn.modules.layer import FunctionLayer
 
-__all__ = ["CosineSimilarity", "PairwiseDistance"]
-
 
 class CosineSimilarity(FunctionLayer, function=F.cosine_similarity):
     """The cosine of the angle between two tensors' vectors along `dim`."""

@@ -6,8 +6,6 @@ from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
 from pliant.nn.modules.layer import FunctionLayer
 
-__all__ = ["AlphaDropout", "Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "FeatureAlphaDropout"]
-
 
 class _DropoutNd(FunctionLayer):
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:

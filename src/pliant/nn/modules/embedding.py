@@ -10,8 +10,6 @@ from pliant.nn import init
 from pliant.nn.modules.layer import Layer, new_parameter
 from pliant.nn.parameter import Parameter
 
-__all__ = ["Embedding", "EmbeddingBag"]
-
 
 class _Table(Layer):
     """A `weight` with one row for each index. The settings are the keywords of the function that reads it."""

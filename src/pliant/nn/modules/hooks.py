@@ -75,11 +75,15 @@ class HookHandle:
         self._module = module
         self.id = next(_identities)
         hook = Hook(self.id, moment, function, with_kwargs, always_call)
-        module._hooks = Hooks((hook, *module._hooks) if prepend else (*module._hooks, hook))
+        module._hooks_around_calls = Hooks(
+            (hook, *module._hooks_around_calls) if prepend else (*module._hooks_around_calls, hook)
+        )
 
     def remove(self) -> None:
         """Stop calling the hook."""
-        self._module._hooks = Hooks(hook for hook in self._module._hooks if hook.identity != self.id)
+        self._module._hooks_around_calls = Hooks(
+            hook for hook in self._module._hooks_around_calls if hook.identity != self.id
+        )
 
     def __enter__(self) -> HookHandle:
         return self

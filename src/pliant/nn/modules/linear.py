@@ -8,8 +8,6 @@ from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
 from pliant.nn.modules.layer import Layer, new_parameter, reset_uniformly
 
-__all__ = ["Bilinear", "Identity", "Linear"]
-
 
 class Identity(Layer):
     """Returns its input. It accepts any arguments, so that it can stand in for another layer."""

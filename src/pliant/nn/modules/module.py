@@ -6,7 +6,7 @@ import functools
 import textwrap
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from pliant.autograd.grad_mode import no_grad
 from pliant.core import dtypes
@@ -16,8 +16,6 @@ from pliant.core.watching import Watched, report_write
 from pliant.nn.modules.hooks import HookHandle, Hooks
 from pliant.nn.parameter import Buffer, Parameter
 from pliant.ops.creation import zeros
-
-__all__ = ["Module"]
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
@@ -46,11 +44,13 @@ class Module(Watched):
     _buffers: dict[str, Tensor | None]
     _modules: dict[str, Any]
     _non_persistent_buffers_set: frozenset[str]
-    _hooks: Hooks
+    _hooks_around_calls: Hooks
+    # Entries that a state dict may lack.
+    _optional_state: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self) -> None:
         vars(self).update({registry: {} for registry in _REGISTRIES})
-        vars(self).update(training=True, _non_persistent_buffers_set=frozenset(), _hooks=Hooks())
+        vars(self).update(training=True, _non_persistent_buffers_set=frozenset(), _hooks_around_calls=Hooks())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """What a call computes. Call the module itself, not this, so that hooks run."""
@@ -58,7 +58,11 @@ class Module(Watched):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         forward = self.forward if state.rewriter is None else state.rewriter(self.forward)
-        return self._hooks.call(self, forward, args, kwargs) if self._hooks else forward(*args, **kwargs)
+        return (
+            self._hooks_around_calls.call(self, forward, args, kwargs)
+            if self._hooks_around_calls
+            else forward(*args, **kwargs)
+        )
 
     # Attributes
 
@@ -74,11 +78,11 @@ class Module(Watched):
             registry = _REGISTRIES[0 if isinstance(value, Parameter) else 1 if isinstance(value, Buffer) else 2]
             if name in vars(self) or self._registry_of(name) not in (None, registry):
                 delattr(self, name)
-            self._register(registry, name, value)
+            self._set_registered(registry, name, value)
             if isinstance(value, Buffer):
                 self._set_persistence(name, value.persistent)
         elif (known_registry := self._registry_of(name)) is not None:
-            self._register(known_registry, name, value)
+            self._set_registered(known_registry, name, value)
         else:
             super().__setattr__(name, value)
 
@@ -97,7 +101,7 @@ class Module(Watched):
     def _registry_of(self, name: str) -> str | None:
         return next((registry for registry in _REGISTRIES if name in vars(self).get(registry, ())), None)
 
-    def _register(self, registry: str, name: str, value: Any) -> None:
+    def _set_registered(self, registry: str, name: str, value: Any) -> None:
         owner = type(self).__name__
         kind = {"_parameters": Parameter, "_buffers": Tensor, "_modules": Module}[registry]
         if registry not in vars(self):
@@ -119,22 +123,22 @@ class Module(Watched):
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         """Add a parameter. `None` reserves the name, and is left out of the state dict."""
-        self._register("_parameters", name, param)
+        self._set_registered("_parameters", name, param)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Add state that is not trained. It is in the state dict if it is `persistent`."""
-        self._register("_buffers", name, tensor)
+        self._set_registered("_buffers", name, tensor)
         self._set_persistence(name, persistent)
 
     def add_module(self, name: str, module: Module | None) -> None:
         """Add a submodule."""
         if isinstance(name, str) and self._registry_of(name) != "_modules" and hasattr(self, name):
             raise KeyError(f"{type(self).__name__}: attribute {name!r} already exists; choose another name")
-        self._register("_modules", name, module)
+        self._set_registered("_modules", name, module)
 
     register_module = add_module
 
-    def _follow(self, target: str, kind: type) -> Any:
+    def _find_by_dotted_name(self, target: str, kind: type) -> Any:
         found: Any = functools.reduce(getattr, target.split("."), self) if target else self
         if not isinstance(found, kind):
             raise AttributeError(
@@ -144,7 +148,7 @@ class Module(Watched):
 
     def get_submodule(self, target: str) -> Module:
         """The submodule with a dotted name."""
-        return self._follow(target, Module)
+        return self._find_by_dotted_name(target, Module)
 
     def set_submodule(self, target: str, module: Module, strict: bool = False) -> None:
         """Replace the submodule with a dotted name. Unless `strict`, it may be a new one."""
@@ -155,11 +159,11 @@ class Module(Watched):
 
     def get_parameter(self, target: str) -> Parameter:
         """The parameter with a dotted name."""
-        return self._follow(target, Parameter)
+        return self._find_by_dotted_name(target, Parameter)
 
     def get_buffer(self, target: str) -> Tensor:
         """The buffer with a dotted name."""
-        return self._follow(target, Tensor)
+        return self._find_by_dotted_name(target, Tensor)
 
     # Walking the tree
 
@@ -259,7 +263,7 @@ class Module(Watched):
                 parameter.grad = parameter.grad.detach().zero_()
 
     @no_grad()
-    def _convert(self, convert: Callable[[Tensor], Tensor]) -> Self:
+    def _convert_tensors(self, convert: Callable[[Tensor], Tensor]) -> Self:
         """Convert every tensor. Parameters keep their identity, since optimizers hold them."""
         for parameter in self.parameters():
             converted, gradient = convert(parameter), parameter.grad
@@ -281,10 +285,10 @@ class Module(Watched):
             return self
         if not dtype.is_inexact:
             raise TypeError(f"Module.to: expected a floating-point or complex dtype, not {dtype}")
-        return self._convert(lambda tensor: tensor.to(dtype) if tensor.dtype.is_inexact else tensor)
+        return self._convert_tensors(lambda tensor: tensor.to(dtype) if tensor.dtype.is_inexact else tensor)
 
     def _to_real(self, dtype: dtypes.DType) -> Self:
-        return self._convert(lambda tensor: tensor.to(dtype) if tensor.dtype.is_floating_point else tensor)
+        return self._convert_tensors(lambda tensor: tensor.to(dtype) if tensor.dtype.is_floating_point else tensor)
 
     def float(self) -> Self:
         """Convert real floating-point parameters and buffers to float32."""
@@ -367,7 +371,14 @@ class Module(Watched):
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"load_state_dict: expected a dict of tensors, not {type(state_dict).__name__}")
         places = dict(self._state_places())
-        keys = IncompatibleKeys([key for key in places if key not in state_dict], [])
+        keys = IncompatibleKeys(
+            [
+                key
+                for key, (module, name) in places.items()
+                if key not in state_dict and name not in module._optional_state
+            ],
+            [],
+        )
         keys.unexpected_keys.extend(key for key in state_dict if key not in places)
         found = [(key, *place) for key, place in places.items() if key in state_dict]
         problems = [
@@ -379,7 +390,7 @@ class Module(Watched):
                 "\n  ".join([f"load_state_dict: the state does not fit {type(self).__name__}:", *problems])
             )
         for key, module, name in found:
-            module._load(name, state_dict[key], assign)
+            module._load_state_entry(name, state_dict[key], assign)
         return keys
 
     def _state_places(self, prefix: str = "") -> Iterator[tuple[str, tuple[Module, str]]]:
@@ -392,7 +403,7 @@ class Module(Watched):
                 yield from module._state_places(f"{prefix}{name}.")
 
     @no_grad()
-    def _load(self, name: str, value: Any, assign: bool) -> None:
+    def _load_state_entry(self, name: str, value: Any, assign: bool) -> None:
         if name == "_extra_state":
             self.set_extra_state(value)
         elif not assign:

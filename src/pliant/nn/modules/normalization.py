@@ -10,8 +10,6 @@ from pliant.nn import functional as F
 from pliant.nn import init
 from pliant.nn.modules.layer import FunctionLayer, Layer, new_parameter, per_dimension
 
-__all__ = ["GroupNorm", "LayerNorm", "LocalResponseNorm", "RMSNorm"]
-
 
 class AffineNorm(Layer):
     """A normalisation that may be followed by a learned `weight` and `bias`."""

@@ -8,19 +8,6 @@ from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
 from pliant.nn.modules.layer import FunctionLayer, Layer
 
-__all__ = [
-    "ChannelShuffle",
-    "Flatten",
-    "Fold",
-    "PixelShuffle",
-    "PixelUnshuffle",
-    "Unflatten",
-    "Unfold",
-    "Upsample",
-    "UpsamplingBilinear2d",
-    "UpsamplingNearest2d",
-]
-
 Sizes = int | Sequence[int]
 Factors = float | Sequence[float]
 

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import pliant
 from pliant.capture.control_flow import counted_loop
 from pliant.core.tensor import Tensor
+from pliant.jagged.recurrence import scan_rows
 from pliant.nn import functional as F
 from pliant.nn.modules.layer import Layer, new_parameter, reset_uniformly
 from pliant.ops.arguments import expect_tensor, require_shape
 from pliant.sizes import require_equal
-
-__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNBase", "RNNCell", "RNNCellBase"]
 
 # The hidden state, and for an LSTM the cell state after it.
 States = tuple[Tensor, ...]
@@ -105,7 +104,8 @@ class RNNBase(_Recurrent):
     """Layers of cells that run along a sequence. A call gives the last layer's outputs and all the final states.
 
     The input is `(L, N, input_size)`, or `(N, L, input_size)` with `batch_first`, or `(L, input_size)`. A state is
-    `(layers * directions, N, width)`. Compiled, the steps are one native loop that serves every length.
+    `(layers * directions, N, width)`. `L` may be jagged, and each row's final state is then that of its own last
+    entry. Compiled, the steps are one native loop that serves every length.
     """
 
     def __init__(
@@ -166,8 +166,6 @@ class RNNBase(_Recurrent):
 
     def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, Any]:
         self._check_input(input, 3)
-        if input._is_wrapper:
-            raise NotImplementedError(f"{type(self).__name__}: the input cannot be jagged; call to_padded() first")
         is_swapped = self.batch_first and input.ndim == 3
         sequence = input.transpose(0, 1) if is_swapped else input
         cell_count = self.num_layers * len(self._suffixes(0))
@@ -195,14 +193,20 @@ class RNNBase(_Recurrent):
             bias_ih, bias_hh = bias_ih + bias_hh, None
         is_reversed = suffix.endswith("reverse")
         projected = F.linear(sequence.flip(0) if is_reversed else sequence, weight_ih, bias_ih)
-        advance = _RECURRENCES[self.mode].step
+        recurrence = _RECURRENCES[self.mode]
 
-        def step(position: Any, states: States) -> tuple[States, States]:
-            hidden, *rest = advance(projected[position], F.linear(states[0], weight_hh, bias_hh), states)
-            hidden = hidden if weight_hr is None else F.linear(hidden, weight_hr)
-            return (hidden, *rest), (hidden,)
+        def advance(entry: Tensor, states: States) -> States:
+            hidden, *rest = recurrence.step(entry, F.linear(states[0], weight_hh, bias_hh), states)
+            return hidden if weight_hr is None else F.linear(hidden, weight_hr), *rest
 
-        states, (output,) = counted_loop(sequence.shape[0], step, states)
+        def step(position: Any, states: States, entry: Tensor) -> tuple[States, States]:
+            states = advance(entry, states)
+            return states, states[:1]
+
+        if sequence._is_wrapper:
+            states, output = scan_rows(counted_loop, advance, projected, states)
+        else:
+            states, (output,) = counted_loop(sequence.shape[0], step, states, sequences=(projected,))
         return output.flip(0) if is_reversed else output, states
 
 

@@ -18,14 +18,6 @@ from pliant.nn.modules.linear import Linear
 from pliant.nn.modules.module import Module
 from pliant.nn.modules.normalization import LayerNorm
 
-__all__ = [
-    "Transformer",
-    "TransformerDecoder",
-    "TransformerDecoderLayer",
-    "TransformerEncoder",
-    "TransformerEncoderLayer",
-]
-
 Activation = str | Callable[[Tensor], Tensor]
 Mask = Tensor | None
 

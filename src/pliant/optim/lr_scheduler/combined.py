@@ -64,7 +64,7 @@ class ChainedScheduler(_Combined):
 
 
 class SequentialLR(_Combined):
-    """Follows each of its schedulers in turn. At each of the epochs in `milestones`, the next one starts from its epoch 0."""
+    """Follows its schedulers in turn. At each epoch in `milestones`, the next one starts from its epoch 0."""
 
     def __init__(
         self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int], last_epoch: int = -1

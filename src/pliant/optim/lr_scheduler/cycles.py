@@ -162,7 +162,7 @@ class CyclicLR(_WithMomentum):
 
 
 class OneCycleLR(_WithMomentum):
-    """Raises the rate from `max_lr / div_factor` to `max_lr`, and lowers it to `final_div_factor` times less than it began.
+    """Raises the rate from `max_lr / div_factor` to `max_lr`, then lowers it to `1 / final_div_factor` of its start.
 
     The rise takes `pct_start` of the steps. With `three_phase`, the rate first falls back as fast as it rose.
     """
