@@ -29,6 +29,9 @@ class Parameter(Tensor):
 
     __slots__ = ()
 
+    data: Tensor
+    grad: Tensor | None
+
     def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Parameter:
         return _sharing(cls, data).requires_grad_(requires_grad)
 
