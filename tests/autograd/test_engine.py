@@ -79,12 +79,34 @@ def test_a_chain_of_100000_ops_is_built_run_and_freed():
     x = leaf(1)
     y = x.clone()
     first = weakref.ref(y.grad_fn)
-    for _ in range(100_000):
-        y = y.clone()
+    for step in range(100_000):
+        y = y.clone() if step % 10 else y.abs()
     y.backward(retain_graph=True)
     assert x.grad.item() == 1
     del y
     assert first() is None
+
+
+def test_reading_row_by_row_takes_linear_work(monkeypatch):
+    from pliant.primitives.views import UpdateSlice
+
+    monkeypatch.setattr(UpdateSlice, "evaluate", None)
+    x, upstream = pliant.ones(3, 2, requires_grad=True), pliant.ones(3, 2)
+    rows = sum(x[step % 3] * step for step in range(5))
+    autograd.backward([rows, x[::2], x], [upstream[0], upstream[:2], upstream])
+    assert x.grad.tolist() == [[5, 5], [6, 6], [4, 4]]
+    assert upstream.eq(1).all()
+
+
+@pytest.mark.parametrize("mode", [pliant.no_grad, autograd.inference_mode])
+def test_modes_that_record_nothing(mode):
+    x = leaf(1)
+    with mode():
+        assert not (x * 2).requires_grad
+        with pliant.enable_grad():
+            assert (x * 2).requires_grad
+    assert not mode(pliant.sin)(x).requires_grad and not mode()(pliant.sin)(x).requires_grad
+    assert pliant.is_grad_enabled()
 
 
 def test_detach_in_place_keeps_earlier_uses():
@@ -186,6 +208,13 @@ def test_a_hook_must_keep_the_gradients_type(hook, error):
     x.register_hook(hook)
     with pytest.raises(error, match="register_hook"):
         x.sum().backward()
+
+
+def test_hooks_outlast_freezing():
+    x = leaf(1)
+    x.register_hook(lambda grad: grad * 2)
+    x.requires_grad_(False).requires_grad_().backward()
+    assert x.grad.item() == 2
 
 
 def test_a_post_accumulate_hook_sees_the_total():

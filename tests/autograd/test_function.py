@@ -138,6 +138,15 @@ def test_jagged_arguments():
     check_op(lambda x: Exp.apply(x).sum(1), x, modes=COMPILED)
 
 
+def test_inside_a_captured_loop():
+    def repeated(x):
+        return pliant.while_loop(
+            lambda i, y: i < 2, lambda i, y: (i + 1, Reverse.apply(y, 3.0)), (pliant.tensor(0), x)
+        )[1]
+
+    check_op(repeated, *samples(2), grad_outputs=1, expected_grads=lambda x: x * 0 + 9 * len(x) ** 2, modes=COMPILED)
+
+
 def test_a_write_to_an_identitys_output_leaves_the_input_alone():
     x = leaf(1, 2) * 1
     Reverse.apply(x, 1.0).mul_(5)

@@ -10,7 +10,7 @@ from pliant.autograd.anomalies import (
 from pliant.autograd.engine import backward, grad
 from pliant.autograd.finite_differences import GradcheckError, gradcheck, gradgradcheck
 from pliant.autograd.function import Function
-from pliant.autograd.grad_mode import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
+from pliant.autograd.grad_mode import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 
 __all__ = [
     "Function",
@@ -22,6 +22,7 @@ __all__ = [
     "grad",
     "gradcheck",
     "gradgradcheck",
+    "inference_mode",
     "is_anomaly_check_nan_enabled",
     "is_anomaly_enabled",
     "is_grad_enabled",

@@ -90,7 +90,7 @@ def _trace(derivative: Derivative, outputs: Sequence[Tensor]) -> tuple[Graph, li
             gradients = derivative(operands[: len(outputs)], operands[len(outputs) :])
     finally:
         _order.reset(token)
-    if region.written():
+    if region.changed():
         raise RuntimeError("it writes to a tensor from outside, or draws random numbers")
     positions = tuple(position for position, gradient in enumerate(gradients) if gradient is not None)
     ends = [region.output(gradient) for gradient in gradients if gradient is not None]

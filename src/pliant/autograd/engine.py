@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pliant.autograd import anomalies
@@ -11,12 +11,12 @@ from pliant.autograd.mutation import write
 from pliant.core.dispatch import current
 from pliant.core.dtypes import computation_dtype
 from pliant.core.state import setting, state
-from pliant.core.tape import Described, Leaf, Node, reachable
+from pliant.core.tape import Described, Leaf, Node, PrimitiveNode, reachable
 from pliant.core.tensor import Tensor
 from pliant.primitives.creation import full, zeros_like
 from pliant.primitives.elementwise import add, convert, copy
 from pliant.primitives.reductions import reduce_sum
-from pliant.primitives.views import reshape
+from pliant.primitives.views import reshape, take_slice
 from pliant.sizes import prove, require, require_equal
 
 Edge = tuple[Node, int]
@@ -75,12 +75,26 @@ def run_backward(
         if node.order >= floor and any(map(is_wanted, node.edges)):
             useful.add(node)
     pending: dict[Node, list[Tensor | None]] = {}
+    # The edges whose pending total is memory that nothing else refers to.
+    owned: set[Edge] = set()
+    may_add_in_place = state.interpreter is None and not state.grad_enabled
 
     def send(edge: Edge | None, gradient: Tensor | None) -> None:
         if edge is not None and gradient is not None and is_wanted(edge):
             node, position = edge
             grads = pending.setdefault(node, [None] * len(node.outputs))
             grads[position] = _accumulate(grads[position], fit_gradient(gradient, node.outputs[position]))
+
+    def send_slice(edge: Edge, gradient: Tensor, params: Mapping[str, Any]) -> None:
+        """Add into a part of the total. A loop that reads `x[step]` would otherwise take quadratic time."""
+        node, position = edge
+        grads = pending.setdefault(node, [None] * len(node.outputs))
+        total = grads[position]
+        if total is None or edge not in owned:
+            total = grads[position] = zeros_like(node.outputs[position]) if total is None else copy(total)
+            owned.add(edge)
+        part = take_slice(total, **params)
+        write(part, _accumulate(part, gradient))
 
     def visit(node: Node, grads: list[Tensor | None]) -> None:
         for position, gradient in enumerate(grads):
@@ -92,11 +106,16 @@ def run_backward(
             if is_target:
                 arrived[node, position] = gradient
         wanted = [node.order >= floor and is_wanted(edge) for edge in node.edges]
-        if any(wanted):
-            for edge, gradient in zip(node.edges, anomalies.checked_backward(node, grads, wanted)):
-                send(edge, gradient)
-            if not retain_graph:
-                node.release()
+        if not any(wanted):
+            return
+        if may_add_in_place and isinstance(node, PrimitiveNode) and node.primitive is take_slice:
+            assert node.edges[0] is not None and grads[0] is not None
+            send_slice(node.edges[0], grads[0], node.params)
+            return
+        for edge, gradient in zip(node.edges, anomalies.checked_backward(node, grads, wanted)):
+            send(edge, gradient)
+        if not retain_graph:
+            node.release()
 
     for edge, seed in seeds:
         send(edge, seed)
@@ -227,14 +246,17 @@ def grad(
     grad_outputs: Any = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
-    *,
+    only_inputs: bool = True,
     allow_unused: bool | None = None,
+    *,
     materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
     """The gradient of `outputs` with respect to each of `inputs`. No leaf's `.grad` changes."""
     inputs = as_tuple(inputs)
     if not inputs:
         raise RuntimeError("grad: `inputs` cannot be empty; name the tensors to differentiate with respect to")
+    if not only_inputs:
+        raise NotImplementedError("grad: only_inputs=False is not supported; use backward() to fill in `.grad`")
     if materialize_grads and allow_unused is False:
         raise ValueError("grad: materialize_grads=True needs allow_unused to be True, or left out")
     seeds = _seeds("grad", outputs, grad_outputs)

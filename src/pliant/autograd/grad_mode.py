@@ -70,6 +70,14 @@ class enable_grad(_GradMode):
     _enabled = True
 
 
+class inference_mode(_GradMode):
+    """The same as `no_grad` if `mode` is true, and as `enable_grad` if it is not."""
+
+    def __init__(self, mode: bool = True) -> None:
+        super().__init__()
+        self._enabled = not mode
+
+
 class set_grad_enabled(_GradMode):
     """Turn recording on or off: at once when called, and until the end of the block when used as a context."""
 

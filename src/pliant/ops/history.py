@@ -35,7 +35,12 @@ def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
         raise RuntimeError("requires_grad_: only a leaf can stop requiring grad; use detach() for a computed tensor")
     if dense._view is not None:
         dense._view.is_tracked = False
+    # Hooks outlast a period of being frozen.
+    if dense._node is not None and dense._node.hooks:
+        vars(dense)["_dormant_hooks"] = dense._node.hooks
     dense._node = Leaf(dense) if requires_grad else None
+    if dense._node is not None:
+        dense._node.hooks = vars(dense).pop("_dormant_hooks", None)
     dense._output_index = 0
     return self
 
