@@ -158,6 +158,12 @@ def test_broadcasting_a_regression_target_warns():
         functional.mse_loss(pliant.zeros(4, 1), pliant.zeros(4))
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_symbolic_size_of_one_does_not_warn():
+    loss = pliant.compile(lambda x, y: functional.mse_loss(x.sum(1, keepdim=True), y))
+    assert loss(pliant.ones(4, 2), pliant.zeros(4, 1)).item() == 4
+
+
 def test_the_deprecated_flags_choose_the_reduction():
     x, y = pliant.ones(4), pliant.zeros(4)
     with pytest.warns(UserWarning, match="deprecated"):

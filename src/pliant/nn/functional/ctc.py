@@ -73,16 +73,16 @@ def _log_likelihood(emissions: Tensor, classes: Tensor, input_lengths: Tensor, t
     may_skip = classes != _shifted(classes, 2, -1)
     states = arange(classes.shape[1])
 
-    def advance(step: Any, carries: Sequence[Tensor]) -> tuple[tuple[Tensor], tuple[()]]:
+    def advance(step: Any, carries: Sequence[Tensor], emitted: Tensor) -> tuple[tuple[Tensor], tuple[()]]:
         (stayed,) = carries
         moved = _shifted(stayed, 1, _IMPOSSIBLE)
         skipped = where(may_skip, _shifted(stayed, 2, _IMPOSSIBLE), _IMPOSSIBLE)
         peak = stayed.maximum(moved).maximum(skipped).detach()
         arrived = ((stayed - peak).exp() + (moved - peak).exp() + (skipped - peak).exp()).log() + peak
-        return (where(step < input_lengths.unsqueeze(1), arrived + emissions.select(0, step), stayed),), ()
+        return (where(step < input_lengths.unsqueeze(1), arrived + emitted, stayed),), ()
 
     start = where(states == 0, 0, as_tensor_of(_IMPOSSIBLE, emissions.dtype)).expand(classes.shape)
-    (final,), _ = counted_loop(emissions.shape[0], advance, (start,))
+    (final,), _ = counted_loop(emissions.shape[0], advance, (start,), sequences=(emissions,))
     # An alignment ends on the last label or on the blank after it.
     is_end = (states + 1) // 2 == target_lengths.unsqueeze(1)
     return where(is_end, final, _IMPOSSIBLE).logsumexp(1)

@@ -15,13 +15,18 @@ from pliant.ops.logic import where
 from pliant.ops.promotion import as_tensor_of, promote
 from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import overwrite, zero_where
-from pliant.sizes import prove, require, shown
+from pliant.sizes import example, prove, require, shown
+
+
+def _is_stretched(left: Any, right: Any) -> bool:
+    """Whether one of two sizes that were broadcast together grew. A warning is not worth a guard."""
+    return prove(left == 1) != prove(right == 1) and example(left) != example(right)
 
 
 def _errors(op: str, input: Tensor, target: Tensor) -> Tensor:
     """`input - target`. Broadcasting them is allowed, but is usually a mistake."""
     errors = input - target
-    if input.ndim != target.ndim or any(prove(a == 1) != prove(b == 1) for a, b in zip(input.shape, target.shape)):
+    if input.ndim != target.ndim or any(map(_is_stretched, input.shape, target.shape)):
         message = f"{op}: the target's shape {shown(target.shape)} differs from the input's {shown(input.shape)}"
         warnings.warn(message + ", so they are broadcast; give them the same shape", stacklevel=3)
     return errors
