@@ -136,3 +136,14 @@ def test_a_parameter_made_during_the_first_call_is_trained():
     for _ in range(3):
         compiled(pliant.ones(2)).backward()
     assert compiled.weight.grad.tolist() == [3, 3]
+
+
+def test_a_hook_from_inside_is_never_skipped_silently():
+    def function(x):
+        hidden = x * 2
+        result = hidden.sum()
+        hidden.register_hook(lambda gradient: gradient * 10)
+        return result
+
+    with pytest.raises(RuntimeError, match="hook"):
+        pliant.compile(function)(leaf(2)).backward()

@@ -185,3 +185,17 @@ def test_random_state_advances_as_in_eager():
     assert_close(draw(compiled), draw(function))
     assert_close(draw(compiled), draw(function))
     assert compiled.compile_count == 1
+
+
+def test_a_loop_that_writes_to_one_of_two_overlapping_inputs():
+    def function(x, y):
+        def body(count):
+            x.add_(y)
+            return (count + 1,)
+
+        pliant.while_loop(lambda count: count < 2, body, (pliant.tensor(0),))
+
+    x = pliant.ones(2)
+    with pytest.warns(RecompileWarning, match="branch or loop"):
+        pliant.compile(function)(x, x[:])
+    assert x.tolist() == [4, 4]

@@ -165,3 +165,39 @@ def test_a_closure_that_only_a_library_holds_is_found():
     compiled(pliant.ones(1))
     change()
     assert compiled(pliant.ones(1)).item() == 5
+
+
+def test_a_tensor_variable_that_keeps_being_replaced_becomes_an_input():
+    weight = pliant.ones(2)
+    compiled = pliant.compile(lambda: weight.sum() / weight.shape[0])
+    for value in range(5):
+        weight = pliant.full((2,), float(value))
+        assert compiled().item() == value
+    assert compiled.compile_count == 2
+    weight = pliant.ones(3)
+    assert compiled().item() == 1
+
+
+def test_traced_state_outside_a_module_raises_instead_of_going_stale():
+    memory = Settings()
+    memory.total = pliant.zeros(1)
+
+    @pliant.compile
+    def accumulate(x):
+        memory.total = memory.total + x
+        return memory.total
+
+    assert accumulate(pliant.ones(1)).item() == 1
+    with pytest.raises(RuntimeError, match="attribute of a module"):
+        accumulate(pliant.ones(1))
+
+
+def test_a_fetched_variable_may_part_from_another_name_for_its_tensor():
+    weight = pliant.zeros(1)
+    others = [pliant.ones(1)]
+    compiled = pliant.compile(lambda: weight - others[0])
+    compiled()
+    weight = others[0]
+    assert compiled().item() == 0
+    weight = pliant.full((1,), 5.0)
+    assert compiled().item() == 4

@@ -17,14 +17,14 @@ from pliant.capture.overlap import Footprint, is_writable, overlap
 from pliant.capture.results import Results
 from pliant.capture.source import Miss, as_tuple
 from pliant.core.state import setting
-from pliant.core.tape import Leaf, Node, already_released, reachable
+from pliant.core.tape import Leaf, Node, reachable
 from pliant.core.tensor import Tensor, from_array
 from pliant.graph.ir import Graph, sizes_in
 
 _OVERLAP = Miss("a tensor that it writes now shares memory with another of its inputs", is_circumstance=True)
 _UNWRITABLE = Miss("it writes to a tensor that is read-only or whose elements share memory", needs_eager=True)
 _MIXED = Miss("it writes to memory that another of its inputs shows as another dtype", needs_eager=True)
-_ALIASED_REGION = Miss("it has captured control flow, and writes to memory that two inputs share", needs_eager=True)
+_ALIASED_REGION = Miss("a captured branch or loop writes to memory that two of its inputs share", needs_eager=True)
 _ENTANGLED = Miss("it differentiates an input that was computed from another of its inputs", needs_eager=True)
 _NEW_LEAF = Miss("a leaf tensor that it creates and uses is still needed afterwards", needs_eager=True)
 _LEAF_WRITE = Miss("it writes to a leaf that requires grad", needs_eager=True)
@@ -59,13 +59,28 @@ def _type_of(array: Any) -> Any:
     return type(array) is np.ndarray and (array.shape, array.dtype, array.flags.c_contiguous or array.strides)
 
 
-class ReleasedBackward(Node):
-    """The history of a result whose tape a backward pass inside the program has used up."""
+_USED_UP = (
+    "trying to backward through the graph a second time: a backward pass inside the compiled function has freed its "
+    "saved tensors; pass retain_graph=True to that one"
+)
+_HOOKED = (
+    "a hook that is registered inside a compiled function runs only for a backward() inside it; use an "
+    "autograd.Function to change a gradient that is taken from outside"
+)
 
-    __slots__ = ()
+
+class RefusedBackward(Node):
+    """The history of a result that cannot be differentiated from outside."""
+
+    __slots__ = ("reason",)
+
+    def __init__(self, inputs: Sequence[Tensor], output: Tensor, reason: str) -> None:
+        super().__init__(inputs, (output,))
+        self.reason = reason
+        self.attach((output,))
 
     def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
-        raise already_released(self)
+        raise RuntimeError(self.reason)
 
 
 def _hooks_of(node: Node) -> list[Any]:
@@ -136,13 +151,11 @@ class Call:
     def write(self, graph: Graph) -> None:
         """Append the last guards, the call of the compiled `graph`, and what makes results of its outputs."""
         source, inputs = self.source, list(self.tracer.tensors.values())
-        has_history, released = self._histories()
+        has_history, refusals = self._histories()
         self._guard_identities(inputs)
         self._guard_memory(inputs)
         self._guard_histories(inputs)
-        if self.tracer.aliases and any(node.regions() for node in graph.nodes):
-            pairs = [source.call(overlap, target.array, other.array) for target, other in self.tracer.aliases]
-            source.guard(f"not ({' or '.join(pairs)})", _ALIASED_REGION)
+        self._guard_regions()
         leaves = {leaf._node for leaf in self.results.new_leaves}
         roots = [x._node for x, flag in zip(self.results.outputs, has_history) if flag and x._node is not None]
         if leaves and not leaves.isdisjoint(reachable(roots)):
@@ -153,26 +166,32 @@ class Call:
             if known.entrance is None and isinstance(known.stand_in._node, Leaf):
                 source.add(f"{known.name}.requires_grad_()")
         self._write_call(graph, has_history)
-        self._write_updates(has_history)
-        if released:
-            tensors = as_tuple(f"output_{position}" for position in released)
-            sources = as_tuple(known.name for known in inputs if known.entrance is not None)
-            source.add(f"{source.call(ReleasedBackward, sources, tensors)}.attach({tensors})")
+        sources = as_tuple(known.name for known in inputs if known.entrance is not None)
+        for position, reason in refusals.items():
+            if position in self.updates:
+                source.add(f"output_{position} = {self.updates[position].name}._alias()")
+            source.add(source.call(RefusedBackward, sources, f"output_{position}", source.constant(reason)))
+        self._write_updates([flag or position in refusals for position, flag in enumerate(has_history)])
         for known in inputs:
             if known.entrance is not None and known.stand_in._node is None:
                 source.add(f"{known.name}.requires_grad_(False)")
         source.lines += self.statements
 
-    def _histories(self) -> tuple[list[bool], list[int]]:
-        """Which outputs can be differentiated from outside, and which could until the trace did it itself."""
+    def _histories(self) -> tuple[list[bool], dict[int, str]]:
+        """Which outputs can be differentiated from outside, and why those others that have a history cannot."""
         nodes = [output._node for output in self.results.outputs]
         nodes = [None if isinstance(node, Leaf | HistoryEntrance) else node for node in nodes]
-        used_up: set[Node] = set()
+        reasons: dict[Any, str] = {}
         for node in reachable(node for node in nodes if node is not None):
-            if node.saved_tensors() is None or any(edge is not None and edge[0] in used_up for edge in node.edges):
-                used_up.add(node)
-        released = [position for position, node in enumerate(nodes) if node in used_up and position not in self.updates]
-        return [node is not None and position not in released for position, node in enumerate(nodes)], released
+            inherited = [reasons[edge[0]] for edge in node.edges if edge is not None and edge[0] in reasons]
+            if node.saved_tensors() is None:
+                reasons[node] = _USED_UP
+            elif not isinstance(node, Leaf) and _hooks_of(node):
+                reasons[node] = _HOOKED
+            elif inherited:
+                reasons[node] = inherited[0]
+        refusals = {position: reasons[node] for position, node in enumerate(nodes) if node in reasons}
+        return [node is not None and node not in reasons for node in nodes], refusals
 
     def _guard_identities(self, inputs: Sequence[TensorInput]) -> None:
         fetched = [f"id({known.name})" for known in inputs if not known.is_captured]
@@ -208,6 +227,15 @@ class Call:
         elif fetched and self.updates:
             written = tuple(known.is_written for known in fetched)
             source.guard(f"{footprint}.admits({as_tuple(known.array for known in fetched)}, {written})", _OVERLAP)
+
+    def _guard_regions(self) -> None:
+        """Overlapping inputs learn of each other's writes only outside branches and loops."""
+        for region in self.tracer.children if self.tracer.aliases else ():
+            used = {capture.original._storage for capture in region.captures.values()}
+            written = {each.original._storage for each in region.captures.values() if each.stand_in._storage.writes}
+            for target, other in self.tracer.aliases:
+                if target.stand_in._storage in written and other.stand_in._storage in used:
+                    self.source.guard(f"not {self.source.call(overlap, target.array, other.array)}", _ALIASED_REGION)
 
     def _guard_histories(self, inputs: Sequence[TensorInput]) -> None:
         source = self.source

@@ -12,13 +12,11 @@ from collections.abc import Callable
 from typing import Any
 
 from pliant.capture.explaining import Explanation, without_internal_frames
-from pliant.capture.object_state import RunTimeSlots
-from pliant.capture.program import Program, Trace
+from pliant.capture.program import Program, Trace, Varying
 from pliant.capture.source import Miss
 from pliant.capture.statistics import count
 from pliant.core.location import Location, user_location
 from pliant.core.state import setting, state
-from pliant.core.tensor import Tensor
 from pliant.core.watching import Watched
 from pliant.graph.size_nodes import GuardMiss
 from pliant.sizes.scope import using_scope
@@ -47,7 +45,7 @@ class CompiledFunction:
         self._function = function
         self._name = getattr(function, "__name__", type(function).__name__)
         self._programs: tuple[Program, ...] = ()  # most recently used first; replaced whole, never changed
-        self._run_time_slots: RunTimeSlots = {}
+        self._varying = Varying()
         self._causes: list[Miss] = []
         self._warned: set[str] = set()
 
@@ -111,11 +109,7 @@ class CompiledFunction:
 
     def _add_program(self, tried: tuple[Program, ...], misses: list[Miss], args: Any, kwargs: Any) -> Program:
         for program, miss in zip(tried, misses):
-            # A module's float or tensor that has changed once, such as a temperature, is likely to change again.
-            if miss.slot is not None and id(miss.slot[0]) in program.state_containers:
-                container, key = miss.slot
-                if isinstance(container, dict) and type(container.get(key)) in (float, Tensor):
-                    self._run_time_slots[id(container), key] = container
+            self._varying.learn(program, miss)
         start = time.perf_counter()
         program = self._capture(args, kwargs)
         count(compiles=1, compile_seconds=time.perf_counter() - start)
@@ -155,11 +149,11 @@ class CompiledFunction:
 
     def _trace(self, args: Any, kwargs: Any, rewrites: bool = False) -> Trace:
         while True:
-            trace = Trace(self._function, args, kwargs, self._run_time_slots, rewrites)
+            trace = Trace(self._function, args, kwargs, self._varying, rewrites)
             evolving = trace.objects.evolving_slots(trace.writes)
-            if evolving.keys() <= self._run_time_slots.keys():
+            if evolving.keys() <= self._varying.slots.keys():
                 return trace
-            self._run_time_slots.update(evolving)
+            self._varying.slots.update(evolving)
 
     def _run_eagerly(self, miss: Miss, args: Any, kwargs: Any) -> Any:
         count(eager_calls=1)

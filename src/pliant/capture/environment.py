@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from pliant.capture.bytecode import Path, Step, reads_of
-from pliant.capture.inputs import ProgramTracer, brief
+from pliant.capture.inputs import ProgramTracer, brief, read_variable
 from pliant.capture.object_state import ObjectState, tables_of
 from pliant.capture.source import MISSING, Miss, is_same
 from pliant.capture.user_code import Executed, is_users_class, is_users_file, is_users_module
@@ -45,11 +45,10 @@ def _entries(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, Mapping) else list(container)
 
 
-def _contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING
+def _has_escaped(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return type(value._unwrap()._data) is not np.ndarray
+    return isinstance(value, SymInt | SymBool | SymFloat)
 
 
 class Environment:
@@ -86,7 +85,7 @@ class Environment:
             self._pending += [(sys.modules.get(name), name, None) for name in reads.imports]
             for path in reads.paths:
                 if path.is_global and path.name in variables:
-                    self._follow(self._entry(variables, path.name), variables[path.name], path)
+                    self._follow(variables, path)
         self._drain()
         # A closure that was reached in some way that the search does not know can still be found from its code.
         nested = {id(inner) for code in self._ran.values() for inner in code.co_consts}
@@ -123,10 +122,21 @@ class Environment:
         self._guard(expression, value, label, location, slot)
         self._pending.append((value, label, location))
 
-    def _follow(self, expression: str, value: Any, path: Path) -> None:
-        label = path.name
+    def _follow(self, container: Any, path: Path) -> None:
+        source, label, value = self._source, path.name, read_variable(container, path.name)
+        if isinstance(container, dict):
+            expression = self._entry(container, label)
+        else:
+            expression = source.call(read_variable, source.constant(container), repr(label))
+        if isinstance(value, Tensor) and not _has_escaped(value):
+            if (id(container), label) not in self._tracer.variables:
+                miss = Miss(f"{label} is no longer the same tensor", path.location, variable=(container, label))
+                source.guard_same(expression, value, miss)
+                self._pending.append((value, label, path.location))
+            return
         for step in path.steps:
             self._guard(expression, value, label, path.location)
+            self._refuse_reuse(value, label, path.location)
             if isinstance(value, types.ModuleType) and not is_users_module(value) and step.key != "environ":
                 return
             found = self._step(value, step)
@@ -135,8 +145,16 @@ class Environment:
                 return
             expression, value = found
             label += f".{step.key}" if step.is_attribute else f"[{step.key!r}]"
-        if not (path.is_only_updated and isinstance(value, _TALLIES)):
+        if not (path.is_only_updated and issubclass(type(value), _TALLIES)):
             self._use(expression, value, label, path.location)
+            self._refuse_reuse(value, label, path.location)
+
+    def _refuse_reuse(self, value: Any, label: str, location: Location | None) -> None:
+        """A traced value in a place that the code reads is state that no call would update, so trace each call."""
+        if _has_escaped(value):
+            first_call = self._source.constant(iter([True]))
+            miss = Miss(f"{label} is assigned while tracing, and is not an attribute of a module", location)
+            self._source.guard(f"next({first_call}, False)", miss)
 
     def _step(self, owner: Any, step: Step) -> tuple[str, Any] | None:
         """The expression and the value for a step that runs no code of the user's."""
@@ -205,6 +223,10 @@ class Environment:
             self._object(value, label, location)
 
     def _tensor(self, tensor: Tensor, label: str, location: Location | None) -> None:
+        if any(tensor is fetched for fetched in self._tracer.variables.values()):
+            known = self._tracer.tensors[self._tracer.captures[id(tensor)].stand_in]
+            miss = Miss(f"{known.label} is no longer the same tensor as {label}", location)
+            self._source.guard_same(known.name, tensor, miss)
         # Reading a tensor's shape does not make it an input.
         if not tensor._is_wrapper and id(tensor) not in self._tracer.captures and type(tensor._data) is np.ndarray:
             name, dtype = self._source.constant(tensor), self._source.constant(tensor.dtype)
@@ -247,6 +269,7 @@ class Environment:
             found = self._plain_attribute(owner, name) if name in self._attributes or is_wrapped or is_open else None
             if found and not (self._attributes.get(name) and isinstance(found[1], _TALLIES)):
                 self._use(*found, f"{label}.{name}", location)
+                self._refuse_reuse(found[1], f"{label}.{name}", location)
         if is_plain and self._probes and hasattr(owner, "__dict__"):
             # A name that the code has tried in vain may appear later.
             absent = self._source.constant(frozenset(name for name in self._attributes if name not in own))
@@ -267,7 +290,9 @@ class Environment:
         cells = dict(zip(code.co_freevars, function.__closure__ or ()))
         if not is_users_file(code.co_filename):
             # A decorator's wrapper leads to the user's function.
-            self._pending += [(x, name, None) for name, cell in cells.items() if callable(x := _contents(cell))]
+            self._pending += [
+                (x, name, None) for name, cell in cells.items() if callable(x := read_variable(cell, name))
+            ]
         if id(code) not in self._ran:
             return
         self._functions_found.add(id(code))
@@ -278,9 +303,8 @@ class Environment:
                 self._use(f"{name}.{field}", getattr(function, field), f"{function.__name__}.{field}", location)
         self._pending.append((function.__dict__ or None, f"the attributes of {function.__name__}", location))
         for path in self._closure_paths(code):
-            cell = cells[path.name]
-            if path.name != "__class__" and (value := _contents(cell)) is not MISSING:
-                self._follow(source.call(_contents, source.constant(cell)), value, path)
+            if path.name != "__class__":
+                self._follow(cells[path.name], path)
 
     def _closure_paths(self, code: types.CodeType) -> Iterator[Path]:
         """The paths from the closure variables of `code`, also in the functions inside it that ran."""

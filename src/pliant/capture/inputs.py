@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 import traceback
+import types
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ import numpy as np
 
 from pliant.capture.aliasing import pass_on_write, share_history, share_whole_elements, shared_positions
 from pliant.capture.overlap import overlap
-from pliant.capture.source import Miss, Source
+from pliant.capture.source import MISSING, Miss, Source
 from pliant.capture.structures import Layout, is_container, items_if_laid_out, take_apart
 from pliant.core import dtypes
 from pliant.core.dispatch import refresh
@@ -145,6 +146,7 @@ class ProgramTracer(Tracer):
         # For a written input and another that overlaps it, where they do.
         self.aliases: dict[tuple[TensorInput, TensorInput], Tensor] = {}
         self.has_mixed_aliases = False
+        self.variables: dict[tuple[int, str], Tensor] = {}  # those that are fetched, by their container's identity
         self.decisions: list[Decision] = []
         self._by_storage: dict[Storage, TensorInput] = {}
         self._is_passing_on = False
@@ -171,6 +173,16 @@ class ProgramTracer(Tracer):
         self.source.guard_same(name, value, Miss(f"{label} is no longer {brief(value)}"))
         self.static_arguments.append((value, label))
         return value
+
+    def admit_variable(self, container: Any, key: Any) -> None:
+        """Fetch the tensor in a global or a closure variable on each call. The code sees the tensor itself."""
+        tensor = read_variable(container, key)
+        if type(tensor) is Tensor and id(tensor) not in self.captures:
+            source, shape = self.source, tensor._data.shape
+            name = source.assign(source.call(read_variable, source.constant(container), repr(key)))
+            self._admit_dense(tensor, name, key, shape)
+            source.guard(f"{name}._data.shape == {shape}", Miss(f"{key} no longer has shape {shape}"))
+            self.variables[id(container), key] = tensor
 
     def _admit_integer(self, value: Any, name: str, label: str) -> Any:
         condition = f"type({name}) is {self.source.constant(type(value))} and {-(2**62)} < {name} < {2**62}"
@@ -235,8 +247,9 @@ class ProgramTracer(Tracer):
                 Miss(f"{label} is no longer the same tensor as {known.label}", is_circumstance=True),
             )
             return known.stand_in
-        is_dense = f"isinstance({name}, {source.constant(Tensor)}) and not {name}._is_wrapper"
-        source.guard(is_dense, Miss(f"{label} is no longer a dense tensor"))
+        kind = type(tensor)
+        miss = Miss(f"{label} is no longer a dense {kind.__name__}", is_circumstance=True)
+        source.guard(f"type({name}) is {source.constant(kind)}", miss)
         array = source.assign(f"{name}._data")
         has_elements = f"type({array}) is {source.constant(np.ndarray)}"
         source.guard(
@@ -250,6 +263,7 @@ class ProgramTracer(Tracer):
         )
         shape = [self.new_symbol("s") for _ in data.shape] if shape is None else shape
         stand_in = self._enter(super().capture(tensor, shape), label, name, array, is_captured=False)
+        stand_in.__class__ = kind
         if not is_contiguous:
             self.integers += [f"{array}.strides[{axis}] // {data.itemsize}" for axis in range(data.ndim)]
             stand_in._storage.strides = tuple(self.add_size_input(step // data.itemsize) for step in data.strides)
@@ -326,7 +340,9 @@ class ProgramTracer(Tracer):
 
     def adopt(self, tensor: Tensor) -> Tensor:
         stand_in = super().adopt(tensor)
-        if stand_in is not tensor and not (known := self.tensors[stand_in]).is_captured:
+        if stand_in is tensor or any(tensor is fetched for fetched in self.variables.values()):
+            return stand_in
+        if not (known := self.tensors[stand_in]).is_captured:
             miss = Miss(
                 f"{known.label} is no longer the tensor that is also used directly",
                 self.location(),
@@ -361,6 +377,14 @@ class ProgramTracer(Tracer):
                 gradient = self._admit_dense(gradient, name, label, known.value.shape)
             tensor._grad = known.gradient = gradient
         return tensor._grad
+
+
+def read_variable(container: Any, name: str) -> Any:
+    """The value of a variable, which is kept in a cell or in a dict of globals."""
+    try:
+        return container.cell_contents if isinstance(container, types.CellType) else container[name]
+    except (KeyError, ValueError):
+        return MISSING
 
 
 def brief(value: Any) -> str:

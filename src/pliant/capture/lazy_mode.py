@@ -92,6 +92,8 @@ def _is_static(param: Any) -> bool:
 class Recorder(Tracer):
     """The interpreter inside `lazy()`."""
 
+    keeps_tape = True
+
     def __init__(self) -> None:
         super().__init__()
         # A long loop makes symbols without end, so none is kept longer than something mentions it.
@@ -103,6 +105,7 @@ class Recorder(Tracer):
 
     def _start(self) -> None:
         self.graph = Graph()
+        self.children = []
         self.producers = {}
         self.facts = []
         self._simplified.clear()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pliant.autograd.anomalies import is_anomaly_check_nan_enabled
@@ -21,6 +21,7 @@ from pliant.capture.user_code import Executed
 from pliant.core import dtypes
 from pliant.core.location import Location
 from pliant.core.state import setting, state
+from pliant.core.tensor import Tensor
 from pliant.core.watching import watching
 from pliant.graph.ir import Graph
 
@@ -39,6 +40,25 @@ class Program:
     state_containers: set[int]
 
 
+@dataclass
+class Varying:
+    """What has been seen to change between calls, so that later programs fetch it instead of guarding it."""
+
+    slots: RunTimeSlots = field(default_factory=dict)
+    # Cells and dicts of globals, by their identity and the variable's name.
+    variables: dict[tuple[int, str], Any] = field(default_factory=dict)
+
+    def learn(self, program: Program, miss: Miss) -> None:
+        """A tensor, or a module's float such as a temperature, that has been replaced once is likely to be again."""
+        if miss.variable is not None:
+            container, name = miss.variable
+            self.variables[id(container), name] = container
+        elif miss.slot is not None and id(miss.slot[0]) in program.state_containers:
+            container, key = miss.slot
+            if isinstance(container, dict) and type(container.get(key)) in (float, Tensor):
+                self.slots[id(container), key] = container
+
+
 class Trace:
     """One call of `function`, recorded. If it `rewrites`, Python's control flow is captured too."""
 
@@ -47,18 +67,20 @@ class Trace:
         function: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        run_time_slots: RunTimeSlots,
+        varying: Varying,
         rewrites: bool,
     ) -> None:
         self.function = function
         self.source = Source()
         self.tracer = ProgramTracer(self.source)
-        self.objects = ObjectState(self.tracer, run_time_slots)
+        self.objects = ObjectState(self.tracer, varying.slots)
         self.executed = Executed()
         self._guard_modes()
         # Restoring the grad mode undoes a bare `set_grad_enabled`, which the program then does on each call.
         with self.tracer.recording(), setting(grad_enabled=state.grad_enabled):
             args, kwargs = self._admit_arguments(args, kwargs)
+            for (_, name), container in varying.variables.items():
+                self.tracer.admit_variable(container, name)
             try:
                 with watching(self.objects), self.executed.noting():
                     self.result = (rewrite(function) if rewrites else function)(*args, **kwargs)

@@ -33,6 +33,8 @@ class Miss:
     location: Location | None = None
     # The container and key of the watched value that has changed, if that is the reason.
     slot: tuple[Any, Any] | None = None
+    # The cell or the globals, and the name, of the variable that has changed, if that is the reason.
+    variable: tuple[Any, str] | None = None
     # Whether no program could fit, so that the function has to run as plain Python.
     needs_eager: bool = False
     # Whether it is about grad mode, layout or aliasing, which say how a function is called and not what it computes.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import sys
 import sysconfig
@@ -74,10 +75,15 @@ class Executed:
 
         self._depth = len(_stack(sys._getframe(2)))
         previous = sys.gettrace()
+        # The collector runs callbacks and finalizers that have nothing to do with the function.
+        was_collecting = gc.isenabled()
+        gc.disable()
         sys.settrace(on_call)
         try:
             yield
         finally:
+            if was_collecting:
+                gc.enable()
             if sys.gettrace() is on_call:
                 sys.settrace(previous)
 

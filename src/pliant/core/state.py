@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 class Interpreter(Protocol):
     """Something that gives primitives a meaning other than running them at once, as a tracer does."""
 
+    # Whether the tape that is recorded now is the one that will be differentiated, rather than a replay of the graph.
+    keeps_tape: bool
+
     def adopt(self, tensor: Tensor) -> Tensor:
         """The tensor that stands for `tensor` here. One from outside gets a stand-in, so the original never changes."""
 

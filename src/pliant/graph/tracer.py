@@ -53,9 +53,14 @@ class Capture:
 class Tracer(Scope):
     """The graph being recorded. With a `parent` it is a region, which has no example and may use outer values."""
 
+    keeps_tape = False
+
     def __init__(self, parent: Tracer | None = None) -> None:
         super().__init__(parent)
         self.parent = parent
+        self.children: list[Tracer] = []
+        if parent is not None:
+            parent.children.append(self)
         self.graph = Graph()
         self.captures: dict[int, Capture] = {}
         self.producers: dict[Value, Node | None] = {}
