@@ -138,6 +138,7 @@ def test_a_row_that_is_too_short_is_named(engine, x):
         (lambda x: x.sum(0), NotImplementedError, "vary along dimension 0"),
         (lambda x: x.cumsum(0), NotImplementedError, "to_padded"),
         (lambda x: pliant.fft.fft(x), (NotImplementedError, RuntimeError), "to_padded|row 1"),
+        (lambda x: pliant.ones(3) / x.shape[1], NotImplementedError, r"use lengths\(\)"),
         (lambda x: range(x.shape[1]), RuntimeError, "differs from row to row"),
         (lambda x: bool(x.shape[1] > 2), RuntimeError, "false in row 1"),
         (lambda x: x[:, 1:].zero_(), RuntimeError, "is a copy"),

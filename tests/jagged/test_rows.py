@@ -93,6 +93,7 @@ ANY_LENGTH = {
     "zeros of a shape": lambda x, y: x + pliant.ones(x.shape, dtype=x.dtype) + x.new_ones(x.shape[:2])[..., None],
     "gather": lambda x, y: x.gather(1, x.argsort(1)) + x.gather(2, x.argsort(2)),
     "scatter": lambda x, y: x.scatter_add(1, x.argsort(1), x.sin()),
+    "scatter into bins": lambda x, y: y.scatter_reduce(1, x.argmax(2), x[..., 0], "amax"),
     "bucketize": lambda x, y: x * pliant.bucketize(x, pliant.tensor([-1.0, 0, 1], dtype=x.dtype)),
     "linear and norms": lambda x, y: F.rms_norm(F.layer_norm(F.linear(x, weights(4, 4)), (4,)), (4,), weights(4)),
     "normalize": lambda x, y: F.normalize(x, dim=1),
@@ -138,7 +139,7 @@ LONG_ENOUGH = {
     "max pool": lambda x, y: F.max_pool1d(channels(x), 3, 2, 1),
     "average pool": lambda x, y: F.avg_pool1d(channels(x), 2, 2, 1, ceil_mode=True, count_include_pad=False),
     "pool of images": lambda x, y: F.max_pool2d(x[:, None], 2),
-    "adaptive pool": lambda x, y: F.adaptive_avg_pool1d(channels(x), 1) + F.adaptive_max_pool1d(channels(x), 1),
+    "adaptive pool": lambda x, y: F.adaptive_avg_pool1d(channels(x), 3) + F.adaptive_max_pool1d(channels(x), 1),
     "norms over time": lambda x, y: F.group_norm(channels(x), 2) + F.instance_norm(channels(x)),
 }
 CASES = ANY_LENGTH | LONG_ENOUGH

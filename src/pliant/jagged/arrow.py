@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,15 @@ from pliant.primitives.views import concatenate
 
 def _pyarrow(op: str) -> Any:
     try:
-        import pyarrow
+        return importlib.import_module("pyarrow")
     except ImportError:
         raise ImportError(f"{op}: this needs PyArrow; install it with `pip install pyarrow`") from None
-    return pyarrow
 
 
 def _parts(array: Any, types: Any) -> tuple[np.ndarray, list[np.ndarray]]:
     """The values of a list array, and the offsets of each of its levels."""
-    offsets, dense_shape = [], []
+    offsets: list[np.ndarray] = []
+    dense_shape: list[int] = []
     while True:
         if array.null_count:
             raise ValueError(f"from_arrow: {array.null_count} of the {array.type} entries are null; use fill_null()")

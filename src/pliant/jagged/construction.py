@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -116,8 +117,8 @@ def _joined(rows: Sequence[Any], levels: int, dtype: Any) -> tuple[Tensor, list[
         for size, expected in zip(part.shape[1:], parts[0].shape[1:]):
             if not isinstance(size, JaggedSize):
                 require_equal(size, expected, template, *shapes, error=ValueError)
-        dtype_so_far = part.dtype if part is parts[0] else dtypes.promote_types(dtype_so_far, part.dtype)
-    return concatenate(*(convert(part, dtype or dtype_so_far) for part in parts), axis=0), [lengths]
+    dtype = dtype or functools.reduce(dtypes.promote_types, (part.dtype for part in parts))
+    return concatenate(*(convert(part, dtype) for part in parts), axis=0), [lengths]
 
 
 def _is_traced(sizes: Sequence[Any]) -> bool:

@@ -25,12 +25,29 @@ def _fitting(packing: Packing, shapes: Sequence[Sequence[Any]], rank: int) -> Pa
     return Packing(packing.level, (None, *packing.axes[1:])) if is_broadcast else packing
 
 
+def _starts_with_batch(operands: Sequence[Tensor], rank: int, batch: Any) -> bool:
+    """Whether the dense tensors that a number for each row meets, as in `x.sum(1) / j`, have one row for each.
+
+    They do unless they broadcast. A vector could be either: integers are taken to be as in `arange(n) * j`.
+    """
+    widest = [x for x in operands if x.ndim == rank]
+    if any(x._is_wrapper for x in widest):
+        return False
+    if rank == 1:
+        if any(x.dtype.is_inexact and not is_one(x.shape[0]) for x in widest):
+            raise NotImplementedError(
+                "cannot tell whether this vector has one element for each row of the jagged size that it meets; "
+                "use lengths() in place of the size"
+            )
+        return is_one(batch) and all(is_one(x.shape[0]) for x in widest)
+    return is_one(batch) or not all(is_one(x.shape[0]) for x in widest)
+
+
 def broadcast_packing(operands: Sequence[Tensor], rank: int) -> Packing:
     """The packing of the result when `operands`, of which one at least is jagged, are broadcast together."""
     jagged = [x for x in operands if isinstance(x, JaggedTensor)]
     packing = joint_packing(packing_of(x, rank) for x in jagged)
-    if rank and packing.axes == (None,) and not any(x.ndim for x in jagged):
-        # `x.sum(1) / j`: a number for each row meets a dense tensor, whose first axis must then be the batch.
+    if packing.axes == (None,) and _starts_with_batch(operands, rank, packing.level.total()):
         return Packing(packing.level, (0,))
     return _fitting(packing, [x.shape for x in operands], rank) if len(operands) > 1 else packing
 

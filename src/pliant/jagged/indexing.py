@@ -19,7 +19,7 @@ from pliant.jagged.tensor import JaggedTensor, pack, with_rank, wrap
 from pliant.primitives import views
 from pliant.primitives.checks import ensure, ensure_all
 from pliant.primitives.elementwise import where
-from pliant.primitives.indexing import gather, scatter
+from pliant.primitives.indexing import Scatter, gather, scatter
 
 
 @rule(ensure_all)
@@ -92,16 +92,20 @@ def positions_like(x: Tensor) -> Tensor:
     return x._rewrap(views.positions_of(tuple(x._unwrap().shape)))
 
 
-def scatter_through(x: Tensor, update: Tensor, positions: Tensor, combiner: str) -> Tensor:
+def scatter_through(
+    x: Tensor, update: Tensor, positions: Tensor, combiner: str, primitive: Primitive = scatter
+) -> Tensor:
     """A copy of `x` with `update` combined in at `positions`, which are some of `positions_like(x)`."""
     if update._is_wrapper and not positions._is_wrapper:
         positions = update._rewrap(update._align(positions))
-    return x._rewrap(views.scatter_through(x._unwrap(), positions._align(update), positions._unwrap(), combiner))
+    values = x._unwrap()
+    flat = primitive(values.reshape(values.numel()), positions._align(update), positions._unwrap(), combiner=combiner)
+    return x._rewrap(views.reshape(flat, shape=tuple(values.shape)))
 
 
-@rule(scatter)
+@rule(Scatter)
 def _scatter(primitive: Primitive, base: Tensor, update: Tensor, *indices: Tensor, combiner: str) -> Tensor:
-    return scatter_through(base, update, gather(positions_like(base), *indices), combiner)
+    return scatter_through(base, update, gather(positions_like(base), *indices), combiner, primitive)
 
 
 @rule(views.update_slice)

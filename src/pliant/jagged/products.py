@@ -62,9 +62,10 @@ def _matmul(primitive: Primitive, left: Tensor, right: Tensor) -> Tensor:
             packing = packing.extended(axis, sizes[pair[axis - rank]])
         return packing, "".join(pair[axis - rank] for axis in axes) + "".join(a for a in pair if a not in jagged)
 
-    packings, letters = zip(packed("mk", left), packed("kn", right), packed("mn", None))
+    layouts = packed("mk", left), packed("kn", right), packed("mn", None)
+    packings, letters = [packing for packing, _ in layouts], tuple(pair for _, pair in layouts)
     operands = []
-    for x, packing, pair in zip((left, right), packings, letters):
+    for x, packing in zip((left, right), packings):
         values = pack_fully(x, packing, rank)
         dense = values.shape[1 + len(heads) :]
         operands.append(_with_heads(values.expand(values.shape[0], *heads, *dense), len(dense)))

@@ -240,12 +240,13 @@ def _reshape(primitive: Primitive, x: Tensor, *, shape: Shape) -> Tensor:
             shape = replaced(shape, unknown, math.prod(old) // known)
         return _rearranged(x, shape)
     own_levels = [old[axis].level for axis in _jagged_axes(old)]
-    for axis in _jagged_axes(shape):
+    for axis in _jagged_axes(shape) if unknown is None else ():
         size = shape[axis]
         is_product = size.factors and (size.level not in own_levels or (axis == 0 and x._packing.axes[0] == 0))
-        if is_product and len(_jagged_axes((*shape, *size.factors))) - 1 == len(own_levels) and unknown is None:
-            if _seem_equal(_dense_count(old), _dense_count((*shape, *size.factors))):
-                return _merged(x, shape, axis)
+        factored = (*shape[:axis], *size.factors, *shape[axis + 1 :])
+        is_complete = is_product and len(_jagged_axes(factored)) == len(own_levels)
+        if is_complete and _seem_equal(_dense_count(old), _dense_count(factored)):
+            return _merged(x, shape, axis)
     if unknown is not None:
         keeps_jagged = len(_jagged_axes(shape)) == len(own_levels)
         return _inferred(x, shape, unknown) if keeps_jagged else _merged(x, shape, unknown)

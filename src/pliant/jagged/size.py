@@ -45,6 +45,15 @@ def _combined(function: Callable[[Any, Any], Any], left: Any, right: Any) -> tup
     return rows, lambda: function(per_row(left, rows), per_row(right, rows))
 
 
+def _integer_result(function: Callable[[Any, Any], Any], neutral: int | None, left: Any, right: Any) -> JaggedSize:
+    rows, lengths = _combined(function, left, right)
+    unchanged = [size for size, other in ((left, right), (right, left)) if type(other) is int and other == neutral]
+    result = JaggedSize(unchanged[0].level if unchanged else Level(rows, lengths=lengths))
+    if function is operator.mul:
+        result.factors = (*(getattr(left, "factors", ()) or (left,)), *(getattr(right, "factors", ()) or (right,)))
+    return result
+
+
 def _arithmetic(
     function: Callable[[Any, Any], Any], neutral: int | None = None, is_integral: bool = True
 ) -> tuple[Any, Any]:
@@ -53,12 +62,7 @@ def _arithmetic(
             return NotImplemented
         if not (is_integral and isinstance(left, int) and isinstance(right, int)):
             return function(*(x.as_float() if isinstance(x, JaggedSize) else x for x in (left, right)))
-        rows, lengths = _combined(function, left, right)
-        kept = [x for x, y in ((left, right), (right, left)) if type(y) is int and y == neutral and is_jagged(x)]
-        result = JaggedSize(kept[0].level if kept else Level(rows, lengths=lengths))
-        if function is operator.mul:
-            result.factors = tuple(f for x in (left, right) for f in (x.factors or (x,) if is_jagged(x) else (x,)))
-        return result
+        return _integer_result(function, neutral, left, right)
 
     return combine, lambda self, other: combine(other, self)
 
@@ -98,7 +102,7 @@ class JaggedSize(SymInt):
             "values(), to each row of unbind(), or to to_padded()"
         )
 
-    expression = property(_refuse)  # type: ignore[assignment]
+    expression = property(_refuse)
     __index__ = __int__ = _refuse
 
     def _apply(self, primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, Any]) -> Any:
@@ -172,7 +176,8 @@ class RowCondition(SymBool):
     def require(self, failure: Failure) -> None:
         """Raise `failure` for the first row in which the condition is false, with that row's sizes."""
         rows = self.rows
-        details, others, fields = [rows.entries()], [], []
+        details, fields = [rows.entries()], []
+        others: list[Any] = []
         count = 1 + sum(isinstance(value, JaggedSize) for value in failure.values)
         for value in failure.values:
             if isinstance(value, JaggedSize):

@@ -115,7 +115,8 @@ def _broadcast_size(op: str, left: Any, right: Any, shapes: Sequence[Sequence[An
 
 def broadcast_shape(op: str, *shapes: Sequence[Any]) -> tuple[Any, ...]:
     """The shape to which all of `shapes` broadcast."""
-    result = list(max(shapes, key=len))
+    longest: Sequence[Any] = max(shapes, key=len)
+    result = list(longest)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
             known = result[axis]
@@ -162,7 +163,7 @@ def broadcast_into(op: str, tensor: Tensor, shape: Sequence[Any]) -> Tensor:
         examples = example(size), example(target)
         if prove(size == 1) or (None not in examples and examples[0] != examples[1] and size == 1):
             is_expanded = True
-        elif None in examples or not size == target:
+        elif None in examples or size != target:
             require_equal(size, target, template, own, shape)
     return expand(_with_literal_ones(tensor), shape=shape) if is_expanded else tensor
 

@@ -221,7 +221,8 @@ class Affine(SizedPrimitive, ViewPrimitive):
         if 0 in shape:
             return np.empty(shape, x.dtype)
         # NumPy cannot restride a dtype that it does not define itself, such as bfloat16, but it can its bytes.
-        corner = x[(*(slice(start, None) for start in origin), ...)].view(f"V{x.itemsize}")
+        key: Any = (*(slice(start, None) for start in origin), ...)
+        corner = x[key].view(f"V{x.itemsize}")
         strides = self.strides(x.shape, x.strides, bool, steps=steps)
         return np.lib.stride_tricks.as_strided(corner, shape, strides).view(x.dtype)
 
