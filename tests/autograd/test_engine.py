@@ -230,8 +230,9 @@ def test_a_post_accumulate_hook_sees_the_total():
 def test_hooks_under_compile_run_inside_and_refuse_outside():
     def loss(x):
         y = x * 3
+        total = (y * y).sum()
         y.register_hook(lambda grad: grad * 10)
-        return (y * y).sum()
+        return total
 
     x = leaf(1, 2)
     x.register_hook(lambda grad: grad + 1)

@@ -220,3 +220,20 @@ def test_the_kept_derivative_costs_nothing_when_the_program_runs(monkeypatch):
     monkeypatch.setattr(CustomGradient, "evaluate", None)
     compiled = pliant.compile(lambda x, y: function_with(lambda ctx, g: g + y[2])(x))
     assert_close(compiled(leaf(1), pliant.ones(3)), leaf(1))
+    check_op(Exp.apply, *samples(2), modes=["compile"], finite_differences=False)
+
+
+def test_a_compiled_call_saves_only_what_the_user_saved():
+    x = leaf(1)
+    y = pliant.compile(function_with(lambda ctx, grad: grad * 7))(x)
+    x.detach().add_(1)
+    y.add_(1).backward()
+    assert x.grad.item() == 7
+
+
+def test_backward_runs_once_in_lazy_mode():
+    x, calls = leaf(1), []
+    with pliant.lazy():
+        y = function_with(lambda ctx, grad: calls.append(1) or grad * 7)(x)
+    y.backward()
+    assert x.grad.item() == 7 and calls == [1]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pliant.autograd.engine import fit_gradient
-from pliant.autograd.hooks import loses_tape, wrapping_of
+from pliant.autograd.hooks import wrapping_of
 from pliant.autograd.mutation import write
 from pliant.core.dispatch import current
 from pliant.core.state import setting, state
@@ -130,6 +130,11 @@ class _Call:
         return fit_gradient(gradient, target)
 
 
+def _loses_tape() -> bool:
+    """Whether a trace is under way of which only the graph will remain."""
+    return state.interpreter is not None and not state.interpreter.keeps_tape
+
+
 def _is_inexact(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype.is_inexact
 
@@ -205,7 +210,7 @@ def _record(function: type[Function], ctx: FunctionCtx, args: Sequence[Any], out
     results = [separated(_dense(x), () if dirty else inputs) for x, dirty in zip(originals, is_dirty)]
     # An input that is saved and returned unchanged is saved as the input.
     saveable = [x if dirty or _position(x, args) is None else ... for x, dirty in zip(originals, is_dirty)]
-    if loses_tape() and results:
+    if _loses_tape() and results:
         results = _traced(call, inputs, results, saveable)
     node = FunctionNode(call, inputs, results) if any(ctx.needs_input_grad) else None
     if node is not None:
@@ -263,7 +268,7 @@ class Function:
             returned = cls.forward(ctx, *args) if takes_ctx else cls.forward(*args)
             cls.setup_context(ctx, args, returned)
         # A graph may be differentiated later even if its example needs no gradient.
-        is_recorded = any(ctx.needs_input_grad) or (loses_tape() and any(map(_is_inexact, args)))
+        is_recorded = any(ctx.needs_input_grad) or (_loses_tape() and any(map(_is_inexact, args)))
         outputs = list(returned) if isinstance(returned, tuple) else [returned]
         if state.grad_enabled and is_recorded:
             _record(cls, ctx, args, outputs)

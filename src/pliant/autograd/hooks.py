@@ -8,7 +8,6 @@ from typing import Any
 
 from pliant.autograd.engine import AFTER_ACCUMULATION
 from pliant.core.dispatch import current
-from pliant.core.state import state
 from pliant.core.tape import Leaf
 from pliant.core.tensor import Tensor
 from pliant.primitives.views import detach
@@ -34,11 +33,6 @@ class RemovableHandle:
 
     def __exit__(self, *exception: object) -> None:
         self.remove()
-
-
-def loses_tape() -> bool:
-    """Whether a trace is under way of which only the graph will remain."""
-    return state.interpreter is not None and not getattr(state.interpreter, "keeps_tape", False)
 
 
 def wrapping_of(tensor: Tensor) -> Tensor | None:
@@ -75,16 +69,7 @@ def on_gradient(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Remo
         return gradient._align(replacement)
 
     dense = current(tensor._unwrap())
-    handle = _register("register_hook", dense, dense._output_index, call)
-    if loses_tape() and not isinstance(dense._node, Leaf):
-        from pliant.autograd.custom_gradient import without_derivative
-
-        reason = (
-            "a hook that is registered inside a compiled function runs only for a backward() inside it; "
-            "use an autograd.Function to change a gradient that is taken from outside"
-        )
-        dense._data = without_derivative([dense], [dense], reason)[0]._data
-    return handle
+    return _register("register_hook", dense, dense._output_index, call)
 
 
 def after_accumulation(tensor: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
