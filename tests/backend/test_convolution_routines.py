@@ -74,6 +74,16 @@ def test_exact_on_small_integers_with_any_strides(case, dtype, target):
     assert allocator.live_bytes() == before
 
 
+@pytest.mark.parametrize("case", ["several depth blocks", "wide stride", "many taps"])
+def test_numpy_gives_the_same_in_small_blocks(case, monkeypatch):
+    rng = np.random.default_rng(2)
+    for primitive, operands, params in calls(case, lambda shape: rng.integers(-3, 4, shape)):
+        expected = primitive.evaluate(*operands, **params)
+        with monkeypatch.context() as patch:
+            patch.setattr("pliant.primitives.convolution._BLOCK_ELEMENTS", 5000)
+            np.testing.assert_array_equal(primitive.evaluate(*operands, **params), expected, primitive.name)
+
+
 @pytest.mark.parametrize("case", ["several depth blocks", "stride two", "many filters", "depthwise", "pointwise"])
 def test_bits_do_not_depend_on_the_thread_count(case):
     rng = np.random.default_rng(1)

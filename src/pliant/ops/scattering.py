@@ -26,7 +26,6 @@ from pliant.ops.promotion import (
     common_dtype,
     refuse_kinds,
 )
-from pliant.ops.rearranging import movedim
 from pliant.primitives import indexing as primitive
 from pliant.primitives.creation import full, iota
 from pliant.primitives.elementwise import convert, copy, floor_divide, where
@@ -259,10 +258,9 @@ def _indexed(
     base = with_dimension(input)
     expected = replaced(tuple(base.shape), axis, positions.shape[0])
     require_shape(update.shape, expected, op + ": the source has shape {}, but the input and the index call for {}")
-    if axis == 0:
-        return _shaped_like(_combined(op, base, update, [positions], reduce, include_self), input)
-    result = _combined(op, movedim(base, axis, 0), movedim(update, axis, 0), [positions], reduce, include_self)
-    return copy(movedim(result, 0, axis))
+    # The leading axes are indexed too, not moved, so that compiled code can update a large cache in place.
+    leading = expand(positions, shape=expected[: axis + 1]) if axis else positions
+    return _shaped_like(_combined(op, base, update, coordinates_along(leading, axis), reduce, include_self), input)
 
 
 @has_in_place_form
@@ -317,7 +315,8 @@ def index_put(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumula
     _source(op, expect_tensor(op, input), values)
     if len(indices) > max(input.ndim, 1):
         raise IndexError(f"{op}: too many indices for a tensor of dimension {input.ndim}: got {len(indices)}")
-    base, positions = with_dimension(input), {}
+    base = with_dimension(input)
+    positions: dict[int, Tensor] = {}
     for index in indices:
         positions.update(_positions_of(op, base, len(positions), expect_tensor(op, index, "indices")))
     positions = dict(zip(positions, align(op, *positions.values())))

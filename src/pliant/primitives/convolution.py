@@ -11,9 +11,8 @@ element; how far the windows reach past the last follows from the response's siz
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +22,7 @@ from pliant.core.primitive import Index, Primitive, TensorType
 from pliant.primitives.elementwise import conjugate
 from pliant.sizes.expression import Size
 
-# NumPy unfolds as many images at a time as fit in this many elements, and at least one.
+# NumPy unfolds about this many elements at a time.
 _BLOCK_ELEMENTS = 1 << 19
 
 
@@ -38,45 +37,46 @@ class Window(NamedTuple):
 
 
 class _Unfolding:
-    """The patches of a few images at a time, as matrices [images, groups, channels * taps, positions]."""
+    """The unfolded image, a block at a time: several small images, or a band of the windows of a large one.
+
+    A block is a stack of matrices [images, groups, channels * taps, windows].
+    """
 
     def __init__(self, window: Window, image_shape: tuple[int, ...], grid: tuple[int, ...]) -> None:
         self.window, self.grid = window, grid
-        self.batch, self.channels, *sizes = image_shape
-        self.matrix_shape = window.groups, self.channels // window.groups * math.prod(window.kernel), math.prod(grid)
-        self.inside = (..., *(slice(before, before + size) for before, size in zip(window.padding, sizes)))
-        reaches = zip(grid, window.stride, window.kernel, window.dilation, self.inside[1:])
-        self.padded_sizes = tuple(max((o - 1) * s + (k - 1) * d + 1, own.stop) for o, s, k, d, own in reaches)
+        batch, self.channels, *sizes = image_shape
+        stops = [before + size for before, size in zip(window.padding, sizes)]
+        reaches = zip(grid, window.stride, window.kernel, window.dilation, stops)
+        self.padded_sizes = tuple(max((o - 1) * s + (k - 1) * d + 1, stop) for o, s, k, d, stop in reaches)
+        self.inside: Any = (..., *map(slice, window.padding, stops))
+        unfolded_size = max(self.channels * math.prod(window.kernel) * math.prod(grid), 1)
+        self.batches = _cut(batch, _BLOCK_ELEMENTS // unfolded_size)
+        # Bands cut the first axis that can be cut, so that each is one run of the windows in row-major order.
+        axis = next((axis for axis, count in enumerate(grid) if count > 1), 0)
+        bands = _cut(grid[axis], _BLOCK_ELEMENTS * grid[axis] // unfolded_size)
+        self.bands: list[Any] = [(..., band, *[slice(None)] * (2 - axis)) for band in bands]
 
-    def blocks(self) -> Iterator[slice]:
-        step = max(_BLOCK_ELEMENTS // max(math.prod(self.matrix_shape), 1), 1)
-        return (slice(start, start + step) for start in range(0, self.batch, step))
+    def padded(self, images: np.ndarray) -> np.ndarray:
+        if self.padded_sizes == images.shape[2:]:
+            return images
+        padded = np.zeros((*images.shape[:2], *self.padded_sizes), images.dtype)
+        padded[self.inside] = images
+        return padded
 
-    def grouped(self, responses: np.ndarray) -> np.ndarray:
-        groups, _, positions = self.matrix_shape
-        return responses.reshape(len(responses), groups, responses.shape[1] // groups, positions)
-
-    def _windows(self, padded: np.ndarray) -> np.ndarray:
+    def windows(self, padded: np.ndarray) -> np.ndarray:
         """A view [images, channels, *kernel, *grid]."""
         steps = (*self.window.dilation, *self.window.stride)
         strides = (*padded.strides[:2], *(step * stride for step, stride in zip(steps, padded.strides[2:] * 2)))
         return np.lib.stride_tricks.as_strided(padded, (*padded.shape[:2], *self.window.kernel, *self.grid), strides)
 
-    def unfold(self, images: np.ndarray) -> np.ndarray:
-        padded = images
-        if self.padded_sizes != images.shape[2:]:
-            padded = np.zeros((*images.shape[:2], *self.padded_sizes), images.dtype)
-            padded[self.inside] = images
-        return self._windows(padded).reshape(len(images), *self.matrix_shape)
+    def matrices(self, band: np.ndarray) -> np.ndarray:
+        """A band of the windows as a block, or a band of a contiguous response as a view of that shape."""
+        groups = self.window.groups
+        return band.reshape(len(band), groups, math.prod(band.shape[1:-3]) // groups, math.prod(band.shape[-3:]))
 
-    def fold(self, patches: np.ndarray) -> np.ndarray:
-        padded = np.zeros((len(patches), self.channels, *self.padded_sizes), patches.dtype)
-        windows = self._windows(padded)
-        patches = patches.reshape(windows.shape)
-        # Windows overlap, but the elements under one tap do not.
-        for tap in itertools.product(*map(range, self.window.kernel)):
-            windows[:, :, *tap] += patches[:, :, *tap]
-        return padded[self.inside]
+
+def _cut(length: int, most: int) -> list[slice]:
+    return [slice(start, start + max(most, 1)) for start in range(0, length, max(most, 1))]
 
 
 def _by_group(filters: np.ndarray, groups: int) -> np.ndarray:
@@ -98,8 +98,12 @@ class Convolution(_Bilinear):
         unfolding, matrices = _Unfolding(Window(**window), image.shape, size), _by_group(filters, window["groups"])
         response = np.empty((len(image), len(filters), *size), image.dtype)
         with single_threaded_blas():
-            for block in unfolding.blocks():
-                np.matmul(matrices, unfolding.unfold(image[block]), out=unfolding.grouped(response[block]))
+            for batch in unfolding.batches:
+                windows = unfolding.windows(unfolding.padded(image[batch]))
+                for band in unfolding.bands:
+                    np.matmul(
+                        matrices, unfolding.matrices(windows[band]), out=unfolding.matrices(response[batch][band])
+                    )
         return response
 
     def derivative(self, position: int, grad: Any, result: Any, image: Any, filters: Any, **params: Any) -> Any:
@@ -119,8 +123,11 @@ class TransposedConvolution(_Bilinear):
         unfolding = _Unfolding(Window(**window), image.shape, response.shape[2:])
         matrices = _by_group(filters, window["groups"]).swapaxes(1, 2)
         with single_threaded_blas():
-            for block in unfolding.blocks():
-                image[block] = unfolding.fold(matrices @ unfolding.grouped(response[block]))
+            for batch in unfolding.batches:
+                padded = np.zeros((*image[batch].shape[:2], *unfolding.padded_sizes), image.dtype)
+                for band in unfolding.bands:
+                    _add_windows(unfolding.windows(padded)[band], matrices @ unfolding.matrices(response[batch][band]))
+                image[batch] = padded[unfolding.inside]
         return image
 
     def derivative(self, position: int, grad: Any, result: Any, response: Any, filters: Any, **params: Any) -> Any:
@@ -140,15 +147,24 @@ class ConvolutionFilters(_Bilinear):
         filters = np.zeros((response.shape[1], depth), image.dtype)
         matrices = _by_group(filters, window["groups"])
         with single_threaded_blas():
-            for block in unfolding.blocks():
-                weights, patches = unfolding.grouped(response[block]), unfolding.unfold(image[block])
-                matrices += _side_by_side(weights) @ _side_by_side(patches).swapaxes(1, 2)
+            for batch in unfolding.batches:
+                windows = unfolding.windows(unfolding.padded(image[batch]))
+                for band in unfolding.bands:
+                    weights, patches = (_side_by_side(unfolding.matrices(x[band])) for x in (response[batch], windows))
+                    matrices += weights @ patches.swapaxes(1, 2)
         return filters
 
     def derivative(self, position: int, grad: Any, result: Any, image: Any, response: Any, **params: Any) -> Any:
         if position == 0:
             return transposed_convolution(conjugate(response), grad, **_window(params), size=tuple(image.shape[1:]))
         return convolution(conjugate(image), grad, **_window(params), size=tuple(response.shape[2:]))
+
+
+def _add_windows(windows: np.ndarray, block: np.ndarray) -> None:
+    # Windows overlap, but the elements under one tap do not.
+    patches = block.reshape(windows.shape)
+    for depth, row, column in np.ndindex(windows.shape[2:5]):
+        windows[:, :, depth, row, column] += patches[:, :, depth, row, column]
 
 
 def _side_by_side(matrices: np.ndarray) -> np.ndarray:

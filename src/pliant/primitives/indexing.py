@@ -28,6 +28,14 @@ def _looked_up(index: Index, indices: Sequence[Operand]) -> Index:
     return (*(scalar.as_index(broadcast_element(operand, index[:rank])) for operand in indices), *index[rank:])
 
 
+def _row_numbers(shape: tuple[int, ...], indices: Sequence[np.ndarray]) -> np.ndarray:
+    """The indices as positions along the axes that they index, merged into one."""
+    rows = indices[0]
+    for size, index in zip(shape[1:], indices[1:]):
+        rows = rows * size + index
+    return np.asarray(rows)
+
+
 class Gather(Primitive):
     """`x[indices]`: the shape of the indices, then the axes of `x` that they leave."""
 
@@ -35,8 +43,9 @@ class Gather(Primitive):
         return TensorType(broadcast_shape(*(index.shape for index in indices)) + x.shape[len(indices) :], x.dtype)
 
     def evaluate(self, x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
-        if len(indices) == 1:
-            return x.take(indices[0], axis=0)
+        if x.flags.c_contiguous:
+            merged = x.reshape(math.prod(x.shape[: len(indices)]), *x.shape[len(indices) :])
+            return merged.take(_row_numbers(x.shape, indices), axis=0)
         # NumPy takes 0-d indices for plain integers, and then gives a view.
         return np.array(x[indices]) if all(index.ndim == 0 for index in indices) else x[indices]
 
@@ -60,8 +69,9 @@ class Scatter(UpdatePrimitive):
         elif update.size:
             # `ufunc.at` has a fast path for vectors only.
             row_length = math.prod(base.shape[len(indices) :])
-            rows = np.asarray(np.ravel_multi_index(indices, base.shape[: len(indices)]))
-            positions = rows.reshape(-1, 1) * row_length + np.arange(row_length)
+            positions = _row_numbers(base.shape, indices)
+            if row_length > 1:
+                positions = positions.reshape(-1, 1) * row_length + np.arange(row_length)
             COMBINERS[combiner].at(result.reshape(-1), positions.reshape(-1), update.reshape(-1))
         return result
 

@@ -31,9 +31,11 @@ class Argsort(Primitive):
         if keys.itemsize == 8 or length >= 2**32:
             return np.argsort(keys, axis=1, kind="stable")[:, :count].astype(np.int64, copy=False)
         # With its position in the low bits every key is distinct, so NumPy's much faster unstable sorts will do.
-        tagged = keys.astype(np.int64) << 32 | np.arange(length)
+        tagged = keys.astype(np.int64)
+        tagged <<= 32
+        tagged |= np.arange(length)
         if 0 < count < length:
-            tagged = np.partition(tagged, count - 1, axis=1)
+            tagged.partition(count - 1, axis=1)
         return np.sort(tagged[:, :count], axis=1) & 0xFFFFFFFF
 
 
@@ -43,8 +45,9 @@ def _ordered_integers(values: np.ndarray) -> np.ndarray:
         return values
     bits = values.view(f"i{values.itemsize}")
     largest = np.iinfo(bits.dtype).max
-    magnitude = bits & largest
-    return np.where(np.isnan(values), largest, np.where(bits < 0, -magnitude, magnitude))
+    keys = (bits & largest) * np.sign(bits)
+    keys[np.isnan(values)] = largest
+    return keys
 
 
 class ArgsortRows(Primitive):

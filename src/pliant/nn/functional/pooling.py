@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -113,7 +114,7 @@ def _maximum(op: str, input: Tensor, windows: Sequence[Windows], return_indices:
 
 
 def _product_of_vectors(vectors: Sequence[Tensor]) -> Tensor:
-    return functools.reduce(Tensor.mul, (along(vector, axis, len(vectors)) for axis, vector in enumerate(vectors)))
+    return functools.reduce(operator.mul, (along(vector, axis, len(vectors)) for axis, vector in enumerate(vectors)))
 
 
 # Windows that slide.
