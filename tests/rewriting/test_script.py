@@ -144,3 +144,52 @@ def draws_in_python(x):
 def test_a_loop_on_data_that_cannot_be_captured_names_its_line(function, message):
     with pytest.raises(CaptureError, match=f"test_script.py:{function.__code__.co_firstlineno + 1}: .*{message}"):
         pliant.jit.script(function)(sample(2, 3))
+
+
+def test_writes_that_no_other_name_sees_are_captured():
+    def program(x):
+        h, total = x.new_zeros(3), x.new_zeros(3)
+        for row in x:
+            h += row
+            h = h.tanh()
+            total = total + h
+        if total.sum() > 0:
+            total = -total
+        total /= 2
+        return h, total
+
+    assert_agrees(program, (3, 0, 1, 6), compiles=1)
+
+
+def test_a_write_after_no_steps_reaches_the_argument():
+    def program(x, y):
+        for row in x:
+            y = y + row
+        y += 1
+
+    compiled = pliant.compile(program)
+    for n, expected in ((2, 0), (0, 1), (5, 0)):
+        compiled(sample(n, 3), y := pliant.zeros(3))
+        assert y.tolist() == [expected] * 3
+    assert compiled.compile_count == 2
+
+
+def test_a_recursion_on_sizes_follows_the_example():
+    def halves(x):
+        if len(x) <= 1:
+            return x.sum(0)
+        return halves(x[: len(x) // 2]) * 2 + halves(x[len(x) // 2 :])
+
+    assert_agrees(halves, (2, 3, 2), compiles=2)
+
+
+def test_ranges_and_lists_index_tensors():
+    def suppress(x):
+        order, keep = x[:, 0].argsort(), []
+        while order.numel() > 0:
+            keep.append(order[0].item())
+            order = order[1:][(x[order[1:], 1] - x[order[0], 1]).abs() > 0.5]
+        products = [a * b for a, b in zip(x.unbind()[1:], x)]
+        return x[keep], x[range(len(x)), x.argmax(1)], pliant.stack([x[0]] + products[:-1])
+
+    assert_agrees(suppress, (4, 1, 9), compiles=1)

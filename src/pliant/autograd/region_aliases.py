@@ -69,12 +69,16 @@ class _Doubt:
     paths: list[Sequence[_Link]]
     parent = None
 
-    @property
-    def writes(self) -> int:
-        """Settle the doubt."""
+    def settle(self) -> None:
+        """Guard that no write has reached the tensor, or raise."""
         for path in self.paths:
             _refuse_if_taken(path)
         self.tensor._view = None
+
+    @property
+    def writes(self) -> int:
+        """The count of writes that the tensor has seen, which is all of them once the doubt is settled."""
+        self.settle()
         return self.tensor._storage.writes
 
 
@@ -84,11 +88,22 @@ def _base(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def settle(tensor: Tensor) -> None:
+    """Do now what a use of `tensor` would do about any doubt."""
+    if isinstance(view := _base(tensor._unwrap())._view, _Doubt):
+        view.settle()
+
+
 def link(tracer: Tracer, result: Tensor, other: Tensor, condition: Condition, is_origin: bool = True) -> None:
     """Note that, where `condition` holds, `result` shares memory with `other`: an older tensor, or another result."""
     other = _base(other)
     result._storage.on_write += (_Link(result._storage, other, condition, tracer, is_origin),)
     other._storage.on_write += (_Link(other._storage, result, condition, tracer, False),)
+
+
+def doubt(tracer: Tracer, tensor: Tensor, condition: Condition) -> None:
+    """Note that, where `condition` holds, eager code would have written to `tensor`."""
+    _Link(Storage(), _base(tensor), condition, tracer, True)()
 
 
 def link_results(

@@ -11,9 +11,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pliant.autograd.mutation import write
+from pliant.autograd.region_aliases import Condition, doubt, link, link_results
 from pliant.autograd.region_sweep import Sweep, active_results, active_values, conform, reached_values, with_saved
 from pliant.core import dtypes
 from pliant.core.dispatch import current
@@ -29,7 +30,7 @@ from pliant.graph.regions import Cond, Loop
 from pliant.graph.tracer import Tracer
 from pliant.primitives.creation import number, zeros_like
 from pliant.primitives.views import reshape, take_slice
-from pliant.sizes import SymBool, SymInt, sym_max
+from pliant.sizes import SymBool, SymInt, sym_max, sym_not
 from pliant.sizes.expression import Size, Symbol, symbols_of
 from pliant.sizes.symbolic import DataDependentError, unwrap, wrap
 
@@ -94,7 +95,7 @@ def _call(
     primitive: Primitive, inputs: Sequence[Tensor], written: Sequence[Tensor], at: int, **params: Any
 ) -> list[Tensor]:
     """Record a node, write the results from position `at` to `written`, and return the others."""
-    inputs = [_snapshot(tensor) for tensor in inputs]
+    originals, inputs = inputs, [_snapshot(tensor) for tensor in inputs]
     wanted = [state.grad_enabled and tensor._node is not None for tensor in inputs]
     if primitive is loop and any(wanted):
         body, count = params["body"], params["carry_count"]
@@ -103,6 +104,8 @@ def _call(
     for target, result in zip(written, results[at:]):
         with setting(grad_enabled=state.grad_enabled and not isinstance(target._node, Leaf)):
             write(target, result, allow_overlap=True)
+    for tensor in originals:
+        current(tensor)  # which raises if the region used one memory under two names, and wrote to it
     return results[:at] + results[at + len(written) :]
 
 
@@ -143,7 +146,13 @@ class Branches:
         symbols = graphs[0].size_inputs = graphs[1].size_inputs = in_order({s for g in graphs for s in g.size_inputs})
         predicate = self.condition if isinstance(self.condition, Tensor) else number(self.condition, dtypes.bool)
         inputs = (predicate, *captured.values())
-        return _call(cond, inputs, written, 0, if_true=graphs[0], if_false=graphs[1], sizes=tuple(map(wrap, symbols)))
+        sizes = tuple(map(wrap, symbols))
+        results = _call(cond, inputs, written, 0, if_true=graphs[0], if_false=graphs[1], sizes=sizes)
+        if isinstance(condition := self.condition, SymBool):
+            conditions = (lambda: condition, lambda: sym_not(condition))
+            for region, tensors, holds in zip(self.regions, (if_true, if_false), conditions):
+                link_results(_tracer(), results, [region.adopt(x)._storage for x in tensors], region.origins(), holds)
+        return results
 
     def _common_size(self, left: Size, right: Size) -> Size | None:
         """An outer size that equals `left` in the first arm and `right` in the second."""
@@ -155,15 +164,23 @@ class Branches:
         return None
 
 
-def record_loop(
-    body: LoopBody, carries: Sequence[Tensor], limit: Any, is_conditional: bool = False
-) -> tuple[list[Tensor], list[Tensor]]:
-    """Record a `Loop`, and return its final carries and its stacks. A negative `limit` counts as 0."""
-    carries = [current(carry) for carry in carries]
+class _Step(NamedTuple):
+    """One trace of a loop's body."""
+
+    counter: Symbol
+    # The carries on the way in, as tensors and as the values that those had before any write.
+    inputs: list[Tensor]
+    starts: list[Value]
+    # The carries on the way out, then what is emitted.
+    outputs: list[Tensor]
+
+
+def _trace_steps(body: LoopBody, carries: Sequence[Tensor], limit: Any) -> tuple[Region, _Step, set[tuple[int, int]]]:
+    """Trace `body` until it is known which sizes of the carries vary. Those are returned as (carry, axis)."""
     shapes = [_tracer().value_of(carry).shape for carry in carries]
     varying: set[tuple[int, int]] = set()
 
-    def step(region: Region) -> Any:
+    def trace_step(region: Region) -> _Step:
         last = None if limit is None else unwrap(limit) - 1
         if last is not None:
             region.assume(last)
@@ -177,32 +194,40 @@ def record_loop(
         starts = [tensor._data for tensor in inputs]
         ends, emitted = body(SymInt(counter), inputs)
         _check_carries(region, carries, inputs, ends)
-        _check_aliases(region, inputs, [*ends, *emitted])
-        return counter, starts, list(map(region.output, ends)), list(map(region.output, emitted))
+        return _Step(counter, inputs, starts, list(map(current, (*ends, *emitted))))
 
     while True:
-        (region,), ((counter, starts, ends, emitted),) = _trace([step])
+        (region,), (step,) = _trace([trace_step])
         changed = {
             (position, axis)
-            for position, (start, end) in enumerate(zip(starts, ends, strict=True))
+            for position, (start, end) in enumerate(zip(step.starts, step.outputs))
             for axis in range(len(start.shape))
-            if region.simplify(start.shape[axis]) != region.simplify(end.shape[axis])
+            if region.simplify(start.shape[axis]) != region.simplify(end._data.shape[axis])
         }
         if changed <= varying:
-            break
+            return region, step, varying
         varying |= changed
+
+
+def record_loop(
+    body: LoopBody, carries: Sequence[Tensor], limit: Any, is_conditional: bool = False
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Record a `Loop`, and return its final carries and its stacks. A negative `limit` counts as 0."""
+    carries = [current(carry) for carry in carries]
+    region, step, varying = _trace_steps(body, carries, limit)
+    _check_writes(region, carries, step)
+    written = region.changed()
+    starts = step.starts + [capture.value for capture in written]
+    ends = list(map(region.output, step.outputs[: len(carries)] + [capture.stand_in for capture in written]))
+    emitted = list(map(region.output, step.outputs[len(carries) :]))
     if not all(region.is_outer(size) for value in emitted for size in value.shape[1:]):
         raise CaptureError("what a loop collects must have one shape in every step; pad it, or carry it and use cat")
-
-    written = region.changed()
-    starts += [capture.value for capture in written]
-    ends += [region.output(capture.stand_in) for capture in written]
     for position, (start, end) in enumerate(zip(starts, ends)):
         shape = [(end if (position, axis) in varying else start).shape[axis] for axis in range(len(start.shape))]
         ends[position] = region.declared_as(end, shape)
     used = region.used_inputs(ends + emitted)
     captured = [capture for capture in region.captures.values() if capture.value in used and capture not in written]
-    graph = region.close(starts + [capture.value for capture in captured], ends + emitted, [counter])
+    graph = region.close(starts + [capture.value for capture in captured], ends + emitted, [step.counter])
     results = _call(
         loop,
         carries + [capture.original for capture in written + captured],
@@ -213,8 +238,14 @@ def record_loop(
         sizes=tuple(map(wrap, graph.size_inputs[1:])),
         limit=None if limit is None else sym_max(limit, 0),
         is_conditional=is_conditional,
-    )
-    return results[: len(carries)], results[len(carries) : len(carries) + len(emitted)]
+    )[: len(step.outputs)]
+    goes = _snapshot(carries[0]) if is_conditional else None
+
+    def has_steps() -> Any:
+        return (limit is None or limit > 0) & (goes is None or read_number(goes))
+
+    _link_loop(region, step, carries, results, has_steps)
+    return results[: len(carries)], results[len(carries) :]
 
 
 def _check_carries(region: Region, initial: Sequence[Tensor], starts: Sequence[Tensor], ends: Sequence[Tensor]) -> None:
@@ -226,15 +257,35 @@ def _check_carries(region: Region, initial: Sequence[Tensor], starts: Sequence[T
             raise CarryMismatch(position, first, end)
 
 
-def _check_aliases(region: Region, starts: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-    """Refuse a loop in which a write would reach a tensor of an earlier step: those are copies in a graph."""
-    memories = [current(tensor)._storage for tensor in outputs]
-    written = [capture.stand_in._storage for capture in region.changed()]
-    if any(start._storage.writes for start in starts) or any(memory in written for memory in memories):
+def _check_writes(region: Region, carries: Sequence[Tensor], step: _Step) -> None:
+    """Refuse a loop in which a write would reach a tensor that a step also has under another name, as a copy."""
+    inner = [capture.stand_in._storage for capture in region.captures.values()]
+    inner += [tensor._storage for tensor in step.outputs]
+    outer = [tensor._storage for tensor in (*carries, *region.origins().values())]
+    # For each memory that is written, the one that it is in the first step and the one that it is in the next.
+    written = [(capture.original, capture.stand_in) for capture in region.changed()]
+    written += [pair for start, pair in zip(step.inputs, zip(carries, step.outputs)) if start._storage.writes]
+    starts = [start._storage for start in step.inputs]
+    is_handed_over = any(end._storage in starts and end is not start for start, end in zip(step.inputs, step.outputs))
+    is_shared = any(outer.count(first._storage) > 1 or inner.count(later._storage) > 1 for first, later in written)
+    if is_shared or (is_handed_over and any(memory.writes for memory in starts)):
         raise CaptureError(
-            "a loop writes in place to a tensor that it also hands on to the next step or collects; "
+            "a loop writes in place to a tensor that it also has under another name, or collects; "
             "write `x = x + y` instead of `x += y`, or clone() the tensor"
         )
+
+
+def _link_loop(
+    region: Region, step: _Step, carries: Sequence[Tensor], results: Sequence[Tensor], has_steps: Condition
+) -> None:
+    """Note which tensors the results of a loop would share memory with in eager mode."""
+    tracer, origins = _tracer(), region.origins()
+    for carry, start, result in zip(carries, step.inputs, results):
+        if start._storage.writes:
+            doubt(tracer, carry, has_steps)
+        origins[start._storage] = carry
+        link(tracer, result, carry, lambda: sym_not(has_steps()))
+    link_results(tracer, results, [tensor._storage for tensor in step.outputs], origins, has_steps)
 
 
 class DifferentiableCond(Cond):

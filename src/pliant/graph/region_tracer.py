@@ -111,6 +111,10 @@ class Region(Tracer):
         written = {capture.original._storage for capture in self.changed()}
         return written & {c.original._storage for c in self.captures.values() if c.original._view is not None}
 
+    def origins(self) -> dict[Storage, Tensor]:
+        """The outer tensor behind each memory that the region has captured."""
+        return {capture.stand_in._storage: capture.original for capture in self.captures.values()}
+
     def output(self, tensor: Tensor) -> Value:
         """The value that `tensor` has at the end of the region."""
         with self.recording():

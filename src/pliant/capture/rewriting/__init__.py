@@ -5,7 +5,7 @@ the help of `liveness`, and `transform` turns each branch and loop into closures
 
 While it runs, a static condition just calls one closure. For a symbolic one, `branches` and `loops` trace the closures
 as regions. A `snapshot` tells them which variables, attributes and items the closures changed, and undoes that.
-`lists`, `iterables` and `replacements` keep lists, ranges and built-in functions symbolic.
+`lists`, `iterables`, `operators` and `replacements` keep lists, ranges and built-in functions symbolic.
 """
 
 from pliant.capture.rewriting.calls import rewrite

@@ -14,7 +14,7 @@ from pliant.autograd.regions import Branches
 from pliant.capture import region_values
 from pliant.capture.region_values import NOTHING, Join, Joined
 from pliant.capture.rewriting import lists
-from pliant.capture.rewriting.failures import ArmRaises, can_be_checked, follow_example
+from pliant.capture.rewriting.failures import ArmRaises, can_be_checked, follow_example, refuse_deep_nesting
 from pliant.capture.rewriting.iterables import Steps
 from pliant.capture.rewriting.lists import Run, has_run, pack
 from pliant.capture.rewriting.snapshot import UNBOUND, ListHolder, Slot, Snapshot
@@ -81,6 +81,7 @@ class _Outcome(NamedTuple):
 
 
 def _capture(condition: SymBool, if_true: Arm, if_false: Arm, dead: Sequence[types.CellType]) -> Any:
+    refuse_deep_nesting()
     snapshot = Snapshot(if_true, if_false)
     snapshot.refuse_iterators()
 

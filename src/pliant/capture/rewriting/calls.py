@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from pliant.autograd.region_aliases import settle
 from pliant.capture.region_values import can_capture, rebuilt, take_apart
 from pliant.capture.rewriting import lists
 from pliant.capture.rewriting.functions import rewritten
@@ -18,6 +19,7 @@ from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
 from pliant.core.watching import Watched
 from pliant.graph.region_tracer import CaptureError, Region
+from pliant.graph.tracer import Tracer
 
 # These look at their caller's frame, or never at the items of a list.
 _CALLED_DIRECTLY = (super, locals, globals, vars, dir, eval, exec, id, print)
@@ -38,9 +40,13 @@ def rewrite(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         with setting(rewriter=callee):
             result = _settled((inner or function)(*args, **kwargs))
-        if state.interpreter is not None:
-            for holder in Snapshot(result, args, kwargs, function).lists():
+        if isinstance(tracer := state.interpreter, Tracer) and any(node.regions() for node in tracer.graph.nodes):
+            # Whatever outlives the call goes to code that was not rewritten.
+            outliving = Snapshot(result, args, kwargs, function)
+            for holder in outliving.lists():
                 plain(holder.target, depth=0)
+            for tensor in outliving.tensors:
+                settle(tensor)
         return result
 
     return functools.update_wrapper(run, function, updated=())

@@ -12,9 +12,12 @@ from typing import Any
 
 from pliant.capture.rewriting.lists import ListIsRead
 from pliant.core.location import is_internal, user_location
-from pliant.graph.region_tracer import CaptureError
+from pliant.core.state import state
+from pliant.graph.region_tracer import CaptureError, Region
 from pliant.sizes import SymInt, require, shown
 from pliant.sizes.symbolic import DataDependentError
+
+_DEPTH_LIMIT = 16
 
 
 class _Handlers(threading.local):
@@ -94,19 +97,34 @@ class ArmRaises(BaseException):
         require(holds, template, *values, error=type(self.error))
 
 
+class _TooDeep(CaptureError):
+    """Regions nest without end, as those of a recursive function do. Only the outermost can fall back."""
+
+
+def refuse_deep_nesting() -> None:
+    """Raise if one more region would be too many."""
+    depth, tracer = 0, state.interpreter
+    while isinstance(tracer, Region):
+        depth, tracer = depth + 1, tracer.parent
+    if depth >= _DEPTH_LIMIT:
+        raise _TooDeep(f"branches and loops nest {depth} deep; write a recursion as a loop")
+
+
 class _Located(CaptureError):
     """An error that names its line already."""
 
 
 def located(error: BaseException, construct: str) -> BaseException:
     """`error`, with the line of the branch or loop whose capture it ended, unless it is a fault of the user's code."""
-    if isinstance(error, _Located) or not isinstance(error, DataDependentError):
+    if isinstance(error, _Located | _TooDeep) or not isinstance(error, DataDependentError):
         return error
     return _Located(f"cannot capture the {construct} at {user_location()}: {error}").with_traceback(error.__traceback__)
 
 
 def follow_example(condition: Any, error: BaseException, construct: str) -> bool:
     """Decide `condition` as the example does, under a guard, after a capture has failed. Without one, raise `error`."""
+    if isinstance(error, _TooDeep) and isinstance(state.interpreter, Region):
+        raise error
     with contextlib.suppress(DataDependentError):
         return bool(condition)
     raise located(error, construct)

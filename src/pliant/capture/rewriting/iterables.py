@@ -8,7 +8,7 @@ from typing import Any
 
 from pliant.capture.rewriting.lists import as_one_run, expand, has_run
 from pliant.core.tensor import Tensor
-from pliant.sizes import is_symbolic, require, sym_ite, sym_max
+from pliant.sizes import is_symbolic, require, sym_ite, sym_max, sym_min
 
 
 class Steps:
@@ -29,14 +29,31 @@ class Steps:
     def __iter__(self) -> Iterator[Any]:
         return map(self.item, itertools.count() if self.count is None else range(self.length))
 
+    def __add__(self, other: Any) -> Any:
+        return self.frozen() + (other.frozen() if isinstance(other, Steps) else other)
+
+    def __radd__(self, other: Any) -> Any:
+        return other + self.frozen()
+
     def __reversed__(self) -> StepIterator:
         return StepIterator(self.count, lambda position: self.item(self.count - 1 - position))
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, slice):
-            return self.frozen()[key]
+            return self._sliced(key)
         require((key >= -self.length) & (key < self.length), "index {} is out of range", key, error=IndexError)
         return self.item(sym_ite(key < 0, key + self.length, key))
+
+    def _sliced(self, key: slice) -> Any:
+        if key.step is not None:
+            return self.frozen()[key]
+
+        def clamped(bound: Any) -> Any:
+            return sym_ite(bound < 0, sym_max(bound + self.length, 0), sym_min(bound, self.length))
+
+        start = 0 if key.start is None else clamped(key.start)
+        stop = self.length if key.stop is None else clamped(key.stop)
+        return Steps(stop - start, lambda position: self.item(start + position))
 
     def frozen(self) -> Any:
         """The object that Python itself would have made."""

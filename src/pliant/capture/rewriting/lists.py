@@ -7,6 +7,7 @@ any other code sees one, `expand` freezes its length and puts the items themselv
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,9 @@ from pliant.sizes import prove, require
 from pliant.sizes.expression import Size
 from pliant.sizes.symbolic import unwrap
 
+# While there are none, as in most code, no list has to be searched for one.
+_alive: weakref.WeakSet[Run] = weakref.WeakSet()
+
 
 class Run:
     """Any number of consecutive items of a list, all of one `kind`: tensors, bools, ints or floats.
@@ -30,6 +34,7 @@ class Run:
     """
 
     def __init__(self, tensors: Sequence[Tensor], kind: type, axis: int | None = None) -> None:
+        _alive.add(self)
         self.tensors = tensors
         self.kind = kind
         self.axis = axis
@@ -87,7 +92,7 @@ class EarlierItems(Run):
     """What earlier steps appended, while a loop is traced in the hope that it only appends."""
 
     def __init__(self) -> None:
-        pass
+        _alive.add(self)
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("tensors", "kind", "axis"):
@@ -95,9 +100,14 @@ class EarlierItems(Run):
         return super().__getattribute__(name)
 
 
+def are_any_runs() -> bool:
+    """Whether any list at all may be of unknown length."""
+    return bool(_alive)
+
+
 def has_run(value: Any) -> bool:
     """Whether `value` is a list of unknown length."""
-    return type(value) is list and any(isinstance(item, Run) for item in value)
+    return type(value) is list and are_any_runs() and any(isinstance(item, Run) for item in value)
 
 
 def length(items: list[Any]) -> Any:

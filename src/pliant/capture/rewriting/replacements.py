@@ -1,4 +1,4 @@
-"""What rewritten code calls in place of built-in functions and operators that would freeze a symbolic value.
+"""What rewritten code calls in place of built-in functions that would freeze a symbolic value.
 
 A replacement returns `NotImplemented` for arguments that the original handles as well, and then the original is called.
 """
@@ -17,13 +17,13 @@ from pliant.capture.region_values import kind_of, to_tensor
 from pliant.capture.rewriting import lists
 from pliant.capture.rewriting.branches import choose, truth
 from pliant.capture.rewriting.iterables import Range, StepIterator, Steps, as_steps, is_open_ended
-from pliant.capture.rewriting.lists import Run, as_one_run, expand, has_run
+from pliant.capture.rewriting.lists import Run, are_any_runs, as_one_run, expand, has_run
 from pliant.core import dtypes
 from pliant.core.number import SymFloat, read_number
 from pliant.core.tensor import Tensor
 from pliant.ops.methods import op_modules
 from pliant.primitives.checks import ensure
-from pliant.sizes import SymBool, SymInt, is_symbolic, require, sym_max, sym_min, sym_not
+from pliant.sizes import SymBool, SymInt, is_symbolic, require, sym_max, sym_min
 
 _OPS = {
     name: inspect.unwrap(getattr(module, name))
@@ -49,7 +49,7 @@ def plain(value: Any, depth: int = 3) -> Any:
         return value.frozen()
     if has_run(value):
         expand(value)
-    if depth and type(value) in (list, tuple, dict):
+    if depth and are_any_runs() and type(value) in (list, tuple, dict):
         for part in value.values() if type(value) is dict else value:
             if type(part) in (list, tuple, dict):
                 plain(part, depth - 1)
@@ -115,7 +115,7 @@ REPLACEMENTS[all] = functools.partial(_truths, operator.and_)
 
 def _math(name: str, *values: Any) -> Any:
     """A function of `math`, computed by the op of the same meaning, with Python's errors."""
-    if not any(map(_is_traced, values)):
+    if not any(map(_is_traced, values)) or (name == "hypot" and len(values) != 2):
         return NotImplemented
     if name == "log" and len(values) == 2:
         return operator.truediv(*(_math("log", x) if _is_traced(x) else math.log(x) for x in values))
@@ -216,6 +216,7 @@ def _sum(items: Any, start: Any = 0) -> Any:
 
 
 def _join(is_stack: bool, tensors: Any, dim: Any = 0, **others: Any) -> Any:
+    dim = others.pop("axis", dim)
     pieces = lists.joined(tensors, dim, is_stack) if has_run(tensors) and not others else None
     return NotImplemented if pieces is None else _OPS["cat"](*pieces)
 
@@ -235,76 +236,7 @@ def _tensor(data: Any, dtype: Any = None, **others: Any) -> Any:
 
 
 @_replaces(_OPS["unbind"])
-def _unbind(input: Tensor, dim: int = 0) -> Any:
-    if not -input.ndim <= dim < input.ndim or input._is_wrapper or not is_symbolic(input.shape[dim]):
+def _unbind(input: Tensor, dim: int = 0, **others: Any) -> Any:
+    if others or not -input.ndim <= dim < input.ndim or input._is_wrapper or not is_symbolic(input.shape[dim]):
         return NotImplemented
     return Steps(input.shape[dim], functools.partial(input.select, dim))
-
-
-class _Indexer:
-    """Subscripts a list of unknown length."""
-
-    def __init__(self, items: list[Any]) -> None:
-        self.items = items
-
-    def __getitem__(self, key: Any) -> Any:
-        items = self.items
-        runs = [position for position, item in enumerate(items) if isinstance(item, Run)]
-
-        def is_clear_of_runs(index: Any, inclusive: bool = False) -> bool:
-            return type(index) is int and runs[-1] - len(items) < index < runs[0] + inclusive
-
-        if isinstance(key, slice):
-            if key.start is None and key.stop is None and type(key.step) is int and key.step == -1:
-                return lists.reverse(items)
-            if key.step is None and all(x is None or is_clear_of_runs(x, True) for x in (key.start, key.stop)):
-                return items[key]
-        elif is_clear_of_runs(key):
-            return items[key]
-        elif type(key) is int and key == -1 and items[-1].axis is None:
-            last = items[-1]
-            if len(items) > 1:
-                return choose(last.count > 0, lambda: last.item(-1), lambda: indexable(items[:-1])[-1])
-        if isinstance(key, int) and (run := as_one_run(items)) is not None:
-            return Steps(run.count, run.item)[key]
-        return expand(items)[key]
-
-
-def indexable(value: Any) -> Any:
-    """What to subscript in place of `value`."""
-    return _Indexer(value) if has_run(value) else value
-
-
-# Comparisons
-
-
-def _are_shapes(*values: Any) -> bool:
-    """Whether `values` are sequences of ints, of one type, and some size in them is symbolic."""
-    if not any(all(isinstance(value, kind) for value in values) for kind in (tuple, list)):
-        return False
-    sizes = [size for value in values for size in value]
-    return all(type(size) in (int, SymInt) for size in sizes) and any(map(is_symbolic, sizes))
-
-
-def equal(left: Any, right: Any) -> Any:
-    """`left == right`."""
-    if not _are_shapes(left, right):
-        return plain(left) == plain(right)
-    return len(left) == len(right) and functools.reduce(operator.and_, map(operator.eq, left, right))
-
-
-def not_equal(left: Any, right: Any) -> Any:
-    """`left != right`."""
-    return sym_not(equal(left, right)) if _are_shapes(left, right) else plain(left) != plain(right)
-
-
-def is_in(item: Any, container: Any) -> Any:
-    """`item in container`."""
-    if type(container) in (tuple, list, set, frozenset) and container and _are_shapes((item,), tuple(container)):
-        return functools.reduce(operator.or_, (item == other for other in container))
-    return item in plain(container)
-
-
-def is_not_in(item: Any, container: Any) -> Any:
-    """`item not in container`."""
-    return sym_not(is_in(item, container))

@@ -5,7 +5,8 @@ from pliant.capture.rewriting.branches import both, branch, choose, either, trut
 from pliant.capture.rewriting.calls import callee
 from pliant.capture.rewriting.failures import catching, caught, message
 from pliant.capture.rewriting.loops import comprehend, for_loop, while_loop
-from pliant.capture.rewriting.replacements import equal, indexable, is_in, is_not_in, not_equal, plain
+from pliant.capture.rewriting.operators import equal, indexable, is_in, is_not_in, not_equal
+from pliant.capture.rewriting.replacements import plain
 from pliant.sizes import sym_not
 
 __all__ = [

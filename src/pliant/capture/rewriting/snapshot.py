@@ -213,11 +213,14 @@ class Snapshot:
     def __init__(self, *roots: Any) -> None:
         self.holders: list[Holder] = []
         self.iterators: list[str] = []
+        self.tensors: list[Tensor] = []
         self._seen: dict[Any, Any] = {}
         pending: deque[tuple[Any, str]] = deque((root, "") for root in roots)
         while pending:
             value, name = pending.popleft()
-            if id(value) not in self._seen and not isinstance(value, int | float | str | Tensor):
+            if isinstance(value, Tensor):
+                self.tensors.append(value)
+            elif id(value) not in self._seen and not isinstance(value, int | float | str):
                 self._seen[id(value)] = value
                 pending.extend(self._visit(value, name))
 

@@ -217,7 +217,7 @@ class _Transformer(ast.NodeTransformer):
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         self.generic_visit(node)
-        node.value = placed(call("indexable" if isinstance(node.ctx, ast.Load) else "plain", node.value), node.value)
+        node.value = placed(call("indexable", node.value), node.value)
         return node
 
     def visit_Starred(self, node: ast.Starred) -> ast.AST:
