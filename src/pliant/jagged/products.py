@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from pliant.autograd.large_calls import compiled_when_large, elements
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
 from pliant.jagged.dispatch import rule, unsupported
@@ -14,8 +15,8 @@ from pliant.jagged.packing import Packing, joint_packing
 from pliant.jagged.size import JaggedSize, level_of_size
 from pliant.jagged.tensor import JaggedTensor, pack_fully, packing_of, wrap
 from pliant.primitives.attention import attention_forward
+from pliant.primitives.block_products import segment_matmul
 from pliant.primitives.products import matmul
-from pliant.primitives.segment_products import segment_matmul
 from pliant.primitives.views import reshape
 
 
@@ -84,6 +85,11 @@ def _matmul(primitive: Primitive, left: Tensor, right: Tensor) -> Tensor:
     return wrap(_without_heads(result, heads), packings[2])
 
 
+@compiled_when_large(work=lambda operands, causal: 4 * elements(operands))
+def _attention(operands: list[Tensor], causal: bool) -> Tensor:
+    return attention_forward(*operands, causal=causal)[0]
+
+
 def tiled_attention(query: Tensor, key: Tensor, value: Tensor, scale: Tensor, causal: bool) -> Tensor:
     """Attention on the tiled primitive. Each operand is `(*batch, length, features)`, and any length may be jagged."""
     rank = query.ndim
@@ -92,5 +98,5 @@ def tiled_attention(query: Tensor, key: Tensor, value: Tensor, scale: Tensor, ca
     queries, keys = (outer.extended(rank - 2, size) for size in (query.shape[-2], length))
     operands = pack_fully(query, queries, rank), pack_fully(key, keys, rank), pack_fully(value, keys, rank)
     offsets = queries.level.offsets(), keys.level.offsets()
-    output, _ = attention_forward(*(_with_heads(x, 1) for x in operands), *offsets, scale, causal=causal)
+    output = _attention([*(_with_heads(x, 1) for x in operands), *offsets, scale], causal)
     return wrap(_without_heads(output, operands[0].shape[1:-1]), queries)

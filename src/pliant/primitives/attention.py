@@ -19,10 +19,10 @@ import numpy as np
 from pliant.core.blas import single_threaded_blas
 from pliant.core.number import read_number
 from pliant.core.primitive import RESULT, Primitive, TensorType
+from pliant.primitives.block_products import segment_matmul
 from pliant.primitives.creation import iota, number, zeros_like
 from pliant.primitives.elementwise import where, zero_where
 from pliant.primitives.indexing import gather
-from pliant.primitives.segment_products import segment_matmul
 from pliant.primitives.segments import lengths_of, segment_ids, segment_offsets, segment_reduce, spread
 
 # A tile is some queries of one row against all the keys that they see. It has about this many scores.

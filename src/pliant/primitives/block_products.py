@@ -104,9 +104,10 @@ def segment_matmul(
 ) -> Any:
     """The product of `left` and `right` in each row of a batch and each head.
 
-    `letters` names the two matrix axes of left, right and result as they are stored: `mk`, `kn` and `mn`, each in
-    either order. Those in `jagged` differ from row to row and come first in each pair. All three tensors are
-    `[packed, H, *other letters]`, where a row's part of the packed axis runs through its jagged letters in order.
+    `letters` names the two matrix axes of left, right and result as `einsum` would, and the letter that the
+    result lacks is summed. Those in `jagged` differ from row to row and come first in each pair. All three
+    tensors are `[packed, H, *other letters]`, where a row's part of the packed axis runs through its jagged letters in
+    row-major order.
 
     `vectors` are the offsets of the rows in left, right and result, and then each row's size for each jagged letter.
     `total` is the length of the result's packed axis.
@@ -126,6 +127,8 @@ def segment_matmul(
             strides = {first: entry if first in jagged else sizes[second], second: 1}
         return Blocks(starts_of(offsets) * entry, head, *(strides[letter] for letter in pair))
 
-    blocks = [placed(*each) for each in zip(("mk", "kn", "mn"), letters, vectors)]
+    (inner,) = set(letters[0]) - set(letters[2])
+    rows, columns = (pair.replace(inner, "") for pair in letters[:2])
+    blocks = [placed(*each) for each in zip((rows + inner, inner + columns, rows + columns), letters, vectors)]
     shape = (total, heads, *(sizes[letter] for letter in letters[2] if letter not in jagged))
-    return multiply_blocks(left, right, blocks, [sizes[letter] for letter in "mkn"], heads, shape)
+    return multiply_blocks(left, right, blocks, (sizes[rows], sizes[inner], sizes[columns]), heads, shape)
