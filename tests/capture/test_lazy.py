@@ -88,3 +88,23 @@ def test_an_error_surfaces_at_the_sync_and_changes_nothing():
     assert x.tolist() == [0, 0]
     with pytest.raises(RuntimeError, match="no elements"):
         picked + 1
+
+
+def test_an_empty_view_follows_a_pending_write():
+    x = pliant.zeros(0, 2, requires_grad=True).clone()
+    with pliant.lazy():
+        x[-1:] -= x[:1]
+    assert (x.shape, x.requires_grad) == ((0, 2), True)
+
+
+def test_filling_in_a_batch_adds_no_program():
+    compiles = []
+    with pliant.lazy():
+        for count in (2, 0, 5):
+            flags = pliant.zeros(6)
+            flags[:count] = 1
+            total = flags.nonzero().sum()
+            flags[:] = 0
+            assert total.item() == sum(range(count))
+            compiles.append(pliant.stats().compiles)
+    assert compiles[-1] == compiles[0]

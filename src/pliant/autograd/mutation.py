@@ -87,7 +87,8 @@ def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool 
     if not allow_overlap:
         _refuse_overlap(target, op)
     node = WriteBackward(root, _steps(views), value) if is_recorded else None
-    is_versioned = _write_traced(target, value) if state.interpreter else _write_eager(target, value, op)
+    is_deferred = state.interpreter is not None and state.interpreter.defers_write(target, value)
+    is_versioned = _write_traced(target, value) if is_deferred else _write_eager(target, value, op)
     target._storage.version += is_versioned
     if node is not None:
         root._set_history(node, 0)

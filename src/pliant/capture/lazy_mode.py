@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 import threading
 import time
 import weakref
@@ -32,7 +33,7 @@ from pliant.graph.size_nodes import item
 from pliant.graph.tracer import Tracer, parameter_key
 from pliant.primitives.creation import full, literal
 from pliant.primitives.elementwise import convert
-from pliant.sizes import SymBool, SymInt
+from pliant.sizes import SymBool, SymInt, prove
 from pliant.sizes.arithmetic import substitute
 from pliant.sizes.expression import Size, Symbol, symbols_of
 from pliant.sizes.scope import current_scope, using_scope
@@ -40,6 +41,8 @@ from pliant.sizes.symbolic import unwrap, wrap
 
 __all__ = ["lazy", "sync"]
 
+# A constant tensor of more elements is computed inside the program instead of being stored.
+_LARGEST_FILL = 2**16
 _MOST_PROGRAMS = 256
 _programs: collections.OrderedDict[Any, Executable] = collections.OrderedDict()
 _programs_lock = threading.Lock()
@@ -115,12 +118,15 @@ class Recorder(Tracer):
         self._owners: dict[Value, Storage] = {}  # of the values that were carried over from the last sync
         # The memory to which each written eager tensor returns.
         self._homes: dict[Tensor, np.ndarray] = {}
+        self._read = Footprint((), ())
         self._written = Footprint((), ())
+        self._written_storages: set[Storage] = set()
 
     def _input(self, array: np.ndarray, shape: tuple[Size, ...]) -> Value:
         if id(array) not in self._inputs:
             value = self._inputs[id(array)] = Value(shape, dtypes.BY_NUMPY[array.dtype])
             self._arrays[value] = array
+            self._read.add(array)
             self.producers[value] = None
         return self._inputs[id(array)]
 
@@ -129,7 +135,8 @@ class Recorder(Tracer):
     def adopt(self, tensor: Tensor) -> Tensor:
         data = tensor._data
         if type(data) is np.ndarray:
-            if self._homes and self._written.touches(data):
+            # An empty view overlaps nothing, but its history still follows its base.
+            if self._homes and (tensor._storage in self._written_storages or self._written.touches(data)):
                 self.sync()
         elif id(tensor) not in self._pending:
             escaped(tensor)
@@ -137,6 +144,11 @@ class Recorder(Tracer):
 
     def created(self, tensor: Tensor) -> None:
         self._pending[id(tensor)] = tensor
+
+    def defers_write(self, target: Tensor, value: Tensor) -> bool:
+        # Filling in a batch, as by `mask[:count] = 1`, would otherwise make each step's program different.
+        has_arrays = type(target._data) is np.ndarray and type(value._data) is np.ndarray
+        return not has_arrays or self._read.touches(target._data)
 
     def writing(self, tensor: Tensor) -> None:
         array = tensor._data
@@ -146,6 +158,7 @@ class Recorder(Tracer):
             self._input(array, array.shape)
             self._homes[tensor] = array
             self._written.add(array)
+            self._written_storages.add(tensor._storage)
             tensor._storage.strides = tuple(stride // array.itemsize for stride in array.strides)
         self._pending[id(tensor)] = tensor
 
@@ -163,7 +176,7 @@ class Recorder(Tracer):
 
     def run(self, primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, Any]) -> tuple[Any, ...]:
         # Numbers, literals and slices of a data set differ from step to step, so they must be inputs of the program.
-        is_input = primitive is literal or (primitive is full and not params["shape"])
+        is_input = primitive is literal or (primitive is full and prove(math.prod(params["shape"]) <= _LARGEST_FILL))
         if is_input or (primitive.is_view and type(inputs[0]._data) is np.ndarray):
             params = {name: map_sizes(param, unwrap, SymInt | SymBool) for name, param in params.items()}
             if _is_static(tuple(params.values())):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from pliant.core.dispatch import apply
@@ -74,6 +74,10 @@ class Primitive:
         Only those are saved. Of the others, the derivative gets just `.shape` and `.dtype`.
         """
         return ()
+
+    def saves(self, position: int, count: int, params: Mapping[str, Any]) -> Collection[int]:
+        """What the tape keeps: `reads`, unless the parameters show that less will do."""
+        return self.reads(position, count)
 
     def derivative(self, position: int, grad: Any, result: Any, *inputs: Any, **params: Any) -> Any:
         """The gradient of input `position`, written in primitives, or `None` for zero.

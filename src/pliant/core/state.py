@@ -40,6 +40,9 @@ class Interpreter(Protocol):
     def created(self, tensor: Tensor) -> None:
         """Told of each new tensor whose data is not an array."""
 
+    def defers_write(self, target: Tensor, value: Tensor) -> bool:
+        """Whether a write is to be recorded. If not, both tensors have arrays and it happens at once."""
+
     def writing(self, tensor: Tensor) -> None:
         """Told of each tensor whose data a write is about to replace."""
 

@@ -149,7 +149,7 @@ class PrimitiveNode(Node):
         read: set[int] = set()
         for position, edge in enumerate(self.edges):
             if edge is not None:
-                read.update(primitive.reads(position, len(inputs)))
+                read.update(primitive.saves(position, len(inputs), params))
         self.inputs: list[Any] | None = [
             Saved(x) if position in read else Described(x.shape, x.dtype) for position, x in enumerate(inputs)
         ]

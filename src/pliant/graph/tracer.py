@@ -199,6 +199,10 @@ class Tracer(Scope):
     def created(self, tensor: Tensor) -> None:
         """A trace needs to know only the tensors that it returns."""
 
+    def defers_write(self, target: Tensor, value: Tensor) -> bool:
+        """A trace records every write."""
+        return True
+
     def writing(self, tensor: Tensor) -> None:
         """A trace writes only to tensors of its own."""
 
