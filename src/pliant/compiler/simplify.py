@@ -95,6 +95,9 @@ class _Rewriter:
         return node
 
     def _add(self, node: Node) -> Sequence[Value]:
+        # A derivative that the user wrote matters only to autograd, whose layer is above this one.
+        if node.primitive.name == "custom_gradient":
+            return node.inputs[: len(node.outputs)]
         if node.primitive in _RULES and (simpler := _RULES[node.primitive](self, node)) is not None:
             return (simpler,)
         key = (node.primitive, node.inputs, parameter_key(tuple(node.params.items())), node.defines)

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Iterable
+from typing import Any
 
-from pliant.backends.cpu import tables
+from pliant.backends.cpu import routines, tables
 from pliant.backends.cpu.builder import I64, POINTER, VOID, Module, Value
 from pliant.backends.cpu.expressions import Emitter
 from pliant.backends.cpu.kernels import KernelWriter
@@ -29,11 +30,9 @@ def host_symbols(call: ir.Call) -> list[Symbol]:
     return sorted(symbols, key=lambda symbol: symbol.order)
 
 
-def _integers(param: object) -> list[Size]:
-    """The ints, bools and sizes in a parameter, which are what a native routine gets of it."""
-    if isinstance(param, tuple):
-        return [word for item in param for word in _integers(item)]
-    return [param + 0] if isinstance(param, int | Expression) else []
+def _integers(param: Any) -> list[Size]:
+    """The words of a parameter that is an int, a bool, a size, or a tuple of those."""
+    return [word for item in param for word in _integers(item)] if isinstance(param, tuple) else [param + 0]
 
 
 def _scalar_bytes(buffer: Buffer) -> int:
@@ -172,7 +171,7 @@ class ProgramWriter:
             words += [(self._size(size), zero) for size in (*view.shape, *view.strides)]
         params: Iterable[Size] = host_symbols(step)
         if step.is_native:
-            params = _integers(tuple(step.node.params.values()))
+            params = _integers(tuple(step.node.params[name] for name in routines.PARAMETERS[step.node.primitive.name]))
         else:
             self.host_calls.append(step)
         words += [(self._size(param), zero) for param in params]

@@ -7,7 +7,6 @@ elements; the scalar parameters follow. The module of the same name has `build(e
 
 from __future__ import annotations
 
-import importlib.util
 
 from pliant.backends.cpu import jit
 from pliant.backends.cpu.allocator import allocator_symbols
@@ -17,12 +16,31 @@ from pliant.backends.cpu.target import Target, host_target
 from pliant.backends.cpu.threads import thread_symbols
 
 
+_WINDOW = ("kernel", "stride", "padding", "dilation", "groups")
+
+# The primitives that have a routine, each with the parameters that it is passed, in order. A tuple gives a word an item.
+PARAMETERS: dict[str, tuple[str, ...]] = {
+    "argsort": ("count", "descending"),
+    "attention_backward": ("causal",),
+    "attention_forward": ("causal",),
+    "block_matmul": ("heads",),
+    "convolution": _WINDOW,
+    "convolution_filters": _WINDOW,
+    "matmul": (),
+    "recurrence": ("reverse",),
+    "running_maximum": ("reverse",),
+    "running_product": ("reverse",),
+    "running_sum": ("reverse",),
+    "transposed_convolution": _WINDOW,
+    "true_positions": (),
+}
+
+
 def has_routine(name: str, element: Type) -> bool:
     """Return whether the primitive `name` has a routine. A module may list the only types it serves in `ELEMENTS`."""
-    module = f"{__name__}.{name}"
-    if importlib.util.find_spec(module) is None:
-        return False
-    return element in getattr(importlib.import_module(module), "ELEMENTS", [element])
+    return name in PARAMETERS and element in getattr(
+        importlib.import_module(f"{__name__}.{name}"), "ELEMENTS", [element]
+    )
 
 
 @once
