@@ -8,6 +8,8 @@ elements; the scalar parameters follow. The module of the same name has `build(e
 from __future__ import annotations
 
 
+import importlib
+
 from pliant.backends.cpu import jit
 from pliant.backends.cpu.allocator import allocator_symbols
 from pliant.backends.cpu.builder import Type
