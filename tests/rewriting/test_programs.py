@@ -122,7 +122,7 @@ def sizes(T, x, weight):
     assert x.shape[2:] == weight.shape[1:], f"got {x.shape}"
     half = min(n, max(int(n / 2), 1))
     scale = math.sqrt(n + 1) + round(n / 3) + math.log(float(n) + 2, 3) + (n in (1, 3)) + (1 < n <= 3)
-    return [x[:, :half] * scale * (n and 2 or 5)]
+    return [x[:, :half] * scale * ((n and 2) or 5)]
 
 
 def until(T, x, weight):

@@ -89,7 +89,7 @@ def scopes(n):
             return x
         case other if other > 5:
             add(twice=True)
-    return [f() for f in late], add(), add.__doc__, calls, x, {k: v for k, v in zip("ab", range(n), strict=False)}
+    return [f() for f in late], add(), add.__doc__, calls, x, {k: -v for k, v in zip("ab", range(n))}
 
 
 def expressions(n):
@@ -102,7 +102,7 @@ def expressions(n):
     first, *rest = [i * j for i in range(n + 1) if i != 2 for j in (1, 2)]
     chain = 1 < seen(n) <= seen(3) != seen(n)
     pairs = [(a, b) for a, b in enumerate(rest) if a % 2 if b]
-    values = seen(n) and seen("") or seen([]), not n, n in (1, 2), n not in rest, max(rest, default=-1), min(n, 2.5)
+    values = (seen(n) and seen("")) or seen([]), not n, n in (1, 2), n not in rest, max(rest, default=-1), min(n, 2.5)
     return first, chain, pairs, values, sum(i for i in rest[::2]), (y := n) and y, int("7", base=8), log
 
 

@@ -173,7 +173,7 @@ def with_saved(
     }
     for value in _values_to_save(body, carry_count, active):
         is_invariant = all(symbols_of(size) <= outer for size in value.shape)
-        calls[value] = reshape, (value,), {"shape": (1, *value.shape) if is_invariant else (math.prod(value.shape),)}  # type: ignore[type-var]
+        calls[value] = reshape, (value,), {"shape": (1, *value.shape) if is_invariant else (math.prod(value.shape),)}
 
     producers = {value: node for node in body.nodes for value in node.outputs}
     emitters = {

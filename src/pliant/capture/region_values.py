@@ -119,7 +119,7 @@ def wider(left: Any, right: Any) -> Any:
     """That one of two values to whose type both can be converted, or `None` if there is none."""
     if kind_of(left) is None or kind_of(right) is None:
         return None
-    narrow, wide = sorted((right, left), key=lambda value: _KINDS.index(kind_of(value)))  # type: ignore[arg-type]
+    narrow, wide = sorted((right, left), key=lambda value: _KINDS.index(kind_of(value)))
     if isinstance(narrow, Tensor):
         return (
             wide

@@ -105,7 +105,7 @@ class Loop(Primitive):
         carries: Sequence[np.ndarray] = arrays[:carry_count]
         outer = dict(zip(body.size_inputs[1:], sizes, strict=True))
         stacks: list[list[Any]] = [
-            [np.empty((0, *(substitute(size, outer) for size in value.shape[1:])), value.dtype.numpy)]  # type: ignore[arg-type]
+            [np.empty((0, *(substitute(size, outer) for size in value.shape[1:])), value.dtype.numpy)]
             for value in body.outputs[carry_count:]
         ]
         for step in itertools.count() if limit is None else range(limit):

@@ -14,7 +14,7 @@ from pliant.autograd.regions import Branches
 from pliant.capture import region_values
 from pliant.capture.region_values import NOTHING, Join, Joined
 from pliant.capture.rewriting import lists
-from pliant.capture.rewriting.failures import ArmRaises, can_be_checked, follow_example, refuse_deep_nesting
+from pliant.capture.rewriting.failures import ArmRaises, can_be_checked, capturing, follow_example
 from pliant.capture.rewriting.iterables import Steps
 from pliant.capture.rewriting.lists import Run, has_run, pack
 from pliant.capture.rewriting.snapshot import UNBOUND, ListHolder, Slot, Snapshot
@@ -52,7 +52,8 @@ def choose(condition: Any, if_true: Arm, if_false: Arm, dead: Sequence[types.Cel
     """`if_true() if condition else if_false()`."""
     if isinstance(condition, SymBool):
         try:
-            return _capture(condition, if_true, if_false, dead)
+            with capturing():
+                return _capture(condition, if_true, if_false, dead)
         except (ArmRaises, Exception) as error:
             failure = error
         if isinstance(failure, ArmRaises):
@@ -81,7 +82,6 @@ class _Outcome(NamedTuple):
 
 
 def _capture(condition: SymBool, if_true: Arm, if_false: Arm, dead: Sequence[types.CellType]) -> Any:
-    refuse_deep_nesting()
     snapshot = Snapshot(if_true, if_false)
     snapshot.refuse_iterators()
 

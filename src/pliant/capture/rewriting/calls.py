@@ -107,6 +107,6 @@ def _refuse_impure(function: Any, receiver: Any) -> None:
     modules = (getattr(function, "__module__", None), type(receiver).__module__)
     if any(f"{module}.".startswith(f"{impure}.") for module in modules for impure in _IMPURE_MODULES):
         raise CaptureError(
-            f"{getattr(function, '__name__', function)}() would run once, and not each time that the captured branch or "
-            "loop does; draw random numbers with Pliant's functions, and call anything else outside"
+            f"{getattr(function, '__name__', function)}() would run once, not each time that the captured branch "
+            "or loop does; draw random numbers with Pliant's functions, and call anything else outside"
         )

@@ -24,7 +24,6 @@ from pliant.capture.region_values import (
     with_leaves,
 )
 from pliant.capture.rewriting.branches import forget, is_among
-from pliant.capture.rewriting.failures import refuse_deep_nesting
 from pliant.capture.rewriting.lists import EarlierItems, ListIsRead, Run, pack
 from pliant.capture.rewriting.snapshot import UNBOUND, ListHolder, Slot, Snapshot
 from pliant.core.state import state
@@ -104,7 +103,6 @@ class LoopCapture:
 
     def record(self) -> None:
         """Record the loop, and leave its results in the variables. If that fails, nothing has changed."""
-        refuse_deep_nesting()
         self.snapshot.refuse_iterators()
         while True:
             carries = [to_tensor(self.goes, True)] if self.is_conditional else []

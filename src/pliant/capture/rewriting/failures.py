@@ -12,29 +12,32 @@ from typing import Any
 
 from pliant.capture.rewriting.lists import ListIsRead
 from pliant.core.location import is_internal, user_location
-from pliant.core.state import state
-from pliant.graph.region_tracer import CaptureError, Region
+from pliant.graph.region_tracer import CaptureError
 from pliant.sizes import SymInt, require, shown
 from pliant.sizes.symbolic import DataDependentError
 
-_DEPTH_LIMIT = 16
+# How often a captured branch or loop may be inside itself, as that of a helper that takes a function can be.
+_RECURSION_LIMIT = 2
 
 
-class _Handlers(threading.local):
-    count = 0  # the `try` statements of rewritten code that the running thread is inside
+class _Surroundings(threading.local):
+    """What the running thread is inside, in rewritten code."""
+
+    handlers = 0  # `try` statements
+    captures: tuple[types.FrameType, ...] = ()  # the frames of the branches and loops that are being captured
 
 
-_handlers = _Handlers()
+_inside = _Surroundings()
 
 
 @contextlib.contextmanager
 def catching() -> Iterator[None]:
     """The body of a `try` statement."""
-    _handlers.count += 1
+    _inside.handlers += 1
     try:
         yield
     finally:
-        _handlers.count -= 1
+        _inside.handlers -= 1
 
 
 def caught() -> None:
@@ -72,11 +75,11 @@ def message(*parts: Any) -> str:
 
 
 def can_be_checked(error: Exception) -> bool:
-    """Whether a check can raise `error` in its place: the user raised it, with just a message, and nothing handles it."""
+    """Whether a check can stand for `error`: the user raised it, with just a message, and nothing handles it."""
     last = error.__traceback__
     while last is not None and last.tb_next is not None:
         last = last.tb_next
-    if last is None or _handlers.count or is_internal(last.tb_frame.f_code.co_filename):
+    if last is None or _inside.handlers or is_internal(last.tb_frame.f_code.co_filename):
         return False
     is_explicit = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
     is_plain = isinstance(type(error).__init__, types.WrapperDescriptorType) and not vars(error)
@@ -97,17 +100,24 @@ class ArmRaises(BaseException):
         require(holds, template, *values, error=type(self.error))
 
 
-class _TooDeep(CaptureError):
+class _Recursion(CaptureError):
     """Regions nest without end, as those of a recursive function do. Only the outermost can fall back."""
 
 
-def refuse_deep_nesting() -> None:
-    """Raise if one more region would be too many."""
-    depth, tracer = 0, state.interpreter
-    while isinstance(tracer, Region):
-        depth, tracer = depth + 1, tracer.parent
-    if depth >= _DEPTH_LIMIT:
-        raise _TooDeep(f"branches and loops nest {depth} deep; write a recursion as a loop")
+@contextlib.contextmanager
+def capturing() -> Iterator[None]:
+    """The capture of the user's branch or loop that is running."""
+    frame = sys._getframe()
+    while is_internal(frame.f_code.co_filename) and frame.f_back is not None:
+        frame = frame.f_back
+    outer = _inside.captures
+    if len({other for other in outer if other.f_code is frame.f_code} - {frame}) >= _RECURSION_LIMIT:
+        raise _Recursion(f"the recursion at {user_location()} ends on a symbolic condition; write it as a loop")
+    _inside.captures = (*outer, frame)
+    try:
+        yield
+    finally:
+        _inside.captures = outer
 
 
 class _Located(CaptureError):
@@ -116,14 +126,14 @@ class _Located(CaptureError):
 
 def located(error: BaseException, construct: str) -> BaseException:
     """`error`, with the line of the branch or loop whose capture it ended, unless it is a fault of the user's code."""
-    if isinstance(error, _Located | _TooDeep) or not isinstance(error, DataDependentError):
+    if isinstance(error, _Located | _Recursion) or not isinstance(error, DataDependentError):
         return error
     return _Located(f"cannot capture the {construct} at {user_location()}: {error}").with_traceback(error.__traceback__)
 
 
 def follow_example(condition: Any, error: BaseException, construct: str) -> bool:
     """Decide `condition` as the example does, under a guard, after a capture has failed. Without one, raise `error`."""
-    if isinstance(error, _TooDeep) and isinstance(state.interpreter, Region):
+    if isinstance(error, _Recursion) and _inside.captures:
         raise error
     with contextlib.suppress(DataDependentError):
         return bool(condition)

@@ -70,7 +70,7 @@ class Lowering:
         self._variables = assigned_names(itertools.dropwhile(lambda statement: not may_jump([statement]), body))
         self.body = self._block(body)
         if self._returns_early:
-            start = [assign([_RETURNED], ast.Constant(False)), assign([_RESULT], runtime("NOTHING"))]
+            start: list[ast.stmt] = [assign([_RETURNED], ast.Constant(False)), assign([_RESULT], runtime("NOTHING"))]
             self.body = [*(placed(x, body[0]) for x in start), *self.body, placed(ast.Return(load(_RESULT)), last)]
 
     def _flags(self) -> list[str]:

@@ -15,7 +15,7 @@ from pliant.autograd.regions import CarryMismatch
 from pliant.capture.region_values import ChangesType
 from pliant.capture.rewriting.branches import branch, truth
 from pliant.capture.rewriting.carrying import LoopCapture
-from pliant.capture.rewriting.failures import follow_example, located
+from pliant.capture.rewriting.failures import capturing, follow_example, located
 from pliant.capture.rewriting.iterables import StepIterator, Steps, as_steps
 from pliant.sizes import SymBool, is_symbolic, sym_not
 from pliant.sizes.prover import depends_on_data
@@ -40,7 +40,8 @@ class _Attempts:
         """Try a `LoopCapture` of `arguments`, if there is any hope left."""
         if self.left:
             try:
-                LoopCapture(*arguments).record()
+                with capturing():
+                    LoopCapture(*arguments).record()
             except Exception as error:
                 self.error = error
                 self.left = self.left - 1 if isinstance(error, ChangesType | CarryMismatch) else 0
