@@ -65,6 +65,7 @@ def test_values_and_rows_are_views_but_offsets_are_not():
     x.offsets().fill_(100)
     x[1] += 2
     x.unbind()[0].fill_(1)
+    x[:, 1:].contiguous().zero_()
     assert (values.tolist(), x.tolist()) == ([1, 2, 2], [[1], [2, 2]])
 
 
@@ -139,6 +140,7 @@ def test_a_row_that_is_too_short_is_named(engine, x):
         (lambda x: x.cumsum(0), NotImplementedError, "to_padded"),
         (lambda x: pliant.fft.fft(x), (NotImplementedError, RuntimeError), "to_padded|row 1"),
         (lambda x: pliant.ones(3) / x.shape[1], NotImplementedError, r"use lengths\(\)"),
+        (lambda x: x.stride(), NotImplementedError, "needs a dense tensor"),
         (lambda x: range(x.shape[1]), RuntimeError, "differs from row to row"),
         (lambda x: bool(x.shape[1] > 2), RuntimeError, "false in row 1"),
         (lambda x: x[:, 1:].zero_(), RuntimeError, "is a copy"),

@@ -144,7 +144,7 @@ LONG_ENOUGH = {
 }
 CASES = ANY_LENGTH | LONG_ENOUGH
 # Every case is traced and interpreted. These, which between them reach each segment primitive, also run natively.
-NATIVE = ("softmax", "last entries", "own attention", "causal attention", "other scans")
+NATIVE = ("softmax", "last entries", "own attention", "causal attention", "other scans", "convolution")
 
 
 def with_derivatives(result, inputs, flat):

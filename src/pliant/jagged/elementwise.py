@@ -52,8 +52,15 @@ def broadcast_packing(operands: Sequence[Tensor], rank: int) -> Packing:
     return _fitting(packing, [x.shape for x in operands], rank) if len(operands) > 1 else packing
 
 
+def _is_packed_like(x: Tensor, model: JaggedTensor) -> bool:
+    return isinstance(x, JaggedTensor) and x._packing == model._packing and x._values.ndim == model._values.ndim
+
+
 @rule(elementwise.Elementwise)
 def _elementwise(primitive: Primitive, *inputs: Tensor) -> Tensor:
+    first, *others = (x for x in inputs if x._is_wrapper or x.ndim)
+    if isinstance(first, JaggedTensor) and all(_is_packed_like(x, first) for x in others):
+        return first._rewrap(primitive(*(x._unwrap() for x in inputs)))
     rank = max(x.ndim for x in inputs)
     packing = broadcast_packing(inputs, rank)
     # A dense operand that lies wholly after the packed axes broadcasts against the values as it is.

@@ -114,10 +114,10 @@ class JaggedSize(SymInt):
 
     def require_equal(self, other: Any, failure: Failure) -> None:
         """Require that every row has the same length under both sizes."""
-        if isinstance(other, JaggedSize):
-            unify(self.level, other.level, failure.template, *recordable(failure.values))
-        else:
+        if not isinstance(other, JaggedSize):
             (self == other).require(failure)
+        elif other.level is not self.level:
+            unify(self.level, other.level, failure.template, *recordable(failure.values))
 
     __add__, __radd__ = _arithmetic(operator.add, 0)
     __sub__, __rsub__ = _arithmetic(operator.sub)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from pliant.core.primitive import Primitive
+from pliant.core.state import state
 from pliant.core.tensor import Size, Tensor
 from pliant.jagged.dispatch import apply_rule, unsupported
 from pliant.jagged.levels import Level, unify
@@ -22,24 +23,38 @@ from pliant.primitives.views import expand, permute, reshape
 from pliant.sizes import require_equal
 
 
+class _DenseOnlyError(NotImplementedError, AttributeError):
+    """An op reached for memory that only a dense tensor has."""
+
+
+def _refuse_dense_state(x: Tensor) -> NoReturn:
+    raise _DenseOnlyError("this op needs a dense tensor here; call values(), unbind() or to_padded() on the jagged one")
+
+
 class JaggedTensor(Tensor):
     """A tensor whose rows differ in length. Its elements and its history are those of one dense tensor."""
 
-    __slots__ = ("_packing", "_values")
+    __slots__ = ("_packing", "_shape", "_values")
     _is_wrapper = True
+    _data = _view = property(_refuse_dense_state)
 
     def __init__(self, values: Tensor, packing: Packing) -> None:
         self._values = values
         self._packing = packing
+        self._shape: Size | None = None
         self.dtype = values.dtype
 
     @property
     def shape(self) -> Size:
         """The size of each dimension. That of a jagged one is `j`, which stands for the length of each row."""
+        if self._shape is not None:
+            return self._shape
         shape = list(self._values.shape[1:])
         levels = self._packing.level.chain
         for axis, depth in sorted((axis, depth) for depth, axis in enumerate(self._packing.axes) if axis is not None):
             shape.insert(axis, size_of_level(levels[depth]))
+        # While tracing, a later check may still simplify a size.
+        self._shape = Size(shape) if state.interpreter is None else None
         return Size(shape)
 
     @property
@@ -158,6 +173,11 @@ def sealed(values: Tensor) -> Tensor:
     """Mark a copy that stands in for a view, so that a write to it raises instead of being lost."""
     values._storage.on_write += (_refuse_write,)
     return values
+
+
+def is_sealed(x: Tensor) -> bool:
+    """Whether `x` shows the memory of such a copy."""
+    return _refuse_write in x._unwrap()._storage.on_write
 
 
 def _refuse_write() -> None:

@@ -100,7 +100,7 @@ def _convolution(primitive: Primitive, x: Tensor, filters: Tensor, *, size: tupl
     def run(strip: Tensor, length: Any) -> Tensor:
         image = (strip.unsqueeze(1) if has_batch else strip).movedim(0, axis)
         sizes = replaced(size, len(size) + in_size, length)
-        result = primitive(image, filters, size=sizes, **{**window, "padding": replaced(window["padding"], spatial, 0)})
+        result = primitive(image, filters, **{**window, "padding": replaced(window["padding"], spatial, 0)}, size=sizes)
         return (result.squeeze(0) if has_batch else result).movedim(in_size, 0)
 
     slide = (window[name][spatial] for name in ("kernel", "stride", "padding", "dilation"))

@@ -14,7 +14,7 @@ from pliant.core.dtypes import promote_types
 from pliant.core.tensor import Tensor
 from pliant.jagged.reshaping import merge
 from pliant.jagged.selection import select_entry
-from pliant.jagged.tensor import is_packed
+from pliant.jagged.tensor import is_packed, is_sealed
 from pliant.ops.arguments import Dims, axes_of, axis_of, expect_tensor, require_shape, size_of, sizes_of
 from pliant.ops.promotion import broadcast_into
 from pliant.primitives import views as primitive
@@ -124,7 +124,7 @@ def _given(op: str, positional: tuple[Any, ...], named: dict[str, Any], name: st
 def contiguous(self: Tensor) -> Tensor:
     """This tensor if its elements lie in row-major order without gaps, else such a copy."""
     assumptions = layout.Assumptions()
-    result = self if layout.is_contiguous(self._unwrap(), assumptions) else copy(self)
+    result = self if layout.is_contiguous(self._unwrap(), assumptions) and not is_sealed(self) else copy(self)
     assumptions.confirm_on_write(self, result)
     return result
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from pliant.autograd.large_calls import compiled_when_large, elements
 from pliant.core import dtypes
 from pliant.core.tensor import Tensor
 from pliant.jagged.products import tiled_attention
@@ -47,7 +48,10 @@ def _with_repeated_heads(x: Tensor, query: Tensor) -> Tensor:
     return x.unsqueeze(-3).expand(*x.shape[:-2], group, *x.shape[-2:]).flatten(-4, -3)
 
 
-def _plain(query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout_p: Any, causal: bool, scale: Tensor) -> Tensor:
+@compiled_when_large(work=lambda *arguments: 4 * elements(arguments))
+def _masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout_p: Any, causal: bool, scale: Tensor
+) -> Tensor:
     scores = (query * scale) @ key.transpose(-1, -2)
     if causal:
         is_seen = iota(length=scores.shape[-1]) <= iota(length=scores.shape[-2]).unsqueeze(1)
@@ -95,7 +99,9 @@ def scaled_dot_product_attention(
     query, key, value = (broadcast_into(_OP, convert(x, wide), (*batch, *x.shape[-2:])) for x in (query, key, value))
     has_dropout = bool(dropout_p != 0)
     if attn_mask is not None or has_dropout:
-        result = _plain(query, key, value, attn_mask, dropout_p if has_dropout else None, bool(is_causal), factor)
+        result = _masked_attention(
+            query, key, value, attn_mask, dropout_p if has_dropout else None, bool(is_causal), factor
+        )
     elif batch:
         result = tiled_attention(query, key, value, factor, bool(is_causal))
     else:
