@@ -111,7 +111,7 @@ class Recorder(Tracer):
         self.children = []
         self.producers = {}
         self.facts = []
-        self._simplified.clear()
+        self._forget()
         self._recorded.clear()
         self._arrays: dict[Value, np.ndarray] = {}
         self._inputs: dict[int, Value] = {}  # by the identity of the array

@@ -6,6 +6,7 @@ run-time values. A constant is always a plain `int`. Ints that behave like Pytho
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable
@@ -33,18 +34,14 @@ class Expression:
             return self
         if not isinstance(other, int | Expression):
             return NotImplemented
-        return from_terms((*self.terms, *terms_of(other)))
+        return _sum(self, other)
 
     def __mul__(self, other: Size) -> Size:
         if other == 1:
             return self
         if not isinstance(other, int | Expression):
             return NotImplemented
-        return from_terms(
-            (tuple(sorted(left + right, key=_order_of)), left_factor * right_factor)
-            for left, left_factor in self.terms
-            for right, right_factor in terms_of(other)
-        )
+        return _product(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -193,6 +190,21 @@ def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Size:
     expression.symbols = frozenset().union(*(atom.symbols for monomial, _ in key for atom in monomial))
     expression.known_nonnegative = None
     return _interned.setdefault(key, expression)
+
+
+# Tracing and lowering repeat the same few sums and products thousands of times.
+@functools.lru_cache(maxsize=4096)
+def _sum(left: Expression, right: Size) -> Size:
+    return from_terms((*left.terms, *terms_of(right)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _product(left: Expression, right: Size) -> Size:
+    return from_terms(
+        (tuple(sorted(first + second, key=_order_of)), first_factor * second_factor)
+        for first, first_factor in left.terms
+        for second, second_factor in terms_of(right)
+    )
 
 
 def symbols_of(size: Size) -> frozenset[Symbol]:

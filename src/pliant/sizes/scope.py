@@ -46,6 +46,7 @@ class Scope:
         self.replacements: dict[Atom, Size] = dict(parent.replacements) if parent else {}
         self.facts: list[Expression] = list(parent.facts) if parent else []
         self._simplified: dict[Expression, Size] = {}
+        self._decided: dict[Expression, bool | None] = {}
 
     def hint(self, size: Size) -> int | None:
         """The value of `size` in the example being traced, or `None` where there is no example."""
@@ -86,10 +87,24 @@ class Scope:
 
     def decide(self, margin: Size) -> bool | None:
         """Whether the condition is known to be true or false. `None` if it is neither."""
-        margin = self.simplify(margin)
+        if isinstance(margin, int):
+            return margin >= 0
+        if not (self.replacements or self.facts):
+            # The empty scope of eager code lives for ever, so it remembers nothing.
+            return self._decision(margin)
+        if margin not in self._decided:
+            self._decided[margin] = self._decision(self.simplify(margin))
+        return self._decided[margin]
+
+    def _decision(self, margin: Size) -> bool | None:
         if is_nonnegative(margin, self.facts):
             return True
         return False if is_nonnegative(-margin - 1, self.facts) else None
+
+    def _forget(self) -> None:
+        """Drop the answers that were worked out before the latest fact."""
+        self._simplified.clear()
+        self._decided.clear()
 
     def check(self, margin: Size, failure: Failure | None) -> None:
         """Record a run-time check of the condition, and rely on it from here on."""
@@ -115,7 +130,7 @@ class Scope:
                 break
         is_tight = is_nonnegative(-margin, self.facts)
         self.facts.append(margin)
-        self._simplified.clear()
+        self._forget()
         if is_tight:
             self._solve(margin)
 
@@ -133,7 +148,7 @@ class Scope:
             inherited += [atom - atom.lower] if atom.lower is not None else []
             inherited += [atom.upper - atom] if atom.upper is not None else []
         self.replacements[atom] = value
-        self._simplified.clear()
+        self._forget()
         for fact in inherited:
             self.assume(fact)
 

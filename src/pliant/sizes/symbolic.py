@@ -77,6 +77,8 @@ def _checked_division(divide: Callable[[Size, Size], Size]) -> Callable[[Size, S
     return checked
 
 
+# Ops ask again and again whether the same few sizes are equal, or are 1.
+@functools.lru_cache(maxsize=1024)
 def _equality_margin(left: Size, right: Size) -> Size:
     return arithmetic.minimum(left - right, right - left)
 

@@ -84,7 +84,7 @@ class LRScheduler(Watched):
         self._run_step(*(() if epoch is None else (epoch,)))
 
     def _run_step(self, *args: Any) -> None:
-        if state.interpreter is None:
+        if state.interpreter is None or state.interpreter.keeps_tape:
             self._advance(*args)
         else:
             host_step.record(self._advance, args, list(self._family()), self.optimizer.param_groups)
