@@ -13,10 +13,12 @@ import numpy as np
 from pliant import scalar
 from pliant.core import dtypes
 from pliant.core.primitive import RESULT, Index, Operand, Primitive, TensorType
+from pliant.primitives.creation import full
 from pliant.primitives.elementwise import cast
 from pliant.primitives.indexing import COMBINERS, gather
 from pliant.primitives.reductions import identity_of
-from pliant.primitives.views import take_slice
+from pliant.primitives.scans import as_lines, running_sum
+from pliant.primitives.views import concatenate, reshape, take_slice
 from pliant.scalar.pairs import from_parts, parts_of
 from pliant.sizes.expression import Size, Symbol
 
@@ -41,18 +43,10 @@ def segment_at(offsets: Operand, position: Size) -> scalar.Scalar:
     return scalar.search(0, offsets.shape[0] - 1, lambda row: offsets[(row + 1,)] > scalar.from_size(position))
 
 
-class SegmentOffsets(Primitive):
+def segment_offsets(lengths: Any) -> Any:
     """The offsets of segments that have these lengths."""
-
-    is_differentiable = False
-
-    def infer(self, lengths: TensorType) -> TensorType:
-        return TensorType((lengths.shape[0] + 1,), dtypes.int64)
-
-    def evaluate(self, lengths: np.ndarray) -> np.ndarray:
-        offsets = np.zeros(len(lengths) + 1, np.int64)
-        np.cumsum(lengths, out=offsets[1:])
-        return offsets
+    steps = concatenate(full(shape=(1,), value=0, dtype=dtypes.int64), lengths, axis=0)
+    return reshape(running_sum(as_lines(steps, 0), reverse=False), shape=tuple(steps.shape))
 
 
 class SegmentIds(Primitive):
@@ -140,7 +134,6 @@ class SegmentRunningMaximum(Primitive):
 
 
 segment_running_maximum = SegmentRunningMaximum("segment_running_maximum")
-segment_offsets = SegmentOffsets("segment_offsets")
 segment_ids = SegmentIds("segment_ids")
 _segment_sum = SegmentSum("segment_sum")
 _segment_extremum = SegmentExtremum("segment_extremum")
