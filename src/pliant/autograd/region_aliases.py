@@ -28,7 +28,8 @@ class _Link:
     other: Tensor
     condition: Condition
     tracer: Tracer
-    leads_to_origin: bool
+    # Whether `other` is the result of a region and `memory` its origin. If not, it is the reverse, or both are results.
+    leads_to_result: bool
 
     def __call__(self) -> None:
         self.follow((), {self.memory})
@@ -48,7 +49,7 @@ class _Link:
             memory.writes += 1
         for link in memory.on_write:
             # Two origins of one result are not each other.
-            if isinstance(link, _Link) and (self.leads_to_origin or not link.leads_to_origin):
+            if isinstance(link, _Link) and (link.leads_to_result or not self.leads_to_result):
                 link.follow(path, visited | {memory})
 
 
@@ -96,27 +97,38 @@ def settle(tensor: Tensor) -> None:
 
 def link(tracer: Tracer, result: Tensor, other: Tensor, condition: Condition, is_origin: bool = True) -> None:
     """Note that, where `condition` holds, `result` shares memory with `other`: an older tensor, or another result."""
-    other = _base(other)
-    result._storage.on_write += (_Link(result._storage, other, condition, tracer, is_origin),)
-    other._storage.on_write += (_Link(other._storage, result, condition, tracer, False),)
+    result, other = _base(result), _base(other)
+    result._storage.on_write += (_Link(result._storage, other, condition, tracer, False),)
+    other._storage.on_write += (_Link(other._storage, result, condition, tracer, is_origin),)
 
 
 def doubt(tracer: Tracer, tensor: Tensor, condition: Condition) -> None:
     """Note that, where `condition` holds, eager code would have written to `tensor`."""
-    _Link(Storage(), _base(tensor), condition, tracer, True)()
+    _Link(Storage(), _base(tensor), condition, tracer, False)()
+
+
+def sources(tensor: Tensor) -> set[Storage]:
+    """Every memory that `tensor` may be in, in eager mode."""
+    found, pending = set(), [tensor._storage]
+    while pending:
+        if (memory := pending.pop()) not in found:
+            found.add(memory)
+            pending += [x.other._storage for x in memory.on_write if isinstance(x, _Link) and not x.leads_to_result]
+    return found
 
 
 def link_results(
     tracer: Tracer,
     results: Sequence[Tensor],
-    memories: Sequence[Storage],
+    memories: Sequence[set[Storage]],
     origins: dict[Storage, Tensor],
     condition: Condition,
 ) -> None:
-    """Link the results of a region, which inside it had `memories`, to each other and to the tensors from outside."""
-    for position, (result, memory) in enumerate(zip(results, memories)):
-        if memory in origins:
-            link(tracer, result, origins[memory], condition)
-        for earlier, earlier_memory in zip(results[:position], memories):
-            if earlier_memory is memory and memory not in origins:
+    """Link the results of a region, whose `sources` inside it were `memories`, to each other and to outer tensors."""
+    for position, (result, possible) in enumerate(zip(results, memories)):
+        for memory, origin in origins.items():
+            if memory in possible:
+                link(tracer, result, origin, condition)
+        for earlier, earlier_possible in zip(results[:position], memories):
+            if (possible & earlier_possible) - origins.keys():
                 link(tracer, result, earlier, condition, is_origin=False)

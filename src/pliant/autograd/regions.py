@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from pliant.autograd.mutation import write
-from pliant.autograd.region_aliases import Condition, doubt, link, link_results
+from pliant.autograd.region_aliases import Condition, doubt, link, link_results, sources
 from pliant.autograd.region_sweep import Sweep, active_results, active_values, conform, reached_values, with_saved
 from pliant.core import dtypes
 from pliant.core.dispatch import current
@@ -151,7 +151,7 @@ class Branches:
         if isinstance(condition := self.condition, SymBool):
             conditions = (lambda: condition, lambda: sym_not(condition))
             for region, tensors, holds in zip(self.regions, (if_true, if_false), conditions):
-                link_results(_tracer(), results, [region.adopt(x)._storage for x in tensors], region.origins(), holds)
+                link_results(_tracer(), results, [sources(region.adopt(x)) for x in tensors], region.origins(), holds)
         return results
 
     def _common_size(self, left: Size, right: Size) -> Size | None:
@@ -259,16 +259,18 @@ def _check_carries(region: Region, initial: Sequence[Tensor], starts: Sequence[T
 
 def _check_writes(region: Region, carries: Sequence[Tensor], step: _Step) -> None:
     """Refuse a loop in which a write would reach a tensor that a step also has under another name, as a copy."""
-    inner = [capture.stand_in._storage for capture in region.captures.values()]
-    inner += [tensor._storage for tensor in step.outputs]
     outer = [tensor._storage for tensor in (*carries, *region.origins().values())]
-    # For each memory that is written, the one that it is in the first step and the one that it is in the next.
-    written = [(capture.original, capture.stand_in) for capture in region.changed()]
-    written += [pair for start, pair in zip(step.inputs, zip(carries, step.outputs)) if start._storage.writes]
-    starts = [start._storage for start in step.inputs]
-    is_handed_over = any(end._storage in starts and end is not start for start, end in zip(step.inputs, step.outputs))
-    is_shared = any(outer.count(first._storage) > 1 or inner.count(later._storage) > 1 for first, later in written)
-    if is_shared or (is_handed_over and any(memory.writes for memory in starts)):
+    inputs = {*region.origins(), *(start._storage for start in step.inputs)}
+    outputs = list(map(sources, step.outputs))
+    is_shared = any(
+        outer.count(capture.original._storage) > 1 or any(capture.stand_in._storage in found for found in outputs)
+        for capture in region.changed()
+    )
+    for position, (carry, start) in enumerate(zip(carries, step.inputs)):
+        if start._storage.writes:
+            others = (inputs - {start._storage}).union(*outputs[:position], *outputs[position + 1 :])
+            is_shared |= outer.count(carry._storage) > 1 or not others.isdisjoint({start._storage, *outputs[position]})
+    if is_shared:
         raise CaptureError(
             "a loop writes in place to a tensor that it also has under another name, or collects; "
             "write `x = x + y` instead of `x += y`, or clone() the tensor"
@@ -285,7 +287,12 @@ def _link_loop(
             doubt(tracer, carry, has_steps)
         origins[start._storage] = carry
         link(tracer, result, carry, lambda: sym_not(has_steps()))
-    link_results(tracer, results, [tensor._storage for tensor in step.outputs], origins, has_steps)
+    memories = list(map(sources, step.outputs))
+    for _ in carries:
+        # What a step got as a carry is what the step before it handed on.
+        for found in memories:
+            found.update(*(end for start, end in zip(step.inputs, memories) if start._storage in found))
+    link_results(tracer, results, memories, origins, has_steps)
 
 
 class DifferentiableCond(Cond):

@@ -17,7 +17,7 @@ from pliant.graph.region_tracer import CaptureError, Region
 from pliant.ops.promotion import as_tensor_of
 from pliant.primitives.creation import full
 from pliant.primitives.views import reshape
-from pliant.sizes import SymBool, SymInt, require, sym_ite, sym_not
+from pliant.sizes import SymBool, SymInt, require, sym_ite, sym_max, sym_not
 from pliant.sizes.symbolic import unwrap, wrap
 
 # From narrow to wide. A variable that holds two of these at different times is carried as the wider.
@@ -145,7 +145,7 @@ def from_tensor(tensor: Tensor, like: Any) -> Any:
 
 def placeholder(like: Tensor, region: Region) -> Tensor:
     """Something of the dtype and rank of a tensor from `region`, for a path on which it will not be read."""
-    shape = tuple(wrap(size) if region.is_outer(size) else 0 for size in like._data.shape)
+    shape = tuple(sym_max(wrap(size), 0) if region.is_outer(size) else 0 for size in like._data.shape)
     return full(shape=shape, value=0, dtype=like.dtype)
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from pliant.core.primitive import Primitive, TensorType
 from pliant.graph.interpreter import interpret
 from pliant.graph.ir import Graph
-from pliant.sizes.arithmetic import substitute
+from pliant.sizes.arithmetic import maximum, substitute
 from pliant.sizes.expression import Size, Symbol, symbols_of
 
 
@@ -89,6 +89,8 @@ class Loop(Primitive):
         for position, value in enumerate((*body.inputs[:carry_count], *body.outputs[carry_count:])):
             shape = [seen_from_outside(size, outer) for size in value.shape]
             if position >= carry_count:
+                # The body's sizes may rely on there being a step, and be negative if there is none.
+                shape[1:] = [None if size is None else maximum(size, 0) for size in shape[1:]]
                 shape[0] = None if is_conditional or limit is None or shape[0] is None else limit * shape[0]
             types.append(TensorType(tuple(shape), value.dtype))
         return tuple(types)
@@ -105,7 +107,7 @@ class Loop(Primitive):
         carries: Sequence[np.ndarray] = arrays[:carry_count]
         outer = dict(zip(body.size_inputs[1:], sizes, strict=True))
         stacks: list[list[Any]] = [
-            [np.empty((0, *(substitute(size, outer) for size in value.shape[1:])), value.dtype.numpy)]
+            [np.empty((0, *(maximum(substitute(size, outer), 0) for size in value.shape[1:])), value.dtype.numpy)]
             for value in body.outputs[carry_count:]
         ]
         for step in itertools.count() if limit is None else range(limit):

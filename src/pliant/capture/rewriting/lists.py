@@ -11,14 +11,18 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pliant.autograd.region_aliases import link
 from pliant.capture.region_values import kind_of, summary, to_tensor
 from pliant.core import dtypes
+from pliant.core.dispatch import current
 from pliant.core.number import read_number
+from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.graph.region_tracer import CaptureError
+from pliant.graph.tracer import Tracer
 from pliant.primitives.creation import full
 from pliant.primitives.views import concatenate
-from pliant.sizes import prove, require
+from pliant.sizes import prove, require, sym_max
 from pliant.sizes.expression import Size
 from pliant.sizes.symbolic import unwrap
 
@@ -50,7 +54,9 @@ class Run:
 
     def emptied(self) -> Run:
         """A run of the same form without items."""
-        return self.holding([full(shape=(0, *x.shape[1:]), value=0, dtype=x.dtype) for x in self.tensors])
+        # The sizes may rely on a condition that does not hold here.
+        shapes = [(0, *(sym_max(size, 0) for size in x.shape[1:])) for x in self.tensors]
+        return self.holding([full(shape=shape, value=0, dtype=x.dtype) for shape, x in zip(shapes, self.tensors)])
 
     def item(self, position: Any) -> Any:
         """One of the items, if they have one shape."""
@@ -136,7 +142,6 @@ def _as_run(item: Any, name: str) -> Run:
 def pack(items: Sequence[Any], name: str, is_fixed: Callable[[Size], bool] = lambda size: True) -> Run:
     """One run for all of `items`. Their sizes may differ, or fail `is_fixed`, along one axis at most."""
     runs = [_as_run(item, name) for item in items]
-    first = runs[0]
     varying = {run.axis for run in runs} - {None}
     shapes = [item_shape(run) for run in runs]
     is_uniform = len({(run.kind, run.tensors[0].dtype, len(shape)) for run, shape in zip(runs, shapes)}) == 1
@@ -148,12 +153,18 @@ def pack(items: Sequence[Any], name: str, is_fixed: Callable[[Size], bool] = lam
             f"the items appended to {name} must have one dtype and rank, and may differ in one size only; "
             "pad them, or keep several lists"
         )
-    if (ragged_axis := next(iter(varying), None)) is not None:
-        runs = [run.along(ragged_axis) for run in runs]
-    columns = zip(*(run.tensors for run in runs))
-    return Run(
-        [parts[0] if len(parts) == 1 else concatenate(*parts, axis=0) for parts in columns], first.kind, runs[0].axis
-    )
+    alike = runs if (ragged_axis := next(iter(varying), None)) is None else [run.along(ragged_axis) for run in runs]
+    columns = zip(*(run.tensors for run in alike))
+    return _copy_of(runs, alike[0].holding([x[0] if len(x) == 1 else concatenate(*x, axis=0) for x in columns]))
+
+
+def _copy_of(originals: Sequence[Run], copy: Run) -> Run:
+    """`copy`, noted as standing for the same tensors as `originals`, so that no write to either goes astray."""
+    tracer, values = state.interpreter, current(copy.tensors[0])
+    for run in originals if copy.kind is Tensor else ():
+        if isinstance(tracer, Tracer) and (original := current(run.tensors[0]))._storage is not values._storage:
+            link(tracer, values, original, lambda: True)
+    return copy
 
 
 def item_shape(run: Run) -> list[Any]:
@@ -177,7 +188,10 @@ def reverse(items: list[Any]) -> list[Any]:
     """`items[::-1]`."""
     if any(isinstance(item, Run) and item.axis is not None for item in items):
         expand(items)
-    return [item.holding([item.tensors[0].flip(0)]) if isinstance(item, Run) else item for item in reversed(items)]
+    return [
+        _copy_of([item], item.holding([item.tensors[0].flip(0)])) if isinstance(item, Run) else item
+        for item in reversed(items)
+    ]
 
 
 def joined(items: list[Any], dim: Any, is_stack: bool) -> tuple[list[Tensor], int] | None:
