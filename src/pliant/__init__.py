@@ -6,9 +6,13 @@ Most names here are gathered when the package is imported, so editors read them 
 import importlib as _importlib
 from typing import Any as _Any
 
+from pliant._aliases import aliased_submodule as _aliased_submodule
 from pliant.ops.methods import public_functions as _public_functions
 
-_SUBMODULES = ("autograd", "fft", "jagged", "jit", "linalg", "nested", "nn", "optim", "testing", "utils")
+_SUBMODULES = (
+    *("autograd", "backends", "distributions", "fft", "interop", "jagged", "jit"),
+    *("linalg", "nested", "nn", "optim", "testing", "utils"),
+)
 
 # The public names that are not ops, by the module that defines them. Each loads on first use.
 _NAMES = {
@@ -19,6 +23,15 @@ _NAMES = {
     "pliant.capture.lazy_mode": ("lazy", "sync"),
     "pliant.capture.profiling": ("profile",),
     "pliant.capture.statistics": ("stats",),
+    "pliant.compat.amp": ("GradScaler", "autocast", "is_autocast_enabled"),
+    "pliant.compat.settings": (
+        *("get_default_device", "set_default_device", "use_deterministic_algorithms"),
+        *("get_float32_matmul_precision", "set_float32_matmul_precision"),
+    ),
+    "pliant.compat.tensor_types": (
+        *("BoolTensor", "ByteTensor", "CharTensor", "ShortTensor", "IntTensor", "LongTensor"),
+        *("HalfTensor", "BFloat16Tensor", "FloatTensor", "DoubleTensor"),
+    ),
     "pliant.core.dtypes": (
         *("bool", "uint8", "int8", "int16", "int32", "int64"),
         *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
@@ -40,7 +53,7 @@ def __getattr__(name: str) -> _Any:
     if name in _SUBMODULES:
         return _importlib.import_module(f"pliant.{name}")
     if name not in _HOMES:
-        raise AttributeError(f"module 'pliant' has no attribute {name!r}")
+        return _aliased_submodule(__name__, name)
     return globals().setdefault(name, getattr(_importlib.import_module(_HOMES[name]), name))
 
 

@@ -72,8 +72,8 @@ def test_state_dicts_pass_to_and_from_pytorch():
 def test_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     path = tmp_path / "state"
     pliant.save([1], path)
-    with pytest.raises(TypeError, match=r"Linear at 'run.model'; save its state_dict"):
-        pliant.save({"run": {"model": pliant.nn.Linear(1, 1)}}, path)
+    with pytest.raises(TypeError, match=r"SGD at 'run.optimizer'; save its state_dict"):
+        pliant.save({"run": {"optimizer": pliant.optim.SGD(pliant.nn.Linear(1, 1).parameters())}}, path)
 
     def fail(descriptor):
         raise OSError("disk full")

@@ -11,10 +11,12 @@ from pliant.autograd.engine import backward, grad
 from pliant.autograd.finite_differences import GradcheckError, gradcheck, gradgradcheck
 from pliant.autograd.function import Function
 from pliant.autograd.grad_mode import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
+from pliant.autograd.variable import Variable
 
 __all__ = [
     "Function",
     "GradcheckError",
+    "Variable",
     "backward",
     "detect_anomaly",
     "enable_grad",

@@ -224,6 +224,7 @@ def _compiled_module(module: Watched, compiled: CompiledFunction) -> Any:
         "__module__": kind.__module__,
         "__reduce_ex__": lambda self, protocol: (public_form, (compiled,)),
         "_compiled": staticmethod(compiled),
+        "_orig_mod": property(lambda self: module),
         "compile_count": property(lambda self: compiled.compile_count),
         "explain": staticmethod(compiled.explain),
     }
@@ -237,9 +238,21 @@ def public_form(compiled: CompiledFunction) -> Any:
     return _compiled_module(compiled._function, compiled) if isinstance(compiled._function, Watched) else compiled
 
 
-def compile(model: Any = None) -> Any:
+def compile(
+    model: Any = None,
+    *,
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    backend: Any = None,
+    mode: str | None = None,
+    options: Any = None,
+    disable: bool = False,
+) -> Any:
     """Compile a function or a module, once for all sizes. Also a decorator.
 
     The result takes the same arguments and gives the same answers. It has `compile_count` and `explain(*args)`.
+    With `disable` it is `model` itself. PyTorch's other keywords are speed hints, and have no effect.
     """
+    if disable:
+        return (lambda function: function) if model is None else model
     return compile if model is None else public_form(CompiledFunction(model))

@@ -1,8 +1,17 @@
 """Layers, losses and containers from which models are built. `functional` has them as plain functions."""
 
+from typing import Any as _Any
+
+from pliant._aliases import aliased_submodule as _aliased_submodule
 from pliant.nn import functional as functional
 from pliant.nn import init as init
 from pliant.nn import utils as utils
 from pliant.nn.modules import *  # noqa: F403
 from pliant.nn.parameter import Buffer as Buffer
 from pliant.nn.parameter import Parameter as Parameter
+
+
+def __getattr__(name: str) -> _Any:
+    if name == "DataParallel":
+        return _aliased_submodule(__name__, "parallel").DataParallel
+    return _aliased_submodule(__name__, name)

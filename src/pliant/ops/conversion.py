@@ -22,7 +22,7 @@ from pliant.sizes import require
 
 __all__ = ["clone", "is_complex", "is_floating_point", "numel"]
 
-_TYPE_NAMES = {
+TYPE_NAMES = {
     dtypes.bool: "Bool",
     dtypes.uint8: "Byte",
     dtypes.int8: "Char",
@@ -112,13 +112,13 @@ def type_as(self: Tensor, other: Tensor) -> Tensor:
 
 
 def type(self: Tensor, dtype: Any = None, non_blocking: Any = False) -> Any:
-    """The name of this tensor's type, such as "pliant.FloatTensor". Given a dtype or such a name, `to` that."""
+    """The name of this tensor's type, such as "pliant.FloatTensor". Given a dtype, a type or a name, `to` that."""
     if dtype is None:
-        return f"pliant.{_TYPE_NAMES[self.dtype]}Tensor"
+        return f"pliant.{TYPE_NAMES[self.dtype]}Tensor"
     if isinstance(dtype, str):
-        named = {f"{name}Tensor": known for known, name in _TYPE_NAMES.items()}
+        named = {f"{name}Tensor": known for known, name in TYPE_NAMES.items()}
         dtype = named.get(dtype.partition(".")[2], dtype)
-    return convert(self, dtype_of("type", dtype))
+    return convert(self, dtype_of("type", getattr(dtype, "dtype", dtype)))
 
 
 def _converter(dtype: DType) -> Any:

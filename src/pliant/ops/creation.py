@@ -102,15 +102,27 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     return tensor(data, dtype=dtype)
 
 
+def constructed(op: str, data: Sequence[Any], dtype: dtypes.DType, device: Any) -> Tensor:
+    """What the older constructors make of their arguments, which are either one piece of data or sizes."""
+    expect_cpu(op, device)
+    if len(data) == 1 and isinstance(data[0], Tensor):
+        if data[0].dtype is not dtype:
+            raise TypeError(f"{op}: expected a tensor of {dtype}, not {data[0].dtype}; convert it with to()")
+        return data[0].view(data[0].shape)
+    if len(data) == 1 and isinstance(data[0], list | tuple | range | np.ndarray) and not isinstance(data[0], Size):
+        return as_tensor(data[0], dtype)
+    return empty(*(data or (0,)), dtype=dtype)
+
+
+def new(self: Tensor, *data: Any, device: Any = None) -> Tensor:
+    """`Tensor(*data)` with this tensor's dtype."""
+    return constructed("new", data, self.dtype, device)
+
+
 def __init__(self: Tensor, *data: Any, device: Any = None) -> None:
     """`Tensor(data)` holds sequences or an array in the default dtype, and `Tensor(n, m)` is `empty(n, m)`."""
-    expect_cpu("Tensor", device)
-    if len(data) == 1 and isinstance(data[0], Tensor):
-        made = data[0].view(data[0].shape)
-    elif len(data) == 1 and isinstance(data[0], list | tuple | range | np.ndarray) and not isinstance(data[0], Size):
-        made = as_tensor(data[0], dtypes.get_default_dtype())
-    else:
-        made = empty(*(data or (0,)))
+    is_tensor = len(data) == 1 and isinstance(data[0], Tensor)
+    made = constructed("Tensor", data, data[0].dtype if is_tensor else dtypes.get_default_dtype(), device)
     self._initialize(made._data, made._storage)
     self._view, self._node, self._output_index = made._view, made._node, made._output_index
 

@@ -52,9 +52,25 @@ CPU = Device("cpu")
 
 layout = property(lambda self: strided, doc="How the elements are stored.")
 is_cpu = property(lambda self: True, doc="Whether the elements are in the CPU's memory, as they always are.")
+is_sparse = property(lambda self: False, doc="Whether only some elements are stored. Pliant has no such tensors.")
 is_cuda = property(lambda self: False, doc="Whether the elements are in a GPU's memory, as they never are.")
 
 
 def cpu(self: Tensor) -> Tensor:
     """This tensor, which is on the CPU already."""
     return self
+
+
+def cuda(self: Tensor, device: Any = None, non_blocking: bool = False) -> Tensor:
+    """Raises, since Pliant runs on the CPU only."""
+    raise RuntimeError("cuda: Pliant runs on the CPU only; test cuda.is_available() first")
+
+
+def pin_memory(self: Tensor, device: Any = None) -> Tensor:
+    """This tensor. Pinning is a speed hint for copies to a GPU."""
+    return self
+
+
+def get_device(self: Tensor) -> int:
+    """The number of the GPU that holds the elements, which is -1 for the CPU."""
+    return -1

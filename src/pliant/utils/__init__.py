@@ -3,10 +3,12 @@
 import importlib
 from types import ModuleType
 
+from pliant._aliases import aliased_submodule
+
 __all__ = ["checkpoint", "data"]
 
 
 def __getattr__(name: str) -> ModuleType:
     if name in __all__:
         return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return aliased_submodule(__name__, name)

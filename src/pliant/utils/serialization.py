@@ -21,16 +21,21 @@ from pliant.core import dtypes
 from pliant.core.number import read_array
 from pliant.core.state import state
 from pliant.core.tensor import Size, Tensor
+from pliant.interop.checkpoints import is_checkpoint, read_checkpoint
+from pliant.nn.modules.hooks import Hooks
+from pliant.nn.modules.module import Module
 from pliant.nn.parameter import Parameter
 from pliant.ops.arguments import expect_cpu
 from pliant.ops.creation import from_numpy
+from pliant.ops.placement import Device
 from pliant.utils.files import File, read_all, write_atomically
+from pliant.utils.whole_modules import Unavailable, add_safe_globals, class_named, functions, name_of_class, safe_globals
 
-__all__ = ["load", "save"]
+__all__ = ["add_safe_globals", "load", "safe_globals", "save"]
 
 FORMAT_VERSION = 1
 
-_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "size": Size, "set": set}
+_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "size": Size, "set": set, "frozenset": frozenset, "hooks": Hooks}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": collections.OrderedDict, "counter": collections.Counter}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 _STORED_DTYPES = {
@@ -51,7 +56,8 @@ _STORED_DTYPES = {
 def save(obj: Any, f: File) -> None:
     """Write nested dicts, lists and tuples of tensors, arrays, numbers and strings to a path or a binary file.
 
-    A path is replaced atomically. Tensors that share memory are saved, and loaded, as separate tensors.
+    A path is replaced atomically. Tensors that share memory are saved, and loaded, as separate tensors. A whole module
+    is saved as its attributes and the name of its class, and what its parts share stays shared.
     """
     if state.interpreter is not None:
         raise RuntimeError("save: cannot save from inside a compiled function; return the values and save them outside")
@@ -69,13 +75,17 @@ def save(obj: Any, f: File) -> None:
 
 
 def load(f: File, map_location: Any = None, *, weights_only: bool | None = None, mmap: bool | None = None) -> Any:
-    """Read what `save` wrote. Any other safetensors file gives a dict of its tensors.
+    """Read what `save` or PyTorch's `save` wrote. Any other safetensors file gives a dict of its tensors.
 
-    No code in a file is ever run, whatever `weights_only` says. `mmap` is a speed hint.
+    No code in a file is ever run. `weights_only=False` lets a file of Pliant's hold modules of any class that the
+    program has defined. `mmap` is a speed hint.
     """
     if not callable(map_location) and not isinstance(map_location, Mapping):
         expect_cpu("load", map_location)
-    arrays, metadata = _parse(read_all(f))
+    contents = read_all(f)
+    if is_checkpoint(contents):
+        return read_checkpoint(contents)
+    arrays, metadata = _parse(contents)
     if not any(key.startswith("pliant.") for key in metadata):
         return {name: from_numpy(array) for name, array in arrays.items()}
     version, structure = metadata.get("pliant.version", ""), metadata.get("pliant.structure", "")
@@ -87,13 +97,15 @@ def load(f: File, map_location: Any = None, *, weights_only: bool | None = None,
     if metadata.get("pliant.checksum") != _checksum(structure, arrays):
         raise _damaged("its checksum does not match its contents")
     try:
-        return _Decoder(arrays).decode(json.loads(structure))
+        return _Decoder(arrays, allows_any_class=weights_only is False).decode(json.loads(structure))
+    except Unavailable as error:
+        raise RuntimeError(str(error)) from None
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RuntimeError) as error:
         raise _damaged(f"its structure is not valid ({error})") from None
 
 
 def _damaged(reason: str) -> RuntimeError:
-    return RuntimeError(f"load: the file is damaged, or is not a safetensors file: {reason}")
+    return RuntimeError(f"load: the file is damaged, or is neither a safetensors file nor one of PyTorch's: {reason}")
 
 
 def _checksum(structure: str, arrays: Mapping[str, np.ndarray]) -> str:
@@ -131,8 +143,13 @@ class _Encoder:
 
     def __init__(self) -> None:
         self.arrays: dict[str, np.ndarray] = {}
+        # The number of each module, and of each tensor inside one, by its id.
+        self.parts: dict[int, int] = {}
+        self.module_depth = 0
 
     def encode(self, value: Any, path: str) -> Any:
+        if isinstance(value, Module) or (self.module_depth and isinstance(value, Tensor)):
+            return self._part(value, path)
         if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str):
             tag = "array" if isinstance(value, np.ndarray) else "scalar"
             return [tag, *self._store(np.asarray(value), path)]
@@ -146,6 +163,8 @@ class _Encoder:
             return ["bytes", value.hex()]
         if isinstance(value, dtypes.DType):
             return ["dtype", value.name]
+        if isinstance(value, Device):
+            return ["device", str(value)]
         if isinstance(value, Tensor):
             return self._tensor(value, path)
         if isinstance(value, Mapping):
@@ -153,8 +172,22 @@ class _Encoder:
             return [_TAGS.get(type(value), "dict"), *pairs]
         if type(value) in _TAGS:
             return [_TAGS[type(value)], *(self.encode(item, _joined(path, place)) for place, item in enumerate(value))]
+        if callable(value) and (names := [name for name, function in functions().items() if function is value]):
+            return ["function", names[0]]
         remedy = "its state_dict()" if hasattr(value, "state_dict") else "tensors, numbers, strings, lists and dicts"
+        remedy = "the module's state_dict()" if self.module_depth else remedy
         raise TypeError(f"save: cannot save the {type(value).__name__} at {path or 'the top'!r}; save {remedy} instead")
+
+    def _part(self, part: Module | Tensor, path: str) -> list[Any]:
+        if id(part) in self.parts:
+            return ["part", self.parts[id(part)]]
+        number = self.parts[id(part)] = len(self.parts)
+        if isinstance(part, Tensor):
+            return ["part", number, self._tensor(part, path)]
+        self.module_depth += 1
+        attributes = self.encode(vars(part), path)
+        self.module_depth -= 1
+        return ["module", number, name_of_class(type(part)), attributes]
 
     def _tensor(self, tensor: Tensor, path: str) -> list[Any]:
         if tensor._is_wrapper:
@@ -179,8 +212,10 @@ def _joined(path: str, key: Any) -> str:
 class _Decoder:
     """Puts a structure and its arrays together again."""
 
-    def __init__(self, arrays: dict[str, np.ndarray]) -> None:
+    def __init__(self, arrays: dict[str, np.ndarray], allows_any_class: bool) -> None:
         self.arrays = arrays
+        self.allows_any_class = allows_any_class
+        self.parts: dict[int, Any] = {}
 
     def decode(self, node: Any) -> Any:
         match node:
@@ -194,6 +229,18 @@ class _Decoder:
                 return bytes.fromhex(digits)
             case ["dtype", str(name)]:
                 return dtypes.BY_NAME[name]
+            case ["device", str(name)]:
+                return Device(name)
+            case ["function", str(name)]:
+                return functions()[name]
+            case ["part", int(number)]:
+                return self.parts[number]
+            case ["part", int(number), tensor]:
+                return self.parts.setdefault(number, self.decode(tensor))
+            case ["module", int(number), str(name), attributes]:
+                module = self.parts[number] = object.__new__(class_named(name, self.allows_any_class))
+                vars(module).update(self.decode(attributes))
+                return module
             case ["array" | "scalar" as tag, str(name), bool(is_paired)]:
                 array = self._take(name, is_paired)
                 return array if tag == "array" else array[()]

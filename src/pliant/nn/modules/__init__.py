@@ -1,5 +1,8 @@
 """The modules, one file to a family."""
 
+from types import ModuleType
+
+from pliant._aliases import aliased_submodule
 from pliant.nn.modules.activation import (
     CELU,
     ELU,
@@ -277,3 +280,7 @@ __all__ = [
     "ZeroPad2d",
     "ZeroPad3d",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    return aliased_submodule(__name__, name)

@@ -67,3 +67,7 @@ class Bilinear(Layer):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, bias={self.bias is not None}"
+
+
+# PyTorch's class for the output layer of attention, which programs list among the classes that a file may hold.
+NonDynamicallyQuantizableLinear = Linear

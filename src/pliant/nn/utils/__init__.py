@@ -1,5 +1,6 @@
-"""Functions over a model's parameters as a whole."""
+"""Functions over a model's parameters as a whole, and in `rnn` the padding and packing of sequences."""
 
+from pliant.nn.utils import rnn
 from pliant.nn.utils.clip_grad import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
 from pliant.nn.utils.vectors import parameters_to_vector, vector_to_parameters
 
@@ -9,5 +10,6 @@ __all__ = [
     "clip_grads_with_norm_",
     "get_total_norm",
     "parameters_to_vector",
+    "rnn",
     "vector_to_parameters",
 ]

@@ -1,0 +1,74 @@
+"""Other paths for modules, so that PyTorch's import statements work. A real module of the same path comes first."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+COVERAGE_NOTE = "docs/coverage.md lists which of PyTorch's names Pliant has"
+
+# Both sides are relative to `pliant`.
+ALIASES = {
+    "accelerator": "compat.accelerator",
+    "amp": "compat.amp",
+    "backends.cuda": "compat.cuda_switches",
+    "backends.cudnn": "compat.cudnn_switches",
+    "backends.mps": "compat.accelerator",
+    "cuda": "compat.cuda",
+    "cuda.amp": "compat.cuda_amp",
+    "distributed": "compat.one_process",
+    "mps": "compat.accelerator",
+    "nn.modules.batchnorm": "nn.modules.batch_norm",
+    "nn.modules.conv": "nn.modules.convolution",
+    "nn.modules.flatten": "nn.modules.rearranging",
+    "nn.modules.fold": "nn.modules.rearranging",
+    "nn.modules.instancenorm": "nn.modules.batch_norm",
+    "nn.modules.pixelshuffle": "nn.modules.rearranging",
+    "nn.modules.rnn": "nn.modules.recurrent",
+    "nn.modules.sparse": "nn.modules.embedding",
+    "nn.modules.upsampling": "nn.modules.rearranging",
+    "nn.modules.utils": "compat.module_utils",
+    "nn.parallel": "compat.parallel",
+    "random": "ops.generators",
+    "serialization": "utils.serialization",
+    "utils.dlpack": "ops.dlpack",
+    "xpu": "compat.accelerator",
+}
+
+
+class AliasFinder:
+    """An entry of `sys.meta_path` that serves a path with the very module that `target_of` names for it."""
+
+    def __init__(self, target_of: Callable[[str], str | None]) -> None:
+        self.target_of = target_of
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        own = self.target_of(name)
+        loader: Any = self
+        return None if own is None else ModuleSpec(name, loader, loader_state=own)
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: Any) -> None:
+        # Returning the module from `create_module` would let the import system overwrite its `__spec__`.
+        sys.modules[module.__name__] = importlib.import_module(module.__spec__.loader_state)
+
+
+def _target_of(name: str) -> str | None:
+    root, _, path = name.partition(".")
+    return f"pliant.{ALIASES[path]}" if root == "pliant" and path in ALIASES else None
+
+
+def aliased_submodule(package: str, name: str) -> ModuleType:
+    """What the `__getattr__` of a package ends with."""
+    if _target_of(f"{package}.{name}") is None:
+        raise AttributeError(f"module {package!r} has no attribute {name!r}; {COVERAGE_NOTE}")
+    return importlib.import_module(f"{package}.{name}")
+
+
+sys.meta_path.append(AliasFinder(_target_of))

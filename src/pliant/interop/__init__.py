@@ -1,0 +1,5 @@
+"""Work beside PyTorch, which stays optional: call Pliant from a PyTorch model, and read PyTorch's checkpoints."""
+
+from pliant.interop.torch_function import as_torch
+
+__all__ = ["as_torch"]

@@ -1,0 +1,120 @@
+"""Share memory with other array libraries through DLPack.
+
+NumPy makes and takes the capsules. It has no bfloat16, so that travels as int16, relabelled inside the capsule.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from pliant.core import dtypes
+from pliant.core.number import read_array
+from pliant.core.tensor import Tensor
+from pliant.ops.arguments import expect_cpu
+from pliant.ops.creation import from_numpy
+
+__all__ = ["from_dlpack", "to_dlpack"]
+
+_CPU = (1, 0)
+_INTEGER_CODE, _BFLOAT_CODE = 0, 4
+
+
+class _Description(ctypes.Structure):
+    """The start of a `DLTensor`."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+    )
+
+
+# Where the description lies in each kind of capsule. A versioned one starts with a version, two pointers and flags.
+_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 16 + 2 * ctypes.sizeof(ctypes.c_void_p)}
+_is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+_address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _description_in(capsule: Any) -> _Description:
+    for name, offset in _OFFSETS.items():
+        if _is_capsule(capsule, name):
+            return _Description.from_address(_address_in(capsule, name) + offset)
+    raise RuntimeError(
+        f"from_dlpack: expected an array or a DLPack capsule that has not been used, got a {type(capsule).__name__}"
+    )
+
+
+class _Offer:
+    """A capsule, in the form in which NumPy takes it."""
+
+    def __init__(self, capsule: Any) -> None:
+        self.capsule = capsule
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.capsule
+
+
+def _capsule_of(source: Any) -> Any:
+    # PyTorch keeps a pending conjugation or negation in a flag, which a capsule has no place for.
+    if hasattr(source, "resolve_neg"):
+        source = source.resolve_conj().resolve_neg()
+    if not hasattr(source, "__dlpack__"):
+        return source
+    try:
+        return source.__dlpack__(max_version=(1, 0))
+    except TypeError:
+        return source.__dlpack__()
+
+
+def from_dlpack(ext_tensor: Any, *, device: Any = None, copy: bool | None = None) -> Tensor:
+    """A tensor over the memory of another library's array, or of a DLPack capsule."""
+    expect_cpu("from_dlpack", device)
+    capsule = _capsule_of(ext_tensor)
+    description = _description_in(capsule)
+    is_bfloat16 = (description.code, description.bits) == (_BFLOAT_CODE, 16)
+    if is_bfloat16:
+        description.code = _INTEGER_CODE
+    offer: Any = _Offer(capsule)
+    array = np.from_dlpack(offer)
+    tensor = from_numpy(array.view(dtypes.bfloat16.numpy) if is_bfloat16 else array)
+    return tensor.clone() if copy else tensor
+
+
+def to_dlpack(tensor: Tensor) -> Any:
+    """A DLPack capsule over the memory of `tensor`. It can be used once."""
+    return __dlpack__(tensor.detach())
+
+
+def __dlpack__(
+    self: Tensor, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+) -> Any:
+    if self._is_wrapper:
+        raise BufferError("DLPack: a jagged tensor cannot be exported; export its values() and offsets()")
+    if self.requires_grad:
+        raise BufferError("DLPack: a tensor that requires grad cannot be exported; use detach()")
+    array: Any = read_array(self)
+    # PyTorch aborts on a negative stride, and writes into memory that is marked as read-only.
+    if not array.flags.writeable or any(stride < 0 for stride in array.strides):
+        if copy is False:
+            raise BufferError("DLPack: a read-only or reversed tensor is exported as a copy; leave out copy=False")
+        array = array.copy()
+    is_bfloat16 = self.dtype is dtypes.bfloat16
+    array = array.view(np.int16) if is_bfloat16 else array
+    capsule = array.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
+    if is_bfloat16:
+        _description_in(capsule).code = _BFLOAT_CODE
+    return capsule
+
+
+def __dlpack_device__(self: Tensor) -> tuple[int, int]:
+    return _CPU

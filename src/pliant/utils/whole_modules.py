@@ -1,0 +1,74 @@
+"""Name the classes and functions that a saved module consists of, and find them again without importing anything."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pliant
+from pliant import nn
+from pliant.ops.methods import public_functions
+
+_vouched_for: list[Any] = []
+
+
+class Unavailable(Exception):
+    """A file names a class that this program has not defined, or has not vouched for."""
+
+
+def add_safe_globals(safe_globals: Iterable[Any]) -> None:
+    """Let `load` make instances of these subclasses of `nn.Module`."""
+    _vouched_for.extend(safe_globals)
+
+
+@contextlib.contextmanager
+def safe_globals(safe_globals: Iterable[Any]) -> Iterator[None]:
+    """`add_safe_globals`, until the end of a `with` block."""
+    added = list(safe_globals)
+    add_safe_globals(added)
+    try:
+        yield
+    finally:
+        for kind in added:
+            _vouched_for.remove(kind)
+
+
+def name_of_class(kind: type) -> str:
+    """The name under which a module's class is saved. Pliant's own layers go by their public names."""
+    is_built_in = kind.__module__.startswith("pliant.") and kind.__name__ in vars(nn)
+    name = f"{'pliant.nn' if is_built_in else kind.__module__}:{kind.__qualname__}"
+    if _defined(name) is None:
+        raise TypeError(f"save: the class {name} is not defined at the top of a file; save the state_dict() instead")
+    return name
+
+
+def _defined(name: str) -> Any:
+    home, _, path = name.partition(":")
+    found: Any = sys.modules.get(home)
+    for part in path.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found if isinstance(found, type) and issubclass(found, nn.Module) else None
+
+
+def class_named(name: str, allows_any: bool) -> type:
+    """The inverse of `name_of_class`."""
+    kind = _defined(name)
+    if kind is None:
+        raise Unavailable(f"load: the file holds a module of class {name[:200]}; import that class before loading")
+    if not (allows_any or name.startswith("pliant.nn:") or kind in _vouched_for):
+        raise Unavailable(
+            f"load: the file holds a module of class {name}; pass weights_only=False, or list the class in "
+            "serialization.safe_globals"
+        )
+    return kind
+
+
+@functools.cache
+def functions() -> dict[str, Any]:
+    """The functions that a saved module may hold, such as an activation, by name."""
+    ops = {name: getattr(pliant, name) for name in public_functions() if inspect.isfunction(getattr(pliant, name))}
+    return ops | {f"nn.functional.{name}": getattr(nn.functional, name) for name in nn.functional.__all__}
