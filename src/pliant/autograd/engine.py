@@ -8,6 +8,7 @@ from typing import Any
 
 from pliant.autograd import anomalies
 from pliant.autograd.mutation import write
+from pliant.autograd.row_gradient import RowGradient, look_up_rows
 from pliant.core.dispatch import current
 from pliant.core.dtypes import computation_dtype
 from pliant.core.state import setting, state
@@ -46,6 +47,8 @@ def fit_gradient(gradient: Tensor, target: Described) -> Tensor:
 def _accumulate(total: Tensor | None, gradient: Tensor) -> Tensor:
     if total is None:
         return gradient
+    if isinstance(total, RowGradient) and isinstance(gradient, RowGradient):
+        return total.joined(gradient)
     wide = computation_dtype(gradient.dtype)
     return convert(add(convert(total, wide), convert(gradient, wide)), gradient.dtype)
 
@@ -56,12 +59,14 @@ def run_backward(
     accumulate: bool,
     retain_graph: bool,
     floor: int = 0,
+    keeps_rows: bool = False,
 ) -> list[Tensor | None]:
     """Send each seed back from its edge, and return what reaches each target.
 
     Branches that lead to no target are pruned; without targets, nothing is. If `accumulate` is set, gradients are
     added to the `.grad` of the targets, or without targets to that of every leaf. Nodes whose `order` is below
-    `floor` are left to an outer walk: they may be targets, but neither they nor their hooks run.
+    `floor` are left to an outer walk: they may be targets, but neither they nor their hooks run. What reaches a
+    target may be a `RowGradient` only if `accumulate` or `keeps_rows` is set.
     """
     nodes = reachable((edge[0] for edge, _ in seeds), floor)
     arrived: dict[Edge, Tensor | None] = dict.fromkeys(targets or ())
@@ -78,12 +83,21 @@ def run_backward(
     # The edges whose pending total is memory that nothing else refers to.
     owned: set[Edge] = set()
     may_add_in_place = state.interpreter is None and not state.grad_enabled
+    may_send_rows = (accumulate or keeps_rows) and not state.grad_enabled and not anomalies.is_anomaly_enabled()
+
+    def takes_rows(edge: Edge | None) -> bool:
+        """Whether a gradient may stay sparse, since nothing on its way from here reads it."""
+        return may_send_rows and edge is not None and isinstance(edge[0], Leaf) and not _hooks(*edge)
 
     def send(edge: Edge | None, gradient: Tensor | None) -> None:
         if edge is not None and gradient is not None and is_wanted(edge):
             node, position = edge
             grads = pending.setdefault(node, [None] * len(node.outputs))
-            grads[position] = _accumulate(grads[position], fit_gradient(gradient, node.outputs[position]))
+            if not isinstance(gradient, RowGradient):
+                gradient = fit_gradient(gradient, node.outputs[position])
+            elif not takes_rows(edge):
+                gradient = gradient.dense()
+            grads[position] = _accumulate(grads[position], gradient)
 
     def send_slice(edge: Edge, gradient: Tensor, params: Mapping[str, Any]) -> None:
         """Add into a part of the total. A loop that reads `x[step]` would otherwise take quadratic time."""
@@ -112,8 +126,11 @@ def run_backward(
             assert node.edges[0] is not None and grads[0] is not None
             send_slice(node.edges[0], grads[0], node.params)
             return
-        for edge, gradient in zip(node.edges, anomalies.checked_backward(node, grads, wanted)):
-            send(edge, gradient)
+        if isinstance(node, PrimitiveNode) and node.primitive is look_up_rows and takes_rows(node.edges[0]):
+            send(node.edges[0], RowGradient.of_lookup(node, grads[0]))
+        else:
+            for edge, gradient in zip(node.edges, anomalies.checked_backward(node, grads, wanted)):
+                send(edge, gradient)
         if not retain_graph:
             node.release()
 
@@ -150,9 +167,24 @@ def _store_retained(node: Node, position: int, gradient: Tensor) -> None:
             hook(tensor)
 
 
+def stored_grad(tensor: Tensor) -> Tensor | None:
+    """The gradient of a dense tensor as it is held, which may be as a `RowGradient`."""
+    gradient = tensor._grad if state.interpreter is None else state.interpreter.gradient_of(current(tensor))
+    if isinstance(gradient, RowGradient):
+        template = "grad: a tensor of shape {} has a sparse gradient of shape {}; call zero_grad() after resizing it"
+        require(tensor.ndim == 2, template, tuple(tensor.shape), tuple(gradient.shape))
+        for size, expected in zip(gradient.shape, tensor.shape):
+            require_equal(size, expected, template, tuple(tensor.shape), tuple(gradient.shape))
+    return gradient
+
+
 def get_grad(tensor: Tensor) -> Tensor | None:
-    """The `.grad` of a dense tensor."""
-    return tensor._grad if state.interpreter is None else state.interpreter.gradient_of(current(tensor))
+    """The `.grad` of a dense tensor. Once it has been read it is dense, since the reader may write to it."""
+    gradient = stored_grad(tensor)
+    if isinstance(gradient, RowGradient):
+        gradient = gradient.dense()
+        set_grad(tensor, gradient)
+    return gradient
 
 
 def set_grad(tensor: Tensor, gradient: Tensor | None) -> None:
@@ -162,11 +194,11 @@ def set_grad(tensor: Tensor, gradient: Tensor | None) -> None:
 
 def accumulate_grad(tensor: Tensor, gradient: Tensor) -> None:
     """Add to the `.grad` of a dense tensor, in place unless the sum is to be differentiated."""
-    previous = get_grad(tensor)
+    previous = stored_grad(tensor)
     if previous is None:
         # The gradient may be a broadcast view, or be shared with another tensor's.
-        set_grad(tensor, copy(gradient))
-    elif state.grad_enabled:
+        set_grad(tensor, gradient if isinstance(gradient, RowGradient) else copy(gradient))
+    elif state.grad_enabled or isinstance(previous, RowGradient):
         set_grad(tensor, _accumulate(previous, gradient))
     else:
         write(previous, _accumulate(previous, gradient))

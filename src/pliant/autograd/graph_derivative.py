@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pliant.autograd.engine import run_backward
+from pliant.autograd.row_gradient import RowGradient
 from pliant.backends.cpu.executable import Executable
 from pliant.core import dtypes
 from pliant.core.dispatch import current
@@ -84,6 +85,8 @@ class _Backward(NamedTuple):
     function: DifferentiableGraph
     reads: list[int]
     reached: list[int]
+    # Those of `reached` whose gradient is a `RowGradient`, and so takes several results.
+    sparse: set[int]
 
 
 class GraphDerivative:
@@ -91,6 +94,9 @@ class GraphDerivative:
 
     `updates` is as for `Executable`. If `differentiable` is given, the other outputs get no history.
     """
+
+    # What printing and errors call the nodes of the tape, before "Backward".
+    name = "Compiled"
 
     def __init__(
         self,
@@ -101,7 +107,7 @@ class GraphDerivative:
     ) -> None:
         self.updates = dict(updates or {})
         self._output_count = len(graph.outputs)
-        self._backwards: dict[tuple[Pattern, Pattern, bool], _Backward] = {}
+        self._backwards: dict[tuple[Pattern, Pattern, bool, Any], _Backward] = {}
         self._lock = threading.Lock()
         self._tracer = tracer = _HistoryTracer()
         with tracer.recording(), setting(grad_enabled=True):
@@ -214,7 +220,7 @@ class GraphDerivative:
 
     def backward_program(self, seeded: Pattern, wanted: Pattern) -> _Backward:
         """The program that sends gradients from the `seeded` outputs to the `wanted` inputs."""
-        key = (seeded, wanted, state.grad_enabled)
+        key = (seeded, wanted, state.grad_enabled, state.node_observer)
         if key not in self._backwards:
             with self._lock, self._tracer.recording():
                 self._backwards[key] = self._trace_backward(seeded, wanted)
@@ -231,15 +237,18 @@ class GraphDerivative:
             [(node, 0) for position in positions if (node := self._inputs[position]._node) is not None],
             accumulate=False,
             retain_graph=True,
+            keeps_rows=True,
         )
-        results = [tracer.value_of(current(gradient)) for gradient in gradients if gradient is not None]
+        found = {position: gradient for position, gradient in zip(positions, gradients) if gradient is not None}
+        sparse = {position for position, gradient in found.items() if isinstance(gradient, RowGradient)}
+        parts = (gradient._flatten()[0] if position in sparse else [gradient] for position, gradient in found.items())
+        results = [tracer.value_of(current(part)) for each in parts for part in each]
         nodes, reads = self._cut(results, [node for node in tracer.graph.nodes[first:] if ir.has_effect(node)])
         inputs = [*reads, *(seed._data for seed in seeds)]
         known = {size for value in inputs for size in value.shape} | {s for node in nodes for s in node.defines}
         sizes = [symbol for symbol in with_bounds(symbols_in(nodes, inputs)) if symbol not in known]
-        reached = [position for position, gradient in zip(positions, gradients) if gradient is not None]
         graph = Graph(inputs, sizes, nodes, results)
-        return _Backward(DifferentiableGraph(graph), [self._saved[value] for value in reads], reached)
+        return _Backward(DifferentiableGraph(graph), [self._saved[value] for value in reads], list(found), sparse)
 
     def _cut(self, results: list[Value], effects: list[ir.Node]) -> tuple[list[ir.Node], list[Value]]:
         """The nodes that compute `results` from saved values and gradients, and the saved values that they read."""
@@ -283,7 +292,7 @@ class GraphBackward(Node):
     sizes: dict[Symbol, int]
 
     def name(self) -> str:
-        return "CompiledBackward"
+        return self.derivative.name + "Backward"
 
     def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
         if self.saved is None:
@@ -294,8 +303,9 @@ class GraphBackward(Node):
             inputs = [self.saved[place].unpack(self) for place in program.reads]
             inputs += [grad for grad in grads if grad is not None]
             sizes = [self.sizes[symbol] for symbol in program.function.graph.size_inputs]
-            for position, gradient in zip(program.reached, program.function(inputs, sizes)):
-                gradients[position] = gradient
+            results = iter(program.function(inputs, sizes))
+            for position in program.reached:
+                gradients[position] = RowGradient.unflatten(results) if position in program.sparse else next(results)
         return gradients
 
     def release(self) -> None:

@@ -18,6 +18,7 @@ from pliant.core.storage import View
 from pliant.core.tape import Leaf, Node
 from pliant.core.tensor import Tensor, escaped
 from pliant.primitives.creation import zeros_like
+from pliant.primitives.indexing import scatter
 from pliant.primitives.views import as_complex, as_real, positions_of, scatter_through
 from pliant.sizes import prove, require
 
@@ -96,6 +97,15 @@ def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool 
         state.interpreter.written(target._storage)
 
 
+def write_rows(target: Tensor, rows: Tensor, value: Tensor, op: str) -> None:
+    """Under `no_grad`, give some `rows` of a dense tensor new elements, at a cost that does not grow with the rest."""
+    if state.interpreter is not None:
+        write(target, scatter(target, value, rows, combiner="replace"), op)
+        return
+    _refuse_overlap(target, op)
+    target._storage.version += _write_eager(target, value, op, rows._data)
+
+
 def root_of(tensor: Tensor) -> Tensor:
     """The tensor whose history a write to `tensor` changes."""
     return _ancestry(tensor, tracked_only=True)[0]
@@ -120,7 +130,7 @@ def _refuse_overlap(target: Tensor, op: str) -> None:
             )
 
 
-def _write_eager(target: Tensor, value: Tensor, op: str) -> bool:
+def _write_eager(target: Tensor, value: Tensor, op: str, rows: Any = ...) -> bool:
     for tensor in (target, value):
         if type(tensor._data) is not np.ndarray:
             escaped(tensor)
@@ -128,7 +138,7 @@ def _write_eager(target: Tensor, value: Tensor, op: str) -> bool:
         raise RuntimeError(f"{op}: this tensor shares the memory of a read-only array; clone() it first")
     for confirm in target._storage.on_write:
         confirm()
-    np.copyto(target._data, value._data)
+    target._data[rows] = value._data
     target._storage.writes += 1
     return True
 

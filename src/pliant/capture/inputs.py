@@ -373,6 +373,8 @@ class ProgramTracer(Tracer):
                 self.source.guard(
                     f"{name} is None", Miss(f"{label} is no longer None", self.location(), is_circumstance=True)
                 )
+            elif gradient._is_wrapper:
+                gradient = self._admit_wrapper(gradient, name, label)
             else:
                 gradient = self._admit_dense(gradient, name, label, known.value.shape)
             tensor._grad = known.gradient = gradient

@@ -43,6 +43,9 @@ class Adagrad(ElementwiseOptimizer):
     def _first_state(self, options: Options, present: dict[str, Any]) -> dict[str, float]:
         return {"step": 0.0, "sum": options.group["initial_accumulator_value"]}
 
+    def _skips_unused(self, options: Options) -> bool:
+        return not options.has("weight_decay")
+
     def _update(self, value: Tensor, grad: Tensor, state: dict[str, Any], options: Options) -> Tensor:
         if options.has("weight_decay"):
             grad = grad + value * options["weight_decay"]

@@ -10,12 +10,16 @@ from collections.abc import Callable
 from typing import Any
 
 import pliant
+from pliant.autograd.engine import stored_grad
 from pliant.autograd.grad_mode import enable_grad, no_grad
+from pliant.autograd.mutation import write_rows
+from pliant.autograd.row_gradient import RowGradient
 from pliant.core import dtypes
 from pliant.core.number import SymFloat
 from pliant.core.state import state as modes
 from pliant.core.tensor import Tensor
 from pliant.optim.optimizer import Optimizer, Parameters
+from pliant.primitives.indexing import gather
 
 
 def _scalar(value: Any) -> Any:
@@ -75,6 +79,10 @@ class ElementwiseOptimizer(Optimizer):
         """A parameter's new value. It replaces the entries of `state`, whose "step" counts this step already."""
         raise NotImplementedError
 
+    def _skips_unused(self, options: Options) -> bool:
+        """Whether a zero gradient leaves an element and its state as they are, so that unused rows need no update."""
+        return False
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with enable_grad():
             loss = None if closure is None else closure()
@@ -82,8 +90,11 @@ class ElementwiseOptimizer(Optimizer):
             for group in self.param_groups:
                 options = Options(group)
                 for parameter in group["params"]:
-                    if (grad := parameter.grad) is not None:
-                        self._step_one(parameter, -grad if options.has("maximize") else grad, options)
+                    stored = stored_grad(parameter._unwrap())
+                    if isinstance(stored, RowGradient) and self._skips_unused(options):
+                        self._step_one(parameter, *stored.summed(), options)
+                    elif stored is not None:
+                        self._step_one(parameter, None, parameter.grad, options)
         return loss
 
     def _complete_states(self, groups: list[dict[str, Any]], states: dict[Any, Any]) -> None:
@@ -116,16 +127,18 @@ class ElementwiseOptimizer(Optimizer):
                 state[name] = entry.to(dtype)
         return {name: state[name] for name in wanted}
 
-    def _step_one(self, parameter: Tensor, grad: Tensor, options: Options) -> None:
+    def _step_one(self, parameter: Tensor, rows: Tensor | None, grad: Any, options: Options) -> None:
+        """Update a parameter, or if `rows` are given only those, which are distinct and are all that `grad` holds."""
+        grad = -grad if options.has("maximize") else grad
         stored = self._state_of(parameter, options, self.state)
         count = stored.pop("step", None)
-        state: dict[str, Any] = {name: _as_real(tensor) for name, tensor in stored.items()}
+        state: dict[str, Any] = {name: _read(tensor, rows) for name, tensor in stored.items()}
         if count is not None:
             state["step"] = _scalar(count.add_(1))
-        value = self._update(_as_real(parameter), _as_real(grad), state, options)
+        value = self._update(_read(parameter, rows), _as_real(grad), state, options)
         for name, tensor in stored.items():
-            _write(tensor, state[name])
-        _write(parameter, value)
+            _write(tensor, rows, state[name])
+        _write(parameter, rows, value)
 
 
 def _as_real(tensor: Tensor) -> Tensor:
@@ -136,5 +149,13 @@ def _as_real(tensor: Tensor) -> Tensor:
     return tensor if wide is tensor.dtype else tensor.to(wide)
 
 
-def _write(target: Tensor, value: Tensor) -> None:
-    target.copy_(pliant.view_as_complex(value) if target.dtype.is_complex else value)
+def _read(tensor: Tensor, rows: Tensor | None) -> Tensor:
+    return _as_real(tensor if rows is None else gather(tensor, rows))
+
+
+def _write(target: Tensor, rows: Tensor | None, value: Tensor) -> None:
+    value = pliant.view_as_complex(value) if target.dtype.is_complex else value
+    if rows is None:
+        target.copy_(value)
+    else:
+        write_rows(target, rows, value.to(target.dtype), "step")

@@ -51,6 +51,9 @@ class SGD(ElementwiseOptimizer):
         count = {"step": float("momentum_buffer" in present)} if options.has("dampening") else {}
         return {"momentum_buffer": 0.0, **count}
 
+    def _skips_unused(self, options: Options) -> bool:
+        return not (options.has("momentum") or options.has("weight_decay"))
+
     def _update(self, value: Tensor, grad: Tensor, state: dict[str, Any], options: Options) -> Tensor:
         if options.has("weight_decay"):
             grad = grad + value * options["weight_decay"]

@@ -8,6 +8,8 @@ from typing import Any
 
 import pliant
 from pliant.autograd import no_grad
+from pliant.autograd.mutation import write_rows
+from pliant.autograd.row_gradient import look_up_rows
 from pliant.core import dtypes
 from pliant.core.number import read_number
 from pliant.core.tensor import Tensor
@@ -43,11 +45,13 @@ def _limit_norms(op: str, weight: Tensor, indices: Tensor, max_norm: Any, norm_t
     indices = indices._unwrap().reshape(indices.numel())
     rows = as_float(op, gather(weight, indices))
     norms = rows.norm(norm_type, -1, keepdim=True)
-    weight[indices] = where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows)
+    shortened = where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows)
+    write_rows(weight, indices, convert(shortened, weight.dtype), op)
 
 
-def _looked_up(weight: Tensor, indices: Tensor, scale_grad_by_freq: bool) -> Tensor:
-    rows = gather(weight, indices)
+def _looked_up(weight: Tensor, indices: Tensor, scale_grad_by_freq: bool, sparse: bool) -> Tensor:
+    is_sparse = sparse and not weight._is_wrapper
+    rows = indices._rewrap(look_up_rows(weight, indices._unwrap())) if is_sparse else gather(weight, indices)
     if not (scale_grad_by_freq and rows.requires_grad):
         return rows
     dense = indices._unwrap()
@@ -67,7 +71,8 @@ def embedding(
     """The rows of the matrix `weight` at the indices in `input`.
 
     The row `padding_idx` gets no gradient. With `max_norm`, longer rows that are used are first shortened in place.
-    `scale_grad_by_freq` divides a row's gradient by how often it is used. `sparse` is a hint: gradients read as dense.
+    `scale_grad_by_freq` divides a row's gradient by how often it is used. With `sparse`, `backward()` keeps only the
+    rows that were used, and SGD and Adagrad update only those. Reading `.grad` gives the dense gradient.
     """
     op = "embedding"
     expect_rank(op, "weight", weight, 2, 2)
@@ -75,7 +80,7 @@ def embedding(
     padding = None if padding_idx is None else _padding_row(op, padding_idx, weight.shape[0], AssertionError)
     if max_norm is not None:
         _limit_norms(op, weight, indices, max_norm, norm_type)
-    rows = _looked_up(weight, indices, scale_grad_by_freq)
+    rows = _looked_up(weight, indices, scale_grad_by_freq, sparse)
     if padding is None or not rows.requires_grad:
         return rows
     return where((indices == padding).unsqueeze(-1), rows.detach(), rows)
@@ -150,7 +155,7 @@ def embedding_bag(
         per_sample_weights = matching(op, "per_sample_weights", per_sample_weights, weight.dtype)
     if max_norm is not None:
         _limit_norms(op, weight, indices, max_norm, norm_type)
-    rows = as_float(op, _looked_up(weight, indices, scale_grad_by_freq))
+    rows = as_float(op, _looked_up(weight, indices, scale_grad_by_freq, sparse))
     if per_sample_weights is not None:
         rows = rows * (per_sample_weights if offsets is None else indices._rewrap(per_sample_weights)).unsqueeze(-1)
     if mode == "max":
