@@ -9,6 +9,7 @@ import pliant
 from pliant.capture.control_flow import counted_loop
 from pliant.graph.interpreter import interpret, replay
 from pliant.graph.region_tracer import CaptureError
+from pliant.graph.verify import MalformedGraph, verify
 
 
 def cond(T, pred, true_fn, false_fn):
@@ -166,3 +167,14 @@ def test_a_check_fails_only_in_the_arm_that_is_taken():
 def test_what_cannot_be_captured_is_refused(program, message):
     with pytest.raises(CaptureError, match=message):
         trace(lambda T, x: program(x), normal(3, 2))
+
+
+@pytest.mark.parametrize(
+    "change", [{"carry_count": 9}, {"carry_count": 2}, {"sizes": ()}, {"limit": None}, {"is_conditional": True}]
+)
+def test_a_loop_that_does_not_fit_its_body_is_malformed(change):
+    graph = trace(rnn, *rnn_inputs(3))
+    (loop,) = loops(graph)
+    loop.params = {**loop.params, **change}
+    with pytest.raises(MalformedGraph):
+        verify(graph)

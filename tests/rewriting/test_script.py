@@ -193,3 +193,23 @@ def test_ranges_and_lists_index_tensors():
         return x[keep], x[range(len(x)), x.argmax(1)], pliant.stack([x[0]] + products[:-1])
 
     assert_agrees(suppress, (4, 1, 9), compiles=1)
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_gradients_accumulate_between_conditional_updates(set_to_none):
+    def make_step():
+        weight = sample(3).requires_grad_()
+        optimizer = pliant.optim.SGD([weight], lr=0.1, momentum=0.5)
+
+        def step(x, number):
+            (x @ weight).pow(2).mean().backward()
+            if number % 3 == 2:
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=set_to_none)
+            return weight.detach().clone()
+
+        return step
+
+    eager, compiled = make_step(), pliant.compile(make_step())
+    for number in range(7):
+        pliant.testing.assert_close(compiled(sample(number + 2, 3), number), eager(sample(number + 2, 3), number))

@@ -76,6 +76,8 @@ def _trace(functions: Sequence[Callable[[Region], T]]) -> tuple[Sequence[Region]
     shared: set[Storage] = set()
     while True:
         regions, outcomes = zip(*(_trace_one(function, shared) for function in functions))
+        for region in regions:
+            region.refuse_autograd_changes()
         newly_shared = set().union(*(region.newly_shared() for region in regions))
         if not newly_shared:
             return regions, outcomes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
@@ -24,6 +25,10 @@ class CaptureError(DataDependentError):
     """Some control flow cannot become part of a graph."""
 
 
+# The `.grad` of a stand-in, until the region assigns one. The real one stays with the tensor outside.
+_OUTER_GRADIENT: Any = object()
+
+
 class Boundary(TapeNode):
     """The history, inside a region, of a tensor that was computed outside it or by an earlier step."""
 
@@ -35,6 +40,9 @@ def _refuse_gradient(gradient: Any = None) -> NoReturn:
         "a gradient is taken inside a captured branch or loop, and reaches a tensor from outside it; "
         "take the gradient after the branch or loop, or start from detach().requires_grad_() inside it"
     )
+
+
+_REFUSAL = {0: {-1: _refuse_gradient}}
 
 
 class Region(Tracer):
@@ -86,6 +94,7 @@ class Region(Tracer):
             # The declared shape must not rely on checks that the region makes only later.
             stand_in = self.add_input(tuple(map(self.parent.simplify, tensor._data.shape)), tensor.dtype)
             self.captures[id(tensor)] = Capture(tensor, stand_in, stand_in._data)
+            stand_in._grad = _OUTER_GRADIENT
             if tensor._node is not None:
                 self.require_grad(stand_in, is_leaf=isinstance(tensor._node, Leaf))
         return self.captures[id(tensor)].stand_in
@@ -93,14 +102,27 @@ class Region(Tracer):
     def require_grad(self, stand_in: Tensor, is_leaf: bool = False) -> None:
         """Let an input have a history, which only the derivative of the whole node can follow."""
         stand_in._node = Leaf(stand_in) if is_leaf else Boundary((), (stand_in,))
-        stand_in._node.hooks = {0: {0: _refuse_gradient}}
+        stand_in._node.hooks = copy.deepcopy(_REFUSAL)
 
     def gradient_of(self, tensor: Tensor) -> Tensor | None:
         for capture in self.captures.values():
             if capture.stand_in is tensor:
                 with self.parent.recording():
-                    return self.parent.gradient_of(capture.original)
+                    # Reading makes a sparse gradient dense, which must happen outside for a write here to reach it.
+                    return capture.original.grad
         return tensor._grad
+
+    def refuse_autograd_changes(self) -> None:
+        """Raise if the region has changed something about an outer tensor that no result can carry."""
+        for capture in self.captures.values():
+            stand_in, node = capture.stand_in, capture.stand_in._node
+            has_new_role = isinstance(node, Leaf) != isinstance(capture.original._node, Leaf)
+            hooks = node.hooks if isinstance(node, Leaf | Boundary) else None
+            if stand_in._grad is not _OUTER_GRADIENT or has_new_role or hooks not in (None, _REFUSAL):
+                raise CaptureError(
+                    "a captured branch or loop sets `.grad`, `requires_grad` or a hook of a tensor from outside; "
+                    "do that outside, or clear a gradient in place with zero_grad(set_to_none=False)"
+                )
 
     def changed(self) -> list[Capture]:
         """The captured tensors that the region has written to."""

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from pliant.graph.ir import Graph, Node, sizes_in
+from pliant.core import dtypes
+from pliant.graph.ir import Graph, Node, Value, sizes_in
+from pliant.graph.regions import Cond, Loop, seen_from_outside
 from pliant.graph.size_nodes import check
 from pliant.sizes.expression import Symbol
 from pliant.sizes.scope import Scope
@@ -27,6 +30,8 @@ def verify(graph: Graph) -> None:
             raise MalformedGraph(f"{where} defines something a second time")
         defined.update(node.outputs, node.defines)
         _expect_defined(defined, _symbols(node.sizes()), where)
+        if isinstance(node.primitive, Cond | Loop):
+            _verify_regions(node, where)
         _verify_types(node, scope, where)
         if node.primitive is check:
             scope.assume(node.params["margin"])
@@ -43,6 +48,43 @@ def _expect_defined(defined: set[Any], used: Any, where: str) -> None:
     for name in used:
         if name not in defined:
             raise MalformedGraph(f"{where} uses {name} before it is defined")
+
+
+def _kinds(values: Sequence[Value]) -> list[tuple[dtypes.DType, int]]:
+    return [(value.dtype, len(value.shape)) for value in values]
+
+
+def _verify_regions(node: Node, where: str) -> None:
+    """Check that the regions of a branch or a loop fit the node, and each other."""
+
+    def expect(holds: bool, what: str) -> None:
+        if not holds:
+            raise MalformedGraph(f"{where} does not have {what}")
+
+    params, is_loop = node.params, isinstance(node.primitive, Loop)
+    regions = node.regions()
+    expect(len(regions) == (1 if is_loop else 2), "the right number of regions")
+    if not is_loop or params["is_conditional"]:
+        expect(_kinds(node.inputs[:1]) == [(dtypes.bool, 0)], "a 0-d bool as its first input")
+    for region in regions:
+        expect(_kinds(region.inputs) == _kinds(node.inputs if is_loop else node.inputs[1:]), "its region's inputs")
+        expect(len(region.size_inputs) == is_loop + len(params["sizes"]), "its region's sizes")
+    if not is_loop:
+        expect(_kinds(regions[0].outputs) == _kinds(regions[1].outputs), "arms with outputs of the same types")
+        return
+    body, count = regions[0], params["carry_count"]
+    expect(params["is_conditional"] <= count <= len(body.inputs), "as many inputs as carries")
+    expect(params["is_conditional"] or params["limit"] is not None, "a limit or a condition")
+    expect(_kinds(body.inputs[:count]) == _kinds(body.outputs[:count]), "carries that keep their types")
+    outer = dict(zip(body.size_inputs[1:], params["sizes"]))
+    for start, end in zip(body.inputs[:count], body.outputs):
+        for before, after in zip(start.shape, end.shape):
+            varies = isinstance(before, Symbol) and before not in body.size_inputs
+            is_fixed = before == after and seen_from_outside(before, outer) is not None
+            expect(varies or is_fixed, "a symbol for each carried size that varies")
+    for value in body.outputs[count:]:
+        is_fixed = all(seen_from_outside(size, outer) is not None for size in value.shape[1:])
+        expect(bool(value.shape) and is_fixed, "emitted values that vary only along a first axis")
 
 
 def _verify_types(node: Node, scope: Scope, where: str) -> None:
