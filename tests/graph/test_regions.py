@@ -94,6 +94,16 @@ def masked(T, x, weight):
     return scan(T, x.shape[1], step, weight[0])
 
 
+def over_rows(T, x, weight):
+    if T is torch:
+        return scan(T, x.shape[1], lambda t, h: T.tanh(h * x[0, t]) + x[1, t], weight[0])[:1]
+
+    def step(t, carries, scale, shift):
+        return (T.tanh(carries[0] * scale) + shift,), ()
+
+    return counted_loop(x.shape[1], step, (weight[0],), sequences=(x[0], x[1]))[0]
+
+
 def written(T, x, weight):
     cache = T.zeros_like(x[0])
     column = cache[:, 0]
@@ -111,7 +121,7 @@ def branches(T, x, weight):
     return [first * count]
 
 
-@pytest.mark.parametrize("program", [rnn, growing, shrinking, nested, masked, written, branches])
+@pytest.mark.parametrize("program", [rnn, growing, shrinking, nested, masked, over_rows, written, branches])
 def test_one_graph_has_two_derivatives_at_every_length(program):
     assert_one_graph_fits(with_derivatives(program), rnn_inputs, sizes=(4, 0, 1, 3))
 

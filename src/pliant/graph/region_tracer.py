@@ -42,7 +42,7 @@ def _refuse_gradient(gradient: Any = None) -> NoReturn:
     )
 
 
-_REFUSAL = {0: {-1: _refuse_gradient}}
+_REFUSAL: dict[int, dict[int, Any]] = {0: {-1: _refuse_gradient}}
 
 
 class Region(Tracer):
