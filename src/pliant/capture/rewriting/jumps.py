@@ -67,7 +67,8 @@ class Lowering:
         body = _nest_the_rest(body)
         self._liveness = Liveness(body)
         # What is assigned before the first early return is the same on every path that has to be joined.
-        self._variables = assigned_names(itertools.dropwhile(_never_jumps, body))
+        from_first_return = itertools.dropwhile(lambda statement: not may_jump([statement]), body)
+        self._variables = assigned_names(from_first_return)
         self.body = self._block(body)
         if self._returns_early:
             start: list[ast.stmt] = [assign([_RETURNED], ast.Constant(False)), assign([_RESULT], runtime("NOTHING"))]
@@ -145,10 +146,6 @@ class Lowering:
             loop.test = placed(ast.BoolOp(ast.And(), [ast.UnaryOp(ast.Not(), load(flags.broken)), loop.test]), loop)
         start = placed(assign([flags.broken], ast.Constant(False)), loop)
         return [start, loop, self._unless(flags.broken, otherwise)] if otherwise else [start, loop]
-
-
-def _never_jumps(statement: ast.stmt) -> bool:
-    return not may_jump([statement])
 
 
 def _nest_the_rest(block: list[ast.stmt]) -> list[ast.stmt]:
