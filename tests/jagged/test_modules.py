@@ -77,3 +77,14 @@ def test_one_huge_row_trains_in_memory_that_follows_the_values():
     tracemalloc.stop()
     # The scores of the long row alone would take 128 MiB.
     assert peak < 32 * 2**20
+
+
+def test_second_derivative_of_compiled_attention_from_outside():
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x)
+
+    x, results = random_batch([3, 0, 2]).requires_grad_(), []
+    for function in (attend, pliant.compile(attend)):
+        (gradient,) = pliant.autograd.grad(function(x).sum(), x, create_graph=True)
+        results.append(pliant.autograd.grad(gradient.square().sum(), x)[0].values().numpy())
+    np.testing.assert_allclose(*results, 1e-9)

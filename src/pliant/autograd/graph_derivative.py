@@ -19,7 +19,7 @@ from pliant.backends.cpu.executable import Executable
 from pliant.core import dtypes
 from pliant.core.dispatch import current
 from pliant.core.state import setting, state
-from pliant.core.tape import Leaf, Node, Saved, already_released, reachable
+from pliant.core.tape import Leaf, Node, PrimitiveNode, Saved, already_released, reachable
 from pliant.core.tensor import Tensor, escaped, from_data
 from pliant.graph import ir
 from pliant.graph.interpreter import replay
@@ -141,7 +141,12 @@ class GraphDerivative:
         }
         places.update({x._data: i for i, x in enumerate(self._inputs) if i not in self.updates.values()})
         visible = {x._data for x in (*self._inputs, *self._outputs)}
-        tape = reachable(output._node for output in self._outputs if output._node is not None)
+        tape = list(reachable(output._node for output in self._outputs if output._node is not None))
+        # A saved result that no later node uses, such as attention's logsumexp, has not shown its history yet.
+        for node in tape:
+            for result in node.results if isinstance(node, PrimitiveNode) else ():
+                if type(result) is Saved:
+                    tracer.adopt(result.unpack(node))
         pending = [tensor._data for node in tape for tensor in node.saved_tensors() or ()]
         saved: dict[Value, int] = {}
         while pending:
