@@ -32,7 +32,8 @@ REDUCTIONS = """{a}.sum(); {a}.sum({d}); {a}.sum({d}, keepdim=True); {a}.sum((0,
 MOVEMENT = """T.cat([{a}, {b}], {d}); T.stack([{a}, {b}], {d}); {a}.flip({d}); {a}.roll(1, {d}); F.pad({a}, (1, {k}))
 {a}[{b} > 0.1]; {a}[{a} > 0.1]; {a}[keep]; {a}[index]; {a}[:, keep]; ({a} > 0.1).nonzero(); {a}.sort({d})[0]
 {a}.index_add(0, index, {a}[index]); {a}.repeat_interleave(2, {d}); T.arange({a}.shape[0]); {a}[: keep.sum().item()]
-T.cond({b}.sum().real > 0.1, lambda t: t * 2, lambda t: t.flip(0) + 1, ({a},))"""
+T.cond({b}.sum().real > 0.1, lambda t: t * 2, lambda t: t.flip(0) + 1, ({a},))
+T.while_loop(lambda i, t: i < index.shape[0] % 4, lambda i, t: (i + 1, t * 0.5 - t.flip(0) * {a}), (0, {a} * 1.0))[1]"""
 WRITES = """{a}.add_({b}); {a}.mul_({b}); {a}.mul_(0.5); {a}.sub_({k}); {a}.zero_(); {a}.copy_({b}); {a}.clamp_(max=0.3)
 {a}[{k}] = {b}; {a}[{k}] += 1; {a}[1:] = {b}[:-1]; {a}[..., 0] = {b}[..., -1]; {a}[::2] = {k}; {a}[{a} > 0.3] = 0
 {a}[keep] = {b}[keep]; {a}[keep] *= 2; {a}.index_add_(0, index, {b}[index]); {a}[-1:] -= {b}[:1]"""
@@ -106,25 +107,30 @@ def generate(seed):
     return define(lines, [names[-1], *choices.sample(names, 2)])
 
 
+def derivatives(tensors, leaves, seed, order):
+    """The derivatives of `tensors` along random directions, up to `order`."""
+    live = [tensor for tensor in tensors if tensor.requires_grad]
+    if not (live and leaves and order):
+        return []
+    rng = np.random.default_rng([seed, order])
+    # Every tensor draws its direction, so that one which is constant in only one mode does not shift the others.
+    drawn = [pliant.from_numpy(np.asarray(rng.standard_normal(tuple(x.shape)))).to(x.dtype) for x in tensors]
+    directions = [direction for direction, tensor in zip(drawn, tensors) if tensor.requires_grad]
+    gradients = pliant.autograd.grad(live, leaves, directions, create_graph=order > 1, materialize_grads=True)
+    return [*(gradient.detach().numpy() for gradient in gradients), *derivatives(gradients, leaves, seed, order - 1)]
+
+
 def observe(function, seed, size):
-    """Everything that a call leaves behind: its results, its arguments, and the gradients of both."""
+    """Everything that a call leaves behind: its results, its arguments, and the derivatives of both."""
     leaves, arguments = make_inputs(seed, *size)
     seen = [*function(*arguments), *arguments]
     arrays = [tensor.detach().numpy().copy() for tensor in seen]
-    live = [tensor for tensor in seen if tensor.requires_grad]
-    if not live or not leaves:
-        return arrays, []
-    rng = np.random.default_rng(seed)
-    seeds = [
-        pliant.from_numpy(np.asarray(rng.standard_normal(tuple(tensor.shape)))).to(tensor.dtype) for tensor in live
-    ]
     try:
-        gradients = pliant.autograd.grad(live, leaves, seeds, materialize_grads=True)
+        return arrays, derivatives(seen, leaves, seed, order=1 + seed % 2)
     except RuntimeError as error:
         if "modified by an inplace operation" not in str(error):
             raise
         return arrays, None
-    return arrays, [gradient.numpy() for gradient in gradients]
 
 
 def assert_same(got, want):
@@ -137,14 +143,9 @@ def compare(seed):
     """Raise `AssertionError`, with the program's source, if compiled and eager code disagree on it."""
     program, source = generate(seed)
     compiled = pliant.compile(program)
-    # An outer product of the largest inputs would not fit in memory.
-    sizes = (
-        SIZES
-        if max(t.numel() for t in program(*make_inputs(seed, *SIZES[0])[1])) <= 60
-        and "None" not in source
-        and "unsqueeze" not in source
-        else SIZES[:-1]
-    )
+    # A program that gives a tensor several long axes would not fit in memory at the largest size.
+    stays_small = all(tensor.numel() <= 60 for tensor in program(*make_inputs(seed, *SIZES[0])[1]))
+    sizes = SIZES if stays_small and "None" not in source and "unsqueeze" not in source else SIZES[:-1]
     for size in sizes:
         try:
             with warnings.catch_warnings():
