@@ -29,13 +29,27 @@ from pliant.ops.arguments import expect_cpu
 from pliant.ops.creation import from_numpy
 from pliant.ops.placement import Device
 from pliant.utils.files import File, read_all, write_atomically
-from pliant.utils.whole_modules import Unavailable, add_safe_globals, class_named, functions, name_of_class, safe_globals
+from pliant.utils.whole_modules import (
+    Unavailable,
+    add_safe_globals,
+    class_named,
+    functions,
+    name_of_class,
+    safe_globals,
+)
 
 __all__ = ["add_safe_globals", "load", "safe_globals", "save"]
 
 FORMAT_VERSION = 1
 
-_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "size": Size, "set": set, "frozenset": frozenset, "hooks": Hooks}
+_SEQUENCES: dict[str, Any] = {
+    "list": list,
+    "tuple": tuple,
+    "size": Size,
+    "set": set,
+    "frozenset": frozenset,
+    "hooks": Hooks,
+}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": collections.OrderedDict, "counter": collections.Counter}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 _STORED_DTYPES = {

@@ -7,6 +7,7 @@ from typing import Any
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
 from pliant.nn import init as initializers
+from pliant.nn.modules.attention import MultiheadAttention as MultiheadAttention  # where PyTorch keeps it
 from pliant.nn.modules.layer import FunctionLayer, Layer, new_parameter
 
 

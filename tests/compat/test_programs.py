@@ -1,0 +1,63 @@
+"""Five programs written for PyTorch give the same losses under `python -m pliant.run`, eager and compiled."""
+
+import contextlib
+import importlib
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PROGRAMS = Path(__file__).parent / "programs"
+
+
+def run(*arguments, cwd=None):
+    command = [sys.executable, "-m", "pliant.run", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=cwd)
+
+
+@pytest.fixture(scope="module", params=["gpt", "word_model", "recommender", "tagger", "speech"])
+def reference(request, tmp_path_factory):
+    """A program, the folder in which PyTorch left its first weights, and what PyTorch reported."""
+    folder = tmp_path_factory.mktemp(request.param)
+    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as printed:
+        patch.syspath_prepend(PROGRAMS)
+        program = importlib.import_module(request.param)
+        program.main(program.experiment.options([str(folder)]))
+    return PROGRAMS / f"{request.param}.py", folder, json.loads(printed.getvalue())
+
+
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+@pytest.mark.parametrize("flags", [(), ("--compile",)], ids=["eager", "compiled"])
+def test_a_program_learns_as_under_pytorch(reference, flags):
+    script, folder, expected = reference
+    finished = run(script, folder, *flags)
+    assert (finished.returncode, finished.stderr) == (0, ""), finished.stderr
+    found = json.loads(finished.stdout)
+    assert (expected["library"], found["library"]) == ("torch", "pliant")
+    assert found["losses"] == pytest.approx(expected["losses"], rel=2e-5)
+    assert found["predictions"] == expected["predictions"]
+    assert set(found["compiles"]) == {1 if flags else None}
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["torch.vulkan", "import torch.ao.quantization", "from torch.nn import Missing", "torch.ones(1).to_sparse()"],
+)
+def test_a_missing_name_points_to_the_coverage_page(tmp_path, line):
+    (tmp_path / "script.py").write_text(f"import torch\n{line}\n")
+    finished = run(tmp_path / "script.py")
+    assert finished.returncode == 1
+    assert "stands for Pliant, which lacks this name" in finished.stderr
+    assert finished.stderr.count("docs/coverage.md") == 1
+    assert "runpy" not in finished.stderr
+
+
+def test_other_failures_and_exit_codes_pass_through(tmp_path):
+    (tmp_path / "script.py").write_text("import sys, torch\nsys.exit(int(sys.argv[1])) if sys.argv[1:] else [].size\n")
+    assert run("-m", "script", 7, cwd=tmp_path).returncode == 7
+    finished = run(tmp_path / "script.py")
+    assert "AttributeError" in finished.stderr
+    assert "Pliant" not in finished.stderr
