@@ -13,6 +13,7 @@ from pliant.core import dtypes
 from pliant.core.dtypes import computation_dtype
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import Dims, axis_of, dtype_of, expect_cpu, expect_tensor, shape_of, size_of
+from pliant.ops.keywords import accept_other_keywords
 from pliant.ops.promotion import inexact
 from pliant.ops.spectral import resized
 from pliant.primitives import fourier
@@ -209,3 +210,6 @@ def rfftfreq(n: int, d: float = 1.0, *, dtype: Any = None, device: Any = None, r
     """The frequency of each element of `rfft`, for `n` samples that are `d` apart."""
     cycles = iota(length=shape_of("rfftfreq", [n])[0] // 2 + 1)
     return _frequencies("rfftfreq", cycles, n * d, dtype, device, requires_grad)
+
+
+accept_other_keywords(globals())

@@ -1,14 +1,15 @@
 """Linear algebra on matrices and on batches of them. Everything is differentiable, and compiles for any size."""
 
-from pliant.ops import linear_algebra, statistics
-from pliant.ops.keywords import accepting_other_keywords
+from pliant.ops.keywords import accept_other_keywords
 from pliant.ops.linear_algebra import (
     cholesky,
     cross,
     det,
     eigh,
     eigvalsh,
+    matrix_norm,
     matrix_power,
+    norm,
     pinv,
     qr,
     slogdet,
@@ -20,6 +21,7 @@ from pliant.ops.linear_algebra import (
 )
 from pliant.ops.linear_algebra import inverse as inv
 from pliant.ops.products import matmul
+from pliant.ops.statistics import vector_norm
 from pliant.primitives.factorizations import LinAlgError
 
 __all__ = [
@@ -45,7 +47,4 @@ __all__ = [
     "vector_norm",
 ]
 
-# These also take NumPy's `axis` and `keepdims`.
-norm = accepting_other_keywords(linear_algebra.norm)
-matrix_norm = accepting_other_keywords(linear_algebra.matrix_norm)
-vector_norm = accepting_other_keywords(statistics.vector_norm)
+accept_other_keywords(globals())

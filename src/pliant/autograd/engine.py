@@ -31,9 +31,9 @@ def fit_gradient(gradient: Tensor, target: Described) -> Tensor:
     This one rule serves every node: what was broadcast is summed, and a real tensor that fed a complex op gets the
     real part.
     """
-    shape = gradient.shape
-    if state.interpreter is None and not gradient._is_wrapper and shape == target.shape:
+    if state.interpreter is None and not gradient._is_wrapper and gradient._data.shape == target.shape:
         return convert(gradient, target.dtype)
+    shape = gradient.shape
     extra = len(shape) - len(target.shape)
     axes = [*range(extra)]
     axes += [extra + a for a, size in enumerate(target.shape) if prove(size == 1) and not prove(shape[extra + a] == 1)]
@@ -90,7 +90,7 @@ def run_backward(
         return may_send_rows and edge is not None and isinstance(edge[0], Leaf) and not _hooks(*edge)
 
     def send(edge: Edge | None, gradient: Tensor | None) -> None:
-        if edge is not None and gradient is not None and is_wanted(edge):
+        if edge is not None and gradient is not None and (targets is None or is_wanted(edge)):
             node, position = edge
             grads = pending.setdefault(node, [None] * len(node.outputs))
             if not isinstance(gradient, RowGradient):
@@ -111,15 +111,14 @@ def run_backward(
         write(part, _accumulate(part, gradient))
 
     def visit(node: Node, grads: list[Tensor | None]) -> None:
-        for position, gradient in enumerate(grads):
-            is_target = (node, position) in arrived
+        for position, gradient in enumerate(grads) if node.hooks or node.retained or arrived else ():
             if gradient is not None and node.order >= floor:
                 grads[position] = gradient = _run_hooks(node, position, gradient)
                 if not isinstance(node, Leaf) or accumulate:
                     _store_retained(node, position, gradient)
-            if is_target:
+            if (node, position) in arrived:
                 arrived[node, position] = gradient
-        wanted = [node.order >= floor and is_wanted(edge) for edge in node.edges]
+        wanted = list(map(is_wanted, node.edges)) if node.order >= floor else []
         if not any(wanted):
             return
         if may_add_in_place and isinstance(node, PrimitiveNode) and node.primitive is take_slice:

@@ -1,14 +1,12 @@
 """Keep NumPy's BLAS on one thread while Pliant uses it: its bits vary with threads, and two pools fight."""
 
-import contextlib
 import functools
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 _lock = threading.Lock()
 _users = 0
-_previous_counts: list[int] = []
+_previous_counts: dict[Any, int] = {}
 
 
 @functools.cache
@@ -18,21 +16,24 @@ def _libraries() -> list[Any]:
     return threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
 
 
-@contextlib.contextmanager
-def single_threaded_blas() -> Iterator[None]:
+class single_threaded_blas:
     """Limit BLAS to one thread. The setting is global, so the last of several threads to leave restores it."""
-    global _users
-    with _lock:
-        if _users == 0:
-            _previous_counts[:] = [library.get_num_threads() for library in _libraries()]
-            for library in _libraries():
-                library.set_num_threads(1)
-        _users += 1
-    try:
-        yield
-    finally:
+
+    def __enter__(self) -> None:
+        global _users
+        with _lock:
+            if _users == 0:
+                _previous_counts.clear()
+                for library in _libraries():
+                    if (count := library.get_num_threads()) != 1:
+                        _previous_counts[library] = count
+                        library.set_num_threads(1)
+            _users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        global _users
         with _lock:
             _users -= 1
             if _users == 0:
-                for library, count in zip(_libraries(), _previous_counts):
+                for library, count in _previous_counts.items():
                     library.set_num_threads(count)

@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy import ndarray
 
 from pliant.core.state import setting, state
-from pliant.core.storage import Storage, View
+from pliant.core.storage import View
 from pliant.core.tape import PrimitiveNode
 from pliant.core.tensor import Tensor, escaped, from_data
 
@@ -29,7 +30,7 @@ class _Quiet(threading.local):
 _quiet = _Quiet()
 
 
-def evaluate(primitive: Primitive, arrays: Sequence[np.ndarray], params: Mapping[str, Any]) -> tuple[np.ndarray, ...]:
+def evaluate(primitive: Primitive, arrays: Sequence[ndarray], params: Mapping[str, Any]) -> tuple[ndarray, ...]:
     """Run a primitive on NumPy arrays. A result that is not a view is contiguous, as it is in compiled code."""
     # A copy, since a context cannot be entered twice and control flow evaluates primitives inside a primitive.
     result = _quiet.context.copy().run(primitive.evaluate, *arrays, **params)
@@ -49,29 +50,44 @@ def apply(primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, A
     if interpreter is not None:
         inputs = [interpreter.adopt(tensor) for tensor in inputs]
     needs_grad = False
+    arrays = []
     for tensor in inputs:
         if tensor._view is not None and tensor._view.writes != tensor._storage.writes:
             refresh(tensor)
         if tensor._node is not None:
             needs_grad = True
+        if interpreter is None:
+            arrays.append(tensor._data if type(tensor._data) is ndarray else escaped(tensor))
+
     if interpreter is not None:
         results = interpreter.run(primitive, inputs, params)
+    elif state.donated is not None and inputs and inputs[0]._storage is state.donated and not primitive.is_view:
+        results = _evaluate_in_place(primitive, arrays, params)
     else:
-        arrays = [x._data if type(x._data) is np.ndarray else escaped(x) for x in inputs]
         results = evaluate(primitive, arrays, params)
 
+    outputs: tuple[Tensor, ...]
     if primitive.is_view:
         parent = inputs[0]
-        outputs = [from_data(results[0], parent._storage)]
-        is_tracked = primitive.is_differentiable and (state.grad_enabled or not needs_grad)
+        outputs = (from_data(results[0], parent._storage),)
+        is_tracked = primitive.is_differentiable and (not needs_grad or state.grad_enabled)
         # Eager memory is really shared, so there the parent is needed only for gradients.
         if is_tracked or interpreter is not None:
             outputs[0]._view = View(parent, primitive, params, is_tracked)
+    elif primitive.has_many_results:
+        outputs = tuple(map(from_data, results))
     else:
-        outputs = [from_data(data, Storage()) for data in results]
+        outputs = (from_data(results[0]),)
     if needs_grad and state.grad_enabled and primitive.is_differentiable:
         PrimitiveNode(primitive, inputs, params, outputs).attach(outputs)
-    return tuple(outputs) if primitive.has_many_results else outputs[0]
+    return outputs if primitive.has_many_results else outputs[0]
+
+
+def _evaluate_in_place(primitive: Primitive, arrays: Sequence[ndarray], params: Mapping[str, Any]) -> Any:
+    """`evaluate` for a first input whose memory has been donated. It is donated to one primitive only."""
+    state.donated = None
+    is_done = _quiet.context.copy().run(primitive.evaluate_in_place, *arrays, **params)
+    return (arrays[0],) if is_done else evaluate(primitive, arrays, params)
 
 
 def refresh(tensor: Tensor) -> None:
@@ -83,9 +99,9 @@ def refresh(tensor: Tensor) -> None:
     for tensor, view in reversed(stale):
         view.writes = tensor._storage.writes
         has_new_history = view.is_tracked and view.parent._node is not view.parent_node
-        if has_new_history or type(tensor._data) is not np.ndarray:
+        if has_new_history or type(tensor._data) is not ndarray:
             # An eager view is replayed eagerly even while a trace is under way.
-            interpreter = None if type(tensor._data) is np.ndarray else state.interpreter
+            interpreter = None if type(tensor._data) is ndarray else state.interpreter
             with setting(grad_enabled=view.is_tracked, interpreter=interpreter):
                 replayed = apply(view.primitive, (view.parent,), view.params)
             has_own_history = not view.is_tracked and tensor._node is not None

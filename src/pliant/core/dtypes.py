@@ -6,7 +6,6 @@ import builtins
 import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 # Kinds, in the order in which they promote.
@@ -18,17 +17,17 @@ class DType:
 
     __slots__ = ("is_complex", "is_floating_point", "is_inexact", "is_signed", "itemsize", "kind", "name", "numpy")
 
-    def __init__(self, numpy_type: Any, kind: int) -> None:
-        self.numpy = np.dtype(numpy_type)
-        self.name = self.numpy.name
+    def __init__(self, name: str, kind: int, itemsize: int) -> None:
+        self.name = name
         self.kind = kind
-        self.itemsize = self.numpy.itemsize
+        self.itemsize = itemsize
         self.is_floating_point = kind == FLOATING
         self.is_complex = kind == COMPLEX
         self.is_inexact = kind >= FLOATING
-        self.is_signed = self.numpy.kind not in "bu"
-        BY_NUMPY[self.numpy] = self
-        BY_NAME[self.name] = self
+        self.is_signed = kind != BOOLEAN and not name.startswith("u")
+        if type(self) is DType:
+            self.numpy = np.dtype(name)
+        BY_NAME[name] = self
 
     def to_real(self) -> DType:
         """The dtype of this one's real part."""
@@ -45,21 +44,43 @@ class DType:
         return f"pliant.{self.name}"
 
 
-BY_NUMPY: dict[np.dtype, DType] = {}
+class _BFloat16(DType):
+    """The one dtype that NumPy lacks. `ml_dtypes`, which has it, is slow to import, so that waits for its first use."""
+
+    __slots__ = ()
+
+    @property
+    def numpy(self) -> np.dtype:  # type: ignore[override]
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+
+
+class _ByNumpy(dict[np.dtype, DType]):
+    """Pliant's dtype for each of NumPy's that has one. It fills as they are met."""
+
+    def __missing__(self, numpy_dtype: np.dtype) -> DType:
+        dtype = BY_NAME[numpy_dtype.name]
+        if dtype.numpy != numpy_dtype:
+            raise KeyError(numpy_dtype)
+        return self.setdefault(numpy_dtype, dtype)
+
+
+BY_NUMPY = _ByNumpy()
 BY_NAME: dict[str, DType] = {}
 
-bool = DType(np.bool_, BOOLEAN)
-uint8 = DType(np.uint8, INTEGER)
-int8 = DType(np.int8, INTEGER)
-int16 = DType(np.int16, INTEGER)
-int32 = DType(np.int32, INTEGER)
-int64 = DType(np.int64, INTEGER)
-float16 = DType(np.float16, FLOATING)
-bfloat16 = DType(ml_dtypes.bfloat16, FLOATING)
-float32 = DType(np.float32, FLOATING)
-float64 = DType(np.float64, FLOATING)
-complex64 = DType(np.complex64, COMPLEX)
-complex128 = DType(np.complex128, COMPLEX)
+bool = DType("bool", BOOLEAN, 1)
+uint8 = DType("uint8", INTEGER, 1)
+int8 = DType("int8", INTEGER, 1)
+int16 = DType("int16", INTEGER, 2)
+int32 = DType("int32", INTEGER, 4)
+int64 = DType("int64", INTEGER, 8)
+float16 = DType("float16", FLOATING, 2)
+bfloat16 = _BFloat16("bfloat16", FLOATING, 2)
+float32 = DType("float32", FLOATING, 4)
+float64 = DType("float64", FLOATING, 8)
+complex64 = DType("complex64", COMPLEX, 8)
+complex128 = DType("complex128", COMPLEX, 16)
 
 dtype = DType  # its public name, as in PyTorch
 
@@ -85,14 +106,25 @@ def set_default_dtype(dtype: DType) -> None:
 
 def default_of(kind: int) -> DType:
     """The dtype that a Python number of this kind gets."""
-    return (bool, int64, _default, _default.to_complex())[kind] if kind != FLOATING else _default
+    return _default.to_complex() if kind == COMPLEX else (bool, int64, _default)[kind]
 
 
 def from_numpy_dtype(numpy_dtype: np.dtype) -> DType:
     """The dtype that stands for a NumPy one."""
-    if numpy_dtype not in BY_NUMPY:
-        raise TypeError(f"NumPy's {numpy_dtype} has no Pliant dtype; convert it to one of {', '.join(BY_NAME)}")
-    return BY_NUMPY[numpy_dtype]
+    try:
+        return BY_NUMPY[numpy_dtype]
+    except KeyError:
+        names = ", ".join(BY_NAME)
+        raise TypeError(f"NumPy's {numpy_dtype} has no Pliant dtype; convert it to one of {names}") from None
+
+
+def float_limits(dtype: DType) -> Any:
+    """NumPy's `finfo` for a floating-point or complex dtype."""
+    if dtype is not bfloat16:
+        return np.finfo(dtype.numpy)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype.numpy)
 
 
 def computation_dtype(dtype: DType) -> DType:

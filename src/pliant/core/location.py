@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import warnings
 from types import FrameType
 from typing import NamedTuple
 
@@ -31,3 +32,12 @@ def user_location() -> Location:
     while frame is not None and is_internal(frame.f_code.co_filename):
         frame = frame.f_back
     return Location("<unknown>", 0) if frame is None else Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def warn(message: str) -> None:
+    """Issue a warning at the user's line, however many of the framework's calls lie in between."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and is_internal(frame.f_code.co_filename):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -68,6 +68,10 @@ class Primitive:
         """The result, from NumPy arrays. Only a view primitive may return memory that an input owns."""
         raise NotImplementedError
 
+    def evaluate_in_place(self, *arrays: Any, **params: Any) -> bool:
+        """Put the result in the first array, which overlaps no other, and say so. Or change nothing, and say no."""
+        return False
+
     def reads(self, position: int, count: int) -> Collection[int]:
         """Which of the `count` inputs, and whether `RESULT`, the derivative for input `position` reads.
 

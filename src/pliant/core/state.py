@@ -62,6 +62,8 @@ class Interpreter(Protocol):
 class _State(threading.local):
     interpreter: Interpreter | None = None
     grad_enabled = True
+    # Memory that is about to be written anyway, so the next primitive that reads it first may put its result there.
+    donated: Storage | None = None
     # Called with each new node of the tape. Anomaly detection uses it to note the forward line.
     node_observer: Any = None
     # The user's line that traced nodes are credited to, if not the one that is running: in a replay or backward.

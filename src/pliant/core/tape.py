@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -84,7 +85,7 @@ def reachable(roots: Iterable[Node], floor: int = 0) -> list[Node]:
                 seen.add(edge[0])
                 if edge[0].order >= floor:
                     pending.append(edge[0])
-    return sorted(seen, key=lambda node: node.order)
+    return sorted(seen, key=operator.attrgetter("order"))
 
 
 class Leaf(Node):
@@ -172,6 +173,6 @@ class PrimitiveNode(Node):
 
     def release(self) -> None:
         # A node that saved nothing can run again, as in PyTorch.
-        if self.results is not self.outputs or any(type(x) is Saved for x in self.inputs or ()):
+        if self.results is not self.outputs or Saved in map(type, self.inputs or ()):
             self.inputs = None
             self.results = self.outputs

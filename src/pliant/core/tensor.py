@@ -132,17 +132,19 @@ class Tensor(TensorMethods):
 
 def from_data(data: Any, storage: Storage | None = None) -> Tensor:
     """A tensor without history over a NumPy array or a graph value."""
+    if type(data) is np.ndarray:
+        return from_array(data, storage)
     tensor = object.__new__(Tensor)
-    tensor._initialize(data, Storage() if storage is None else storage)
+    tensor._initialize(data, storage or Storage())
     return tensor
 
 
-def from_array(array: np.ndarray) -> Tensor:
-    """`from_data` for an array that nothing else owns, written out because each result of a compiled call takes it."""
+def from_array(array: np.ndarray, storage: Storage | None = None) -> Tensor:
+    """`from_data` for an array, written out because every result of an eager op or a compiled call takes it."""
     tensor = object.__new__(Tensor)
     tensor._data = array
     tensor.dtype = BY_NUMPY[array.dtype]
-    tensor._storage = Storage()
+    tensor._storage = storage or Storage()
     tensor._view = tensor._former = tensor._node = tensor._grad = None
     tensor._output_index = 0
     return tensor

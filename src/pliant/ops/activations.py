@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pliant.autograd.large_calls import compiled_when_large
 from pliant.core.dtypes import BOOLEAN, COMPLEX
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_tensor
@@ -13,6 +14,7 @@ __all__ = ["relu"]
 
 
 @has_in_place_form
+@compiled_when_large
 def relu(input: Tensor) -> Tensor:
     """`max(input, 0)`."""
     return elementwise("relu", primitive.relu, expect_tensor("relu", input), refuse=(BOOLEAN, COMPLEX))

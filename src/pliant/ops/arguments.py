@@ -68,8 +68,18 @@ def shape_of(op: str, arguments: Sequence[Any]) -> tuple[Any, ...]:
     return shape
 
 
+def are_same_ints(shape: Sequence[Any], other: Sequence[Any]) -> bool:
+    """Whether two shapes are equal and hold nothing but plain ints. Asking records no guard."""
+    for size, other_size in zip(shape, other):
+        if type(size) is not int or type(other_size) is not int or size != other_size:
+            return False
+    return len(shape) == len(other)
+
+
 def require_shape(shape: Sequence[Any], expected: Sequence[Any], template: str, error: Any = RuntimeError) -> None:
     """Check that two shapes are equal. The two fields of `template` take them."""
+    if are_same_ints(shape, expected):
+        return
     shapes = tuple(shape), tuple(expected)
     require(len(shape) == len(expected), template, *shapes, error=error)
     for size, expected_size in zip(shape, expected):

@@ -8,7 +8,7 @@ from pliant.core import dtypes
 from pliant.core.dtypes import BOOLEAN, COMPLEX
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_tensor
-from pliant.ops.in_place import has_in_place_form, scalar_tensor_of
+from pliant.ops.in_place import has_in_place_form, reads_input_once, scalar_tensor_of
 from pliant.ops.promotion import (
     Operand,
     align,
@@ -63,6 +63,7 @@ def _add_scaled(op: str, combine: Any, input: Operand, other: Operand, alpha: An
 
 
 @has_in_place_form
+@reads_input_once
 def add(input: Operand, other: Operand, *, alpha: Any = 1) -> Tensor:
     """`input + alpha * other`."""
     return _add_scaled("add", primitive.add, input, other, alpha)
@@ -73,6 +74,7 @@ def _is_boolean(operand: Operand) -> bool:
 
 
 @has_in_place_form
+@reads_input_once
 def sub(input: Operand, other: Operand, *, alpha: Any = 1) -> Tensor:
     """`input - alpha * other`."""
     if _is_boolean(input) or _is_boolean(other):
@@ -86,6 +88,7 @@ def rsub(input: Operand, other: Operand, *, alpha: Any = 1) -> Tensor:
 
 
 @has_in_place_form
+@reads_input_once
 def mul(input: Operand, other: Operand) -> Tensor:
     """`input * other`."""
     return elementwise("mul", primitive.multiply, input, other)
@@ -142,6 +145,7 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
 
 
 @has_in_place_form
+@reads_input_once
 def true_divide(input: Operand, other: Operand) -> Tensor:
     """`input / other`."""
     return div(input, other)

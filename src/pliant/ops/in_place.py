@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-import ml_dtypes
+import numpy as np
 
 from pliant.autograd.mutation import write
-from pliant.core.dtypes import BOOLEAN, DType, can_cast
+from pliant.core.dtypes import BOOLEAN, DType, can_cast, float_limits
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import require_shape
@@ -19,11 +19,56 @@ from pliant.primitives.elementwise import convert, copy
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# Below this many elements, a temporary costs less than making sure that none is needed.
+_WORTH_DONATING = 8192
+
 
 def has_in_place_form(function: Function) -> Function:
     """Mark an op `f` so that tensors get the method `f_`."""
     function.has_in_place_form = True  # type: ignore[attr-defined]
     return function
+
+
+def reads_input_once(function: Function) -> Function:
+    """Mark an op that gives its input's elements to just one primitive, after all its checks.
+
+    In the op's in-place form, that primitive may then work in the input's own memory.
+    """
+    function.reads_input_once = True  # type: ignore[attr-defined]
+    return function
+
+
+def overwriting(function: Callable[..., Tensor], target: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    """`function(target, ...)`, for a function that reads its input once and a result that is to be written there."""
+    if state.interpreter is not None or target._is_wrapper or not _may_donate(target, (*args, *kwargs.values())):
+        return function(target, *args, **kwargs)
+    state.donated = target._storage
+    try:
+        return function(target, *args, **kwargs)
+    finally:
+        state.donated = None
+
+
+def _may_donate(target: Tensor, others: Sequence[Any]) -> bool:
+    """Whether `target` is worth donating, a write to it cannot fail, and nothing else needs its old elements."""
+    array = target._data
+    if type(array) is not np.ndarray or array.size < _WORTH_DONATING or target._storage.on_write:
+        return False
+    tensors = [target, *_tensors_in(others)]
+    if not (array.flags.writeable and array.flags.forc) or (state.grad_enabled and _any_requires_grad(*tensors)):
+        return False
+    return not any(
+        other._is_wrapper or other._storage is target._storage or np.may_share_memory(array, other._data)
+        for other in tensors[1:]
+    )
+
+
+def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, tuple | list | dict):
+            yield from _tensors_in(value.values() if isinstance(value, dict) else value)
 
 
 def store(op: str, target: Tensor, result: Tensor) -> Tensor:
@@ -42,11 +87,12 @@ def _any_requires_grad(*arguments: Any) -> bool:
 def in_place(function: Callable[..., Tensor], name: str | None = None) -> Callable[..., Tensor]:
     """The in-place form of `function`, which writes its result into its first argument."""
     op = (name or function.__name__) + "_"
+    compute = functools.partial(overwriting, function) if hasattr(function, "reads_input_once") else function
 
     @functools.wraps(function)
     def form(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not (state.grad_enabled and _any_requires_grad(input, *args, *kwargs.values())):
-            return store(op, input, function(input, *args, **kwargs))
+            return store(op, input, compute(input, *args, **kwargs))
         # The derivative may read the old elements, which the write is about to destroy.
         old = copy(input)
         args = tuple(old if value is input else value for value in args)
@@ -86,7 +132,7 @@ def representable(op: str, number: float, dtype: DType) -> float:
 @functools.cache
 def _limits(dtype: DType) -> tuple[float, float]:
     if dtype.is_inexact:
-        largest = float(ml_dtypes.finfo(dtype.numpy).max)
+        largest = float(float_limits(dtype).max)
         return -largest, largest
     # An unsigned dtype takes a negative integer as its two's complement.
     highest = 2 ** (8 * dtype.itemsize - dtype.is_signed) - 1

@@ -5,6 +5,7 @@ Integers, slices, `None` and `...` make a view. Index tensors and masks then sel
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from pliant.jagged.selection import select_where
 from pliant.jagged.tensor import is_packed
 from pliant.ops.arguments import require_shape
 from pliant.ops.creation import tensor
+from pliant.ops.in_place import overwriting
 from pliant.ops.promotion import Operand, align, as_tensor_of, broadcast_into, broadcast_shape, common_dtype
 from pliant.ops.shapes import select, slice_along, unsqueeze
 from pliant.primitives import indexing as primitive
@@ -65,7 +67,9 @@ def true_coordinates(mask: Tensor) -> list[Tensor]:
         along = (reshape(iota(length=n), shape=(n, *(1,) * (len(shape) - a - 1))) for a, n in enumerate(shape))
         return [primitive.gather((mask * 0 + coordinate).flatten(), flat) for coordinate in along]
     count = read_number(mask.sum(), 0, shape.numel())
-    positions = primitive.true_positions(reshape(mask, shape=(shape.numel(),)), count=count)
+    positions = primitive.true_positions(
+        mask if len(shape) == 1 else reshape(mask, shape=(shape.numel(),)), count=count
+    )
     coordinates = []
     for size in reversed(shape[1:]):
         divisor = as_tensor_of(size, dtypes.int64)
@@ -220,4 +224,5 @@ def __setitem__(self: Tensor, key: Any, value: Operand) -> None:
         mask = reshape(first, shape=(*first.shape, *(1,) * (view.ndim - axis - first.ndim)))
         write(view, where(mask, value, view), op)
     else:
-        write(view, scatter_at(op, view, _positions(view, tensors), value, "replace"), op)
+        assign = functools.partial(scatter_at, op)
+        write(view, overwriting(assign, view, _positions(view, tensors), value, "replace"), op)

@@ -7,6 +7,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from pliant.core.dtypes import can_cast
+from pliant.core.tensor import Tensor
+from pliant.ops.outputs import call_into
 from pliant.ops.placement import strided
 
 # An alias gets whichever of the function, method and in-place forms its op has.
@@ -37,7 +40,7 @@ ALIASES = {
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
 
 
-def _respelled(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _respelled(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
     code = inspect.unwrap(function).__code__
     count = code.co_argcount + code.co_kwonlyargcount
     names = code.co_varnames[:count]
@@ -52,7 +55,12 @@ def _respelled(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
             elif keyword == "memory_format" or ("device" in names and _is_hint(keyword, value)):
                 continue
         own[keyword] = value
-    return function(*args, **own)
+    # Factories and reductions work in the dtype of `out`, unless they are given another.
+    out = own.get("out")
+    if isinstance(out, Tensor) and "dtype" in names[code.co_argcount :] and own.get("dtype") is None:
+        sources = [value.dtype for value in (*args, *own.values()) if isinstance(value, Tensor)]
+        own["dtype"] = out.dtype if all(can_cast(source, out.dtype) for source in sources) else None
+    return args, own
 
 
 def _is_hint(keyword: str, value: Any) -> bool:
@@ -60,8 +68,8 @@ def _is_hint(keyword: str, value: Any) -> bool:
     return keyword == "pin_memory" or (keyword == "layout" and (value is None or value is strided))
 
 
-def accepting_other_keywords(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, taking also NumPy's keywords, `size=` for `*size`, and hints on memory, which it ignores."""
+def accepting_other_keywords(function: Callable[..., Any], takes_out: bool = True) -> Callable[..., Any]:
+    """`function`, taking also `out=`, NumPy's keywords, `size=` for `*size`, and hints on memory, which it ignores."""
     code = inspect.unwrap(function).__code__
     names = frozenset(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
 
@@ -69,6 +77,15 @@ def accepting_other_keywords(function: Callable[..., Any]) -> Callable[..., Any]
     def op(*args: Any, **kwargs: Any) -> Any:
         if not kwargs or names.issuperset(kwargs):
             return function(*args, **kwargs)
-        return _respelled(function, args, kwargs)
+        args, kwargs = _respelled(function, args, kwargs)
+        out = kwargs.pop("out", None) if takes_out else None
+        return function(*args, **kwargs) if out is None else call_into(out, function, args, kwargs)
 
     return op
+
+
+def accept_other_keywords(namespace: dict[str, Any]) -> None:
+    """Apply `accepting_other_keywords` to each public function of a module, given its globals."""
+    for name in namespace["__all__"]:
+        if inspect.isfunction(namespace[name]):
+            namespace[name] = accepting_other_keywords(namespace[name])

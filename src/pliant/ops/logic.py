@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import ml_dtypes
-
 from pliant.core import dtypes
 from pliant.core.dtypes import BOOLEAN, COMPLEX, FLOATING, computation_dtype
 from pliant.core.primitive import Primitive
@@ -283,7 +281,7 @@ def nan_to_num(input: Tensor, nan: Any = 0.0, posinf: Any = None, neginf: Any = 
         return primitive.make_complex(*(nan_to_num(part, nan, posinf, neginf) for part in (input.real, input.imag)))
     if not dtype.is_inexact:
         return primitive.copy(input)
-    largest = float(ml_dtypes.finfo(dtype.numpy).max)
+    largest = float(dtypes.float_limits(dtype).max)
     result = where(isnan(input), 0.0 if nan is None else nan, input)
     result = where(isposinf(input), largest if posinf is None else posinf, result)
     return where(isneginf(input), -largest if neginf is None else neginf, result)

@@ -106,11 +106,13 @@ def op_modules() -> list[ModuleType]:
     return [importlib.import_module(f"{ops.__name__}.{name}") for name in names]
 
 
-def _with_other_spellings(members: dict[str, Any]) -> dict[str, Any]:
+def _with_other_spellings(members: dict[str, Any], takes_out: bool) -> dict[str, Any]:
     spelled = {
-        name: accepting_other_keywords(member) if inspect.isfunction(member) and not name.startswith("_") else member
+        name: accepting_other_keywords(member, takes_out)
         for name, member in members.items()
+        if inspect.isfunction(member) and not name.startswith("_")
     }
+    spelled = members | spelled
     names = ((alias + suffix, name + suffix) for alias, name in ALIASES.items() for suffix in ("", "_"))
     return spelled | {alias: spelled[name] for alias, name in names if name in spelled}
 
@@ -118,13 +120,13 @@ def _with_other_spellings(members: dict[str, Any]) -> dict[str, Any]:
 def public_functions() -> dict[str, Any]:
     """Everything that this package gives the `pliant` namespace, by name."""
     exported = {name: getattr(module, name) for module in op_modules() for name in getattr(module, "__all__", ())}
-    return _with_other_spellings(exported)
+    return _with_other_spellings(exported, takes_out=True)
 
 
 def tensor_members() -> dict[str, Any]:
     """Every method, operator and property that this package gives `Tensor`, by name."""
     members = dict(member for module in op_modules() for member in _members(module))
-    return _with_other_spellings(members | dict(_operators()))
+    return _with_other_spellings(members | dict(_operators()), takes_out=False)
 
 
 for _name, _member in tensor_members().items():

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from pliant.autograd.large_calls import compiled_when_large
 from pliant.core import dtypes
 from pliant.core.dtypes import DType, computation_dtype, promote_types
 from pliant.core.tensor import Tensor
@@ -49,6 +50,7 @@ def _product_dtype(op: str, left: DType, right: DType) -> DType:
     return dtype
 
 
+@compiled_when_large
 def _multiply_matrices(op: str, left: Tensor, right: Tensor) -> Tensor:
     """The product of two stacks of matrices of one precision. Real with complex takes two real products."""
     if left.dtype.is_complex and not right.dtype.is_complex:

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from pliant.core import dtypes
+from pliant.core.dispatch import apply
 from pliant.core.dtypes import DType, computation_dtype, promote_types
 from pliant.core.number import SymFloat
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
+from pliant.ops.arguments import are_same_ints
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import convert
 from pliant.primitives.sized import is_jagged
@@ -21,6 +23,7 @@ from pliant.sizes import SymInt, example, prove, require, require_equal, shown
 # What an elementwise op accepts: a tensor, or a Python, NumPy or symbolic number.
 Operand = Any
 
+_PYTHON_KINDS = {bool: dtypes.BOOLEAN, int: dtypes.INTEGER, float: dtypes.FLOATING, complex: dtypes.COMPLEX}
 _NUMBER_KINDS = (
     (bool | np.bool_, dtypes.BOOLEAN),
     (int | np.integer, dtypes.INTEGER),
@@ -31,6 +34,8 @@ _NUMBER_KINDS = (
 
 def kind_of_number(value: Any) -> int | None:
     """The dtype kind of a Python, NumPy or symbolic number. `None` for anything else."""
+    if type(value) in _PYTHON_KINDS:
+        return _PYTHON_KINDS[type(value)]
     for types, kind in _NUMBER_KINDS:
         if isinstance(value, types):
             return kind
@@ -44,18 +49,29 @@ def _outranking(higher: DType | None, lower: DType | None) -> DType | None:
     return higher.to_complex() if higher.is_floating_point else lower
 
 
-def common_dtype(op: str, *operands: Operand) -> DType:
-    """PyTorch's result type: tensors with dimensions outrank 0-d tensors, which outrank numbers."""
-    groups: list[Any] = [None, None, None]
+def _dtype_of_tensors(operands: Sequence[Operand]) -> DType | None:
+    groups: list[Any] = [None, None]
     for operand in operands:
         if isinstance(operand, Tensor):
-            group, dtype = 0 if operand.ndim else 1, operand.dtype
-        elif (kind := kind_of_number(operand)) is not None:
-            group, dtype = 2, dtypes.default_of(kind)
-        else:
+            group = 0 if operand.ndim else 1
+            groups[group] = promote_types(groups[group] or operand.dtype, operand.dtype)
+    return _outranking(*groups)
+
+
+def common_dtype(op: str, *operands: Operand) -> DType:
+    """PyTorch's result type: tensors with dimensions outrank 0-d tensors, which outrank numbers."""
+    dtype: Any = None
+    number_kind = dtypes.BOOLEAN
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            dtype = operand.dtype if dtype is None or dtype is operand.dtype else _dtype_of_tensors(operands)
+        elif (kind := kind_of_number(operand)) is None:
             raise TypeError(f"{op}: expected a tensor or a number, not {type(operand).__name__}; wrap it in tensor()")
-        groups[group] = dtype if groups[group] is None else promote_types(groups[group], dtype)
-    return _outranking(groups[0], _outranking(groups[1], groups[2]))  # type: ignore[return-value]
+        elif kind > number_kind:
+            number_kind = kind
+    if dtype is not None and number_kind <= dtype.kind:
+        return dtype
+    return _outranking(dtype, dtypes.default_of(number_kind))  # type: ignore[return-value]
 
 
 def inexact(dtype: DType) -> DType:
@@ -67,6 +83,8 @@ def as_tensor_of(operand: Operand, dtype: DType) -> Tensor:
     """A tensor or a number as a tensor of `dtype`."""
     if isinstance(operand, Tensor):
         return convert(operand, dtype)
+    if type(operand) is float:
+        return number(operand, dtype)
     if isinstance(operand, SymFloat):
         return convert(operand.tensor, dtype)
     if isinstance(operand, np.generic):
@@ -135,8 +153,24 @@ def _with_literal_ones(tensor: Tensor) -> Tensor:
     return reshape(tensor, shape=tuple(1 if prove(size == 1) else size for size in shape))
 
 
+def _plainly_fit(tensors: Sequence[Tensor]) -> bool:
+    """Whether the tensors are eager and dense, and the shape of each is the end of the longest, as it mostly is."""
+    longest: tuple[int, ...] = ()
+    for tensor in tensors:
+        if tensor._is_wrapper or type(tensor._data) is not np.ndarray:
+            return False
+        shape = tensor._data.shape
+        if len(shape) > len(longest):
+            shape, longest = longest, shape
+        if shape and shape != longest[-len(shape) :]:
+            return False
+    return True
+
+
 def align(op: str, *tensors: Tensor) -> Sequence[Tensor]:
     """Check that `tensors` broadcast, and return them as elementwise primitives take them."""
+    if _plainly_fit(tensors):
+        return tensors
     shaped = [tensor for tensor in tensors if tensor.ndim]
     if len(shaped) < 2:
         return tensors
@@ -147,6 +181,8 @@ def align(op: str, *tensors: Tensor) -> Sequence[Tensor]:
 def broadcast_into(op: str, tensor: Tensor, shape: Sequence[Any]) -> Tensor:
     """`tensor` expanded to exactly `shape`."""
     own, shape = tuple(tensor.shape), tuple(shape)
+    if are_same_ints(own, shape):
+        return tensor
     template = op + ": shape {} cannot be broadcast to shape {}; only sizes of 1 can grow"
     require(len(own) <= len(shape), template, own, shape)
     is_expanded = len(own) < len(shape)
@@ -174,7 +210,11 @@ def promote(op: str, *operands: Operand, to_inexact: bool = False) -> tuple[list
     if to_inexact:
         dtype = inexact(dtype)
     wide = computation_dtype(dtype)
-    return [as_tensor_of(operand, wide) for operand in operands], dtype
+    tensors = list(operands)
+    for position, operand in enumerate(operands):
+        if not isinstance(operand, Tensor) or operand.dtype is not wide:
+            tensors[position] = as_tensor_of(operand, wide)
+    return tensors, dtype
 
 
 def refuse_kinds(op: str, dtype: DType, *kinds: int) -> None:
@@ -188,5 +228,6 @@ def elementwise(
 ) -> Tensor:
     """Call an elementwise primitive whose result has its operands' dtype. Dtypes of a kind in `refuse` raise."""
     tensors, dtype = promote(op, *operands, to_inexact=to_inexact)
-    refuse_kinds(op, dtype, *refuse)
-    return convert(primitive(*align(op, *tensors)), dtype)
+    if refuse:
+        refuse_kinds(op, dtype, *refuse)
+    return convert(apply(primitive, align(op, *tensors), {}), dtype)

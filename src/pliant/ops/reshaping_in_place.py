@@ -12,7 +12,8 @@ from pliant.ops.arguments import Dims
 from pliant.ops.shapes import squeeze, t, transpose, unsqueeze
 
 
-def _become(op: str, tensor: Tensor, make_view: Callable[[Tensor], Tensor]) -> Tensor:
+def become(op: str, tensor: Tensor, make_view: Callable[[Tensor], Tensor]) -> Tensor:
+    """Make `tensor` what `make_view` makes of it: a view of it, or a tensor in other memory."""
     if tensor._is_wrapper:
         raise NotImplementedError(f"{op}: a jagged tensor cannot change its shape in place; use {op[:-1]}() instead")
     is_leaf = isinstance(tensor._node, Leaf)
@@ -31,6 +32,8 @@ def _become(op: str, tensor: Tensor, make_view: Callable[[Tensor], Tensor]) -> T
         view = make_view(former)
     tensor._data, tensor._view, tensor._former = view._data, view._view, former
     tensor._storage.version += 1
+    view._storage.version = tensor._storage.version
+    tensor._storage = view._storage
     if state.interpreter is not None:
         state.interpreter.created(tensor)
     if is_leaf:
@@ -43,19 +46,19 @@ def _become(op: str, tensor: Tensor, make_view: Callable[[Tensor], Tensor]) -> T
 
 def squeeze_(self: Tensor, dim: Dims = None) -> Tensor:
     """The in-place form of `squeeze`."""
-    return _become("squeeze_", self, lambda former: squeeze(former, dim))
+    return become("squeeze_", self, lambda former: squeeze(former, dim))
 
 
 def unsqueeze_(self: Tensor, dim: int) -> Tensor:
     """The in-place form of `unsqueeze`."""
-    return _become("unsqueeze_", self, lambda former: unsqueeze(former, dim))
+    return become("unsqueeze_", self, lambda former: unsqueeze(former, dim))
 
 
 def transpose_(self: Tensor, dim0: int, dim1: int) -> Tensor:
     """The in-place form of `transpose`."""
-    return _become("transpose_", self, lambda former: transpose(former, dim0, dim1))
+    return become("transpose_", self, lambda former: transpose(former, dim0, dim1))
 
 
 def t_(self: Tensor) -> Tensor:
     """The in-place form of `t`."""
-    return _become("t_", self, t)
+    return become("t_", self, t)

@@ -6,7 +6,7 @@ import functools
 import math
 from typing import Any
 
-import ml_dtypes
+import numpy as np
 
 from pliant.autograd.mutation import write
 from pliant.core import dtypes
@@ -42,7 +42,7 @@ _LARGEST_INT64 = 2**63 - 1
 @functools.cache
 def _precision(dtype: DType) -> int:
     """How many significant bits a floating-point dtype has."""
-    return int(ml_dtypes.finfo(dtype.numpy).nmant) + 1
+    return int(dtypes.float_limits(dtype).nmant) + 1
 
 
 def _uniform(op: str, shape: Shape, dtype: DType, generator: Source) -> Tensor:
@@ -79,7 +79,7 @@ def _whole_range(dtype: DType) -> tuple[int, int]:
     """The lowest and highest of the consecutive integers that `dtype` holds."""
     if dtype.is_inexact:
         return -(2 ** _precision(dtype)), 2 ** _precision(dtype)
-    limits = None if dtype is dtypes.bool else ml_dtypes.iinfo(dtype.numpy)
+    limits = None if dtype is dtypes.bool else np.iinfo(dtype.numpy)
     return (0, 1) if limits is None else (int(limits.min), int(limits.max))
 
 

@@ -15,7 +15,7 @@ from pliant.core import dtypes
 from pliant.core.dtypes import DType, computation_dtype
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import axis_of, expect_tensor, require_shape
-from pliant.ops.in_place import has_in_place_form
+from pliant.ops.in_place import has_in_place_form, reads_input_once
 from pliant.ops.indexing import checked_index, gather_at, scatter_at, true_coordinates
 from pliant.ops.promotion import (
     Operand,
@@ -219,6 +219,7 @@ def _scattered(
 
 
 @has_in_place_form
+@reads_input_once
 def scatter(
     input: Tensor, dim: int, index: Tensor, src: Operand = None, *, value: Operand = None, reduce: str | None = None
 ) -> Tensor:
@@ -232,6 +233,7 @@ def scatter(
 
 
 @has_in_place_form
+@reads_input_once
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """A copy of `input` with `src` added where `gather` would read."""
     return _scattered("scatter_add", input, dim, index, expect_tensor("scatter_add", src, "src"), "sum")
@@ -264,6 +266,7 @@ def _indexed(
 
 
 @has_in_place_form
+@reads_input_once
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
     """A copy of `input` with `alpha` times each entry of `source` along `dim` added to the entry that `index` names."""
     axis, positions = _index_vector("index_add", input, dim, index)
@@ -284,6 +287,7 @@ def index_reduce(
 
 
 @has_in_place_form
+@reads_input_once
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """A copy of `input` in which the entries along `dim` that `index` names are those of `source`."""
     axis, positions = _index_vector("index_copy", input, dim, index)
@@ -307,6 +311,7 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor
 
 
 @has_in_place_form
+@reads_input_once
 def index_put(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
     """A copy of `input` after `input[indices] = values`. With `accumulate` they are added, once for each mention."""
     op = "index_put"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from pliant.autograd.large_calls import compiled_when_large
 from pliant.core import dtypes
 from pliant.core.dtypes import BOOLEAN, COMPLEX, INTEGER, DType
 from pliant.core.tensor import Tensor
@@ -31,6 +32,7 @@ def _below_peak(op: str, input: Tensor, dim: int, dtype: Any) -> tuple[Tensor, t
     return x - reduce_max(detach(x), axes=axes), axes, dtype
 
 
+@compiled_when_large
 def softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
     """The exponentials of `input`, scaled to sum to 1 along `dim`."""
     shifted, axes, dtype = _below_peak("softmax", input, dim, dtype)
@@ -38,12 +40,14 @@ def softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
     return convert(weights * (1 / reduce_sum(weights, axes=axes)), dtype)
 
 
+@compiled_when_large
 def log_softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
     """`log(softmax(input, dim))`, accurate even where the softmax underflows."""
     shifted, axes, dtype = _below_peak("log_softmax", input, dim, dtype)
     return convert(shifted - log(reduce_sum(exp(shifted), axes=axes)), dtype)
 
 
+@compiled_when_large
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     """`log(sum(exp(input), dim))`, without overflow."""
     axes = axes_of("logsumexp", dim, expect_tensor("logsumexp", input).ndim)
@@ -87,6 +91,7 @@ def _spread(
     return convert(spread, input.dtype.to_real()), convert(mean, input.dtype)
 
 
+@compiled_when_large
 def var(
     input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
 ) -> Tensor:
@@ -94,6 +99,7 @@ def var(
     return _spread("var", input, dim, unbiased, keepdim, correction, take_root=False)[0]
 
 
+@compiled_when_large
 def std(
     input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
 ) -> Tensor:
@@ -101,6 +107,7 @@ def std(
     return _spread("std", input, dim, unbiased, keepdim, correction, take_root=True)[0]
 
 
+@compiled_when_large
 def var_mean(
     input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
 ) -> tuple[Tensor, Tensor]:
@@ -108,6 +115,7 @@ def var_mean(
     return _spread("var_mean", input, dim, unbiased, keepdim, correction, take_root=False)
 
 
+@compiled_when_large
 def std_mean(
     input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
 ) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import e, inf, nan, pi
 from typing import Any
 
-import ml_dtypes
+import numpy as np
 
 from pliant.core import dtypes
 from pliant.core.dtypes import DType, can_cast
@@ -53,7 +53,7 @@ class finfo:
         dtype = dtype_of("finfo", type, dtypes.get_default_dtype()).to_real()
         if not dtype.is_floating_point:
             raise TypeError(f"finfo: expected a floating-point or complex dtype, not {dtype}; use iinfo for integers")
-        limits = ml_dtypes.finfo(dtype.numpy)
+        limits = dtypes.float_limits(dtype)
         self.min, self.max, self.eps, self.tiny = map(builtins.float, (limits.min, limits.max, limits.eps, limits.tiny))
         self.smallest_normal = self.tiny
         self.resolution = 10.0 ** -builtins.int(limits.precision)
@@ -73,7 +73,7 @@ class iinfo:
         dtype = dtype_of("iinfo", type, dtypes.get_default_dtype())
         if dtype.kind != dtypes.INTEGER:
             raise TypeError(f"iinfo: expected an integer dtype, not {dtype}; use finfo for floats")
-        limits = ml_dtypes.iinfo(dtype.numpy)
+        limits = np.iinfo(dtype.numpy)
         self.min, self.max, self.bits, self.dtype = limits.min, limits.max, limits.bits, dtype.name
 
 

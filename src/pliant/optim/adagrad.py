@@ -46,7 +46,8 @@ class Adagrad(ElementwiseOptimizer):
     def _skips_unused(self, options: Options) -> bool:
         return not options.has("weight_decay")
 
-    def _update(self, value: Tensor, grad: Tensor, state: dict[str, Any], options: Options) -> Tensor:
+    @staticmethod
+    def _update(value: Tensor, grad: Tensor, state: dict[str, Any], options: Options) -> Tensor:
         if options.has("weight_decay"):
             grad = grad + value * options["weight_decay"]
         total = state["sum"] = state["sum"] + grad * grad

@@ -52,7 +52,8 @@ class Adam(ElementwiseOptimizer):
         peak = ["max_exp_avg_sq"] if options.has("amsgrad") else []
         return dict.fromkeys(["step", "exp_avg", "exp_avg_sq", *peak], 0.0)
 
-    def _update(self, value: Tensor, grad: Tensor, state: dict[str, Any], options: Options) -> Tensor:
+    @staticmethod
+    def _update(value: Tensor, grad: Tensor, state: dict[str, Any], options: Options) -> Tensor:
         lr, beta1, beta2 = options["lr"], options["betas", 0], options["betas", 1]
         if options.has("decoupled_weight_decay"):
             value = value * (1 - lr * options["weight_decay"])

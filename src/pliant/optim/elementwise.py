@@ -12,6 +12,7 @@ from typing import Any
 import pliant
 from pliant.autograd.engine import stored_grad
 from pliant.autograd.grad_mode import enable_grad, no_grad
+from pliant.autograd.large_calls import compiled_when_large, elements
 from pliant.autograd.mutation import write_rows
 from pliant.autograd.row_gradient import RowGradient
 from pliant.core import dtypes
@@ -20,6 +21,12 @@ from pliant.core.state import state as modes
 from pliant.core.tensor import Tensor
 from pliant.optim.optimizer import Optimizer, Parameters
 from pliant.primitives.indexing import gather
+
+# A parameter, the distinct rows that its gradient holds or `None` for all, that gradient, and its state.
+Entry = tuple[Tensor, Tensor | None, Any, dict[str, Tensor]]
+
+# An eager step updates this many parameters in one call. More would save little, and take longer to compile.
+_PARAMETERS_AT_ONCE = 8
 
 
 def _scalar(value: Any) -> Any:
@@ -75,7 +82,8 @@ class ElementwiseOptimizer(Optimizer):
         """The value that fills each entry of a parameter's state before the first step that needs it."""
         raise NotImplementedError
 
-    def _update(self, value: Tensor, grad: Tensor, state: dict[str, Any], options: Options) -> Tensor:
+    @staticmethod
+    def _update(value: Tensor, grad: Tensor, state: dict[str, Any], options: Options) -> Tensor:
         """A parameter's new value. It replaces the entries of `state`, whose "step" counts this step already."""
         raise NotImplementedError
 
@@ -89,12 +97,10 @@ class ElementwiseOptimizer(Optimizer):
         with no_grad():
             for group in self.param_groups:
                 options = Options(group)
-                for parameter in group["params"]:
-                    stored = stored_grad(parameter._unwrap())
-                    if isinstance(stored, RowGradient) and self._skips_unused(options):
-                        self._step_one(parameter, *stored.summed(), options)
-                    elif stored is not None:
-                        self._step_one(parameter, None, parameter.grad, options)
+                entries = [entry for parameter in group["params"] if (entry := self._entry(parameter, options))]
+                settings = {key: group[key] for key in self.defaults}
+                for start in range(0, len(entries), _PARAMETERS_AT_ONCE):
+                    _step(self._update, entries[start : start + _PARAMETERS_AT_ONCE], settings)
         return loss
 
     def _complete_states(self, groups: list[dict[str, Any]], states: dict[Any, Any]) -> None:
@@ -127,17 +133,28 @@ class ElementwiseOptimizer(Optimizer):
                 state[name] = entry.to(dtype)
         return {name: state[name] for name in wanted}
 
-    def _step_one(self, parameter: Tensor, rows: Tensor | None, grad: Any, options: Options) -> None:
-        """Update a parameter, or if `rows` are given only those, which are distinct and are all that `grad` holds."""
+    def _entry(self, parameter: Tensor, options: Options) -> Entry | None:
+        """What a step needs to update a parameter, or `None` if that has no gradient."""
+        stored = stored_grad(parameter._unwrap())
+        if stored is None:
+            return None
+        is_sparse = isinstance(stored, RowGradient) and self._skips_unused(options)
+        rows, grad = stored.summed() if is_sparse else (None, parameter.grad)  # type: ignore[attr-defined]
+        return parameter, rows, grad, self._state_of(parameter, options, self.state)
+
+
+@compiled_when_large(work=lambda update, entries, settings: 2 * elements([entry[2] for entry in entries]))
+def _step(update: Callable[..., Tensor], entries: list[Entry], settings: dict[str, Any]) -> None:
+    options = Options(settings)
+    for parameter, rows, grad, stored in entries:
         grad = -grad if options.has("maximize") else grad
-        stored = self._state_of(parameter, options, self.state)
-        count = stored.pop("step", None)
-        state: dict[str, Any] = {name: _read(tensor, rows) for name, tensor in stored.items()}
-        if count is not None:
-            state["step"] = _scalar(count.add_(1))
-        value = self._update(_read(parameter, rows), _as_real(grad), state, options)
+        state: dict[str, Any] = {name: _read(tensor, rows) for name, tensor in stored.items() if name != "step"}
+        if "step" in stored:
+            state["step"] = _scalar(stored["step"].add_(1))
+        value = update(_read(parameter, rows), _as_real(grad), state, options)
         for name, tensor in stored.items():
-            _write(tensor, rows, state[name])
+            if name != "step":
+                _write(tensor, rows, state[name])
         _write(parameter, rows, value)
 
 

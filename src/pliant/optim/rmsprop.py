@@ -44,7 +44,8 @@ class RMSprop(ElementwiseOptimizer):
         optional = {"momentum_buffer": options.has("momentum"), "grad_avg": options.has("centered")}
         return dict.fromkeys(["step", "square_avg", *filter(optional.get, optional)], 0.0)
 
-    def _update(self, value: Tensor, grad: Tensor, state: dict[str, Any], options: Options) -> Tensor:
+    @staticmethod
+    def _update(value: Tensor, grad: Tensor, state: dict[str, Any], options: Options) -> Tensor:
         alpha = options["alpha"]
         if options.has("weight_decay"):
             grad = grad + value * options["weight_decay"]

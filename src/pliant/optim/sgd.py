@@ -54,7 +54,8 @@ class SGD(ElementwiseOptimizer):
     def _skips_unused(self, options: Options) -> bool:
         return not (options.has("momentum") or options.has("weight_decay"))
 
-    def _update(self, value: Tensor, grad: Tensor, state: dict[str, Any], options: Options) -> Tensor:
+    @staticmethod
+    def _update(value: Tensor, grad: Tensor, state: dict[str, Any], options: Options) -> Tensor:
         if options.has("weight_decay"):
             grad = grad + value * options["weight_decay"]
         if options.has("momentum"):

@@ -8,6 +8,7 @@ import numpy as np
 
 from pliant import scalar
 from pliant.core import dtypes
+from pliant.core.dispatch import apply
 from pliant.core.dtypes import DType
 from pliant.core.primitive import Index, Primitive, TensorType
 from pliant.primitives.sized import SizedPrimitive
@@ -71,4 +72,5 @@ def zeros_like(described: Any) -> Any:
 
 def number(value: Any, dtype: DType) -> Any:
     """A 0-d tensor from a Python number or a size."""
-    return full(shape=(), value=value, dtype=dtype)
+    params = {"shape": (), "value": value, "dtype": dtype}
+    return apply(full, (), params) if type(value) in (float, int) else full(**params)

@@ -20,6 +20,7 @@ from pliant.core.primitive import RESULT, Index, Operand, Primitive, TensorType
 from pliant.primitives.creation import number
 from pliant.scalar import Pair
 
+_MANY_BRANCHES = 1024
 _POSITIONS = {"x": 0, "y": 1, "z": 2, "result": RESULT}
 
 
@@ -71,6 +72,13 @@ class Elementwise(Primitive):
         dtype = inputs[-1].dtype
         shape = broadcast_shape(*(x.shape for x in inputs))
         return TensorType(shape, self._result_dtype(dtype) if self._result_dtype else dtype)
+
+    def evaluate_in_place(self, *arrays: np.ndarray) -> bool:
+        is_ufunc = isinstance(self.evaluate, np.ufunc) and self._result_dtype is None
+        if not is_ufunc or np.broadcast(*arrays).shape != arrays[0].shape:
+            return False
+        self.evaluate(*arrays, out=arrays[0])
+        return True
 
     def reads(self, position: int, count: int) -> Collection[int]:
         return self._reads[position]
@@ -208,9 +216,21 @@ bitwise_not = Elementwise("not", np.invert, element=operator.invert)
 shift_left = Elementwise("shift_left", np.left_shift)
 shift_right = Elementwise("shift_right", np.right_shift)
 
+
+def _select(condition: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """`np.where`, which branches on each element. Where one side is zero, masking the other's bits is much faster."""
+    if condition.size >= _MANY_BRANCHES and x.itemsize <= 8:
+        bits = np.dtype(f"i{x.itemsize}")
+        if not y.ndim and not y.view(bits):
+            return np.multiply(x.view(bits), condition).view(x.dtype)
+        if not x.ndim and not x.view(bits):
+            return np.multiply(y.view(bits), ~condition).view(x.dtype)
+    return np.where(condition, x, y)
+
+
 where: Elementwise = Elementwise(
     "where",
-    np.where,
+    _select,
     None,
     lambda grad, x: where(x, grad, number(0, grad.dtype)),
     lambda grad, x: zero_where(x, grad),

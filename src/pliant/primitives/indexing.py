@@ -64,16 +64,22 @@ class Scatter(UpdatePrimitive):
 
     def evaluate(self, base: np.ndarray, update: np.ndarray, *indices: np.ndarray, combiner: str) -> np.ndarray:
         result = base.copy()
+        self.evaluate_in_place(result, update, *indices, combiner=combiner)
+        return result
+
+    def evaluate_in_place(self, base: np.ndarray, update: np.ndarray, *indices: np.ndarray, combiner: str) -> bool:
         if combiner == "replace":
-            result[indices] = update
+            base[indices] = update
+        elif not base.flags.c_contiguous:
+            COMBINERS[combiner].at(base, indices, update)
         elif update.size:
             # `ufunc.at` has a fast path for vectors only.
             row_length = math.prod(base.shape[len(indices) :])
             positions = _row_numbers(base.shape, indices)
             if row_length > 1:
                 positions = positions.reshape(-1, 1) * row_length + np.arange(row_length)
-            COMBINERS[combiner].at(result.reshape(-1), positions.reshape(-1), update.reshape(-1))
-        return result
+            COMBINERS[combiner].at(base.reshape(-1), positions.reshape(-1), update.reshape(-1))
+        return True
 
     def reads(self, position: int, count: int) -> Collection[int]:
         return range(2, count)

@@ -7,6 +7,7 @@ import warnings
 from typing import Any
 
 import pliant
+from pliant.autograd.large_calls import compiled_when_large
 from pliant.core.dtypes import BOOLEAN, COMPLEX, DType
 from pliant.core.tensor import Tensor
 from pliant.nn.functional.operands import along, as_float, expect_choice, expect_rank, matching
@@ -32,6 +33,7 @@ def relu_(input: Tensor) -> Tensor:
     return expect_tensor("relu_", input).relu_()
 
 
+@compiled_when_large
 def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
     """`input` where it exceeds `threshold`, and `value` elsewhere."""
     if inplace:
@@ -48,6 +50,7 @@ def threshold_(input: Tensor, threshold: float, value: float) -> Tensor:
     return _threshold_in_place(input, threshold, value)
 
 
+@compiled_when_large
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
     """`input` limited to the range from `min_val` to `max_val`. At the limits the gradient is 0."""
     if inplace:
@@ -71,6 +74,7 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     return hardtanh(input, 0.0, 6.0, inplace)
 
 
+@compiled_when_large
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     """`relu6(input + 3) / 6`."""
     if inplace:
@@ -78,6 +82,7 @@ def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     return convert(relu6(as_float("hardsigmoid", input) + 3) / 6, input.dtype)
 
 
+@compiled_when_large
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     """`input * hardsigmoid(input)`."""
     if inplace:
@@ -93,6 +98,7 @@ def _exponential_below_zero(x: Tensor, alpha: Any, rate: Any = None) -> Tensor:
     return where(is_positive, x, alpha * (negative if rate is None else negative * rate).expm1())
 
 
+@compiled_when_large
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`input` where it is positive, and `alpha * (exp(input) - 1)` elsewhere."""
     if inplace:
@@ -105,6 +111,7 @@ def elu_(input: Tensor, alpha: float = 1.0) -> Tensor:
     return in_place(elu)(input, alpha)
 
 
+@compiled_when_large
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     """`elu`, with the constants that keep a mean of 0 and a variance of 1 from layer to layer."""
     if inplace:
@@ -117,6 +124,7 @@ def selu_(input: Tensor) -> Tensor:
     return in_place(selu)(input)
 
 
+@compiled_when_large
 def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`input` where it is positive, and `alpha * (exp(input / alpha) - 1)` elsewhere."""
     if inplace:
@@ -134,6 +142,7 @@ def _sloped_below_zero(x: Tensor, slope: Any) -> Tensor:
     return where(x > 0, x, x * slope)
 
 
+@compiled_when_large
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """`input` where it is positive, and `negative_slope * input` elsewhere."""
     if inplace:
@@ -146,6 +155,7 @@ def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
     return in_place(leaky_relu)(input, negative_slope)
 
 
+@compiled_when_large
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """`leaky_relu` with a learned slope: one for all of `input`, or one for each entry of its dimension 1."""
     x, slope = as_float("prelu", input), matching("prelu", "weight", weight, input.dtype)
@@ -175,6 +185,7 @@ def rrelu_(input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: 
     return in_place(rrelu)(input, lower, upper, training)
 
 
+@compiled_when_large
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """`input` times the normal distribution function of it, or with `approximate="tanh"` a close fit to that."""
     expect_choice("gelu", "approximate", approximate, ("none", "tanh"), RuntimeError)
@@ -186,6 +197,7 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     return convert(x * (0.5 * spread + 0.5), input.dtype)
 
 
+@compiled_when_large
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """`input * sigmoid(input)`."""
     if inplace:
@@ -194,6 +206,7 @@ def silu(input: Tensor, inplace: bool = False) -> Tensor:
     return convert(x * x.sigmoid(), input.dtype)
 
 
+@compiled_when_large
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     """`input * tanh(softplus(input))`."""
     if inplace:
@@ -202,6 +215,7 @@ def mish(input: Tensor, inplace: bool = False) -> Tensor:
     return convert(x * (-primitive.log_sigmoid(-x)).tanh(), input.dtype)
 
 
+@compiled_when_large
 def glu(input: Tensor, dim: int = -1) -> Tensor:
     """The first half of `input` along `dim`, times the sigmoid of the second half."""
     expect_rank("glu", "input", input, 1)
@@ -212,11 +226,13 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
     return convert(values * gates.sigmoid(), input.dtype)
 
 
+@compiled_when_large
 def logsigmoid(input: Tensor) -> Tensor:
     """`log(sigmoid(input))`, without overflow."""
     return convert(primitive.log_sigmoid(as_float("logsigmoid", input)), input.dtype)
 
 
+@compiled_when_large
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """`log(1 + exp(beta * input)) / beta`, or `input` itself where `beta * input` exceeds `threshold`."""
     x = as_float("softplus", input)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-import warnings
 from typing import Any
 
+from pliant.autograd.large_calls import compiled_when_large
 from pliant.core import dtypes
+from pliant.core.location import warn
 from pliant.core.tensor import Tensor
 from pliant.nn.functional.loss_reduction import reduced, reduction_of
 from pliant.nn.functional.operands import along, as_float, expect_rank, floats, matching
@@ -72,6 +73,7 @@ def _weighted(losses: Tensor, target: Tensor, is_ignored: Tensor, weight: Tensor
     return losses * weights, weights
 
 
+@compiled_when_large
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -97,6 +99,7 @@ def _weighted_sum(terms: Tensor, weight: Tensor | None, axis: int) -> Tensor:
     return (terms if weight is None else terms * along(weight, axis, terms.ndim)).sum(axis)
 
 
+@compiled_when_large
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -178,6 +181,7 @@ def _times(op: str, name: str, losses: Tensor, factor: Tensor | None) -> Tensor:
     return losses * broadcast_into(op, convert(expect_tensor(op, factor, name), losses.dtype), losses.shape)
 
 
+@compiled_when_large
 def binary_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -198,6 +202,7 @@ def binary_cross_entropy(
     return reduced(_times(op, "weight", (y - 1) * log_false - y * log_true, weight), reduction, dtype)
 
 
+@compiled_when_large
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -234,6 +239,7 @@ def multilabel_soft_margin_loss(
     return reduced((losses if weight is None else losses * weight).mean(-1), reduction, dtype)
 
 
+@compiled_when_large
 def kl_div(
     input: Tensor,
     target: Tensor,
@@ -249,7 +255,7 @@ def kl_div(
     is_per_batch = reduction == "batchmean" and size_average is None and reduce is None
     reduction = reduction_of("kl_div", "sum" if is_per_batch else reduction, size_average, reduce)
     if reduction == "mean":
-        warnings.warn("kl_div: 'mean' also divides by the number of classes; 'batchmean' does not", stacklevel=2)
+        warn("kl_div: 'mean' also divides by the number of classes; 'batchmean' does not")
     (x, y), dtype = floats("kl_div", input, target)
     losses = y.exp() * (y - x) if log_target else y * (where(y == 0, 1, y).log() - x)
     return convert(losses.sum() / x.shape[0], dtype) if is_per_batch and x.ndim else reduced(losses, reduction, dtype)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from pliant.autograd.large_calls import compiled_when_large, elements
 from pliant.core import dtypes
 from pliant.core.dtypes import computation_dtype
 from pliant.core.tensor import Tensor
@@ -83,6 +84,12 @@ def _apply(
     return convert(result, input.dtype)
 
 
+def _work(*arguments: Any) -> int:
+    """A convolution uses each element many times."""
+    return 4 * elements(arguments)
+
+
+@compiled_when_large(work=_work)
 def _convolve(rank: int, operands: Sequence[Any], stride: Ints, padding: Any, dilation: Ints, groups: Any) -> Tensor:
     op, groups, (input, weight, bias) = f"conv{rank}d", size_of(groups), operands
     _check_operands(op, rank, input, weight, bias, groups)
@@ -100,6 +107,7 @@ def _convolve(rank: int, operands: Sequence[Any], stride: Ints, padding: Any, di
     return _apply(op, False, operands, axes, groups, sizes)
 
 
+@compiled_when_large(work=_work)
 def _convolve_transposed(
     rank: int, operands: Sequence[Any], stride: Ints, padding: Ints, output_padding: Ints, groups: Any, dilation: Ints
 ) -> Tensor:

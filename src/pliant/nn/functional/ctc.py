@@ -11,6 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from pliant.autograd.large_calls import compiled_when_large, loop_work
 from pliant.capture.control_flow import counted_loop
 from pliant.core import dtypes
 from pliant.core.number import read_number
@@ -68,6 +69,7 @@ def _shifted(states: Tensor, distance: int, filler: Any) -> Tensor:
     return pad(states, (distance, 0), value=filler).narrow(1, 0, states.shape[1])
 
 
+@compiled_when_large(work=lambda emissions, *_: loop_work(emissions))
 def _log_likelihood(emissions: Tensor, classes: Tensor, input_lengths: Tensor, target_lengths: Tensor) -> Tensor:
     """The forward recursion, from the `(time, batch, states)` log-probabilities of what each state emits."""
     may_skip = classes != _shifted(classes, 2, -1)

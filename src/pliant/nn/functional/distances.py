@@ -6,7 +6,7 @@ from pliant.core.tensor import Tensor
 from pliant.nn.functional.operands import as_float, expect_rank, floats, inexact_operands
 from pliant.ops.arguments import Dims, expect_tensor
 from pliant.ops.creation import arange
-from pliant.ops.in_place import store
+from pliant.ops.outputs import call_into
 from pliant.ops.promotion import broadcast_into, broadcast_shape
 from pliant.primitives.elementwise import convert
 from pliant.primitives.indexing import gather, true_positions
@@ -19,9 +19,10 @@ def _unit(x: Tensor, p: float, dim: Dims, eps: float) -> Tensor:
 
 def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12, out: Tensor | None = None) -> Tensor:
     """`input` divided by its `p`-norm along `dim`, or by `eps` where that is larger."""
+    if out is not None:
+        return call_into(out, normalize, (input, p, dim, eps), {})
     x = input if expect_tensor("normalize", input).dtype.is_complex else as_float("normalize", input)
-    result = convert(_unit(x, p, dim, eps), input.dtype)
-    return result if out is None else store("normalize", out, result)
+    return convert(_unit(x, p, dim, eps), input.dtype)
 
 
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:

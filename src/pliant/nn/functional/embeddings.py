@@ -8,6 +8,7 @@ from typing import Any
 
 import pliant
 from pliant.autograd import no_grad
+from pliant.autograd.large_calls import compiled_when_large, elements
 from pliant.autograd.mutation import write_rows
 from pliant.autograd.row_gradient import look_up_rows
 from pliant.core import dtypes
@@ -49,9 +50,19 @@ def _limit_norms(op: str, weight: Tensor, indices: Tensor, max_norm: Any, norm_t
     write_rows(weight, indices, convert(shortened, weight.dtype), op)
 
 
+def _lookup_work(weight: Tensor, indices: Tensor) -> int:
+    """Only the rows that are read count. A program would first copy a table that is not contiguous."""
+    return elements([indices]) * weight.shape[1] if not weight._is_wrapper and weight.is_contiguous() else 0
+
+
+@compiled_when_large(work=_lookup_work)
+def _embedding(weight: Tensor, indices: Tensor) -> Tensor:
+    return gather(weight, indices)
+
+
 def _looked_up(weight: Tensor, indices: Tensor, scale_grad_by_freq: bool, sparse: bool) -> Tensor:
     is_sparse = sparse and not weight._is_wrapper
-    rows = indices._rewrap(look_up_rows(weight, indices._unwrap())) if is_sparse else gather(weight, indices)
+    rows = indices._rewrap(look_up_rows(weight, indices._unwrap())) if is_sparse else _embedding(weight, indices)
     if not (scale_grad_by_freq and rows.requires_grad):
         return rows
     dense = indices._unwrap()

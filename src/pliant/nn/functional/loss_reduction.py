@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
-
 from pliant.core.dtypes import DType
+from pliant.core.location import warn
 from pliant.core.tensor import Tensor
 from pliant.nn.functional.operands import expect_choice
 from pliant.primitives.elementwise import convert
@@ -15,7 +14,7 @@ def reduction_of(op: str, reduction: str, size_average: bool | None = None, redu
     if size_average is not None or reduce is not None:
         is_reduced, is_averaged = reduce is None or reduce, size_average is None or size_average
         reduction = "none" if not is_reduced else "mean" if is_averaged else "sum"
-        warnings.warn(f"{op}: size_average and reduce are deprecated; pass reduction={reduction!r}", stacklevel=3)
+        warn(f"{op}: size_average and reduce are deprecated; pass reduction={reduction!r}")
     expect_choice(op, "reduction", reduction, ("none", "mean", "sum"))
     return reduction
 

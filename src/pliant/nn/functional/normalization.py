@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pliant.autograd import no_grad
+from pliant.autograd.large_calls import compiled_when_large
 from pliant.core.tensor import Tensor
 from pliant.nn.functional.operands import along, as_float, expect_rank, matching
 from pliant.nn.functional.padding import pad
@@ -54,6 +55,7 @@ def _trailing_axes(op: str, input: Tensor, normalized_shape: Sequence[int]) -> t
     return tuple(range(input.ndim - len(shape), input.ndim))
 
 
+@compiled_when_large
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -69,6 +71,7 @@ def layer_norm(
     return convert(_scaled_and_shifted(_standardized(x, axes, eps)[0], weight, bias), input.dtype)
 
 
+@compiled_when_large
 def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
@@ -83,6 +86,7 @@ def rms_norm(
     return convert(_scaled_and_shifted(normalized, weight, None), input.dtype)
 
 
+@compiled_when_large
 def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
@@ -140,6 +144,7 @@ def _channel_norm(
     return convert(_scaled_and_shifted(normalized, weight, bias), input.dtype)
 
 
+@compiled_when_large
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -164,6 +169,7 @@ def batch_norm(
     return _channel_norm("batch_norm", input, axes, running_mean, running_var, weight, bias, momentum, eps)
 
 
+@compiled_when_large
 def instance_norm(
     input: Tensor,
     running_mean: Tensor | None = None,
@@ -180,6 +186,7 @@ def instance_norm(
     return _channel_norm("instance_norm", input, axes, running_mean, running_var, weight, bias, momentum, eps)
 
 
+@compiled_when_large
 def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
     """`input / (k + alpha * m) ** beta`, where `m` is the mean square over `size` neighbouring channels."""
     expect_rank("local_response_norm", "input", input, 3, error=ValueError)

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from pliant.autograd.large_calls import compiled_when_large
 from pliant.core import dtypes
 from pliant.core.dtypes import computation_dtype
 from pliant.core.state import state
@@ -133,6 +134,7 @@ def _pool_slides(op: str, rank: int, kernel_size: Ints, stride: Any, padding: In
     return axes
 
 
+@compiled_when_large
 def _max_pool(rank: int, input: Tensor, geometry: Sequence[Any], ceil_mode: bool, return_indices: bool) -> Any:
     op = f"max_pool{rank}d"
     axes = zip(_pool_slides(op, rank, *geometry), spatial_sizes(op, input, rank))
@@ -147,6 +149,7 @@ def _tap_counts(slide: Slide, size: Any, count: Any, count_include_pad: bool) ->
     return (starts + slide.taps).clamp(max=size + margin) - starts.clamp(min=-margin)
 
 
+@compiled_when_large
 def _avg_pool(
     rank: int, input: Tensor, geometry: Sequence[Any], ceil_mode: bool, count_include_pad: bool, divisor: Any = None
 ) -> Tensor:
@@ -305,6 +308,7 @@ def _adaptive_axes(op: str, rank: int, input: Tensor, output_size: Any) -> list[
     return list(zip(sizes, per_axis(op, "output_size", output_size, rank, least=0)))
 
 
+@compiled_when_large
 def _adaptive_avg_pool(rank: int, input: Tensor, output_size: Any) -> Tensor:
     op = f"adaptive_avg_pool{rank}d"
     axes, values = _adaptive_axes(op, rank, input, output_size), as_float(op, input)
@@ -315,6 +319,7 @@ def _adaptive_avg_pool(rank: int, input: Tensor, output_size: Any) -> Tensor:
     return convert(total / _product_of_vectors(lengths), input.dtype)
 
 
+@compiled_when_large
 def _adaptive_max_pool(rank: int, input: Tensor, output_size: Any, return_indices: bool) -> Any:
     op = f"adaptive_max_pool{rank}d"
     windows = [_adaptive(*axis) for axis in _adaptive_axes(op, rank, input, output_size)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pliant.autograd.large_calls import compiled_when_large
 from pliant.core.dtypes import computation_dtype
 from pliant.core.tensor import Tensor
 from pliant.nn.functional.operands import expect_rank
@@ -19,6 +20,7 @@ def _widened(op: str, name: str, tensor: Tensor, weight: Tensor) -> Tensor:
     return convert(tensor, computation_dtype(tensor.dtype))
 
 
+@compiled_when_large
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`, for a weight of shape `(out_features, in_features)`."""
     expect_rank("linear", "input", input, 1)

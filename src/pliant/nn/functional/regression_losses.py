@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-import warnings
 from typing import Any
 
+from pliant.autograd.large_calls import compiled_when_large
 from pliant.core.dtypes import DType
+from pliant.core.location import warn
 from pliant.core.tensor import Tensor
 from pliant.nn.functional.loss_reduction import reduced, reduction_of
 from pliant.nn.functional.operands import floats
@@ -28,7 +29,7 @@ def _errors(op: str, input: Tensor, target: Tensor) -> Tensor:
     errors = input - target
     if input.ndim != target.ndim or any(map(_is_stretched, input.shape, target.shape)):
         message = f"{op}: the target's shape {shown(target.shape)} differs from the input's {shown(input.shape)}"
-        warnings.warn(message + ", so they are broadcast; give them the same shape", stacklevel=3)
+        warn(message + ", so they are broadcast; give them the same shape")
     return errors
 
 
@@ -40,6 +41,7 @@ def _weighted(op: str, losses: Tensor, input: Tensor, weight: Tensor | None) -> 
     return losses * weight
 
 
+@compiled_when_large
 def mse_loss(
     input: Tensor,
     target: Tensor,
@@ -55,6 +57,7 @@ def mse_loss(
     return reduced(_weighted("mse_loss", errors * errors, input, weight), reduction, dtype, weight)
 
 
+@compiled_when_large
 def l1_loss(
     input: Tensor,
     target: Tensor,
@@ -78,6 +81,7 @@ def _quadratic_then_linear(errors: Tensor, limit: Any) -> Tensor:
     return where(is_large, errors.abs() - 0.5 * limit, small * small * (0.5 / where(limit == 0, 1, limit)))
 
 
+@compiled_when_large
 def smooth_l1_loss(
     input: Tensor,
     target: Tensor,
@@ -94,6 +98,7 @@ def smooth_l1_loss(
     return reduced(_quadratic_then_linear(_errors(op, x, y), beta), reduction, dtype)
 
 
+@compiled_when_large
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
 ) -> Tensor:

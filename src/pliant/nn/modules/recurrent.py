@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import pliant
+from pliant.autograd.large_calls import compiled_when_large, loop_work
 from pliant.capture.control_flow import counted_loop
 from pliant.core.tensor import Tensor
 from pliant.jagged.recurrence import scan_rows
 from pliant.nn import functional as F
 from pliant.nn.modules.layer import Layer, new_parameter, reset_uniformly
+from pliant.nn.utils.rnn import PackedSequence, repacked
 from pliant.ops.arguments import expect_tensor, require_shape
 from pliant.sizes import require_equal
 
@@ -44,6 +46,28 @@ _RECURRENCES = {
     "GRU": _Recurrence(3, 1, _gru_step),
     "LSTM": _Recurrence(4, 2, _lstm_step),
 }
+
+
+@compiled_when_large(work=lambda projected, *_: loop_work(projected))
+def _recur(
+    projected: Tensor, states: States, mode: str, weight_hh: Tensor, bias_hh: Tensor | None, weight_hr: Tensor | None
+) -> tuple[Tensor, States]:
+    """A cell's output at every position, and its last states, from the projections of its inputs."""
+    recurrence = _RECURRENCES[mode]
+
+    def advance(entry: Tensor, states: States) -> States:
+        hidden, *rest = recurrence.step(entry, F.linear(states[0], weight_hh, bias_hh), states)
+        return hidden if weight_hr is None else F.linear(hidden, weight_hr), *rest
+
+    def step(position: Any, states: States, entry: Tensor) -> tuple[States, States]:
+        states = advance(entry, states)
+        return states, states[:1]
+
+    if projected._is_wrapper:
+        states, output = scan_rows(counted_loop, advance, projected, states)
+    else:
+        states, (output,) = counted_loop(projected.shape[0], step, states, sequences=(projected,))
+    return output, tuple(states)
 
 
 def _plain_mode(nonlinearity: str) -> str:
@@ -105,7 +129,7 @@ class RNNBase(_Recurrent):
 
     The input is `(L, N, input_size)`, or `(N, L, input_size)` with `batch_first`, or `(L, input_size)`. A state is
     `(layers * directions, N, width)`. `L` may be jagged, and each row's final state is then that of its own last
-    entry. Compiled, the steps are one native loop that serves every length.
+    entry, as it is for a `PackedSequence`. Compiled, the steps are one native loop that serves every length.
     """
 
     def __init__(
@@ -164,9 +188,15 @@ class RNNBase(_Recurrent):
     def flatten_parameters(self) -> None:
         """A speed hint for GPUs, which has no effect here."""
 
-    def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, Any]:
+    def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
+        if isinstance(input, PackedSequence):
+            output, hidden = self._run(input.to_jagged(), hx, batch_first=True)
+            return repacked(output, input), hidden
+        return self._run(input, hx, self.batch_first)
+
+    def _run(self, input: Tensor, hx: Any, batch_first: bool) -> tuple[Tensor, Any]:
         self._check_input(input, 3)
-        is_swapped = self.batch_first and input.ndim == 3
+        is_swapped = batch_first and input.ndim == 3
         sequence = input.transpose(0, 1) if is_swapped else input
         cell_count = self.num_layers * len(self._suffixes(0))
         firsts = self._first_states(hx, input, (cell_count, *sequence.shape[1:-1]), self.proj_size)
@@ -193,20 +223,7 @@ class RNNBase(_Recurrent):
             bias_ih, bias_hh = bias_ih + bias_hh, None
         is_reversed = suffix.endswith("reverse")
         projected = F.linear(sequence.flip(0) if is_reversed else sequence, weight_ih, bias_ih)
-        recurrence = _RECURRENCES[self.mode]
-
-        def advance(entry: Tensor, states: States) -> States:
-            hidden, *rest = recurrence.step(entry, F.linear(states[0], weight_hh, bias_hh), states)
-            return hidden if weight_hr is None else F.linear(hidden, weight_hr), *rest
-
-        def step(position: Any, states: States, entry: Tensor) -> tuple[States, States]:
-            states = advance(entry, states)
-            return states, states[:1]
-
-        if sequence._is_wrapper:
-            states, output = scan_rows(counted_loop, advance, projected, states)
-        else:
-            states, (output,) = counted_loop(sequence.shape[0], step, states, sequences=(projected,))
+        output, states = _recur(projected, states, self.mode, weight_hh, bias_hh, weight_hr)
         return output.flip(0) if is_reversed else output, states
 
 

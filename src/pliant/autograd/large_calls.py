@@ -1,0 +1,71 @@
+"""Run the large eager calls of an op as machine code, made from the op's one definition.
+
+Whether a call is large depends on its arguments alone, never on time or on earlier calls. Compiled code rounds a
+little differently from NumPy, so any other rule would let the same call give different bits.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, overload
+
+import numpy as np
+
+from pliant.core.state import state
+from pliant.core.tensor import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# The work, in elements, from which a call is compiled. Small models and most tests stay below it, and need no compiler.
+LARGE = 2**13
+# What Python spends on one step of a loop, in the same unit.
+_STEP_WORK = 2**8
+
+
+def elements(values: Iterable[Any]) -> int:
+    """How many elements the eager tensors among `values` have, through tuples, lists and dicts."""
+    count = 0
+    for value in values:
+        if isinstance(value, Tensor):
+            data = value._unwrap()._data if value._is_wrapper else value._data
+            count += data.size if type(data) is np.ndarray else 0
+        elif type(value) in (tuple, list, dict):
+            count += elements(value.values() if type(value) is dict else value)
+    return count
+
+
+def loop_work(sequence: Tensor) -> int:
+    """The work of a loop over the first axis of `sequence`. On a jagged one, it has a step for each entry at most."""
+    data = sequence._unwrap()._data
+    return data.size + _STEP_WORK * len(data) if type(data) is np.ndarray else 0
+
+
+@overload
+def compiled_when_large(function: Function, /) -> Function: ...
+@overload
+def compiled_when_large(*, work: Callable[..., int]) -> Callable[[Function], Function]: ...
+def compiled_when_large(function: Any = None, /, *, work: Callable[..., int] | None = None) -> Any:
+    """Mark an op whose large eager calls are worth compiling.
+
+    The op may depend only on its arguments. `work`, called with those, says how large a call is; by default that is
+    the number of elements that it is given. Whatever a program cannot do just as the op would, the op does itself.
+    """
+    if function is None:
+        return functools.partial(compiled_when_large, work=work)
+
+    @functools.cache
+    def programs() -> Any:
+        # The compiler is loaded by the first large call.
+        from pliant.autograd.op_programs import OpPrograms
+
+        return OpPrograms(function)
+
+    @functools.wraps(function)
+    def op(*args: Any, **kwargs: Any) -> Any:
+        if state.interpreter is not None or state.node_observer is not None:
+            return function(*args, **kwargs)
+        size = work(*args, **kwargs) if work else elements((*args, *kwargs.values()) if kwargs else args)
+        return function(*args, **kwargs) if size < LARGE else programs()(args, kwargs)
+
+    return op
