@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from jagged import operator_reference as reference
 
 import pliant
-from jagged import operator_reference as reference
 from pliant.jagged import ops
 
 # The lengths of the rows, the dense length, the features, and how many entries lie outside the rows at each end.
@@ -333,3 +333,27 @@ def test_wrong_arguments_are_named():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_batches_that_span_many_tasks():
+    def both_ways(values, offsets):
+        dense = ops.jagged_to_padded_dense(values.T, [offsets], [9], 0.5)
+        return dense, ops.dense_to_jagged(dense.flip(-1)[..., :1].expand(-1, -1, 2), [offsets])[0]
+
+    lengths = np.random.default_rng(0).integers(0, 12, 30_000)
+    lengths[77] = 150_000
+    offsets = np.cumsum([0, *lengths])
+    values = np.arange(2.0 * offsets[-1]).reshape(2, -1)
+    dense, again = pliant.compile(both_ways)(*tensors([values, offsets]))
+    expected = reference.pad(values.T, [offsets], [9], 0.5)
+    np.testing.assert_array_equal(dense.numpy(), expected)
+    np.testing.assert_array_equal(again.numpy(), reference.unpad(expected[..., [1, 1]], [offsets], offsets[-1]))
+
+
+@pytest.mark.parametrize("length", [2**40, 2**62, 2**63 - 1])
+def test_a_length_beyond_any_memory_raises(length, mode):
+    pad = mode(lambda values, offsets, length: ops.jagged_to_padded_dense(values, [offsets], [length]))
+    arguments = pliant.ones(4, 4), pliant.arange(5)
+    pad(*arguments, 2)
+    with pytest.raises((MemoryError, ValueError, OverflowError)):
+        pad(*arguments, length)

@@ -83,9 +83,9 @@ block_matmul = BlockMatmul("block_matmul")
 
 
 def multiply_blocks(
-    left: Tensor, right: Tensor, blocks: Sequence[Blocks], sizes: Sequence[Any], heads: Any, shape: Sequence[Any]
+    operands: Sequence[Tensor], blocks: Sequence[Blocks], sizes: Sequence[Any], heads: Any, shape: Sequence[Any]
 ) -> Tensor:
-    """`block_matmul` on tensors of any shape, taken in row-major order, for a result of `shape`.
+    """`block_matmul` on two tensors of any shape, taken in row-major order, for a result of `shape`.
 
     `blocks` places left, right and result, and `sizes` are the rows, depth and columns. A stride or a size that all
     products share may be a number.
@@ -95,7 +95,7 @@ def multiply_blocks(
         entry if isinstance(entry, Tensor) else full(shape=batch, value=entry, dtype=dtypes.int64)
         for entry in (*blocks[0], *blocks[1], *blocks[2], *sizes)
     ]
-    flat = (reshape(operand, shape=(math.prod(operand.shape),)) for operand in (left, right))
+    flat = (reshape(operand, shape=(math.prod(operand.shape),)) for operand in operands)
     return reshape(block_matmul(*flat, *description, heads=heads, total=math.prod(shape)), shape=tuple(shape))
 
 
@@ -118,7 +118,7 @@ def segment_matmul(
         sizes.update(zip([letter for letter in pair if letter not in jagged], operand.shape[2:]))
 
     def placed(pair: str, stored: str, offsets: Tensor) -> Blocks:
-        first, second = stored
+        first, second = tuple(stored)
         head = math.prod(sizes[letter] for letter in stored if letter not in jagged)
         entry = heads * head
         if second in jagged:
@@ -131,4 +131,4 @@ def segment_matmul(
     rows, columns = (pair.replace(inner, "") for pair in letters[:2])
     blocks = [placed(*each) for each in zip((rows + inner, inner + columns, rows + columns), letters, vectors)]
     shape = (total, heads, *(sizes[letter] for letter in letters[2] if letter not in jagged))
-    return multiply_blocks(left, right, blocks, (sizes[rows], sizes[inner], sizes[columns]), heads, shape)
+    return multiply_blocks((left, right), blocks, (sizes[rows], sizes[inner], sizes[columns]), heads, shape)

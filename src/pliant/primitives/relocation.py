@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pliant import scalar
-from pliant.core.dtypes import computation_dtype
+from pliant.core import dtypes
 from pliant.core.primitive import Index, Operand, Primitive, TensorType
 from pliant.primitives.creation import number
 from pliant.scalar.pairs import from_parts, parts_of
@@ -18,16 +18,22 @@ NOWHERE = -1
 
 
 class Relocate(Primitive):
-    """The rows of `x` at `sources`, with the 0-d constant `filler` wherever a source is `NOWHERE`.
+    """The rows of the matrix `x` at `sources`, with the 0-d constant `filler` wherever a source is `NOWHERE`.
 
     `targets` is the inverse: for each row of `x`, where it goes, or `NOWHERE`. Knowing it makes the derivative a
     second parallel read, where that of a gather fills with zeros and then adds row by row.
+
+    With `fuses`, it runs inside the arithmetic around it. Alone it is faster without, as it then copies whole runs.
     """
 
-    def infer(self, x: TensorType, filler: TensorType, sources: TensorType, targets: TensorType) -> TensorType:
+    def infer(
+        self, x: TensorType, filler: TensorType, sources: TensorType, targets: TensorType, *, fuses: bool
+    ) -> TensorType:
         return TensorType(sources.shape + x.shape[1:], x.dtype)
 
-    def evaluate(self, x: np.ndarray, filler: np.ndarray, sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    def evaluate(
+        self, x: np.ndarray, filler: np.ndarray, sources: np.ndarray, targets: np.ndarray, *, fuses: bool
+    ) -> np.ndarray:
         if not len(x):
             return np.full(sources.shape + x.shape[1:], filler)
         result = x.take(sources, axis=0)
@@ -37,15 +43,21 @@ class Relocate(Primitive):
     def reads(self, position: int, count: int) -> Collection[int]:
         return (2, 3)
 
-    def derivative(self, position: int, grad: Any, result: Any, x: Any, filler: Any, sources: Any, targets: Any) -> Any:
-        return self(grad, number(0, grad.dtype), targets, sources) if position == 0 else None
+    def derivative(self, position: int, grad: Any, result: Any, *inputs: Any, fuses: bool) -> Any:
+        _, _, sources, targets = inputs
+        return self(grad, number(0, grad.dtype), targets, sources, fuses=False) if position == 0 else None
 
-    def element(self, index: Index, x: Operand, filler: Operand, sources: Operand, targets: Operand) -> Any:
+    def has_element(self, x: TensorType, *others: TensorType, fuses: bool) -> bool:
+        return fuses or x.dtype not in (dtypes.float32, dtypes.float64, dtypes.int64)
+
+    def element(
+        self, index: Index, x: Operand, filler: Operand, sources: Operand, targets: Operand, *, fuses: bool
+    ) -> Any:
         source = sources[index[:1]]
         # `x` may have no rows, so none is safe to read in place of `NOWHERE`. A loop of one pass or none reads only
         # a real source, and the maximum of one number is that number, to the sign of a zero.
         row = Symbol("r", scalar.as_index(scalar.operation("maximum", source, 0)), scalar.as_index(source))
-        parts = parts_of(scalar.cast(x[(row, *index[1:])], computation_dtype(x.dtype).numpy))
+        parts = parts_of(scalar.cast(x[(row, *index[1:])], dtypes.computation_dtype(x.dtype).numpy))
         found = from_parts(*(scalar.reduce_over("maximum", row, part) for part in parts))
         return scalar.select(source >= 0, scalar.cast(found, x.dtype.numpy), filler[()])
 

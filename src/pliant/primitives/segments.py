@@ -14,7 +14,7 @@ from pliant import scalar
 from pliant.core import dtypes
 from pliant.core.primitive import RESULT, Index, Operand, Primitive, TensorType
 from pliant.primitives.creation import full
-from pliant.primitives.elementwise import cast
+from pliant.primitives.elementwise import cast, convert
 from pliant.primitives.indexing import COMBINERS, gather
 from pliant.primitives.reductions import identity_of
 from pliant.primitives.scans import as_lines, running_sum
@@ -38,11 +38,6 @@ def lengths_of(offsets: Any) -> Any:
     return stops_of(offsets) - starts_of(offsets)
 
 
-def segment_at(offsets: Operand, position: Size) -> scalar.Scalar:
-    """The segment that holds `position`, as a scalar expression."""
-    return scalar.search(0, offsets.shape[0] - 1, lambda row: offsets[(row + 1,)] > scalar.from_size(position))
-
-
 def segment_offsets(lengths: Any) -> Any:
     """The offsets of segments that have these lengths."""
     steps = concatenate(full(shape=(1,), value=0, dtype=dtypes.int64), lengths, axis=0)
@@ -59,9 +54,6 @@ class SegmentIds(Primitive):
 
     def evaluate(self, offsets: np.ndarray, *, total: int) -> np.ndarray:
         return np.repeat(np.arange(len(offsets) - 1, dtype=np.int64), offsets[1:] - offsets[:-1])
-
-    def element(self, index: Index, offsets: Operand, *, total: Size) -> Any:
-        return segment_at(offsets, index[0])
 
 
 class SegmentReduce(Primitive):
@@ -86,9 +78,28 @@ class SegmentReduce(Primitive):
         return from_parts(*(scalar.reduce_over(combiner, entry, part) for part in parts_of(x[(entry, *index[1:])])))
 
 
+class Spread(Primitive):
+    """`per_segment[ids]`, where `ids` are those of `offsets`. Unlike a gather's, its derivative needs no scatter."""
+
+    def infer(self, per_segment: TensorType, ids: TensorType, offsets: TensorType) -> TensorType:
+        return gather.infer(per_segment, ids)
+
+    def evaluate(self, per_segment: np.ndarray, ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        return gather.evaluate(per_segment, ids)
+
+    def reads(self, position: int, count: int) -> Collection[int]:
+        return (2,)
+
+    def derivative(self, position: int, grad: Any, result: Any, per_segment: Any, ids: Any, offsets: Any) -> Any:
+        return segment_reduce(convert(grad, dtypes.computation_dtype(grad.dtype)), offsets, "add")
+
+    def element(self, index: Index, per_segment: Operand, ids: Operand, offsets: Operand) -> Any:
+        return gather.element(index, per_segment, ids)
+
+
 def spread(per_segment: Any, offsets: Any, total: Any) -> Any:
     """Each entry of `per_segment`, repeated at every position of its segment."""
-    return gather(per_segment, segment_ids(offsets, total=total))
+    return _spread(per_segment, segment_ids(offsets, total=total), offsets)
 
 
 class SegmentSum(SegmentReduce):
@@ -135,6 +146,7 @@ class SegmentRunningMaximum(Primitive):
 
 segment_running_maximum = SegmentRunningMaximum("segment_running_maximum")
 segment_ids = SegmentIds("segment_ids")
+_spread = Spread("spread")
 _segment_sum = SegmentSum("segment_sum")
 _segment_extremum = SegmentExtremum("segment_extremum")
 

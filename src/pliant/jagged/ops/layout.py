@@ -76,17 +76,15 @@ class Layout:
         return layout
 
     def flattened(self, dense: Tensor) -> Tensor:
-        """A padded tensor with all of its places along one axis."""
-        return reshape(dense, shape=(self.entries.shape[0], *dense.shape[len(self.shape) :]))
+        """A padded tensor as a matrix with a row for each place."""
+        return reshape(dense, shape=(self.entries.shape[0], math.prod(dense.shape[len(self.shape) :])))
 
-    def unflattened(self, flat: Tensor) -> Tensor:
-        """The inverse of `flattened`."""
-        return reshape(flat, shape=(*self.shape, *flat.shape[1:]))
+    def pad(self, values: Tensor, padding: Any = 0, fuses: bool = False) -> Tensor:
+        """The padded form of `values`, `flattened`. `fuses` says that arithmetic on it follows."""
+        matrix = reshape(values, shape=(values.shape[0], math.prod(values.shape[1:])))
+        return relocate(matrix, number(0, values.dtype).fill_(padding), self.entries, self.places, fuses=fuses)
 
-    def pad(self, values: Tensor, padding: Any = 0) -> Tensor:
-        """The flattened padded form of `values`."""
-        return relocate(values, number(0, values.dtype).fill_(padding), self.entries, self.places)
-
-    def unpad(self, dense: Tensor) -> Tensor:
+    def unpad(self, dense: Tensor, fuses: bool = False) -> Tensor:
         """The values that a padded tensor holds. An entry that has no place is 0."""
-        return relocate(self.flattened(dense), number(0, dense.dtype), self.places, self.entries)
+        matrix = relocate(self.flattened(dense), number(0, dense.dtype), self.places, self.entries, fuses=fuses)
+        return reshape(matrix, shape=(matrix.shape[0], *dense.shape[len(self.shape) :]))

@@ -10,6 +10,7 @@ from pliant.jagged.ops.arguments import as_size, expect_shape, expect_tensor, in
 from pliant.jagged.ops.layout import Layout, level_count
 from pliant.jagged.tensor import with_rank
 from pliant.primitives.elementwise import convert
+from pliant.primitives.views import reshape
 from pliant.sizes import require
 
 Offsets = Sequence[Tensor]
@@ -17,7 +18,7 @@ Offsets = Sequence[Tensor]
 
 def _padded(op: str, values: Tensor, offsets: Offsets, widths: Sequence[Any], padding: Any) -> Tensor:
     layout = Layout(op, offsets, widths, values.shape[0])
-    return layout.unflattened(layout.pad(values, padding))
+    return reshape(layout.pad(values, padding), shape=(*layout.shape, *values.shape[1:]))
 
 
 def jagged_to_padded_dense(
@@ -109,7 +110,7 @@ def jagged_dense_elementwise_add(x_values: Tensor, x_offsets: Offsets, y: Tensor
     op = "jagged_dense_elementwise_add"
     layout = Layout.joining(op, x_values, x_offsets, y)
     values, dense = widened(op, x_values, y)
-    return layout.unflattened(convert(layout.pad(values) + layout.flattened(dense), y.dtype))
+    return reshape(convert(layout.pad(values, fuses=True) + layout.flattened(dense), y.dtype), shape=tuple(y.shape))
 
 
 def jagged_dense_elementwise_add_jagged_output(
@@ -118,7 +119,7 @@ def jagged_dense_elementwise_add_jagged_output(
     """The values of `x + y`, and the offsets. Entries beyond the lengths of `y` are unchanged."""
     op = "jagged_dense_elementwise_add_jagged_output"
     layout = Layout.joining(op, x_values, x_offsets, y)
-    values, others = widened(op, x_values, layout.unpad(y))
+    values, others = widened(op, x_values, layout.unpad(y, fuses=True))
     return convert(values + others, y.dtype), list(x_offsets)
 
 
@@ -131,13 +132,13 @@ def jagged_dense_dense_elementwise_add_jagged_output(
     expect_shape(op, "y_1", y_1, y_0.shape)
     values, first, second = widened(op, x_values, y_0, y_1)
     # With the dense operands added first, their gradient is padded once. Compiled code adds only what is read.
-    return convert(values + layout.unpad(first + second), y_0.dtype), list(x_offsets)
+    return convert(values + layout.unpad(first + second, fuses=True), y_0.dtype), list(x_offsets)
 
 
 def jagged_dense_elementwise_mul(x_values: Tensor, x_offsets: Offsets, y: Tensor) -> tuple[Tensor, list[Tensor]]:
     """The values of `x * y`, and the offsets. Entries beyond the lengths of `y` are 0."""
     op = "jagged_dense_elementwise_mul"
     layout = Layout.joining(op, x_values, x_offsets, y)
-    values, factors = widened(op, x_values, layout.unpad(y))
+    values, factors = widened(op, x_values, layout.unpad(y, fuses=True))
     product = (values * factors).where(with_rank(layout.places >= 0, values.ndim), 0)
     return convert(product, y.dtype), list(x_offsets)

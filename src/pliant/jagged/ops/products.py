@@ -13,7 +13,7 @@ from pliant.primitives.block_products import Blocks, multiply_blocks
 from pliant.primitives.creation import iota
 from pliant.primitives.elementwise import convert
 from pliant.primitives.indexing import gather
-from pliant.primitives.segments import lengths_of, segment_ids, segment_reduce, starts_of
+from pliant.primitives.segments import lengths_of, segment_ids, segment_reduce, spread, starts_of
 from pliant.sizes import require, sym_max
 
 
@@ -51,7 +51,7 @@ def batched_dense_vec_jagged_2d_mul(v: Tensor, a_values: Tensor, a_offsets: Tens
         Blocks(first_heads * width, width, width, 1),
     )
     return convert(
-        multiply_blocks(*widened(op, v, a_values), blocks, (1, lengths, width), heads, (count, width)), v.dtype
+        multiply_blocks(widened(op, v, a_values), blocks, (1, lengths, width), heads, (count, width)), v.dtype
     )
 
 
@@ -71,7 +71,7 @@ def jagged_jagged_bmm(x_values: Tensor, y_values: Tensor, x_offsets: Tensor, max
     )
     operands = widened(op, x_values, y_values)
     return convert(
-        multiply_blocks(*operands, blocks, (rows, lengths, columns), 1, (batch, rows, columns)), x_values.dtype
+        multiply_blocks(operands, blocks, (rows, lengths, columns), 1, (batch, rows, columns)), x_values.dtype
     )
 
 
@@ -88,7 +88,7 @@ def jagged_dense_bmm(x_values: Tensor, x_offsets: Tensor, y: Tensor, max_L: int)
     batch = starts.shape[0]
     expect_shape(op, "y", y, (batch, depth, columns))
     blocks = _matrices(starts, depth), _matrices(iota(length=batch) * depth, columns), _matrices(starts, columns)
-    product = multiply_blocks(*widened(op, x_values, y), blocks, (lengths, depth, columns), 1, (total, columns))
+    product = multiply_blocks(widened(op, x_values, y), blocks, (lengths, depth, columns), 1, (total, columns))
     return convert(product, y.dtype), x_offsets
 
 
@@ -106,8 +106,8 @@ def jagged_softmax(values: Tensor, x_offsets: Tensor, max_L: int) -> tuple[Tenso
     positions = iota(length=total) - gather(covering, segments)
     counts = with_rank(is_in_row & (positions < as_size(op, "max_L", max_L)), x.ndim)
     peaks = segment_reduce(x.detach().real.where(counts, -math.inf), covering, "maximum")
-    powers = (x - gather(peaks, segments)).where(counts, 0).exp().where(counts, 0)
+    powers = (x - spread(peaks, covering, total)).where(counts, 0).exp().where(counts, 0)
     sums = segment_reduce(powers, covering, "add")
     # Dividing once for each row keeps the gradient of the sums to one pass over the values.
     scales = 1 / sums.where(sums != 0, 1)
-    return convert((powers * gather(scales, segments)).where(counts, 0), values.dtype), x_offsets
+    return convert((powers * spread(scales, covering, total)).where(counts, 0), values.dtype), x_offsets

@@ -30,9 +30,11 @@ PARAMETERS: dict[str, tuple[str, ...]] = {
     "convolution_filters": _WINDOW,
     "matmul": (),
     "recurrence": ("reverse",),
+    "relocate": (),
     "running_maximum": ("reverse",),
     "running_product": ("reverse",),
     "running_sum": ("reverse",),
+    "segment_ids": (),
     "transposed_convolution": _WINDOW,
     "true_positions": (),
 }

@@ -1,0 +1,60 @@
+"""The recommender example learns, scores as its definitions say, and reads or refuses users' files."""
+
+import math
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import pliant
+
+EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "recommender.py"))
+RATINGS = "userId,movieId,timestamp\nZoë,b,2024-01-03\nZoë,NA,2024-01-01\nAl,c,2024-01-01\nZoë,c,2024-01-02\n"
+
+
+def read(path):
+    histories, items = EXAMPLE["histories_of"](EXAMPLE["read_table"](path), "userId", "movieId", "timestamp")
+    return [history.tolist() for history in histories], items
+
+
+def test_it_learns_an_order_that_popularity_cannot_see(tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    walks = [(rng.integers(100) + np.arange(rng.integers(4, 30))) % 100 for _ in range(200)]
+    rows = [(user, item, time) for user, walk in enumerate(walks) for time, item in enumerate(walk)]
+    pd.DataFrame(rows, columns=["who", "movieId", "timestamp"]).to_parquet(tmp_path / "ratings.parquet")
+    results = EXAMPLE["main"]([str(tmp_path / "ratings.parquet"), "--user", "who", "--epochs", "8", "--reach", "16"])
+    assert results["HSTU"][0] > 0.9 > 0.3 > results["popularity"][0]
+    assert capsys.readouterr().err.endswith("compiles 1\n")
+
+
+def test_ranks_leave_out_earlier_items():
+    scores = -pliant.arange(20.0)
+    histories = [np.array([0, 1, 4]), np.array([5, 6, 0]), np.array([0, 1, 12])]
+    hit_rate, ndcg = EXAMPLE["evaluate"](lambda earlier: scores.expand(3, 20), histories, 20)
+    assert (hit_rate, ndcg) == pytest.approx((2 / 3, (1 / math.log2(4) + 1) / 3))
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [RATINGS.encode(), RATINGS.replace(",", ";").replace("\n", "\r\n").encode("utf-8-sig"), RATINGS.encode("utf-16")],
+)
+def test_csv_files(contents, tmp_path):
+    (tmp_path / "ratings.csv").write_bytes(contents)
+    assert read(tmp_path / "ratings.csv") == ([[0, 2, 1]], 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (RATINGS.replace("movieId", "film"), "no column 'movieId'.*--item"),
+        (RATINGS.replace("2024-01-02", "01/02/2024"), "row 4 has the time '01/02/2024'"),
+        (RATINGS.replace("Al", ""), "row 3 has no userId"),
+        ("", "not CSV text"),
+    ],
+)
+def test_faults_in_a_file_are_named(text, message, tmp_path):
+    (tmp_path / "ratings.csv").write_text(text, "utf-8")
+    with pytest.raises(SystemExit, match=message):
+        EXAMPLE["main"]([str(tmp_path / "ratings.csv")])
