@@ -1,15 +1,19 @@
-"""Check that a graph is well formed."""
+"""Check that a graph is well formed, and hold one that no tracer made to the signatures of its primitives."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 from pliant.core import dtypes
 from pliant.graph.ir import Graph, Node, Value, sizes_in
 from pliant.graph.regions import Cond, Loop, seen_from_outside
-from pliant.graph.size_nodes import check
-from pliant.sizes.expression import Symbol
+from pliant.graph.signatures import SIGNATURES
+from pliant.graph.size_nodes import check, item
+from pliant.sizes.arithmetic import minimum
+from pliant.sizes.expression import Size, Symbol
 from pliant.sizes.scope import Scope
 
 
@@ -97,3 +101,58 @@ def _verify_types(node: Node, scope: Scope, where: str) -> None:
         for size, expected in zip(value.shape, shape):
             if expected is not None and isinstance(difference := scope.simplify(size - expected), int) and difference:
                 raise MalformedGraph(f"{where} has a result of shape {value.shape}, not {shape}")
+
+
+def secured(graph: Graph) -> Graph:
+    """`graph`, verified against its primitives' signatures, with a check for each fact about sizes that is not proved.
+
+    What primitives expect of the elements of tensors, such as indices in range, is still the graph's own business.
+    """
+    checked = _with_checks(graph, Scope())
+    verify(checked)
+    return checked
+
+
+def _with_checks(graph: Graph, scope: Scope) -> Graph:
+    nodes = []
+    for position, node in enumerate(graph.nodes):
+        where = f"node {position} ({node.primitive.name})"
+        for margin in _conditions(node, where):
+            if margin is False:
+                types = ", ".join(f"{value.dtype.name}{list(value.shape)}" for value in node.inputs)
+                raise MalformedGraph(f"{where} does not take these parameters and operands: {types:.200}")
+            # A condition that is never true may stand in an arm that is never taken, so it too waits for the run.
+            if not scope.decide(margin):
+                template = f"the loaded program is inconsistent: the sizes at {where} do not fit together"
+                params = {"margin": margin, "error": RuntimeError, "template": template, "values": ()}
+                nodes.append(Node(check, (), params, (), location=node.location))
+                scope.assume(margin)
+        if node.primitive is check:
+            scope.assume(node.params["margin"])
+        regions = {name: _with_checks(param, Scope()) for name, param in node.params.items() if type(param) is Graph}
+        nodes.append(dataclasses.replace(node, params={**node.params, **regions}))
+    return dataclasses.replace(graph, nodes=nodes)
+
+
+def _conditions(node: Node, where: str) -> Iterator[Size]:
+    """What must hold just before `node` runs."""
+    signature, types = SIGNATURES[node.primitive.name], [value.type for value in node.inputs]
+    if node.params.keys() != signature.params.keys():
+        raise MalformedGraph(f"{where} has the parameters {sorted(node.params)!r:.200}, not {sorted(signature.params)}")
+    for name, is_valid in signature.params.items():
+        if not is_valid(node.params[name]):
+            raise MalformedGraph(f"{where} cannot have {name}={node.params[name]!r:.80}")
+    yield signature.accepts(types)
+    yield from signature.rule(*types, **node.params)
+    results = node.primitive.infer(*types, **node.params)
+    results = results if node.primitive.has_many_results else (results,)
+    if [(value.dtype, len(value.shape)) for value in node.outputs] != [(x.dtype, len(x.shape)) for x in results]:
+        raise MalformedGraph(f"{where} has results {[value.type for value in node.outputs]}, not {list(results)}")
+    sizes = [pair for value, result in zip(node.outputs, results) for pair in zip(value.shape, result.shape)]
+    revealed = tuple(declared for declared, expected in sizes if expected is None)
+    if len(node.defines) != 1 if node.primitive is item else node.defines != revealed:
+        raise MalformedGraph(f"{where} does not define the sizes that it reveals")
+    for declared, expected in sizes:
+        if expected is not None:
+            yield minimum(declared - expected, expected - declared)
+            yield declared

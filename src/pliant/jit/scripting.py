@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from pliant.capture.compiled import CompiledFunction, public_form
+from pliant.capture.compiled import public_form
 from pliant.capture.program import Program
 from pliant.capture.rewriting import rewrite
+from pliant.jit.examples import ExampleKeeper
 
 __all__ = ["script"]
 
 
-class ScriptedFunction(CompiledFunction):
+class ScriptedFunction(ExampleKeeper):
     """A function whose source is always rewritten."""
 
     def _inlined(self) -> Callable[..., Any]:

@@ -5,25 +5,31 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from pliant.capture.compiled import CompiledFunction, public_form
-from pliant.capture.program import Program
+from pliant.capture.compiled import public_form
+from pliant.capture.program import Program, Trace
 from pliant.capture.source import Miss
+from pliant.jit.examples import Example, ExampleKeeper
 
 __all__ = ["trace"]
 
 
-class TracedFunction(CompiledFunction):
+def refuse_decisions_on_data(recording: Trace, name: str) -> None:
+    """Raise if Python looked at a tensor's elements during `recording`."""
+    for decision in recording.tracer.decisions:
+        if decision.is_from_data:
+            raise RuntimeError(
+                f"jit.trace: {name} {'branches on' if decision.is_branch else 'makes a Python number of'} a "
+                f"tensor's data at {decision.location}, and a trace would keep only the example's case; use "
+                "jit.script, which captures control flow"
+            )
+
+
+class TracedFunction(ExampleKeeper):
     """A function that is recorded again only for another grad mode, layout or aliasing."""
 
     def _capture(self, args: Any, kwargs: Any) -> Program:
         recording = self._trace(args, kwargs)
-        for decision in recording.tracer.decisions:
-            if decision.is_from_data:
-                raise RuntimeError(
-                    f"jit.trace: {self._name} {'branches on' if decision.is_branch else 'makes a Python number of'} a "
-                    f"tensor's data at {decision.location}, and a trace would keep only the example's case; use "
-                    "jit.script, which captures control flow"
-                )
+        refuse_decisions_on_data(recording, self._name)
         return recording.compile()
 
     def _expect_new_program(self, misses: list[Miss]) -> None:
@@ -50,7 +56,6 @@ def trace(
     """
     if example_inputs is None and example_kwarg_inputs is None:
         raise TypeError("jit.trace: example_inputs is missing; pass a tuple of arguments, or one tensor")
-    args = () if example_inputs is None else example_inputs
     traced = TracedFunction(func)
-    traced.prepare(tuple(args) if isinstance(args, tuple | list) else (args,), dict(example_kwarg_inputs or {}))
+    traced.prepare(*Example.of(example_inputs, example_kwarg_inputs))
     return public_form(traced)

@@ -1,0 +1,58 @@
+"""Compiled functions that remember a call for each of their programs, so that `save` can trace them again."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from pliant.capture.compiled import CompiledFunction
+from pliant.capture.program import Program
+from pliant.capture.source import Miss
+from pliant.capture.structures import is_container, take_apart
+from pliant.core.tensor import Tensor
+
+
+class Example(NamedTuple):
+    """The arguments of one call."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def of(cls, inputs: Any, keyword_inputs: Mapping[str, Any] | None) -> Example:
+        """The call that `example_inputs` and `example_kwarg_inputs` stand for."""
+        args = () if inputs is None else inputs
+        return cls(tuple(args) if isinstance(args, tuple | list) else (args,), dict(keyword_inputs or {}))
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """A copy of nested containers, with `function` applied to every dense tensor and part of a jagged one."""
+    if isinstance(value, Tensor):
+        if not value._is_wrapper:
+            return function(value)
+        parts, structure = value._flatten()
+        return structure.unflatten(list(map(function, parts)))
+    if not is_container(value):
+        return value
+    layout, items = take_apart(value)
+    return layout.build([map_tensors(function, item) for item in items])
+
+
+class ExampleKeeper(CompiledFunction):
+    """A compiled function that knows a call of the program that it used last."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._examples: weakref.WeakKeyDictionary[Program, Example] = weakref.WeakKeyDictionary()
+
+    def _add_program(self, tried: tuple[Program, ...], misses: list[Miss], args: Any, kwargs: Any) -> Program:
+        program = super()._add_program(tried, misses, args, kwargs)
+        # Without their histories, so that the example keeps no tape alive.
+        example = Example(args, kwargs)
+        self._examples[program] = map_tensors(lambda x: x.detach().requires_grad_(x.requires_grad), example)
+        return program
+
+    def latest_example(self) -> Example | None:
+        """The call from which the program used last was captured, if there is a program."""
+        return self._examples.get(self._programs[0]) if self._programs else None

@@ -1,0 +1,276 @@
+"""`load`: verify a saved program, and make a module whose `forward` replays its graph.
+
+That module is compiled like any other. So derivatives, layouts and inlining into a larger program need nothing new.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import json
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pliant import primitives
+from pliant.autograd.mutation import write
+from pliant.capture.compiled import public_form
+from pliant.core import dtypes
+from pliant.core.dispatch import current
+from pliant.core.number import SymFloat, read_number
+from pliant.core.state import setting, state
+from pliant.core.tensor import Tensor
+from pliant.graph.interpreter import replay
+from pliant.graph.ir import Value
+from pliant.graph.serialization import decode_graph, pick, unknown
+from pliant.graph.verify import MalformedGraph, secured
+from pliant.jit import nesting
+from pliant.jit.examples import ExampleKeeper
+from pliant.nn.modules.module import Module
+from pliant.nn.parameter import Parameter
+from pliant.ops.creation import from_numpy
+from pliant.ops.generators import default_generator
+from pliant.primitives.creation import number
+from pliant.primitives.elementwise import copy
+from pliant.sizes import require_equal
+from pliant.sizes.expression import Symbol
+from pliant.utils import serialization
+from pliant.utils.files import File
+
+__all__ = ["load"]
+
+FORMAT_VERSION = 1
+# The entry of the file that holds the JSON, as bytes.
+PROGRAM_KEY = "pliant.program"
+
+# About 300,000 nodes, far more than could be compiled.
+_LONGEST_PROGRAM = 1 << 26
+# Whatever Python raises on meeting JSON of the wrong form.
+_MISREADINGS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
+
+
+def load(f: File, map_location: Any = None) -> Any:
+    """Read what `jit.save` wrote, as a compiled module. The graph is verified, and no Python in a file is ever run."""
+    arrays = serialization.load(f, map_location)
+    text = arrays.pop(PROGRAM_KEY, None) if isinstance(arrays, dict) else None
+    if not isinstance(text, np.ndarray):
+        raise RuntimeError("jit.load: the file holds data but no program; read it with pliant.load")
+    if text.nbytes > _LONGEST_PROGRAM:
+        raise RuntimeError(f"jit.load: the program is too large: {text.nbytes} bytes, of at most {_LONGEST_PROGRAM}")
+    try:
+        document = json.loads(text.tobytes())
+        version = document["version"]
+        if version == FORMAT_VERSION:
+            return public_form(ExampleKeeper(LoadedModule(SavedProgram(document, arrays), arrays)))
+    except _MISREADINGS as error:
+        reason = str(error) if isinstance(error, MalformedGraph) else f"{type(error).__name__}: {error}"
+        raise RuntimeError(f"jit.load: the file is damaged, and its program is not valid: {reason:.500}") from None
+    raise RuntimeError(
+        f"jit.load: the program has format version {version!r:.20}, but this release reads version {FORMAT_VERSION}; "
+        "upgrade Pliant"
+    )
+
+
+@functools.cache
+def register_primitives() -> None:
+    """Import every module that defines a primitive of the format."""
+    names = [f"primitives.{module.name}" for module in pkgutil.iter_modules(primitives.__path__)]
+    for name in (*names, "autograd.regions", "autograd.custom_gradient"):
+        importlib.import_module(f"pliant.{name}")
+
+
+def _array(arrays: Mapping[str, Any], name: Any) -> np.ndarray:
+    if not isinstance(name, str) or not isinstance(arrays.get(name), np.ndarray):
+        raise unknown("name of a stored tensor", name)
+    return arrays[name]
+
+
+class SavedProgram:
+    """The verified contents of a file, but for its weights. It never changes.
+
+    The graph's inputs are the arguments' leaves and then the `captured` tensors. Its outputs are the result's leaves
+    and then the new values of the inputs in `updates`.
+    """
+
+    def __init__(self, document: dict[str, Any], arrays: Mapping[str, Any]) -> None:
+        register_primitives()
+        self._document = document
+        self._literals: dict[str, np.ndarray] = {}
+        graph = decode_graph(document["graph"], lambda name: self._literals.setdefault(name, _array(arrays, name)))
+        self.graph = secured(graph)
+        self.arguments: dict[str, Any] = {str(name): description for name, description in document["arguments"]}
+        self.positional = list(self.arguments)[: document["positional"]]
+        self.modules: list[dict[str, Any]] = document["modules"]
+        self.captured: list[tuple[str, str]] = [(source, name) for source, name in document["captured"]]
+        self.result = document["result"]
+        self.updates: list[tuple[int, bool]] = [(position, bool(flag)) for position, flag in document["updates"]]
+        self._verify_inputs()
+        self._verify_outputs()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SavedProgram, (self._document, self._literals)
+
+    def _verify_inputs(self) -> None:
+        graph = self.graph
+        leaves = [leaf for description in self.arguments.values() for leaf in nesting.leaves_of(description)]
+        count = len(graph.inputs) - len(self.captured)
+        if [position for kind, position in leaves if kind == "int"] != list(range(len(graph.size_inputs))):
+            raise MalformedGraph("its arguments are not the graph's size inputs")
+        if count < 0 or [position for kind, position in leaves if kind != "int"] != list(range(count)):
+            raise MalformedGraph("its arguments are not the graph's inputs")
+        # The prover has relied on the bounds, and a call may bring any size.
+        sizes = [size for value in graph.inputs[:count] for size in value.shape]
+        bounded = [(size, 0) for size in sizes] + [(symbol, None) for symbol in graph.size_inputs]
+        if not all(isinstance(size, Symbol) and (size.lower, size.upper) == (lower, None) for size, lower in bounded):
+            raise MalformedGraph("the sizes of its arguments are not free")
+        for source, name in self.captured:
+            if source != "tensor" and (source, name) not in (("generator", "state"), ("generator", "seed")):
+                raise unknown("source of a tensor", [source, name])
+
+    def _verify_outputs(self) -> None:
+        graph = self.graph
+        count = len(graph.outputs) - len(self.updates)
+        for kind, position in nesting.leaves_of(self.result):
+            value = pick(graph.inputs if kind == "input" else graph.outputs[: max(count, 0)], position)
+            if kind in ("int", "float") and value.shape:
+                raise MalformedGraph("a number that it returns has dimensions")
+        for offset, (position, _) in enumerate(self.updates):
+            old, new = pick(graph.inputs, position), pick(graph.outputs, count + offset)
+            if old.dtype is not new.dtype or len(old.shape) != len(new.shape):
+                raise MalformedGraph("it writes a tensor of another type to an input")
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], captured: list[tuple[Tensor, str]]) -> Any:
+        """Run the graph on these arguments and these labelled tensors, under whatever interpreter is current."""
+        labelled, sizes = self._bind(args, kwargs)
+        labelled += captured
+        for (tensor, label), value in zip(labelled, self.graph.inputs, strict=True):
+            _expect_type(tensor, value, label)
+        inputs = [current(tensor) for tensor, _ in labelled]
+        # The graph's values never change, so they may share memory neither with what is written nor with a result.
+        written = dict(self.updates)
+        outputs = replay(self.graph, [copy(x) if k in written else x for k, x in enumerate(inputs)], sizes)
+        count = len(outputs) - len(self.updates)
+        results = [copy(output) for output in outputs[:count]]
+        for (position, has_history), value in zip(self.updates, [copy(output) for output in outputs[count:]]):
+            _write_back(inputs, position, value, has_history, labelled[position][1])
+
+        def leaf(kind: str, position: int) -> Any:
+            if kind == "input":
+                return labelled[position][0]
+            return results[position] if kind == "tensor" else read_number(results[position])
+
+        return nesting.build(self.result, leaf)
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[tuple[Tensor, str]], list[Any]]:
+        given = dict(zip(self.positional, args)) | kwargs
+        if len(given) != len(args) + len(kwargs) or given.keys() != self.arguments.keys():
+            names = [name if name in self.positional else f"{name}=" for name in self.arguments]
+            raise TypeError(
+                f"the loaded program takes exactly the arguments ({', '.join(names)}), but got {len(args)} by "
+                f"position and {list(kwargs)} by name"
+            )
+        tensors, sizes = [], []
+        for name, description in self.arguments.items():
+            for kind, position, value, label in nesting.take(description, given[name], f"argument {name}"):
+                if kind == "int":
+                    if not isinstance(value, int | np.integer) or isinstance(value, bool):
+                        raise nesting.misfit(label, "an int", value)
+                    sizes.append(int(value) if isinstance(value, np.integer) else value)
+                elif kind == "float":
+                    dtype = self.graph.inputs[position].dtype
+                    tensors.append((_as_tensor(value, dtype, label), label))
+                else:
+                    tensors.append((value, label))
+        return tensors, sizes
+
+
+def _as_tensor(value: Any, dtype: dtypes.DType, label: str) -> Tensor:
+    is_complex = value.tensor.dtype.is_complex if isinstance(value, SymFloat) else isinstance(value, complex)
+    if not isinstance(value, int | float | complex | SymFloat) or (is_complex and not dtype.is_complex):
+        raise nesting.misfit(label, "a complex number" if dtype.is_complex else "a float", value)
+    return number(value, dtype)
+
+
+def _expect_type(tensor: Any, value: Value, label: str) -> None:
+    rank = len(value.shape)
+    if not isinstance(tensor, Tensor) or tensor._is_wrapper or tensor.dtype is not value.dtype or tensor.ndim != rank:
+        raise nesting.misfit(label, f"a dense {value.dtype.name} tensor of {rank} dimensions", tensor)
+    for size, declared in zip(tensor.shape, value.shape):
+        if isinstance(declared, int):
+            template = "the loaded program expects {} to have shape {}, but it has shape {}"
+            require_equal(size, declared, template, label, str(value.shape), tuple(tensor.shape))
+
+
+def _write_back(inputs: list[Tensor], position: int, value: Tensor, has_history: bool, label: str) -> None:
+    """Write one input. The graph takes its inputs to be apart, so no other may see the write."""
+    others = [tensor._storage for k, tensor in enumerate(inputs) if k != position]
+    before = [storage.writes for storage in others]
+    with setting(grad_enabled=state.grad_enabled and has_history):
+        write(inputs[position], value)
+    if before != [storage.writes for storage in others] or getattr(state.interpreter, "has_mixed_aliases", False):
+        raise RuntimeError(f"the loaded program writes to {label}, which shares memory with another input; clone() it")
+
+
+class LoadedModule(Module):
+    """A saved program. It has the submodules, parameters and buffers of the module that was saved, under their names."""
+
+    def __init__(self, program: SavedProgram, arrays: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._saved_program = program
+        # By a tensor's name in the file: the path at which it is registered, or else the tensor itself.
+        self._saved_paths: dict[str, str] = {}
+        self._saved_constants: dict[str, Tensor] = {}
+        self._saved_modes: dict[str, bool] = {}
+        tensors: dict[str, Tensor] = {}
+        for entry in program.modules:
+            self._add_entry(entry, arrays, tensors)
+        declared = program.graph.inputs[len(program.graph.inputs) - len(program.captured) :]
+        for (source, name), value in zip(program.captured, declared):
+            array = _array(arrays, name) if source == "tensor" else np.zeros((), np.int64)
+            if array.shape != value.shape or array.dtype != value.dtype.numpy:
+                raise MalformedGraph(f"the tensor {name!r:.80} does not have the type that the graph declares")
+            if source == "tensor" and name not in tensors:
+                self._saved_constants[name] = from_numpy(array)
+
+    def _add_entry(self, entry: dict[str, Any], arrays: Mapping[str, Any], tensors: dict[str, Tensor]) -> None:
+        path, module = entry["path"], self
+        if path:
+            parent, _, name = path.rpartition(".")
+            self._submodule(parent).add_module(name, module := Module())  # type: ignore[assignment]
+        module.training = bool(entry["training"])
+        if entry["reads_mode"]:
+            self._saved_modes[path] = module.training
+        for name, stored, requires_grad in entry["parameters"]:
+            parameter = Parameter(from_numpy(_array(arrays, stored)), bool(requires_grad))
+            module.register_parameter(name, tensors.setdefault(stored, parameter))  # type: ignore[arg-type]
+        for name, stored, is_persistent in entry["buffers"]:
+            buffer = tensors.setdefault(stored, from_numpy(_array(arrays, stored)))
+            module.register_buffer(name, buffer, bool(is_persistent))
+        for name, stored, _ in (*entry["parameters"], *entry["buffers"]):
+            self._saved_paths.setdefault(stored, f"{path}.{name}" if path else name)
+
+    def _submodule(self, path: str) -> Module:
+        """Only what is registered, so that a name from a file reaches no other attribute."""
+        return functools.reduce(lambda module, name: module._modules[name], path.split(".") if path else (), self)
+
+    def _captured(self, source: str, name: str) -> tuple[Tensor, str]:
+        if source == "generator":
+            return default_generator._state if name == "state" else default_generator._seed, "the random state"
+        if name in self._saved_constants:
+            return self._saved_constants[name], "a constant"
+        path, _, attribute = self._saved_paths[name].rpartition(".")
+        return getattr(self._submodule(path), attribute), self._saved_paths[name]
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """What the saved function computes."""
+        for path, training in self._saved_modes.items():
+            if self._submodule(path).training is not training:
+                mode = "train" if training else "eval"
+                raise RuntimeError(
+                    f"the loaded program was saved with {path or 'the module'!r} in {mode}() mode, and cannot change "
+                    f"it; call {mode}() on that module, or save it again in the other mode"
+                )
+        program = self._saved_program
+        return program.call(args, kwargs, [self._captured(source, name) for source, name in program.captured])

@@ -1,0 +1,293 @@
+"""`save`: trace a function once more, and write its graph, its calling convention and its tensors to one file."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from pliant.capture.compiled import CompiledFunction, _tracing
+from pliant.capture.inputs import UNREAD, TensorInput
+from pliant.capture.program import Trace, Varying, _argument_labels
+from pliant.capture.rewriting import rewrite
+from pliant.capture.structures import take_apart
+from pliant.core import dtypes
+from pliant.core.dispatch import current
+from pliant.core.number import SymFloat, read_array
+from pliant.core.state import setting, state
+from pliant.core.tape import Leaf, reachable
+from pliant.core.tensor import Tensor
+from pliant.core.watching import Watched
+from pliant.graph.ir import Graph, Node, Value
+from pliant.graph.serialization import encode_graph
+from pliant.graph.size_nodes import check
+from pliant.jit import nesting
+from pliant.jit.examples import Example, ExampleKeeper, map_tensors
+from pliant.jit.loading import FORMAT_VERSION, PROGRAM_KEY, SavedProgram
+from pliant.jit.tracing import TracedFunction, refuse_decisions_on_data
+from pliant.nn.modules.module import Module
+from pliant.ops.creation import from_numpy
+from pliant.ops.generators import default_generator
+from pliant.primitives.creation import number
+from pliant.primitives.elementwise import overwrite
+from pliant.primitives.views import refine
+from pliant.sizes import SymBool, SymInt
+from pliant.sizes.expression import Symbol, symbols_of
+from pliant.utils import serialization
+from pliant.utils.files import File
+
+__all__ = ["save"]
+
+
+def save(
+    m: Any, f: File, *, example_inputs: Any = None, example_kwarg_inputs: Mapping[str, Any] | None = None
+) -> None:
+    """Write a function or a module, as it is now, to a path or a binary file. A path is replaced atomically.
+
+    The file holds one program, for arguments like the example. A result of `trace`, or one of `script` that has been
+    called, knows an example already. Anything else needs one, and is scripted.
+    """
+    if state.interpreter is not None:
+        raise RuntimeError("jit.save: cannot save from inside a compiled function or lazy(); save it outside")
+    compiled = getattr(type(m), "_compiled", m)
+    function = compiled._function if isinstance(compiled, CompiledFunction) else m
+    if not callable(function):
+        raise TypeError(f"jit.save: expected a function or a module, not a {type(m).__name__}; use pliant.save for data")
+    if example_inputs is not None or example_kwarg_inputs is not None:
+        example = Example.of(example_inputs, example_kwarg_inputs)
+    elif not isinstance(compiled, ExampleKeeper) or (example := compiled.latest_example()) is None:  # type: ignore[assignment]
+        raise RuntimeError(
+            "jit.save: the dtypes and ranks of the arguments are not known; pass example_inputs, or call the "
+            "scripted function once first"
+        )
+    # Gradients are on so that the loaded program has them, in whatever mode the example ran.
+    with _tracing, setting(grad_enabled=True):
+        writer = _Writer(function, example, rewrites=not isinstance(compiled, TracedFunction))
+        document = writer.document()
+    text = json.dumps(document, separators=(",", ":"))
+    # A file that cannot be loaded must not replace one that can.
+    SavedProgram(json.loads(text), writer.arrays)
+    serialization.save({PROGRAM_KEY: np.frombuffer(text.encode(), np.uint8), **writer.arrays}, f)
+
+
+def _unsaveable(reason: str, remedy: str) -> RuntimeError:
+    return RuntimeError(f"jit.save: cannot save a program that {reason}; {remedy}")
+
+
+def _fresh(tensor: Tensor) -> Tensor:
+    """A contiguous copy, so that the graph assumes nothing about the example's layout or aliasing."""
+    copied = from_numpy(np.array(read_array(tensor), order="C"))
+    # A leaf that requires grad could not be written to.
+    return copied.requires_grad_().clone() if tensor.requires_grad else copied
+
+
+class _ModeReads:
+    """A watcher that notes which modules are asked for their mode, and passes everything on."""
+
+    def __init__(self, watcher: Any, readers: set[int]) -> None:
+        self.watcher = watcher
+        self.readers = readers
+
+    def created(self, owner: Watched) -> None:
+        self.watcher.created(owner)
+
+    def reading(self, owner: Watched, name: str) -> None:
+        if name == "training":
+            self.readers.add(id(owner))
+        self.watcher.reading(owner, name)
+
+    def writing(self, owner: Watched, name: str) -> None:
+        self.watcher.writing(owner, name)
+
+
+class _Writer:
+    """One trace, on its way into a file."""
+
+    def __init__(self, function: Callable[..., Any], example: Example, rewrites: bool) -> None:
+        self.function = function
+        self.example: Example = map_tensors(_fresh, example)
+        self.arrays: dict[str, np.ndarray] = {}
+        self.stored: dict[int, str] = {}  # the names of tensors, by identity
+        self.mode_readers: set[int] = set()
+        self.input_labels: list[str] = []
+        self.size_labels: list[str] = []
+        self.outputs: dict[Tensor, int] = {}
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            with setting(watcher=_ModeReads(state.watcher, self.mode_readers)):
+                return (rewrite(function) if rewrites else function)(*args, **kwargs)
+
+        self.trace = Trace(watched, *self.example, Varying(), rewrites=False)
+        self.tracer = self.trace.tracer
+        if not rewrites:
+            refuse_decisions_on_data(self.trace, "the function")
+
+    def document(self) -> dict[str, Any]:
+        """The JSON of the file. The tensors that it names are then in `arrays`."""
+        try:
+            return self._document()
+        except TypeError as error:
+            raise TypeError(f"jit.save: cannot save this program, because {error}") from None
+
+    def _document(self) -> dict[str, Any]:
+        args, kwargs = self.example
+        names = [label.removeprefix("argument ") for label in _argument_labels(self.function, len(args))]
+        named = [*zip(names, args), *kwargs.items()]
+        arguments = [[name, nesting.describe(value, name, self._argument)] for name, value in named]
+        modules = self._modules()
+        with self.tracer.recording():
+            result = nesting.describe(self.trace.result, "the result", self._result)
+            inputs = {known.value: known for known in self.tracer.tensors.values()}
+            written = [known for known in inputs.values() if known.is_written]
+            outputs = [*self.outputs, *(known.stand_in for known in written)]
+            graph = self.tracer.finish(outputs)
+        self._refuse_effects(outputs)
+        captured = graph.inputs[len(self.input_labels) :]
+        if len(graph.size_inputs) > len(self.size_labels) or not all(value in inputs for value in captured):
+            raise _unsaveable("reads the settings of an optimizer", "save the model, and the optimizer's state_dict()")
+        return {
+            "version": FORMAT_VERSION,
+            "arguments": arguments,
+            "positional": len(args),
+            "modules": modules,
+            "captured": [self._source(inputs[value].original) for value in captured],
+            "result": result,
+            "updates": [[graph.inputs.index(known.value), self._has_history(known)] for known in written],
+            "graph": encode_graph(_with_raising_guards(graph, self._symbol_labels(graph)), self._store),
+        }
+
+    def _argument(self, value: Any, label: str) -> list[Any] | None:
+        """The tracer made an input of each such value, in this order."""
+        if isinstance(value, Tensor) or type(value) in (float, complex) or isinstance(value, np.inexact):
+            self.input_labels.append(label)
+            return ["tensor" if isinstance(value, Tensor) else "float", len(self.input_labels) - 1]
+        if (type(value) is int or isinstance(value, np.signedinteger)) and -(2**62) < value < 2**62:
+            self.size_labels.append(label)
+            return ["int", len(self.size_labels) - 1]
+        return None
+
+    def _result(self, value: Any, label: str) -> list[Any] | None:
+        if isinstance(value, SymInt | SymBool):
+            kind, tensor = "int", number(value, dtypes.bool if isinstance(value, SymBool) else dtypes.int64)
+        elif isinstance(value, SymFloat):
+            kind, tensor = "float", current(value.tensor)
+        elif isinstance(value, Tensor):
+            if value._is_wrapper:
+                raise TypeError(f"{label} is a {type(value).__name__}")
+            kind, tensor = "tensor", current(value)
+            if tensor in self.tracer.tensors:
+                return ["input", self.tracer.graph.inputs.index(self.tracer.tensors[tensor].value)]
+        else:
+            return None
+        return [kind, self.outputs.setdefault(tensor, len(self.outputs))]
+
+    def _refuse_effects(self, outputs: list[Tensor]) -> None:
+        """A file holds what a call does to the elements of tensors, and no other effect."""
+        tracer = self.tracer
+        for known in tracer.tensors.values():
+            if known.stand_in._grad is not UNREAD or (known.entrance and known.entrance.is_reached and _sent(known)):
+                raise _unsaveable("uses or sets .grad", "call backward() and the optimizer on the loaded program")
+        for write in self.trace.writes:
+            raise _unsaveable(f"assigns {write.key!r}", "keep that state in a buffer, and update it with copy_()")
+        for container in tracer.containers.values():
+            layout, items = take_apart(container.copy)
+            if layout != container.layout or any(new is not old for new, old in zip(items, container.items)):
+                raise _unsaveable(f"changes a {layout.kind.__name__} that was passed to it", "return the new one")
+        if tracer.aliases or tracer.has_mixed_aliases:
+            raise _unsaveable("writes to memory that two of its tensors share", "take the view inside the function")
+        if not self.trace.grad_enabled:
+            raise _unsaveable("leaves grad mode off", "use a no_grad() block")
+        for node in reachable(output._node for output in outputs if output._node is not None):
+            if not isinstance(node, Leaf) and node.hooks and any(node.hooks.values()):
+                raise _unsaveable("registers a backward hook", "use an autograd.Function")
+
+    def _has_history(self, known: TensorInput) -> bool:
+        """Whether gradients see any of the writes to an input."""
+        value: Value = known.stand_in._data
+        while (node := self.tracer.producers[value]) is not None and node.primitive in (overwrite, refine):
+            value = node.inputs[0]
+        return value is not known.value
+
+    def _modules(self) -> list[dict[str, Any]]:
+        root = getattr(self.function, "__self__", self.function)
+        entries = []
+        for path, module in root.named_modules(remove_duplicate=False) if isinstance(root, Module) else ():
+            parameters = module.named_parameters(path, recurse=False, remove_duplicate=False)
+            buffers = module.named_buffers(path, recurse=False, remove_duplicate=False)
+            hidden = module._non_persistent_buffers_set
+            entry = {"path": path, "training": module.training, "reads_mode": id(module) in self.mode_readers}
+            entry["parameters"] = [[_last(name), self._tensor(x, name), x.requires_grad] for name, x in parameters]
+            entry["buffers"] = [[_last(name), self._tensor(x, name), _last(name) not in hidden] for name, x in buffers]
+            entries.append(entry)
+        return entries
+
+    def _source(self, tensor: Tensor) -> list[str]:
+        if tensor is default_generator._state or tensor is default_generator._seed:
+            return ["generator", "state" if tensor is default_generator._state else "seed"]
+        return ["tensor", self._tensor(tensor, None)]
+
+    def _tensor(self, tensor: Tensor, name: str | None) -> str:
+        if tensor._is_wrapper:
+            raise TypeError(f"{name} is jagged")
+        if id(tensor) not in self.stored:
+            self.stored[id(tensor)] = self._store(read_array(tensor), name)
+        return self.stored[id(tensor)]
+
+    def _store(self, array: np.ndarray, name: str | None = None) -> str:
+        name = name or f"pliant.constant.{len(self.arrays)}"
+        while name in self.arrays or name == PROGRAM_KEY:
+            name += "'"
+        self.arrays[name] = array
+        return name
+
+    def _symbol_labels(self, graph: Graph) -> dict[str, str]:
+        labels = {symbol.name: label for symbol, label in zip(graph.size_inputs, self.size_labels)}
+        for value, label in zip(graph.inputs, self.input_labels):
+            sizes = [(axis, size) for axis, size in enumerate(value.shape) if isinstance(size, Symbol)]
+            labels.update({size.name: f"{label}.shape[{axis}]" for axis, size in sizes})
+        return labels
+
+
+def _sent(known: TensorInput) -> bool:
+    """Whether a `backward()` inside the trace sent a gradient to a computed input."""
+    beyond = getattr(known.entrance, "beyond", None)
+    return beyond is not None and beyond._grad is not None
+
+
+def _last(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def _with_raising_guards(graph: Graph, labels: Mapping[str, str]) -> Graph:
+    """`graph` with each guard made a requirement, since a file has no source from which to trace another variant."""
+    nodes = []
+    for node in graph.nodes:
+        params = {name: _with_raising_guards(x, labels) if type(x) is Graph else x for name, x in node.params.items()}
+        if node.primitive is check and params["error"] is None:
+            params.update(_as_requirement(node, labels))
+        nodes.append(dataclasses.replace(node, params=params))
+    return dataclasses.replace(graph, nodes=nodes)
+
+
+def _as_requirement(guard: Node, labels: Mapping[str, str]) -> dict[str, Any]:
+    symbols = sorted(symbols_of(guard.params["margin"]), key=lambda symbol: symbol.order)
+    place = f"{os.path.basename(guard.location.file)}:{guard.location.line}"
+
+    def readable(text: str) -> str:
+        return _escaped(re.sub(r"\b[su][0-9]+\b", lambda name: labels.get(name[0], name[0]), text))
+
+    values = ", ".join(f"{readable(symbol.name)} is {{}}" for symbol in symbols)
+    template = (
+        f"this call does not fit the loaded program: its trace {readable(guard.params['template'])} at "
+        f"{_escaped(place)}, but {values}; save it from jit.script, or with an example like this call"
+    )
+    return {"error": RuntimeError, "template": template, "values": tuple(symbols)}
+
+
+def _escaped(text: str) -> str:
+    return text.replace("{", "{{").replace("}", "}}")
