@@ -10,7 +10,7 @@ from pliant._aliases import aliased_submodule as _aliased_submodule
 from pliant.ops.methods import public_functions as _public_functions
 
 _SUBMODULES = (
-    *("autograd", "backends", "distributions", "fft", "interop", "jagged", "jit"),
+    *("autograd", "backends", "distributed", "distributions", "fft", "interop", "jagged", "jit"),
     *("linalg", "nested", "nn", "optim", "testing", "utils"),
 )
 

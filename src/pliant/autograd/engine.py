@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pliant.autograd import anomalies
+from pliant.autograd.completion import backward_pass
 from pliant.autograd.mutation import write
 from pliant.autograd.row_gradient import RowGradient, look_up_rows
 from pliant.core.dispatch import current
@@ -267,7 +268,7 @@ def backward(
         targets = [_edge_of(tensor, "backward", "a tensor in `inputs`") for tensor in inputs]
         for tensor in inputs:
             tensor.retain_grad()
-    with setting(grad_enabled=bool(create_graph)):
+    with setting(grad_enabled=bool(create_graph)), backward_pass():
         run_backward(seeds, targets, True, bool(create_graph if retain_graph is None else retain_graph))
 
 

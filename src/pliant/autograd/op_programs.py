@@ -7,7 +7,6 @@ so after any failure the op itself runs, and raises eager's exception if there i
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType, NoneType
@@ -15,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from pliant.autograd.graph_derivative import GraphDerivative, contiguous_array
+from pliant.autograd.graph_derivative import GraphDerivative
 from pliant.backends.cpu.executable import Executable
 from pliant.core import dtypes
 from pliant.core.dispatch import current, refresh
 from pliant.core.layout import Assumptions, is_contiguous
+from pliant.core.locks import fork_safe_lock
 from pliant.core.number import SymFloat
 from pliant.core.state import state
 from pliant.core.tape import Leaf
@@ -29,69 +29,101 @@ from pliant.graph.tracer import Tracer
 from pliant.primitives.views import permute
 
 _STATIC_TYPES = frozenset((NoneType, bool, int, str, dtypes.DType, FunctionType))
-# An op that branches on sizes or floats needs several programs for a signature. One that freezes them needs no end.
+_SEQUENCE_TYPES = frozenset((tuple, list, Size))
+# An op that branches on sizes or floats needs several programs for a signature. One that freezes them would never stop.
 _MOST_VARIANTS = 8
 _MOST_SIGNATURES = 256
 
-_tracing = threading.RLock()
+_tracing = fork_safe_lock()
 
 
 class _Unsupported(Exception):
     """The call is one that only the op itself can serve."""
 
 
-def _describe(value: Any, inputs: list[Tensor], wrappers: list[Tensor]) -> tuple[Any, ...]:
-    """The signature of an argument, which starts with its type. What is read at run time is added to `inputs`."""
-    kind = type(value)
-    if kind in _STATIC_TYPES:
-        return kind, value
-    if isinstance(value, Tensor) and not value._is_wrapper:
-        return _describe_dense(value, inputs)
-    if kind is float or kind is np.float64:
-        inputs.append(from_array(np.array(value)))
-        return (float,)
-    if kind in (tuple, list, Size):
-        return kind, *[_describe(item, inputs, wrappers) for item in value]
-    if kind is dict:
-        return dict, tuple(value), *[_describe(item, inputs, wrappers) for item in value.values()]
-    if not isinstance(value, Tensor):
-        raise _Unsupported
-    parts, structure = value._flatten()
-    wrappers.append(value)
-    return type(structure), structure, *[_describe_dense(part, inputs) for part in parts]
+class _Call:
+    """The arguments of one call, split into its signature and what a program reads at run time."""
 
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.inputs: list[Tensor] = []
+        self.arrays: list[np.ndarray] = []  # the elements of each input, contiguous
+        self.wrappers: list[Tensor] = []
+        self._grad_enabled = state.grad_enabled
+        self.signature = self._describe(args), self._describe(kwargs)
 
-def _describe_dense(tensor: Tensor, inputs: list[Tensor]) -> tuple[Any, ...]:
-    if tensor._view is not None:
-        refresh(tensor)
-    array, order = tensor._data, None
-    if type(array) is not np.ndarray or not array.size:
-        raise _Unsupported
-    if not array.flags.c_contiguous:
-        if any(stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape)):
-            # A program would need every element that the broadcast stands for.
+    def _describe(self, value: Any) -> tuple[Any, ...]:
+        """The signature of an argument, which starts with its type."""
+        kind = type(value)
+        if kind in _STATIC_TYPES:
+            return kind, value
+        if isinstance(value, Tensor):
+            if not value._is_wrapper:
+                return self._describe_dense(value)
+            parts, structure = value._flatten()
+            self.wrappers.append(value)
+            return type(structure), structure, *map(self._describe_dense, parts)
+        if kind in _SEQUENCE_TYPES:
+            return kind, *map(self._describe, value)
+        if kind is dict:
+            return dict, tuple(value), *map(self._describe, value.values())
+        if not isinstance(value, float):
             raise _Unsupported
-        # A transposed tensor is passed as it lies in memory. Any other is copied.
-        axes = tuple(sorted(range(array.ndim), key=array.strides.__getitem__, reverse=True))
-        if array.transpose(axes).flags.c_contiguous:
-            tensor, order = permute(tensor, axes=axes), axes
-    inputs.append(tensor)
-    shape = tensor._data.shape
-    ones = tuple([axis for axis, size in enumerate(shape) if size == 1]) if 1 in shape else ()
-    return Tensor, tensor.dtype, ones, len(shape), order, tensor._node is not None and state.grad_enabled
+        self.arrays.append(np.array(value))
+        self.inputs.append(from_array(self.arrays[-1]))
+        return (float,)
+
+    def _describe_dense(self, tensor: Tensor) -> tuple[Any, ...]:
+        if tensor._view is not None:
+            refresh(tensor)
+        array, order = tensor._data, None
+        if type(array) is not np.ndarray or not array.size:
+            raise _Unsupported
+        if not array.flags.c_contiguous:
+            tensor, order = _in_memory_order(tensor)
+            array = np.ascontiguousarray(tensor._data)
+        self.inputs.append(tensor)
+        self.arrays.append(array)
+        sizes = tuple(map((1).__eq__, array.shape)) if 1 in array.shape else array.ndim
+        return Tensor, tensor.dtype, sizes, order, self._grad_enabled and tensor._node is not None
+
+    def can_write(self, positions: Iterable[int]) -> bool:
+        """Whether a program may overwrite these inputs: each is contiguous, and shares memory with no other."""
+        arrays = [tensor._data for tensor in self.inputs]
+        if len(set(map(id, arrays))) < len(arrays):
+            return False
+        # Two arrays that each own their memory cannot overlap.
+        borrowed = [array for array in arrays if array.base is not None]
+        for position in positions:
+            array = arrays[position]
+            if array is not self.arrays[position] or self.inputs[position]._storage.on_write:
+                return False
+            for other in borrowed if array.base is None else arrays:
+                if other is not array and np.may_share_memory(array, other):
+                    return False
+        return True
+
+
+def _in_memory_order(tensor: Tensor) -> tuple[Tensor, tuple[int, ...] | None]:
+    """A transposed tensor as it lies in memory, and the axes that lead there. Any other is left to be copied."""
+    array = tensor._data
+    if any(stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape)):
+        # A program would need every element that the broadcast stands for.
+        raise _Unsupported
+    axes = tuple(sorted(range(array.ndim), key=array.strides.__getitem__, reverse=True))
+    return (permute(tensor, axes=axes), axes) if array.transpose(axes).flags.c_contiguous else (tensor, None)
 
 
 class _Trace:
     """One call of an op, recorded with a symbol for each size."""
 
-    def __init__(self, function: Callable[..., Any], signature: tuple[Any, ...], examples: Sequence[Tensor]) -> None:
+    def __init__(self, function: Callable[..., Any], call: _Call) -> None:
         self.tracer = Tracer()
         self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
-        self._examples = examples
+        self._examples = call.inputs
         self._wrappers: list[Tensor] = []
         with self.tracer.recording(), warnings.catch_warnings(record=True, action="always") as warned:
-            args, kwargs = self._stand_in(signature)
+            args, kwargs = map(self._stand_in, call.signature)
             self.rebuild = self._returned(function(*args, **kwargs))
             written = [position for position, tensor in enumerate(self.inputs) if tensor._storage.writes]
         # A program would not repeat a warning, see another random state, or give history to an input.
@@ -101,7 +133,7 @@ class _Trace:
         self.outputs += [self.inputs[position] for position in written]
 
     def _stand_in(self, signature: tuple[Any, ...]) -> Any:
-        """The inverse of `_describe`, with inputs of the graph for tensors and floats."""
+        """The inverse of `_Call._describe`, with inputs of the graph for tensors and floats."""
         kind, *rest = signature
         if kind in _STATIC_TYPES:
             return rest[0]
@@ -114,7 +146,7 @@ class _Trace:
             return tensor if order is None else permute(tensor, axes=tuple(map(order.index, range(len(order)))))
         if kind is dict:
             return dict(zip(rest[0], map(self._stand_in, rest[1:])))
-        if kind in (tuple, list, Size):
+        if kind in _SEQUENCE_TYPES:
             return kind(map(self._stand_in, rest))
         self._wrappers.append(rest[0].unflatten([self._stand_in(part) for part in rest[1:]]))
         return self._wrappers[-1]
@@ -152,23 +184,6 @@ def _rows_of(wrapper: Tensor) -> tuple[Any, ...]:
     return structure, *(vector._data for vector in offsets)
 
 
-def _can_write(inputs: Sequence[Tensor], positions: Iterable[int]) -> bool:
-    """Whether a program may overwrite these inputs: each is contiguous, and shares memory with no other."""
-    arrays = [tensor._data for tensor in inputs]
-    if len(set(map(id, arrays))) < len(arrays):
-        return False
-    # Two arrays that each own their memory cannot overlap.
-    borrowed = [array for array in arrays if array.base is not None]
-    for position in positions:
-        array = arrays[position]
-        if inputs[position]._storage.on_write or not array.flags.c_contiguous:
-            return False
-        for other in borrowed if array.base is None else arrays:
-            if other is not array and np.may_share_memory(array, other):
-                return False
-    return True
-
-
 class _Program:
     """A trace as machine code. It is one node of the tape."""
 
@@ -186,9 +201,9 @@ class _Program:
         else:
             self._executable = Executable(graph, trace.updates)
 
-    def __call__(self, inputs: Sequence[Tensor], wrappers: Sequence[Tensor]) -> Any:
-        arrays = [contiguous_array(tensor) for tensor in inputs]
-        if self._written and not _can_write(inputs, self._written):
+    def __call__(self, call: _Call) -> Any:
+        inputs, arrays = call.inputs, call.arrays
+        if self._written and not call.can_write(self._written):
             raise _Unsupported
         if self._derivative is None:
             outputs = map(from_array, self._executable(arrays))
@@ -197,7 +212,7 @@ class _Program:
         for position, advance in self._written.items():
             inputs[position]._storage.writes += 1
             inputs[position]._storage.version += advance
-        return self._rebuild(outputs, wrappers)
+        return self._rebuild(outputs, call.wrappers)
 
 
 class OpPrograms:
@@ -210,22 +225,20 @@ class OpPrograms:
         self._closed: set[Any] = set()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        inputs: list[Tensor] = []
-        wrappers: list[Tensor] = []
         untraceable = None
         try:
-            signature = _describe((args, kwargs), inputs, wrappers)
-            key = signature, dtypes.get_default_dtype()
+            call = _Call(args, kwargs)
+            key = call.signature, dtypes.get_default_dtype()
             for program in self.programs.get(key, ()):
                 try:
-                    return program(inputs, wrappers)
+                    return program(call)
                 except GuardMiss:
                     continue
             if key not in self._closed and len(self.programs) < _MOST_SIGNATURES:
                 untraceable = key
-                program = self._compile(key, signature, inputs)
+                program = self._compile(key, call)
                 untraceable = None
-                return program(inputs, wrappers)
+                return program(call)
         except Exception:
             pass
         result = self.function(*args, **kwargs)
@@ -234,10 +247,10 @@ class OpPrograms:
             self._closed.add(untraceable)
         return result
 
-    def _compile(self, key: Any, signature: tuple[Any, ...], inputs: Sequence[Tensor]) -> _Program:
+    def _compile(self, key: Any, call: _Call) -> _Program:
         with _tracing:
             name = self.function.__name__.title().replace("_", "")
-            program = _Program(_Trace(self.function, signature, inputs), name)
+            program = _Program(_Trace(self.function, call), name)
             variants = self.programs[key] = [*self.programs.get(key, ()), program]
             if len(variants) >= _MOST_VARIANTS:
                 self._closed.add(key)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pliant.autograd.completion import backward_pass
 from pliant.autograd.engine import run_backward
 from pliant.autograd.graph_derivative import GraphDerivative
 from pliant.autograd.mutation import record_write, root_of
@@ -95,7 +96,7 @@ def _are_independent(tensors: Sequence[Tensor]) -> bool:
 
 
 def _continue_backward(seeds: Sequence[Any], retain_graph: bool) -> None:
-    with setting(grad_enabled=any(gradient._node is not None for _, gradient in seeds)):
+    with setting(grad_enabled=any(gradient._node is not None for _, gradient in seeds)), backward_pass():
         run_backward(seeds, None, True, retain_graph)
 
 

@@ -15,7 +15,9 @@ from pliant.capture.explaining import Explanation, without_internal_frames
 from pliant.capture.program import Program, Trace, Varying
 from pliant.capture.source import Miss
 from pliant.capture.statistics import count
+from pliant.core import journal
 from pliant.core.location import Location, user_location
+from pliant.core.locks import fork_safe_lock
 from pliant.core.state import setting, state
 from pliant.core.watching import Watched
 from pliant.graph.size_nodes import GuardMiss
@@ -23,7 +25,7 @@ from pliant.sizes.scope import using_scope
 from pliant.sizes.symbolic import DataDependentError
 
 # Modules hold traced values while they are being traced, so one thread traces at a time.
-_tracing = threading.RLock()
+_tracing = fork_safe_lock()
 
 _COMPILES_BEFORE_WARNING = 8
 # Beyond this many variants, the one that has gone unused longest is dropped, along with what it keeps alive.
@@ -52,6 +54,12 @@ class CompiledFunction:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if state.interpreter is not None:
             return self._inlined()(*args, **kwargs)
+        if journal.is_needed:
+            with journal.attempts():
+                return self._call(args, kwargs)
+        return self._call(args, kwargs)
+
+    def _call(self, args: Any, kwargs: Any) -> Any:
         programs = self._programs
         misses: list[Miss] = []
         for program in programs:
@@ -66,6 +74,7 @@ class CompiledFunction:
             if outcome.needs_eager:
                 return self._run_eagerly(outcome, args, kwargs)
             misses.append(outcome)
+            journal.rewind()
         try:
             return self._compile_and_run(programs, misses, args, kwargs)
         except Exception as error:
@@ -102,7 +111,7 @@ class CompiledFunction:
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Capture a program for these arguments without running it."""
         try:
-            with _tracing, setting(interpreter=None), using_scope(None):
+            with _tracing, setting(interpreter=None), using_scope(None), journal.closed():
                 self._add_program((), [], args, kwargs)
         except Exception as error:
             raise error.with_traceback(without_internal_frames(error.__traceback__))  # noqa: B904
@@ -149,6 +158,7 @@ class CompiledFunction:
 
     def _trace(self, args: Any, kwargs: Any, rewrites: bool = False) -> Trace:
         while True:
+            journal.rewind()
             trace = Trace(self._function, args, kwargs, self._varying, rewrites)
             evolving = trace.objects.evolving_slots(trace.writes)
             if evolving.keys() <= self._varying.slots.keys():
@@ -160,6 +170,7 @@ class CompiledFunction:
         if miss.reason not in self._warned:
             self._warned.add(miss.reason)
             self._warn(f"this call of {self._name} runs uncompiled, because {miss.reason}", miss)
+        journal.rewind()
         return self._function(*args, **kwargs)
 
     def _warn(self, message: str, miss: Miss) -> None:
@@ -168,7 +179,7 @@ class CompiledFunction:
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """A report on the program for these arguments, or without arguments on the one used last. Nothing is run."""
-        with _tracing:
+        with _tracing, journal.closed():
             is_latest = self._programs and not args and not kwargs
             program = self._programs[0] if is_latest else self._capture(args, kwargs)
         return Explanation.of(self._name, program, self.compile_count, self._causes)
@@ -195,6 +206,7 @@ def _as_miss(failure: GuardMiss) -> Miss:
 
 
 def _attempt(program: Program, args: Any, kwargs: Any) -> Any:
+    journal.rewind()
     try:
         return program.run(args, kwargs)
     except GuardMiss as failure:

@@ -10,7 +10,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
-import threading
 import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,6 +23,7 @@ from pliant.capture.overlap import Footprint, is_writable
 from pliant.capture.statistics import count
 from pliant.core import dtypes
 from pliant.core.dispatch import evaluate
+from pliant.core.locks import fork_safe_lock
 from pliant.core.primitive import Primitive
 from pliant.core.state import setting, state
 from pliant.core.storage import Storage
@@ -45,7 +45,7 @@ __all__ = ["lazy", "sync"]
 _LARGEST_FILL = 2**16
 _MOST_PROGRAMS = 256
 _programs: collections.OrderedDict[Any, Executable] = collections.OrderedDict()
-_programs_lock = threading.Lock()
+_programs_lock = fork_safe_lock()
 # What `_Fingerprint` puts in place of a graph's first symbol, its second, and so on.
 _placeholders: dict[int, Symbol] = {}
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
-import threading
 from typing import NamedTuple
+
+from pliant.core.locks import fork_safe_lock
 
 __all__ = ["Statistics", "stats"]
 
 _counts: collections.Counter[str] = collections.Counter()
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 
 
 class Statistics(NamedTuple):

@@ -101,7 +101,7 @@ class _Rewriter:
         if node.primitive in _RULES and (simpler := _RULES[node.primitive](self, node)) is not None:
             return (simpler,)
         key = (node.primitive, node.inputs, parameter_key(tuple(node.params.items())), node.defines)
-        if key not in self._known:
+        if key not in self._known or node.primitive.is_collective:
             self._known[key] = node
             self.nodes.append(node)
             self.producers.update(dict.fromkeys(node.outputs, node))

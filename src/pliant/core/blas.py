@@ -1,10 +1,11 @@
 """Keep NumPy's BLAS on one thread while Pliant uses it: its bits vary with threads, and two pools fight."""
 
 import functools
-import threading
 from typing import Any
 
-_lock = threading.Lock()
+from pliant.core.locks import fork_safe_lock
+
+_lock = fork_safe_lock()
 _users = 0
 _previous_counts: dict[Any, int] = {}
 

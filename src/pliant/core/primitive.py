@@ -47,6 +47,8 @@ class Primitive:
     is_differentiable = True
     # Whether a call matters even if nothing uses its results, as a check does.
     has_effect = False
+    # Whether other processes take part in each call, so that two equal calls are still two. See `core.journal`.
+    is_collective = False
     # Whether `infer`, `evaluate` and the call give a tuple of results, of any length, instead of one.
     has_many_results = False
 

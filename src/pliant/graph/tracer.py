@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from pliant.core import dtypes
+from pliant.core import dtypes, journal
 from pliant.core.dispatch import current, refresh
 from pliant.core.dtypes import DType
 from pliant.core.location import Location, user_location
@@ -139,7 +139,7 @@ class Tracer(Scope):
         pattern = listed if primitive is refine else map_sizes(listed, lambda size: None, int | Expression)
         key = (primitive, sources, parameter_key(pattern), grad_enabled or not primitive.is_differentiable)
         candidates = self._recorded.setdefault(key, [])
-        for node in candidates[-_MOST_CANDIDATES:]:
+        for node in () if primitive.is_collective else candidates[-_MOST_CANDIDATES:]:
             if parameter_key(map_sizes(tuple(node.params.items()), self.simplify)) == parameter_key(listed):
                 return node
         types = primitive.infer(*(value.type for value in inputs), **params)
@@ -288,7 +288,7 @@ class Tracer(Scope):
     def _run_scalars(self, node: Node, depth: int = 0) -> bool:
         """Run `node` on the example if that takes only a little arithmetic on numbers, as a test of a setting does."""
         is_scalar = not any((*node.regions(), *(value.shape for value in node.outputs), list(node.sizes())))
-        if not is_scalar or depth > _DEEPEST_SCALARS:
+        if not is_scalar or node.primitive.is_collective or depth > _DEEPEST_SCALARS:
             return False
         for value in node.inputs:
             producer = self.producers.get(value)
@@ -303,6 +303,11 @@ class Tracer(Scope):
             return False
         with setting(interpreter=None), using_scope(None):
             for node in self.graph.nodes[self._evaluated_count :]:
+                if node.primitive.is_collective and journal.is_needed and not journal.is_open():
+                    raise DataDependentError(
+                        f"Python needs a value that follows {node.primitive.name} ({node.location}), and only a real "
+                        "call may run a collective; call the function, and then explain() without arguments"
+                    )
                 self._example.step(node)
                 self._evaluated_count += 1
         return True

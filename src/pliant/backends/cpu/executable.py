@@ -17,7 +17,7 @@ from pliant.backends.cpu.target import Target, host_target
 from pliant.compiler.kernel_ir import Call
 from pliant.compiler.pipeline import compile_graph
 from pliant.compiler.printing import format_program
-from pliant.core import dtypes
+from pliant.core import dtypes, journal
 from pliant.core.state import setting
 from pliant.graph.interpreter import interpret
 from pliant.graph.ir import Graph, Node
@@ -57,10 +57,18 @@ class Executable:
         self._data = writer.tables.finish({name: self._library.address(name) for name in names})
         self._checks = writer.checks
         self._labels = writer.labels
+        self._has_collectives = any(call.node.primitive.is_collective for call in writer.host_calls)
         self._host = functools.partial(run_host_call, writer.host_calls)
         self._run = functools.partial(boundary.runner(), self._data.ctypes.data)
 
     def __call__(self, arrays: Sequence[np.ndarray], sizes: Sequence[int] = ()) -> list[np.ndarray]:
+        if self._has_collectives:
+            with journal.attempts():
+                outputs = self._run(list(arrays), tuple(sizes), self._host)
+                if type(outputs) is list:
+                    return outputs
+                journal.rewind()
+                self._fail(outputs, arrays, sizes)
         # A list of our own keeps the arrays alive while the program runs without the GIL.
         outputs = self._run(list(arrays), tuple(sizes), self._host)
         return outputs if type(outputs) is list else self._fail(outputs, arrays, sizes)

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import functools
-import os
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
+
+from pliant.core.locks import fork_safe_lock
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
 # A child forked while another thread is inside LLVM would wait for ever on llvmlite's own lock.
-lock = threading.RLock()
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+lock = fork_safe_lock()
 
 
 def once(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:

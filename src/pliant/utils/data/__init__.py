@@ -11,6 +11,7 @@ from pliant.utils.data.dataset import (
     TensorDataset,
     random_split,
 )
+from pliant.utils.data.distributed import DistributedSampler, TokenBalancedBatchSampler
 from pliant.utils.data.sampler import (
     BatchSampler,
     RandomSampler,
@@ -27,6 +28,7 @@ __all__ = [
     "ConcatDataset",
     "DataLoader",
     "Dataset",
+    "DistributedSampler",
     "IterableDataset",
     "RandomSampler",
     "Sampler",
@@ -34,6 +36,7 @@ __all__ = [
     "Subset",
     "SubsetRandomSampler",
     "TensorDataset",
+    "TokenBalancedBatchSampler",
     "TokenBudgetBatchSampler",
     "WeightedRandomSampler",
     "default_collate",

@@ -85,6 +85,15 @@ def jagged_collate(batch: Sequence[Any], *, dense: Collection[Any] = ()) -> Any:
     return _collate(batch, join)
 
 
+def without_samples(batch: Any) -> Any:
+    """A batch of no samples, with the structure, dtypes and other sizes of a collated `batch`."""
+    if isinstance(batch, Mapping):
+        return _rebuilt(batch, map(without_samples, batch.values()))
+    if isinstance(batch, Tensor) or all(map(_is_text, batch)):
+        return batch[:0]
+    return _rebuilt(batch, map(without_samples, batch))
+
+
 def default_convert(data: Any) -> Any:
     """One sample, with its NumPy arrays of numbers as tensors."""
     if isinstance(data, np.ndarray | np.generic) and data.dtype.kind not in "OSU":

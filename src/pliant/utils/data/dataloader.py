@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, Generic
 
-from pliant.utils.data.collate import default_collate, default_convert
+from pliant.utils.data.collate import default_collate, default_convert, jagged_collate, without_samples
 from pliant.utils.data.dataset import IterableDataset, Sample
 from pliant.utils.data.sampler import BatchSampler, RandomSampler, SequentialSampler
 
@@ -79,8 +79,15 @@ class DataLoader(Generic[Sample]):
             return dataset[drawn]
         return dataset.__getitems__(drawn) if hasattr(dataset, "__getitems__") else [dataset[index] for index in drawn]
 
+    def _batch(self, drawn: Any) -> Any:
+        is_own = getattr(self.collate_fn, "func", self.collate_fn) in (default_collate, jagged_collate)
+        if is_own and self.batch_sampler is not None and isinstance(drawn, list) and not drawn:
+            # A rank's part of a batch may be empty, and only a sample shows which fields it has.
+            return without_samples(self.collate_fn(self._fetch([0])))
+        return self.collate_fn(self._fetch(drawn))
+
     def __iter__(self) -> Iterator[Any]:
-        return (self.collate_fn(self._fetch(drawn)) for drawn in self._draws())
+        return map(self._batch, self._draws())
 
     def __len__(self) -> int:
         return len(self._draws())
