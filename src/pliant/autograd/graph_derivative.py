@@ -20,7 +20,7 @@ from pliant.core import dtypes
 from pliant.core.dispatch import current
 from pliant.core.state import setting, state
 from pliant.core.tape import Leaf, Node, PrimitiveNode, Saved, already_released, reachable
-from pliant.core.tensor import Tensor, escaped, from_data
+from pliant.core.tensor import Tensor, escaped, from_array, from_data
 from pliant.graph import ir
 from pliant.graph.interpreter import replay
 from pliant.graph.ir import Graph, Value, live_nodes, sizes_in
@@ -54,7 +54,7 @@ class DifferentiableGraph:
     def __call__(self, inputs: Sequence[Tensor], sizes: Sequence[Any] = ()) -> list[Tensor]:
         if state.interpreter is not None:
             return replay(self.graph, inputs, sizes)
-        arrays = [contiguous_array(tensor) for tensor in inputs]
+        arrays = list(map(contiguous_array, inputs))
         wanted = tuple(current(tensor)._node is not None for tensor in inputs) if state.grad_enabled else ()
         if any(wanted):
             if wanted not in self._derivatives:
@@ -62,7 +62,7 @@ class DifferentiableGraph:
             return self._derivatives[wanted](inputs, arrays, sizes)
         if self._executable is None:
             self._executable = Executable(self.graph)
-        return [from_data(array) for array in self._executable(arrays, sizes)]
+        return list(map(from_array, self._executable(arrays, sizes)))
 
 
 class _HistoryTracer(Tracer):
@@ -201,7 +201,7 @@ class GraphDerivative:
         results = self.executable(arrays, sizes)
         for position in sorted(self.updates):
             results.insert(position, arrays[self.updates[position]])
-        outputs = [from_data(array) for array in results]
+        outputs = list(map(from_array, results))
         tensors = [*inputs, *outputs]
         node = GraphBackward(inputs, outputs)
         node.derivative = self

@@ -13,7 +13,7 @@ from numpy import ndarray
 from pliant.core.state import setting, state
 from pliant.core.storage import View
 from pliant.core.tape import PrimitiveNode
-from pliant.core.tensor import Tensor, escaped, from_data
+from pliant.core.tensor import Tensor, escaped, from_array, from_data
 
 if TYPE_CHECKING:
     from pliant.core.primitive import Primitive
@@ -66,18 +66,19 @@ def apply(primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, A
     else:
         results = evaluate(primitive, arrays, params)
 
+    make = from_array if interpreter is None else from_data
     outputs: tuple[Tensor, ...]
     if primitive.is_view:
         parent = inputs[0]
-        outputs = (from_data(results[0], parent._storage),)
+        outputs = (make(results[0], parent._storage),)
         is_tracked = primitive.is_differentiable and (not needs_grad or state.grad_enabled)
         # Eager memory is really shared, so there the parent is needed only for gradients.
         if is_tracked or interpreter is not None:
             outputs[0]._view = View(parent, primitive, params, is_tracked)
     elif primitive.has_many_results:
-        outputs = tuple(map(from_data, results))
+        outputs = tuple(map(make, results))
     else:
-        outputs = (from_data(results[0]),)
+        outputs = (make(results[0]),)
     if needs_grad and state.grad_enabled and primitive.is_differentiable:
         PrimitiveNode(primitive, inputs, params, outputs).attach(outputs)
     return outputs if primitive.has_many_results else outputs[0]

@@ -6,6 +6,7 @@ Integers, slices, `None` and `...` make a view. Index tensors and masks then sel
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +34,8 @@ from pliant.sizes import require
 
 # The index tensor, already in range, for each axis that has one.
 Indices = dict[int, Tensor]
+
+_TENSOR_LIKE = (list, tuple, range, np.ndarray, bool, np.bool_)
 
 
 def checked_index(
@@ -66,10 +69,9 @@ def true_coordinates(mask: Tensor) -> list[Tensor]:
         (flat,) = true_coordinates(mask.flatten())
         along = (reshape(iota(length=n), shape=(n, *(1,) * (len(shape) - a - 1))) for a, n in enumerate(shape))
         return [primitive.gather((mask * 0 + coordinate).flatten(), flat) for coordinate in along]
-    count = read_number(mask.sum(), 0, shape.numel())
-    positions = primitive.true_positions(
-        mask if len(shape) == 1 else reshape(mask, shape=(shape.numel(),)), count=count
-    )
+    total = math.prod(shape)
+    flat = mask if len(shape) == 1 else reshape(mask, shape=(total,))
+    positions = primitive.true_positions(flat, count=read_number(mask.sum(), 0, total))
     coordinates = []
     for size in reversed(shape[1:]):
         divisor = as_tensor_of(size, dtypes.int64)
@@ -79,7 +81,7 @@ def true_coordinates(mask: Tensor) -> list[Tensor]:
 
 
 def _normalised(item: Any) -> Any:
-    if isinstance(item, list | tuple | range | np.ndarray | bool | np.bool_):
+    if isinstance(item, _TENSOR_LIKE):
         item = tensor(item, dtype=dtypes.int64 if isinstance(item, list | tuple | range) and not item else None)
     if isinstance(item, Tensor):
         if item.dtype is dtypes.uint8:
@@ -159,6 +161,8 @@ def _undone(order: Sequence[int]) -> list[int]:
 
 def gather_at(input: Tensor, indices: Indices) -> Tensor:
     """`input` indexed by tensors that are in range and broadcast together."""
+    if list(indices) == [0]:
+        return primitive.gather(input, indices[0])
     gathered = primitive.gather(_reordered(input, _indexed_first(input, indices)), *indices.values())
     ordered = _reordered(gathered, _result_order(input, indices))
     return gathered if ordered is gathered else ordered.clone()
