@@ -17,6 +17,10 @@ lint: $(VENV)/installed-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Time Pliant beside its peers. `make bench ONLY="masked optics"` takes only those measures.
+bench: $(VENV)/installed-bench
+	$(BIN)/python benchmarks/table.py $(ONLY)
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -26,4 +30,8 @@ $(VENV)/installed: pyproject.toml | $(BIN)/python
 
 $(VENV)/installed-test: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[test]"
+	touch $@
+
+$(VENV)/installed-bench: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
 	touch $@

@@ -11,7 +11,6 @@ import ctypes
 import functools
 import math
 import statistics
-import time
 from collections.abc import Callable
 
 import numpy as np
@@ -21,7 +20,9 @@ import torch
 from pliant.backends.cpu import threads
 from pliant.backends.cpu.builder import F32
 from pliant.backends.cpu.routines import routine_address
+from timing import median_seconds, settle
 
+LIBRARIES = ("Pliant", "PyTorch", "NumPy")
 # Layouts, then batch, M, K and N.
 CASES = [
     ("NN NT", 1, 2000, 128, 128),
@@ -59,18 +60,6 @@ CASES = [
 ]
 
 
-def seconds_per_call(call: Callable[[], object], duration: float) -> float:
-    """Return the median time of a call, over about `duration` seconds."""
-    call()
-    samples: list[float] = []
-    end = time.perf_counter() + duration
-    while len(samples) < 3 or time.perf_counter() < end:
-        start = time.perf_counter()
-        call()
-        samples.append(time.perf_counter() - start)
-    return statistics.median(samples)
-
-
 def operand(batch: int, rows: int, columns: int, layout: str) -> torch.Tensor:
     """Return random matrices, stored transposed if `layout` is "T"."""
     return torch.randn(batch, columns, rows).mT if layout == "T" else torch.randn(batch, rows, columns)
@@ -93,10 +82,32 @@ def contenders(layout: str, batch: int, rows: int, depth: int, columns: int) -> 
     }
 
 
+def measure(cases: list[tuple] = CASES, duration: float = 0.03, rounds: int = 3) -> dict[str, list[float]]:
+    """Return each library's FLOPs a second on each product: its best, over the rounds, of a median over `duration`."""
+    products = {(layout, *sizes): contenders(layout, *sizes) for layouts, *sizes in cases for layout in layouts.split()}
+    best = {(product, name): math.inf for product in products for name in LIBRARIES}
+    for name in LIBRARIES * rounds:
+        settle()
+        for product, calls in products.items():
+            best[product, name] = min(best[product, name], median_seconds(calls[name], duration=duration))
+    return {
+        f"{layout} {' x '.join(map(str, sizes))}": [
+            2 * math.prod(sizes) / best[(layout, *sizes), name] for name in LIBRARIES
+        ]
+        for layout, *sizes in products
+    }
+
+
+def peak_flop_rate() -> float:
+    """Return the best rate of any of the libraries on a large product, which stands for the hardware's limit."""
+    (rates,) = measure([("NN", 1, 1536, 1536, 1536)], rounds=2).values()
+    return max(rates)
+
+
 def main() -> None:
     """Print GFLOP/s for each case, and Pliant's speed relative to the faster peer."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--threads", type=int, default=threads.get_num_threads())
     parser.add_argument("--seconds", type=float, default=0.03, help="time for each measurement")
     parser.add_argument("--rounds", type=int, default=3, help="measurements of each case; the best counts")
     options = parser.parse_args()
@@ -104,22 +115,11 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     threadpoolctl.threadpool_limits(options.threads)
 
-    cases = {(layout, *sizes): contenders(layout, *sizes) for layouts, *sizes in CASES for layout in layouts.split()}
-    names = ("Pliant", "PyTorch", "NumPy")
-    best = {(case, name): math.inf for case in cases for name in names}
-    for name in names * options.rounds:
-        time.sleep(0.3)  # Lets the last library's threads stop spinning.
-        for case, calls in cases.items():
-            best[case, name] = min(best[case, name], seconds_per_call(calls[name], options.seconds))
-
-    print(f"{'layout, batch x M x K x N':28}{''.join(f'{name:>9}' for name in names)}    ratio")
+    print(f"{'layout, batch x M x K x N':28}{''.join(f'{name:>9}' for name in LIBRARIES)}    ratio")
     ratios = []
-    for case in cases:
-        layout, *sizes = case
-        speeds = [2e-9 * math.prod(sizes) / best[case, name] for name in names]
+    for label, speeds in measure(CASES, options.seconds, options.rounds).items():
         ratios.append(speeds[0] / max(speeds[1:]))
-        label = f"{layout} {' x '.join(map(str, sizes))}"
-        print(f"{label:28}{''.join(f'{speed:9.1f}' for speed in speeds)}{ratios[-1]:9.2f}")
+        print(f"{label:28}{''.join(f'{speed / 1e9:9.1f}' for speed in speeds)}{ratios[-1]:9.2f}")
     print(f"geometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}")
 
 

@@ -6,9 +6,7 @@ One compiled program serves every batch size. The two libraries take turns, and 
 from __future__ import annotations
 
 import argparse
-import statistics
 import time
-from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +14,7 @@ import numpy as np
 import torch
 
 import pliant
+from timing import take_turns
 
 
 def resnet18(nn: Any) -> Any:
@@ -48,18 +47,6 @@ def resnet18(nn: Any) -> Any:
     )
 
 
-def median_seconds(calls: Sequence[Callable[[], Any]], rounds: int, clock: Callable[[], float]) -> list[float]:
-    """Time each call. It runs twice in its turn, the first time while the other library's threads go to sleep."""
-    times: list[list[float]] = [[] for _ in calls]
-    for _ in range(rounds):
-        for call, own in zip(calls, times):
-            call()
-            start = clock()
-            call()
-            own.append(clock() - start)
-    return [statistics.median(own) for own in times]
-
-
 def main() -> None:
     """Print a row for each batch size."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -84,7 +71,7 @@ def main() -> None:
             images = np.random.default_rng(batch).standard_normal((batch, 3, 224, 224), np.float32)
             calls = [partial(peer, torch.from_numpy(images)), partial(compiled, pliant.from_numpy(images))]
             np.testing.assert_allclose(calls[1]().numpy(), calls[0]().numpy(), rtol=1e-3, atol=1e-4)
-            theirs, ours = median_seconds(calls, arguments.rounds, clock)
+            theirs, ours = take_turns(calls, arguments.rounds, clock)
             print(f"{batch:5}  {theirs * 1e3:10.1f}  {ours * 1e3:9.1f}  {theirs / ours:7.2f}x")
     print(f"compiles: {compiled.compile_count}")
 
