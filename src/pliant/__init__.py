@@ -25,19 +25,24 @@ _NAMES = {
     "pliant.capture.statistics": ("stats",),
     "pliant.compat.amp": ("GradScaler", "autocast", "is_autocast_enabled"),
     "pliant.compat.settings": (
-        *("get_default_device", "set_default_device", "use_deterministic_algorithms"),
+        *("get_default_device", "set_default_device", "set_default_tensor_type", "use_deterministic_algorithms"),
         *("get_float32_matmul_precision", "set_float32_matmul_precision"),
     ),
     "pliant.compat.tensor_types": (
         *("BoolTensor", "ByteTensor", "CharTensor", "ShortTensor", "IntTensor", "LongTensor"),
         *("HalfTensor", "BFloat16Tensor", "FloatTensor", "DoubleTensor"),
     ),
+    "pliant.compat.version": ("__version__",),
     "pliant.core.dtypes": (
         *("bool", "uint8", "int8", "int16", "int32", "int64"),
         *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
         *("dtype", "get_default_dtype", "promote_types", "set_default_dtype"),
     ),
     "pliant.core.tensor": ("Size", "Tensor"),
+    "pliant.nn.functional": (
+        *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
+        *("cosine_similarity", "pairwise_distance", "relu_"),
+    ),
     "pliant.sizes": ("sym_max", "sym_min", "sym_not", "upper_bound"),
     "pliant.utils.serialization": ("load", "save"),
 }

@@ -34,6 +34,7 @@ ALIASES = {
     "random": "ops.generators",
     "serialization": "utils.serialization",
     "utils.dlpack": "ops.dlpack",
+    "version": "compat.version",
     "xpu": "compat.accelerator",
 }
 

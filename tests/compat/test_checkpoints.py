@@ -78,7 +78,7 @@ def test_shared_storage_stays_shared_and_autograd_knows(is_zip):
     product = (pliant.ones(2, 3, requires_grad=True) * whole).sum()
     column.fill_(7)
     assert whole.tolist() == [[0, 7, 0]] * 2
-    with pytest.raises(RuntimeError, match="in-?place"):
+    with pytest.raises(RuntimeError, match=r"in-?place"):
         product.backward()
 
 
@@ -253,7 +253,7 @@ def test_a_class_is_never_imported_and_a_hook_is_never_dropped(tmp_path, monkeyp
     model = Tied()
     pliant.save(model, tmp_path / "model")
     model.first.register_forward_hook(print)
-    with pytest.raises(TypeError, match="Hook at .*state_dict"):
+    with pytest.raises(TypeError, match=r"Hook at .*state_dict"):
         pliant.save(model, tmp_path / "model")
     monkeypatch.delitem(sys.modules, __name__)
     with pytest.raises(RuntimeError, match="import that class"):

@@ -14,12 +14,17 @@ from pliant._aliases import ALIASES
 IDIOMS = [
     "T.FloatTensor([1, 2])",
     "T.LongTensor(np.array([[1.0, 2.0]]))",
-    "T.IntTensor(np.arange(3, dtype=np.uint16).tolist())",
+    "T.IntTensor([[1], [2]])",
     "T.ByteTensor(2, 3).fill_(1)",
     "T.BoolTensor(x.size()).fill_(0)",
     "T.DoubleTensor()",
     "T.LongTensor(range(3))",
     "T.FloatTensor(x)",
+    "T.LongTensor(np.arange(3, dtype=np.uint16))",
+    "x.clone().resize_(2, 2)",
+    "x.clone().resize_(3, 3)[:2]",
+    "x.new().resize_as_(x).zero_()",
+    "T.cosine_similarity(x, x.flip(0))",
     "T.Tensor(2, 3).zero_()",
     "x.long().new(2).zero_()",
     "x.new([1, 2])",
@@ -121,3 +126,19 @@ def test_categorical_draws_in_proportion_and_compiles_once():
         draw(pliant.tensor([2.0, -1.0]))
     with pytest.raises(ValueError, match="3 is not one of the choices"):
         pliant.distributions.Categorical(pliant.ones(3)).log_prob(pliant.tensor(3))
+
+
+def test_the_default_tensor_type_sets_the_default_dtype():
+    try:
+        pliant.set_default_tensor_type("torch.DoubleTensor")
+        assert pliant.Tensor(1).dtype is pliant.float64
+    finally:
+        pliant.set_default_tensor_type(pliant.FloatTensor)
+    assert pliant.get_default_dtype() is pliant.float32
+
+
+def test_compiled_code_sees_a_write_to_a_numpy_argument():
+    total, array = pliant.compile(lambda array: pliant.LongTensor(array * 2).sum()), np.ones(3, np.int32)
+    assert total(array).item() == 6
+    array[0] = 5
+    assert total(array).item() == 14

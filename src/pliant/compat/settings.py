@@ -1,10 +1,12 @@
-"""Process-wide settings of PyTorch that allow what Pliant never does, or demand what it always does."""
+"""Process-wide settings of PyTorch that programs change at the start. Most ask for what Pliant does anyway."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from pliant.core.dtypes import set_default_dtype
 from pliant.ops.arguments import expect_cpu
+from pliant.ops.creation import zeros
 from pliant.ops.placement import CPU, Device
 
 
@@ -31,3 +33,8 @@ def set_default_device(device: Any) -> None:
 def get_default_device() -> Device:
     """The CPU."""
     return CPU
+
+
+def set_default_tensor_type(t: Any) -> None:
+    """`set_default_dtype`, given a type such as `DoubleTensor` or its name."""
+    set_default_dtype(zeros(()).type(t).dtype)

@@ -91,13 +91,13 @@ def _exported(torch: Any, output: Tensor, earlier: Sequence[Tensor]) -> Any:
 
 def _gradients(outputs: Sequence[Tensor], leaves: Sequence[Tensor], grads: Sequence[Tensor], again: bool) -> list[Any]:
     """The gradient of each leaf, or `None`. With `again` they can be differentiated in turn."""
-    wanted = [leaf for leaf in leaves if leaf.requires_grad]
+    wanted: list[Any] = [leaf for leaf in leaves if leaf.requires_grad]
     if again:
         found = autograd.grad(outputs, wanted, grads, create_graph=True, allow_unused=True) if wanted else ()
     else:
         # Whether PyTorch will come through here again is not known, so the tape lives as long as PyTorch's node.
         autograd.backward(outputs, grads, retain_graph=True)
-        found = [leaf.grad for leaf in wanted]
+        found = tuple(leaf.grad for leaf in wanted)
         for leaf in wanted:
             leaf.grad = None
     by_leaf = dict(zip(map(id, wanted), found))

@@ -78,8 +78,9 @@ def tensor(data: Any, *, dtype: Any = None, device: Any = None, requires_grad: b
     """A new tensor from a number, nested sequences, an array or a tensor. The data is always copied."""
     expect_cpu("tensor", device)
     leaves = _leaves(data)
-    inferred = _inferred_dtype(leaves)
-    dtype = dtype_of("tensor", dtype, inferred)
+    # An array is converted by NumPy, which also knows dtypes that Pliant lacks, such as uint16.
+    is_numeric_array = isinstance(data, np.ndarray) and data.dtype.kind in "biufc"
+    dtype = dtype_of("tensor", dtype, None if dtype and is_numeric_array else _inferred_dtype(leaves))
     if any(issubclass(kind, Tensor | SymFloat | SymInt | SymBool) for kind in set(map(type, leaves))):
         return _assembled(data, dtype).requires_grad_(requires_grad)
     try:
@@ -95,7 +96,7 @@ def tensor(data: Any, *, dtype: Any = None, device: Any = None, requires_grad: b
 def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     """`data` as a tensor. A tensor or a NumPy array that has the dtype already is not copied."""
     expect_cpu("as_tensor", device)
-    if isinstance(data, np.ndarray):
+    if isinstance(data, np.ndarray) and data.dtype in dtypes.BY_NUMPY:
         data = from_numpy(data)
     if isinstance(data, Tensor):
         return convert(data, dtype_of("as_tensor", dtype, data.dtype))

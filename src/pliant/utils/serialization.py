@@ -252,7 +252,8 @@ class _Decoder:
             case ["part", int(number), tensor]:
                 return self.parts.setdefault(number, self.decode(tensor))
             case ["module", int(number), str(name), attributes]:
-                module = self.parts[number] = object.__new__(class_named(name, self.allows_any_class))
+                module: Module = object.__new__(class_named(name, self.allows_any_class))
+                self.parts[number] = module
                 vars(module).update(self.decode(attributes))
                 return module
             case ["array" | "scalar" as tag, str(name), bool(is_paired)]:

@@ -4,7 +4,10 @@ from pliant.nn.utils import rnn
 from pliant.nn.utils.clip_grad import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
 from pliant.nn.utils.vectors import parameters_to_vector, vector_to_parameters
 
+clip_grad_norm = clip_grad_norm_  # its name in older programs
+
 __all__ = [
+    "clip_grad_norm",
     "clip_grad_norm_",
     "clip_grad_value_",
     "clip_grads_with_norm_",
