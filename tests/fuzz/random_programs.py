@@ -111,7 +111,7 @@ def derivatives(tensors, leaves, seed, order):
     """The derivatives of `tensors` along random directions, up to `order`."""
     live = [tensor for tensor in tensors if tensor.requires_grad]
     if not (live and leaves and order):
-        return []
+        return [pliant.zeros_like(leaf).numpy() for leaf in leaves] * order
     rng = np.random.default_rng([seed, order])
     # Every tensor draws its direction, so that one which is constant in only one mode does not shift the others.
     drawn = [pliant.from_numpy(np.asarray(rng.standard_normal(tuple(x.shape)))).to(x.dtype) for x in tensors]
