@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
+import operator
+import sys
 import threading
 import time
 import types
@@ -187,7 +190,12 @@ class CompiledFunction:
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else _BoundFunction(self, instance)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # A decorated function has lost its name to this object, which is therefore what pickle must look up.
+        name = getattr(self, "__qualname__", "")
+        with contextlib.suppress(AttributeError, KeyError):
+            if operator.attrgetter(name)(sys.modules[self.__module__]) is self:
+                return name
         return type(self), (self._function,)
 
     def __repr__(self) -> str:
@@ -195,10 +203,14 @@ class CompiledFunction:
 
 
 def _ties(trace: Trace) -> set[Location]:
-    """The lines that froze a value, branched on data, or looped by branching on a size again and again."""
+    """The lines that froze a value, branched on data, gave a size to `min` or `max`, or looped on a size."""
     decisions = trace.tracer.decisions
     counts = collections.Counter(decision.location for decision in decisions)
-    return {each.location for each in decisions if each.is_from_data or not each.is_branch or counts[each.location] > 1}
+    return {
+        each.location
+        for each in decisions
+        if each.is_from_data or each.is_in_call or not each.is_branch or counts[each.location] > 1
+    }
 
 
 def _as_miss(failure: GuardMiss) -> Miss:

@@ -32,9 +32,7 @@ class Collective(Primitive):
                 return super().__call__(from_array(array), **params)
         if getattr(interpreter, "parent", None) is not None:
             # The derivative of a region runs it again.
-            raise DataDependentError(
-                f"{self.name}: a captured branch or loop cannot call a collective; move it out"
-            )
+            raise DataDependentError(f"{self.name}: a captured branch or loop cannot call a collective; move it out")
         return super().__call__(tensor, **params)
 
     def infer(self, tensor: TensorType, **params: Any) -> TensorType:

@@ -51,9 +51,7 @@ class DistributedDataParallel(Module):
     ) -> None:
         super().__init__()
         if device_ids or output_device is not None:
-            raise ValueError(
-                "DistributedDataParallel: there is only the CPU; leave device_ids and output_device out"
-            )
+            raise ValueError("DistributedDataParallel: there is only the CPU; leave device_ids and output_device out")
         self.module = module
         self.broadcast_buffers = broadcast_buffers
         self.bucket_bytes_cap = int((25 if bucket_cap_mb is None else bucket_cap_mb) * 2**20)

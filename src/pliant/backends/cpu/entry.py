@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from pliant.backends.cpu import routines, tables
-from pliant.backends.cpu.builder import I64, POINTER, VOID, Module, Value
+from pliant.backends.cpu.builder import F64, I64, POINTER, VOID, Module, Value
 from pliant.backends.cpu.expressions import Emitter
 from pliant.backends.cpu.kernels import KernelWriter
 from pliant.backends.cpu.tables import Address, Tables, Word
@@ -21,7 +21,7 @@ from pliant.compiler.cost import work_per_row
 from pliant.compiler.kernel_ir import Buffer
 from pliant.compiler.printing import summary
 from pliant.graph.ir import sizes_in
-from pliant.sizes.expression import Expression, Size, Symbol
+from pliant.sizes.expression import Atom, Expression, Size, Symbol, map_atoms
 
 
 def host_symbols(call: ir.Call) -> list[Symbol]:
@@ -39,11 +39,26 @@ def _scalar_bytes(buffer: Buffer) -> int:
     return buffer.dtype.to_real().itemsize
 
 
+class _CheckedEmitter(Emitter):
+    """Size arithmetic that notices when it leaves 64 bits, where Python's would go on."""
+
+    fits: Value | None = None
+
+    def _new_size(self, size: Any) -> Value:
+        value, function = super()._new_size(size), self.function
+        if not isinstance(size, Atom):
+            # A result that has wrapped is off by a multiple of 2**64, which no rounding can hide.
+            estimate = map_atoms(size, lambda atom: function.cast(self.size(atom), F64))
+            fits = abs(estimate - function.cast(value, F64)) < 2.0**63
+            self.fits = fits if self.fits is None else self.fits & fits
+        return value
+
+
 class ProgramWriter:
     """Turns a program into a module and its tables. `routine_of` gives the address of a call's native routine."""
 
     def __init__(self, program: ir.Program, target: Target, routine_of: Callable[[ir.Call], int]) -> None:
-        self.module = Module()
+        self._module = Module()
         self.tables = Tables()
         self.checks: list[ir.Check] = []
         self.host_calls: list[ir.Call] = []
@@ -51,8 +66,8 @@ class ProgramWriter:
         self.tables.set_header(tables.NUMBER, self.labels.number)
         self._target = target
         self._routine_of = routine_of
-        self._kernels = KernelWriter(self.module, target)
-        self._function = self.module.function("body", I64, [POINTER, POINTER], exported=True)
+        self._kernels = KernelWriter(target)
+        self._function = self._module.function("body", I64, [POINTER, POINTER], exported=True)
         # The slots that already hold the value of an expression, at this point of the code.
         self._size_slots: ChainMap[Expression, int] = ChainMap()
         self._owned: dict[int, None] = {}
@@ -65,6 +80,15 @@ class ProgramWriter:
         self._describe_interface(program)
         self._function.place(self._exit)
         self._function.return_(self._status.get())
+
+    def describe(self) -> str:
+        """All that the program's code depends on, apart from the target."""
+        return f"{self._function.text()}\n{self._kernels.describe()}"
+
+    def finish(self) -> Module:
+        """The program's code. Ask for it at most once."""
+        self._kernels.write(self._module)
+        return self._module
 
     def _describe_interface(self, program: ir.Program) -> None:
         inputs = []
@@ -101,12 +125,16 @@ class ProgramWriter:
 
     def _evaluate(self, size: Size) -> Value:
         """The value of an expression now. Nothing is remembered, because buffers and symbols change."""
-        return Emitter(
+        emitter = _CheckedEmitter(
             self._function,
             self._target,
             lambda buffer: self._function.load(POINTER, self._at(self._slot(buffer))),
             lambda symbol: self._function.load(I64, self._at(self.tables.slot(symbol))),
-        ).size(size)
+        )
+        value = emitter.size(size)
+        if emitter.fits is not None:
+            self._stop_unless(emitter.fits, tables.SIZE_OVERFLOW)
+        return value
 
     def _size(self, size: Size) -> int:
         """A slot that holds the value of `size`."""
@@ -151,7 +179,7 @@ class ProgramWriter:
 
     def _kernel(self, kernel: ir.Kernel, range_count: int) -> list[Word]:
         """A kernel's function, and the table of its arguments."""
-        name, arguments = self._kernels.write(kernel, range_count)
+        name, arguments = self._kernels.add(kernel, range_count)
         slots = [self._slot(x) if isinstance(x, Buffer) else self._size(x) for x in arguments]
         return [Address(name), self.tables.add(slots)]
 

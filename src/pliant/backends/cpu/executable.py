@@ -53,7 +53,7 @@ class Executable:
         target = target or host_target()
         writer = ProgramWriter(self.program, target, _routine_address)
         names = writer.tables.function_names()
-        self._library = jit.load(writer.module.text(), names, boundary.runtime_symbols(), target)
+        self._library = jit.load_described(writer.describe(), writer.finish, names, boundary.runtime_symbols(), target)
         self._data = writer.tables.finish({name: self._library.address(name) for name in names})
         self._checks = writer.checks
         self._labels = writer.labels
@@ -79,6 +79,9 @@ class Executable:
             raise MemoryError(
                 f"a compiled program cannot allocate a tensor for inputs of shapes {shapes}; use smaller sizes"
             )
+        if status == tables.SIZE_OVERFLOW:
+            given = ", ".join([*(f"shape {array.shape}" for array in arrays[:8]), *map(str, sizes[:8])])
+            raise OverflowError(f"a size in a compiled program does not fit 64 bits for {given}; use smaller sizes")
         if status == tables.INPUT_MISMATCH:
             raise self._input_mismatch(arrays)
         check = self._checks[status - 1]

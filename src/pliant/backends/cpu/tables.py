@@ -19,7 +19,7 @@ _HEADER_WORDS = 8
 HOST, THREAD_STATE, NEXT_POLL = range(3)
 _RESERVED_SLOTS = 3
 # What a program's code returns. A positive status is the number of the check that failed.
-SUCCESS, OUT_OF_MEMORY, PYTHON_ERROR, INPUT_MISMATCH = 0, -1, -2, -3
+SUCCESS, OUT_OF_MEMORY, PYTHON_ERROR, INPUT_MISMATCH, SIZE_OVERFLOW = 0, -1, -2, -3, -4
 
 
 @dataclass(frozen=True)
