@@ -25,6 +25,10 @@ IDIOMS = [
     "x.clone().resize_(3, 3)[:2]",
     "x.new().resize_as_(x).zero_()",
     "T.cosine_similarity(x, x.flip(0))",
+    "T.where((x > 2).byte() * 3, x, -x)",
+    "x.clone().add_(-0.5, x)",
+    "T.sub(x, 2, x.flip(0))",
+    "x.clone().addcmul_(0.5, x, x).addcdiv_(2, x, x + 1)",
     "T.Tensor(2, 3).zero_()",
     "x.long().new(2).zero_()",
     "x.new([1, 2])",
@@ -49,6 +53,7 @@ IDIOMS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:This overload", "ignore:where received a uint8")
 @pytest.mark.parametrize("idiom", IDIOMS)
 def test_an_idiom_means_what_it_does_in_pytorch(idiom):
     found, expected = (eval(idiom, {"T": T, "np": np, "x": T.arange(6.0).view(2, 3)}) for T in (pliant, torch))

@@ -39,6 +39,9 @@ ALIASES = {
 
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
 
+# Older programs give these ops their scale as an extra, second argument. Each has its keyword and its operand count.
+_SCALES = {"add": ("alpha", 2), "sub": ("alpha", 2), "addcmul": ("value", 3), "addcdiv": ("value", 3)}
+
 
 def _respelled(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
     code = inspect.unwrap(function).__code__
@@ -73,10 +76,18 @@ def accepting_other_keywords(function: Callable[..., Any], takes_out: bool = Tru
     code = inspect.unwrap(function).__code__
     names = frozenset(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
 
+    scale, operand_count = _SCALES.get(function.__name__.removesuffix("_"), ("", 0))
+
     @functools.wraps(function)
     def op(*args: Any, **kwargs: Any) -> Any:
         if not kwargs or names.issuperset(kwargs):
-            return function(*args, **kwargs)
+            # The older form is tried only after the usual one fails, which costs other calls nothing.
+            try:
+                return function(*args, **kwargs)
+            except TypeError:
+                if kwargs or not scale or len(args) != operand_count + 1:
+                    raise
+            return function(args[0], *args[2:], **{scale: args[1]})
         args, kwargs = _respelled(function, args, kwargs)
         out = kwargs.pop("out", None) if takes_out else None
         return function(*args, **kwargs) if out is None else call_into(out, function, args, kwargs)

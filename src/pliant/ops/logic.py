@@ -232,6 +232,9 @@ def where(condition: Tensor, input: Operand = None, other: Operand = None) -> An
         return condition.nonzero(as_tuple=True)
     dtype = common_dtype("where", input, other)
     operands = (as_tensor_of(operand, dtype) for operand in (input, other))
+    if expect_tensor("where", condition, "condition").dtype is dtypes.uint8:
+        # Masks were bytes before there were bool tensors, and PyTorch still takes them here.
+        condition = ne(condition, 0)
     return primitive.where(*align("where", _expect_mask("where", condition, "condition"), *operands))
 
 
