@@ -147,3 +147,20 @@ def test_compiled_code_sees_a_write_to_a_numpy_argument():
     assert total(array).item() == 6
     array[0] = 5
     assert total(array).item() == 14
+
+
+class Annotated(pliant.nn.Module):
+    scale: pliant.jit.Final[int] = 2
+
+    @pliant.jit.export
+    def doubled(self, x):
+        return pliant.jit.annotate(pliant.Tensor, x * self.scale)
+
+    @pliant.jit.ignore
+    def forward(self, x):
+        return x if pliant.jit.is_scripting() or pliant.jit.is_tracing() else self.doubled(x)
+
+
+def test_torchscripts_annotations_change_nothing():
+    scripted, x = pliant.jit.script(Annotated()), pliant.ones(1)
+    assert scripted(x).item() == scripted.doubled(x).item() == 2
