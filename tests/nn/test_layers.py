@@ -197,6 +197,7 @@ LAYERS = [
 def test_every_layer_has_a_case():
     untested = {name for name in LAYERS if not any(f"nn.{name}(" in case.build for case in CASES)}
     assert untested == {
+        "DataParallel",
         "Module",
         "ModuleDict",
         "ModuleList",

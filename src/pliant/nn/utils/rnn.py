@@ -73,7 +73,7 @@ class PackedSequence(_Fields):
     def to_jagged(self) -> Tensor:
         """A copy of shape `(B, j, ...)`, with the sequences in their original order."""
         counts = expect_tensor("PackedSequence", self.batch_sizes, "batch_sizes")
-        steps = jagged.from_lengths(self.data, counts)
+        steps: Any = jagged.from_lengths(self.data, counts)
         template = "PackedSequence: batch_sizes must never increase, but {} is followed by {}"
         ensure(counts[:-1] >= counts[1:], template, counts[:-1], counts[1:])
         batch, ranks = counts.amax(initial=0), self.unsorted_indices
