@@ -48,8 +48,9 @@ def compiled_when_large(*, work: Callable[..., int]) -> Callable[[Function], Fun
 def compiled_when_large(function: Any = None, /, *, work: Callable[..., int] | None = None) -> Any:
     """Mark an op whose large eager calls are worth compiling.
 
-    The op may depend only on its arguments. `work`, called with those, says how large a call is; by default that is
-    the number of elements that it is given. Whatever a program cannot do just as the op would, the op does itself.
+    The op may depend only on its arguments, and warn only through `core.location.warn`. `work`, called with those
+    arguments, says how large a call is; by default that is the number of elements in them. Whatever a program cannot
+    do just as the op would, the op does itself.
     """
     if function is None:
         return functools.partial(compiled_when_large, work=work)

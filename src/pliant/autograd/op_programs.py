@@ -7,7 +7,6 @@ so after any failure the op itself runs, and raises eager's exception if there i
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType, NoneType
 from typing import Any
@@ -21,7 +20,7 @@ from pliant.core.dispatch import current, refresh
 from pliant.core.layout import Assumptions, is_contiguous
 from pliant.core.locks import fork_safe_lock
 from pliant.core.number import SymFloat
-from pliant.core.state import state
+from pliant.core.state import setting, state
 from pliant.core.tape import Leaf
 from pliant.core.tensor import Size, Tensor, from_array
 from pliant.graph.size_nodes import GuardMiss
@@ -39,6 +38,11 @@ _tracing = fork_safe_lock()
 
 class _Unsupported(Exception):
     """The call is one that only the op itself can serve."""
+
+
+def _refuse_warning() -> None:
+    """A program would not warn again."""
+    raise _Unsupported
 
 
 class _Call:
@@ -122,12 +126,12 @@ class _Trace:
         self.outputs: list[Tensor] = []
         self._examples = call.inputs
         self._wrappers: list[Tensor] = []
-        with self.tracer.recording(), warnings.catch_warnings(record=True, action="always") as warned:
+        with self.tracer.recording(), setting(warning_observer=_refuse_warning):
             args, kwargs = map(self._stand_in, call.signature)
             self.rebuild = self._returned(function(*args, **kwargs))
             written = [position for position, tensor in enumerate(self.inputs) if tensor._storage.writes]
-        # A program would not repeat a warning, see another random state, or give history to an input.
-        if warned or self.tracer.captures or any(self.inputs[position]._node for position in written):
+        # A program would not see a captured tensor replaced, as the random state may be, or give history to an input.
+        if self.tracer.captures or any(self.inputs[position]._node for position in written):
             raise _Unsupported
         self.updates = dict(enumerate(written, len(self.outputs)))
         self.outputs += [self.inputs[position] for position in written]

@@ -50,7 +50,7 @@ class _BFloat16(DType):
     __slots__ = ()
 
     @property
-    def numpy(self) -> np.dtype:  # type: ignore[override]
+    def numpy(self) -> np.dtype:
         import ml_dtypes
 
         return np.dtype(ml_dtypes.bfloat16)

@@ -7,6 +7,8 @@ import warnings
 from types import FrameType
 from typing import NamedTuple
 
+from pliant.core.state import state
+
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DEMO = _PACKAGE + "demo"
 
@@ -36,6 +38,8 @@ def user_location() -> Location:
 
 def warn(message: str) -> None:
     """Issue a warning at the user's line, however many of the framework's calls lie in between."""
+    if state.warning_observer is not None:
+        state.warning_observer()
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame is not None and is_internal(frame.f_code.co_filename):

@@ -68,6 +68,8 @@ class _State(threading.local):
     node_observer: Any = None
     # The user's line that traced nodes are credited to, if not the one that is running: in a replay or backward.
     location: Any = None
+    # Called before an op warns. A trace that could not repeat the warning raises from it.
+    warning_observer: Any = None
     # Who is told how modules and optimizers are used. See `core.watching`.
     watcher: Any = None
     # While source is being rewritten: gives the version of a function that captures control flow.

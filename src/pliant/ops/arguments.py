@@ -35,6 +35,8 @@ def axes_of(op: str, dims: Dims, rank: int) -> tuple[int, ...]:
     """Distinct dimensions in ascending order. `None` and an empty sequence mean all of them."""
     if dims is None:
         return tuple(range(rank))
+    if type(dims) is int and rank:
+        return (axis_of(op, dims, rank),)
     listed = dims if isinstance(dims, tuple | list) else (dims,)
     axes = [axis_of(op, dim, rank) for dim in listed]
     if len(set(axes)) != len(axes):

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from pliant.autograd.large_calls import compiled_when_large
 from pliant.core.dtypes import BOOLEAN, COMPLEX, INTEGER
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
@@ -81,7 +82,7 @@ log = _function(transcendental.log, "The natural logarithm.")
 log2 = _function(transcendental.log2, "The logarithm to base 2.")
 log10 = _function(transcendental.log10, "The logarithm to base 10.")
 log1p = _function(transcendental.log1p, "`log(1 + input)`, accurate near zero.")
-sigmoid = _function(transcendental.sigmoid, "`1 / (1 + exp(-input))`.")
+sigmoid = compiled_when_large(_function(transcendental.sigmoid, "`1 / (1 + exp(-input))`."))
 sin = _function(transcendental.sin, "The sine.")
 cos = _function(transcendental.cos, "The cosine.")
 tan = _function(transcendental.tan, "The tangent.")
@@ -94,7 +95,7 @@ tanh = _function(transcendental.tanh, "The hyperbolic tangent.")
 asinh = _function(transcendental.asinh, "The inverse hyperbolic sine.")
 acosh = _function(transcendental.acosh, "The inverse hyperbolic cosine.")
 atanh = _function(transcendental.atanh, "The inverse hyperbolic tangent.")
-erf = _function(transcendental.erf, "The error function.", COMPLEX)
+erf = compiled_when_large(_function(transcendental.erf, "The error function.", COMPLEX))
 erfc = _function(transcendental.erfc, "`1 - erf(input)`, accurate for large inputs.", COMPLEX)
 erfinv = _function(transcendental.erfinv, "The inverse of the error function.", COMPLEX)
 lgamma = _function(transcendental.lgamma, "The logarithm of the absolute value of the gamma function.", COMPLEX)

@@ -198,7 +198,7 @@ def t(input: Tensor) -> Tensor:
     """The transpose of a matrix. Vectors and 0-d tensors stay as they are."""
     if input.ndim > 2:
         raise RuntimeError(f"t: expected at most 2 dimensions, but got shape {shown(input.shape)}; use transpose()")
-    return transpose(input, 0, -1)
+    return primitive.permute(input, axes=tuple(reversed(range(input.ndim))))
 
 
 def expand(self: Tensor, *size: Any, **named: Any) -> Tensor:

@@ -48,12 +48,18 @@ _RECURRENCES = {
 }
 
 
-@compiled_when_large(work=lambda projected, *_: loop_work(projected))
+@compiled_when_large(work=lambda states, projected, *_: loop_work(projected))
 def _recur(
-    projected: Tensor, states: States, mode: str, weight_hh: Tensor, bias_hh: Tensor | None, weight_hr: Tensor | None
+    states: States, projected: Tensor, mode: str, weight_hh: Tensor, bias_hh: Tensor | None, weight_hr: Tensor | None
 ) -> tuple[Tensor, States]:
     """A cell's output at every position, and its last states, from the projections of its inputs."""
     recurrence = _RECURRENCES[mode]
+    # A program that knows how the sizes relate before the loop has nothing to check or to copy inside it.
+    template = mode + ": a weight or a state has shape {}, but the others call for {}"
+    batch, width, gates = states[0].shape[:-1], states[0].shape[-1], recurrence.gate_count * states[-1].shape[-1]
+    require_shape(weight_hh.shape, (gates, width), template)
+    require_shape(projected.shape[1:], (*batch, gates), template)
+    require_shape(states[-1].shape[:-1], batch, template)
 
     def advance(entry: Tensor, states: States) -> States:
         hidden, *rest = recurrence.step(entry, F.linear(states[0], weight_hh, bias_hh), states)
@@ -223,7 +229,7 @@ class RNNBase(_Recurrent):
             bias_ih, bias_hh = bias_ih + bias_hh, None
         is_reversed = suffix.endswith("reverse")
         projected = F.linear(sequence.flip(0) if is_reversed else sequence, weight_ih, bias_ih)
-        output, states = _recur(projected, states, self.mode, weight_hh, bias_hh, weight_hr)
+        output, states = _recur(states, projected, self.mode, weight_hh, bias_hh, weight_hr)
         return output.flip(0) if is_reversed else output, states
 
 
