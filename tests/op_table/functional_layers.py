@@ -168,7 +168,6 @@ OPS = [
         lambda make, n: (make(n, n, 4), make(12, 4), make(12), make(4, 4), np.tri(n) == 0),
         call=self_attention,
         sizes=(3, 1, 4),
-        order=1,
         variant="self",
     ),
     functional(
@@ -183,7 +182,6 @@ OPS = [
         ),
         call=cross_attention,
         sizes=(3, 1, 4),
-        order=1,
         variant="cross",
     ),
     functional(

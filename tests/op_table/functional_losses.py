@@ -132,7 +132,7 @@ OPS = [
     ),
     functional("multilabel_margin_loss", labels, NONE, sizes=NOT_EMPTY),
     functional("ctc_loss", sequences, call=ctc, sizes=(3, 0, 1, 4)),
-    functional("ctc_loss", lambda make, n: sequences(make, n, True), call=ctc, sizes=(3, 1), order=1, variant="flat"),
+    functional("ctc_loss", lambda make, n: sequences(make, n, True), call=ctc, sizes=(3, 1), variant="flat"),
     functional("normalize", lambda make, n: (make(n, 3),), {}, {"p": 1.0, "dim": 0}, dtypes=REAL + HALF),
     functional("cosine_similarity", lambda make, n: (make(n, 3), make(3))),
     functional("pairwise_distance", pair, {}, {"p": 3.0, "eps": 0.1, "keepdim": True}),

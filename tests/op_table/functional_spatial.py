@@ -20,7 +20,7 @@ def volume(make, n):
 
 def resized(mode, inputs, *variants, **fields):
     variants = ({"mode": mode, **kwargs} for kwargs in variants)
-    return functional("interpolate", inputs, *variants, **{"variant": mode, "order": 1, **fields})
+    return functional("interpolate", inputs, *variants, **{"variant": mode, **fields})
 
 
 def sampled(mode, padding_mode, align_corners, **fields):
@@ -29,7 +29,7 @@ def sampled(mode, padding_mode, align_corners, **fields):
         lambda make, n: (make(n, 2, n + 1, n + 2), make(n, 3, n + 1, 2)),
         {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners},
         variant=f"{mode}-{padding_mode}",
-        **{"order": 1, **fields},
+        **fields,
     )
 
 
@@ -52,10 +52,10 @@ OPS = [
     functional("pixel_unshuffle", lambda make, n: (make(n + 1, 2, 2 * n + 2, 4), 2), dtypes=REAL + INTEGER),
     functional("channel_shuffle", lambda make, n: (make(n, 6, n + 1), 2), dtypes=REAL + INTEGER),
     functional("native_channel_shuffle", lambda make, n: (make(n + 1, 6, 2), 3), order=0),
-    resized("nearest", image, {"size": (5, 3)}, {"scale_factor": (1.7, 2)}, order=2, dtypes=(*REAL, "uint8")),
+    resized("nearest", image, {"size": (5, 3)}, {"scale_factor": (1.7, 2)}, dtypes=(*REAL, "uint8")),
     resized("nearest-exact", signal, {"size": 7}, {"scale_factor": 0.6}),
     resized("area", image, {"size": (2, 5)}, {"scale_factor": 0.7}),
-    resized("linear", signal, {"size": 1, "align_corners": True}, {"scale_factor": 1.7}, order=2, dtypes=REAL + HALF),
+    resized("linear", signal, {"size": 1, "align_corners": True}, {"scale_factor": 1.7}, dtypes=REAL + HALF),
     resized("bilinear", image, {"size": 5, "align_corners": True}, {"scale_factor": 2.0}),
     resized("trilinear", volume, {"scale_factor": 1.7, "recompute_scale_factor": True}),
     resized("bicubic", image, {"size": (5, 2), "align_corners": True}, {"scale_factor": 1.7}),
@@ -72,7 +72,7 @@ OPS = [
     functional("upsample_bilinear", image, {"size": (3, 4)}),
     functional("affine_grid", lambda make, n: (make(n + 1, 2, 3), (n + 1, 2, n + 1, 3)), *CORNERS),
     functional("affine_grid", lambda make, n: (make(2, 3, 4), (2, 1, 2, n + 1, 3)), CORNERS[0], variant="volume"),
-    sampled("bilinear", "zeros", False, order=2),
+    sampled("bilinear", "zeros", False),
     sampled("bilinear", "reflection", True),
     sampled("nearest", "border", False),
     sampled("bicubic", "reflection", False),
@@ -81,6 +81,5 @@ OPS = [
         lambda make, n: (make(2, 2, n + 1, 3, 2), make(2, 2, n + 1, 2, 3)),
         {"padding_mode": "border", "align_corners": True},
         variant="volume",
-        order=1,
     ),
 ]

@@ -68,6 +68,7 @@ OPS = [
     linalg("linalg.pinv", oblong, sizes=(3, 1, 4, 6)),
     linalg("linalg.matrix_norm", oblong, call=norms("fro", 1, -1, math.inf, -math.inf), sizes=NOT_EMPTY),
     linalg("linalg.matrix_norm", oblong, call=norms("nuc", 2, -2), sizes=NOT_EMPTY),
+    linalg("linalg.vector_norm", oblong, call=lambda T, a: T.linalg.vector_norm(a, 3, (1, 2)), sizes=NOT_EMPTY),
     linalg("linalg.norm", oblong, call=lambda T, a: (T.linalg.norm(a), T.linalg.norm(a, 3, 1)), sizes=NOT_EMPTY),
     linalg("linalg.vecdot", lambda make, n: (make(n, 3), make(3))),
     linalg("linalg.cross", lambda make, n: (make(n, 3), make(1, 3))),

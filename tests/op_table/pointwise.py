@@ -57,7 +57,12 @@ OPS = [
     Op(
         "floor_divide",
         lambda make, n: (make(n, 3, low=-9, high=9), make(3, low=1, high=3)),
-        call=lambda T, x, y: (x // y, x // -y, T.div(x, y, rounding_mode="trunc"), x.div(-y, rounding_mode="floor")),
+        call=lambda T, x, y: (
+            x // y,
+            x.floor_divide(-y),
+            T.div(x, y, rounding_mode="trunc"),
+            x.div(-y, rounding_mode="floor"),
+        ),
         dtypes=REAL + INTEGER,
         order=0,
     ),
@@ -82,6 +87,8 @@ OPS = [
     each("isposinf isneginf", with_specials),
     Op("signbit", one, dtypes=REAL + INTEGER),
     Op("where", lambda make, n: (make.mask(n, 3), make(n, 1), make(3)), dtypes=ALL + BOOLEAN),
+    Op("__radd__", one, call=lambda T, x: (2 + x, 2 - x, 2 * x, 2**x)),
+    Op("__rmatmul__", lambda make, n: (make(3, 2), make(n, 3))),
     Op("masked_fill", lambda make, n: (make(n, 3), make.mask(3), 2), dtypes=ALL),
     Op("float", one, call=lambda T, x: (x.float(), x.double(), x.half(), x.long(), x.int(), x.bool()), order=0),
 ]

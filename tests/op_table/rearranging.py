@@ -94,7 +94,10 @@ OPS = [
         dtypes=ANY,
     ),
     Op(
-        "tril", lambda make, n: (make(2, n, 4), n - 4), call=lambda T, x, k: (x.tril(k), x.clone().triu_(1)), dtypes=ANY
+        "tril",
+        lambda make, n: (make(2, n, 4), n - 4),
+        call=lambda T, x, k: (x.tril(k), x.triu(k), x.clone().triu_(1)),
+        dtypes=ANY,
     ),
     Op("fill_diagonal_", lambda make, n: (make(n, 4),), call=lambda T, x: x.clone().fill_diagonal_(7)),
 ]

@@ -49,6 +49,14 @@ class Op:
     sizes: tuple = (5, 0, 1, 19)
     compiles: int = 1
 
+    @property
+    def modes(self):
+        """The modes of `check_op` that the suite runs.
+
+        The first compiles the op and both of its derivatives as a single program, which is the cheapest full check.
+        """
+        return ("compile_backward", *(("trace", "script", "reload") if self.name.startswith("nn.functional.") else ()))
+
     def bind(self, dtype):
         """`function(T, *arguments)`, and its arguments at each size: arrays, and numbers that change."""
         samples = [self.inputs(Maker(self, dtype, n), n) for n in self.sizes]

@@ -1,9 +1,10 @@
 """The generic tests that every record of the op table passes.
 
-`OP_FAMILY=products,spectral` runs only those files. `OP_MODES=compile,trace` replaces the modes below.
+`OP_FAMILY=products,spectral` runs only those files. `OP_MODES=compile,trace` replaces each record's modes.
 """
 
 import functools
+import io
 import os
 
 import numpy as np
@@ -14,8 +15,6 @@ import pliant
 from op_table.record import Constant, families, leaves, records
 from pliant.testing import assert_close, check_op
 
-# This mode compiles the op and both of its derivatives as a single program, which is the cheapest full check.
-MODES = os.environ.get("OP_MODES", "compile_backward").split(",")
 TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-7}
 
 
@@ -100,7 +99,23 @@ def test_agrees_with_pytorch(op, dtype):
         check(op, dtype, modes=())
 
 
-@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("op", "dtype"), list(table(compiled_dtypes)))
-def test_compiled_agrees_with_eager(op, dtype, mode):
-    check(op, dtype, modes=[mode], compiles=op.compiles, finite_differences=False)
+def test_compiled_agrees_with_eager(op, dtype):
+    modes = os.environ["OP_MODES"].split(",") if "OP_MODES" in os.environ else op.modes
+    check(op, dtype, modes=modes, compiles=op.compiles, finite_differences=False)
+
+
+@pytest.mark.parametrize("family", families())
+def test_every_record_can_be_saved_and_loaded(family):
+    """`forward` replays the loaded graph without compiling it, which is cheap enough for the whole table."""
+    for op in records(family):
+        if "reload" not in op.modes:
+            function, samples = op.bind(op.dtypes[0])
+            example = [pliant.from_numpy(np.array(x)) if isinstance(x, np.ndarray) else x for x in samples[0]]
+            file = io.BytesIO()
+            pliant.jit.save(functools.partial(function, pliant), file, example_inputs=example)
+            loaded = pliant.jit.load(io.BytesIO(file.getvalue()))
+            for sample in samples if op.compiles == 1 else samples[:1]:
+                got = derivatives(pliant, lambda T, *x, loaded=loaded: loaded.forward(*x), sample, 0)
+                for pair in zip(got[0], derivatives(pliant, function, sample, 0)[0], strict=True):
+                    assert_same(*pair, op.name)

@@ -271,9 +271,10 @@ def _scatter(base: TensorType, update: TensorType, *indices: TensorType, combine
     yield from _same(update.shape, broadcast_shape(*(index.shape for index in indices)) + base.shape[len(indices) :])
 
 
-@_signature("relocate", "TTii")
-def _relocate(x: TensorType, filler: TensorType, sources: TensorType, targets: TensorType) -> Conditions:
-    yield not filler.shape and len(x.shape) > 0
+@_signature("relocate", "TTii", fuses=_flag)
+def _relocate(x: TensorType, filler: TensorType, sources: TensorType, targets: TensorType, **_: Any) -> Conditions:
+    yield _have_ranks([x, filler, sources], 2, 0, 1)
+    yield from _same(targets.shape, x.shape[:1])
 
 
 @_signature("true_positions", "b", count=_size)
@@ -311,11 +312,6 @@ def _scan(*inputs: TensorType, reverse: bool) -> Conditions:
     yield from _same(inputs[0].shape, inputs[-1].shape)
 
 
-@_signature("segment_offsets", "i")
-def _segment_offsets(lengths: TensorType) -> Conditions:
-    yield _have_ranks([lengths], 1)
-
-
 @_signature("segment_ids", "i", total=_size)
 def _offsets(offsets: TensorType, **_: Any) -> Conditions:
     yield _have_ranks([offsets], 1)
@@ -327,6 +323,12 @@ def _offsets(offsets: TensorType, **_: Any) -> Conditions:
 def _segment_reduction(x: TensorType, offsets: TensorType, combiner: str) -> Conditions:
     yield len(x.shape) > 0
     yield from _offsets(offsets)
+
+
+@_signature("spread", "Tii")
+def _spread(per_segment: TensorType, ids: TensorType, offsets: TensorType) -> Conditions:
+    yield len(per_segment.shape) > 0 and _have_ranks([ids, offsets], 1, 1)
+    yield from _same([per_segment.shape[0] + 1], offsets.shape)
 
 
 @_signature("segment_running_maximum", "Ti", _REAL, reverse=_flag)
@@ -457,8 +459,7 @@ def _message(*inputs: TensorType, template: str, values: tuple[Any, ...], **_: A
 
 
 def _enters(region: Graph, inputs: Sequence[TensorType], symbols: Sequence[Symbol], sizes: Index) -> Conditions:
-    """The region takes these operands, and its `symbols` may have these values."""
-    yield len(symbols) == len(sizes) and _are_alike(region.inputs, inputs)
+    """The region takes operands of these sizes, and its `symbols` may have these values. `verify` checks the rest."""
     outer = dict(zip(symbols, sizes))
     for value, operand in zip(region.inputs, inputs):
         for declared, size in zip(value.shape, operand.shape):
@@ -478,26 +479,14 @@ def _are_alike(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
 @_signature("cond", "ba*", if_true=_region, if_false=_region, sizes=_sizes)
 def _cond(predicate: TensorType, *inputs: TensorType, if_true: Graph, if_false: Graph, sizes: Index) -> Conditions:
-    yield not predicate.shape and _are_alike(if_true.outputs, if_false.outputs)
     for arm in (if_true, if_false):
         yield from _enters(arm, inputs, arm.size_inputs, sizes)
 
 
 @_signature("loop", "a*", body=_region, carry_count=_count, sizes=_sizes, limit=_optional(_size), is_conditional=_flag)
-def _loop(
-    *inputs: TensorType, body: Graph, carry_count: int, sizes: Index, limit: Size | None, is_conditional: bool
-) -> Conditions:
-    yield carry_count <= len(inputs) and len(body.size_inputs) > 0
-    yield inputs[:1] == (((), dtypes.bool),) and carry_count > 0 if is_conditional else limit is not None
+def _loop(*inputs: TensorType, body: Graph, sizes: Index, limit: Size | None, **_: Any) -> Conditions:
     yield 0 if limit is None else limit
     yield from _enters(body, inputs, body.size_inputs[1:], sizes)
-    yield _are_alike(body.inputs[:carry_count], body.outputs[:carry_count])
-    outer = dict(zip(body.size_inputs[1:], sizes))
-    for start, end in zip(body.inputs[:carry_count], body.outputs):
-        for before, after in zip(start.shape, end.shape):
-            yield before == after or (isinstance(before, Symbol) and before not in outer)
-    for emitted in body.outputs[carry_count:]:
-        yield len(emitted.shape) > 0 and all(seen_from_outside(size, outer) is not None for size in emitted.shape[1:])
 
 
 @_signature(

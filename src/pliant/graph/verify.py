@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pliant.core import dtypes
+from pliant.graph.element_checks import element_checks
 from pliant.graph.ir import Graph, Node, Value, sizes_in
 from pliant.graph.regions import Cond, Loop, seen_from_outside
 from pliant.graph.signatures import SIGNATURES
@@ -104,9 +104,9 @@ def _verify_types(node: Node, scope: Scope, where: str) -> None:
 
 
 def secured(graph: Graph) -> Graph:
-    """`graph`, verified against its primitives' signatures, with a check for each fact about sizes that is not proved.
+    """`graph`, verified against its primitives' signatures, and with checks of its own for all that they rely on.
 
-    What primitives expect of the elements of tensors, such as indices in range, is still the graph's own business.
+    A fact about sizes is checked at run time unless it is proved. One about elements always is.
     """
     checked = _with_checks(graph, Scope())
     verify(checked)
@@ -117,18 +117,19 @@ def _with_checks(graph: Graph, scope: Scope) -> Graph:
     nodes = []
     for position, node in enumerate(graph.nodes):
         where = f"node {position} ({node.primitive.name})"
+        template = f"the loaded program is inconsistent: the operands of {where} do not fit together"
         for margin in _conditions(node, where):
             if margin is False:
                 types = ", ".join(f"{value.dtype.name}{list(value.shape)}" for value in node.inputs)
                 raise MalformedGraph(f"{where} does not take these parameters and operands: {types:.200}")
             # A condition that is never true may stand in an arm that is never taken, so it too waits for the run.
             if not scope.decide(margin):
-                template = f"the loaded program is inconsistent: the sizes at {where} do not fit together"
                 params = {"margin": margin, "error": RuntimeError, "template": template, "values": ()}
                 nodes.append(Node(check, (), params, (), location=node.location))
                 scope.assume(margin)
         if node.primitive is check:
             scope.assume(node.params["margin"])
+        nodes += element_checks(node, template)
         regions = {name: _with_checks(param, Scope()) for name, param in node.params.items() if type(param) is Graph}
         nodes.append(dataclasses.replace(node, params={**node.params, **regions}))
     return dataclasses.replace(graph, nodes=nodes)
@@ -143,6 +144,8 @@ def _conditions(node: Node, where: str) -> Iterator[Size]:
         if not is_valid(node.params[name]):
             raise MalformedGraph(f"{where} cannot have {name}={node.params[name]!r:.80}")
     yield signature.accepts(types)
+    if isinstance(node.primitive, Cond | Loop):
+        _verify_regions(node, where)
     yield from signature.rule(*types, **node.params)
     results = node.primitive.infer(*types, **node.params)
     results = results if node.primitive.has_many_results else (results,)

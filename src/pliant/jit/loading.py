@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import io
 import json
 import pkgutil
 from collections.abc import Mapping
@@ -26,6 +27,7 @@ from pliant.graph.interpreter import replay
 from pliant.graph.ir import Value
 from pliant.graph.serialization import decode_graph, pick, unknown
 from pliant.graph.verify import MalformedGraph, secured
+from pliant.interop.checkpoints import is_checkpoint
 from pliant.jit import nesting
 from pliant.jit.examples import ExampleKeeper
 from pliant.nn.modules.module import Module
@@ -33,11 +35,11 @@ from pliant.nn.parameter import Parameter
 from pliant.ops.creation import from_numpy
 from pliant.ops.generators import default_generator
 from pliant.primitives.creation import number
-from pliant.primitives.elementwise import copy
+from pliant.primitives.elementwise import convert, copy
 from pliant.sizes import require_equal
 from pliant.sizes.expression import Symbol
 from pliant.utils import serialization
-from pliant.utils.files import File
+from pliant.utils.files import File, read_all
 
 __all__ = ["load"]
 
@@ -53,7 +55,13 @@ _MISREADINGS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticEr
 
 def load(f: File, map_location: Any = None) -> Any:
     """Read what `jit.save` wrote, as a compiled module. The graph is verified, and no Python in a file is ever run."""
-    arrays = serialization.load(f, map_location)
+    contents = read_all(f)
+    if is_checkpoint(contents):
+        raise RuntimeError(
+            "jit.load: the file is PyTorch's, and TorchScript cannot be loaded; script the model's source with Pliant, "
+            "and read its weights with pliant.load"
+        )
+    arrays = serialization.load(io.BytesIO(contents), map_location)
     text = arrays.pop(PROGRAM_KEY, None) if isinstance(arrays, dict) else None
     if not isinstance(text, np.ndarray):
         raise RuntimeError("jit.load: the file holds data but no program; read it with pliant.load")
@@ -190,7 +198,7 @@ def _as_tensor(value: Any, dtype: dtypes.DType, label: str) -> Tensor:
     is_complex = value.tensor.dtype.is_complex if isinstance(value, SymFloat) else isinstance(value, complex)
     if not isinstance(value, int | float | complex | SymFloat) or (is_complex and not dtype.is_complex):
         raise nesting.misfit(label, "a complex number" if dtype.is_complex else "a float", value)
-    return number(value, dtype)
+    return convert(value.tensor, dtype) if isinstance(value, SymFloat) else number(value, dtype)
 
 
 def _expect_type(tensor: Any, value: Value, label: str) -> None:

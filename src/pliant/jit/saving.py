@@ -44,9 +44,7 @@ from pliant.utils.files import File
 __all__ = ["save"]
 
 
-def save(
-    m: Any, f: File, *, example_inputs: Any = None, example_kwarg_inputs: Mapping[str, Any] | None = None
-) -> None:
+def save(m: Any, f: File, *, example_inputs: Any = None, example_kwarg_inputs: Mapping[str, Any] | None = None) -> None:
     """Write a function or a module, as it is now, to a path or a binary file. A path is replaced atomically.
 
     The file holds one program, for arguments like the example. A result of `trace`, or one of `script` that has been
@@ -57,10 +55,13 @@ def save(
     compiled = getattr(type(m), "_compiled", m)
     function = compiled._function if isinstance(compiled, CompiledFunction) else m
     if not callable(function):
-        raise TypeError(f"jit.save: expected a function or a module, not a {type(m).__name__}; use pliant.save for data")
+        raise TypeError(
+            f"jit.save: expected a function or a module, not a {type(m).__name__}; use pliant.save for data"
+        )
+    example = compiled.latest_example() if isinstance(compiled, ExampleKeeper) else None
     if example_inputs is not None or example_kwarg_inputs is not None:
         example = Example.of(example_inputs, example_kwarg_inputs)
-    elif not isinstance(compiled, ExampleKeeper) or (example := compiled.latest_example()) is None:  # type: ignore[assignment]
+    if example is None:
         raise RuntimeError(
             "jit.save: the dtypes and ranks of the arguments are not known; pass example_inputs, or call the "
             "scripted function once first"
@@ -190,7 +191,7 @@ class _Writer:
         """A file holds what a call does to the elements of tensors, and no other effect."""
         tracer = self.tracer
         for known in tracer.tensors.values():
-            if known.stand_in._grad is not UNREAD or (known.entrance and known.entrance.is_reached and _sent(known)):
+            if known.stand_in._grad is not UNREAD or _has_received_gradient(known):
                 raise _unsaveable("uses or sets .grad", "call backward() and the optimizer on the loaded program")
         for write in self.trace.writes:
             raise _unsaveable(f"assigns {write.key!r}", "keep that state in a buffer, and update it with copy_()")
@@ -253,7 +254,7 @@ class _Writer:
         return labels
 
 
-def _sent(known: TensorInput) -> bool:
+def _has_received_gradient(known: TensorInput) -> bool:
     """Whether a `backward()` inside the trace sent a gradient to a computed input."""
     beyond = getattr(known.entrance, "beyond", None)
     return beyond is not None and beyond._grad is not None
