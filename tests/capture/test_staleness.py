@@ -162,9 +162,10 @@ def test_a_closure_that_only_a_library_holds_is_found():
 
     functions, change = make()
     compiled = pliant.compile(lambda x: next(functions)(x))
-    compiled(pliant.ones(1))
-    change()
-    assert compiled(pliant.ones(1)).item() == 5
+    with pytest.warns(UserWarning, match="functions advances"):
+        compiled(pliant.ones(1))
+        change()
+        assert compiled(pliant.ones(1)).item() == 5
 
 
 def test_a_tensor_variable_that_keeps_being_replaced_becomes_an_input():

@@ -88,3 +88,10 @@ def test_second_derivative_of_compiled_attention_from_outside():
         (gradient,) = pliant.autograd.grad(function(x).sum(), x, create_graph=True)
         results.append(pliant.autograd.grad(gradient.square().sum(), x)[0].values().numpy())
     np.testing.assert_allclose(*results, 1e-9)
+
+
+def test_a_layer_that_expects_time_first_says_so():
+    x = pliant.jagged.from_lengths(pliant.ones(4, 2), [2, 2])
+    for call in (lambda: pliant.nn.GRU(2, 2)(x), lambda: pliant.nn.MultiheadAttention(2, 1)(x, x, x)):
+        with pytest.raises(RuntimeError, match="batch_first=True"):
+            call()

@@ -113,6 +113,9 @@ def run_backward(
 
     def visit(node: Node, grads: list[Tensor | None]) -> None:
         for position, gradient in enumerate(grads) if node.hooks or node.retained or arrived else ():
+            is_observed = (node, position) in arrived or position in (node.retained or ()) or _hooks(node, position)
+            if is_observed and node.order >= floor:
+                node.expect_whole_gradient(position, grads)
             if gradient is not None and node.order >= floor:
                 grads[position] = gradient = _run_hooks(node, position, gradient)
                 if not isinstance(node, Leaf) or accumulate:

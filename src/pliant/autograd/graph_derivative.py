@@ -108,6 +108,7 @@ class GraphDerivative:
         self.updates = dict(updates or {})
         self._output_count = len(graph.outputs)
         self._backwards: dict[tuple[Pattern, Pattern, bool, Any], _Backward] = {}
+        self._followers: dict[int, list[int]] = {}
         self._lock = threading.Lock()
         self._tracer = tracer = _HistoryTracer()
         with tracer.recording(), setting(grad_enabled=True):
@@ -223,6 +224,18 @@ class GraphDerivative:
                 output._output_index = position
         return outputs[: self._output_count]
 
+    def followers(self, position: int) -> list[int]:
+        """The positions of the outputs that were computed from the one at `position`."""
+        if position not in self._followers:
+            own = self._outputs[position]
+            edge = (own._node, own._output_index)
+            behind: set[Node] = set()
+            for node in reachable(output._node for output in self._outputs if output._node is not None):
+                if any(each is not None and (each == edge or each[0] in behind) for each in node.edges):
+                    behind.add(node)
+            self._followers[position] = [i for i, output in enumerate(self._outputs) if output._node in behind]
+        return self._followers[position]
+
     def backward_program(self, seeded: Pattern, wanted: Pattern) -> _Backward:
         """The program that sends gradients from the `seeded` outputs to the `wanted` inputs."""
         key = (seeded, wanted, state.grad_enabled, state.node_observer)
@@ -298,6 +311,14 @@ class GraphBackward(Node):
 
     def name(self) -> str:
         return self.derivative.name + "Backward"
+
+    def expect_whole_gradient(self, position: int, grads: Sequence[Tensor | None]) -> None:
+        if any(grads[other] is not None for other in self.derivative.followers(position)):
+            raise RuntimeError(
+                "the gradient of a compiled function's result is asked for (by retain_grad, a hook or autograd.grad), "
+                "but part of it comes from another result of the same call; take the gradient inside the function, or "
+                "compile the parts before and after that tensor separately"
+            )
 
     def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
         if self.saved is None:

@@ -88,6 +88,7 @@ def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool 
     if not allow_overlap:
         _refuse_overlap(target, op)
     node = WriteBackward(root, _steps(views), value) if is_recorded else None
+    hooks = target._storage.on_write
     is_deferred = state.interpreter is not None and state.interpreter.defers_write(target, value)
     is_versioned = _write_traced(target, value) if is_deferred else _write_eager(target, value, op)
     target._storage.version += is_versioned
@@ -95,6 +96,9 @@ def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool 
         root._set_history(node, 0)
     if state.interpreter is not None:
         state.interpreter.written(target._storage)
+    for hook in hooks:
+        if hasattr(hook, "after_write"):
+            hook.after_write()
 
 
 def write_rows(target: Tensor, rows: Tensor, value: Tensor, op: str) -> None:

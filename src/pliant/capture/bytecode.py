@@ -117,6 +117,16 @@ class _Instructions:
 
 
 @functools.lru_cache(maxsize=1024)
+def has_except_clause(code: CodeType) -> bool:
+    """Whether `code` can catch an exception."""
+    instructions = _Instructions(code)
+    return any(
+        name == "CHECK_EXC_MATCH" or instructions.are(position, "PUSH_EXC_INFO", "POP_TOP")
+        for position, name in enumerate(instructions.names)
+    )
+
+
+@functools.lru_cache(maxsize=1024)
 def reads_of(code: CodeType, file: str) -> Reads:
     """What `code` may read when it runs. Equal code from another `file` has other locations."""
     instructions = _Instructions(code)

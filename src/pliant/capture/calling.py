@@ -21,6 +21,8 @@ from pliant.core.state import setting
 from pliant.core.tape import Leaf, Node, reachable
 from pliant.core.tensor import Tensor, from_array
 from pliant.graph.ir import Graph, sizes_in
+from pliant.graph.size_nodes import GuardMiss
+from pliant.jagged.tensor import is_sealed
 
 _OVERLAP = Miss("a tensor that it writes now shares memory with another of its inputs", is_circumstance=True)
 _UNWRITABLE = Miss("it writes to a tensor that is read-only or whose elements share memory", needs_eager=True)
@@ -28,6 +30,8 @@ _MIXED = Miss("it writes to memory that another of its inputs shows as another d
 _ALIASED_REGION = Miss("a captured branch or loop writes to memory that two of its inputs share", needs_eager=True)
 _ENTANGLED = Miss("it differentiates an input that was computed from another of its inputs", needs_eager=True)
 _NEW_LEAF = Miss("a leaf tensor that it creates and uses is still needed afterwards", needs_eager=True)
+_MAY_BE_CAUGHT = Miss("an op raised, and one of its `except` clauses may catch that", needs_eager=True)
+_PART_WRITE = Miss("it writes to a slice of a jagged tensor that was taken outside", needs_eager=True)
 _LEAF_WRITE = Miss("it writes to a leaf that requires grad", needs_eager=True)
 
 
@@ -103,7 +107,8 @@ def _continue_backward(seeds: Sequence[Any], retain_graph: bool) -> None:
 class Call:
     """Finishes a trace: closes its graph, and appends the code that calls it to the tracer's source."""
 
-    def __init__(self, tracer: ProgramTracer, results: Results) -> None:
+    def __init__(self, tracer: ProgramTracer, results: Results, may_catch: bool) -> None:
+        self._may_catch = may_catch
         self.tracer = tracer
         self.source = tracer.source
         self.results = results
@@ -134,9 +139,12 @@ class Call:
             gradient = known.stand_in._grad
             if gradient is not UNREAD and gradient is not known.gradient:
                 self.statements.append(f"{known.name}._grad = {self.results.expression(gradient)}")
-        # Giving a gradient to a new leaf may reveal further ones, so the list can grow during the loop.
-        for leaf in self.results.new_leaves:
-            self.statements.append(f"{self.results.expression(leaf)}._grad = {self.results.expression(leaf._grad)}")
+        # Giving a gradient to a new tensor may reveal further ones, so the list can grow during the loop.
+        for tensor in self.results.with_gradients:
+            name = self.results.expression(tensor)
+            self.statements.append(f"{name}._grad = {self.results.expression(tensor._grad)}")
+            if tensor.retains_grad:
+                self.statements.append(f"{name}.retain_grad()")
 
     def _continue_backward(self) -> None:
         """Pass what an inner `backward()` sent to computed inputs on to the tape outside."""
@@ -219,6 +227,8 @@ class Call:
         for known in fetched:
             if known.is_target:
                 source.guard(source.call(is_writable, known.array), _UNWRITABLE)
+                sealed = f"{known.name}._storage.on_write and {source.call(is_sealed, known.name)}"
+                source.guard(f"not ({sealed})", _PART_WRITE)
         if not is_apart:
             targets = tuple(position for position, known in enumerate(inputs) if known.is_target)
             pairs = {(inputs.index(target), inputs.index(other)) for target, other in self.tracer.aliases}
@@ -278,13 +288,13 @@ class Call:
             self.executable = derivative.executable
             tensors = [by_value[x].name if x in by_value else source.call(from_array, arrays[x]) for x in graph.inputs]
             called = source.call(derivative, as_tuple(tensors), *arguments)
-            source.add(f"{as_tuple(f'output_{position}' for position in positions)} = {called}")
+            self._add_run(positions, called)
             source.lines += [f"output_{position} = output_{position}._data" for position in sorted(numbers)]
         else:
             self.executable = Executable(graph, updates)
             returned = [position for position in positions if position not in updates]
             called = source.call(self.executable, *arguments)
-            source.add(f"{as_tuple(f'output_{position}' for position in returned)} = {called}")
+            self._add_run(returned, called)
             source.lines += [
                 f"output_{position} = {source.call(from_array, f'output_{position}')}"
                 for position in returned
@@ -293,6 +303,17 @@ class Call:
         for known in self.updates.values():
             if known.is_target and known.is_copied:
                 source.add(f"{known.array}[...] = {arrays[known.value]}")
+
+    def _add_run(self, positions: Sequence[int], called: str) -> None:
+        source = self.source
+        statement = f"{as_tuple(f'output_{position}' for position in positions)} = {called}"
+        if not self._may_catch:
+            source.add(statement)
+            return
+        # A program that fails has changed nothing, so plain Python can take over and find the clause.
+        source.add(f"try: {statement}")
+        source.add(f"except {source.constant(GuardMiss)}: raise")
+        source.add(f"except Exception: return {source.constant(_MAY_BE_CAUGHT)}")
 
     def _write_updates(self, has_history: list[bool]) -> None:
         for position, known in self.updates.items():

@@ -8,13 +8,19 @@ list, and those attributes of an object that any of the code names. Modules and 
 from __future__ import annotations
 
 import collections
+import contextvars
 import functools
 import gc
 import inspect
+import io
+import operator
 import os
 import sys
+import threading
 import types
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+import weakref
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +30,7 @@ from pliant.capture.inputs import ProgramTracer, brief, read_variable
 from pliant.capture.object_state import ObjectState, tables_of
 from pliant.capture.source import MISSING, Miss, is_same
 from pliant.capture.user_code import Executed, is_users_class, is_users_file, is_users_module
-from pliant.core.location import Location
+from pliant.core.location import Location, user_location
 from pliant.core.number import SymFloat
 from pliant.core.tensor import Tensor
 from pliant.core.watching import Watched
@@ -32,6 +38,8 @@ from pliant.sizes import SymBool, SymInt
 
 _ATOMS = (type(None), int, float, complex, str, bytes, np.generic, np.ndarray, SymInt, SymBool, SymFloat)
 _TALLIES = (int, float, str, list, dict, set, collections.deque)
+# Where the collections of the standard library that users subclass keep their entries.
+_ENTRY_ATTRIBUTES = ("data", "maps", "_sections", "_defaults")
 # A longer container is compared in a loop instead of entry by entry.
 _LONGEST_WRITTEN_OUT = 64
 
@@ -51,6 +59,12 @@ def _has_escaped(value: Any) -> bool:
     return isinstance(value, SymInt | SymBool | SymFloat)
 
 
+def _warn_of_state(label: str, remedy: str, location: Location | None) -> None:
+    location = location or user_location()
+    message = f"{label} advances only while the function is being traced, so later calls see one value; {remedy}"
+    warnings.warn_explicit(message, UserWarning, location.file, location.line)
+
+
 class Environment:
     """Writes the guards for what one trace read. The trace's changes to modules must have been rolled back."""
 
@@ -65,11 +79,15 @@ class Environment:
         self._functions_found: set[int] = set()
         # Each attribute name that the code mentions, and whether it only ever updates that attribute.
         self._attributes: dict[str, bool] = {}
+        self._updated_attributes: set[str] = set()
+        # For each number that has been reached, by its expression: whether the code updates it, reads it, or both.
+        self._uses: dict[str, set[bool]] = collections.defaultdict(set)
         self.watched: dict[str, Location | None] = {}
         self._is_reflective = False
         for code in self._ran.values():
             reads = reads_of(code, code.co_filename)
             self._is_reflective |= bool(reads.reflections)
+            self._updated_attributes.update(name for name, is_only_updated in reads.attributes if is_only_updated)
             for name, is_only_updated in (*reads.attributes, *((string, False) for string in reads.strings)):
                 self._attributes[name] = is_only_updated and self._attributes.get(name, True)
         self._probes = any(not {"getattr", "hasattr"}.isdisjoint(code.co_names) for code in self._ran.values())
@@ -80,6 +98,8 @@ class Environment:
         self._pending += [(each, "", None) for each in self._executed.rewritten]
         for (_, name), (owner, location) in self._objects.reads.items():
             self._reported_attribute(owner, name, location)
+        for name in self._executed.environment_variables:
+            self._guard(self._entry(os.environ, name), os.environ.get(name, MISSING), f"os.environ[{name!r}]", None)
         for code, variables in self._executed.code.values():
             reads = reads_of(code, code.co_filename)
             self._pending += [(sys.modules.get(name), name, None) for name in reads.imports]
@@ -145,9 +165,17 @@ class Environment:
                 return
             expression, value = found
             label += f".{step.key}" if step.is_attribute else f"[{step.key!r}]"
+        self._note_use(expression, value, {path.is_only_updated}, label, path.location)
         if not (path.is_only_updated and issubclass(type(value), _TALLIES)):
             self._use(expression, value, label, path.location)
             self._refuse_reuse(value, label, path.location)
+
+    def _note_use(self, expression: str, value: Any, uses: set[bool], label: str, location: Location | None) -> None:
+        """Warn of a counter that the code both updates and reads."""
+        if type(value) in (int, float) and not uses <= self._uses[expression]:
+            self._uses[expression] |= uses
+            if len(self._uses[expression]) > 1:
+                _warn_of_state(label, "keep it in an attribute of a module, or pass it as an argument", location)
 
     def _refuse_reuse(self, value: Any, label: str, location: Location | None) -> None:
         """A traced value in a place that the code reads is state that no call would update, so trace each call."""
@@ -171,6 +199,8 @@ class Environment:
     def _plain_attribute(self, owner: Any, name: str) -> tuple[str, Any] | None:
         found = inspect.getattr_static(owner, name, MISSING)
         is_own = not isinstance(owner, type) and name in getattr(owner, "__dict__", ())
+        if is_own and found is MISSING:
+            found = owner.__dict__[name]  # a thread-local object has a `__dict__` that inspection does not see
         is_computed = hasattr(type(found), "__get__") and not isinstance(found, types.MemberDescriptorType)
         if found is MISSING or (is_computed and (not is_own or hasattr(type(found), "__set__"))):
             return None
@@ -215,12 +245,28 @@ class Environment:
                 self._object(value, label, location)
         elif isinstance(value, type):
             self._class(value, location)
+        elif isinstance(value, contextvars.ContextVar):
+            fetch = f"{self._source.constant(value)}.get({self._source.constant(MISSING)})"
+            self._use(fetch, value.get(MISSING), label, location)
+        elif isinstance(value, weakref.ref):
+            self._pending.append((value(), label, location))
+        elif isinstance(value, operator.attrgetter):
+            self._name_attributes(".".join(value.__reduce__()[1]).split("."), label, location)
         elif not isinstance(value, Watched):
+            if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+                _warn_of_state(label, "take its items outside, and pass them as arguments", location)
             if isinstance(value, tuple | frozenset):
                 self._pending += [(item, f"{label}[{index}]", location) for index, item in enumerate(value)]
             elif isinstance(value, list | dict | set | collections.deque | types.MappingProxyType):
                 self._container(value, label, location)
             self._object(value, label, location)
+
+    def _name_attributes(self, names: list[str], label: str, location: Location | None) -> None:
+        """Watch attributes that the code reads without naming them, also on the objects that have been searched."""
+        if any(self._attributes.get(name) is not False for name in names):
+            self._attributes.update(dict.fromkeys(names, False))
+            self._pending += [(value, f"an operand of {label}", location) for value in self._seen.values()]
+            self._seen = {}
 
     def _tensor(self, tensor: Tensor, label: str, location: Location | None) -> None:
         if any(tensor is fetched for fetched in self._tracer.variables.values()):
@@ -261,13 +307,18 @@ class Environment:
         own = getattr(owner, "__dict__", {})
         slots = [name for base in kind.__mro__ for name, slot in vars(base).items() if inspect.ismemberdescriptor(slot)]
         is_users = is_users_class(kind)
-        is_plain = is_users or kind.__name__.endswith("Namespace")
+        is_plain = is_users or kind.__name__.endswith("Namespace") or isinstance(owner, threading.local)
+        # A library's collection, such as a `ChainMap` or a `ConfigParser`, keeps its entries in its attributes.
+        is_collection = not is_users and isinstance(owner, Mapping | Sequence)
         inherited = [name for base in kind.__mro__ if is_users and is_users_class(base) for name in vars(base)]
         for name in dict.fromkeys([*own, *(slots if is_users else ()), *inherited]):
-            is_wrapped = name == "__wrapped__" or (name == "data" and isinstance(owner, collections.UserDict))
+            is_wrapped = (
+                is_collection or name == "__wrapped__" or (name in _ENTRY_ATTRIBUTES and isinstance(owner, Collection))
+            )
             is_open = self._is_reflective and is_plain and (name in own or name in slots) and name != "__dict__"
             found = self._plain_attribute(owner, name) if name in self._attributes or is_wrapped or is_open else None
             if found and not (self._attributes.get(name) and isinstance(found[1], _TALLIES)):
+                self._note_use(*found, {False, name in self._updated_attributes}, f"{label}.{name}", location)
                 self._use(*found, f"{label}.{name}", location)
                 self._refuse_reuse(found[1], f"{label}.{name}", location)
         if is_plain and self._probes and hasattr(owner, "__dict__"):

@@ -6,6 +6,7 @@ and fetches the real value on each call.
 
 from __future__ import annotations
 
+import dis
 import sys
 import traceback
 import types
@@ -36,7 +37,9 @@ from pliant.sizes.scope import Failure
 # The `.grad` of a stand-in until the trace reads or assigns it. Only a read needs a guard.
 UNREAD: Any = object()
 
-_CONVERSIONS = frozenset(f"__{name}__" for name in ("bool", "complex", "float", "index", "int", "iter", "len"))
+_CONVERSIONS = frozenset(
+    f"__{name}__" for name in ("array_ufunc", "bool", "complex", "float", "index", "int", "iter", "len")
+)
 _REWRITING = f"{__package__}.rewriting"
 
 
@@ -121,17 +124,25 @@ class Decision(NamedTuple):
     location: Location
     is_branch: bool
     is_from_data: bool
+    # Whether a function, such as `max`, asked rather than a statement.
+    is_in_call: bool
 
 
-def _conversion_by_user() -> str | None:
-    """The special method, such as `__index__`, through which the user's code has entered the framework, if it has."""
+def _conversion_by_user() -> tuple[str, bool] | None:
+    """The special method, such as `__index__`, through which the user's code has entered the framework, if it has.
+
+    It comes with whether the user's code is in a call.
+    """
     name = None
     for frame, _ in traceback.walk_stack(sys._getframe()):
         # Rewritten code reaches such a method through helpers of its own.
         if not is_internal(frame.f_code.co_filename) or frame.f_globals.get("__name__", "").startswith(_REWRITING):
             break
         name = frame.f_code.co_name
-    return name if name in _CONVERSIONS else None
+    if name not in _CONVERSIONS:
+        return None
+    code = frame.f_code
+    return name, not is_internal(code.co_filename) and "CALL" in dis.opname[code.co_code[frame.f_lasti]]
 
 
 class ProgramTracer(Tracer):
@@ -354,9 +365,12 @@ class ProgramTracer(Tracer):
     def record_check(self, margin: Expression, failure: Failure | None) -> None:
         super().record_check(margin, failure)
         if failure is None and (conversion := _conversion_by_user()):
-            self.decisions.append(Decision(self.location(), conversion == "__bool__", self._is_from_data(margin)))
+            method, is_in_call = conversion
+            self.decisions.append(
+                Decision(self.location(), method == "__bool__", self.is_from_data(margin), is_in_call)
+            )
 
-    def _is_from_data(self, size: Expression) -> bool:
+    def is_from_data(self, size: Expression) -> bool:
         """Whether `size` depends on the elements of tensors, and not just on sizes and on numbers that were passed."""
         if not depends_on_data(size):
             return False

@@ -9,6 +9,7 @@ from typing import Any
 
 from pliant.autograd.anomalies import is_anomaly_check_nan_enabled
 from pliant.backends.cpu.executable import Executable
+from pliant.capture.bytecode import has_except_clause
 from pliant.capture.calling import Call
 from pliant.capture.environment import Environment
 from pliant.capture.inputs import ProgramTracer
@@ -116,7 +117,8 @@ class Trace:
         source = self.source
         with self.tracer.recording():
             results = Results(self.tracer, self.objects.existing)
-            call = Call(self.tracer, results)
+            may_catch = any(has_except_clause(code) for code, _ in self.executed.code.values())
+            call = Call(self.tracer, results, may_catch)
             returned = results.expression(self.result)
             effects = [self._state_write(write, results) for write in self.writes]
             effects += self._argument_writes(results)

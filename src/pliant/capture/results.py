@@ -39,6 +39,7 @@ class Results:
         self.outputs: list[Tensor] = []
         self.numbers: set[int] = set()
         self.new_leaves: list[Tensor] = []
+        self.with_gradients: list[Tensor] = []  # the new leaves, and the results that retain their gradients
         self._tensors: dict[Tensor, str] = {}
         self._tensor_lines: list[str] = []
         self._container_lines: list[str] = []
@@ -67,6 +68,8 @@ class Results:
             return self._statement(source.call(structure.unflatten, self._items(parts)))
         if isinstance(value, _NUMBERS):
             return self._number(value)
+        if type(value) is slice:
+            return source.call(slice, *map(self.expression, (value.start, value.stop, value.step)))
         if id(value) in self._existing or not (is_container(value) or self._holds_traced(value, set())):
             return source.constant(value)
         layout, items = take_apart(value)
@@ -111,6 +114,8 @@ class Results:
             self._tensors[tensor] = self.source.variable()
             if isinstance(tensor._node, Leaf):
                 self.new_leaves.append(tensor)
+            if isinstance(tensor._node, Leaf) or tensor.retains_grad:
+                self.with_gradients.append(tensor)
         return self._tensors[tensor]
 
     def finish(self) -> list[str]:

@@ -53,6 +53,7 @@ class Executed:
         # Each code object with the globals that it ran under, by the identities of both.
         self.code: dict[tuple[int, int], tuple[types.CodeType, dict[str, Any]]] = {}
         self.rewritten: set[types.FunctionType] = set()
+        self.environment_variables: set[str] = set()
         self._generated: set[int] = set()
         self._depth = 0
 
@@ -65,6 +66,8 @@ class Executed:
                 self._note(frame)
             elif frame.f_code is rewritten.__code__:
                 self._note_rewritten(frame.f_locals["function"])
+            elif frame.f_code is os.getenv.__code__ and not self._is_importing(frame):
+                self.environment_variables.add(frame.f_locals["key"])
             if previous is None:
                 return None
             # A debugger or a coverage tool keeps working, although some install themselves again when called.

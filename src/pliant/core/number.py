@@ -14,6 +14,7 @@ from pliant.core.dispatch import current
 from pliant.core.state import state
 from pliant.core.tensor import Tensor, escaped
 from pliant.sizes import require
+from pliant.sizes.symbolic import call_ufunc
 
 
 def read_number(tensor: Tensor, lower: Any = None, upper: Any = None) -> Any:
@@ -75,7 +76,6 @@ class SymFloat:
     """A float, or complex number, whose value is known only when the program runs. `float()` freezes it."""
 
     __slots__ = ("tensor",)
-    __array_ufunc__ = None
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor  # 0-d, float64 or complex128, and without history
@@ -95,6 +95,19 @@ class SymFloat:
     __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
     __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
     __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **keywords: Any) -> Any:
+        return call_ufunc(ufunc, method, operands, keywords)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def is_integer(self) -> Any:
+        """Whether the number is whole."""
+        return read_number(self.tensor - self.tensor.trunc() == 0)
 
     def minimum(self, other: Any) -> SymFloat:
         """The smaller of two numbers, for `sym_min`."""
@@ -165,4 +178,5 @@ class SymFloat:
     __copy__ = __deepcopy__
 
     def __repr__(self) -> str:
-        return f"<symbolic {self.__class__.__name__}>"
+        array = peek_array(self.tensor)
+        return f"<symbolic {self.__class__.__name__}>" if array is None else repr(array.item())

@@ -19,6 +19,7 @@ class Storage:
         self.writes = 0
         self.version = 0
         # Guards that matter only if this memory is written, such as those that made a reshape a view or a copy.
+        # One that has a method `after_write` is also told when the write is complete.
         self.on_write: tuple[Callable[[], None], ...] = ()
         # While tracing, the strides of an input that is not contiguous.
         self.strides: tuple[Any, ...] | None = None

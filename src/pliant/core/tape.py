@@ -57,6 +57,9 @@ class Node:
         """A gradient or `None` for each edge, from a gradient or `None` for each output."""
         raise NotImplementedError
 
+    def expect_whole_gradient(self, position: int, grads: Sequence[Tensor | None]) -> None:
+        """Raise if part of the gradient of an output would arise inside this node, where nobody can observe it."""
+
     def release(self) -> None:
         """Drop whatever was saved for `backward`."""
 

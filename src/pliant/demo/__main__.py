@@ -68,7 +68,7 @@ def train(model: LanguageModel, rows: list[Tensor], seconds: float) -> list[str]
         optimizer.step()
         return loss.detach()
 
-    batch_size = max(1, min(BATCH_SIZE, len(rows) // 32))
+    batch_size = min(BATCH_SIZE, len(rows), max(2, len(rows) // 32))
     shapes: list[tuple[int, ...]] = []
     start, progress = time.perf_counter(), 0.0
     with tqdm(total=1.0, bar_format="training {percentage:3.0f}%|{bar}| {elapsed}{postfix}", smoothing=0) as bar:
@@ -128,7 +128,7 @@ def main() -> None:
     def encode(texts: list[str]) -> list[Tensor]:
         return [pliant.tensor([vocabulary[character] for character in START + text]) for text in texts]
 
-    print(f"{len(training):,} paragraphs to train on and {len(held_out):,} held out, {len(vocabulary)} characters")
+    print(f"paragraphs: {len(training):,} to train on, {len(held_out):,} held out; characters: {len(vocabulary)}")
     model = LanguageModel(len(vocabulary))
     report = train(model, encode(training), arguments.seconds)
     loss, baseline = held_out_loss(model, encode(held_out)), unigram_loss(training, held_out, len(vocabulary))

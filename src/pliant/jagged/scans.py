@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+from pliant.core import dtypes
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
 from pliant.jagged.dispatch import rule, unsupported
@@ -12,13 +14,13 @@ from pliant.jagged.levels import Level
 from pliant.jagged.size import JaggedSize
 from pliant.jagged.tensor import JaggedTensor, pack, pack_fully, wrap
 from pliant.primitives.creation import full, iota
-from pliant.primitives.elementwise import convert, copy, zero_where
+from pliant.primitives.elementwise import convert, copy, where, zero_where
 from pliant.primitives.indexing import gather
 from pliant.primitives.products import swap_last
 from pliant.primitives.scans import as_lines, recurrence, running_maximum, running_product, running_sum
 from pliant.primitives.segments import segment_running_maximum, stops_of
 from pliant.primitives.sorting import argsort, search_sorted
-from pliant.primitives.views import concatenate, expand, reshape, take_slice
+from pliant.primitives.views import concatenate, detach, expand, reshape, take_slice
 
 
 def _restarting(primitive: Primitive, operands: list[Tensor], level: Level, reverse: bool) -> Tensor:
@@ -34,7 +36,16 @@ def _restarting(primitive: Primitive, operands: list[Tensor], level: Level, reve
     else:
         factors = zero_where(restarts, lines[0])
         terms = zero_where(~restarts, lines[0]) if primitive is running_product else lines[1]
-    return reshape(recurrence(factors, terms, reverse=reverse), shape=shape)
+    result = reshape(recurrence(factors, terms, reverse=reverse), shape=shape)
+    if primitive is not running_product or not result.dtype.is_inexact:
+        return result
+    # A zero factor restarts a recurrence, whereas a product in which zero meets infinity or NaN stays NaN.
+    values = detach(operands[0])
+    zeros, others = (
+        _restarting(running_sum, [convert(flags, dtypes.int64)], level, reverse)
+        for flags in (values == 0, ~values.isfinite())
+    )
+    return where((zeros > 0) & (others > 0), full(shape=(), value=math.nan, dtype=result.dtype), result)
 
 
 def row_products(values: Tensor, level: Level) -> Tensor:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from pliant.core.dispatch import current
 from pliant.core.primitive import Primitive
 from pliant.core.state import state
 from pliant.core.tensor import Size, Tensor
@@ -177,7 +179,43 @@ def sealed(values: Tensor) -> Tensor:
 
 def is_sealed(x: Tensor) -> bool:
     """Whether `x` shows the memory of such a copy."""
-    return _refuse_write in x._unwrap()._storage.on_write
+    return any(hook is _refuse_write or isinstance(hook, _WriteBack) for hook in x._unwrap()._storage.on_write)
+
+
+class _WriteBack:
+    """Passes each write to a copy on to the tensor that it is a part of."""
+
+    def __init__(self, part: Tensor, whole: Tensor, assign: Callable[[Tensor], None]) -> None:
+        # The part's memory holds this object, so a strong reference would keep it until the collector runs.
+        self._values = weakref.ref(part._unwrap())
+        self._packing = part._packing if isinstance(part, JaggedTensor) else None
+        self._whole = whole
+        self._assign = assign
+        self._writes = self._writes_to_whole()
+
+    def _writes_to_whole(self) -> int:
+        return current(self._whole._unwrap())._storage.writes
+
+    def __call__(self) -> None:
+        # A part that is out of date would undo the later writes to the whole.
+        if self._values() is None or self._writes != self._writes_to_whole():
+            _refuse_write()
+
+    def after_write(self) -> None:
+        values = self._values()
+        assert values is not None
+        self._assign(values if self._packing is None else JaggedTensor(values, self._packing))
+        self._writes = self._writes_to_whole()
+        if self not in values._storage.on_write:
+            values._storage.on_write += (self,)
+
+
+def pass_writes_on(part: Tensor, whole: Tensor, assign: Callable[[Tensor], None]) -> None:
+    """If `part` is a sealed copy from `whole`, let it be written, and call `assign(part)` after each write."""
+    storage = part._unwrap()._storage
+    if _refuse_write in storage.on_write and storage is not current(whole._unwrap())._storage:
+        hook = _WriteBack(part, whole, assign)
+        storage.on_write = (*(other for other in storage.on_write if other is not _refuse_write), hook)
 
 
 def _refuse_write() -> None:

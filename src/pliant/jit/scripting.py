@@ -8,6 +8,7 @@ from typing import Any
 from pliant.capture.compiled import public_form
 from pliant.capture.program import Program
 from pliant.capture.rewriting import rewrite
+from pliant.capture.rewriting.failures import strictly
 from pliant.jit.examples import ExampleKeeper
 
 __all__ = ["script"]
@@ -20,7 +21,9 @@ class ScriptedFunction(ExampleKeeper):
         return rewrite(self._function)
 
     def _capture(self, args: Any, kwargs: Any) -> Program:
-        return self._trace(args, kwargs, rewrites=True).compile()
+        with strictly():
+            recording = self._trace(args, kwargs, rewrites=True)
+        return recording.compile()
 
 
 def script(obj: Any) -> Any:

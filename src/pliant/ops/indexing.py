@@ -18,7 +18,7 @@ from pliant.core.number import read_number
 from pliant.core.tensor import Tensor
 from pliant.jagged.indexing import positions_like, scatter_through
 from pliant.jagged.selection import select_where
-from pliant.jagged.tensor import is_packed
+from pliant.jagged.tensor import is_packed, pass_writes_on
 from pliant.ops.arguments import require_shape
 from pliant.ops.creation import tensor
 from pliant.ops.in_place import overwriting
@@ -195,7 +195,8 @@ def _masked_rows(input: Tensor, tensors: Indices) -> Tensor:
     last = first + mask.ndim - 1
     start = first if is_jagged(input.shape[first]) else first + 1
     whole = broadcast_into("index", mask, input.shape[: last + 1])
-    return select_where(input.flatten(start, last), start, whole.flatten(start, last))
+    rows: Any = input.flatten(start, last)
+    return select_where(rows, start, whole.flatten(start, last))
 
 
 def __getitem__(self: Tensor, key: Any) -> Tensor:
@@ -204,6 +205,8 @@ def __getitem__(self: Tensor, key: Any) -> Tensor:
         return _masked_rows(view, tensors)
     if tensors:
         return gather_at(view, _positions(view, tensors))
+    if self._is_wrapper and view is not self:
+        pass_writes_on(view, self, functools.partial(__setitem__, self, key))
     return reshape(self, shape=tuple(self.shape)) if view is self else view
 
 

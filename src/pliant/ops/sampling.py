@@ -236,9 +236,8 @@ def multinomial(input: Tensor, num_samples: Any, replacement: bool = False, *, g
         return searchsorted(bounds, draws * bounds.select(-1, -1).unsqueeze(-1), right=True)
     require(count <= choices, "multinomial: cannot draw {} of {} positions without replacement", count, choices)
     # Exponential clocks whose rates are the weights ring in the order of sampling without replacement.
-    return (
-        (weights / totals / _exponential("multinomial", _shape(input), dtypes.float64, generator)).topk(count).indices
-    )
+    clocks = input._rewrap(_exponential("multinomial", _shape(input), dtypes.float64, generator))
+    return (weights / totals / clocks).topk(count).indices
 
 
 def _shape(tensor: Tensor) -> Shape:

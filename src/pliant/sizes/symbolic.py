@@ -83,11 +83,40 @@ def _equality_margin(left: Size, right: Size) -> Size:
     return arithmetic.minimum(left - right, right - left)
 
 
+# The functions of NumPy that have a symbolic equivalent, and that its scalars call in place of operators.
+_UFUNCS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+    "power": operator.pow,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "sqrt": lambda number: number**0.5,
+}
+
+
+def call_ufunc(ufunc: Any, method: str, operands: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """A NumPy function of symbolic numbers. Arithmetic on scalars stays symbolic, and anything else freezes them."""
+    numbers = [x.item() if type(x).__module__ == "numpy" and not x.ndim else x for x in operands]
+    are_numbers = all(isinstance(x, int | float | complex) for x in numbers)
+    if are_numbers and method == "__call__" and not keywords and ufunc.__name__ in _UFUNCS:
+        return _UFUNCS[ufunc.__name__](*numbers)
+    # A symbolic number gives the kind that it stands for as its `__class__`.
+    frozen = [x if x.__class__ is type(x) else x.__class__(x) for x in operands]
+    return getattr(ufunc, method)(*frozen, **keywords)
+
+
 class SymInt:
     """An int whose value is known only when the program runs. `int()`, `float()` and `hash()` freeze it."""
 
     __slots__ = ("expression",)
-    __array_ufunc__ = None
 
     def __init__(self, expression: Expression) -> None:
         self.expression = expression
@@ -108,6 +137,9 @@ class SymInt:
     __gt__ = _comparison(lambda left, right: left - right - 1, operator.gt)
     __eq__ = _comparison(_equality_margin, operator.eq)
     __ne__ = _comparison(lambda left, right: -_equality_margin(left, right) - 1, operator.ne)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **keywords: Any) -> Any:
+        return call_ufunc(ufunc, method, operands, keywords)
 
     def as_float(self) -> Any:
         """This size as a symbolic float."""
@@ -165,6 +197,12 @@ class SymInt:
         # Adding one less than half, plus the parity of the lower neighbour, sends ties to the even one.
         return (self + (unit // 2 - 1) + self // unit % 2) // unit * unit
 
+    def bit_length(self) -> int:
+        """The number of binary digits. It is guarded, so one program serves all sizes that have as many."""
+        length = _example_value(unwrap(self), f"the value of {self}").bit_length()
+        bool((abs(self) < 1 << length) & (abs(self) >= (1 << length) // 2))
+        return length
+
     def __bool__(self) -> bool:
         return bool(self != 0)
 
@@ -218,7 +256,7 @@ class SymBool:
     """A condition on symbolic sizes. Combine conditions with `&`, `|` and `sym_not`; `bool()` records a guard."""
 
     __slots__ = ("margin",)
-    __array_ufunc__ = None
+    __array_ufunc__ = SymInt.__array_ufunc__
 
     def __init__(self, margin: Size) -> None:
         self.margin = margin
@@ -269,8 +307,9 @@ def _as_number(name: str) -> Callable[..., Any]:
 
 
 # In arithmetic a bool is 0 or 1.
+_BINARY_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "xor")
 for _name in (
-    *(f"{prefix}{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "xor") for prefix in ("", "r")),
+    *(f"{prefix}{name}" for name in _BINARY_OPERATORS for prefix in ("", "r")),
     *("eq", "ne", "lt", "le", "gt", "ge", "neg", "invert", "abs", "int", "index", "float"),
 ):
     setattr(SymBool, f"__{_name}__", _as_number(f"__{_name}__"))

@@ -8,6 +8,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from pliant.autograd.region_aliases import settle
 from pliant.capture.region_values import can_capture, rebuilt, take_apart
 from pliant.capture.rewriting import lists
@@ -79,7 +81,7 @@ def callee(function: Any) -> Any:
     key = function.__func__ if is_tensor_method else function
     replacement = (
         REPLACEMENTS.get(inspect.unwrap(key))
-        if isinstance(key, type | types.FunctionType | types.BuiltinFunctionType)
+        if isinstance(key, type | types.FunctionType | types.BuiltinFunctionType | np.ufunc)
         else None
     )
 

@@ -10,8 +10,10 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from pliant.capture.inputs import ProgramTracer
 from pliant.capture.rewriting.lists import ListIsRead
 from pliant.core.location import is_internal, user_location
+from pliant.core.state import state
 from pliant.graph.region_tracer import CaptureError
 from pliant.sizes import SymInt, require, shown
 from pliant.sizes.symbolic import DataDependentError
@@ -25,9 +27,20 @@ class _Surroundings(threading.local):
 
     handlers = 0  # `try` statements
     captures: tuple[types.FrameType, ...] = ()  # the frames of the branches and loops that are being captured
+    is_strict = False
 
 
 _inside = _Surroundings()
+
+
+@contextlib.contextmanager
+def strictly() -> Iterator[None]:
+    """Make a branch on tensor data that cannot be captured an error, instead of a guard."""
+    previous, _inside.is_strict = _inside.is_strict, True
+    try:
+        yield
+    finally:
+        _inside.is_strict = previous
 
 
 @contextlib.contextmanager
@@ -120,21 +133,34 @@ def capturing() -> Iterator[None]:
         _inside.captures = outer
 
 
-class _Located(CaptureError):
-    """An error that names its line already."""
+class ControlFlowError(CaptureError):
+    """A branch or a loop cannot be captured. The message names its line."""
 
 
 def located(error: BaseException, construct: str) -> BaseException:
     """`error`, with the line of the branch or loop whose capture it ended, unless it is a fault of the user's code."""
-    if isinstance(error, _Located | _Recursion) or not isinstance(error, DataDependentError):
+    if isinstance(error, ControlFlowError | _Recursion) or not isinstance(error, DataDependentError):
         return error
-    return _Located(f"cannot capture the {construct} at {user_location()}: {error}").with_traceback(error.__traceback__)
+    return ControlFlowError(f"cannot capture the {construct} at {user_location()}: {error}").with_traceback(
+        error.__traceback__
+    )
 
 
 def follow_example(condition: Any, error: BaseException, construct: str) -> bool:
     """Decide `condition` as the example does, under a guard, after a capture has failed. Without one, raise `error`."""
     if isinstance(error, _Recursion) and _inside.captures:
         raise error
+    if construct == "branch" and _inside.is_strict and _is_from_data(condition):
+        if isinstance(error, ControlFlowError | _Recursion):
+            raise error
+        cause = error if isinstance(error, DataDependentError) else f"an arm raises {error!r}"
+        remedy = CaptureError(f"{cause}. Or use pliant.compile, which makes a program for each arm that is taken")
+        raise located(remedy, construct) from error
     with contextlib.suppress(DataDependentError):
         return bool(condition)
     raise located(error, construct)
+
+
+def _is_from_data(condition: Any) -> bool:
+    tracer = state.interpreter
+    return isinstance(tracer, ProgramTracer) and tracer.is_from_data(condition.margin)

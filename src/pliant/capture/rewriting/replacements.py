@@ -13,6 +13,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from pliant.capture.region_values import kind_of, to_tensor
 from pliant.capture.rewriting import lists
 from pliant.capture.rewriting.branches import choose, truth
@@ -142,6 +144,19 @@ for _name, _op in {
     "radians": "deg2rad",
 }.items():
     REPLACEMENTS[getattr(math, _name)] = functools.partial(_math, _op)
+
+
+def _numpy(name: str, *values: Any, **keywords: Any) -> Any:
+    """A NumPy function of one symbolic float or size. Unlike those of `math`, it gives NaN outside its domain."""
+    if keywords or len(values) != 1 or not isinstance(values[0], SymInt | SymFloat) or isinstance(values[0], complex):
+        return NotImplemented
+    if isinstance(values[0], int) and name in ("ceil", "floor"):
+        return NotImplemented  # whether the result is an int depends on NumPy's version
+    return read_number(_OPS[name](to_tensor(values[0], 0.0)))
+
+
+for _name in ("ceil", "cos", "exp", "floor", "log", "log10", "log1p", "log2", "sin", "tanh"):
+    REPLACEMENTS[getattr(np, _name)] = functools.partial(_numpy, _name)
 for _function in (math.floor, math.ceil, math.trunc):
     REPLACEMENTS[_function] = lambda x, function=_function: (
         function(x.item()) if isinstance(x, Tensor) else NotImplemented

@@ -7,7 +7,7 @@ from typing import Any
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
 from pliant.nn import init
-from pliant.nn.modules.layer import Layer, new_parameter
+from pliant.nn.modules.layer import Layer, check_batch_first, new_parameter
 from pliant.nn.modules.linear import Linear
 
 
@@ -84,6 +84,7 @@ class MultiheadAttention(Layer):
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """The output, and the attention weights if `need_weights`. Attention is faster without them."""
+        check_batch_first(self, query, self.batch_first)
         is_swapped = self.batch_first and query.ndim == 3
         if is_swapped:
             # Inputs that are one tensor must stay one, since they are then projected together.

@@ -6,10 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+from pliant.core.tensor import Tensor
 from pliant.nn import init
 from pliant.nn.modules.module import Module
 from pliant.nn.parameter import Parameter
 from pliant.ops.creation import zeros
+from pliant.primitives.sized import is_jagged
 
 
 class Layer(Module):
@@ -64,3 +66,12 @@ def reset_uniformly(fan_in: int, *parameters: Parameter | None) -> None:
 def per_dimension(value: Any, rank: int) -> tuple[Any, ...]:
     """A setting that was given once for all spatial dimensions, or for each."""
     return tuple(value) if isinstance(value, tuple | list) else (value,) * rank
+
+
+def check_batch_first(layer: Module, sequences: Tensor, batch_first: bool) -> None:
+    """Refuse a jagged batch that `layer` would read as steps in time."""
+    if not batch_first and sequences.ndim == 3 and is_jagged(sequences.shape[1]):
+        raise RuntimeError(
+            f"{type(layer).__name__}: the jagged input of shape {tuple(sequences.shape)} has its batch first; build "
+            "the layer with batch_first=True"
+        )

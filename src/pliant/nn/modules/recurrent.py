@@ -11,7 +11,7 @@ from pliant.capture.control_flow import counted_loop
 from pliant.core.tensor import Tensor
 from pliant.jagged.recurrence import scan_rows
 from pliant.nn import functional as F
-from pliant.nn.modules.layer import Layer, new_parameter, reset_uniformly
+from pliant.nn.modules.layer import Layer, check_batch_first, new_parameter, reset_uniformly
 from pliant.nn.utils.rnn import PackedSequence, repacked
 from pliant.ops.arguments import expect_tensor, require_shape
 from pliant.sizes import require_equal
@@ -202,6 +202,7 @@ class RNNBase(_Recurrent):
 
     def _run(self, input: Tensor, hx: Any, batch_first: bool) -> tuple[Tensor, Any]:
         self._check_input(input, 3)
+        check_batch_first(self, input, batch_first)
         is_swapped = batch_first and input.ndim == 3
         sequence = input.transpose(0, 1) if is_swapped else input
         cell_count = self.num_layers * len(self._suffixes(0))
