@@ -143,3 +143,20 @@ def test_other_files_are_told_apart():
         members.writestr("model/data.pkl", b"")
     with pytest.raises(RuntimeError, match="TorchScript"):
         loaded(archive.getvalue())
+
+
+def test_names_and_lines_from_a_file_are_only_ever_data():
+    """Both the Python that checks guards and the LLVM IR are generated as text."""
+    odd = "a'\"]) }\n\\ %x"
+    model = pliant.nn.Linear(3, 2)
+    document, arrays = opened(saved(lambda x: {odd: model(x) + pliant.rand(()) * 0}, wave(2, 3)))
+    stored = document["captured"][0][1]
+    document["modules"] = [
+        {"path": odd, "training": True, "reads_mode": True, "parameters": [[odd, stored, True]], "buffers": []}
+    ]
+    for node in document["graph"]["nodes"]:
+        node["at"][0] = odd
+    again = loaded(sealed(document, arrays))
+    assert list(again.state_dict()) == [f"{odd}.{odd}"]
+    pliant.testing.assert_close(again(wave(4, 3))[odd], model(wave(4, 3)))
+    assert again.compile_count == 1

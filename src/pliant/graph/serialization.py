@@ -42,7 +42,7 @@ _ERRORS: dict[str, type[Exception]] = {
     )
 }
 _BINARIES: dict[str, type[Binary]] = {"quotient": Quotient, "remainder": Remainder, "min": Minimum, "max": Maximum}
-_BINARY_NAMES = {kind: name for name, kind in _BINARIES.items()}
+_BINARY_NAMES: dict[type, str] = {kind: name for name, kind in _BINARIES.items()}
 
 # A few entries that each mention the one before twice would otherwise take for ever to evaluate.
 _MOST_ATOMS_IN_A_SIZE = 100_000
@@ -198,9 +198,9 @@ class _Decoder:
         atom: Any
         match entry:
             case ["symbol", lower, upper, bool(from_data)]:
-                bounds = [None if bound is None else self.size(bound) for bound in (lower, upper)]
+                lower, upper = (None if bound is None else self.size(bound) for bound in (lower, upper))
                 # Names reach generated code, so none comes from the file.
-                atom = Symbol(f"{'u' if from_data else 's'}{len(self.atoms)}", *bounds, from_data=from_data)
+                atom = Symbol(f"{'u' if from_data else 's'}{len(self.atoms)}", lower, upper, from_data)
             case [str(kind), left, right] if kind in _BINARIES:
                 atom = _BINARIES[kind].of(self.size(left), self.size(right))
             case _:

@@ -222,7 +222,7 @@ def _write_back(inputs: list[Tensor], position: int, value: Tensor, has_history:
 
 
 class LoadedModule(Module):
-    """A saved program. It has the submodules, parameters and buffers of the module that was saved, under their names."""
+    """A saved program. It has the saved module's submodules, parameters and buffers, under their names."""
 
     def __init__(self, program: SavedProgram, arrays: Mapping[str, Any]) -> None:
         super().__init__()

@@ -123,7 +123,7 @@ class _Writer:
             with setting(watcher=_ModeReads(state.watcher, self.mode_readers)):
                 return (rewrite(function) if rewrites else function)(*args, **kwargs)
 
-        self.trace = Trace(watched, *self.example, Varying(), rewrites=False)
+        self.trace = Trace(watched, self.example.args, self.example.kwargs, Varying(), rewrites=False)
         self.tracer = self.trace.tracer
         if not rewrites:
             refuse_decisions_on_data(self.trace, "the function")
