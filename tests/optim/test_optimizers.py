@@ -92,6 +92,7 @@ def test_compiled_step_sees_options_turned_on_and_parameters_thawed():
 
 
 def test_state_follows_a_model_that_is_converted_after_the_optimizer_was_made():
+    pliant.manual_seed(0)
     model = pliant.nn.Linear(2, 1)
     optimizer = pliant.optim.Adam(model.named_parameters(), lr=pliant.tensor(0.5))
     before = model.double().bias.item()

@@ -50,7 +50,8 @@ def compiled_when_large(function: Any = None, /, *, work: Callable[..., int] | N
 
     The op may depend only on its arguments, and warn only through `core.location.warn`. `work`, called with those
     arguments, says how large a call is; by default that is the number of elements in them. Whatever a program cannot
-    do just as the op would, the op does itself.
+    do just as the op would, the op does itself. A program is one node of the tape, so no result that a user sees may
+    be computed from another.
     """
     if function is None:
         return functools.partial(compiled_when_large, work=work)

@@ -31,7 +31,7 @@ class DType:
 
     def to_real(self) -> DType:
         """The dtype of this one's real part."""
-        return {complex64: float32, complex128: float64}.get(self, self)
+        return float32 if self is complex64 else float64 if self is complex128 else self
 
     def to_complex(self) -> DType:
         """The narrowest complex dtype that holds this one."""

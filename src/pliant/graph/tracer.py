@@ -332,4 +332,7 @@ def parameter_key(param: Any) -> Any:
         return tuple(map(parameter_key, param))
     if isinstance(param, np.ndarray):
         return param.dtype, param.shape, param.tobytes()
+    if type(param) is SymFloat:
+        # Only the message of a check holds one. It may belong to an earlier trace, so it must not be read.
+        return SymFloat
     return repr(param) if isinstance(param, float | complex) else param

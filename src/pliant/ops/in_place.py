@@ -40,7 +40,8 @@ def reads_input_once(function: Function) -> Function:
 
 def overwriting(function: Callable[..., Tensor], target: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
     """`function(target, ...)`, for a function that reads its input once and a result that is to be written there."""
-    if state.interpreter is not None or target._is_wrapper or not _may_donate(target, (*args, *kwargs.values())):
+    is_large = not target._is_wrapper and type(target._data) is np.ndarray and target._data.size >= _WORTH_DONATING
+    if not (is_large and state.interpreter is None and _may_donate(target, (*args, *kwargs.values()))):
         return function(target, *args, **kwargs)
     state.donated = target._storage
     try:
@@ -50,12 +51,12 @@ def overwriting(function: Callable[..., Tensor], target: Tensor, /, *args: Any, 
 
 
 def _may_donate(target: Tensor, others: Sequence[Any]) -> bool:
-    """Whether `target` is worth donating, a write to it cannot fail, and nothing else needs its old elements."""
+    """Whether a write to an eager `target` cannot fail, and nothing else needs its old elements."""
     array = target._data
-    if type(array) is not np.ndarray or array.size < _WORTH_DONATING or target._storage.on_write:
-        return False
     tensors = [target, *_tensors_in(others)]
-    if not (array.flags.writeable and array.flags.forc) or (state.grad_enabled and _any_requires_grad(*tensors)):
+    if target._storage.on_write or not (array.flags.writeable and array.flags.forc):
+        return False
+    if state.grad_enabled and _any_requires_grad(*tensors):
         return False
     return not any(
         other._is_wrapper or other._storage is target._storage or np.may_share_memory(array, other._data)

@@ -70,7 +70,8 @@ def _wide_product(op: str, input: Tensor, other: Tensor) -> tuple[Tensor, DType]
         raise RuntimeError("{}: both operands need a dimension, but have shapes {} and {}".format(op, *shown(shapes)))
     dtype = _product_dtype(op, input.dtype, other.dtype)
     wide = computation_dtype(dtype)
-    left, right = (convert(x, wide if x.dtype.is_complex else wide.to_real()) for x in (input, other))
+    left = convert(input, wide if input.dtype.kind == wide.kind else wide.to_real())
+    right = convert(other, wide if other.dtype.kind == wide.kind else wide.to_real())
     left = left.unsqueeze(0) if input.ndim == 1 else left
     right = right.unsqueeze(1) if other.ndim == 1 else right
     template = op + ": shapes {} and {} cannot be multiplied; the columns of the first must match the second's rows"

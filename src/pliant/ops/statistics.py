@@ -107,7 +107,6 @@ def std(
     return _spread("std", input, dim, unbiased, keepdim, correction, take_root=True)[0]
 
 
-@compiled_when_large
 def var_mean(
     input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
 ) -> tuple[Tensor, Tensor]:
@@ -115,7 +114,6 @@ def var_mean(
     return _spread("var_mean", input, dim, unbiased, keepdim, correction, take_root=False)
 
 
-@compiled_when_large
 def std_mean(
     input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
 ) -> tuple[Tensor, Tensor]:
