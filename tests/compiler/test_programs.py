@@ -213,7 +213,7 @@ from pliant.backends.cpu import entry, jit, target
 tests = runpy.run_path({__file__!r})
 program = tests["build"](tests["mixed_program"], *tests["mixed_inputs"](5)).program
 for processor, register in ((target.AVX2, "ymm"), (target.AVX512, "zmm"), (target.NEON, ".4s")):
-    text = entry.ProgramWriter(program, processor, lambda call: 0).module.text()
+    text = entry.ProgramWriter(program, processor, lambda call: 0).finish().text()
     assert register in jit.emit_assembly(text, processor), processor
 """
     subprocess.run([sys.executable, "-c", script], check=True)

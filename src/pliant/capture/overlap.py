@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
+from typing import Generic, TypeVar
 
 import numpy as np
+
+_Item = TypeVar("_Item")
 
 _is_capsule_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_IsValid", ctypes.pythonapi)
@@ -82,3 +85,21 @@ class Footprint:
             elif self._written and _meets(array, self._written, self._written_owners):
                 return False
         return True
+
+
+class Neighbours(Generic[_Item]):
+    """Items that each have an array, indexed so that finding overlaps does not compare every pair."""
+
+    def __init__(self) -> None:
+        self._by_owner: dict[int | None, list[_Item]] = {}
+        self._items: list[_Item] = []
+
+    def add(self, array: np.ndarray, item: _Item) -> None:
+        """Include an item, which must keep its array alive."""
+        self._by_owner.setdefault(_owner(array), []).append(item)
+        self._items.append(item)
+
+    def near(self, array: np.ndarray) -> list[_Item]:
+        """The items whose arrays may overlap `array`."""
+        owner = _owner(array)
+        return [*self._items] if owner is None else [*self._by_owner.get(owner, ()), *self._by_owner.get(None, ())]

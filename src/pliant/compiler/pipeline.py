@@ -36,7 +36,8 @@ def compile_graph(graph: Graph, updates: Mapping[int, int], has_routine: HasRout
         attach_epilogues(block, final_values)
     commit_updates(program)
     for block in all_blocks(program.body):
-        reuse_dead_buffers(block, results_of(program))
+        # A loop gives its carries new values, so their old ones may be overwritten even if they are results.
+        reuse_dead_buffers(block, results_of(program) - block.carried)
         block.steps = [normalize_loops(step) if isinstance(step, Kernel) else step for step in block.steps]
         form_launches(block)
         plan_memory(block, set(program.outputs))

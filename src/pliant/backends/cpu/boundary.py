@@ -1,16 +1,19 @@
 """The native function through which Python calls every program, and the library that holds it.
 
-`PyObject *pliant_run(ptr data, list arrays, tuple sizes, callable host)` checks the arrays against the program's
-inputs, runs the program without the GIL, and gives its outputs to new arrays. It returns the list of those, or the
-status as an int. So a call costs Python the same however many kernels it runs.
+`pliant_run` is a built-in function, bound to the array of a program's data, of `(host, list arrays, tuple sizes)`. It
+checks the arrays against the program's inputs, runs the program without the GIL, and gives its outputs to new arrays.
+It returns the list of those, or the status as an int. So a call costs Python the same however many kernels it runs.
 """
 
 from __future__ import annotations
 
 import ctypes
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from pliant.backends.cpu import jit, tables
 from pliant.backends.cpu.allocator import allocator_symbols
@@ -26,6 +29,7 @@ _DTYPE_KIND, _DTYPE_ITEMSIZE = 8, 24
 _C_CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400
 _NUMPY_FUNCTIONS = {"PyArray_Type": 2, "PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}
 _MOST_DIMENSIONS = 64
+_METH_FASTCALL = 0x80
 
 
 @once
@@ -34,8 +38,9 @@ def _library() -> jit.Library:
     get_pointer = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
     numpy_table = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
     imports = {name: numpy_table[position] for name, position in _NUMPY_FUNCTIONS.items()}
-    library = jit.load(
-        build().text(),
+    library = jit.load_described(
+        f"boundary {sys.implementation.cache_tag} {object.__basicsize__}",
+        build,
         ["pliant_run", *STEP_FUNCTIONS],
         imports | allocator_symbols() | thread_symbols() | timeline_symbols(),
     )
@@ -48,11 +53,23 @@ def runtime_symbols() -> dict[str, int]:
     return {name: _library().address(name) for name in STEP_FUNCTIONS}
 
 
+class _MethodDefinition(ctypes.Structure):
+    """CPython's `PyMethodDef`."""
+
+    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
+
+
 @once
-def runner() -> Callable[[int, list[Any], tuple[int, ...], Any], Any]:
-    """`pliant_run`. It is entered holding the GIL, so that an exception from the host reaches its caller."""
-    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, *[ctypes.py_object] * 3)
-    return signature(_library().address("pliant_run"))
+def _definition() -> _MethodDefinition:
+    definition = _MethodDefinition(b"pliant_run", _library().address("pliant_run"), _METH_FASTCALL, None)
+    _library().keep_for_ever(definition)
+    return definition
+
+
+def runner(data: np.ndarray) -> Callable[[Any, list[Any], tuple[int, ...]], Any]:
+    """`pliant_run` for one program. A call through ctypes would cost more than a small program does."""
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    return signature(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.byref(_definition()), data, None)
 
 
 def build() -> Module:
@@ -164,8 +181,10 @@ def _write_wrap(module: Module) -> None:
 
 
 def _write_run(module: Module) -> None:
-    function = module.function("pliant_run", POINTER, [POINTER] * 4, exported=True)
-    data, arrays, sizes, host = function.arguments
+    function = module.function("pliant_run", POINTER, [POINTER, POINTER, I64], exported=True)
+    bound, arguments, _ = function.arguments
+    data = _field(function, POINTER, bound, _ARRAY_DATA)
+    host, arrays, sizes = (function.load(POINTER, function.offset(arguments, place, POINTER)) for place in range(3))
     template = function.offset(data, _header(function, data, tables.FRAME), I64)
     frame_bytes = function.load(I64, template) * 8
     frame = function.call("pliant_acquire", POINTER, frame_bytes)

@@ -283,6 +283,12 @@ class Module:
         self.functions[name] = function
         return function
 
+    def replace_with_alias(self, function: Function, twin: Function) -> None:
+        """Drop an exported function that nothing here calls, and make its name another name of `twin`."""
+        del self.functions[function.name]
+        signature = f"{twin.result} ({_listed(argument.type for argument in twin.arguments)})"
+        self._globals[function.name] = f"@{function.name} = alias {signature}, ptr @{twin.name}"
+
     def declare(self, name: str, result: Type, parameters: Sequence[Type]) -> None:
         """Declare a function. Harmless if repeated, or if the module defines it too."""
         if name not in self._declarations:

@@ -59,18 +59,18 @@ class Executable:
         self._labels = writer.labels
         self._has_collectives = any(call.node.primitive.is_collective for call in writer.host_calls)
         self._host = functools.partial(run_host_call, writer.host_calls)
-        self._run = functools.partial(boundary.runner(), self._data.ctypes.data)
+        self._run = boundary.runner(self._data)
 
     def __call__(self, arrays: Sequence[np.ndarray], sizes: Sequence[int] = ()) -> list[np.ndarray]:
         if self._has_collectives:
             with journal.attempts():
-                outputs = self._run(list(arrays), tuple(sizes), self._host)
+                outputs = self._run(self._host, list(arrays), tuple(sizes))
                 if type(outputs) is list:
                     return outputs
                 journal.rewind()
                 self._fail(outputs, arrays, sizes)
         # A list of our own keeps the arrays alive while the program runs without the GIL.
-        outputs = self._run(list(arrays), tuple(sizes), self._host)
+        outputs = self._run(self._host, list(arrays), tuple(sizes))
         return outputs if type(outputs) is list else self._fail(outputs, arrays, sizes)
 
     def _fail(self, status: int, arrays: Sequence[np.ndarray], sizes: Sequence[int]) -> NoReturn:

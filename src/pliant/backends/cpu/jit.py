@@ -6,14 +6,25 @@ import ctypes
 import hashlib
 import sys
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from pliant.backends.cpu import code_cache
+from pliant.backends.cpu.builder import Module
 from pliant.backends.cpu.llvm import binding, lock, once
 from pliant.backends.cpu.target import Target, host_target
+
+
+def _digest_of(*packages: str) -> str:
+    root = Path(__file__).parents[2]
+    sources = sorted(path for package in packages for path in (root / package).rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+# The source that writes machine code. It is read now, in case it is upgraded while this process runs.
+_GENERATOR = _digest_of("backends", "compiler", "scalar", "sizes")
 
 
 class Library:
@@ -47,8 +58,29 @@ def load(
     Undefined symbols resolve to `imports`, and then to the process: libc, libm and Python's C API.
     `target` defaults to the host, and must be one that the host can run.
     """
-    target = target or host_target()
-    code = code_cache.fetch(f"{_versions()}\n{target}\n{text}", lambda: emit_object(text, target))
+    return _link(_object_code(text, lambda: text, target), exports, imports)
+
+
+def load_described(
+    description: str,
+    build: Callable[[], Module],
+    exports: Iterable[str],
+    imports: Mapping[str, int] | None = None,
+    target: Target | None = None,
+) -> Library:
+    """Like `load`, for the module that `build` writes, which is called only if the disk cache misses.
+
+    `description` must name all that the module depends on, other than the target and the code generator's source.
+    """
+    return _link(_object_code(description, lambda: build().text(), target), exports, imports)
+
+
+def _object_code(description: str, write: Callable[[], str], target: Target | None) -> bytes:
+    chosen = target or host_target()
+    return code_cache.fetch(f"{_versions()}\n{chosen}\n{description}", lambda: emit_object(write(), chosen))
+
+
+def _link(code: bytes, exports: Iterable[str], imports: Mapping[str, int] | None) -> Library:
     with binding() as llvm:
         linker = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name, address in (imports or {}).items():
@@ -79,10 +111,9 @@ def emit_assembly(text: str, target: Target) -> str:
 
 @once
 def _versions() -> str:
-    """Name all that stands between IR text and object code. Pliant's whole share of that is this file."""
+    """Name all that stands between a description and its object code."""
     with binding() as llvm:
-        pliant = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
-        return f"Pliant {pliant}, llvmlite {sys.modules['llvmlite'].__version__}, LLVM {llvm.llvm_version_info}"
+        return f"Pliant {_GENERATOR}, llvmlite {sys.modules['llvmlite'].__version__}, LLVM {llvm.llvm_version_info}"
 
 
 def _unload(engine: Any, tracker: Any) -> None:

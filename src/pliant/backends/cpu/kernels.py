@@ -8,39 +8,62 @@ kernel's arguments. So a function names no buffer and no symbol, and kernels of 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pliant.backends.cpu.builder import I64, POINTER, VOID, Function, Module, Value
 from pliant.backends.cpu.expressions import Emitter, can_vectorize, fitted_lanes, natural_lanes, unit_strides
 from pliant.backends.cpu.target import Target
+from pliant.compiler.cost import arithmetic_cost
+from pliant.compiler.forms import form_of
 from pliant.compiler.kernel_ir import Buffer, Kernel, extent_of
 from pliant.scalar.expression import computed_in, walk
 from pliant.sizes.expression import Symbol, symbols_of
 
 # A reduction down columns keeps this many vectors of sums, so that each row that it visits gives whole cache lines.
 _COLUMN_VECTORS = 4
+# With this much arithmetic, one iteration fills the processor's window with instructions that wait for each other.
+# Two vectors at a time give it independent ones.
+_LONG_CHAIN = 60
 # A reduction this short is not worth vectorising along.
 _SHORT_REDUCTION = 8
 
 
+class _Instance(NamedTuple):
+    """The first kernel of a form."""
+
+    name: str
+    kernel: Kernel
+    range_count: int
+    arguments: list[Buffer | Symbol]
+
+
 class KernelWriter:
-    """Adds kernels to a module, each distinct one once."""
+    """Collects a program's kernels by form. Their code is written only if the disk cache turns out not to have it."""
 
-    def __init__(self, module: Module, target: Target) -> None:
-        self.module = module
+    def __init__(self, target: Target) -> None:
         self.target = target
-        self._names: dict[str, str] = {}
+        self._forms: dict[str, _Instance] = {}
 
-    def write(self, kernel: Kernel, range_count: int) -> tuple[str, list[Buffer | Symbol]]:
+    def add(self, kernel: Kernel, range_count: int) -> tuple[str, list[Buffer | Symbol]]:
         """The name of a function for `kernel` whose first `range_count` loops get ranges, and its arguments."""
-        name = f"kernel{len(self._names)}"
-        function = self.module.function(name, VOID, [POINTER, *[I64] * (2 * range_count)], exported=True)
         arguments = _arguments(kernel, range_count)
-        _write_loops(function, self.target, kernel, arguments)
-        known = self._names.setdefault(function.text().partition("\n")[2] + str(range_count), name)
-        if known != name:
-            del self.module.functions[name]
-        return known, arguments
+        instance = _Instance(f"kernel{len(self._forms)}", kernel, range_count, arguments)
+        form = f"kernel with {range_count} ranges\n{form_of(kernel, arguments)}"
+        return self._forms.setdefault(form, instance).name, arguments
+
+    def describe(self) -> str:
+        """All that the kernels' code depends on, apart from the target."""
+        return "\n".join(self._forms)
+
+    def write(self, module: Module) -> None:
+        """Add the functions to a module. Forms that differ only in their ranges often come to the same code."""
+        known: dict[tuple[str, int], Function] = {}
+        for name, kernel, range_count, arguments in self._forms.values():
+            function = module.function(name, VOID, [POINTER, *[I64] * (2 * range_count)], exported=True)
+            _write_loops(function, self.target, kernel, arguments)
+            first = known.setdefault((function.text().partition("\n")[2], range_count), function)
+            if first is not function:
+                module.replace_with_alias(function, first)
 
 
 def _arguments(kernel: Kernel, range_count: int) -> list[Buffer | Symbol]:
@@ -64,8 +87,11 @@ def _lane_count(kernel: Kernel, target: Target) -> int:
         nodes = [node for node in walk(reduction) if own in node.symbols]
         if not is_short and unit_strides(nodes, own) > unit_strides(nodes, variable):
             return 1
-    is_column_sum = innermost and unit_strides(scalars, variable) > 0
-    return fitted_lanes(lanes * _COLUMN_VECTORS if is_column_sum else lanes, extent_of(variable))
+    if innermost and unit_strides(scalars, variable) > 0:
+        lanes *= _COLUMN_VECTORS
+    elif arithmetic_cost(scalar for scalar in scalars if variable in scalar.symbols) >= _LONG_CHAIN:
+        lanes *= 2
+    return fitted_lanes(lanes, extent_of(variable))
 
 
 def _write_loops(function: Function, target: Target, kernel: Kernel, arguments: Sequence[Buffer | Symbol]) -> None:

@@ -105,7 +105,9 @@ def _words(path: Path) -> list[str]:
 @once
 def _library() -> jit.Library:
     imports = {"pliant_thread_count": ctypes.addressof(_thread_count)}
-    library = jit.load(build(host_target()).text(), ["pliant_parallel", "forget_threads"], imports)
+    library = jit.load_described(
+        "threads", lambda: build(host_target()), ["pliant_parallel", "forget_threads"], imports
+    )
     library.keep_for_ever(_thread_count)
     os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(library.address("forget_threads")))
     return library

@@ -7,7 +7,7 @@ elements; the scalar parameters follow. The module of the same name has `build(e
 
 from __future__ import annotations
 
-
+import functools
 import importlib
 
 from pliant.backends.cpu import jit
@@ -17,10 +17,9 @@ from pliant.backends.cpu.llvm import once
 from pliant.backends.cpu.target import Target, host_target
 from pliant.backends.cpu.threads import thread_symbols
 
-
 _WINDOW = ("kernel", "stride", "padding", "dilation", "groups")
 
-# The primitives that have a routine, each with the parameters that it is passed, in order. A tuple gives a word an item.
+# The primitives that have a routine, each with the parameters that it is passed, in order. A tuple is a word an item.
 PARAMETERS: dict[str, tuple[str, ...]] = {
     "argsort": ("count", "descending"),
     "attention_backward": ("causal",),
@@ -57,5 +56,6 @@ def routine_address(name: str, element: Type) -> int:
 
 def load_routine(name: str, element: Type, target: Target) -> jit.Library:
     """Build and load a routine for a target that the host can run."""
-    module = importlib.import_module(f"{__name__}.{name}").build(element, target)
-    return jit.load(module.text(), ["routine"], thread_symbols() | allocator_symbols(), target)
+    build = functools.partial(importlib.import_module(f"{__name__}.{name}").build, element, target)
+    imports = thread_symbols() | allocator_symbols()
+    return jit.load_described(f"routine {name} {element}", build, ["routine"], imports, target)

@@ -23,6 +23,7 @@ from pliant.backends.cpu.routines.matmul_plan import (
     PLAN_WORDS,
     Plan,
     divide_up,
+    round_up,
 )
 from pliant.backends.cpu.routines.matmul_tiles import (
     DOT_COLUMNS,
@@ -55,6 +56,7 @@ class _Block:
     columns: Value
     depth: Value
     accumulate: Value
+    is_last: Value
 
 
 def build(element: Type, target: Target) -> Module:
@@ -158,13 +160,14 @@ def _write_part(module: Module, tiling: Tiling) -> None:
                 columns=columns,
                 depth=depth,
                 accumulate=start - depth_begin,
+                is_last=start + depth == depth_end,
             )
             with function.when(plan.method == DOT):
                 _sweep_dots(function, tiling, plan, block)
             with function.otherwise():
                 packed = function.offset(scratch, _HEADER_BYTES)
                 _sweep_outer(function, tiling, plan, block, packed, unpacked, row - row_begin)
-            with function.when((start + depth == depth_end) & (plan.epilogue != 0)):
+            with function.when(block.is_last & (plan.epilogue != 0)):
                 function.call("finish", VOID, shared, product, row, row + block.rows, column_begin, column_end)
 
 
@@ -176,7 +179,7 @@ def _sweep_outer(
     with function.loop(0, block.rows, TILE_ROWS) as row:
         rows = function.minimum(TILE_ROWS, block.rows - row)
         a = function.offset(block.a, row * plan.a_row, element)
-        ahead, ahead_step, ahead_panel = _choose_prefetch(function, tiling, plan, block, a, rows_done + row)
+        ahead, ahead_step, ahead_panel, last_turn = _choose_prefetch(function, tiling, plan, block, a, rows_done + row)
         with function.loop(0, block.columns, tiling.panel_width) as column:
             width = function.minimum(tiling.panel_width, block.columns - column)
             vectors = divide_up(width, lanes)
@@ -184,7 +187,7 @@ def _sweep_outer(
             b_packed = function.offset(packed, (column - unpacked) * block.depth, element)
             b = function.select(in_place, function.offset(block.b, column, element), b_packed)
             b_step = function.select(in_place, plan.b_step, tiling.panel_width)
-            turn = function.minimum(divide_up(column, tiling.panel_width), TILE_ROWS - 1)
+            turn = function.minimum(divide_up(column, tiling.panel_width), last_turn)
             c = function.offset(block.c, row * plan.columns + column, element)
             reading = (a, plan.a_row, plan.a_step, b, b_step, block.depth)
             prefetching = (function.offset(ahead, turn * ahead_panel, element), ahead_step)
@@ -194,8 +197,8 @@ def _sweep_outer(
 
 def _choose_prefetch(
     function: Function, tiling: Tiling, plan: Plan, block: _Block, a: Value, rows_done: Value
-) -> tuple[Value, Value, Value]:
-    """Return where a row of tiles starts to prefetch, and how far that moves with each step and with each panel."""
+) -> tuple[Value, Value, Value, Value]:
+    """Return where a row of tiles starts to prefetch, and how that moves: each step, each panel, and up to which."""
     start = function.variable(function.offset(a, TILE_ROWS * plan.a_row, tiling.element))
     step, panel = function.variable(TILE_ROWS), function.variable(0)  # The next rows of A, when they are one run.
     with function.when(plan.a_row != block.depth):  # Otherwise one of them for each panel.
@@ -209,7 +212,17 @@ def _choose_prefetch(
         column = tiling.panel_width + divide_up(rows_done, TILE_ROWS) * plan.prefetched_columns
         start.set(function.offset(block.b, column * plan.b_column, tiling.element))
         step.set(plan.prefetched_columns)
-    return start.get(), step.get(), panel.get()
+    panels, last_panel = divide_up(block.columns, tiling.panel_width), function.variable(TILE_ROWS - 1)
+    with function.when((plan.prefetched_depth != 0) & ~block.is_last):  # Its share of the next block: B's, then A's.
+        share = plan.prefetched_depth * panels
+        done, b_shares = divide_up(rows_done, TILE_ROWS) * share, round_up(plan.b_step, share)
+        next_b = function.offset(block.b, (plan.b_step + done) * block.depth, tiling.element)
+        next_a = function.offset(a, (plan.a_step + done - b_shares) * block.depth - rows_done, tiling.element)
+        start.set(function.select(done < b_shares, next_b, next_a))
+        step.set(function.select(done < b_shares + plan.a_step, plan.prefetched_depth, 0))
+        panel.set(step.get() * block.depth)
+        last_panel.set(panels)
+    return start.get(), step.get(), panel.get(), last_panel.get()
 
 
 def _sweep_dots(function: Function, tiling: Tiling, plan: Plan, block: _Block) -> None:

@@ -17,6 +17,8 @@ PACKED, IN_PLACE, DOT = 0, 1, 2
 CACHE_LINE_BYTES = 64
 # Work worth handing to another thread, in vector multiply-adds: about three microseconds.
 _GRAIN = 16384
+# The depth of a block for which `_runs_along_depth` holds. This one and the next share the second-level cache.
+_RUN_DEPTH = 96
 
 
 @dataclass
@@ -58,6 +60,7 @@ class Plan:
     part_columns: Value
     part_rows: Value
     prefetched_columns: Value
+    prefetched_depth: Value
 
     def store(self, function: Function, pointer: Value) -> None:
         """Write the plan to `PLAN_WORDS` words of memory."""
@@ -130,7 +133,10 @@ def choose_blocks(function: Function, tiling: Tiling, plan: Plan) -> None:
     by_dots = (plan.a_step == 1) & (plan.b_step == 1) & is_thin & repays_reduction
     b_bytes = plan.depth * plan.columns * element_bytes
     in_place = (plan.b_column == 1) & (plan.rows <= function.select(b_bytes <= 64 << 10, 8, 4) * TILE_ROWS)
-    plan.method = function.select(by_dots, DOT, function.select(in_place, IN_PLACE, PACKED))
+    # Short, aligned rows are as good as packed already. Both ways add in one order, so the address changes no bits.
+    is_aligned = (function.cast(plan.b, I64) | plan.b_step * element_bytes) & (tiling.target.vector_bytes - 1) == 0
+    is_ready = _runs_along_depth(tiling, plan) & is_aligned & (plan.b_step <= 2 * tiling.panel_width)
+    plan.method = function.select(by_dots, DOT, function.select(in_place | is_ready, IN_PLACE, PACKED))
 
     # A deep product with a small result, such as a weight's gradient, is shared best along its depth.
     is_small = plan.products * plan.rows * plan.columns <= 1 << 16
@@ -144,10 +150,24 @@ def choose_blocks(function: Function, tiling: Tiling, plan: Plan) -> None:
 
     # A transposed A takes a cache line for each step, and lines that lie pages apart share few cache sets.
     limit = function.select(plan.a_step == 1, 512, function.select(plan.a_step * element_bytes < 4096, 256, 128))
+    limit = function.select(_runs_along_depth(tiling, plan), _RUN_DEPTH, limit)
     # A large B read in place is walked a few rows at a time, which the processor's prefetcher can follow.
     is_streamed = in_place & (plan.columns * element_bytes > 1024) & (b_bytes > 512 << 10)
     limit = function.select(by_dots, 4096, function.select(is_streamed, 32, limit))
     plan.depth_block = round_up(divide_up(plan.slice_depth, divide_up(plan.slice_depth, limit)), tiling.lanes)
+
+
+def _block_bytes(tiling: Tiling) -> int:
+    """About half of the second-level cache, which is larger where vectors are wider."""
+    return (640 if tiling.target.vector_bytes == 64 else 256) << 10
+
+
+def _runs_along_depth(tiling: Tiling, plan: Plan) -> Value:
+    """Whether a block of the depth is one short run of memory in each operand, as in a weight's gradient."""
+    is_dense = (plan.a_row == 1) & (plan.a_step <= 2 * plan.rows) & (plan.b_step <= 2 * plan.columns)
+    run_bytes = (plan.a_step + plan.b_step) * _RUN_DEPTH * tiling.element.bytes
+    is_short = (plan.a_step > 1) & (plan.b_step > 1) & (run_bytes <= _block_bytes(tiling))
+    return (plan.rows > 8 * TILE_ROWS) & (plan.b_column == 1) & is_dense & is_short
 
 
 def _work(tiling: Tiling, plan: Plan) -> Value:
@@ -164,9 +184,7 @@ def choose_tasks(function: Function, tiling: Tiling, plan: Plan) -> Value:
     plan.row_parts = _squarest_split(function, tiling, plan, sharers)
     plan.part_rows = round_up(divide_up(plan.rows, plan.row_parts), TILE_ROWS)
 
-    # The packed block of B takes about half of the second-level cache, which is larger where vectors are wider.
-    block_bytes = (640 if tiling.target.vector_bytes == 64 else 256) << 10
-    widest = (block_bytes // tiling.element.bytes // plan.depth_block) & -tiling.panel_width
+    widest = (_block_bytes(tiling) // tiling.element.bytes // plan.depth_block) & -tiling.panel_width
     widest = function.minimum(function.maximum(widest, tiling.panel_width), 2048)
     column_parts = round_up(divide_up(plan.columns, widest), sharers // plan.row_parts)
     part_columns = round_up(divide_up(plan.columns, column_parts), tiling.panel_width)
@@ -184,6 +202,12 @@ def choose_tasks(function: Function, tiling: Tiling, plan: Plan) -> Value:
     chunks = divide_up(plan.part_rows, function.select(keeps_block, short, 1024))
     plan.chunk_rows = round_up(divide_up(plan.part_rows, chunks), ROW_GROUP)
     plan.chunks = divide_up(plan.part_rows, plan.chunk_rows)
+
+    # While tiles work on one block of the depth, each prefetches an even share of both operands' next one.
+    tile_rows = function.maximum(function.minimum(plan.part_rows, plan.chunk_rows) // TILE_ROWS - 1, 1)
+    share = divide_up(plan.a_step + plan.b_step, tile_rows * divide_up(plan.part_columns, tiling.panel_width))
+    share = function.minimum(share, CACHE_LINE_BYTES // tiling.element.bytes)
+    plan.prefetched_depth = function.select(_runs_along_depth(tiling, plan), share, 0)
 
     plan.pieces_per_task = function.maximum(pieces // (threads * 8), 1)
     return divide_up(pieces, plan.pieces_per_task) * plan.row_parts * plan.column_parts * plan.chunks

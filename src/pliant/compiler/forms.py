@@ -1,0 +1,53 @@
+"""The form of a kernel: all that it means, but for which buffers and symbols it is given.
+
+Kernels of one form can share their code. A form is text that is the same in every process, so it can also name that
+code on disk, and it takes far less time to write than the code does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pliant.compiler.kernel_ir import Buffer, Kernel
+from pliant.scalar.expression import Computed, Scalar
+from pliant.sizes.expression import Binary, Expression, Symbol
+
+
+def form_of(kernel: Kernel, arguments: Sequence[Buffer | Symbol]) -> str:
+    """The form of a kernel that is passed `arguments`, in that order."""
+    listing = _Listing()
+    loops = [(variable, variable in kernel.ordered) for variable in kernel.variables]
+    whole = listing.name((arguments, loops, kernel.stores))
+    return "\n".join([*listing.lines, whole])
+
+
+class _Listing:
+    """Describes each node of some expressions once, on a line whose number then stands for it."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._names: dict[Buffer | Expression | Scalar, str] = {}
+
+    def name(self, part: object) -> str:
+        if isinstance(part, tuple | list):
+            return f"({' '.join(map(self.name, part))})"
+        if not isinstance(part, Buffer | Expression | Scalar):
+            return repr(part)
+        if part not in self._names:
+            line = f"{type(part).__name__}{self.name(_contents(part))}"
+            self._names[part] = f"%{len(self.lines)}"
+            self.lines.append(line)
+        return self._names[part]
+
+
+def _contents(node: Buffer | Expression | Scalar) -> tuple[object, ...]:
+    if isinstance(node, Scalar):
+        return node.op, node.dtype.char, node.operands, node.payload
+    if isinstance(node, Buffer):
+        return ()
+    if isinstance(node, Symbol):
+        # Code relies on what the bounds prove, as when it divides without a sign.
+        return node.lower, node.upper
+    if isinstance(node, Binary):
+        return node.left, node.right
+    return (node.scalar,) if isinstance(node, Computed) else node.terms
