@@ -9,7 +9,6 @@ import argparse
 import importlib
 import importlib.util
 import statistics
-import time
 import warnings
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
@@ -18,6 +17,7 @@ from typing import Any
 import numpy as np
 
 import pliant
+from timing import median_seconds, settle
 
 # Each operator's arguments. Capitals spell the shape of a float tensor: total, batch, longest row and width.
 ARGUMENTS = {
@@ -69,13 +69,8 @@ def with_backward(library: ModuleType, operators: Any, name: str) -> Callable[..
 
 def milliseconds(function: Callable[..., Any], arguments: list[Any]) -> float:
     """The median time of a call, after another library's threads have stopped spinning."""
-    time.sleep(0.05)
-    times = []
-    for _ in range(9):
-        start = time.perf_counter()
-        function(*arguments)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e3
+    settle()
+    return median_seconds(lambda: function(*arguments), calls=9) * 1e3
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ They take turns, and the median time of a pass over the batches is reported.
 from __future__ import annotations
 
 import argparse
-import statistics
+import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 import pliant
+from timing import take_turns
 
 WIDTH, BATCH, SHORTEST, LONGEST, CLASSES = 128, 32, 5, 100, 29
 
@@ -85,14 +86,13 @@ def compare(objective: str, rounds: int, clock: Callable[[], float]) -> None:
 
     expected, found = ([step(*batch).item() for batch in data[library]] for library, step in steps.items())
     np.testing.assert_allclose(found, expected, rtol=1e-4)
-    times: dict[Any, list[float]] = {library: [] for library in steps}
-    for _ in range(rounds):
-        for library, step in steps.items():
-            start = clock()
-            for batch in data[library]:
-                step(*batch)
-            times[library].append(1e3 * (clock() - start) / len(data[library]))
-    eager, compiled = map(statistics.median, times.values())
+
+    def one_pass(library: Any) -> None:
+        for batch in data[library]:
+            steps[library](*batch)
+
+    passes = [functools.partial(one_pass, library) for library in steps]
+    eager, compiled = (1e3 * seconds / len(expected) for seconds in take_turns(passes, rounds, clock))
     print(
         f"{objective}: PyTorch {eager:.1f} ms a step, Pliant {compiled:.1f} ms, {eager / compiled:.2f} times as fast, "
         f"{steps[pliant].compile_count} compile"

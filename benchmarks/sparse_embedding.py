@@ -10,11 +10,11 @@ import argparse
 import functools
 import statistics
 import sys
-import time
 from collections.abc import Callable
 
 import pliant
 from pliant import Tensor, nn, optim
+from timing import seconds
 
 SMALL, LARGE = 100_000, 10_000_000
 BAGS, BAG_LENGTH = 512, 8
@@ -42,15 +42,10 @@ def make_step(
     return pliant.compile(step) if mode == "compiled step" else step
 
 
-def seconds(step: Callable[[Tensor, Tensor], Tensor], rows: int) -> float:
+def step_seconds(step: Callable[[Tensor, Tensor], Tensor], rows: int) -> float:
     """The median time of a step, each on a new batch."""
-    times = []
-    for _ in range(30):
-        batch = pliant.randint(rows, (BAGS, BAG_LENGTH)), pliant.rand(BAGS, 1).round()
-        start = time.perf_counter()
-        step(*batch)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    batches = [(pliant.randint(rows, (BAGS, BAG_LENGTH)), pliant.rand(BAGS, 1).round()) for _ in range(30)]
+    return statistics.median(seconds(functools.partial(step, *batch)) for batch in batches)
 
 
 def main() -> None:
@@ -69,7 +64,7 @@ def main() -> None:
         for mode in ("eager", "compiled model", "compiled step"):
             steps = [make_step(table, optimizer_class, mode) for table in tables]
             # The tables take turns, so that a change in the machine's load meets both.
-            rounds = [[seconds(step, rows) for step, rows in zip(steps, (SMALL, LARGE))] for _ in range(5)]
+            rounds = [[step_seconds(step, rows) for step, rows in zip(steps, (SMALL, LARGE))] for _ in range(5)]
             small, large = map(statistics.median, zip(*rounds))
             ratios.append(large / small)
             print(
