@@ -100,7 +100,8 @@ def nested_tensor_from_jagged(
 
 def to_padded_tensor(input: Tensor, padding: float, output_size: Sequence[int] | None = None) -> Tensor:
     """A dense copy, filled with `padding` up to the longest row or to `output_size`. No row may be cut."""
-    if not expect_tensor("to_padded_tensor", input)._is_wrapper:
+    expect_tensor("to_padded_tensor", input)
+    if not isinstance(input, jagged.JaggedTensor):
         raise RuntimeError("to_padded_tensor: expected a jagged tensor, but this one is dense already")
     padded = input.to_padded(padding)
     if output_size is None:

@@ -28,6 +28,7 @@ __all__ = [
     "from_list",
     "from_offsets",
     "from_padded",
+    "ops",
     "positions",
     "to_arrow",
 ]

@@ -63,7 +63,10 @@ def _where(self: Tensor, condition: Tensor, other: Any) -> Tensor:
 
 
 def _part(get: Callable[[Tensor], Tensor]) -> property:
-    return property(get, lambda self, value: get(self).copy_(value), doc=get.__doc__)
+    def assign(self: Tensor, value: Any) -> None:
+        get(self).copy_(value)
+
+    return property(get, assign, doc=get.__doc__)
 
 
 def _operators() -> Iterator[tuple[str, Any]]:

@@ -1,0 +1,164 @@
+"""What Pliant's public API is, as lines of text, and whether a pinned line still holds."""
+
+from __future__ import annotations
+
+import ast
+import enum
+import importlib
+import inspect
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import pliant
+
+Parameter = inspect.Parameter
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+# Special methods that say how Python stores an object, rather than what a user can do with it.
+_MACHINERY = {"__init__", "__new__", "__getattr__", "__setattr__", "__delattr__", "__init_subclass__", "__dir__"}
+_MACHINERY |= {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__", "__replace__"}
+
+
+def public_modules(name: str = "pliant") -> dict[str, ModuleType]:
+    """`pliant`, and every module that a chain of `__all__` lists leads to, by path."""
+    module = importlib.import_module(name)
+    modules = {name: module}
+    for member in sorted(module.__all__):
+        if inspect.ismodule(getattr(module, member)):
+            modules |= public_modules(f"{name}.{member}")
+    return modules
+
+
+def is_ours(value: Any) -> bool:
+    """Whether Pliant defines a module, class or function."""
+    return getattr(value, "__module__", value.__name__).partition(".")[0] == "pliant"
+
+
+def summary(value: Any) -> str:
+    """The first paragraph of the docstring of a module, class, function or property, on one line."""
+    is_documented = inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value)
+    text = (value.__doc__ or "") if is_documented or isinstance(value, property) else ""
+    return " ".join(inspect.cleandoc(text).split("\n\n")[0].split())
+
+
+class _Source(str):
+    """Text that a signature shows as it is."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _default(value: Any) -> Any:
+    """A default in a form that is the same in every process, and is a Python literal."""
+    if value is Parameter.empty:
+        return value
+    try:
+        return _Source(ast.unparse(ast.parse(repr(ast.literal_eval(repr(value))))))
+    except (SyntaxError, ValueError):
+        return _Source("...")
+
+
+def signature(value: Any) -> inspect.Signature | None:
+    """The parameters of a function or of a class's constructor, without annotations. `None` for anything else."""
+    if inspect.isclass(value):
+        has_constructor = any(inspect.isfunction(getattr(value, name)) for name in ("__init__", "__new__"))
+        if not has_constructor or issubclass(value, enum.Enum):
+            return None
+        function = value.__init__ if inspect.isfunction(value.__init__) else value.__new__
+        parameters = list(inspect.signature(function).parameters.values())[1:]
+    elif inspect.isfunction(value) or inspect.ismethod(value):
+        parameters = list(inspect.signature(value).parameters.values())
+    else:
+        return None
+    return inspect.Signature([x.replace(annotation=x.empty, default=_default(x.default)) for x in parameters])
+
+
+def member_signature(owner: type, name: str) -> inspect.Signature | None:
+    """The parameters of a method, without the instance."""
+    found = signature(getattr(owner, name))
+    if found is None or not inspect.isfunction(inspect.getattr_static(owner, name)):
+        return found
+    parameters = list(found.parameters.values())
+    return found.replace(parameters=parameters[1:] if parameters and parameters[0].kind in _POSITIONAL else parameters)
+
+
+def members(owner: type, public_classes: set[type]) -> list[str]:
+    """The public attributes that a class has from Pliant, and not through another public class."""
+    inherited = {base for other in owner.__mro__[1:] if other in public_classes for base in other.__mro__}
+    names = set()
+    for base in set(owner.__mro__) - inherited:
+        for name, member in vars(base).items() if is_ours(base) else ():
+            is_special = name.endswith("__") and inspect.isfunction(member) and name not in _MACHINERY
+            if is_special or not name.startswith("_"):
+                names.add(name)
+    return sorted(names)
+
+
+def entries(module: ModuleType) -> Iterator[tuple[str, Any]]:
+    """The public names of a module, with their values."""
+    return ((name, getattr(module, name)) for name in sorted(module.__all__))
+
+
+def public_classes() -> set[type]:
+    """Every class that a public module exports."""
+    return {value for module in public_modules().values() for _, value in entries(module) if inspect.isclass(value)}
+
+
+def pinned_lines() -> list[str]:
+    """One line for each public name: its path, and its parameters if it has any."""
+    classes, lines = public_classes(), []
+    for path, module in public_modules().items():
+        for name, value in entries(module):
+            lines.append(f"{path}.{name}{signature(value) or ''}")
+            for member in members(value, classes) if inspect.isclass(value) else ():
+                lines.append(f"{path}.{name}.{member}{member_signature(value, member) or ''}")
+    return lines
+
+
+def _parsed(text: str) -> inspect.Signature:
+    namespace: dict[str, Any] = {}
+    exec(f"def function{text}: pass", namespace)
+    return inspect.signature(namespace["function"])
+
+
+def incompatibility(old: str, new: str) -> str | None:
+    """Why some call that fits the parameters `old` fails with `new` or means something else, if one does."""
+    before, after = (list(_parsed(text).parameters.values()) for text in (old, new))
+    matched = set()
+    for position, parameter in enumerate(before):
+        if parameter.kind in _POSITIONAL:
+            candidates = [x for x in after[position : position + 1] if x.kind in _POSITIONAL]
+        else:
+            candidates = [x for x in after if (x.kind == parameter.kind) or parameter.kind not in _VARIADIC]
+        if parameter.kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY):
+            by_name = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+            candidates = [x for x in candidates if x.name == parameter.name and x.kind in by_name]
+        if not candidates:
+            return f"{parameter.name} has gone or moved"
+        if parameter.default is not Parameter.empty and repr(candidates[0].default) != repr(parameter.default):
+            return f"the default of {parameter.name} has changed"
+        if parameter.kind is Parameter.VAR_POSITIONAL and after.index(candidates[0]) != position:
+            return f"{parameter.name} has gone or moved"
+        matched.add(candidates[0].name)
+    required = (x.name for x in after if x.default is x.empty and x.kind not in _VARIADIC and x.name not in matched)
+    return next((f"{name} is new and has no default" for name in required), None)
+
+
+def _break(line: str) -> str | None:
+    path, bracket, parameters = line.partition("(")
+    owner, value = None, pliant
+    for name in path.split(".")[1:]:
+        if not hasattr(value, name) or (inspect.ismodule(value) and name not in value.__all__):
+            return f"{path} has gone"
+        owner, value = value, getattr(value, name)
+    current = member_signature(owner, name) if inspect.isclass(owner) else signature(value)
+    if not bracket or str(current) == bracket + parameters:
+        return None
+    reason = "it cannot be called" if current is None else incompatibility(bracket + parameters, str(current))
+    return reason and f"{path}: {reason}"
+
+
+def breaks(lines: list[str]) -> list[str]:
+    """How today's API fails programs that were written against the pinned `lines`."""
+    return [reason for line in lines if (reason := _break(line))]
