@@ -54,7 +54,7 @@ def _default(value: Any) -> Any:
     if value is Parameter.empty:
         return value
     try:
-        return _Source(ast.unparse(ast.parse(repr(ast.literal_eval(repr(value))))))
+        return _Source(repr(ast.literal_eval(repr(value))))
     except (SyntaxError, ValueError):
         return _Source("...")
 

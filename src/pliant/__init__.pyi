@@ -614,7 +614,7 @@ def can_cast(source: Any, target: Any) -> Any:
     """Whether a result of dtype `source` may be stored in a tensor of dtype `target`."""
 def cat(tensors: Any, dim: Any = 0, *, out: Any = None) -> Tensor:
     """Join tensors along an existing dimension. An empty vector may stand among tensors of any shape."""
-def cdist(x1: Any, x2: Any, p: Any = 2.0, compute_mode: Any = """use_mm_for_euclid_dist_if_necessary""", *, out: Any = None) -> Tensor:
+def cdist(x1: Any, x2: Any, p: Any = 2.0, compute_mode: Any = 'use_mm_for_euclid_dist_if_necessary', *, out: Any = None) -> Tensor:
     """The `p`-norm distance between each row of `x1` and each row of `x2`."""
 cdouble: Any
 def ceil(input: Any, *, out: Any = None) -> Tensor:
@@ -932,7 +932,7 @@ def nelement(input: Any) -> Any:
     """The number of elements."""
 def nonzero(input: Any, *, as_tuple: Any = False) -> Any:
     """The coordinates of the nonzero elements: a row for each, or with `as_tuple` a vector for each dimension."""
-def norm(input: Any, p: Any = """fro""", dim: Any = None, keepdim: Any = False, *, dtype: Any = None, out: Any = None) -> Tensor:
+def norm(input: Any, p: Any = 'fro', dim: Any = None, keepdim: Any = False, *, dtype: Any = None, out: Any = None) -> Tensor:
     """The vector norm of order `p` over `dim`, or over everything. \"fro\" is order 2, and \"nuc\" the nuclear norm."""
 def normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, *, generator: Any = None, out: Any = None, **options: Any) -> Tensor:
     """Normal values. The shape is `size` for two numbers, and else that of the tensors. No gradient flows."""
@@ -1051,7 +1051,7 @@ def std(input: Any, dim: Any = None, unbiased: Any = None, keepdim: Any = False,
     """The standard deviation, which is the square root of `var`."""
 def std_mean(input: Any, dim: Any = None, unbiased: Any = None, keepdim: Any = False, *, correction: Any = None) -> Any:
     """`std` and `mean` together."""
-def stft(input: Any, n_fft: Any, hop_length: Any = None, win_length: Any = None, window: Any = None, center: Any = True, pad_mode: Any = """reflect""", normalized: Any = False, onesided: Any = None, return_complex: Any = None, *, out: Any = None) -> Tensor:
+def stft(input: Any, n_fft: Any, hop_length: Any = None, win_length: Any = None, window: Any = None, center: Any = True, pad_mode: Any = 'reflect', normalized: Any = False, onesided: Any = None, return_complex: Any = None, *, out: Any = None) -> Tensor:
     """The spectra of overlapping frames of a signal, or of a batch of signals, as `(..., frequency, frame)`."""
 strided: Any
 def sub(input: Any, other: Any, *, alpha: Any = 1, out: Any = None) -> Tensor:

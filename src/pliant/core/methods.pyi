@@ -735,7 +735,7 @@ class TensorMethods:
         """`zeros` with this tensor's dtype."""
     def nonzero(self, /, *, as_tuple: Any = False) -> Any:
         """The coordinates of the nonzero elements: a row for each, or with `as_tuple` a vector for each dimension."""
-    def norm(self, /, p: Any = """fro""", dim: Any = None, keepdim: Any = False, *, dtype: Any = None) -> Tensor:
+    def norm(self, /, p: Any = 'fro', dim: Any = None, keepdim: Any = False, *, dtype: Any = None) -> Tensor:
         """The vector norm of order `p` over `dim`, or over everything. \"fro\" is order 2, and \"nuc\" the nuclear norm."""
     def normal_(self, /, mean: Any = 0.0, std: Any = 1.0, *, generator: Any = None) -> Tensor:
         """Fill with normal values."""
@@ -896,7 +896,7 @@ class TensorMethods:
         """The standard deviation, which is the square root of `var`."""
     def std_mean(self, /, dim: Any = None, unbiased: Any = None, keepdim: Any = False, *, correction: Any = None) -> Any:
         """`std` and `mean` together."""
-    def stft(self, /, n_fft: Any, hop_length: Any = None, win_length: Any = None, window: Any = None, center: Any = True, pad_mode: Any = """reflect""", normalized: Any = False, onesided: Any = None, return_complex: Any = None) -> Tensor:
+    def stft(self, /, n_fft: Any, hop_length: Any = None, win_length: Any = None, window: Any = None, center: Any = True, pad_mode: Any = 'reflect', normalized: Any = False, onesided: Any = None, return_complex: Any = None) -> Tensor:
         """The spectra of overlapping frames of a signal, or of a batch of signals, as `(..., frequency, frame)`."""
     def stride(self, /, dim: Any = None) -> Any:
         """The distance in memory, in elements, between neighbours along each dimension, or along one."""

@@ -41,6 +41,8 @@ def _array(view: Strided, words: Iterator[int], is_read_only: bool) -> np.ndarra
         "version": 3,
         "data": (pointer, is_read_only),
         "typestr": f"|V{dtype.itemsize}",
+        # The field is optional, but NumPy 2.1 crashes on raw bytes without it.
+        "descr": [("", f"|V{dtype.itemsize}")],
         "shape": shape,
         "strides": tuple(stride * dtype.itemsize for stride in strides),
     }
