@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pliant.capture.aliasing import pass_on_write, share_history, share_whole_elements, shared_positions
-from pliant.capture.overlap import overlap
+from pliant.capture.overlap import Neighbours, overlap
 from pliant.capture.source import MISSING, Miss, Source
 from pliant.capture.structures import Layout, is_container, items_if_laid_out, take_apart
 from pliant.core import dtypes
@@ -154,6 +154,7 @@ class ProgramTracer(Tracer):
         self.tensors: dict[Tensor, TensorInput] = {}  # by stand-in
         # The expressions for the arrays of those inputs that are not tensors outside.
         self.arrays: dict[Value, str] = {}
+        self._neighbours: Neighbours[TensorInput] = Neighbours()
         # For a written input and another that overlaps it, where they do.
         self.aliases: dict[tuple[TensorInput, TensorInput], Tensor] = {}
         self.has_mixed_aliases = False
@@ -300,7 +301,8 @@ class ProgramTracer(Tracer):
             original, stand_in, capture.value, entrance, label, name, array, is_captured, is_contiguous
         )
         self._by_storage[stand_in._storage] = self.tensors[stand_in]
-        for target in [known for known in self.tensors.values() if known.is_target]:
+        self._neighbours.add(original._data, self.tensors[stand_in])
+        for target in [known for known in self._neighbours.near(original._data) if known.is_target]:
             self._pass_on(target, self.tensors[stand_in])
         return stand_in
 
@@ -308,7 +310,7 @@ class ProgramTracer(Tracer):
         target = self._by_storage.get(storage)
         if target is not None and not self._is_passing_on:
             target.is_target = True
-            for other in list(self.tensors.values()):
+            for other in self._neighbours.near(target.original._data):
                 if other is not target:
                     self._pass_on(target, other)
 

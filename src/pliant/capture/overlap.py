@@ -80,11 +80,19 @@ class Footprint:
             if written[position]:
                 if self.touches(array):
                     return False
-                if any(overlap(array, other) for index, other in enumerate(arrays) if index != position):
-                    return False
             elif self._written and _meets(array, self._written, self._written_owners):
                 return False
-        return True
+        return len(arrays) < 2 or True not in written or _are_apart(arrays, written)
+
+
+def _are_apart(arrays: Sequence[np.ndarray], written: Sequence[bool]) -> bool:
+    earlier: Neighbours[int] = Neighbours()
+    for position, array in enumerate(arrays):
+        for other in earlier.near(array):
+            if (written[position] or written[other]) and overlap(array, arrays[other]):
+                return False
+        earlier.add(array, position)
+    return True
 
 
 class Neighbours(Generic[_Item]):

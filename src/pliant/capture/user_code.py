@@ -61,12 +61,16 @@ class Executed:
     def noting(self) -> Iterator[None]:
         """Note the functions that this thread calls."""
 
+        # This runs at every call inside Pliant too, so it looks up as little as it can.
+        rewriting, reading_environment = rewritten.__code__, os.getenv.__code__
+
         def on_call(frame: types.FrameType, event: Any, argument: Any) -> Any:
-            if is_users_file(frame.f_code.co_filename):
+            code = frame.f_code
+            if is_users_file(code.co_filename):
                 self._note(frame)
-            elif frame.f_code is rewritten.__code__:
+            elif code is rewriting:
                 self._note_rewritten(frame.f_locals["function"])
-            elif frame.f_code is os.getenv.__code__ and not self._is_importing(frame):
+            elif code is reading_environment and not self._is_importing(frame):
                 self.environment_variables.add(frame.f_locals["key"])
             if previous is None:
                 return None

@@ -1,6 +1,7 @@
 """Find the line of the user's code on whose behalf Pliant is running."""
 
 import contextlib
+import functools
 import os
 import sys
 import warnings
@@ -23,6 +24,7 @@ class Location(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
+@functools.cache
 def is_internal(file: str) -> bool:
     """Whether `file` is part of the framework. The demo is a user's program that happens to ship with it."""
     return (file.startswith(_PACKAGE) and not file.startswith(_DEMO)) or file == contextlib.__file__

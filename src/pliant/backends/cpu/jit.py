@@ -125,6 +125,10 @@ def _unload(engine: Any, tracker: Any) -> None:
 @once
 def _machine(target: Target) -> Any:
     with binding() as llvm:
+        if target.triple != llvm.get_process_triple():
+            # These take ten megabytes, and serve only to look at code for other processors.
+            llvm.initialize_all_targets()
+            llvm.initialize_all_asmprinters()
         return llvm.Target.from_triple(target.triple).create_target_machine(
             cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
         )

@@ -39,8 +39,8 @@ def once(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Res
 def _initialized() -> Any:
     import llvmlite.binding
 
-    llvmlite.binding.initialize_all_targets()
-    llvmlite.binding.initialize_all_asmprinters()
+    llvmlite.binding.initialize_native_target()
+    llvmlite.binding.initialize_native_asmprinter()
     return llvmlite.binding
 
 
