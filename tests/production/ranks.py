@@ -150,6 +150,17 @@ def accumulation():
         assert_close(list(layers.buffers()), list(replicas[0].buffers()))
 
 
+def later_changes():
+    """A copy of the wrapper works too, and so does a parameter that was frozen when it was built."""
+    model = copy.deepcopy(DistributedDataParallel(nn.Linear(1, 1).requires_grad_(False)))
+    assert not model.module.weight.requires_grad
+    model.requires_grad_().double()
+    model(pliant.tensor([RANK + 1.0]).double()).sum().backward()
+    assert model.module.weight.grad.item() == TOTAL / SIZE
+    model.module.bias = nn.Parameter(pliant.zeros(1))
+    assert "bias is new" in raised(model, pliant.ones(1))
+
+
 def recompiles():
     """Guards after a collective miss on one rank only, and hints run it while tracing."""
 

@@ -12,7 +12,7 @@ from pliant.utils.data import DataLoader, DistributedSampler, TokenBalancedBatch
 
 PROGRAM = Path(__file__).with_name("ranks.py")
 SCENARIOS = (
-    *("collectives", "training", "accumulation", "recompiles", "equal_calls_are_not_merged"),
+    *("collectives", "training", "accumulation", "later_changes", "recompiles", "equal_calls_are_not_merged"),
     *("a_branch_holds_a_collective", "a_failed_check_is_explained", "a_call_runs_uncompiled", "mismatches"),
 )
 # The ranks talk over shared memory and loopback only.

@@ -67,13 +67,23 @@ class DistributedDataParallel(Module):
         self._watch_parameters()
 
     def _watch_parameters(self) -> None:
+        self._identities = frozenset(map(id, self.module.parameters()))
         if not distributed.is_initialized() or distributed.get_world_size() == 1:
             return
         for parameter in self.module.parameters():
-            if parameter.requires_grad:
-                parameter.register_post_accumulate_grad_hook(self._on_gradient)
+            if parameter.dtype.is_inexact:
+                # A frozen parameter takes no hook, but keeps one until it is unfrozen.
+                is_trained = parameter.requires_grad
+                parameter.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
+                parameter.requires_grad_(is_trained)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        for name, parameter in self.module.named_parameters():
+            if id(parameter) not in self._identities:
+                raise RuntimeError(
+                    f"DistributedDataParallel: the parameter {name} is new, so ranks would not agree on it; finish "
+                    "building the module before wrapping it, and load weights without assign=True"
+                )
         return self.module(*args, **kwargs)
 
     @contextlib.contextmanager
