@@ -132,7 +132,9 @@ def choose_blocks(function: Function, tiling: Tiling, plan: Plan) -> None:
     repays_reduction = plan.depth >= function.minimum(plan.rows + 1, 4) * tiling.lanes
     by_dots = (plan.a_step == 1) & (plan.b_step == 1) & is_thin & repays_reduction
     b_bytes = plan.depth * plan.columns * element_bytes
-    in_place = (plan.b_column == 1) & (plan.rows <= function.select(b_bytes <= 64 << 10, 8, 4) * TILE_ROWS)
+    is_large = (plan.columns * element_bytes > 1024) & (b_bytes > 512 << 10)
+    most_tiles = function.select((b_bytes <= 64 << 10) | is_large, 8, 4)
+    in_place = (plan.b_column == 1) & (plan.rows <= most_tiles * TILE_ROWS)
     # Short, aligned rows are as good as packed already. Both ways add in one order, so the address changes no bits.
     is_aligned = (function.cast(plan.b, I64) | plan.b_step * element_bytes) & (tiling.target.vector_bytes - 1) == 0
     is_ready = _runs_along_depth(tiling, plan) & is_aligned & (plan.b_step <= 2 * tiling.panel_width)
@@ -152,8 +154,7 @@ def choose_blocks(function: Function, tiling: Tiling, plan: Plan) -> None:
     limit = function.select(plan.a_step == 1, 512, function.select(plan.a_step * element_bytes < 4096, 256, 128))
     limit = function.select(_runs_along_depth(tiling, plan), _RUN_DEPTH, limit)
     # A large B read in place is walked a few rows at a time, which the processor's prefetcher can follow.
-    is_streamed = in_place & (plan.columns * element_bytes > 1024) & (b_bytes > 512 << 10)
-    limit = function.select(by_dots, 4096, function.select(is_streamed, 32, limit))
+    limit = function.select(by_dots, 4096, function.select(in_place & is_large, 32, limit))
     plan.depth_block = round_up(divide_up(plan.slice_depth, divide_up(plan.slice_depth, limit)), tiling.lanes)
 
 
