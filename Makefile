@@ -25,9 +25,10 @@ lint: $(VENV)/installed-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Write the stubs for editors, docs/api.md and the pinned list of public names. `BREAK=1` accepts a removal.
-generated: $(VENV)/installed
+# Write the stubs for editors, docs/api.md, docs/coverage.md and the pinned list of public names. `BREAK=1` accepts a removal.
+generated: $(VENV)/installed-test
 	$(BIN)/python tools/write_stubs.py $(if $(BREAK),--allow-breaks)
+	$(BIN)/python tools/write_coverage.py
 
 # Install the wheel, with the newest and the oldest dependencies, and the last commit. Run each with no C compiler.
 install-check:

@@ -75,5 +75,5 @@ def test_second_derivative():
 def test_a_branch_on_a_size_is_guarded():
     graph = trace(lambda T, x: [x * 2 if x.shape[0] > 3 else x], normal(5))
     np.testing.assert_array_equal(interpret(graph, [normal(9)])[0], normal(9) * 2)
-    with pytest.raises(GuardMiss, match="test_tracing.py"):
+    with pytest.raises(GuardMiss, match=r"test_tracing\.py"):
         interpret(graph, [normal(2)])
