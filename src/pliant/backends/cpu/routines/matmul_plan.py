@@ -189,8 +189,9 @@ def choose_tasks(function: Function, tiling: Tiling, plan: Plan) -> Value:
     widest = function.minimum(function.maximum(widest, tiling.panel_width), 2048)
     column_parts = round_up(divide_up(plan.columns, widest), sharers // plan.row_parts)
     part_columns = round_up(divide_up(plan.columns, column_parts), tiling.panel_width)
-    # With few rows and a transposed B, a part is one panel, and its tiles prefetch the next, a few columns each.
+    # With few rows and a large transposed B, a part is one panel, and its tiles prefetch the next, a few columns each.
     is_thin = (plan.method == PACKED) & (plan.rows <= 256) & (plan.b_step == 1) & (plan.a_step == 1)
+    is_thin = is_thin & (plan.depth * plan.columns * tiling.element.bytes > 128 << 10)
     share = divide_up(function.constant(I64, tiling.panel_width * TILE_ROWS), plan.part_rows)
     share = function.minimum(share, CACHE_LINE_BYTES // tiling.element.bytes)
     plan.prefetched_columns = function.select(is_thin, share, 0)
@@ -221,8 +222,9 @@ def _squarest_split(function: Function, tiling: Tiling, plan: Plan, sharers: Val
         rows = round_up(divide_up(plan.rows, count), TILE_ROWS)
         columns = round_up(divide_up(plan.columns, sharers // count), tiling.panel_width)
         columns = function.minimum(columns, plan.columns)
-        # The multiply-adds, and then reading A and packing B, which other threads repeat.
-        cost = rows * columns + 8 * rows + 12 * columns
+        # The multiply-adds, and then reading A and packing B, which other threads repeat. Reading A is the dearer,
+        # since each thread has usually just written its own share of the rows.
+        cost = rows * columns + 24 * rows + 12 * columns
         best.set(function.select(cost <= least.get(), count, best.get()))
         least.set(function.minimum(cost, least.get()))
     return best.get()
