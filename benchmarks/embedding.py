@@ -12,10 +12,9 @@ from workers import Worker, peers_among, race, speed_up
 from workloads import flops
 
 ENGINES = ("pliant", "onnxruntime", "torch")
-# The batch size, whether paragraphs are sorted by length, and the target. Shuffled is what a server sees, and sorted
-# is the best case for padding.
-CASES = {"shuffled": (32, False, 4.0), "sorted": (32, True, 1.2), "singly": (1, False, 1.0)}
-ROUNDS = 3
+# The batch size, whether paragraphs are sorted by length, the target and the rounds. Shuffled is what a server sees,
+# and sorted is the best case for padding. The longer a pass takes, the fewer rounds give a steady figure.
+CASES = {"shuffled": (32, False, 4.0, 2), "sorted": (32, True, 1.2, 3), "singly": (1, False, 1.0, 5)}
 
 
 class Embedder:
@@ -45,12 +44,12 @@ class Embedder:
 
 def measure(case, options):
     """Race the engines, and check that their embeddings agree."""
-    size, by_length, target = CASES[case]
+    size, by_length, target, rounds = CASES[case]
     with contextlib.ExitStack() as cleanup:
         workers = {
             name: cleanup.enter_context(Worker(Embedder, name, size, by_length, options.seed)) for name in ENGINES
         }
-        times = race(workers, ROUNDS)
+        times = race(workers, rounds)
         ours, *theirs = (worker.call("embeddings") for worker in workers.values())
         work = workers["pliant"].call("work")
     for embeddings in theirs:

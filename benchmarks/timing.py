@@ -36,4 +36,4 @@ def take_turns(calls, rounds, clock=time.perf_counter):
 
 def settle():
     """Wait for the threads of the library that ran last to stop spinning."""
-    time.sleep(0.3)
+    time.sleep(0.2)
