@@ -35,7 +35,7 @@ def draw(rows, path):
     axes.margins(x=0.12)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False, markerscale=0.5)
+    figure.legend(loc="outside upper right", ncols=2, frameon=False, markerscale=0.5)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "pliant"}):
         figure.savefig(path, metadata={"Date": None})
 
