@@ -27,16 +27,21 @@ def can_fail(step: Step) -> bool:
     return step.is_barrier or isinstance(step, Call)
 
 
+def safe_tail(steps: list[Step]) -> int:
+    """The position from which no step can fail, so that inputs may be overwritten without an undo log."""
+    return 1 + max((position for position, step in enumerate(steps) if can_fail(step)), default=-1)
+
+
 def fuse(block: Block, final_values: set[Buffer]) -> None:
     """Merge the kernels of one block. Those that write `final_values` stay behind everything that can fail."""
-    last_fallible = max((position for position, step in enumerate(block.steps) if can_fail(step)), default=-1)
+    first_safe = safe_tail(block.steps)
     steps: list[Step] = []
     writers: dict[Buffer, int] = {}
     barrier = tail = -1
     for position, step in enumerate(block.steps):
         place = None
         if isinstance(step, Kernel) and _is_plain(step):
-            floor = tail if position > last_fallible and not final_values.isdisjoint(step.writes) else barrier
+            floor = tail if position >= first_safe and not final_values.isdisjoint(step.writes) else barrier
             place = _merge_into(steps, step, max([floor, *(writers.get(buffer, -1) for buffer in step.reads)]))
         if place is None:
             place = len(steps)

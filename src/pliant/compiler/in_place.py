@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from pliant.compiler.formulas import Writer
-from pliant.compiler.fusion import can_fail, results_of
+from pliant.compiler.fusion import results_of, safe_tail
 from pliant.compiler.kernel_ir import Block, Buffer, Call, Kernel, Program, Step, Store, Undo
 from pliant.core import dtypes
 from pliant.scalar.expression import from_size, load
@@ -68,7 +68,7 @@ def commit_updates(program: Program) -> None:
     """Compute each update in its input's own memory where that is safe, and otherwise copy it there at the end."""
     block = program.body
     last_read = _last_reads(block.steps)
-    tail = 1 + max((position for position, step in enumerate(block.steps) if can_fail(step)), default=-1)
+    tail = safe_tail(block.steps)
     writers: dict[Buffer, list[int]] = {}
     copied_from: dict[Buffer, Buffer] = {}
     for position, step in enumerate(block.steps):

@@ -14,10 +14,9 @@ import ctypes
 import math
 import operator
 import os
-import time
 from pathlib import Path
 
-from pliant.backends.cpu import jit
+from pliant.backends.cpu import jit, timeline
 from pliant.backends.cpu.builder import I32, I64, POINTER, VOID, Function, Module, Value
 from pliant.backends.cpu.llvm import once
 from pliant.backends.cpu.target import Target, host_target
@@ -143,9 +142,7 @@ def _seat(function: Function, number: Value, field: int = 0) -> Value:
 
 def _write_now(module: Module) -> None:
     function = module.function("now", I64, [])
-    moment = function.stack(I64, 2)
-    function.call("clock_gettime", I32, function.constant(I32, time.CLOCK_MONOTONIC), moment)
-    function.return_(function.load(I64, moment) * 10**9 + function.load(I64, function.offset(moment, 8)))
+    function.return_(timeline.now(function))
 
 
 def _write_new_scratch(module: Module) -> None:
