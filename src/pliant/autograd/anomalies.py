@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import linecache
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from pliant.core.location import user_location
 from pliant.core.state import setting, state
@@ -14,7 +14,8 @@ from pliant.core.tensor import Tensor
 from pliant.primitives.checks import ensure
 
 
-class _Detector(NamedTuple):
+@dataclass(frozen=True)
+class _Detector:
     """The observer of new nodes while detection is on."""
 
     check_nan: bool

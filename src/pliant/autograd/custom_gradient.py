@@ -42,6 +42,7 @@ class CustomGradient(Primitive):
     """
 
     has_many_results = True
+    only_for_gradients = True
     runs_regions = False
 
     def infer(self, *operands: TensorType, output_count: int, **params: Any) -> Any:
