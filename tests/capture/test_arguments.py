@@ -39,6 +39,40 @@ def test_nested_values_and_numbers_share_one_program():
     assert compiled.compile_count == 1
 
 
+class Tagged(list):
+    scale = 1
+
+
+class Options(dict):
+    def __init__(self, **entries):
+        super().__init__(entries)
+        self.__dict__ = self
+
+
+def test_a_subclass_of_a_container_keeps_its_attributes():
+    def function(items, options):
+        items.calls += 1
+        return items[0] * items.scale + options.shift, options.copy(), Options(first=items[0])
+
+    compiled = pliant.compile(function)
+    for scale in (2, 3):
+        items = Tagged([pliant.ones(1)])
+        items.scale, items.calls = scale, scale
+        result, entries, options = compiled(items, Options(shift=scale))
+        assert (result.item(), items.calls, entries) == (2 * scale, scale + 1, {"shift": scale})
+        assert options.first is options["first"] is items[0]
+    assert compiled.compile_count == 1
+
+
+def test_a_container_may_be_inside_itself():
+    compiled = pliant.compile(lambda tree: tree["x"] * tree["child"]["parent"]["scale"])
+    tree = {"x": pliant.ones(1)}
+    tree["child"] = {"parent": tree}
+    for scale in (2, 3):
+        tree["scale"] = scale
+        assert compiled(tree).item() == scale
+
+
 def test_a_branch_adds_one_variant_for_each_arm():
     compiled = pliant.compile(lambda x, dim: x.sum(dim))
     x = pliant.arange(6.0).view(2, 3)

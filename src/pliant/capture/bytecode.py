@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -50,6 +51,14 @@ class Reads(NamedTuple):
     imports: list[str]
     # The functions, such as `vars`, with which it can read attributes that it does not name.
     reflections: list[str]
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """`code`, and the code of every function and class inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
 
 
 class _Instructions:

@@ -28,7 +28,7 @@ from pliant.sizes.scope import using_scope
 from pliant.sizes.symbolic import DataDependentError
 
 # Modules hold traced values while they are being traced, so one thread traces at a time.
-_tracing = fork_safe_lock()
+tracing_lock = fork_safe_lock()
 
 _COMPILES_BEFORE_WARNING = 8
 # Beyond this many variants, the one that has gone unused longest is dropped, along with what it keeps alive.
@@ -42,12 +42,13 @@ class RecompileWarning(UserWarning):
 class CompiledFunction:
     """A function that runs as compiled programs. Each call takes the first program whose guards hold."""
 
+    __wrapped__: Callable[..., Any]
+
     def __init__(self, function: Callable[..., Any]) -> None:
         if not callable(function):
             raise TypeError(f"only a function or a module can be compiled, not a {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self.compile_count = 0
-        self._function = function
         self._name = getattr(function, "__name__", type(function).__name__)
         self._programs: tuple[Program, ...] = ()  # most recently used first; replaced whole, never changed
         self._varying = Varying()
@@ -85,16 +86,16 @@ class CompiledFunction:
 
     def _inlined(self) -> Callable[..., Any]:
         """What a call from inside another trace runs."""
-        return self._function if state.rewriter is None else state.rewriter(self._function)
+        return self.__wrapped__ if state.rewriter is None else state.rewriter(self.__wrapped__)
 
     def _prefer(self, program: Program) -> None:
         # Another thread may be adding a program. The order is only a matter of speed, so it is not worth a wait.
-        if _tracing.acquire(blocking=False):
+        if tracing_lock.acquire(blocking=False):
             self._programs = (program, *(other for other in self._programs if other is not program))[:_MOST_PROGRAMS]
-            _tracing.release()
+            tracing_lock.release()
 
     def _compile_and_run(self, tried: tuple[Program, ...], misses: list[Miss], args: Any, kwargs: Any) -> Any:
-        with _tracing:
+        with tracing_lock:
             # Another thread's trace may have added the program, or have made guards fail for its duration.
             for program in self._programs if threading.active_count() > 1 else ():
                 outcome = _attempt(program, args, kwargs)
@@ -114,7 +115,7 @@ class CompiledFunction:
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Capture a program for these arguments without running it."""
         try:
-            with _tracing, setting(interpreter=None), using_scope(None), journal.closed():
+            with tracing_lock, setting(interpreter=None), using_scope(None), journal.closed():
                 self._add_program((), [], args, kwargs)
         except Exception as error:
             raise error.with_traceback(without_internal_frames(error.__traceback__))  # noqa: B904
@@ -162,7 +163,7 @@ class CompiledFunction:
     def _trace(self, args: Any, kwargs: Any, rewrites: bool = False) -> Trace:
         while True:
             journal.rewind()
-            trace = Trace(self._function, args, kwargs, self._varying, rewrites)
+            trace = Trace(self.__wrapped__, args, kwargs, self._varying, rewrites)
             evolving = trace.objects.evolving_slots(trace.writes)
             if evolving.keys() <= self._varying.slots.keys():
                 return trace
@@ -174,7 +175,7 @@ class CompiledFunction:
             self._warned.add(miss.reason)
             self._warn(f"this call of {self._name} runs uncompiled, because {miss.reason}", miss)
         journal.rewind()
-        return self._function(*args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
 
     def _warn(self, message: str, miss: Miss) -> None:
         location = miss.location or user_location()
@@ -182,7 +183,7 @@ class CompiledFunction:
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """A report on the program for these arguments, or without arguments on the one used last. Nothing is run."""
-        with _tracing, journal.closed():
+        with tracing_lock, journal.closed():
             is_latest = self._programs and not args and not kwargs
             program = self._programs[0] if is_latest else self._capture(args, kwargs)
         return Explanation.of(self._name, program, self.compile_count, self._causes)
@@ -196,7 +197,7 @@ class CompiledFunction:
         with contextlib.suppress(AttributeError, KeyError):
             if operator.attrgetter(name)(sys.modules[self.__module__]) is self:
                 return name
-        return type(self), (self._function,)
+        return type(self), (self.__wrapped__,)
 
     def __repr__(self) -> str:
         return f"<compiled {self._name}>"
@@ -259,7 +260,14 @@ def _compiled_module(module: Watched, compiled: CompiledFunction) -> Any:
 
 def public_form(compiled: CompiledFunction) -> Any:
     """What the user gets: a module if a module was compiled, else the function itself."""
-    return _compiled_module(compiled._function, compiled) if isinstance(compiled._function, Watched) else compiled
+    function = compiled.__wrapped__
+    return _compiled_module(function, compiled) if isinstance(function, Watched) else compiled
+
+
+def compiled_function_of(value: Any) -> CompiledFunction | None:
+    """The inverse of `public_form`, or `None` for something that has not been compiled."""
+    compiled = getattr(type(value), "_compiled", value)
+    return compiled if isinstance(compiled, CompiledFunction) else None
 
 
 def compile(

@@ -26,10 +26,11 @@ from typing import Any
 import numpy as np
 
 from pliant.capture.bytecode import Path, Step, reads_of
+from pliant.capture.executed import Executed
 from pliant.capture.inputs import ProgramTracer, brief, read_variable
 from pliant.capture.object_state import ObjectState, tables_of
 from pliant.capture.source import MISSING, Miss, is_same
-from pliant.capture.user_code import Executed, is_users_class, is_users_file, is_users_module
+from pliant.capture.user_code import is_users_class, is_users_file, is_users_module
 from pliant.core.location import Location, user_location
 from pliant.core.number import SymFloat
 from pliant.core.tensor import Tensor

@@ -117,6 +117,12 @@ class ContainerInput:
     layout: Layout
     items: list[Any]
 
+    @property
+    def is_changed(self) -> bool:
+        """Whether the trace changed its copy."""
+        layout, items = take_apart(self.copy)
+        return layout != self.layout or any(new is not old for new, old in zip(items, self.items))
+
 
 class Decision(NamedTuple):
     """A guard that the user's own code caused, by branching on a symbolic value or by freezing one."""
@@ -164,6 +170,7 @@ class ProgramTracer(Tracer):
         self._is_passing_on = False
         self.integers: list[str] = []
         self.containers: dict[int, ContainerInput] = {}  # by the identity of the original
+        self._unfinished: set[int] = set()
         self.wrappers: list[tuple[Tensor, str]] = []
         self.static_arguments: list[tuple[Any, str]] = []
 
@@ -174,7 +181,8 @@ class ProgramTracer(Tracer):
             return (
                 self._admit_wrapper(value, name, label) if value._is_wrapper else self._admit_dense(value, name, label)
             )
-        if is_container(value):
+        # A container that is inside itself is taken there as any other object is.
+        if is_container(value) and id(value) not in self._unfinished:
             return self._admit_container(value, name, label)
         kind = type(value)
         if kind is int or issubclass(kind, np.signedinteger):
@@ -220,16 +228,16 @@ class ProgramTracer(Tracer):
             return known.copy
         layout, items = take_apart(container)
         miss = Miss(f"{label} is no longer a {layout.kind.__name__} with the same {len(items)} entries")
-        if isinstance(container, tuple | list):
+        if isinstance(container, tuple | list) and not layout.kind.__dictoffset__:
             source.guard(f"type({name}) is {source.constant(layout.kind)} and len({name}) == {len(items)}", miss)
             names = source.unpack(name, len(items))
         else:
             fetched = source.assign(source.call(items_if_laid_out, name, source.constant(layout)))
             source.guard(f"{fetched} is not None", miss)
             names = source.unpack(fetched, len(items))
-        items = [
-            self.admit(item, each, label + layout.label(key)) for item, each, key in zip(items, names, layout.keys)
-        ]
+        self._unfinished.add(id(container))
+        items = [self.admit(item, each, label + step) for item, each, step in zip(items, names, layout.labels())]
+        self._unfinished.remove(id(container))
         copy = layout.build(items)
         if not isinstance(container, tuple):
             self.containers[id(container)] = ContainerInput(name, copy, layout, items)

@@ -12,13 +12,13 @@ from pliant.backends.cpu.executable import Executable
 from pliant.capture.bytecode import has_except_clause
 from pliant.capture.calling import Call
 from pliant.capture.environment import Environment
+from pliant.capture.executed import Executed
 from pliant.capture.inputs import ProgramTracer
 from pliant.capture.object_state import ObjectState, RunTimeSlots, Write
 from pliant.capture.results import Results
 from pliant.capture.rewriting import rewrite
 from pliant.capture.source import MISSING, Miss, Source, as_tuple
 from pliant.capture.structures import take_apart
-from pliant.capture.user_code import Executed
 from pliant.core import dtypes
 from pliant.core.location import Location
 from pliant.core.state import setting, state
@@ -106,7 +106,7 @@ class Trace:
         source, admit = self.source, self.tracer.admit
         keywords = f"tuple(kwargs) == {tuple(kwargs)!r}" if kwargs else "not kwargs"
         source.guard(f"len(args) == {len(args)} and {keywords}", Miss("other arguments are passed"))
-        labels = _argument_labels(self.function, len(args))
+        labels = argument_labels(self.function, len(args))
         return (
             tuple(map(admit, args, source.unpack("args", len(args)), labels)),
             {key: admit(value, f"kwargs[{key!r}]", f"argument {key}") for key, value in kwargs.items()},
@@ -142,13 +142,14 @@ class Trace:
         """Statements that change the caller's lists, dicts and dataclasses as the trace changed its copies."""
         statements = []
         for known in self.tracer.containers.values():
-            layout, items = take_apart(known.copy)
-            if layout != known.layout or any(new is not old for new, old in zip(items, known.items)):
+            if known.is_changed:
+                layout, items = take_apart(known.copy)
                 statements.append(self.source.call(layout.fill, known.name, as_tuple(map(results.expression, items))))
         return statements
 
 
-def _argument_labels(function: Any, count: int) -> list[str]:
+def argument_labels(function: Any, count: int) -> list[str]:
+    """What messages call the first `count` positional arguments of a function or a module."""
     try:
         parameters = list(inspect.signature(getattr(function, "forward", function)).parameters.values())
     except (TypeError, ValueError):

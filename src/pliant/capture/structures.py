@@ -5,44 +5,54 @@ from __future__ import annotations
 import collections
 import dataclasses
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pliant.core.watching import Watched
 
 
 class Layout(NamedTuple):
-    """A container without its items. A sequence's keys are its positions."""
+    """A container without its items, which are its entries and then its attributes."""
 
     kind: type
+    # A sequence's keys are its positions. Those of anything but a tuple, list or dict are its attributes.
     keys: tuple[Any, ...]
     default_factory: Any = None
+    # What an instance of a subclass of tuple, list or dict has besides its entries. `None` if they are the same.
+    attributes: tuple[str, ...] | None = ()
 
     def label(self, key: Any) -> str:
-        """How Python code reaches one item."""
+        """How Python code reaches the item under one of `keys`."""
         return f"[{key!r}]" if issubclass(self.kind, tuple | list | dict) else f".{key}"
+
+    def labels(self) -> list[str]:
+        """How Python code reaches each item."""
+        return [*map(self.label, self.keys), *(f".{name}" for name in self.attributes or ())]
 
     def build(self, items: Sequence[Any]) -> Any:
         """A container of this layout. Constructors do not run again: they may check or convert the items."""
         kind = self.kind
-        if issubclass(kind, tuple):
-            is_struct_sequence = hasattr(kind, "n_sequence_fields")
-            return kind(items) if is_struct_sequence else tuple.__new__(kind, items)
-        container = kind.__new__(kind)
+        if hasattr(kind, "n_sequence_fields"):
+            return kind(items)
+        container = tuple.__new__(kind, items[: len(self.keys)]) if issubclass(kind, tuple) else kind.__new__(kind)
         if isinstance(container, collections.defaultdict):
             container.default_factory = self.default_factory
+        if self.attributes is None:
+            object.__setattr__(container, "__dict__", container)
         self.fill(container, items)
         return container
 
     def fill(self, container: Any, items: Sequence[Any]) -> None:
-        """Replace the contents of a mutable container."""
+        """Replace whatever can be changed of the contents of a container."""
+        if self.attributes:
+            vars(container).update(zip(self.attributes, items[len(self.keys) :]))
         if isinstance(container, list):
-            container[:] = items
+            container[:] = items[: len(self.keys)]
         elif isinstance(container, dict):
             container.clear()
             for key, item in zip(self.keys, items):
                 container[key] = item
-        else:
+        elif not isinstance(container, tuple):
             getattr(container, "__dict__", {}).clear()
             for key, item in zip(self.keys, items):
                 object.__setattr__(container, key, item)
@@ -59,11 +69,14 @@ def is_container(value: Any) -> bool:
 def take_apart(container: Any) -> tuple[Layout, list[Any]]:
     """The layout and the items of a container, or the attributes of any other object."""
     kind = type(container)
-    if isinstance(container, tuple | list):
-        return Layout(kind, tuple(range(len(container)))), list(container)
-    if isinstance(container, dict):
+    if isinstance(container, tuple | list | dict):
+        keys = tuple(container if isinstance(container, dict) else range(len(container)))
+        items = list(container.values() if isinstance(container, dict) else container)
         factory = container.default_factory if isinstance(container, collections.defaultdict) else None
-        return Layout(kind, tuple(container), factory), list(container.values())
+        attributes = vars(container) if kind.__dictoffset__ else {}
+        if attributes is container:
+            return Layout(kind, keys, factory, None), items
+        return Layout(kind, keys, factory, tuple(attributes)), [*items, *attributes.values()]
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     names = [name for name in dict.fromkeys((*fields, *getattr(container, "__dict__", ()))) if hasattr(container, name)]
     return Layout(kind, tuple(names)), [getattr(container, name) for name in names]
@@ -75,3 +88,16 @@ def items_if_laid_out(container: Any, layout: Layout) -> list[Any] | None:
         return None
     found, items = take_apart(container)
     return items if found == layout else None
+
+
+def leaves(value: Any) -> list[Any]:
+    """Everything inside nested containers, in order."""
+    return [leaf for item in take_apart(value)[1] for leaf in leaves(item)] if is_container(value) else [value]
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """A copy of nested containers, with `function` applied to everything else in them."""
+    if not is_container(value):
+        return function(value)
+    layout, items = take_apart(value)
+    return layout.build([map_leaves(function, item) for item in items])

@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from pliant.capture.compiled import CompiledFunction, _tracing
+from pliant.capture.compiled import compiled_function_of, tracing_lock
 from pliant.capture.inputs import UNREAD, TensorInput
-from pliant.capture.program import Trace, Varying, _argument_labels
+from pliant.capture.program import Trace, Varying, argument_labels
 from pliant.capture.rewriting import rewrite
-from pliant.capture.structures import take_apart
 from pliant.core import dtypes
 from pliant.core.dispatch import current
 from pliant.core.number import SymFloat, read_array
@@ -52,8 +51,8 @@ def save(m: Any, f: File, *, example_inputs: Any = None, example_kwarg_inputs: M
     """
     if state.interpreter is not None:
         raise RuntimeError("jit.save: cannot save from inside a compiled function or lazy(); save it outside")
-    compiled = getattr(type(m), "_compiled", m)
-    function = compiled._function if isinstance(compiled, CompiledFunction) else m
+    compiled = compiled_function_of(m)
+    function = m if compiled is None else compiled.__wrapped__
     if not callable(function):
         raise TypeError(
             f"jit.save: expected a function or a module, not a {type(m).__name__}; use pliant.save for data"
@@ -67,7 +66,7 @@ def save(m: Any, f: File, *, example_inputs: Any = None, example_kwarg_inputs: M
             "scripted function once first"
         )
     # Gradients are on so that the loaded program has them, in whatever mode the example ran.
-    with _tracing, setting(grad_enabled=True):
+    with tracing_lock, setting(grad_enabled=True):
         writer = _Writer(function, example, rewrites=not isinstance(compiled, TracedFunction))
         document = writer.document()
     text = json.dumps(document, separators=(",", ":"))
@@ -137,7 +136,7 @@ class _Writer:
 
     def _document(self) -> dict[str, Any]:
         args, kwargs = self.example
-        names = [label.removeprefix("argument ") for label in _argument_labels(self.function, len(args))]
+        names = [label.removeprefix("argument ") for label in argument_labels(self.function, len(args))]
         named = [*zip(names, args), *kwargs.items()]
         arguments = [[name, nesting.describe(value, name, self._argument)] for name, value in named]
         modules = self._modules()
@@ -196,9 +195,9 @@ class _Writer:
         for write in self.trace.writes:
             raise _unsaveable(f"assigns {write.key!r}", "keep that state in a buffer, and update it with copy_()")
         for container in tracer.containers.values():
-            layout, items = take_apart(container.copy)
-            if layout != container.layout or any(new is not old for new, old in zip(items, container.items)):
-                raise _unsaveable(f"changes a {layout.kind.__name__} that was passed to it", "return the new one")
+            if container.is_changed:
+                kind = container.layout.kind.__name__
+                raise _unsaveable(f"changes a {kind} that was passed to it", "return the new one")
         if tracer.aliases or tracer.has_mixed_aliases:
             raise _unsaveable("writes to memory that two of its tensors share", "take the view inside the function")
         if not self.trace.grad_enabled:

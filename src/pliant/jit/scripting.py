@@ -18,7 +18,7 @@ class ScriptedFunction(ExampleKeeper):
     """A function whose source is always rewritten."""
 
     def _inlined(self) -> Callable[..., Any]:
-        return rewrite(self._function)
+        return rewrite(self.__wrapped__)
 
     def _capture(self, args: Any, kwargs: Any) -> Program:
         with strictly():

@@ -9,10 +9,12 @@ import types
 import weakref
 from typing import Any
 
+from pliant.capture.bytecode import nested_code
 from pliant.capture.rewriting.jumps import can_lower
-from pliant.capture.rewriting.source import Definition, compile_like, find_definition, is_user_module, nested_code
+from pliant.capture.rewriting.source import Definition, compile_like, find_definition
 from pliant.capture.rewriting.syntax import RUNTIME, assign, define, parameters_of, placed, signature
 from pliant.capture.rewriting.transform import transform
+from pliant.capture.user_code import is_users_function
 
 _NAME = "<function>"
 
@@ -23,8 +25,7 @@ _cache: weakref.WeakKeyDictionary[types.CodeType, dict[str, types.CodeType | Non
 def rewritten(function: Any) -> Any:
     """The version of a callable that captures control flow, or `None` if it is not the user's or has no source."""
     if isinstance(function, types.FunctionType):
-        is_users = is_user_module(function.__globals__.get("__name__"))
-        return _rewritten_function(function) if is_users else _rewrapped(function)
+        return _rewritten_function(function) if is_users_function(function) else _rewrapped(function)
     if isinstance(function, functools.partial):
         inner = rewritten(function.func)
         return inner and functools.partial(inner, *function.args, **function.keywords)

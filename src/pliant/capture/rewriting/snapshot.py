@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pliant.capture.bytecode import nested_code
 from pliant.capture.region_values import is_same
-from pliant.capture.rewriting.source import is_user_module, nested_code
+from pliant.capture.user_code import is_users_class, is_users_function, is_users_module
 from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
 from pliant.core.watching import Watched, Watcher
@@ -281,7 +282,7 @@ class Snapshot:
         elif (kind := _holder_for(value)) is not None:
             yield from self._hold(kind(value, name))
         elif isinstance(value, type):
-            if is_user_module(value.__module__):
+            if is_users_class(value):
                 yield from self._hold(_Attributes(value, value.__name__))
                 yield value.__mro__, name
         elif _has_user_attributes(value):
@@ -290,17 +291,16 @@ class Snapshot:
             yield type(value), name
 
     def _visit_function(self, function: types.FunctionType) -> Iterator[tuple[Any, str]]:
-        module = function.__globals__.get("__name__")
         # The closures of this package are how a loop reaches the user's.
-        if is_user_module(module) or function.__globals__.get("__package__") == __package__:
+        if is_users_function(function) or function.__globals__.get("__package__") == __package__:
             yield from zip(function.__closure__ or (), function.__code__.co_freevars)
-        if not is_user_module(module):
+        if not is_users_function(function):
             yield getattr(function, "__wrapped__", None), function.__name__
             return
         yield (function.__defaults__, function.__kwdefaults__), f"a default of {function.__name__}"
         names = {name for code in nested_code(function.__code__) for name in code.co_names}
         modules = [function.__globals__.get(name) for name in names]
-        namespaces = [vars(m) for m in modules if isinstance(m, types.ModuleType) and is_user_module(m.__name__)]
+        namespaces = [vars(m) for m in modules if isinstance(m, types.ModuleType) and is_users_module(m)]
         for namespace in (function.__globals__, *namespaces):
             keys = sorted(name for name in names if (id(namespace), name) not in self._seen)
             self._seen.update({(id(namespace), name): namespace for name in keys})
@@ -316,4 +316,4 @@ def _holder_for(value: Any) -> Callable[[Any, str], Holder] | None:
 
 def _has_user_attributes(value: Any) -> bool:
     """Whether `value` is an instance of a user's class, or one of the library classes that hold users' values."""
-    return isinstance(value, Watched | types.SimpleNamespace) or is_user_module(type(value).__module__)
+    return isinstance(value, Watched | types.SimpleNamespace) or is_users_class(type(value))

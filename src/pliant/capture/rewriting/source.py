@@ -8,15 +8,12 @@ import contextlib
 import copy
 import functools
 import linecache
-import sys
 import warnings
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
-from pliant.core.location import is_internal
-
-_LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "scipy"})
+from pliant.capture.bytecode import nested_code
 
 
 class Definition(NamedTuple):
@@ -26,26 +23,12 @@ class Definition(NamedTuple):
     class_name: str | None  # the class around it, by which its private names are mangled
 
 
-def is_user_module(name: str | None) -> bool:
-    """Whether the module called `name` belongs neither to Pliant nor to the libraries that are left as they are."""
-    file = getattr(sys.modules.get(name or ""), "__file__", None)
-    return (name or "").partition(".")[0] not in _LIBRARIES and not is_internal(file or "")
-
-
 def compile_like(tree: ast.Module, code: CodeType) -> CodeType:
     """Compile `tree` for the file and under the future imports of `code`."""
     flags = code.co_flags & __future__.annotations.compiler_flag | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the user has seen them already
         return compile(tree, code.co_filename, "exec", flags, dont_inherit=True)
-
-
-def nested_code(code: CodeType) -> Iterator[CodeType]:
-    """`code`, and the code of every function and class inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested_code(constant)
 
 
 def find_definition(code: CodeType, namespace: dict[str, Any]) -> Definition | None:

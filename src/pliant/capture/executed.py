@@ -1,0 +1,92 @@
+"""Note which of the user's code runs during a trace."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import sys
+import traceback
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from pliant.capture.bytecode import nested_code
+from pliant.capture.rewriting.functions import rewritten
+from pliant.capture.rewriting.syntax import RUNTIME
+from pliant.capture.user_code import is_users_file, is_users_function
+from pliant.core.state import state
+
+
+def _stack(frame: types.FrameType) -> list[types.FrameType]:
+    return [each for each, _ in traceback.walk_stack(frame)][::-1]
+
+
+class Executed:
+    """The user's code that ran. Where a rewritten version ran, this holds the original."""
+
+    def __init__(self) -> None:
+        # Each code object with the globals that it ran under, by the identities of both.
+        self.code: dict[tuple[int, int], tuple[types.CodeType, dict[str, Any]]] = {}
+        self.rewritten: set[types.FunctionType] = set()
+        self.environment_variables: set[str] = set()
+        self._generated: set[int] = set()
+        self._depth = 0
+
+    @contextlib.contextmanager
+    def noting(self) -> Iterator[None]:
+        """Note the functions that this thread calls."""
+
+        # This runs at every call inside Pliant too, so it looks up as little as it can.
+        rewriting, reading_environment = rewritten.__code__, os.getenv.__code__
+
+        def on_call(frame: types.FrameType, event: Any, argument: Any) -> Any:
+            code = frame.f_code
+            if is_users_file(code.co_filename):
+                self._note(frame)
+            elif code is rewriting:
+                self._note_rewritten(frame.f_locals["function"])
+            elif code is reading_environment and not self._is_importing(frame):
+                self.environment_variables.add(frame.f_locals["key"])
+            if previous is None:
+                return None
+            # A debugger or a coverage tool keeps working, although some install themselves again when called.
+            follower = previous(frame, event, argument)
+            if sys.gettrace() is not None:
+                sys.settrace(on_call)
+            return follower
+
+        self._depth = len(_stack(sys._getframe(2)))
+        previous = sys.gettrace()
+        # The collector runs callbacks and finalizers that have nothing to do with the function.
+        was_collecting = gc.isenabled()
+        gc.disable()
+        sys.settrace(on_call)
+        try:
+            yield
+        finally:
+            if was_collecting:
+                gc.enable()
+            if sys.gettrace() is on_call:
+                sys.settrace(previous)
+
+    def _note(self, frame: types.FrameType) -> None:
+        code = frame.f_code
+        key = (id(code), id(frame.f_globals))
+        if key in self.code or id(code) in self._generated:
+            return
+        if RUNTIME in code.co_freevars:
+            self._generated.update(map(id, nested_code(code)))
+        # Neither the evaluation of the example nor an import is part of the function.
+        elif state.interpreter is not None and not self._is_importing(frame):
+            self.code[key] = (code, frame.f_globals)
+
+    def _is_importing(self, frame: types.FrameType) -> bool:
+        return any(each.f_code.co_filename.startswith("<frozen importlib") for each in _stack(frame)[self._depth :])
+
+    def _note_rewritten(self, function: Any) -> None:
+        code = function.__code__ if is_users_function(function) else None
+        if code is not None and RUNTIME not in code.co_freevars and id(code) not in self._generated:
+            self.rewritten.add(function)
+            for inner in nested_code(code):
+                self.code[id(inner), id(function.__globals__)] = (inner, function.__globals__)
