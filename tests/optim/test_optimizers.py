@@ -129,6 +129,31 @@ def test_optimizer_written_for_pytorch_works_compiled():
     trained(pliant, pliant.compile).assert_like(trained(torch, lambda step: step))
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "group = {'params': [p]}; o = SGD([group], 1.0); group['lr'] = 0.5",
+        "o = AdamW([p]); o.load_state_dict(Adam([p], 0.1, weight_decay=0.5).state_dict())",
+        "o = SGD([p], 0.1, 0.5, 0.5); o.load_state_dict(o.state_dict() | {'state': {0: {'momentum_buffer': None}}})",
+        "o = SGD([p], 0.1); o.__setstate__({'param_groups': [o.param_groups[0] | {'lr': 0.2}]})",
+    ],
+)
+def test_a_step_follows_settings_however_they_arrive(source):
+    def stepped(T):
+        names = {**vars(T.optim), "p": T.nn.Parameter(T.ones(1))}
+        exec(source, names)
+        names["p"].grad = T.ones(1)
+        names["o"].step()
+        return names["p"].item()
+
+    assert stepped(pliant) == pytest.approx(stepped(torch))
+
+
+def test_a_parameter_that_is_listed_twice_warns():
+    with pytest.warns(UserWarning, match="duplicate"):
+        pliant.optim.SGD([pliant.ones(1)] * 2)
+
+
 def test_state_of_another_model_is_refused_and_changes_nothing():
     ours, other = (pliant.optim.Adam(pliant.nn.Linear(size, 1).parameters(), lr=size / 10) for size in (2, 3))
     saved = other.state_dict()

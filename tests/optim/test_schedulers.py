@@ -36,6 +36,8 @@ SCHEDULES = [
     "ChainedScheduler([ConstantLR(o, 0.1, 3), ExponentialLR(o, 0.9), CosineAnnealingLR(o, 20)])",
     "ReduceLROnPlateau(o, patience=1, cooldown=1, factor=0.5, min_lr=[0.03, 0])",
     "ReduceLROnPlateau(o, 'max', patience=0, threshold=0.5, threshold_mode='abs')",
+    "SequentialLR(o, [LinearLR(o, 0.1, 1, 0), CosineAnnealingLR(o, 5)], [0])",
+    "SequentialLR(o, [PolynomialLR(o, 0), CosineAnnealingWarmRestarts(o, 4), StepLR(o, 2)], [0, 6])",
 ]
 
 
@@ -67,6 +69,13 @@ class Run:
     def history(self, epochs, step=None):
         metrics = (self.T.tensor(abs(epoch - 3.0)) for epoch in epochs)
         return [[(step or self.step)(metric), *self.rates()] for metric in metrics]
+
+    def resume(self, file):
+        optimizer, scheduler, parameters = pliant.load(io.BytesIO(file.getvalue()))
+        self.optimizer.load_state_dict(optimizer)
+        self.scheduler.load_state_dict(scheduler)
+        for parameter, saved in zip(self.parameters, parameters):
+            parameter.data = saved.data
 
 
 def assert_same(got, expected):
@@ -144,11 +153,7 @@ def test_schedule_resumes_from_a_checkpoint(schedule):
     first, second, file = Run(pliant, schedule), Run(pliant, schedule), io.BytesIO()
     first.history(range(5))
     pliant.save([first.optimizer.state_dict(), first.scheduler.state_dict(), first.parameters], file)
-    optimizer, scheduler, parameters = pliant.load(io.BytesIO(file.getvalue()))
-    second.optimizer.load_state_dict(optimizer)
-    second.scheduler.load_state_dict(scheduler)
-    for parameter, saved in zip(second.parameters, parameters):
-        parameter.data = saved.data
+    second.resume(file)
     assert second.history(range(5, 14)) == first.history(range(5, 14))
 
 
@@ -169,6 +174,15 @@ def test_step_jumps_to_an_epoch(schedule):
         ours.scheduler.step(epoch)
         theirs.scheduler.step(epoch)
         assert_same(ours.rates(), theirs.rates())
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_schedule_resumes_from_pytorchs_checkpoint(schedule):
+    theirs, ours, file = Run(torch, schedule), Run(pliant, schedule), io.BytesIO()
+    theirs.history(range(5))
+    torch.save([theirs.optimizer.state_dict(), theirs.scheduler.state_dict(), theirs.parameters], file)
+    ours.resume(file)
+    assert_same(ours.history(range(5, 14)), theirs.history(range(5, 14)))
 
 
 def test_rate_that_is_a_tensor_is_written_in_place():

@@ -35,11 +35,9 @@ def _scalar(value: Any) -> Any:
         return float(value)
     if isinstance(value, SymFloat):
         return value.tensor
-    return (
-        value.to(dtypes.float64).reshape(())
-        if isinstance(value, Tensor)
-        else pliant.full((), value, dtype=dtypes.float64)
-    )
+    if isinstance(value, Tensor):
+        return value.to(dtypes.float64).reshape(())
+    return pliant.full((), value, dtype=dtypes.float64)
 
 
 class Options:
@@ -120,6 +118,7 @@ class ElementwiseOptimizer(Optimizer):
             shape, dtype = ((), dtypes.float32) if name == "step" else (parameter.shape, parameter.dtype)
             entry = state.get(name)
             if isinstance(entry, Tensor) and entry.shape != shape:
+                # State that no step has touched may date from before the parameter was resized.
                 if (entry != first).any():
                     raise ValueError(
                         f"{type(self).__name__}: the state {name!r} has shape {tuple(entry.shape)}, but should have "
@@ -138,9 +137,9 @@ class ElementwiseOptimizer(Optimizer):
         stored = stored_grad(parameter._unwrap())
         if stored is None:
             return None
-        is_sparse = isinstance(stored, RowGradient) and self._skips_unused(options)
-        rows, grad = stored.summed() if is_sparse else (None, parameter.grad)  # type: ignore[attr-defined]
-        return parameter, rows, grad, self._state_of(parameter, options, self.state)
+        if isinstance(stored, RowGradient) and self._skips_unused(options):
+            return parameter, *stored.summed(), self._state_of(parameter, options, self.state)
+        return parameter, None, parameter.grad, self._state_of(parameter, options, self.state)
 
 
 @compiled_when_large(work=lambda update, entries, settings: 2 * elements([entry[2] for entry in entries]))

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from pliant.core.location import warn
 from pliant.core.tensor import Tensor
 from pliant.core.watching import Watched
 
@@ -58,10 +59,13 @@ class Optimizer(Watched):
                 raise ValueError(f"{name}: can't optimize a non-leaf tensor; use detach().requires_grad_() to make one")
             if id(parameter) in known:
                 raise ValueError(f"{name}: a parameter of shape {tuple(parameter.shape)} is in more than one group")
-        group = {**param_group, "params": parameters, **({"param_names": names} if names else {})}
-        group |= {key: value for key, value in self.defaults.items() if key not in group}
-        self._complete_states([group], self.state)
-        self.param_groups.append(group)
+        if len(set(map(id, parameters))) < len(parameters):
+            warn(f"{name}: a group has duplicate parameters, which each step will update twice; list each once")
+        # The caller's dict becomes the group, so that a hyperparameter can still be changed through it.
+        param_group |= {"params": parameters, **({"param_names": names} if names else {})}
+        param_group |= {key: value for key, value in self.defaults.items() if key not in param_group}
+        self._complete_states([param_group], self.state)
+        self.param_groups.append(param_group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters from their gradients. A `closure` first computes those, and gives the result."""
@@ -110,6 +114,10 @@ class Optimizer(Watched):
     def _complete_states(self, groups: list[dict[str, Any]], states: dict[Any, Any]) -> None:
         """Check `states`, and add what the parameters of `groups` should have before their first step."""
 
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        # Optimizers that are written for PyTorch extend this method.
+        vars(self).update(attributes)
+
     def __repr__(self) -> str:
         lines = [f"{type(self).__name__} ("]
         for position, group in enumerate(self.param_groups):
@@ -135,8 +143,8 @@ def _load_in_place(target: dict[Any, Any], source: dict[Any, Any]) -> None:
 def _copied(value: Any, parameter: Tensor | None) -> Any:
     """A copy of saved state, whose floating-point tensors, other than a step count, have the dtype of `parameter`."""
     if isinstance(value, Tensor):
-        follows = parameter is not None and parameter.dtype.is_inexact and value.dtype.is_inexact
-        return value.detach().to(parameter.dtype if parameter is not None and follows else value.dtype, copy=True)
+        dtype = value.dtype if parameter is None else parameter.dtype
+        return value.detach().to(dtype if dtype.is_inexact and value.dtype.is_inexact else value.dtype, copy=True)
     if isinstance(value, dict):
         return {key: _copied(item, None if key == "step" else parameter) for key, item in value.items()}
     if type(value) in (list, tuple):

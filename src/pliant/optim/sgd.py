@@ -48,7 +48,7 @@ class SGD(ElementwiseOptimizer):
         if not options.has("momentum"):
             return {}
         # Dampening spares the first gradient, so only then does the step count matter.
-        count = {"step": float("momentum_buffer" in present)} if options.has("dampening") else {}
+        count = {"step": float(present.get("momentum_buffer") is not None)} if options.has("dampening") else {}
         return {"momentum_buffer": 0.0, **count}
 
     def _skips_unused(self, options: Options) -> bool:

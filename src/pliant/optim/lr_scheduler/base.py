@@ -9,7 +9,7 @@ from typing import Any
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.core.watching import Watched
-from pliant.optim import host_step
+from pliant.optim.lr_scheduler import host_step
 from pliant.optim.optimizer import Optimizer
 
 
@@ -42,8 +42,13 @@ class LRScheduler(Watched):
         self._last_lr = self._rates()
 
     def _start(self) -> None:
+        """Take the step that sets the first rates."""
         self._step_count = 0
         self.step()
+
+    def _rewind(self) -> None:
+        """Take back the count of that step, so that `_start` can be called again."""
+        self.last_epoch -= 1
 
     def _rates(self) -> list[float]:
         """The optimizer's present rates."""

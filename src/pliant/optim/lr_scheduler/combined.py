@@ -26,6 +26,10 @@ class _Combined(LRScheduler):
         """Move on to the next epoch."""
         self._run_step()
 
+    def _rewind(self) -> None:
+        for scheduler in self._schedulers:
+            scheduler._rewind()
+
     def _family(self) -> Iterator[LRScheduler]:
         yield self
         for scheduler in self._schedulers:
@@ -75,32 +79,30 @@ class SequentialLR(_Combined):
             len(milestones) == wanted, f"expected {wanted} milestones, one fewer than schedulers, got {milestones}"
         )
         self._milestones = list(milestones)
-        # Each scheduler took its first step when it was made. Only that of the first one should have happened yet.
+        # Each scheduler took its first step when it was made. Only the one for epoch 0 should have started yet.
         self._set_rates([group["initial_lr"] for group in optimizer.param_groups])
-        for scheduler in schedulers:
-            _rewind(scheduler)
+        super()._rewind()
         self.last_epoch = last_epoch
         self._start()
 
+    def _scheduler_at(self, epoch: int) -> LRScheduler:
+        return self._schedulers[bisect.bisect_right(self._milestones, epoch)]
+
     def _start(self) -> None:
         self.last_epoch += 1
-        self._schedulers[0]._start()
+        self._scheduler_at(0)._start()
         self._last_lr = self._rates()
+
+    def _rewind(self) -> None:
+        # The other schedulers have been rewound once already, and have not started since.
+        self.last_epoch -= 1
+        self._scheduler_at(0)._rewind()
 
     def _advance(self, epoch: Any = None) -> None:
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
-        scheduler = self._schedulers[bisect.bisect_right(self._milestones, self.last_epoch)]
+        scheduler = self._scheduler_at(self.last_epoch)
         if self.last_epoch == 0 or self.last_epoch in self._milestones:
             scheduler._advance(0)
         else:
             scheduler.step()
         self._last_lr = self._rates()
-
-
-def _rewind(scheduler: LRScheduler) -> None:
-    """Take back the step with which a scheduler, and each of its parts, began."""
-    for member in scheduler._family():
-        if hasattr(member, "last_epoch"):
-            member.last_epoch -= 1
-        if hasattr(member, "T_cur"):
-            member.T_cur -= 1

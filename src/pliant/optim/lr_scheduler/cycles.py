@@ -65,6 +65,10 @@ class CosineAnnealingWarmRestarts(LRScheduler):
     def get_lr(self) -> list[float]:
         return [_between(self.eta_min, base, _half_wave(self.T_cur / self.T_i)) for base in self.base_lrs]
 
+    def _rewind(self) -> None:
+        super()._rewind()
+        self.T_cur -= 1
+
     def _advance(self, epoch: Any = None) -> None:
         self._expect(epoch is None or epoch >= 0, f"the epoch must be 0 or more, not {epoch}")
         position, period = (self.T_cur + 1, self.T_i) if epoch is None else (float(epoch), self.T_0)
@@ -185,8 +189,9 @@ class OneCycleLR(_WithMomentum):
         last_epoch: int = -1,
     ) -> None:
         self._attach(optimizer)
-        self.total_steps = (epochs or 0) * (steps_per_epoch or 0) if total_steps is None else total_steps
-        self._expect(self.total_steps > 0, "give a positive total_steps, or both epochs and steps_per_epoch")
+        counts = [epochs or 0, steps_per_epoch or 0] if total_steps is None else [total_steps]
+        self._expect(min(counts) > 0, "give a positive total_steps, or positive epochs and steps_per_epoch")
+        self.total_steps = math.prod(counts)
         self._expect(0 <= pct_start <= 1, f"pct_start must be between 0 and 1, not {pct_start}")
         self._expect(
             anneal_strategy in ("cos", "linear"), f"anneal_strategy is 'cos' or 'linear', not {anneal_strategy!r}"

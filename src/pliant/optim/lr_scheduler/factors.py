@@ -154,10 +154,10 @@ class PolynomialLR(_Scaling):
     """Scales the rate by `(1 - epoch / total_iters) ** power`, until it reaches zero."""
 
     def __init__(self, optimizer: Optimizer, total_iters: int = 5, power: float = 1.0, last_epoch: int = -1) -> None:
-        self._expect(total_iters > 0, f"total_iters must be positive, not {total_iters}")
+        self._expect(total_iters >= 0, f"total_iters must be 0 or more, not {total_iters}")
         self.total_iters = total_iters
         self.power = power
         super().__init__(optimizer, last_epoch)
 
     def _factor(self, epoch: int) -> float:
-        return max(1 - epoch / self.total_iters, 0.0) ** self.power
+        return max(1 - epoch / self.total_iters, 0.0) ** self.power if self.total_iters else 1.0

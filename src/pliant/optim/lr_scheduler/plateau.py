@@ -47,17 +47,17 @@ class ReduceLROnPlateau(LRScheduler):
         self.cooldown_counter = 0
         self.last_epoch = 0
 
-    def step(self, metrics: Any) -> None:
+    def step(self, metrics: Any, epoch: int | None = None) -> None:
         """Take note of this epoch's metric, a number or a tensor of one element."""
-        self._run_step(metrics)
+        self._run_step(metrics, *(() if epoch is None else (epoch,)))
 
     def _is_improvement(self, metric: float) -> bool:
         margin = -self.threshold if self.mode == "min" else self.threshold
         bar = self.best * (1 + margin) if self.threshold_mode == "rel" else self.best + margin
         return metric < bar if self.mode == "min" else metric > bar
 
-    def _advance(self, metric: Any) -> None:
-        self.last_epoch += 1
+    def _advance(self, metric: Any, epoch: Any = None) -> None:
+        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         if self._is_improvement(float(metric)):
             self.best, self.num_bad_epochs = float(metric), 0
         else:

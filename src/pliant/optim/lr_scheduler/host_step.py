@@ -1,4 +1,4 @@
-"""Run Python code that changes a few numbers as one node of a compiled program.
+"""Run a scheduler's step, which is Python code that changes a few numbers, as one node of a compiled program.
 
 A schedule is any Python function of the step count: it branches, and calls `math`. Tracing it would freeze the count
 and compile again for every step. So the trace only gathers the numbers that the code may change, and the program calls
@@ -120,6 +120,7 @@ def record(function: Callable[..., None], args: Sequence[Any], owners: Sequence[
     """Trace `function(*args)`, which changes numeric attributes of `owners` and the floats of parameter `groups`."""
     attributes = [(owner, name) for owner in owners for name, value in vars(owner).items() if _is_numeric(value)]
     entries = [(group, key) for group in groups for key in group if key == "lr" or _is_numeric(group[key], float)]
+    # Through `getattr`, so that the trace sees each read and makes the number a run-time value.
     values = [*(getattr(owner, name) for owner, name in attributes), *(group[key] for group, key in entries)]
     forms = _form([*values, *args])
     places = [*((vars(owner), name) for owner, name in attributes), *entries]
