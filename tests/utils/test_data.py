@@ -1,6 +1,7 @@
 """Datasets, samplers, collation and the loader."""
 
 import collections
+from collections.abc import Mapping
 
 import numpy as np
 import pytest
@@ -16,8 +17,8 @@ def plain(value):
     """Nested containers of tensors, in a form that can be compared between libraries."""
     if hasattr(value, "tolist"):
         return str(value.dtype).split(".")[1], value.tolist()
-    if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, Mapping):
+        return type(value), {key: plain(item) for key, item in value.items()}
     return (type(value), [plain(item) for item in value]) if isinstance(value, list | tuple) else value
 
 
@@ -34,6 +35,8 @@ def plain(value):
         "DataLoader(mixed, None)",
         "DataLoader(Stream() + Stream(), 4)",
         "DataLoader(Stream(), None)",
+        "DataLoader([OrderedDict(text='a', more=UserDict(count=n)) for n in range(3)], 2)",
+        "DataLoader(Subset(InBulk(), [2, 0, 1]), 2)",
     ],
 )
 def test_batches_are_pytorchs(source):
@@ -45,9 +48,13 @@ def test_batches_are_pytorchs(source):
             def __len__(self):
                 return 3
 
+        class InBulk(T.utils.data.Dataset):
+            def __getitems__(self, indices):
+                return [index + len(indices) for index in indices]
+
         rows = T.utils.data.TensorDataset(T.arange(10.0).reshape(5, 2), T.arange(5))
         mixed = [{"a": Pair(n, n / 2), "b": (np.full(2, n, np.int16), "text", n > 0, np.float32(n))} for n in range(3)]
-        loader = eval(source, {**vars(T.utils.data), "rows": rows, "mixed": mixed, "Stream": Stream})
+        loader = eval(source, vars(collections) | vars(T.utils.data) | locals())
         return len(loader), plain(list(loader))
 
     assert batches(pliant) == batches(torch)
@@ -62,6 +69,19 @@ def test_shuffling_is_fresh_complete_and_repeatable():
     assert sorted(first) == sorted(second) == list(range(20))
     assert first != second
     assert [first, second] == epochs()
+
+
+def test_a_subclass_of_subset_sees_each_sample():
+    class Doubled(data.Subset):
+        def __getitem__(self, index):
+            return 2 * super().__getitem__(index)
+
+    assert [batch.tolist() for batch in data.DataLoader(Doubled(range(5), [4, 1]), 2)] == [[8, 2]]
+
+
+def test_a_function_for_workers_is_not_dropped_silently():
+    with pytest.warns(UserWarning, match="worker_init_fn is never called"):
+        data.DataLoader([1], num_workers=1, worker_init_fn=print)
 
 
 def test_random_samplers():
@@ -105,6 +125,10 @@ def test_token_budget_gives_jagged_batches():
         ("DataLoader([1], 0)", ValueError, "batch_size"),
         ("DataLoader([1], shuffle=True, sampler=[0])", ValueError, "only one"),
         ("DataLoader([1], 2, batch_sampler=[[0]])", ValueError, "takes the place"),
+        ("DataLoader([1], timeout=-1)", ValueError, "timeout"),
+        ("setattr(DataLoader([1]), 'batch_size', 2)", ValueError, "make a new loader"),
+        ("RandomSampler([1], 5)", TypeError, "replacement must be True or False"),
+        ("BatchSampler([1], 1, 2)", ValueError, "drop_last must be True or False"),
         ("random_split(range(5), [2, 2])", ValueError, "sum to 5"),
         ("TokenBudgetBatchSampler([2, 9], 8)", ValueError, "sample 1 has length 9"),
     ],

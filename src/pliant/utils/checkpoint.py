@@ -122,14 +122,21 @@ def checkpoint(
     function: Callable[..., Any],
     *args: Any,
     use_reentrant: bool | None = None,
+    context_fn: None = None,
+    determinism_check: str = "default",
+    debug: bool = False,
+    early_stop: bool = True,
     preserve_rng_state: bool = True,
     **kwargs: Any,
 ) -> Any:
     """`function(*args, **kwargs)`, keeping only the arguments for the backward pass, which runs the function again.
 
-    The second run draws the same random numbers unless `preserve_rng_state` is false. Both values of `use_reentrant`
-    give the same gradients. In a compiled function this is a plain call, and the compiler decides what to keep.
+    The second run draws the same random numbers unless `preserve_rng_state` is false. `use_reentrant`,
+    `determinism_check`, `debug` and `early_stop` have no effect. In a compiled function this is a plain call, and the
+    compiler decides what to keep.
     """
+    if context_fn is not None:
+        raise NotImplementedError("checkpoint: context_fn is not supported; enter the context inside the function")
     if state.interpreter is not None or not state.grad_enabled:
         return function(*args, **kwargs)
     segment = _Segment(function, args, kwargs, preserve_rng_state)
@@ -145,7 +152,7 @@ def checkpoint(
 
 
 def checkpoint_sequential(
-    functions: Any, segments: int, input: Any, use_reentrant: bool | None = None, **options: Any
+    functions: Any, segments: int, input: Any, use_reentrant: bool | None = None, **kwargs: Any
 ) -> Any:
     """Run a `Sequential`, or a list of functions, as `segments` parts, of which all but the last are checkpointed."""
     steps = list(functions)
@@ -158,5 +165,5 @@ def checkpoint_sequential(
     length = len(steps) // segments
     last = length * (segments - 1)
     for start in range(0, last, length):
-        input = checkpoint(run, steps[start : start + length], input, **options)
+        input = checkpoint(run, steps[start : start + length], input, **kwargs)
     return run(steps[last:], input)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import copy
+from collections import UserDict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,12 @@ def _is_text(value: Any) -> bool:
 
 def _rebuilt(model: Any, fields: Any) -> Any:
     """Fields in a container like `model`. A plain tuple becomes a list."""
+    if isinstance(model, dict | UserDict):
+        # The constructor of a subclass may take anything.
+        rebuilt = copy.copy(model)
+        for key, field in zip(model, fields):
+            rebuilt[key] = field
+        return rebuilt
     if isinstance(model, Mapping):
         return dict(zip(model, fields))
     return model._make(fields) if hasattr(model, "_make") else list(fields)
@@ -38,8 +46,10 @@ def _collate(batch: Sequence[Any], join: Join, field: Any = None) -> Any:
             f"collate: each element of a batch must be of equal size, but they have sizes {lengths}; make them "
             "tensors and pass collate_fn=jagged_collate"
         )
-    keys = first if isinstance(first, Mapping) else range(len(first))
-    columns = ((key, tuple(sample[key] for sample in batch)) for key in keys)
+    if isinstance(first, Mapping):
+        columns: Iterable[Any] = ((key, [sample[key] for sample in batch]) for key in first)
+    else:
+        columns = enumerate(zip(*batch))
     return _rebuilt(first, [_collate(column, join, key if field is None else field) for key, column in columns])
 
 

@@ -31,6 +31,12 @@ class IterableDataset(Dataset[Sample], Iterable[Sample]):
         return ChainDataset([self, other])
 
 
+def samples_at(dataset: Any, indices: Any) -> Any:
+    """Several samples. A dataset that can read them at once has a `__getitems__` method."""
+    read_all = getattr(dataset, "__getitems__", None)
+    return read_all(indices) if read_all else [dataset[index] for index in indices]
+
+
 class TensorDataset(Dataset[tuple[Tensor, ...]]):
     """Sample `i` is the tuple of row `i` of each tensor."""
 
@@ -56,6 +62,12 @@ class Subset(Dataset[Sample]):
 
     def __getitem__(self, index: Any) -> Sample:
         return self.dataset[[self.indices[each] for each in index] if isinstance(index, list) else self.indices[index]]
+
+    def __getitems__(self, indices: Sequence[int]) -> Any:
+        if type(self).__getitem__ is not Subset.__getitem__:
+            # A subclass changes each sample, which reading past it would skip.
+            return [self[index] for index in indices]
+        return samples_at(self.dataset, [self.indices[index] for index in indices])
 
     def __len__(self) -> int:
         return len(self.indices)

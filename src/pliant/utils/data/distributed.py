@@ -49,13 +49,15 @@ class DistributedSampler(_Shared, Sampler[int]):
         super().__init__(num_replicas, rank, shuffle, seed)
         self.dataset = dataset
         self.drop_last = drop_last
+        self.num_samples = (len(dataset) + (0 if drop_last else self.num_replicas - 1)) // self.num_replicas
+        self.total_size = self.num_samples * self.num_replicas
 
     def __len__(self) -> int:
-        return (len(self.dataset) + (0 if self.drop_last else self.num_replicas - 1)) // self.num_replicas
+        return self.num_samples
 
     def __iter__(self) -> Iterator[int]:
         order = self._order(len(self.dataset))
-        return (order[(self.rank + step * self.num_replicas) % len(order)] for step in range(len(self)))
+        return (order[place % len(order)] for place in range(self.rank, self.total_size, self.num_replicas))
 
 
 class TokenBalancedBatchSampler(_Shared, Sampler[list[int]]):
@@ -85,8 +87,7 @@ class TokenBalancedBatchSampler(_Shared, Sampler[list[int]]):
         return map(self._own_part, self._whole_batches())
 
     def _whole_batches(self) -> Iterator[list[int]]:
-        self._batches.sampler = self._order(len(self._batches.lengths))
-        return iter(self._batches)
+        return self._batches._grouped(self._order(len(self._batches.lengths)))
 
     def _own_part(self, batch: list[int]) -> list[int]:
         """Deal the samples, longest first, each to the rank that has the fewest tokens so far."""

@@ -18,6 +18,13 @@ def _positive(op: str, name: str, value: Any) -> int:
     return int(value)
 
 
+def _flag(op: str, name: str, value: Any, error: type[Exception] = ValueError) -> bool:
+    """A flag that stands next to a count, and so is easily given that count by mistake."""
+    if not isinstance(value, bool):
+        raise error(f"{op}: {name} must be True or False, not {value!r}")
+    return value
+
+
 class Sampler(Generic[Drawn]):
     """Gives indices into a dataset, or lists of them. A subclass defines `__iter__`, and usually `__len__`."""
 
@@ -45,7 +52,7 @@ class RandomSampler(Sampler[int]):
         self, data_source: Sized, replacement: bool = False, num_samples: int | None = None, generator: Any = None
     ) -> None:
         self.data_source = data_source
-        self.replacement = replacement
+        self.replacement = _flag("RandomSampler", "replacement", replacement, TypeError)
         self.generator = generator
         self._num_samples = num_samples
         _positive("RandomSampler", "the length of the data", len(data_source))
@@ -92,7 +99,7 @@ class WeightedRandomSampler(Sampler[int]):
                 f"WeightedRandomSampler: weights must be a vector, not of shape {tuple(self.weights.shape)}"
             )
         self.num_samples = _positive("WeightedRandomSampler", "num_samples", num_samples)
-        self.replacement = replacement
+        self.replacement = _flag("WeightedRandomSampler", "replacement", replacement)
         self.generator = generator
 
     def __iter__(self) -> Iterator[int]:
@@ -108,7 +115,7 @@ class BatchSampler(Sampler[list[Any]]):
     def __init__(self, sampler: Any, batch_size: int, drop_last: bool) -> None:
         self.sampler = sampler
         self.batch_size = _positive("BatchSampler", "batch_size", batch_size)
-        self.drop_last = drop_last
+        self.drop_last = _flag("BatchSampler", "drop_last", drop_last)
 
     def __iter__(self) -> Iterator[list[Any]]:
         drawn = iter(self.sampler)
@@ -141,9 +148,12 @@ class TokenBudgetBatchSampler(Sampler[list[int]]):
                 )
 
     def __iter__(self) -> Iterator[list[int]]:
+        return self._grouped(self.sampler)
+
+    def _grouped(self, order: Iterable[int]) -> Iterator[list[int]]:
         batch: list[int] = []
         tokens = 0
-        for index in self.sampler:
+        for index in order:
             if tokens + self.lengths[index] > self.max_tokens:
                 yield batch
                 batch, tokens = [], 0
