@@ -59,7 +59,7 @@ def test_a_launch_without_mpi4py_is_refused():
 
 @pytest.fixture
 def group():
-    distributed.init_process_group()
+    distributed.init_process_group("gloo", "env://", world_size=1, rank=0)
     yield
     distributed.destroy_process_group()
 
@@ -79,6 +79,8 @@ def test_a_collective_needs_a_group():
         (lambda: distributed.all_reduce(pliant.ones(1), async_op=True), NotImplementedError),
         (lambda: distributed.broadcast(pliant.ones(1), 1), ValueError),
         (lambda: distributed.all_gather([], pliant.ones(1)), ValueError),
+        (lambda: distributed.all_gather([pliant.ones(2)], pliant.ones(1)), RuntimeError),
+        (lambda: distributed.all_gather([pliant.tensor([1])], pliant.ones(1)), ValueError),
         (lambda: distributed.mean_over_ranks(pliant.ones(2), 2), ValueError),
         (pliant.compile(lambda: distributed.all_gather_object([None], 1)), RuntimeError),
     ],
@@ -94,7 +96,7 @@ def test_the_sampler_deals_as_pytorch_does(count, drop_last):
 
     for rank in range(3):
         ours, theirs = (kind(range(count), 3, rank, False, 0, drop_last) for kind in (DistributedSampler, Reference))
-        assert (list(ours), len(ours)) == (list(theirs), len(theirs))
+        assert (list(ours), len(ours), ours.total_size) == (list(theirs), len(theirs), theirs.total_size)
 
 
 def test_tokens_are_balanced_and_each_sample_comes_once():

@@ -12,6 +12,7 @@ from pliant.core.tensor import Tensor
 from pliant.distributed import primitives
 from pliant.distributed.transport import OneProcess
 from pliant.distributed.world import job_for
+from pliant.ops.arguments import require_shape
 from pliant.ops.creation import full, zeros
 from pliant.ops.shapes import stack
 
@@ -75,6 +76,11 @@ def all_gather(tensor_list: Sequence[Tensor], tensor: Tensor, group: None = None
     """Copy each rank's `tensor` into its entry of `tensor_list`. All have one shape; for others, gather objects."""
     job = _job_for("all_gather", group, async_op, tensor, *tensor_list)
     _check_length("all_gather", tensor_list, job)
+    for target in tensor_list:
+        # A copy would convert and broadcast without a word.
+        if target.dtype is not tensor.dtype:
+            raise ValueError(f"all_gather: the list holds a tensor of {target.dtype}; give it {tensor.dtype} ones")
+        require_shape(target.shape, tensor.shape, "all_gather: the list holds a tensor of shape {}, and needs shape {}")
     with setting(grad_enabled=False):
         gathered = primitives.all_gather(tensor, count=job.size)
         for rank, target in enumerate(tensor_list):

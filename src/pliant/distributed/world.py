@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from datetime import timedelta
 from typing import Any
 
 from pliant.distributed.transport import OneProcess, join_job
@@ -22,10 +23,17 @@ def is_initialized() -> bool:
     return _is_initialized
 
 
-def init_process_group(backend: str | None = None, *, world_size: int = -1, rank: int = -1) -> None:
+def init_process_group(
+    backend: str | None = None,
+    init_method: str | None = None,
+    timeout: timedelta | None = None,
+    world_size: int = -1,
+    rank: int = -1,
+) -> None:
     """Join the processes that `mpiexec` has started, or without a launcher form a group of one.
 
-    Every `backend` means MPI. The launcher decides `world_size` and `rank`, so if they are given they are only checked.
+    Every `backend` means MPI, whose launcher takes the place of `init_method`. It decides `world_size` and `rank` too,
+    so if they are given they are only checked. `timeout` has no effect: a rank waits for as long as the others run.
     """
     global _is_initialized
     if _is_initialized:
