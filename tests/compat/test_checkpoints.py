@@ -2,6 +2,7 @@
 
 import collections
 import io
+import itertools
 import os
 import pickle
 import random
@@ -140,6 +141,29 @@ def test_anything_else_is_refused_by_name_and_not_run(is_zip, weights_only, tmp_
     assert not (tmp_path / "made").exists()
 
 
+@pytest.mark.filterwarnings("ignore:TypedStorage")
+@both_formats
+def test_a_loose_storage_or_class_is_refused(is_zip):
+    for value in (torch.ones(2).storage(), torch.Size, torch.Tensor):
+        with pytest.raises(RuntimeError, match="which Pliant refuses"):
+            load(saved({"values": [(value,)]}, is_zip))
+
+
+def test_an_archive_must_hold_exactly_one_checkpoint():
+    def archive_of(*folders):
+        source, file = zipfile.ZipFile(io.BytesIO(saved(torch.ones(1)))), io.BytesIO()
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.writestr("notes/byteorder", "big")
+            for folder, name in itertools.product(folders, source.namelist()):
+                archive.writestr(f"{folder}/{name.partition('/')[2]}", source.read(name))
+        return file.getvalue()
+
+    assert load(archive_of("runs/best")).tolist() == [1]
+    for folders in ([], ["first", "second"]):
+        with pytest.raises(RuntimeError, match=f"{len(folders)} entries called data.pkl"):
+            load(archive_of(*folders))
+
+
 class Described:
     """Pickles as a tensor with this layout over six floats."""
 
@@ -247,6 +271,23 @@ def test_a_whole_module_loads_if_its_class_is_vouched_for(tmp_path):
         assert type(loaded) is Tied
         assert loaded.second.weight is loaded.first.weight and loaded.again is loaded.first
         assert pliant.equal(loaded(x), model(x))
+
+
+class Cached(pliant.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cache = object()
+
+    def __getstate__(self):
+        return vars(self) | {"cache": None}
+
+    def __setstate__(self, attributes):
+        vars(self).update(attributes, cache="made again")
+
+
+def test_a_module_chooses_what_is_saved_as_it_does_for_pickle(tmp_path):
+    pliant.save(Cached(), tmp_path / "model")
+    assert pliant.load(tmp_path / "model", weights_only=False).cache == "made again"
 
 
 def test_a_class_is_never_imported_and_a_hook_is_never_dropped(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """`pliant.save` and `pliant.load`."""
 
 import collections
+import http
 import io
 import json
 import math
@@ -55,6 +56,26 @@ def test_round_trip_through_paths_and_files(tmp_path):
         assert described(pliant.load(file, map_location="cpu", weights_only=True)) == described(everything())
     assert pliant.load(io.BytesIO(saved(pliant.ones(2)))).add_(1).tolist() == [2, 2]
     assert pliant.load(io.BytesIO(saved(3))) == 3
+
+
+def test_numpys_random_state_and_other_arrays_that_no_tensor_could_hold():
+    generator, resumed = np.random.RandomState(1), np.random.RandomState()
+    state, swapped = pliant.load(io.BytesIO(saved([generator.get_state(), np.arange(3, dtype=">f4")])))
+    resumed.set_state(state)
+    assert (resumed.rand(), swapped.tolist()) == (generator.rand(), [0, 1, 2])
+    with pytest.raises(RuntimeError, match="'ids' has dtype uint32"):
+        pliant.load(io.BytesIO(safetensors.numpy.save({"ids": np.ones(1, np.uint32)})))
+
+
+@pytest.mark.parametrize("value", [np.ma.array([1], mask=[True]), http.HTTPStatus.OK, np.array(["a"]), range(2)])
+def test_what_would_not_come_back_is_refused_with_its_place(value):
+    with pytest.raises(TypeError, match=r"at 'log\.0'"):
+        saved({"log": [value]})
+
+
+def test_a_file_of_another_kind_is_quoted():
+    with pytest.raises(RuntimeError, match="begins with b'version https://git-lfs"):
+        pliant.load(io.BytesIO(b"version https://git-lfs.github.com/spec/v1\n"))
 
 
 def test_version_1_still_opens():

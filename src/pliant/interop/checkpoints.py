@@ -43,7 +43,9 @@ def is_checkpoint(contents: bytes) -> bool:
 def read_checkpoint(contents: bytes) -> Any:
     """The tensors and plain containers in a file."""
     try:
-        return _read_zip(contents) if contents.startswith(_ZIP_START) else _read_older(contents)
+        value = _read_zip(contents) if contents.startswith(_ZIP_START) else _read_older(contents)
+        _refuse_loose_parts(value)
+        return value
     except Refused as refusal:
         raise RuntimeError(
             f"load: the file refers to {str(refusal)[:200]!r}, which Pliant refuses: it reads only tensors of its own "
@@ -101,8 +103,14 @@ class _Blocks:
 
 def _read_zip(contents: bytes) -> Any:
     archive = zipfile.ZipFile(io.BytesIO(contents))
-    # Every entry lies in one folder, which is named after the file.
-    entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+    # A checkpoint's entries lie in one folder, which is named after the file.
+    folders = [name.removesuffix("data.pkl") for name in archive.namelist() if name.endswith("/data.pkl")]
+    if len(folders) != 1:
+        raise ValueError(
+            f"it is a zip archive with {len(folders)} entries called data.pkl; if it holds files, unpack it"
+        )
+    (folder,) = folders
+    entries = {x.filename.removeprefix(folder): x for x in archive.infolist() if x.filename.startswith(folder)}
     if "constants.pkl" in entries:
         raise Refused("torch.jit.ScriptModule")
     if sum(entry.compress_size for entry in entries.values()) > len(contents):
@@ -150,6 +158,18 @@ def _read_older(contents: bytes) -> Any:
             raise ValueError(f"storage {key!r} does not have the {elements.size} elements that it should")
     file.seek(start)
     return read_pickle(file, _NAMES, _Blocks(lambda key, length: stored[key]))
+
+
+def _refuse_loose_parts(value: Any) -> None:
+    """A storage or a class that was saved for its own sake, and not as part of a tensor, has no meaning here."""
+    pending, seen = [value], set()
+    while pending:
+        item = pending.pop()
+        if isinstance(item, _Block | Maker | type):
+            raise Refused("torch.Storage" if isinstance(item, _Block) else "a class or a function")
+        if isinstance(item, tuple | list | set | frozenset | dict) and id(item) not in seen:
+            seen.add(id(item))
+            pending += [*item, *item.values()] if isinstance(item, dict) else item
 
 
 def _counts(values: Any) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ themselves, and anything else is a list that begins with a tag. Loading runs no 
 from __future__ import annotations
 
 import collections
+import enum
 import json
 import zlib
 from collections.abc import Mapping
@@ -52,18 +53,14 @@ _SEQUENCES: dict[str, Any] = {
 }
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": collections.OrderedDict, "counter": collections.Counter}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
+# NumPy's dtype for each of the format's. Only arrays have the wider unsigned ones, as NumPy's random state does.
 _STORED_DTYPES = {
-    "BOOL": dtypes.bool,
-    "U8": dtypes.uint8,
-    "I8": dtypes.int8,
-    "I16": dtypes.int16,
-    "I32": dtypes.int32,
-    "I64": dtypes.int64,
-    "F16": dtypes.float16,
-    "BF16": dtypes.bfloat16,
-    "F32": dtypes.float32,
-    "F64": dtypes.float64,
-    "C64": dtypes.complex64,
+    "BOOL": np.dtype(np.bool_),
+    "BF16": dtypes.bfloat16.numpy,
+    "C64": np.dtype(np.complex64),
+    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 
 
@@ -92,7 +89,7 @@ def load(f: File, map_location: Any = None, *, weights_only: bool | None = None,
     """Read what `save` or PyTorch's `save` wrote. Any other safetensors file gives a dict of its tensors.
 
     No code in a file is ever run. `weights_only=False` lets a file of Pliant's hold modules of any class that the
-    program has defined. `mmap` is a speed hint.
+    program has defined. Tensors load on the CPU, so `map_location` has nothing to change, and `mmap` is a speed hint.
     """
     if not callable(map_location) and not isinstance(map_location, Mapping):
         expect_cpu("load", map_location)
@@ -101,7 +98,7 @@ def load(f: File, map_location: Any = None, *, weights_only: bool | None = None,
         return read_checkpoint(contents)
     arrays, metadata = _parse(contents)
     if not any(key.startswith("pliant.") for key in metadata):
-        return {name: from_numpy(array) for name, array in arrays.items()}
+        return {name: _tensor_of(name, array) for name, array in arrays.items()}
     version, structure = metadata.get("pliant.version", ""), metadata.get("pliant.structure", "")
     if version != str(FORMAT_VERSION):
         raise RuntimeError(
@@ -138,18 +135,29 @@ def _parse(contents: bytes) -> tuple[dict[str, np.ndarray], dict[str, str]]:
         header = json.loads(contents[8 : 8 + int.from_bytes(contents[:8], "little")])
         arrays = {name: _array_of(name, entries[name]) for name in header if name != "__metadata__"}
     except (safetensors.SafetensorError, ValueError) as error:
-        raise _damaged(str(error)) from None
+        # The first bytes often show what was saved in its place: a web page, or a pointer of Git LFS.
+        raise _damaged(f"{error}; it has {len(contents)} bytes, and begins with {contents[:32]!r}") from None
     return arrays, header.get("__metadata__") or {}
 
 
 def _array_of(name: str, entry: Mapping[str, Any]) -> np.ndarray:
     if entry["dtype"] not in _STORED_DTYPES:
-        raise RuntimeError(f"load: tensor {name!r} has dtype {entry['dtype']}, which Pliant does not have")
-    array = np.frombuffer(entry["data"], _STORED_DTYPES[entry["dtype"]].numpy).reshape(entry["shape"])
-    # Generated code takes a bool to be a byte of 0 or 1.
-    return (
-        np.asarray(array.view(np.uint8) != 0) if array.dtype == np.bool_ else np.require(array, requirements=("A", "W"))
-    )
+        raise _unknown_dtype(name, entry["dtype"])
+    array = np.frombuffer(entry["data"], _STORED_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+    if array.dtype == np.bool_:
+        # Generated code takes a bool to be a byte of 0 or 1.
+        return np.asarray(array.view(np.uint8) != 0)
+    return np.require(array, requirements=("A", "W"))
+
+
+def _tensor_of(name: str, array: np.ndarray) -> Tensor:
+    if array.dtype not in dtypes.BY_NUMPY:
+        raise _unknown_dtype(name, array.dtype.name)
+    return from_numpy(array)
+
+
+def _unknown_dtype(name: str, dtype: str) -> RuntimeError:
+    return RuntimeError(f"load: tensor {name!r} has dtype {dtype}, which Pliant does not have")
 
 
 class _Encoder:
@@ -164,9 +172,12 @@ class _Encoder:
     def encode(self, value: Any, path: str) -> Any:
         if isinstance(value, Module) or (self.module_depth and isinstance(value, Tensor)):
             return self._part(value, path)
-        if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str):
+        # A masked array would come back without its mask, and a member of an enumeration as a bare value.
+        if isinstance(value, np.ma.MaskedArray | enum.Enum):
+            raise self._refusal(value, path)
+        if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes):
             tag = "array" if isinstance(value, np.ndarray) else "scalar"
-            return [tag, *self._store(np.asarray(value), path)]
+            return [tag, *self._store(np.asarray(value, value.dtype.newbyteorder("=")), path)]
         if value is None or isinstance(value, int | str):
             return value
         if isinstance(value, float):
@@ -188,9 +199,12 @@ class _Encoder:
             return [_TAGS[type(value)], *(self.encode(item, _joined(path, place)) for place, item in enumerate(value))]
         if callable(value) and (names := [name for name, function in functions().items() if function is value]):
             return ["function", names[0]]
+        raise self._refusal(value, path)
+
+    def _refusal(self, value: Any, path: str) -> TypeError:
         remedy = "its state_dict()" if hasattr(value, "state_dict") else "tensors, numbers, strings, lists and dicts"
         remedy = "the module's state_dict()" if self.module_depth else remedy
-        raise TypeError(f"save: cannot save the {type(value).__name__} at {path or 'the top'!r}; save {remedy} instead")
+        return TypeError(f"save: cannot save the {type(value).__name__} at {_place(path)}; save {remedy} instead")
 
     def _part(self, part: Module | Tensor, path: str) -> list[Any]:
         if id(part) in self.parts:
@@ -199,19 +213,21 @@ class _Encoder:
         if isinstance(part, Tensor):
             return ["part", number, self._tensor(part, path)]
         self.module_depth += 1
-        attributes = self.encode(vars(part), path)
+        attributes = self.encode(part.__getstate__(), path)
         self.module_depth -= 1
         return ["module", number, name_of_class(type(part)), attributes]
 
     def _tensor(self, tensor: Tensor, path: str) -> list[Any]:
         if tensor._is_wrapper:
-            raise TypeError(f"save: the tensor at {path or 'the top'!r} is jagged; save its values() and offsets()")
+            raise TypeError(f"save: the tensor at {_place(path)} is jagged; save its values() and offsets()")
         tag = "parameter" if isinstance(tensor, Parameter) else "tensor"
         return [tag, *self._store(read_array(tensor), path), tensor.requires_grad]
 
     def _store(self, array: np.ndarray, path: str) -> tuple[str, bool]:
         """The name under which `array` is kept, and whether it is kept as pairs of real and imaginary parts."""
-        is_paired = dtypes.from_numpy_dtype(array.dtype).is_complex
+        is_paired = array.dtype in (np.complex64, np.complex128)
+        if not is_paired and array.dtype not in _STORED_DTYPES.values():
+            raise TypeError(f"save: cannot save the array of {array.dtype} at {_place(path)}; save its tolist()")
         name = path.encode(errors="replace").decode() or "tensor"
         while name in self.arrays or name == "__metadata__":
             name += "'"
@@ -221,6 +237,10 @@ class _Encoder:
 
 def _joined(path: str, key: Any) -> str:
     return f"{path}.{key}" if path else str(key)
+
+
+def _place(path: str) -> str:
+    return repr(path) if path else "the top"
 
 
 class _Decoder:
@@ -254,7 +274,7 @@ class _Decoder:
             case ["module", int(number), str(name), attributes]:
                 module: Module = object.__new__(class_named(name, self.allows_any_class))
                 self.parts[number] = module
-                vars(module).update(self.decode(attributes))
+                getattr(module, "__setstate__", vars(module).update)(self.decode(attributes))
                 return module
             case ["array" | "scalar" as tag, str(name), bool(is_paired)]:
                 array = self._take(name, is_paired)
