@@ -14,7 +14,7 @@ from pliant.distributed.transport import OneProcess
 from pliant.distributed.world import job_for
 from pliant.ops.arguments import require_shape
 from pliant.ops.creation import full, zeros
-from pliant.ops.shapes import stack
+from pliant.ops.joining import stack
 
 
 class ReduceOp(enum.Enum):

@@ -151,7 +151,7 @@ def _array_of(name: str, entry: Mapping[str, Any]) -> np.ndarray:
 
 
 def _tensor_of(name: str, array: np.ndarray) -> Tensor:
-    if array.dtype not in dtypes.BY_NUMPY:
+    if array.dtype.name not in dtypes.BY_NAME:
         raise _unknown_dtype(name, array.dtype.name)
     return from_numpy(array)
 
