@@ -6,22 +6,17 @@ usage: python -m pliant.run script.py [arguments]
 
 from __future__ import annotations
 
-import importlib.util
+import importlib
 import os
 import runpy
 import sys
 from types import ModuleType, TracebackType
 
-from pliant._aliases import COVERAGE_NOTE, AliasFinder
+from pliant._aliases import COVERAGE_NOTE
 
 __all__: list[str] = []
 
-
-def _own_path(name: str) -> str | None:
-    """The path of the module of Pliant that stands for one of PyTorch's."""
-    root, dot, rest = name.partition(".")
-    own = f"pliant{dot}{rest}"
-    return own if root == "torch" and (own in sys.modules or importlib.util.find_spec(own)) else None
+_STAND_IN = os.path.join(os.path.dirname(__file__), "compat", "stand_in")
 
 
 def _home_of(value: object) -> str:
@@ -50,13 +45,17 @@ def _main(arguments: list[str]) -> int:
     if not sys.argv or sys.argv[0].startswith("-"):
         print(__doc__, file=sys.stderr)
         return 0 if sys.argv in (["-h"], ["--help"]) else 2
-    sys.meta_path.insert(0, AliasFinder(_own_path))
+    if not is_module:
+        # As for `python script.py`, the script's folder takes the place of the working one.
+        sys.path[: not sys.flags.safe_path] = [os.path.dirname(os.path.realpath(sys.argv[0]))]
+    sys.path.insert(0, _STAND_IN)
+    importlib.import_module("torch")
+    # Programs read the first entry to find their own files.
+    sys.path.insert(1, sys.path.pop(0))
     try:
         if is_module:
             runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
         else:
-            # As for `python script.py`, the script's folder takes the place of the working one.
-            sys.path[: not sys.flags.safe_path] = [os.path.dirname(os.path.realpath(sys.argv[0]))]
             runpy.run_path(sys.argv[0], run_name="__main__")
     except Exception as error:
         _explain(error)

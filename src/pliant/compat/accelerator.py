@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-__all__ = ["current_accelerator", "device_count", "empty_cache", "is_available", "is_built", "synchronize"]
+__all__ = ["current_accelerator", "device_count", "empty_cache", "is_available", "synchronize"]
 
 
 def is_available() -> bool:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from typing import Any
 
-__all__ = ["GradScaler", "autocast", "is_autocast_enabled"]
+from pliant.core.location import warn
+
+__all__ = ["GradScaler", "autocast"]
 
 
 def _expect_off(name: str, device: Any, enabled: bool) -> None:
-    if enabled and str(device) == "cpu":
+    if enabled and str(device).partition(":")[0] == "cpu":
         raise NotImplementedError(
             f"{name}: Pliant has no automatic mixed precision; pass enabled=False, and convert with to() where needed"
         )
     if enabled:
-        warnings.warn(f"{name} is disabled, because there is no {device} device", stacklevel=3)
+        warn(f"{name} is disabled, because there is no {device} device")
 
 
 def is_autocast_enabled(device_type: str | None = None) -> bool:

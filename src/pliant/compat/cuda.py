@@ -48,6 +48,7 @@ def memory_allocated(device: Any = None) -> int:
 
 def _needing_gpu(name: str) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        """Raises, since there is no GPU."""
         raise RuntimeError(f"cuda.{name}: Pliant runs on the CPU only; test cuda.is_available() first")
 
     return refuse
