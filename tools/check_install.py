@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import tomllib
 import venv
+import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -16,6 +17,7 @@ SMOKE_TESTS = (
     *("backend/test_jit.py", "compiler/test_dtypes.py", "compiler/test_programs.py", "capture/test_training.py"),
     *("jit/test_format.py", "ops/test_random.py", "production/test_dependencies.py", "production/test_server.py"),
 )
+FOR_EDITORS = {"pliant/py.typed", "pliant/__init__.pyi", "pliant/core/methods.pyi"}
 
 
 class Environment:
@@ -37,6 +39,10 @@ class Environment:
     def run_demo(self) -> None:
         self.run("-m", "pliant.demo", "--seconds", "3")
 
+    def run_pytorch_program(self) -> None:
+        (self.folder / "program.py").write_text("import torch.nn\nassert torch.nn.ReLU()(torch.ones(1)).item() == 1\n")
+        self.run("-m", "pliant.run", "program.py")
+
 
 def floors() -> list[str]:
     """The oldest version of each run-time dependency that pyproject.toml allows."""
@@ -51,8 +57,11 @@ def check_wheel(folder: Path) -> None:
     environment = Environment(folder / "wheel")
     environment.pip("wheel", "--no-deps", "--wheel-dir", folder, ROOT)
     (wheel,) = folder.glob("pliant-*.whl")
+    if missing := FOR_EDITORS - set(zipfile.ZipFile(wheel).namelist()):
+        raise SystemExit(f"the wheel lacks {sorted(missing)}, without which editors cannot complete names")
     environment.pip("install", "--no-compile", wheel)
     environment.run_demo()
+    environment.run_pytorch_program()
     environment.pip("install", "--no-compile", wheel, *floors(), "hypothesis", "pytest")
     environment.run_demo()
     environment.run("-m", "pytest", "-q", "-p", "no:cacheprovider", *(ROOT / "tests" / name for name in SMOKE_TESTS))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ast
 import enum
+import functools
 import importlib
 import inspect
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-import pliant
+from pliant._aliases import ALIASES
 
 Parameter = inspect.Parameter
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -18,16 +19,29 @@ _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 # Special methods that say how Python stores an object, rather than what a user can do with it.
 _MACHINERY = {"__init__", "__new__", "__getattr__", "__setattr__", "__delattr__", "__init_subclass__", "__dir__"}
 _MACHINERY |= {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__", "__replace__"}
+ALIASED_PATHS = [f"pliant.{path}" for path in ALIASES]
 
 
-def public_modules(name: str = "pliant") -> dict[str, ModuleType]:
-    """`pliant`, and every module that a chain of `__all__` lists leads to, by path."""
-    module = importlib.import_module(name)
-    modules = {name: module}
-    for member in sorted(module.__all__):
-        if inspect.ismodule(getattr(module, member)):
-            modules |= public_modules(f"{name}.{member}")
-    return modules
+def _exported_modules(path: str) -> Iterator[tuple[str, ModuleType]]:
+    module = importlib.import_module(path)
+    yield path, module
+    for name, value in entries(module).items():
+        if inspect.ismodule(value):
+            yield from _exported_modules(f"{path}.{name}")
+
+
+@functools.cache
+def public_modules() -> dict[str, ModuleType]:
+    """Every module that a chain of `__all__` lists leads to, from `pliant` or from one of PyTorch's paths.
+
+    A module with several paths is listed under the first. The layers of `nn.modules` are listed under `nn`.
+    """
+    roots = ["pliant", *(path for path in ALIASED_PATHS if not path.startswith("pliant.nn.modules."))]
+    paths: dict[ModuleType, str] = {}
+    for root in roots:
+        for path, module in _exported_modules(root):
+            paths.setdefault(module, path)
+    return {path: module for module, path in paths.items()}
 
 
 def is_ours(value: Any) -> bool:
@@ -42,32 +56,43 @@ def summary(value: Any) -> str:
     return " ".join(inspect.cleandoc(text).split("\n\n")[0].split())
 
 
-class _Source(str):
+class Source(str):
     """Text that a signature shows as it is."""
 
     def __repr__(self) -> str:
         return str(self)
 
 
-def _default(value: Any) -> Any:
-    """A default in a form that is the same in every process, and is a Python literal."""
-    if value is Parameter.empty:
-        return value
+def is_literal(value: Any) -> bool:
+    """Whether the `repr` of a value is a Python literal."""
     try:
-        return _Source(repr(ast.literal_eval(repr(value))))
+        ast.literal_eval(repr(value))
     except (SyntaxError, ValueError):
-        return _Source("...")
+        return False
+    return True
+
+
+def _default(value: Any) -> Any:
+    """A default as a literal or a dotted name, which are the same in every process. Failing both, as `...`."""
+    if value is Parameter.empty or is_literal(value):
+        return value
+    name = getattr(value, "__name__", str(value))
+    return Source(name if all(part.isidentifier() for part in name.split(".")) else "...")
+
+
+def _internal(owner: type) -> set[str]:
+    """What a class or its bases list in `_internal`: names that look public, but are for Pliant's own use."""
+    return {name for base in owner.__mro__ for name in vars(base).get("_internal", ())}
 
 
 def signature(value: Any) -> inspect.Signature | None:
     """The parameters of a function or of a class's constructor, without annotations. `None` for anything else."""
     if inspect.isclass(value):
-        has_constructor = any(inspect.isfunction(getattr(value, name)) for name in ("__init__", "__new__"))
-        if not has_constructor or issubclass(value, enum.Enum):
+        function = next(filter(inspect.isfunction, (type(value).__call__, value.__init__, value.__new__)), None)
+        if function is None or issubclass(value, enum.Enum) or "__init__" in _internal(value):
             return None
-        function = value.__init__ if inspect.isfunction(value.__init__) else value.__new__
         parameters = list(inspect.signature(function).parameters.values())[1:]
-    elif inspect.isfunction(value) or inspect.ismethod(value):
+    elif inspect.ismethod(value) or (callable(value) and inspect.isfunction(inspect.unwrap(value))):
         parameters = list(inspect.signature(value).parameters.values())
     else:
         return None
@@ -92,33 +117,41 @@ def members(owner: type, public_classes: set[type]) -> list[str]:
             is_special = name.endswith("__") and inspect.isfunction(member) and name not in _MACHINERY
             if is_special or not name.startswith("_"):
                 names.add(name)
-    return sorted(names)
+    return sorted(names - _internal(owner))
 
 
-def entries(module: ModuleType) -> Iterator[tuple[str, Any]]:
+@functools.cache
+def entries(module: ModuleType) -> dict[str, Any]:
     """The public names of a module, with their values."""
-    return ((name, getattr(module, name)) for name in sorted(module.__all__))
+    return {name: getattr(module, name) for name in sorted(module.__all__)}
 
 
 def public_classes() -> set[type]:
     """Every class that a public module exports."""
-    return {value for module in public_modules().values() for _, value in entries(module) if inspect.isclass(value)}
+    return {
+        value for module in public_modules().values() for value in entries(module).values() if inspect.isclass(value)
+    }
 
 
 def pinned_lines() -> list[str]:
     """One line for each public name: its path, and its parameters if it has any."""
     classes, lines = public_classes(), []
     for path, module in public_modules().items():
-        for name, value in entries(module):
+        for name, value in entries(module).items():
             lines.append(f"{path}.{name}{signature(value) or ''}")
             for member in members(value, classes) if inspect.isclass(value) else ():
                 lines.append(f"{path}.{name}.{member}{member_signature(value, member) or ''}")
-    return lines
+    return lines + [path for path in ALIASED_PATHS if path not in lines]
 
 
 def _parsed(text: str) -> inspect.Signature:
+    """The parameters in `text`, with the source of each default in place of its value."""
+    tree = ast.parse(f"def function{text}: pass")
+    arguments = tree.body[0].args
+    for defaults in (arguments.defaults, arguments.kw_defaults):
+        defaults[:] = [default and ast.Constant(ast.unparse(default)) for default in defaults]
     namespace: dict[str, Any] = {}
-    exec(f"def function{text}: pass", namespace)
+    exec(ast.unparse(tree), namespace)
     return inspect.signature(namespace["function"])
 
 
@@ -136,7 +169,7 @@ def incompatibility(old: str, new: str) -> str | None:
             candidates = [x for x in candidates if x.name == parameter.name and x.kind in by_name]
         if not candidates:
             return f"{parameter.name} has gone or moved"
-        if parameter.default is not Parameter.empty and repr(candidates[0].default) != repr(parameter.default):
+        if parameter.default is not Parameter.empty and candidates[0].default != parameter.default:
             return f"the default of {parameter.name} has changed"
         if parameter.kind is Parameter.VAR_POSITIONAL and after.index(candidates[0]) != position:
             return f"{parameter.name} has gone or moved"
@@ -145,14 +178,27 @@ def incompatibility(old: str, new: str) -> str | None:
     return next((f"{name} is new and has no default" for name in required), None)
 
 
+def _present_signature(path: str) -> inspect.Signature | None:
+    """The parameters of a public name. It raises `LookupError` for any other. A member may have moved to a base."""
+    if path in ALIASED_PATHS:
+        return None
+    modules = public_modules()
+    home, _, name = path.rpartition(".")
+    if home in modules:
+        return signature(entries(modules[home])[name])
+    module, _, class_name = home.rpartition(".")
+    owner = entries(modules[module])[class_name]
+    if not inspect.isclass(owner) or not hasattr(owner, name) or name in _internal(owner):
+        raise LookupError(path)
+    return member_signature(owner, name)
+
+
 def _break(line: str) -> str | None:
     path, bracket, parameters = line.partition("(")
-    owner, value = None, pliant
-    for name in path.split(".")[1:]:
-        if not hasattr(value, name) or (inspect.ismodule(value) and name not in value.__all__):
-            return f"{path} has gone"
-        owner, value = value, getattr(value, name)
-    current = member_signature(owner, name) if inspect.isclass(owner) else signature(value)
+    try:
+        current = _present_signature(path)
+    except LookupError:
+        return f"{path} has gone"
     if not bracket or str(current) == bracket + parameters:
         return None
     reason = "it cannot be called" if current is None else incompatibility(bracket + parameters, str(current))

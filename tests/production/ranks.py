@@ -125,6 +125,14 @@ def training():
         assert len(set(map(tuple, bits))) == 1 or compiling_ranks == (0,)
 
 
+def buckets():
+    """A compiled step sends the gradients in as few messages as fit `bucket_cap_mb`."""
+    for cap, messages in [(25, 1), (80 / 2**20, 2), (0, 4)]:
+        model = DistributedDataParallel(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), bucket_cap_mb=cap)
+        step = pliant.compile(lambda model, x: model(x).sum().backward())
+        assert str(step.explain(model, pliant.ones(4))).count("= all_reduce(") == (messages if SIZE > 1 else 0)
+
+
 def accumulation():
     """Gradients add up under no_sync, a layer that one rank skips is averaged, and buffers follow rank 0."""
     for is_compiled in (False, True):

@@ -12,8 +12,9 @@ from pliant.utils.data import DataLoader, DistributedSampler, TokenBalancedBatch
 
 PROGRAM = Path(__file__).with_name("ranks.py")
 SCENARIOS = (
-    *("collectives", "training", "accumulation", "later_changes", "recompiles", "equal_calls_are_not_merged"),
-    *("a_branch_holds_a_collective", "a_failed_check_is_explained", "a_call_runs_uncompiled", "mismatches"),
+    *("collectives", "training", "buckets", "accumulation", "later_changes", "recompiles", "mismatches"),
+    *("equal_calls_are_not_merged", "a_branch_holds_a_collective", "a_failed_check_is_explained"),
+    "a_call_runs_uncompiled",
 )
 # The ranks talk over shared memory and loopback only.
 LAUNCHER = [
@@ -37,9 +38,9 @@ def test_two_ranks():
 
 
 def test_the_same_program_runs_as_one_process_without_mpi():
-    job = run(1, PROGRAM, "collectives", "accumulation")
+    job = run(1, PROGRAM, "collectives", "training", "accumulation")
     assert job.returncode == 0, job.stderr
-    assert job.stdout.count("rank 0 of 1 passed") == 2
+    assert job.stdout.count("rank 0 of 1 passed") == 3
 
 
 @pytest.mark.parametrize(
