@@ -5,18 +5,14 @@
 Each batch runs in a process of its own, which reports how far the step raised its peak resident memory.
 """
 
-import resource
 import subprocess
 import sys
 
 import pliant
 from pliant import jagged, nn
+from timing import MEBIBYTE, peak_bytes
 
 WIDTH = 64
-
-
-def peak_mebibytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def measure(lengths):
@@ -31,9 +27,9 @@ def measure(lengths):
 
     step(jagged.from_lengths(pliant.randn(5, WIDTH), [2, 3]))
     x = jagged.from_lengths(pliant.randn(sum(lengths), WIDTH), lengths)
-    before = peak_mebibytes()
+    before = peak_bytes()
     step(x)
-    return peak_mebibytes() - before
+    return (peak_bytes() - before) / MEBIBYTE
 
 
 def main():

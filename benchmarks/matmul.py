@@ -17,9 +17,9 @@ import numpy as np
 import threadpoolctl
 import torch
 
-from pliant.backends.cpu import threads
 from pliant.backends.cpu.builder import F32
 from pliant.backends.cpu.routines import routine_address
+from side_by_side import parse_options
 from timing import median_seconds, settle
 
 LIBRARIES = ("Pliant", "PyTorch", "NumPy")
@@ -107,12 +107,9 @@ def peak_flop_rate() -> float:
 def main() -> None:
     """Print GFLOP/s for each case, and Pliant's speed relative to the faster peer."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=threads.get_num_threads())
     parser.add_argument("--seconds", type=float, default=0.03, help="time for each measurement")
     parser.add_argument("--rounds", type=int, default=3, help="measurements of each case; the best counts")
-    options = parser.parse_args()
-    threads.set_num_threads(options.threads)
-    torch.set_num_threads(options.threads)
+    options = parse_options(parser)
     threadpoolctl.threadpool_limits(options.threads)
 
     print(f"{'layout, batch x M x K x N':28}{''.join(f'{name:>9}' for name in LIBRARIES)}    ratio")

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import functools
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +15,7 @@ import numpy as np
 import torch
 
 import pliant
+from side_by_side import add_clock_option, copy_weights, parse_options
 from timing import take_turns
 
 WIDTH, BATCH, SHORTEST, LONGEST, CLASSES = 128, 32, 5, 100, 29
@@ -80,7 +80,7 @@ def compare(objective: str, rounds: int, clock: Callable[[], float]) -> None:
     """Print one line of results."""
     torch.manual_seed(0)
     theirs, ours = model_for(torch, objective), model_for(pliant, objective)
-    ours.load_state_dict({name: pliant.from_dlpack(value) for name, value in theirs.state_dict().items()})
+    copy_weights(theirs, ours)
     steps = {torch: training_step(torch, theirs), pliant: pliant.compile(training_step(pliant, ours))}
     data = {library: [list(map(library.from_numpy, batch)) for batch in batches(8)] for library in steps}
 
@@ -102,13 +102,10 @@ def compare(objective: str, rounds: int, clock: Callable[[], float]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--threads", type=int, default=pliant.get_num_threads())
-    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, together with --threads 1")
-    options = parser.parse_args()
-    torch.set_num_threads(options.threads)
-    pliant.set_num_threads(options.threads)
+    add_clock_option(parser)
+    options = parse_options(parser)
     for objective in ("ctc", "crf"):
-        compare(objective, options.rounds, time.process_time if options.cpu_time else time.perf_counter)
+        compare(objective, options.rounds, options.clock)
 
 
 if __name__ == "__main__":

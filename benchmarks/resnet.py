@@ -6,7 +6,6 @@ One compiled program serves every batch size. The two libraries take turns, and 
 from __future__ import annotations
 
 import argparse
-import time
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 import torch
 
 import pliant
+from side_by_side import add_clock_option, copy_weights, parse_options
 from timing import take_turns
 
 
@@ -50,28 +50,22 @@ def resnet18(nn: Any) -> Any:
 def main() -> None:
     """Print a row for each batch size."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=pliant.get_num_threads())
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32])
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument(
-        "--cpu-time", action="store_true", help="count processor time: for one thread on a busy machine"
-    )
-    arguments = parser.parse_args()
-    torch.set_num_threads(arguments.threads)
-    pliant.set_num_threads(arguments.threads)
-    clock = time.process_time if arguments.cpu_time else time.perf_counter
+    add_clock_option(parser)
+    options = parse_options(parser)
 
     torch.manual_seed(0)
     peer, model = resnet18(torch.nn).eval(), resnet18(pliant.nn).eval()
-    model.load_state_dict({name: pliant.tensor(value.numpy()) for name, value in peer.state_dict().items()})
+    copy_weights(peer, model)
     compiled = pliant.compile(model)
-    print(f"{arguments.threads} threads\nbatch  PyTorch ms  Pliant ms  speed-up")
+    print(f"{options.threads} threads\nbatch  PyTorch ms  Pliant ms  speed-up")
     with torch.no_grad(), pliant.no_grad():
-        for batch in arguments.batches:
+        for batch in options.batches:
             images = np.random.default_rng(batch).standard_normal((batch, 3, 224, 224), np.float32)
             calls = [partial(peer, torch.from_numpy(images)), partial(compiled, pliant.from_numpy(images))]
             np.testing.assert_allclose(calls[1]().numpy(), calls[0]().numpy(), rtol=1e-3, atol=1e-4)
-            theirs, ours = take_turns(calls, arguments.rounds, clock)
+            theirs, ours = take_turns(calls, options.rounds, options.clock)
             print(f"{batch:5}  {theirs * 1e3:10.1f}  {ours * 1e3:9.1f}  {theirs / ours:7.2f}x")
     print(f"compiles: {compiled.compile_count}")
 

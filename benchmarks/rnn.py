@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 import pliant
+from side_by_side import parse_options
 
 WIDTH = 64
 BATCH = 16
@@ -48,11 +49,8 @@ def training_step(framework: Any) -> Callable[[Any, Any], Any]:
 def main() -> None:
     """Print the median time of a step at each length."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=30)
-    options = parser.parse_args()
-    torch.set_num_threads(options.threads)
-    pliant.set_num_threads(options.threads)
+    options = parse_options(parser, threads=1)
     steps = {torch: training_step(torch), pliant: pliant.compile(training_step(pliant))}
 
     random = np.random.default_rng(1)

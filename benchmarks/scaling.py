@@ -1,7 +1,6 @@
 """The rows for how the `encoder` step holds up: its memory, more tokens, more layers, and a busy neighbour."""
 
 import contextlib
-import resource
 import statistics
 import subprocess
 import sys
@@ -10,12 +9,11 @@ import numpy as np
 import psutil
 
 from rows import Row
-from timing import take_turns
+from timing import MEBIBYTE, peak_bytes, take_turns
 from training import Trainer
 from workers import Worker
 from workloads import data
 
-MEBIBYTE = 2**20
 FACTOR = 10
 STEPS = 10_000
 
@@ -23,11 +21,6 @@ STEPS = 10_000
 def resident_bytes():
     """The memory of this process now."""
     return psutil.Process().memory_info().rss
-
-
-def peak_bytes():
-    """The most memory that this process has had."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 class Encoder(Trainer):
@@ -40,10 +33,7 @@ class Encoder(Trainer):
 
     def batch_of(self, rows):
         """The step's arguments for some rows of token ids."""
-        places = np.concatenate([np.arange(len(row)) for row in rows])
-        labels = np.array([row[0] % data.CLASSES for row in rows])
-        arrays = np.concatenate(rows), places, np.cumsum([0, *map(len, rows)]), labels
-        return [self.library.from_numpy(array) for array in arrays]
+        return [self.library.from_numpy(array) for array in data.labelled(rows)]
 
     def memory(self):
         """The bytes that a first step on five tokens leaves behind, and those that a pass then adds at its peak."""

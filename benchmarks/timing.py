@@ -1,7 +1,11 @@
-"""How every benchmark takes a time."""
+"""How every benchmark takes a time, or the peak of its memory."""
 
+import resource
 import statistics
+import sys
 import time
+
+MEBIBYTE = 2**20
 
 
 def seconds(call, clock=time.perf_counter):
@@ -37,3 +41,8 @@ def take_turns(calls, rounds, clock=time.perf_counter):
 def settle():
     """Wait for the threads of the library that ran last to stop spinning."""
     time.sleep(0.2)
+
+
+def peak_bytes():
+    """The most memory that this process has had."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -8,10 +8,6 @@ import optax
 from workloads import data
 
 
-def bucket(n, step):
-    return -(-int(n) // step) * step
-
-
 def grow(a, n):
     return np.concatenate([a, np.ones((n - len(a), *a.shape[1:]), a.dtype)])
 
@@ -51,7 +47,7 @@ def masked(rng, width):
 
     batches = []
     for x, y, keep in data.masked_batches(rng, width):
-        n = bucket(keep.sum(), 64)
+        n = data.rounded_up(keep.sum(), 64)
         batches.append((grow(x[keep], n), grow(y[keep], n), np.arange(n) < keep.sum()))
     return trainer(shapes, optax.sgd(0.01, 0.9), loss_of, batches)
 
@@ -67,7 +63,7 @@ def optics(rng, width):
 
     batches = []
     for z, target in data.signal_batches(rng, width):
-        n = bucket(len(z), 128)
+        n = data.rounded_up(len(z), 128)
         batches.append((grow(z, n), grow(target, n), np.arange(n) < len(z)))
     return trainer(shapes, optax.adam(1e-3), loss_of, batches)
 
@@ -93,8 +89,5 @@ def encoder(rng, width):
         logits = linear(p, "head", (x * mask[..., None]).sum(1) / mask.sum(1, keepdims=True))
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
-    batches = []
-    for ids, places, offsets, labels in data.text_batches(rng, width):
-        n = bucket(np.diff(offsets).max(), 32)
-        batches.append((data.pad(ids, offsets, n)[0], *data.pad(places, offsets, n), labels))
+    batches = [(*data.padded(*batch, 32), labels) for *batch, labels in data.text_batches(rng, width)]
     return trainer(shapes, optax.adamw(1e-3, weight_decay=0.01), loss_of, batches)

@@ -23,15 +23,7 @@ def batches(rng, size, by_length):
     rows = [encode(str(text)).ids for text in texts]
     if by_length:
         rows.sort(key=len)
-    groups = [rows[start : start + size] for start in range(0, len(rows), size)]
-    return [
-        (
-            np.concatenate(group),
-            np.concatenate([np.arange(len(row)) for row in group]),
-            np.cumsum([0, *map(len, group)]),
-        )
-        for group in groups
-    ]
+    return [data.packed(rows[start : start + size]) for start in range(0, len(rows), size)]
 
 
 def bert(T):
@@ -63,12 +55,6 @@ def bert(T):
     return forward
 
 
-def padded(ids, places, offsets):
-    """The ids, the positions and the mask of a batch that is padded to its longest row."""
-    length = np.diff(offsets).max()
-    return data.pad(ids, offsets, length)[0], *data.pad(places, offsets, length)
-
-
 def pool(x, mask):
     """The mean of each row's real tokens."""
     return (x * mask[..., None]).sum(1) / mask.sum(1, keepdims=True)
@@ -82,7 +68,7 @@ def build(engine):
         session = library.InferenceSession(path, providers=["CPUExecutionProvider"])
 
         def run_session(*batch):
-            ids, _, mask = padded(*batch)
+            ids, _, mask = data.padded(*batch)
             feed = {"input_ids": ids, "attention_mask": mask.astype(np.int64), "token_type_ids": 0 * ids}
             return pool(session.run(None, feed)[0], mask)
 
@@ -91,7 +77,7 @@ def build(engine):
     if engine == "torch":
 
         def run_padded(*batch):
-            ids, places, mask = map(library.from_numpy, padded(*batch))
+            ids, places, mask = map(library.from_numpy, data.padded(*batch))
             return pool(forward(ids, places, mask[:, None, None]), mask).numpy()
 
         return run_padded

@@ -3,8 +3,6 @@
 Each returns (step, batches): `step(*batch)` trains on one batch and returns its loss.
 """
 
-import numpy as np
-
 from workloads import data
 
 
@@ -118,8 +116,5 @@ def encoder(T, engine, rng, width, layers=2):
     loss_of = packed_loss if engine == "torch-packed" else jagged_loss
     if engine in ("torch", "torch-compile"):
         loss_of = padded_loss
-        batches = [
-            (data.pad(ids, off, np.diff(off).max())[0], *data.pad(places, off, np.diff(off).max()), labels)
-            for ids, places, off, labels in batches
-        ]
+        batches = [(*data.padded(*batch), labels) for *batch, labels in batches]
     return trainer(T, engine, model, optimizer, loss_of), tensors(T, batches)
