@@ -143,7 +143,6 @@ def test_a_row_that_is_too_short_is_named(engine, x):
         (lambda x: x.stride(), NotImplementedError, "needs a dense tensor"),
         (lambda x: range(x.shape[1]), RuntimeError, "differs from row to row"),
         (lambda x: bool(x.shape[1] > 2), RuntimeError, "false in row 1"),
-        (lambda x: (x[:, 1:], x.zero_())[0].zero_(), RuntimeError, "is a copy"),
         (lambda x: x.reshape(3, -1, 2), RuntimeError, "row 0 has 3 elements"),
     ],
 )

@@ -25,13 +25,55 @@ def write_twice(x):
     part[:, :1].sub_(5)
 
 
-@MODES
-@pytest.mark.parametrize("change", [add_to_tail, scale_last, write_twice])
-def test_a_write_to_a_slice_reaches_the_whole(change, wrap):
+def write_to_the_whole(x):
+    first, reversed_tail = x[:, :1], x[:, 1:].mT
+    x.mul_(x + 1)
+    return pliant.cat([first, reversed_tail.mT], 1)
+
+
+def write_to_overlapping_parts(x):
+    head, tail, last = x.narrow(1, 0, x.shape[1] - 1), x[:, 1:], x.select(1, -1)
+    head.mul_(2)
+    tail[:, :1].add_(last[:, None])
+    return pliant.cat([head, tail, x], 1)
+
+
+def write_out_of_sight(x):
+    hidden = x[:, 1:].detach()
+    with pliant.no_grad():
+        x[:, :1] *= 2
+        x.add_(1)
+    x[:, ::2].detach().mul_(3)
+    return pliant.cat([x, hidden], 1)
+
+
+def write_through_other_views(x):
+    windows = x.unfold(1, 1, 1)
+    x.flatten(1).mul_(2)
+    scores = x @ x.mT
+    scores.diagonal(0, 1, 2).zero_()
+    return scores @ x + windows[..., 0]
+
+
+def lazily(function):
+    def run(*arguments):
+        with pliant.lazy():
+            return function(*arguments)
+
+    return run
+
+
+WRITES_TO_PARTS = [add_to_tail, scale_last, write_twice]
+READS_OF_PARTS = [write_to_the_whole, write_to_overlapping_parts, write_out_of_sight, write_through_other_views]
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, pliant.compile, lazily], ids=["eager", "compiled", "lazy"])
+@pytest.mark.parametrize("change", WRITES_TO_PARTS + READS_OF_PARTS)
+def test_a_slice_and_its_whole_see_each_others_writes(change, wrap):
     def program(x):
         y = x * 1
-        change(y)
-        return y
+        result = change(y)
+        return y if result is None else result
 
     values = pliant.arange(12.0).view(6, 2).requires_grad_()
     actual = wrap(program)(jagged.from_lengths(values, [3, 1, 2])).values()
@@ -47,12 +89,29 @@ def test_a_write_to_a_slice_reaches_an_argument(wrap):
     assert x.tolist() == [[1, 3], [], [3]]
 
 
-def test_a_slice_that_is_out_of_date_cannot_be_written():
-    x = jagged.from_list([[1.0, 2.0], [3.0]])
-    part = x[:, 1:]
+def test_a_saved_slice_notices_a_write_to_the_whole():
+    x, weight = jagged.from_list([[1.0, 2.0], [3.0]]), pliant.ones(1, requires_grad=True)
+    loss = (x[:, 1:].detach() * weight).sum()
     x += 1
-    with pytest.raises(RuntimeError, match="is a copy"):
-        part += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_slice_leaves_nothing_behind():
+    x = jagged.from_list([[1.0, 2.0], [3.0]])
+    part = x[1:]
+    x += 1
+    assert part.tolist() == [[4]]
+    del part
+    assert not x.values()._storage.on_write
+
+
+@pytest.mark.parametrize(
+    "part", [lambda x: x.unfold(1, 2, 1), lambda x: pliant.ones(9)[: x.shape[1]], lambda x: x.mT.flatten(1)]
+)
+def test_a_write_without_one_meaning_is_refused(part):
+    with pytest.raises(RuntimeError, match=r"clone\(\)"):
+        part(jagged.from_lengths(pliant.ones(5, 2), [3, 2])).add_(1)
 
 
 def test_a_compiled_write_to_a_slice_that_is_passed_reaches_the_whole():

@@ -1,11 +1,12 @@
-"""Rules for reading and writing at positions that are held in tensors.
+"""Rules for slices, and for reading and writing at positions that are held in tensors.
 
 An index into a jagged axis reaches these rules unchecked, since only here is it known which row it belongs to.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pliant.core.primitive import Primitive
@@ -14,10 +15,13 @@ from pliant.jagged.dispatch import rule, unsupported
 from pliant.jagged.elementwise import broadcast_packing
 from pliant.jagged.levels import unify
 from pliant.jagged.packing import Packing, joint_packing
-from pliant.jagged.selection import select_rows
-from pliant.jagged.tensor import JaggedTensor, pack, with_rank, wrap
+from pliant.jagged.parts import part_of
+from pliant.jagged.selection import select_rows, slice_rows
+from pliant.jagged.size import JaggedSize
+from pliant.jagged.tensor import JaggedTensor, is_packed, pack, with_rank, wrap
 from pliant.primitives import views
 from pliant.primitives.checks import ensure, ensure_all
+from pliant.primitives.creation import iota
 from pliant.primitives.elementwise import where
 from pliant.primitives.indexing import Scatter, gather, scatter
 
@@ -55,12 +59,13 @@ def _result_packing(x: Tensor, indices: Sequence[Tensor], rank: int) -> Packing 
 
 
 @rule(gather)
-def _gather(primitive: Primitive, x: Tensor, *indices: Tensor) -> Tensor:
+def gather_with(read: Callable[..., Tensor], x: Tensor, *indices: Tensor) -> Tensor:
+    """The rule for `gather`. `read` takes from the values: it is that primitive, or `part_of` for a view."""
     count, rank = len(indices), max(index.ndim for index in indices)
     if isinstance(x, JaggedTensor) and x._packing.axes[0] == 0 and count == 1 and not indices[0]._is_wrapper:
         if rank > 1:
             raise unsupported("index", "the rows of a jagged tensor can be chosen only by a vector")
-        return select_rows(x, indices[0]) if rank else x[indices[0].item()]
+        return select_rows(x, indices[0], read) if rank else x[indices[0].item()]
     packing = _result_packing(x, indices, rank)
     if packing is not None:
         # The indices see only their own axes, so to them the other levels are hidden.
@@ -68,23 +73,37 @@ def _gather(primitive: Primitive, x: Tensor, *indices: Tensor) -> Tensor:
         indices = tuple(pack(index, seen, rank) for index in indices)
     if not isinstance(x, JaggedTensor):
         assert packing is not None
-        return wrap(gather(x, *indices), packing)
+        return wrap(read(x, *indices), packing)
     own, index_rank = x._packing, max(index.ndim for index in indices)
-    # The outer levels that are not indexed stay as they are, and so do any others along their own axes.
-    kept = next((depth for depth, axis in enumerate(own.axes) if axis is not None and axis < count), len(own.axes))
-    entries, coordinates = None, [indices[axis] if axis is not None and axis < count else None for axis in own.axes]
-    if kept:
-        assert packing is not None
-        unify(own.level.chain[kept - 1], packing.level.chain[kept - 1])
-        entries = with_rank(packing.level.ancestors(kept - 1), index_rank)
-    for depth, axis in list(enumerate(own.axes))[kept:]:
-        if axis >= count:
-            assert packing is not None
-            positions = packing.level.positions(packing.axes.index(axis - count + rank))
-            coordinates[depth] = with_rank(positions, index_rank)
+    coordinates = [indices[axis] if axis is not None and axis < count else None for axis in own.axes]
+    entries, kept = None, 0
+    if packing is not None:
+        moved = [None if axis is None else axis - count + rank for axis in own.axes]
+        # Outer levels that the result has at the same depth stay as they are. The index may have put one before them.
+        while kept < len(moved) and coordinates[kept] is None and moved[kept] in (None, packing.axes[kept]):
+            kept += 1
+        if kept:
+            unify(own.level.chain[kept - 1], packing.level.chain[kept - 1])
+            entries = with_rank(packing.level.ancestors(kept - 1), index_rank)
+        for depth in range(kept, len(moved)):
+            if coordinates[depth] is None:
+                positions = packing.level.positions(packing.axes.index(moved[depth]))
+                coordinates[depth] = with_rank(positions, index_rank)
     dense_indices = [indices[axis] for axis in own.dense_axes(count)]
-    values = gather(x._values, _located(x, coordinates, entries, kept), *dense_indices)
+    values = read(x._values, _located(x, coordinates, entries, kept), *dense_indices)
     return values if packing is None else wrap(values, packing)
+
+
+@rule(views.take_slice)
+def _slice(primitive: Primitive, x: Any, *, axis: int, start: Any, length: Any, step: Any) -> Tensor:
+    if is_packed(x, axis):
+        return slice_rows(x, axis, start, length, step)
+    if isinstance(start, JaggedSize) or isinstance(length, JaggedSize):
+        # `table[:j]`: each row takes its own part of a dense axis.
+        read = functools.partial(part_of, may_overlap=True)
+        return gather_with(read, x.movedim(axis, 0), iota(length=length) * step + start).movedim(0, axis)
+    own_axis = 1 + x._packing.dense_axes(x.ndim).index(axis)
+    return x._rewrap(primitive(x._values, axis=own_axis, start=start, length=length, step=step))
 
 
 def positions_like(x: Tensor) -> Tensor:

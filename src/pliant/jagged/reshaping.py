@@ -10,13 +10,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from pliant.core.dispatch import current
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
 from pliant.jagged.dispatch import rule, unsupported
 from pliant.jagged.levels import Level
 from pliant.jagged.packing import Packing, packing_for
+from pliant.jagged.parts import sealed
 from pliant.jagged.size import JaggedSize, is_one
-from pliant.jagged.tensor import JaggedTensor, pack, reordered, sealed, wrap
+from pliant.jagged.tensor import JaggedTensor, pack, reordered, wrap
 from pliant.primitives import views
 from pliant.primitives.checks import ensure
 from pliant.primitives.creation import full
@@ -71,7 +73,7 @@ def merge(x: Tensor, start: int, end: int) -> Tensor:
             level = inner.regrouped(level)
     axes = (*(axis for axis, _ in outer), start, *(axis - (end - start) for axis in later))
     values = pack(x, packing, x.ndim)
-    is_view = packing.axes == own.axes
+    is_view = values._storage is current(x._values)._storage
     return wrap(values if is_view else sealed(values), Packing(level, axes))
 
 

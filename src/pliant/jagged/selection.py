@@ -1,11 +1,11 @@
-"""Rules for slices and `concatenate`, which choose the entries of one level and keep whatever is nested in them."""
+"""Choosing the entries of one level, each with whatever is nested in it. The rule for `concatenate` does that too."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pliant.core import dtypes
@@ -15,13 +15,14 @@ from pliant.core.tensor import Tensor
 from pliant.jagged.dispatch import rule, unsupported
 from pliant.jagged.levels import Level
 from pliant.jagged.packing import Packing, joint_packing
+from pliant.jagged.parts import part_of
 from pliant.jagged.size import JaggedSize, is_one, level_of_size, per_row
-from pliant.jagged.tensor import JaggedTensor, pack, pack_fully, packing_of, sealed, wrap
+from pliant.jagged.tensor import JaggedTensor, pack_fully, packing_of, sources_of, wrap
 from pliant.primitives import views
 from pliant.primitives.creation import iota
 from pliant.primitives.elementwise import convert, where
 from pliant.primitives.indexing import gather, true_positions
-from pliant.primitives.segments import segment_reduce
+from pliant.primitives.segments import segment_reduce, starts_of
 
 
 def _chosen(old: Level, parent: Level, rows: Tensor) -> Level:
@@ -29,10 +30,10 @@ def _chosen(old: Level, parent: Level, rows: Tensor) -> Level:
     return Level(parent, lengths=lambda: gather(old.lengths(), rows))
 
 
-def select_entries(values: Tensor, packing: Packing, depth: int, level: Level, entries: Tensor) -> tuple[Tensor, Level]:
+def _nested_entries(packing: Packing, depth: int, level: Level, entries: Tensor) -> tuple[Tensor, Packing]:
     """Replace the level at `depth` by `level`, whose entries are the old `entries`, each with all that it holds.
 
-    Gives the new values and the new innermost level.
+    Gives the position in the old values of each new one, and the new packing.
     """
     # For each old level that has been replaced: the new one, and the old entry behind each of its own.
     new = {depth: (level, entries)}
@@ -41,13 +42,13 @@ def select_entries(values: Tensor, packing: Packing, depth: int, level: Level, e
         level = (_chosen(old.origin, *new[anchor]) if anchor >= depth else old).under(level)
         entries = level.inherit(gather(old.offsets(), entries), level.depth - 1) + level.positions(level.depth)
         new[old.depth] = level, entries
-    return gather(values, entries), level
+    return entries, Packing(level, packing.axes)
 
 
-def select_rows(x: JaggedTensor, rows: Tensor) -> Tensor:
-    """The rows of the batch that an int64 vector names. They are in range."""
-    values, level = select_entries(x._values, x._packing, 0, Level(None, total=rows.shape[0]), rows)
-    return JaggedTensor(values, Packing(level, x._packing.axes))
+def select_rows(x: JaggedTensor, rows: Tensor, read: Callable[..., Tensor] = gather) -> Tensor:
+    """The rows of the batch that an int64 vector names. They are in range. `read` is `gather` or `part_of`."""
+    entries, packing = _nested_entries(x._packing, 0, Level(None, total=rows.shape[0]), rows)
+    return JaggedTensor(read(x._values, entries), packing)
 
 
 def _only_row(x: JaggedTensor, row: Any) -> Tensor:
@@ -83,39 +84,26 @@ def select_entry(x: Any, axis: int, index: Any) -> Tensor:
     if depth == 0:
         return _only_row(x, index)
     old = packing.level.chain[depth]
-    entries = views.take_slice(old.offsets(), axis=0, start=0, length=old.parent.total(), step=1)
-    values, level = select_entries(x._values, packing, depth, old.parent, entries + per_row(index, old.parent))
-    remaining = Packing(level, packing.axes[:depth] + packing.axes[depth + 1 :])
-    return wrap(sealed(values), remaining.moved(lambda other: other - (other > axis)))
+    entries = starts_of(old.offsets()) + per_row(index, old.parent)
+    entries, (level, axes) = _nested_entries(packing, depth, old.parent, entries)
+    remaining = Packing(level, axes[:depth] + axes[depth + 1 :])
+    return wrap(part_of(x._values, entries), remaining.moved(lambda other: other - (other > axis)))
 
 
-def _with_room_for(op: str, x: JaggedTensor, axis: int, size: Any) -> tuple[Tensor, Packing]:
-    """The values and packing of `x`, arranged so that the level at `axis` can be replaced by one of `size`."""
-    packing = x._packing if isinstance(size, JaggedSize) else x._packing.ending_with(op, [axis])
-    return pack(x, packing, x.ndim), packing
-
-
-@rule(views.take_slice)
-def _slice(primitive: Primitive, x: Tensor, *, axis: int, start: Any, length: Any, step: Any) -> Tensor:
-    if not isinstance(x, JaggedTensor) or axis not in x._packing.axes:
-        if isinstance(start, JaggedSize) or isinstance(length, JaggedSize):
-            # `table[:j]`: each row takes its own part of a dense axis.
-            return x[(*[slice(None)] * axis, iota(length=length) * step + start)]
-        assert isinstance(x, JaggedTensor)
-        own_axis = 1 + x._packing.dense_axes(x.ndim).index(axis)
-        return x._rewrap(primitive(x._values, axis=own_axis, start=start, length=length, step=step))
+def slice_rows(x: JaggedTensor, axis: int, start: Any, length: Any, step: Any) -> Tensor:
+    """A slice along a packed axis."""
     if axis == x._packing.axes[0]:
-        result = select_rows(x, iota(length=length) * step + start)
-        return result._rewrap(sealed(result._unwrap()))
+        return select_rows(x, iota(length=length) * step + start, part_of)
     if is_one(length):
         return select_entry(x, axis, start).unsqueeze(axis)
-    values, packing = _with_room_for("slice", x, axis, length)
-    depth = packing.axes.index(axis)
+    # A level whose rows are all alike cannot hold a jagged one, so it goes innermost.
+    packing = x._packing if isinstance(length, JaggedSize) else x._packing.ending_with("slice", [axis])
+    sources, depth = sources_of(x._packing, packing), packing.axes.index(axis)
     old = packing.level.chain[depth]
     level = level_of_size(length, old.parent)
     entries = level.inherit(old.offsets(), depth - 1) + per_row(start, level) + level.positions(depth) * step
-    values, level = select_entries(values, packing, depth, level, entries)
-    return wrap(sealed(values), Packing(level, packing.axes))
+    entries, packing = _nested_entries(packing, depth, level, entries)
+    return wrap(part_of(x._values, entries if sources is None else gather(sources, entries)), packing)
 
 
 def select_where(x: JaggedTensor, axis: int, mask: Tensor) -> Tensor:
@@ -128,8 +116,8 @@ def select_where(x: JaggedTensor, axis: int, mask: Tensor) -> Tensor:
     level = Level(
         old.parent, lengths=lambda: segment_reduce(convert(flags, dtypes.int64), old.offsets(), "add"), total=count
     )
-    values, level = select_entries(x._values, packing, depth, level, true_positions(flags, count=count))
-    return JaggedTensor(values, Packing(level, packing.axes))
+    entries, packing = _nested_entries(packing, depth, level, true_positions(flags, count=count))
+    return JaggedTensor(gather(x._values, entries), packing)
 
 
 def _stacked(chains: Sequence[Sequence[Level]], first: int, outer: Level | None) -> Level:

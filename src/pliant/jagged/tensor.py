@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import math
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from pliant.core.dispatch import current
 from pliant.core.primitive import Primitive
 from pliant.core.state import state
 from pliant.core.tensor import Size, Tensor
@@ -16,6 +14,7 @@ from pliant.jagged.dispatch import apply_rule, unsupported
 from pliant.jagged.levels import Level, unify
 from pliant.jagged.packing import Packing
 from pliant.jagged.padding import to_padded
+from pliant.jagged.parts import has_copies
 from pliant.jagged.printing import text_of
 from pliant.jagged.size import is_one, size_of_level
 from pliant.primitives.elementwise import copy
@@ -171,58 +170,13 @@ def expanded(x: Tensor, shape: Sequence[Any]) -> Tensor:
     return expand(x, shape=tuple(shape))
 
 
-def sealed(values: Tensor) -> Tensor:
-    """Mark a copy that stands in for a view, so that a write to it raises instead of being lost."""
-    values._storage.on_write += (_refuse_write,)
-    return values
-
-
 def is_sealed(x: Tensor) -> bool:
-    """Whether `x` shows the memory of such a copy."""
-    return any(hook is _refuse_write or isinstance(hook, _WriteBack) for hook in x._unwrap()._storage.on_write)
+    """Whether a write to `x` has to be repeated on another tensor, or refused."""
+    return has_copies(x)
 
 
-class _WriteBack:
-    """Passes each write to a copy on to the tensor that it is a part of."""
-
-    def __init__(self, part: Tensor, whole: Tensor, assign: Callable[[Tensor], None]) -> None:
-        # The part's memory holds this object, so a strong reference would keep it until the collector runs.
-        self._values = weakref.ref(part._unwrap())
-        self._packing = part._packing if isinstance(part, JaggedTensor) else None
-        self._whole = whole
-        self._assign = assign
-        self._writes = self._writes_to_whole()
-
-    def _writes_to_whole(self) -> int:
-        return current(self._whole._unwrap())._storage.writes
-
-    def __call__(self) -> None:
-        # A part that is out of date would undo the later writes to the whole.
-        if self._values() is None or self._writes != self._writes_to_whole():
-            _refuse_write()
-
-    def after_write(self) -> None:
-        values = self._values()
-        assert values is not None
-        self._assign(values if self._packing is None else JaggedTensor(values, self._packing))
-        self._writes = self._writes_to_whole()
-        if self not in values._storage.on_write:
-            values._storage.on_write += (self,)
-
-
-def pass_writes_on(part: Tensor, whole: Tensor, assign: Callable[[Tensor], None]) -> None:
-    """If `part` is a sealed copy from `whole`, let it be written, and call `assign(part)` after each write."""
-    storage = part._unwrap()._storage
-    if _refuse_write in storage.on_write and storage is not current(whole._unwrap())._storage:
-        hook = _WriteBack(part, whole, assign)
-        storage.on_write = (*(other for other in storage.on_write if other is not _refuse_write), hook)
-
-
-def _refuse_write() -> None:
-    raise RuntimeError(
-        "this part of a jagged tensor is a copy, so a write would not reach the whole; assign with x[key] = value, "
-        "or clone() the part first"
-    )
+def pass_writes_on(part: Tensor, whole: Tensor, assign: Any) -> None:
+    """Nothing: a part passes writes on by itself."""
 
 
 def packing_of(x: Tensor, rank: int) -> Packing:
@@ -232,7 +186,7 @@ def packing_of(x: Tensor, rank: int) -> Packing:
     return x._packing.moved(lambda axis: axis + shift) if shift else x._packing
 
 
-def _sources(own: Packing, packing: Packing) -> Tensor | None:
+def sources_of(own: Packing, packing: Packing) -> Tensor | None:
     """For each entry of `packing`, the entry of `own` that meets it. `None` if they are the same entries."""
     levels, target = own.level.chain, packing.level
     if own.axes[0] not in (None, packing.axes[0]) and not is_one(levels[0].total()):
@@ -253,6 +207,15 @@ def _sources(own: Packing, packing: Packing) -> Tensor | None:
     return entries
 
 
+def _is_regular(own_axes: tuple[Any, ...], varying: Sequence[int], packing: Packing) -> bool:
+    """Whether `packing` only adds dense axes inside a tensor's own levels, so that no element has to move."""
+    count = max(len(own_axes), 1)
+    added = list(zip(packing.axes, packing.level.chain))[count:]
+    if any(level.width is None for _, level in added):
+        return False
+    return [*packing.axes[:count], *(axis for axis, level in added if not is_one(level.width))] == [*own_axes, *varying]
+
+
 def pack(x: Tensor, packing: Packing, rank: int) -> Tensor:
     """`x`, broadcast against a tensor of `rank` dimensions, as values for `packing`.
 
@@ -264,7 +227,7 @@ def pack(x: Tensor, packing: Packing, rank: int) -> Tensor:
         own = packing_of(x, rank)
         if own.level is packing.level and own.axes == packing.axes and x.ndim == rank:
             return values
-        axes, entries = [axis for axis in axes if axis not in own.axes], _sources(own, packing)
+        axes, entries = [axis for axis in axes if axis not in own.axes], sources_of(own, packing)
     sizes = dict(zip(axes, values.shape[is_jagged:]))
     dense_shape = [sizes.get(axis, 1) for axis in packing.dense_axes(rank)]
     # Axes that `x` has as dense ones, but that are packed in the result.
@@ -276,13 +239,15 @@ def pack(x: Tensor, packing: Packing, rank: int) -> Tensor:
     if varying:
         order = [*varying, *(axis for axis in axes if axis not in varying)]
         values = reordered(values, [*range(is_jagged), *(is_jagged + axes.index(axis) for axis in order)])
-    is_regular = not is_jagged and len(varying) == len(levels) and all(level.width is not None for level in levels[1:])
-    if (varying and not is_regular) or entries is not None:
+    shape = (total if is_jagged or varying else 1, *dense_shape)
+    if (varying or entries is not None) and _is_regular(own.axes if is_jagged else (), varying, packing):
+        return values.reshape(shape)
+    if varying or entries is not None:
         indices = [packing.level.positions(packing.axes.index(axis)) for axis in varying]
         if is_jagged:
             indices.insert(0, packing.level.entries() if entries is None else entries)
         values = gather(values, *indices)
-    return reshape(values, shape=(total if is_jagged or varying else 1, *dense_shape))
+    return reshape(values, shape=shape)
 
 
 def pack_fully(x: Tensor, packing: Packing, rank: int) -> Tensor:

@@ -6,16 +6,19 @@ another. The dense primitive then runs once. The filler is a few entries for eac
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
 from pliant.jagged.dispatch import rule, unsupported
+from pliant.jagged.indexing import gather_with
 from pliant.jagged.levels import Level
 from pliant.jagged.packing import Packing
+from pliant.jagged.parts import part_of
 from pliant.jagged.size import JaggedSize, level_of_size
-from pliant.jagged.tensor import JaggedTensor, is_packed, pack, sealed, with_rank, wrap
+from pliant.jagged.tensor import JaggedTensor, is_packed, pack, with_rank, wrap
 from pliant.primitives.convolution import convolution, transposed_convolution
 from pliant.primitives.creation import full, iota, number
 from pliant.primitives.elementwise import maximum
@@ -153,5 +156,5 @@ def _gathered(x: JaggedTensor, kept: Packing, shape: tuple[Any, ...], origin: An
             if not prove(step[axis] == 0):
                 coordinate = coordinate + with_rank(iota(length=shape[position]), rank - position) * step[axis]
         coordinates.append(coordinate)
-    result = gather(x, *coordinates)
-    return result._rewrap(sealed(result._unwrap()))
+    may_overlap = any(sum(not prove(step[axis] == 0) for step in steps) > 1 for axis in range(x.ndim))
+    return gather_with(functools.partial(part_of, may_overlap=may_overlap), x, *coordinates)

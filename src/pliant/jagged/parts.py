@@ -1,0 +1,156 @@
+"""Parts of a jagged tensor that act as views although no strides lead to their elements.
+
+`x[:, 1:]` is a view of each row, but the values of all rows together have gaps of unequal size. So such a part is a
+copy that is kept equal to the whole: a write to either is repeated on the other, through the hooks of their storages.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pliant.autograd.mutation import write
+from pliant.core.dispatch import current
+from pliant.core.state import setting, state
+from pliant.core.storage import Storage
+from pliant.core.tape import Leaf
+from pliant.core.tensor import Tensor, from_array
+from pliant.primitives.indexing import gather, scatter
+
+
+class _PartStorage(Storage):
+    __slots__ = ("__weakref__",)
+
+
+def _attach(storage: Storage, hook: Any) -> None:
+    """Add a hook, or put it back: a traced write removes them all."""
+    if hook not in storage.on_write:
+        storage.on_write += (hook,)
+
+
+class Part:
+    """The hook on the storage of a copy of `whole[indices]`."""
+
+    def __init__(self, values: Tensor, whole: Tensor, indices: Sequence[Tensor], may_overlap: bool) -> None:
+        self.whole, self.indices, self.may_overlap = whole, indices, may_overlap
+        # The storage holds this object, so strong references would keep the copy until the collector runs.
+        values._storage = _PartStorage()
+        self._values, self._storage = weakref.ref(values), weakref.ref(values._storage)
+        self._data, self._node = values._data, values._node
+        self._is_tracked = state.grad_enabled or whole._node is None
+        self._is_busy = False
+        _attach(values._storage, self)
+        known = (hook for hook in whole._storage.on_write if isinstance(hook, _Parts))
+        (next(known, None) or _Parts(whole._storage)).add(self)
+
+    def _copy(self) -> Tensor:
+        values = self._values()
+        if values is not None:
+            return values
+        # An eager `detach()` keeps the memory alive, but not the tensor that it came from.
+        if type(self._data) is not np.ndarray:
+            raise RuntimeError("this write cannot reach a detached slice of a jagged tensor; clone() the slice first")
+        return from_array(self._data, self._storage())
+
+    def __call__(self) -> None:
+        if self.may_overlap and not self._is_busy:
+            raise RuntimeError(
+                "several elements of this part of a tensor may stand for one element of the whole; clone() it before "
+                "writing"
+            )
+
+    def linked(self) -> list[Storage]:
+        """The storages that a write to this hook's own also changes."""
+        return [self.whole._storage]
+
+    def after_write(self) -> None:
+        """Repeat a write to the copy on the whole."""
+        values = self._copy()
+        is_recorded = values._node is not None and values._node is not self._node
+        self._repeat(self.whole, lambda: scatter(self.whole, values, *self.indices, combiner="replace"), is_recorded)
+
+    def follow(self) -> None:
+        """Repeat a write to the whole on the copy."""
+        values = self._copy()
+        is_recorded = self._values() is not None and not isinstance(values._node, Leaf)
+        self._repeat(values, lambda: gather(self.whole, *self.indices), is_recorded)
+
+    def _repeat(self, target: Tensor, elements: Callable[[], Tensor], is_recorded: bool) -> None:
+        if self._is_busy:
+            return
+        self._is_busy = True
+        try:
+            with setting(grad_enabled=state.grad_enabled and self._is_tracked and is_recorded):
+                write(target, elements(), "a write through a slice of a jagged tensor")
+        finally:
+            self._is_busy = False
+            values = self._copy()
+            self._node = values._node
+            _attach(values._storage, self)
+
+
+class _Parts:
+    """The hook on the storage of a whole. It leaves with the last part, since a hook rules out the fastest writes."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._members: dict[weakref.ref[Part], None] = {}  # a set that keeps its order
+
+    def add(self, part: Part) -> None:
+        """Keep `part` up to date for as long as it is in use."""
+        self._members[weakref.ref(part, self._remove)] = None
+        _attach(self._storage, self)
+
+    def _remove(self, member: weakref.ref[Part]) -> None:
+        del self._members[member]
+        if not self._members:
+            self._storage.on_write = tuple(hook for hook in self._storage.on_write if hook is not self)
+
+    def _parts(self) -> list[Part]:
+        return [part for member in list(self._members) if (part := member()) is not None]
+
+    def __call__(self) -> None:
+        """Nothing has to be settled before a write."""
+
+    def linked(self) -> list[Storage]:
+        """The storages that a write to this hook's own also changes."""
+        return [part._copy()._storage for part in self._parts()]
+
+    def after_write(self) -> None:
+        """Bring each part up to date."""
+        for part in self._parts():
+            _attach(self._storage, self)
+            part.follow()
+
+
+def part_of(whole: Tensor, *indices: Tensor, may_overlap: bool = False) -> Tensor:
+    """`gather(whole, *indices)` of dense tensors, as a view. One that may repeat elements cannot be written."""
+    values = gather(whole, *indices)
+    Part(values, current(whole), indices, may_overlap)
+    return values
+
+
+def _refuse_write() -> None:
+    raise RuntimeError(
+        "this reshape of a jagged tensor had to move its elements, so a write would not reach the original; "
+        "write to that, or clone() this first"
+    )
+
+
+def sealed(values: Tensor) -> Tensor:
+    """Mark a copy that the dense op may or may not have made, so that a write to it raises instead of being lost."""
+    values._storage.on_write += (_refuse_write,)
+    return values
+
+
+def is_copy(x: Tensor) -> bool:
+    """Whether `x` shows the memory of a part or of a sealed copy."""
+    return any(hook is _refuse_write or isinstance(hook, Part) for hook in x._unwrap()._storage.on_write)
+
+
+def has_copies(x: Tensor) -> bool:
+    """Whether a write to `x` has to be repeated on another tensor, or refused."""
+    return is_copy(x) or any(isinstance(hook, _Parts) for hook in x._unwrap()._storage.on_write)
