@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from pliant import autograd
-from pliant.capture.structures import is_container, take_apart
+from pliant.capture import structures
 from pliant.core.number import read_array
 from pliant.core.state import setting
 from pliant.core.tensor import Tensor
@@ -50,21 +50,12 @@ def as_torch(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 def _found(value: Any, kind: type) -> list[Any]:
     """Each distinct instance of `kind` in nested containers."""
-    if not is_container(value):
-        return [value] if isinstance(value, kind) else []
-    return list({id(each): each for item in take_apart(value)[1] for each in _found(item, kind)}.values())
+    return list({id(item): item for item in structures.leaves(value) if isinstance(item, kind)}.values())
 
 
 def _replaced(value: Any, olds: Sequence[Any], news: Sequence[Any]) -> Any:
     replacements = dict(zip(map(id, olds), news))
-
-    def rebuilt(item: Any) -> Any:
-        if not is_container(item):
-            return replacements.get(id(item), item)
-        layout, items = take_apart(item)
-        return layout.build([rebuilt(each) for each in items])
-
-    return rebuilt(value)
+    return structures.map_leaves(lambda item: replacements.get(id(item), item), value)
 
 
 def _leaf_over(tensor: Any, is_recording: bool) -> Tensor:

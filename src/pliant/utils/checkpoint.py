@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 from pliant.autograd.engine import Edge, run_backward
 from pliant.autograd.function import separated
+from pliant.capture.structures import leaves, map_leaves
 from pliant.core.dispatch import current
 from pliant.core.state import setting, state
 from pliant.core.tape import Leaf, Node, already_released, reachable
@@ -18,19 +20,10 @@ from pliant.ops.generators import get_rng_state, set_rng_state
 __all__ = ["checkpoint", "checkpoint_sequential"]
 
 
-def _mapped(value: Any, function: Callable[[Tensor], Any]) -> Any:
-    """`value` with `function` applied to each tensor inside its tuples, lists and dicts."""
-    if isinstance(value, dict):
-        return type(value)({key: _mapped(item, function) for key, item in value.items()})
-    if isinstance(value, tuple | list):
-        return getattr(value, "_make", type(value))([_mapped(item, function) for item in value])
-    return function(value) if isinstance(value, Tensor) else value
-
-
 def _dense_tensors(value: Any) -> list[Tensor]:
-    tensors: list[Tensor] = []
-    _mapped(value, lambda tensor: tensors.append(current(tensor._unwrap())))
-    return tensors
+    """The dense form of each distinct tensor inside nested containers."""
+    tensors = (current(leaf._unwrap()) for leaf in leaves(value) if isinstance(leaf, Tensor))
+    return list({id(tensor): tensor for tensor in tensors}.values())
 
 
 @contextlib.contextmanager
@@ -75,6 +68,10 @@ class _Segment:
         for node in self.nodes(outputs):
             for saved in node.saved_tensors() or ():
                 self.versions.setdefault(saved._storage, saved._storage.version)
+        # Outputs that are views of one another get separate histories, so a write to one would miss the other's.
+        for storage, count in collections.Counter(output._storage for output in outputs).items():
+            if count > 1:
+                self.versions.setdefault(storage, storage.version)
 
     def repeat(self) -> list[Tensor]:
         """The computed outputs again, with their history."""
@@ -146,9 +143,12 @@ def checkpoint(
     results = [separated(output, segment.arguments) for output in outputs]
     CheckpointBackward(segment, outputs).attach(results)
     replacements = {id(output): result for output, result in zip(outputs, results)}
-    return _mapped(
-        returned, lambda x: x._rewrap(replacements[id(x._unwrap())]) if id(x._unwrap()) in replacements else x
-    )
+
+    def replaced(leaf: Any) -> Any:
+        result = replacements.get(id(leaf._unwrap())) if isinstance(leaf, Tensor) else None
+        return leaf if result is None else leaf._rewrap(result)
+
+    return map_leaves(replaced, returned)
 
 
 def checkpoint_sequential(
