@@ -16,7 +16,8 @@ _SUBMODULES = (
 
 # The public names that are not ops, by the module that defines them. Each loads on first use.
 _NAMES = {
-    "pliant.autograd": ("enable_grad", "inference_mode", "is_grad_enabled", "no_grad", "set_grad_enabled"),
+    "pliant.autograd.anomalies": ("is_anomaly_check_nan_enabled", "is_anomaly_enabled"),
+    "pliant.autograd.grad_mode": ("enable_grad", "inference_mode", "is_grad_enabled", "no_grad", "set_grad_enabled"),
     "pliant.backends.cpu.threads": ("get_num_threads", "set_num_threads"),
     "pliant.capture": ("RecompileWarning", "compile"),
     "pliant.capture.control_flow": ("cond", "while_loop"),

@@ -1,1 +1,1 @@
-"""Dtypes, `Tensor`, views and writes, the tape's node, and the dispatch of primitives to an interpreter."""
+"""Dtypes, `Tensor`, views, the tape's node, and the dispatch of primitives to an interpreter."""

@@ -74,7 +74,7 @@ def apply(primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, A
         is_tracked = primitive.is_differentiable and (not needs_grad or state.grad_enabled)
         # Eager memory is really shared, so there the parent is needed only for gradients.
         if is_tracked or interpreter is not None:
-            outputs[0]._view = View(parent, primitive, params, is_tracked)
+            outputs[0]._view = View(parent, primitive, params, is_tracked)  # type: ignore[arg-type]
     elif primitive.has_many_results:
         outputs = tuple(map(make, results))
     else:

@@ -143,11 +143,9 @@ def promote_types(left: DType, right: DType) -> DType:
         return left
     if left.is_floating_point and left.itemsize == right.itemsize:
         return float32
-    return BY_NUMPY[np.promote_types(left.numpy, right.numpy)] if left.kind == INTEGER else max(left, right, key=_width)
-
-
-def _width(dtype: DType) -> int:
-    return dtype.itemsize
+    if left.kind == INTEGER:
+        return BY_NUMPY[np.promote_types(left.numpy, right.numpy)]
+    return left if left.itemsize > right.itemsize else right
 
 
 def can_cast(source: DType, target: DType) -> builtins.bool:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from pliant.core.dispatch import apply
 from pliant.core.dtypes import DType
-from pliant.core.tape import RESULT
+from pliant.core.tape import RESULT, TensorType
 from pliant.sizes.expression import Size
 
 if TYPE_CHECKING:
@@ -16,13 +16,6 @@ if TYPE_CHECKING:
 Index = tuple[Size, ...]
 
 __all__ = ["RESULT", "Index", "Operand", "Primitive", "TensorType", "UpdatePrimitive", "ViewPrimitive"]
-
-
-class TensorType(NamedTuple):
-    """What is known about a tensor without its elements."""
-
-    shape: tuple[Any, ...]
-    dtype: DType
 
 
 class Operand(Protocol):
@@ -51,6 +44,8 @@ class Primitive:
     is_collective = False
     # Whether `infer`, `evaluate` and the call give a tuple of results, of any length, instead of one.
     has_many_results = False
+    # Whether the results equal the first inputs, so that the call and its regions matter only to autograd.
+    only_for_gradients = False
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -66,6 +61,11 @@ class Primitive:
         """The `TensorType` of the result, from those of the inputs."""
         raise NotImplementedError
 
+    def result_types(self, inputs: Iterable[Any], params: Mapping[str, Any]) -> Sequence[TensorType]:
+        """What `infer` gives, as a sequence even if there is one result."""
+        types = self.infer(*inputs, **params)
+        return types if self.has_many_results else (types,)
+
     def evaluate(self, *arrays: Any, **params: Any) -> Any:
         """The result, from NumPy arrays. Only a view primitive may return memory that an input owns."""
         raise NotImplementedError
@@ -77,7 +77,7 @@ class Primitive:
     def reads(self, position: int, count: int) -> Collection[int]:
         """Which of the `count` inputs, and whether `RESULT`, the derivative for input `position` reads.
 
-        Only those are saved. Of the others, the derivative gets just `.shape` and `.dtype`.
+        Only those are saved. Of the others, the derivative gets just a `TensorType`.
         """
         return ()
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
+    from pliant.core.location import Location
     from pliant.core.primitive import Primitive
     from pliant.core.storage import Storage
+    from pliant.core.tape import Node
     from pliant.core.tensor import Tensor
+    from pliant.core.watching import Watcher
 
 
 class Interpreter(Protocol):
@@ -65,15 +68,15 @@ class _State(threading.local):
     # Memory that is about to be written anyway, so the next primitive that reads it first may put its result there.
     donated: Storage | None = None
     # Called with each new node of the tape. Anomaly detection uses it to note the forward line.
-    node_observer: Any = None
+    node_observer: Callable[[Node], None] | None = None
     # The user's line that traced nodes are credited to, if not the one that is running: in a replay or backward.
-    location: Any = None
+    location: Location | None = None
     # Called before an op warns. A trace that could not repeat the warning raises from it.
-    warning_observer: Any = None
+    warning_observer: Callable[[], None] | None = None
     # Who is told how modules and optimizers are used. See `core.watching`.
-    watcher: Any = None
+    watcher: Watcher | None = None
     # While source is being rewritten: gives the version of a function that captures control flow.
-    rewriter: Any = None
+    rewriter: Callable[[Any], Any] | None = None
 
 
 state = _State()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pliant.core.primitive import ViewPrimitive
     from pliant.core.tensor import Tensor
 
 
@@ -30,13 +31,14 @@ class View:
 
     __slots__ = ("_former", "_parent", "is_tracked", "is_versioned", "params", "parent_node", "primitive", "writes")
 
-    def __init__(self, parent: Tensor, primitive: Any, params: Mapping[str, Any], is_tracked: bool) -> None:
+    def __init__(self, parent: Tensor, primitive: ViewPrimitive, params: Mapping[str, Any], is_tracked: bool) -> None:
         self._parent = parent
         self._former = parent._former
         self.primitive = primitive
         self.params = params
         # Whether gradients flow between the view and its parent. They do not through `detach`, for one.
         self.is_tracked = is_tracked
+        # Whether a write through the view outdates saved tensors. One through `.data` does not.
         self.is_versioned = True
         self.parent_node = parent._node
         self.writes = parent._storage.writes

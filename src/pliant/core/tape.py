@@ -12,6 +12,7 @@ from pliant.core.dtypes import DType
 from pliant.core.state import state
 
 if TYPE_CHECKING:
+    from pliant.core.location import Location
     from pliant.core.primitive import Primitive
     from pliant.core.tensor import Tensor
 
@@ -21,11 +22,14 @@ RESULT = -1
 _sequence = itertools.count()
 
 
-class Described(NamedTuple):
-    """What a derivative gets in place of a tensor whose elements it does not read."""
+class TensorType(NamedTuple):
+    """What is known about a tensor without its elements."""
 
     shape: tuple[Any, ...]
     dtype: DType
+
+
+Described = TensorType
 
 
 class Node:
@@ -39,13 +43,13 @@ class Node:
 
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         self.edges = [None if x._node is None else (x._node, x._output_index) for x in inputs]
-        self.outputs = [Described(output.shape, output.dtype) for output in outputs]
+        self.outputs = [TensorType(output.shape, output.dtype) for output in outputs]
         self.order = next(_sequence)
         # By output position: functions that may replace the gradient, and the tensors whose `.grad` receives it.
         self.hooks: dict[int, dict[int, Callable[[Tensor], Tensor | None]]] | None = None
         self.retained: dict[int, weakref.ref[Tensor]] | None = None
         # The user's line, which a traced value knows.
-        self.origin: Any = getattr(outputs[0]._data, "location", None) if outputs else None
+        self.origin: Location | None = getattr(outputs[0]._data, "location", None) if outputs else None
         if state.node_observer is not None:
             state.node_observer(self)
 
@@ -155,7 +159,7 @@ class PrimitiveNode(Node):
             if edge is not None:
                 read.update(primitive.saves(position, len(inputs), params))
         self.inputs: list[Any] | None = [
-            Saved(x) if position in read else Described(x.shape, x.dtype) for position, x in enumerate(inputs)
+            Saved(x) if position in read else TensorType(x.shape, x.dtype) for position, x in enumerate(inputs)
         ]
         self.results: list[Any] = self.outputs
         if RESULT in read:

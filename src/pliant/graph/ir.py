@@ -7,16 +7,17 @@ which are graphs among its parameters.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from pliant.core.dtypes import DType
-from pliant.core.location import Location
+from pliant.core.location import NOWHERE, Location
+from pliant.core.number import SymFloat
 from pliant.core.primitive import Primitive, TensorType
 from pliant.sizes.expression import Expression, Size, Symbol
-
-NOWHERE = Location("<unknown>", 0)
 
 
 @dataclass(eq=False, slots=True)
@@ -50,7 +51,11 @@ class Node:
     def sizes(self) -> Iterator[Expression]:
         """Every size expression in the node's parameters and result types."""
         yield from sizes_in(tuple(self.params.values()))
-        yield from sizes_in(tuple(output.shape for output in self.outputs))
+        yield from sizes_in(shapes_of(self.outputs))
+
+    def symbols(self) -> set[Symbol]:
+        """The symbols that those expressions mention."""
+        return {symbol for size in self.sizes() for symbol in size.symbols}
 
     def regions(self) -> list[Graph]:
         """The graphs that the node owns."""
@@ -88,20 +93,40 @@ def map_sizes(param: Any, function: Callable[[Any], Any], kinds: Any = Expressio
     return function(param) if isinstance(param, kinds) else param
 
 
+def symbols_in(param: Any) -> set[Symbol]:
+    """The symbols that a parameter mentions."""
+    return {symbol for size in sizes_in(param) for symbol in size.symbols}
+
+
+def shapes_of(values: Iterable[Value]) -> tuple[tuple[Size, ...], ...]:
+    """The shapes of `values`, in a form that `sizes_in` searches."""
+    return tuple(value.shape for value in values)
+
+
+def parameter_key(param: Any) -> Any:
+    """A parameter in a hashable form that is equal only for the same meaning."""
+    if isinstance(param, tuple | list):
+        return tuple(map(parameter_key, param))
+    if isinstance(param, np.ndarray):
+        return param.dtype, param.shape, param.tobytes()
+    if type(param) is SymFloat:
+        # Only the message of a check holds one. It may belong to an earlier trace, so it must not be read.
+        return SymFloat
+    return repr(param) if isinstance(param, float | complex) else param
+
+
 def live_nodes(nodes: list[Node], outputs: list[Value], keep_effects: bool = True) -> list[Node]:
     """Those of `nodes` that the outputs need, through values or through symbols, and those that have an effect."""
-    needed: set[Any] = set(outputs)
-    needed.update(symbol for size in sizes_in(tuple(value.shape for value in outputs)) for symbol in size.symbols)
+    needed: set[Value | Symbol] = {*outputs, *symbols_in(shapes_of(outputs))}
     live = []
     for node in reversed(nodes):
         if (keep_effects and has_effect(node)) or not needed.isdisjoint((*node.outputs, *node.defines)):
             live.append(node)
-            needed.update(node.inputs)
-            needed.update(symbol for size in node.sizes() for symbol in size.symbols)
+            needed.update(node.inputs, node.symbols())
     return live[::-1]
 
 
 def has_effect(node: Node) -> bool:
     """Whether `node` must run even if nothing uses its results."""
-    regions = node.regions() if getattr(node.primitive, "runs_regions", True) else []
+    regions = [] if node.primitive.only_for_gradients else node.regions()
     return node.primitive.has_effect or any(has_effect(inner) for region in regions for inner in region.nodes)

@@ -9,6 +9,7 @@ import numpy as np
 
 from pliant.graph.ir import Graph, Node, Value
 from pliant.graph.size_nodes import check
+from pliant.sizes.expression import Symbol
 from pliant.sizes.scope import describe
 
 
@@ -32,7 +33,7 @@ def format_graph(graph: Graph) -> str:
     return "\n".join(lines)
 
 
-def _with_bound(symbol: Any) -> str:
+def _with_bound(symbol: Symbol) -> str:
     return str(symbol) if symbol.upper is None else f"{symbol}<={symbol.upper}"
 
 

@@ -14,10 +14,10 @@ from pliant.core.storage import Storage
 from pliant.core.tape import Leaf
 from pliant.core.tape import Node as TapeNode
 from pliant.core.tensor import Tensor
-from pliant.graph.ir import Graph, Node, Value, live_nodes, sizes_in
+from pliant.graph.ir import Graph, Node, Value, live_nodes, shapes_of, symbols_in
 from pliant.graph.tracer import Capture, Tracer
 from pliant.primitives.views import refine
-from pliant.sizes.expression import Size, Symbol, symbols_of
+from pliant.sizes.expression import Size, Symbol, oldest_first, symbols_of
 from pliant.sizes.symbolic import DataDependentError
 
 
@@ -42,6 +42,7 @@ def _refuse_gradient(gradient: Any = None) -> NoReturn:
     )
 
 
+# The hooks of a captured tensor's node: by output, then by a key that no hook of the user's has.
 _REFUSAL: dict[int, dict[int, Any]] = {0: {-1: _refuse_gradient}}
 
 
@@ -131,7 +132,8 @@ class Region(Tracer):
     def newly_shared(self) -> set[Storage]:
         """Written memory that was captured through a view. The region must be traced again with it shared."""
         written = {capture.original._storage for capture in self.changed()}
-        return written & {c.original._storage for c in self.captures.values() if c.original._view is not None}
+        views = (capture.original for capture in self.captures.values() if capture.original._view is not None)
+        return written & {view._storage for view in views}
 
     def origins(self) -> dict[Storage, Tensor]:
         """The outer tensor behind each memory that the region has captured."""
@@ -157,14 +159,12 @@ class Region(Tracer):
     def close(self, inputs: list[Value], outputs: list[Value], own_size_inputs: Sequence[Symbol] = ()) -> Graph:
         """The region's graph. Its size inputs are `own_size_inputs`, then the outer symbols that it mentions."""
         nodes = live_nodes(self.graph.nodes, outputs)
-        sizes = [*own_size_inputs, *sizes_in(tuple(value.shape for value in inputs))]
-        sizes += [size for node in nodes for size in (*node.sizes(), *node.defines)]
-        symbols = {symbol for size in sizes for symbol in size.symbols}
+        symbols = {*own_size_inputs, *symbols_in(shapes_of(inputs))}
+        for node in nodes:
+            symbols.update(node.symbols(), node.defines)
         for symbol in symbols & self.own_symbols:
-            symbols.update(outer for size in sizes_in((symbol.lower, symbol.upper)) for outer in size.symbols)
-        return Graph(inputs, [*own_size_inputs, *in_order(symbols - self.own_symbols)], nodes, outputs)
+            symbols.update(symbols_in((symbol.lower, symbol.upper)))
+        return Graph(inputs, [*own_size_inputs, *oldest_first(symbols - self.own_symbols)], nodes, outputs)
 
 
-def in_order(symbols: Collection[Symbol]) -> list[Symbol]:
-    """`symbols`, oldest first."""
-    return sorted(symbols, key=lambda symbol: symbol.order)
+in_order = oldest_first

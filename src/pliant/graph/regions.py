@@ -44,8 +44,8 @@ class Cond(Primitive):
             return [[seen_from_outside(size, outer) for size in value.shape] for value in arm.outputs]
 
         return tuple(
-            TensorType(tuple(a if a == b else None for a, b in zip(first, second, strict=True)), value.dtype)
-            for value, first, second in zip(if_true.outputs, shapes(if_true), shapes(if_false), strict=True)
+            TensorType(tuple(size if size == other else None for size, other in zip(*pair, strict=True)), value.dtype)
+            for value, *pair in zip(if_true.outputs, shapes(if_true), shapes(if_false), strict=True)
         )
 
     def evaluate(

@@ -6,13 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from pliant.core.location import Location
 from pliant.core.primitive import Primitive
+from pliant.sizes.expression import Size
+from pliant.sizes.scope import Failure, describe
 
 
 class GuardMiss(Exception):
     """A program does not fit this call: something that its trace assumed is not so. Nothing has been changed."""
 
-    def __init__(self, reason: str, location: Any = None) -> None:
+    def __init__(self, reason: str, location: Location | None = None) -> None:
         super().__init__(reason if location is None else f"{reason}, as assumed at {location}")
         self.reason = reason
         self.location = location
@@ -49,3 +52,10 @@ class Check(Primitive):
 
 item = Item("item")
 check = Check("check")
+
+
+def check_parameters(margin: Size, failure: Failure | None) -> dict[str, Any]:
+    """The parameters of a requirement that raises `failure`, or of a guard if that is `None`."""
+    if failure is None:
+        return {"margin": margin, "error": None, "template": f"expected {describe(margin)}", "values": ()}
+    return {"margin": margin, "error": failure.error, "template": failure.template, "values": failure.values}

@@ -26,18 +26,19 @@ from pliant.core.storage import Storage
 from pliant.core.tape import Leaf
 from pliant.core.tensor import Tensor, escaped, from_data
 from pliant.graph.interpreter import Evaluation
-from pliant.graph.ir import Graph, Node, Value, live_nodes, map_sizes
-from pliant.graph.size_nodes import check, item
+from pliant.graph.ir import Graph, Node, Value, live_nodes, map_sizes, parameter_key, shapes_of
+from pliant.graph.size_nodes import check, check_parameters, item
 from pliant.primitives import elementwise
 from pliant.primitives.creation import full, literal, number
 from pliant.primitives.views import detach, refine, reshape
 from pliant.sizes import SymBool, SymInt
 from pliant.sizes.expression import Expression, Size, Symbol, symbols_of
-from pliant.sizes.scope import Failure, Scope, describe, using_scope
+from pliant.sizes.scope import Failure, Scope, using_scope
 from pliant.sizes.symbolic import DataDependentError, unwrap, wrap
 
 # How many earlier calls, alike but for their sizes, a new one is compared with. It keeps a long unrolled loop linear.
 _MOST_CANDIDATES = 32
+# The longest chain of arithmetic on numbers that is run for a hint by itself, rather than with the whole graph.
 _DEEPEST_SCALARS = 32
 
 
@@ -142,8 +143,7 @@ class Tracer(Scope):
         for node in () if primitive.is_collective else candidates[-_MOST_CANDIDATES:]:
             if parameter_key(map_sizes(tuple(node.params.items()), self.simplify)) == parameter_key(listed):
                 return node
-        types = primitive.infer(*(value.type for value in inputs), **params)
-        types = types if primitive.has_many_results else (types,)
+        types = primitive.result_types((value.type for value in inputs), params)
         candidates.append(self.append(primitive, inputs, params, types, grad_enabled))
         return candidates[-1]
 
@@ -165,9 +165,10 @@ class Tracer(Scope):
         defines: list[Symbol] = []
         outputs = []
         for shape, dtype in types:
-            sizes = [self.new_symbol("u") if size is None else self.simplify(size) for size in shape]
-            defines += [size for size, declared in zip(sizes, shape) if declared is None]  # type: ignore[misc]
+            revealed = {axis: self.new_symbol("u") for axis, size in enumerate(shape) if size is None}
+            sizes = (revealed[axis] if size is None else self.simplify(size) for axis, size in enumerate(shape))
             outputs.append(Value(tuple(sizes), dtype, location))
+            defines += revealed.values()
         node = Node(primitive, inputs, params, tuple(outputs), tuple(defines), grad_enabled, location)
         self.graph.nodes.append(node)
         self.producers.update(dict.fromkeys(outputs, node))
@@ -234,9 +235,8 @@ class Tracer(Scope):
             lower, upper = 0, 1
         node = self.record(item, (elementwise.convert(tensor, dtypes.int64)._data,), {}, True)
         if not node.defines:
-            node.defines = (
-                self.new_symbol("u", *(None if limit is None else unwrap(limit) for limit in (lower, upper))),
-            )
+            bounds = (None if bound is None else unwrap(bound) for bound in (lower, upper))
+            node.defines = (self.new_symbol("u", *bounds),)
             self._items[node.defines[0]] = node
         size = wrap(node.defines[0])
         return size >= 1 if dtype is dtypes.bool else size
@@ -244,12 +244,16 @@ class Tracer(Scope):
     def _known_integer(self, value: Value) -> Size | None:
         """The size or constant from which a one-element tensor was made, if it was."""
         node = self.producers[value]
-        if node is not None and node.primitive is reshape:
+        if node is None:
+            return None
+        if node.primitive is reshape:
             return self._known_integer(node.inputs[0])
-        if node is not None and node.primitive is literal:
+        if node.primitive is literal:
             return node.params["array"].item()
-        is_size = node is not None and node.primitive is full and isinstance(node.params["value"], int | Expression)
-        return node.params["value"] + 0 if node is not None and is_size else None
+        if node.primitive is full and isinstance(node.params["value"], int | Expression):
+            # Adding zero turns a bool into an int.
+            return node.params["value"] + 0
+        return None
 
     def freeze(self, tensor: Tensor) -> np.ndarray:
         """The example's value of a 0-d tensor, guarded. The elements of larger tensors cannot be frozen."""
@@ -287,7 +291,7 @@ class Tracer(Scope):
 
     def _run_scalars(self, node: Node, depth: int = 0) -> bool:
         """Run `node` on the example if that takes only a little arithmetic on numbers, as a test of a setting does."""
-        is_scalar = not any((*node.regions(), *(value.shape for value in node.outputs), list(node.sizes())))
+        is_scalar = not (node.regions() or node.symbols() or any(shapes_of(node.outputs)))
         if not is_scalar or node.primitive.is_collective or depth > _DEEPEST_SCALARS:
             return False
         for value in node.inputs:
@@ -314,25 +318,8 @@ class Tracer(Scope):
 
     def record_check(self, margin: Expression, failure: Failure | None) -> None:
         """Record a guard or a requirement."""
-        params: dict[str, Any]
-        if failure is None:
-            params = {"margin": margin, "error": None, "template": f"expected {describe(margin)}", "values": ()}
-        else:
-            params = {"margin": margin, "error": failure.error, "template": failure.template, "values": failure.values}
-        self.run(check, (), params)
+        self.run(check, (), check_parameters(margin, failure))
 
     def as_float(self, size: Size) -> SymFloat:
         """`size` as a symbolic float."""
         return SymFloat(number(wrap(size), dtypes.float64))
-
-
-def parameter_key(param: Any) -> Any:
-    """A parameter in a hashable form that is equal only for the same meaning."""
-    if isinstance(param, tuple | list):
-        return tuple(map(parameter_key, param))
-    if isinstance(param, np.ndarray):
-        return param.dtype, param.shape, param.tobytes()
-    if type(param) is SymFloat:
-        # Only the message of a check holds one. It may belong to an earlier trace, so it must not be read.
-        return SymFloat
-    return repr(param) if isinstance(param, float | complex) else param

@@ -29,6 +29,7 @@ from pliant.sizes.expression import Atom, Binary, Size, Symbol, atoms_of, symbol
 BOOL = np.dtype(np.bool_)
 INT64 = np.dtype(np.int64)
 COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal"})
+_LOOPS = ("reduce", "search")
 
 # Ops whose results are exactly rounded, so that working them out early changes nothing.
 _FOLDED: dict[str, Callable[..., Any]] = {
@@ -86,27 +87,47 @@ class Scalar:
     def __invert__(self) -> Scalar:
         return self ^ constant(-1, self.dtype)
 
-    def sizes(self) -> tuple[Size, ...]:
-        """The integer expressions that this node holds directly."""
-        if self.op == "size":
-            return (self.payload,)
-        if self.op == "load":
-            return (self.payload[1],)
-        return self.payload[-2:] if self.op in ("reduce", "search") else ()
+    @property
+    def buffer(self) -> Any:
+        """What a `load` reads."""
+        return self.payload[0]
+
+    @property
+    def address(self) -> Size:
+        """Where a `load` reads, counted in scalars."""
+        return self.payload[1]
+
+    @property
+    def combiner(self) -> str:
+        """How a `reduce` joins its terms."""
+        return self.payload[0]
 
     @property
     def variable(self) -> Symbol | None:
         """The loop variable that this node binds, if it is a loop."""
-        return self.payload[-3] if self.op in ("reduce", "search") else None
+        return self.payload[-3] if self.op in _LOOPS else None
+
+    @property
+    def bounds(self) -> tuple[Size, Size]:
+        """Where a loop starts, and before what it stops."""
+        return self.payload[-2:]
+
+    def sizes(self) -> tuple[Size, ...]:
+        """The integer expressions that this node holds directly. In a payload of several parts they come last."""
+        if self.op == "size":
+            return (self.payload,)
+        if self.op == "load":
+            return (self.address,)
+        return self.bounds if self.op in _LOOPS else ()
 
     def __repr__(self) -> str:
         if self.op in ("constant", "size"):
             return str(self.payload)
         if self.op == "load":
-            return f"{self.payload[0]}[{self.payload[1]}]"
-        if self.variable is not None:
-            name = self.payload[0] if self.op == "reduce" else "search"
-            return f"{name}({self.operands[0]} for {self.variable} in {self.payload[-2]}..{self.payload[-1]})"
+            return f"{self.buffer}[{self.address}]"
+        if self.op in _LOOPS:
+            name, (start, stop) = self.combiner if self.op == "reduce" else "search", self.bounds
+            return f"{name}({self.operands[0]} for {self.variable} in {start}..{stop})"
         name = self.dtype.name if self.op == "cast" else self.op
         return f"{name}({', '.join(map(repr, self.operands))})"
 

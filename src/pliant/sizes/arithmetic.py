@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -98,7 +99,12 @@ def ceiling_divide(size: Size, divisor: Size) -> Size:
 
 
 def _in_order(left: Size, right: Size) -> list[Size]:
-    return sorted((left, right), key=lambda size: [([a.order for a in m], f) for m, f in terms_of(size)], reverse=True)
+    """The operands of a minimum or maximum in one canonical order."""
+
+    def ages(size: Size) -> list[tuple[list[int], int]]:
+        return [([atom.order for atom in monomial], factor) for monomial, factor in terms_of(size)]
+
+    return sorted((left, right), key=ages, reverse=True)
 
 
 def minimum(left: Size, right: Size) -> Size:
@@ -134,7 +140,8 @@ def substitute(size: Size, values: Mapping[Any, Size]) -> Size:
     """`size` with the symbols in `values` replaced. With an int for every symbol, this evaluates it."""
     if isinstance(size, int) or size.symbols.isdisjoint(values):
         return size
-    return map_atoms(size, lambda a: values[a] if a in values else rebuild(a, lambda s: substitute(s, values)))
+    inside = functools.partial(substitute, values=values)
+    return map_atoms(size, lambda atom: values[atom] if atom in values else rebuild(atom, inside))
 
 
 def recombine(size: Size) -> Size:
@@ -188,7 +195,9 @@ def _atom_bound(atom: Atom, upper: bool) -> Size | None:
     if isinstance(atom, Minimum | Maximum):
         if left is not None and right is not None:
             return _BUILDERS[type(atom)](left, right)
-        return None if upper != isinstance(atom, Minimum) else left if right is None else right
+        # One operand's bound is enough to limit a minimum from above, or a maximum from below.
+        known = left if right is None else right
+        return known if upper == isinstance(atom, Minimum) else None
     if not is_nonnegative(atom.right):
         return None
     if isinstance(atom, Remainder):

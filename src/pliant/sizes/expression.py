@@ -10,11 +10,12 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 Size: TypeAlias = "int | Expression"
 Monomial: TypeAlias = "tuple[Atom, ...]"
+_AtomKind = TypeVar("_AtomKind", bound="Atom")
 
 _creation_order = itertools.count()
 _interned: WeakValueDictionary[Any, Expression] = WeakValueDictionary()
@@ -157,6 +158,11 @@ def _order_of(atom: Atom) -> int:
     return atom.order
 
 
+def oldest_first(atoms: Iterable[_AtomKind]) -> list[_AtomKind]:
+    """`atoms` in the order in which they were made, which is the same in every process."""
+    return sorted(atoms, key=_order_of)
+
+
 def _term_order(term: tuple[Monomial, int]) -> tuple[int, list[int]]:
     return -len(term[0]), [atom.order for atom in term[0]]
 
@@ -201,7 +207,7 @@ def _sum(left: Expression, right: Size) -> Size:
 @functools.lru_cache(maxsize=4096)
 def _product(left: Expression, right: Size) -> Size:
     return from_terms(
-        (tuple(sorted(first + second, key=_order_of)), first_factor * second_factor)
+        (tuple(oldest_first(first + second)), first_factor * second_factor)
         for first, first_factor in left.terms
         for second, second_factor in terms_of(right)
     )

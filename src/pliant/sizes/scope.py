@@ -7,12 +7,13 @@ A condition on sizes is held as its *margin*: an expression that is `>= 0` exact
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from pliant.sizes.arithmetic import exact_quotient, rebuild
+from pliant.sizes.arithmetic import exact_quotient, minimum, rebuild
 from pliant.sizes.expression import (
     Atom,
     Expression,
@@ -151,6 +152,13 @@ class Scope:
         self._forget()
         for fact in inherited:
             self.assume(fact)
+
+
+# Ops ask again and again whether the same few sizes are equal, or are 1.
+@functools.lru_cache(maxsize=1024)
+def equality_margin(left: Size, right: Size) -> Size:
+    """The margin of `left == right`."""
+    return minimum(left - right, right - left)
 
 
 def describe(margin: Size) -> str:

@@ -17,7 +17,7 @@ from typing import Any
 from pliant.sizes import arithmetic
 from pliant.sizes.expression import Expression, Size, Symbol
 from pliant.sizes.prover import depends_on_data
-from pliant.sizes.scope import Failure, current_scope, describe
+from pliant.sizes.scope import Failure, current_scope, describe, equality_margin
 
 
 class DataDependentError(RuntimeError):
@@ -77,12 +77,6 @@ def _checked_division(divide: Callable[[Size, Size], Size]) -> Callable[[Size, S
     return checked
 
 
-# Ops ask again and again whether the same few sizes are equal, or are 1.
-@functools.lru_cache(maxsize=1024)
-def _equality_margin(left: Size, right: Size) -> Size:
-    return arithmetic.minimum(left - right, right - left)
-
-
 # The functions of NumPy that have a symbolic equivalent, and that its scalars call in place of operators.
 _UFUNCS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -135,8 +129,8 @@ class SymInt:
     __lt__ = _comparison(lambda left, right: right - left - 1, operator.lt)
     __ge__ = _comparison(lambda left, right: left - right, operator.ge)
     __gt__ = _comparison(lambda left, right: left - right - 1, operator.gt)
-    __eq__ = _comparison(_equality_margin, operator.eq)
-    __ne__ = _comparison(lambda left, right: -_equality_margin(left, right) - 1, operator.ne)
+    __eq__ = _comparison(equality_margin, operator.eq)
+    __ne__ = _comparison(lambda left, right: -equality_margin(left, right) - 1, operator.ne)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **keywords: Any) -> Any:
         return call_ufunc(ufunc, method, operands, keywords)
@@ -208,7 +202,7 @@ class SymInt:
 
     def __index__(self) -> int:
         value = _example_value(unwrap(self), f"the value of {self}")
-        current_scope().check(_equality_margin(unwrap(self), value), None)
+        current_scope().check(equality_margin(unwrap(self), value), None)
         return value
 
     __int__ = __index__
@@ -373,7 +367,10 @@ def require_equal(left: Any, right: Any, template: str, *values: Any, error: typ
     if type(left) is int or (type(left) is SymInt and isinstance(right, SymInt)):
         left, right = right, left
     failure = Failure(error, template, values)
-    left.require_equal(right, failure) if isinstance(left, SymInt) else _require(left == right, failure)
+    if isinstance(left, SymInt):
+        left.require_equal(right, failure)
+    else:
+        _require(left == right, failure)
 
 
 def _require(condition: Any, failure: Failure) -> None:
