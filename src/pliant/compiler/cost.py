@@ -36,7 +36,7 @@ def _inner_iterations(scalar: Scalar) -> Size:
     """How often the innermost term of a reduction is evaluated."""
     if scalar.op != "reduce":
         return 1
-    start, stop = scalar.sizes()
+    start, stop = scalar.bounds
     length = stop - start
     if any(computed_in(length)) or not isinstance(start, int):
         length = _TYPICAL_SEGMENT

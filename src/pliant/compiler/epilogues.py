@@ -46,7 +46,7 @@ def _attach(call: Step, kernel: Kernel, final_values: set[Buffer]) -> bool:
     coordinates = (*unflatten_index(row, kernel.extents[:-1]), column)
     epilogue = reindexed(kernel, (row, column), dict(zip(kernel.variables, coordinates)))
     position = row * columns + column if rows != 1 else column
-    if any(load.payload[0] is result.buffer and load.payload[1] != position for load in epilogue.loads):
+    if any(load.buffer is result.buffer and load.address != position for load in epilogue.loads):
         return False
     call.epilogue = epilogue
     return True

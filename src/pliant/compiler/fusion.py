@@ -1,4 +1,4 @@
-"""Merge kernels that run over the same elements, and drop stores that nothing reads.
+"""Merge kernels that run over the same elements.
 
 Assumes freshly lowered steps. A kernel moves only earlier, and never past a step that writes what it reads or past a
 barrier. In a merged kernel, a load of what the kernel itself stores is replaced by the stored value.
@@ -9,27 +9,18 @@ from __future__ import annotations
 from dataclasses import replace
 
 from pliant.compiler.cost import arithmetic_cost
-from pliant.compiler.kernel_ir import Block, Buffer, Call, Kernel, Program, Step
-from pliant.graph.ir import has_effect
+from pliant.compiler.kernel_ir import Block, Buffer, Kernel, Step, safe_tail
 from pliant.scalar.expression import load, replace_operands
 
 # Beyond this many nodes or stores, a loop runs out of registers and prefetch streams.
 _LARGEST_KERNEL = 400
-_MOST_STORES = 8
+_MOST_STORES = 16
+# Kernels that only read the same memory gain less from merging than a producer and its consumer do.
+_MOST_SIBLING_STORES = 8
 # How many steps back to look for a kernel that reads the same memory.
 _SIBLING_DISTANCE = 12
 # What follows a row's reduction runs on one lane, so only cheap things should.
 _AFTER_REDUCTION_COST = 6
-
-
-def can_fail(step: Step) -> bool:
-    """Whether a program can stop at this step for a reason other than an allocation of its own."""
-    return step.is_barrier or isinstance(step, Call)
-
-
-def safe_tail(steps: list[Step]) -> int:
-    """The position from which no step can fail, so that inputs may be overwritten without an undo log."""
-    return 1 + max((position for position, step in enumerate(steps) if can_fail(step)), default=-1)
 
 
 def fuse(block: Block, final_values: set[Buffer]) -> None:
@@ -47,7 +38,7 @@ def fuse(block: Block, final_values: set[Buffer]) -> None:
             place = len(steps)
             steps.append(step)
             barrier = place if step.is_barrier else barrier
-            tail = place if can_fail(step) else tail
+            tail = place if step.can_fail else tail
         for buffer in step.writes:
             writers[buffer] = max(place, writers.get(buffer, -1))
     block.steps = steps
@@ -62,7 +53,7 @@ def _merge_into(steps: list[Step], kernel: Kernel, earliest: int) -> int | None:
     candidates = [earliest, *range(len(steps) - 1, max(earliest, len(steps) - 1 - _SIBLING_DISTANCE), -1)]
     for place in candidates:
         host = steps[place] if place >= 0 else None
-        merged = merge(host, kernel) if isinstance(host, Kernel) and _is_worthwhile(host, kernel) else None
+        merged = _merged(host, kernel) if isinstance(host, Kernel) and _is_worthwhile(host, kernel) else None
         if merged is not None:
             steps[place] = merged
             return place
@@ -72,45 +63,20 @@ def _merge_into(steps: list[Step], kernel: Kernel, earliest: int) -> int | None:
 def _is_worthwhile(first: Kernel, second: Kernel) -> bool:
     if not _is_plain(first) or first.variables != second.variables or second.has_inner_loop:
         return False
-    if (
-        len(first.scalars) + len(second.scalars) > _LARGEST_KERNEL
-        or len(first.stores + second.stores) > 2 * _MOST_STORES
-    ):
+    store_count = len(first.stores) + len(second.stores)
+    if len(first.scalars) + len(second.scalars) > _LARGEST_KERNEL or store_count > _MOST_STORES:
         return False
     consumes = not set(first.writes).isdisjoint(second.reads)
     if first.has_inner_loop:
         return consumes and arithmetic_cost(second.scalars) <= _AFTER_REDUCTION_COST
     variables = set(first.variables)
     shared = (scalar for scalar in set(first.loads).intersection(second.loads) if variables <= scalar.symbols)
-    return consumes or (bool(variables) and any(shared) and len(first.stores + second.stores) <= _MOST_STORES)
+    return consumes or (bool(variables) and any(shared) and store_count <= _MOST_SIBLING_STORES)
 
 
-def merge(first: Kernel, second: Kernel) -> Kernel | None:
+def _merged(first: Kernel, second: Kernel) -> Kernel | None:
     """One kernel for two over the same variables, unless the second reads other elements than the first has stored."""
     stored = {load(store.buffer, store.address, store.value.dtype): store.value for store in first.stores}
     stores = tuple(store._replace(value=replace_operands(store.value, stored)) for store in second.stores)
     merged = replace(first, stores=first.stores + stores)
     return merged if set(first.writes).isdisjoint(merged.reads) else None
-
-
-def drop_dead_stores(block: Block, live: set[Buffer]) -> None:
-    """Remove what writes only buffers that are neither read later nor in `live`, which gains all that is read."""
-    kept = []
-    for step in reversed(block.steps):
-        if isinstance(step, Kernel):
-            stores = tuple(store for store in step.stores if store.buffer in live)
-            if not stores:
-                continue
-            step = step if len(stores) == len(step.stores) else replace(step, stores=stores)
-        elif isinstance(step, Call) and live.isdisjoint(step.writes) and not has_effect(step.node):
-            continue
-        for inner in step.blocks:
-            drop_dead_stores(inner, set())
-        live.update(step.reads)
-        kept.append(step)
-    block.steps = kept[::-1]
-
-
-def results_of(program: Program) -> set[Buffer]:
-    """The buffers whose contents the caller sees."""
-    return {*program.outputs, *program.updates.values()}

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pliant.core.dtypes import DType
-from pliant.core.location import Location
-from pliant.graph.ir import NOWHERE, Node
+from pliant.core.location import NOWHERE, Location
+from pliant.graph.ir import Node
 from pliant.scalar.expression import Scalar, computed_in, walk
 from pliant.sizes.expression import Size, Symbol, product
 
@@ -60,6 +60,11 @@ class Step:
     is_barrier = False
 
     @property
+    def can_fail(self) -> bool:
+        """Whether a program can stop at this step, other than for want of memory for the buffers that it writes."""
+        return self.is_barrier
+
+    @property
     def reads(self) -> Iterable[Buffer]:
         """The buffers whose contents the step uses."""
         return ()
@@ -81,7 +86,7 @@ def loads_in(*scalars: Scalar) -> list[Scalar]:
 
 
 def _buffers_in(sizes: Iterable[Size]) -> list[Buffer]:
-    return [load.payload[0] for load in loads_in(*(scalar for size in sizes for scalar in computed_in(size)))]
+    return [load.buffer for load in loads_in(*(scalar for size in sizes for scalar in computed_in(size)))]
 
 
 @dataclass(eq=False)
@@ -124,9 +129,8 @@ class Kernel(Step):
 
     @functools.cached_property
     def reads(self) -> Iterable[Buffer]:
-        return list(
-            dict.fromkeys([*(load.payload[0] for load in self.loads), *(self.writes if self.is_update else ())])
-        )
+        updated = self.writes if self.is_update else ()
+        return list(dict.fromkeys([*(load.buffer for load in self.loads), *updated]))
 
     @property
     def writes(self) -> Iterable[Buffer]:
@@ -164,6 +168,10 @@ class Call(Step):
     is_native: bool
     # For a matrix product: a kernel over (row, column) that is run on each block of the result while it is in cache.
     epilogue: Kernel | None = None
+
+    @property
+    def can_fail(self) -> bool:
+        return True
 
     @property
     def reads(self) -> Iterable[Buffer]:
@@ -250,6 +258,11 @@ class Block:
 class _Region(Step):
     is_barrier = True
     margin: Size
+    results: tuple[Buffer, ...]
+
+    @property
+    def writes(self) -> Iterable[Buffer]:
+        return self.results
 
     @property
     def reads(self) -> Iterable[Buffer]:
@@ -266,10 +279,6 @@ class Branch(_Region):
     results: tuple[Buffer, ...]
 
     @property
-    def writes(self) -> Iterable[Buffer]:
-        return self.results
-
-    @property
     def blocks(self) -> Iterable[Block]:
         return self.arms
 
@@ -281,10 +290,6 @@ class Repeat(_Region):
     margin: Size
     body: Block
     results: tuple[Buffer, ...]
-
-    @property
-    def writes(self) -> Iterable[Buffer]:
-        return self.results
 
     @property
     def blocks(self) -> Iterable[Block]:
@@ -355,6 +360,16 @@ class Program:
     output_shapes: list[tuple[Size, ...]] = field(default_factory=list)
     # The inputs that the program overwrites, each with the buffer that holds its final contents.
     updates: dict[Buffer, Buffer] = field(default_factory=dict)
+
+    @property
+    def results(self) -> set[Buffer]:
+        """The buffers whose contents the caller sees."""
+        return {*self.outputs, *self.updates.values()}
+
+
+def safe_tail(steps: list[Step]) -> int:
+    """The position from which no step can fail, so that inputs may be overwritten without an undo log."""
+    return 1 + max((position for position, step in enumerate(steps) if step.can_fail), default=-1)
 
 
 def all_blocks(block: Block) -> Iterator[Block]:

@@ -59,16 +59,15 @@ def _joined(first: Launch, second: Launch) -> Launch | None:
 
 
 def _accesses(kernel: Kernel) -> Iterator[tuple[Buffer, Size]]:
-    yield from (load.payload for load in kernel.loads)
+    yield from ((load.buffer, load.address) for load in kernel.loads)
     yield from ((store.buffer, store.address) for store in kernel.stores)
 
 
 def _stays_in_row(stage: Stage, rows: Size, buffers: set[Buffer]) -> bool:
     """Whether row `r` of a stage touches only the `r`-th of the equal parts of each of `buffers`."""
     row = loop_variable("row", rows)
-    first = {
-        stage.kernel.variables[0]: row * stage.scale + (loop_variable("i", stage.scale) if stage.scale != 1 else 0)
-    }
+    offset = loop_variable("i", stage.scale) if stage.scale != 1 else 0
+    first = {stage.kernel.variables[0]: row * stage.scale + offset}
     for buffer, address in _accesses(stage.kernel):
         if buffer.home in buffers:
             width = exact_quotient(buffer.length, rows)

@@ -30,7 +30,7 @@ def reindexed(kernel: Kernel, variables: tuple[Symbol, ...], values: Mapping[Sym
     return replace(kernel, variables=variables, stores=stores, ordered=ordered)
 
 
-def index_expressions(kernel: Kernel) -> list[Size]:
+def _index_expressions(kernel: Kernel) -> list[Size]:
     """Every integer expression in a kernel."""
     in_scalars = (size for scalar in kernel.scalars for size in scalar.sizes())
     return list(dict.fromkeys([*(store.address for store in kernel.stores), *in_scalars]))
@@ -64,7 +64,7 @@ def _divisions(size: Size) -> Iterator[Quotient | Remainder]:
 
 
 def _split_one(kernel: Kernel) -> Kernel | None:
-    for size in index_expressions(kernel):
+    for size in _index_expressions(kernel):
         for division in _divisions(size):
             for depth, variable in enumerate(kernel.variables):
                 stride = stride_of(division.left, variable)
@@ -83,7 +83,7 @@ def _joined(kernel: Kernel, depth: int) -> Kernel | None:
     outer, inner = kernel.variables[depth : depth + 2]
     if (outer in kernel.ordered) != (inner in kernel.ordered):
         return None
-    for size in index_expressions(kernel):
+    for size in _index_expressions(kernel):
         outer_stride, inner_stride = stride_of(size, outer), stride_of(size, inner)
         if inner_stride is None or outer_stride != inner_stride * extent_of(inner):
             return None

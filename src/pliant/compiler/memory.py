@@ -6,8 +6,7 @@ fixed in advance. Guarantees that nothing is allocated once an input has been ov
 
 from __future__ import annotations
 
-from pliant.compiler.fusion import safe_tail
-from pliant.compiler.kernel_ir import Acquire, Block, Buffer, Call, Launch, Release, Step, Undo
+from pliant.compiler.kernel_ir import Acquire, Block, Buffer, Call, Launch, Release, Step, Undo, safe_tail
 
 
 def plan_memory(block: Block, results: set[Buffer]) -> None:
@@ -47,6 +46,7 @@ def plan_memory(block: Block, results: set[Buffer]) -> None:
 
 def _first_commit(steps: list[Step]) -> int:
     """The position of the first write to an input that comes after the last step that can fail."""
-    tail = safe_tail(steps)
-    writes_input = (p for p in range(tail, len(steps)) if any(buffer.home.is_borrowed for buffer in steps[p].writes))
-    return next(writes_input, len(steps))
+    for position in range(safe_tail(steps), len(steps)):
+        if any(buffer.home.is_borrowed for buffer in steps[position].writes):
+            return position
+    return len(steps)

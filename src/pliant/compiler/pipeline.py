@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from pliant.compiler.dead_stores import drop_dead_stores
 from pliant.compiler.epilogues import attach_epilogues
-from pliant.compiler.fusion import drop_dead_stores, fuse, results_of
+from pliant.compiler.fusion import fuse
 from pliant.compiler.in_place import commit_updates, reuse_dead_buffers
 from pliant.compiler.kernel_ir import Check, Kernel, Program, all_blocks
 from pliant.compiler.launches import form_launches
@@ -14,9 +15,9 @@ from pliant.compiler.lowering import HasRoutine, lower
 from pliant.compiler.memory import plan_memory
 from pliant.compiler.simplify import simplify
 from pliant.graph.ir import Graph, Node
-from pliant.graph.size_nodes import check
-from pliant.sizes.arithmetic import minimum
+from pliant.graph.size_nodes import check, check_parameters
 from pliant.sizes.expression import Size, Symbol
+from pliant.sizes.scope import equality_margin
 
 
 def compile_graph(graph: Graph, updates: Mapping[int, int], has_routine: HasRoutine) -> Program:
@@ -28,16 +29,16 @@ def compile_graph(graph: Graph, updates: Mapping[int, int], has_routine: HasRout
     lower(simplified, updates, has_routine, program)
 
     final_values = set(program.updates.values())
-    drop_dead_stores(program.body, results_of(program))
+    drop_dead_stores(program.body, program.results)
     for block in all_blocks(program.body):
         fuse(block, final_values)
-    drop_dead_stores(program.body, results_of(program))
+    drop_dead_stores(program.body, program.results)
     for block in all_blocks(program.body):
         attach_epilogues(block, final_values)
     commit_updates(program)
     for block in all_blocks(program.body):
         # A loop gives its carries new values, so their old ones may be overwritten even if they are results.
-        reuse_dead_buffers(block, results_of(program) - block.carried)
+        reuse_dead_buffers(block, program.results - block.carried)
         block.steps = [normalize_loops(step) if isinstance(step, Kernel) else step for step in block.steps]
         form_launches(block)
         plan_memory(block, set(program.outputs))
@@ -46,17 +47,17 @@ def compile_graph(graph: Graph, updates: Mapping[int, int], has_routine: HasRout
 
 def _bind_input_sizes(program: Program, graph: Graph) -> None:
     """Read each size of each input into a symbol of its own, and guard those that the graph has tied together."""
-    bound = set(graph.size_inputs)
+    bound: set[Size] = set(graph.size_inputs)
     for value in graph.inputs:
         shape: list[Size] = []
         for size in value.shape:
             if isinstance(size, int) or (isinstance(size, Symbol) and size not in bound):
                 shape.append(size)
-                bound.add(size)  # type: ignore[arg-type]
+                bound.add(size)
                 continue
             shape.append(Symbol("size"))
-            node = Node(
-                check, (), {"template": f"expected an input of shape {value.shape}"}, (), location=value.location
-            )
-            program.body.steps.append(Check(minimum(shape[-1] - size, size - shape[-1]), node, is_guard=True))
+            margin = equality_margin(shape[-1], size)
+            params = {**check_parameters(margin, None), "template": f"expected an input of shape {value.shape}"}
+            node = Node(check, (), params, (), location=value.location)
+            program.body.steps.append(Check(margin, node, is_guard=True))
         program.input_shapes.append(tuple(shape))

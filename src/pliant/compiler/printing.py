@@ -48,7 +48,7 @@ def _kernel_lines(kernel: ir.Kernel, title: str = "kernel") -> list[str]:
         nodes = walk(store.value)
         # Text repeats what an expression shares, so a large one is only summarised.
         if len(nodes) > _LONGEST_FORMULA:
-            read = dict.fromkeys(str(node.payload[0]) for node in nodes if node.op == "load")
+            read = dict.fromkeys(str(node.buffer) for node in nodes if node.op == "load")
             lines.append(f"{store.buffer}[{store.address}] {sign} {len(nodes)} operations on {', '.join(read)}")
         else:
             lines.append(f"{store.buffer}[{store.address}] {sign} {store.value}")

@@ -12,10 +12,9 @@ from dataclasses import replace
 from typing import Any
 
 from pliant.core.primitive import Primitive
-from pliant.graph.ir import Graph, Node, Value, live_nodes, map_sizes
+from pliant.graph.ir import Graph, Node, Value, live_nodes, map_sizes, parameter_key, shapes_of, symbols_in
 from pliant.graph.regions import Cond, Loop
 from pliant.graph.size_nodes import check, item
-from pliant.graph.tracer import parameter_key
 from pliant.primitives import elementwise, views
 from pliant.primitives.creation import full
 from pliant.primitives.indexing import scatter
@@ -26,10 +25,13 @@ from pliant.sizes.scope import Scope
 
 Rule = Callable[["_Rewriter", Node], Value | None]
 
+# Keeps the search for a concatenation from being quadratic in a long run of writes.
+_LONGEST_CHAIN = 32
+
 
 def simplify(graph: Graph) -> tuple[Graph, list[Node]]:
     """The simplified graph, and the checks of the inputs' sizes that must pass before it runs."""
-    known = {*graph.size_inputs, *(s for value in graph.inputs for size in value.shape for s in symbols_of(size))}
+    known = {*graph.size_inputs, *symbols_in(shapes_of(graph.inputs))}
     leading = [node for node in graph.nodes if node.primitive is check and symbols_of(node.params["margin"]) <= known]
     scope = Scope()
     for node in leading:
@@ -65,8 +67,8 @@ class _Rewriter:
                 self._items[renamed[node.inputs[0]]] = defines[0]
             params = {name: map_sizes(param, self._size) for name, param in node.params.items()}
             operands = tuple(renamed[value] for value in node.inputs)
-            rebuilt = Node(node.primitive, operands, params, tuple(map(self._resized, node.outputs)), defines)
-            rebuilt.location = node.location
+            results = tuple(map(self._resized, node.outputs))
+            rebuilt = Node(node.primitive, operands, params, results, defines, location=node.location)
             for old, new in zip(node.outputs, self._add(self._with_open_regions(rebuilt))):
                 renamed[old] = new
                 self.use_counts[new] += uses[old]
@@ -95,8 +97,7 @@ class _Rewriter:
         return node
 
     def _add(self, node: Node) -> Sequence[Value]:
-        # A derivative that the user wrote matters only to autograd, whose layer is above this one.
-        if node.primitive.name == "custom_gradient":
+        if node.primitive.only_for_gradients:
             return node.inputs[: len(node.outputs)]
         if node.primitive in _RULES and (simpler := _RULES[node.primitive](self, node)) is not None:
             return (simpler,)
@@ -120,10 +121,10 @@ class _Rewriter:
 
     def is_zeros(self, value: Value) -> bool:
         """Whether `value` is known to be all zeros."""
-        node = self.made_by(value, full, views.expand, views.reshape)
-        return node is not None and (
-            node.params["value"] == 0 if node.primitive is full else self.is_zeros(node.inputs[0])
-        )
+        while view := self.made_by(value, views.expand, views.reshape):
+            (value,) = view.inputs
+        node = self.made_by(value, full)
+        return node is not None and node.params["value"] == 0
 
 
 def _opened(region: Graph, node: Node, operands: Sequence[Value], carry_count: int) -> Graph:
@@ -145,19 +146,18 @@ def _unless_identity(rewriter: _Rewriter, node: Node) -> Value | None:
 
 
 def _reshape(rewriter: _Rewriter, node: Node) -> Value | None:
-    inner = rewriter.made_by(node.inputs[0], views.reshape)
-    return (
-        rewriter.emit(node, views.reshape, *inner.inputs, **node.params) if inner else _unless_identity(rewriter, node)
-    )
+    if inner := rewriter.made_by(node.inputs[0], views.reshape):
+        return rewriter.emit(node, views.reshape, *inner.inputs, **node.params)
+    return _unless_identity(rewriter, node)
 
 
 def _permute(rewriter: _Rewriter, node: Node) -> Value | None:
     (source,), axes = node.inputs, node.params["axes"]
-    rank = len(axes)
-    if axes == tuple(range(rank)):
+    if axes == tuple(range(len(axes))):
         return source
     if inner := rewriter.made_by(source, views.permute):
-        return rewriter.emit(node, views.permute, *inner.inputs, axes=tuple(inner.params["axes"][a] for a in axes))
+        composed = tuple(inner.params["axes"][axis] for axis in axes)
+        return rewriter.emit(node, views.permute, *inner.inputs, axes=composed)
     # A weight's gradient is a transposed product. Exchanging the operands gives it in the weight's own layout.
     product = rewriter.made_by(source, matmul)
     if product and axes == (1, 0) and rewriter.use_counts[source] == 1:
@@ -206,9 +206,6 @@ def _update_slice(rewriter: _Rewriter, node: Node) -> Value | None:
         link = earlier
     return None
 
-
-# Keeps the search for a concatenation from being quadratic in a long run of writes.
-_LONGEST_CHAIN = 32
 
 _RULES: dict[Primitive, Rule] = {
     elementwise.add: _add,

@@ -7,19 +7,23 @@ stored until something asks for it.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pliant.compiler.cost import arithmetic_cost
 from pliant.compiler.kernel_ir import Block, Buffer, Kernel, Step, Store, Strided, loop_variable
 from pliant.core.dtypes import DType
 from pliant.core.layout import contiguous_strides
-from pliant.core.location import Location
-from pliant.graph.ir import NOWHERE
-from pliant.scalar.expression import Scalar, computed_in, load, substitute_in
-from pliant.scalar.pairs import from_parts, part_dtype, parts_of
+from pliant.core.location import NOWHERE, Location
+from pliant.core.primitive import Index, TensorType
+from pliant.scalar.expression import INT64, Scalar, as_index, computed_in, load, substitute_in, walk
+from pliant.scalar.pairs import Element, cast, from_parts, part_dtype, parts_of
 from pliant.sizes.arithmetic import exact_quotient, flatten_index, substitute
 from pliant.sizes.expression import Size, Symbol, product, stride_of, symbols_of
+
+# The most that an element may cost if it is recomputed at each of many reads, as under a broadcast.
+_REREAD_COST = 3
 
 
 @dataclass(eq=False)
@@ -30,6 +34,16 @@ class Formula:
     dtype: DType
     index: tuple[Size, ...]  # a loop variable for each axis, or 0 for an axis of size 1
     parts: tuple[Scalar, ...]
+
+    @property
+    def type(self) -> TensorType:
+        """The shape and dtype."""
+        return TensorType(self.shape, self.dtype)
+
+    @property
+    def length(self) -> Size:
+        """How many scalars the tensor has."""
+        return product(self.shape) * len(self.parts)
 
     @property
     def variables(self) -> tuple[Symbol, ...]:
@@ -47,31 +61,37 @@ class Formula:
 
     def whole_buffer(self) -> Buffer | None:
         """The buffer that holds exactly this tensor, in row-major order, if there is one."""
-        buffer = self.parts[0].payload[0] if self.parts[0].op == "load" else None
-        if buffer is None or buffer.dtype is not self.dtype or buffer.length != self._length():
+        buffer = self.parts[0].buffer if self.parts[0].op == "load" else None
+        if buffer is None or buffer.dtype is not self.dtype or buffer.length != self.length:
             return None
         return buffer if self.parts == loads_of(buffer, self.position) else None
 
-    def _length(self) -> Size:
-        return product(self.shape) * len(self.parts)
+    def as_margin(self) -> Size:
+        """A bool of one element as a condition on sizes."""
+        return as_index(cast(self.parts[0], INT64)) - 1
 
     def strided(self) -> Strided | None:
         """This tensor as a view of a buffer, if it is one."""
         first = self.parts[0]
-        if first.op != "load" or first.payload[0].dtype.is_complex != self.dtype.is_complex:
+        if first.op != "load" or first.buffer.dtype.is_complex != self.dtype.is_complex:
             return None
-        buffer, address = first.payload
-        position = exact_quotient(address, len(self.parts))
-        if position is None or self.parts != loads_of(buffer, position):
+        position = exact_quotient(first.address, len(self.parts))
+        if position is None or self.parts != loads_of(first.buffer, position):
             return None
-        return self.as_view(buffer, position, self.dtype)
+        return self.as_view(first.buffer, position, self.dtype)
 
     def as_view(self, buffer: Buffer, address: Size, dtype: DType) -> Strided | None:
         """The view that has this tensor's element at `address`, if that is linear in the index."""
-        strides = [stride_of(address, own) if isinstance(own, Symbol) else 0 for own in self.index]
-        if any(computed_in(address)) or any(s is None or not symbols_of(s).isdisjoint(self.variables) for s in strides):
+        if any(computed_in(address)):
             return None
-        return Strided(buffer, dtype, substitute(address, dict.fromkeys(self.variables, 0)), self.shape, tuple(strides))  # type: ignore[arg-type]
+        strides = []
+        for coordinate in self.index:
+            stride = stride_of(address, coordinate) if isinstance(coordinate, Symbol) else 0
+            if stride is None or not symbols_of(stride).isdisjoint(self.variables):
+                return None
+            strides.append(stride)
+        offset = substitute(address, dict.fromkeys(self.variables, 0))
+        return Strided(buffer, dtype, offset, self.shape, tuple(strides))
 
 
 def loads_of(buffer: Buffer, position: Size) -> tuple[Scalar, ...]:
@@ -139,7 +159,7 @@ class Writer:
             depth += size != 1
         return tuple(index)
 
-    def formula(self, shape: Sequence[Size], dtype: DType, element: Any) -> Formula:
+    def formula(self, shape: Sequence[Size], dtype: DType, element: Callable[[Index], Element]) -> Formula:
         """The tensor whose element at each index is `element(index)`."""
         index = self.index(shape)
         return Formula(tuple(shape), dtype, index, parts_of(element(index)))
@@ -177,3 +197,24 @@ class Writer:
     def view(self, formula: Formula) -> Strided:
         """A tensor as a view of a buffer, for which it is copied if need be."""
         return formula.strided() or whole(self.copy(formula))
+
+
+class Reader:
+    """A formula as a primitive reads it. One that is read repeatedly is stored first, unless it is trivial."""
+
+    def __init__(self, writer: Writer, formula: Formula, own_index: Index, rereads: bool) -> None:
+        self.shape = formula.shape
+        self.dtype = formula.dtype
+        self._writer = writer
+        self._formula = formula
+        self._own_variables = {variable for variable in own_index if isinstance(variable, Symbol)}
+        self._rereads = rereads
+
+    def __getitem__(self, index: Sequence[Size]) -> Any:
+        formula = self._formula
+        # A kernel computes a 0-d value once, before its loops.
+        if formula.variables and not all(map(is_in_memory, formula.parts)):
+            is_reread = self._rereads or not self._own_variables <= set().union(*map(symbols_of, index))
+            if is_reread and arithmetic_cost(walk(*formula.parts)) > _REREAD_COST:
+                self._writer.settle(formula)
+        return formula[index]

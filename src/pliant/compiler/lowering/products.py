@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from pliant.compiler.formulas import Formula, Writer, loads_of, whole
 from pliant.compiler.kernel_ir import Call, Strided
+from pliant.compiler.lowering.formulas import Formula, Writer, loads_of, whole
 from pliant.graph.ir import Node
 from pliant.scalar.expression import Scalar, constant
 from pliant.scalar.pairs import is_zero
@@ -33,7 +33,7 @@ def _operand(writer: Writer, formula: Formula, part: Scalar, groups: Sequence[in
         return None
     is_negated = part.op == "negate"
     part = part.operands[0] if is_negated else part
-    view = formula.as_view(part.payload[0], part.payload[1], formula.dtype.to_real()) if part.op == "load" else None
+    view = formula.as_view(part.buffer, part.address, formula.dtype.to_real()) if part.op == "load" else None
     merged = view and _merged(view, groups)
     if merged is None:
         real = Formula(formula.shape, formula.dtype.to_real(), formula.index, (part,))

@@ -6,20 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from pliant.compiler.formulas import Formula
 from pliant.compiler.kernel_ir import Append, Assign, Block, Branch, Buffer, Move, Repeat
+from pliant.compiler.lowering.formulas import Formula
 from pliant.graph.ir import Node
-from pliant.scalar import as_index, cast
-from pliant.scalar.expression import INT64
 from pliant.sizes.arithmetic import minimum
 from pliant.sizes.expression import Size, Symbol, product
 
 if TYPE_CHECKING:
-    from pliant.compiler.lowering import Lowering
-
-
-def _margin(flag: Formula) -> Size:
-    return as_index(cast(flag.parts[0], INT64)) - 1
+    from pliant.compiler.lowering.nodes import Lowering
 
 
 def _defined_sizes(node: Node, shapes: Sequence[Sequence[Size]]) -> dict[Symbol, Size]:
@@ -44,7 +38,7 @@ def lower_cond(outer: Lowering, node: Node, operands: Sequence[Formula]) -> list
             outputs = inner.run(_borrowed(operands[1:]))
             writer.add(Move(results, tuple(inner.own_buffers(outputs))))
             writer.add(Assign(_defined_sizes(node, [output.shape for output in outputs])))
-    writer.add(Branch(_margin(operands[0]), arms, results))
+    writer.add(Branch(operands[0].as_margin(), arms, results))
     return [writer.read(buffer) for buffer in results]
 
 
@@ -83,7 +77,7 @@ def lower_loop(outer: Lowering, node: Node, operands: Sequence[Formula]) -> list
 
     margin: Size = 0 if node.params["limit"] is None else node.params["limit"] - 1 - step_count
     if node.params["is_conditional"]:
-        margin = minimum(margin, _margin(writer.read(carries[0])))
+        margin = minimum(margin, writer.read(carries[0]).as_margin())
     results: list[Buffer] = [*carries, *stacks]
     writer.add(Repeat(margin, body, tuple(results)))
     shapes = [*(carry.shape for carry in carries), *((height,) for height in heights)]
