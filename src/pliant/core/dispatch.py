@@ -100,15 +100,16 @@ def refresh(tensor: Tensor) -> None:
     for tensor, view in reversed(stale):
         view.writes = tensor._storage.writes
         has_new_history = view.is_tracked and view.parent._node is not view.parent_node
-        if has_new_history or type(tensor._data) is not ndarray:
-            # An eager view is replayed eagerly even while a trace is under way.
-            interpreter = None if type(tensor._data) is ndarray else state.interpreter
+        is_traced = type(tensor._data) is not ndarray
+        if has_new_history or is_traced:
+            # An eager view shows each write already. It is replayed for its history alone, and so outside any trace.
+            interpreter = state.interpreter if is_traced else None
             with setting(grad_enabled=view.is_tracked, interpreter=interpreter):
                 replayed = apply(view.primitive, (view.parent,), view.params)
-            has_own_history = not view.is_tracked and tensor._node is not None
-            tensor._data = (
-                interpreter.overwrite(tensor, replayed) if interpreter and has_own_history else replayed._data
-            )
+            if interpreter is not None and not view.is_tracked and tensor._node is not None:
+                tensor._data = interpreter.overwrite(tensor, replayed)
+            elif is_traced:
+                tensor._data = replayed._data
             if has_new_history:
                 tensor._set_history(replayed._node, replayed._output_index)
         view.parent_node = view.parent._node

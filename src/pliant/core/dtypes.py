@@ -16,6 +16,8 @@ class DType:
     """The type of a tensor's elements. There is one instance of each."""
 
     __slots__ = ("is_complex", "is_floating_point", "is_inexact", "is_signed", "itemsize", "kind", "name", "numpy")
+    # What the framework uses, and the public API leaves out.
+    _internal = ("__init__", "is_inexact", "kind", "name", "numpy")
 
     def __init__(self, name: str, kind: int, itemsize: int) -> None:
         self.name = name
@@ -57,7 +59,7 @@ class _BFloat16(DType):
 
 
 class _ByNumpy(dict[np.dtype, DType]):
-    """Pliant's dtype for each of NumPy's that has one. It fills as they are met."""
+    """Pliant's dtype for each of NumPy's that has one. It fills as they are met, so index it and never use `in`."""
 
     def __missing__(self, numpy_dtype: np.dtype) -> DType:
         dtype = BY_NAME[numpy_dtype.name]
@@ -133,21 +135,18 @@ def computation_dtype(dtype: DType) -> DType:
 
 
 @functools.cache
-def promote_types(left: DType, right: DType) -> DType:
+def promote_types(type1: DType, type2: DType) -> DType:
     """The narrowest dtype of the higher kind that can stand for both."""
-    if left.kind < right.kind:
-        left, right = right, left
-    if left.is_complex:
-        return complex128 if float64 in (left.to_real(), right.to_real()) else complex64
-    if left is right or left.kind != right.kind:
-        return left
-    if left.is_floating_point and left.itemsize == right.itemsize:
-        return float32
-    if left.kind == INTEGER:
-        return BY_NUMPY[np.promote_types(left.numpy, right.numpy)]
-    return left if left.itemsize > right.itemsize else right
+    higher, lower = (type2, type1) if type1.kind < type2.kind else (type1, type2)
+    if higher.is_complex:
+        return complex128 if float64 in (higher.to_real(), lower.to_real()) else complex64
+    if higher is lower or higher.kind != lower.kind:
+        return higher
+    if higher.kind == INTEGER:
+        return BY_NUMPY[np.promote_types(higher.numpy, lower.numpy)]
+    return float64 if float64 in (higher, lower) else float32
 
 
-def can_cast(source: DType, target: DType) -> builtins.bool:
-    """Whether a result of dtype `source` may be stored in a tensor of dtype `target`."""
-    return source.kind <= target.kind
+def can_cast(from_: DType, to: DType) -> builtins.bool:
+    """Whether a result of dtype `from_` may be stored in a tensor of dtype `to`."""
+    return from_.kind <= to.kind
