@@ -19,7 +19,7 @@ _NAMES = {
     "pliant.autograd.anomalies": ("is_anomaly_check_nan_enabled", "is_anomaly_enabled"),
     "pliant.autograd.grad_mode": ("enable_grad", "inference_mode", "is_grad_enabled", "no_grad", "set_grad_enabled"),
     "pliant.backends.cpu.threads": ("get_num_threads", "set_num_threads"),
-    "pliant.capture": ("RecompileWarning", "compile"),
+    "pliant.capture.compiled": ("RecompileWarning", "compile"),
     "pliant.capture.control_flow": ("cond", "while_loop"),
     "pliant.capture.lazy_mode": ("lazy", "sync"),
     "pliant.capture.profiling": ("profile",),

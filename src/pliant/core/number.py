@@ -14,7 +14,7 @@ from pliant.core.dispatch import current
 from pliant.core.state import state
 from pliant.core.tensor import Tensor, escaped
 from pliant.sizes import require
-from pliant.sizes.symbolic import call_ufunc
+from pliant.sizes.symbolic import call_ufunc, shows_value
 
 
 def read_number(tensor: Tensor, lower: Any = None, upper: Any = None) -> Any:
@@ -170,7 +170,10 @@ class SymFloat:
         return hash(complex(self))
 
     def __format__(self, specification: str) -> str:
-        return format(read_array(self.tensor).item(), specification) if specification else repr(self)
+        return format(read_array(self.tensor).item(), specification) if shows_value(specification) else repr(self)
+
+    def __str__(self) -> str:
+        return format(self)
 
     def __deepcopy__(self, memo: Any = None) -> SymFloat:
         return self

@@ -320,6 +320,10 @@ class Tracer(Scope):
         """Record a guard or a requirement."""
         self.run(check, (), check_parameters(margin, failure))
 
+    def formats_values(self) -> bool:
+        """A region shows numbers as the trace around it does."""
+        return self.parent is not None and self.parent.formats_values()
+
     def as_float(self, size: Size) -> SymFloat:
         """`size` as a symbolic float."""
         return SymFloat(number(wrap(size), dtypes.float64))

@@ -66,6 +66,10 @@ class Scope:
             return float(size)
         raise RuntimeError(f"the symbolic size {size} was used outside the compiled function that made it")
 
+    def formats_values(self) -> bool:
+        """Whether a number turned into text now must show its value, which freezes it, or may show its name."""
+        return False
+
     def simplify(self, size: Size) -> Size:
         """`size` with every known equality applied."""
         if isinstance(size, int) or not (self.replacements or self.facts):

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pliant.sizes import arithmetic
@@ -105,6 +105,11 @@ def call_ufunc(ufunc: Any, method: str, operands: tuple[Any, ...], keywords: dic
     # A symbolic number gives the kind that it stands for as its `__class__`.
     frozen = [x if x.__class__ is type(x) else x.__class__(x) for x in operands]
     return getattr(ufunc, method)(*frozen, **keywords)
+
+
+def shows_value(specification: str) -> bool:
+    """Whether formatting a symbolic number with `specification` gives its value rather than its name."""
+    return bool(specification) or current_scope().formats_values()
 
 
 class SymInt:
@@ -214,7 +219,10 @@ class SymInt:
         return hash(int(self))
 
     def __format__(self, specification: str) -> str:
-        return format(int(self), specification) if specification else repr(self)
+        return format(int(self), specification) if shows_value(specification) else repr(self)
+
+    def __str__(self) -> str:
+        return format(self)
 
     def __deepcopy__(self, memo: Any = None) -> SymInt:
         return self
@@ -291,6 +299,12 @@ class SymBool:
 
     def __hash__(self) -> int:
         return hash(bool(self))
+
+    def __format__(self, specification: str) -> str:
+        return format(bool(self), specification) if shows_value(specification) else repr(self)
+
+    def __str__(self) -> str:
+        return format(self)
 
     def __repr__(self) -> str:
         return describe(current_scope().simplify(self.margin))
@@ -371,6 +385,23 @@ def require_equal(left: Any, right: Any, template: str, *values: Any, error: typ
         left.require_equal(right, failure)
     else:
         _require(left == right, failure)
+
+
+def require_shape(
+    shape: Sequence[Any], expected: Sequence[Any], template: str, error: type[Exception] = RuntimeError
+) -> None:
+    """Require that two shapes are equal. The two fields of `template` take them."""
+    shapes = tuple(shape), tuple(expected)
+    if len(shape) != len(expected):
+        require(False, template, *shapes, error=error)
+    for size, expected_size in zip(shape, expected):
+        if size is not expected_size:
+            require_equal(size, expected_size, template, *shapes, error=error)
+
+
+def as_template(text: str) -> str:
+    """The template for a requirement whose message is exactly `text`."""
+    return text.replace("{", "{{").replace("}", "}}")
 
 
 def _require(condition: Any, failure: Failure) -> None:
