@@ -60,6 +60,41 @@ def test_a_batch_that_is_all_ignored_gives_no_gradient(weight):
     assert not x.grad.any()
 
 
+def test_cross_entropy_takes_an_empty_square_of_logits():
+    def contrastive(x):
+        return F.cross_entropy(x @ x.t(), pliant.arange(x.shape[0]), reduction="sum")
+
+    compiled = pliant.compile(contrastive)
+    for function in (contrastive, compiled):
+        assert [function(pliant.ones(n, 2)).item() for n in (2, 0)] == pytest.approx([2 * math.log(2), 0])
+    assert compiled.compile_count == 1
+
+
+@pytest.mark.parametrize(
+    "loss", [F.nll_loss, lambda *operands, **options: F.cross_entropy(*operands, label_smoothing=0.2, **options)]
+)
+def test_each_sample_may_have_its_own_number_of_classes(loss):
+    scores, target = pliant.jagged.from_lengths(normal(6), pliant.tensor([1, 3, 2])), pliant.tensor([0, 2, 1])
+    want = [loss(row, label).item() for row, label in zip(scores.unbind(), target)]
+    for function in (loss, pliant.compile(loss)):
+        assert function(scores, target, reduction="none").tolist() == pytest.approx(want)
+        with pytest.raises(IndexError, match="target 2 is out of bounds"):
+            function(scores, pliant.tensor([0, 2, 2]), reduction="none")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda T, F: F.l1_loss(T.full((3,), 200).byte(), T.zeros(3).byte(), reduction="sum"),
+        # The threshold lies just below the element, and would round up to it.
+        lambda T, F: F.threshold(T.ones(1).half(), 0.9999, 5.0),
+    ],
+)
+def test_narrow_dtypes_are_not_rounded_too_soon(call):
+    got, want = (call(T, T.nn.functional).numpy() for T in (pliant, torch))
+    np.testing.assert_array_equal(got, want, strict=True)
+
+
 def test_equal_points_have_finite_derivatives():
     for function in (F.pdist, F.normalize, lambda x: F.cosine_similarity(x, x)):
         values = two_derivatives(function, pliant.zeros(3, 2, dtype=pliant.float64))

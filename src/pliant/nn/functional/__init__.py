@@ -38,6 +38,21 @@ from pliant.nn.functional.activations import (
     threshold,
     threshold_,
 )
+from pliant.nn.functional.adaptive_pooling import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool1d_with_indices,
+    adaptive_max_pool2d,
+    adaptive_max_pool2d_with_indices,
+    adaptive_max_pool3d,
+    adaptive_max_pool3d_with_indices,
+    fractional_max_pool2d,
+    fractional_max_pool2d_with_indices,
+    fractional_max_pool3d,
+    fractional_max_pool3d_with_indices,
+)
 from pliant.nn.functional.attention import scaled_dot_product_attention
 from pliant.nn.functional.classification_losses import (
     binary_cross_entropy,
@@ -84,22 +99,9 @@ from pliant.nn.functional.normalization import (
 )
 from pliant.nn.functional.padding import pad
 from pliant.nn.functional.pooling import (
-    adaptive_avg_pool1d,
-    adaptive_avg_pool2d,
-    adaptive_avg_pool3d,
-    adaptive_max_pool1d,
-    adaptive_max_pool1d_with_indices,
-    adaptive_max_pool2d,
-    adaptive_max_pool2d_with_indices,
-    adaptive_max_pool3d,
-    adaptive_max_pool3d_with_indices,
     avg_pool1d,
     avg_pool2d,
     avg_pool3d,
-    fractional_max_pool2d,
-    fractional_max_pool2d_with_indices,
-    fractional_max_pool3d,
-    fractional_max_pool3d_with_indices,
     lp_pool1d,
     lp_pool2d,
     lp_pool3d,
@@ -109,9 +111,6 @@ from pliant.nn.functional.pooling import (
     max_pool2d_with_indices,
     max_pool3d,
     max_pool3d_with_indices,
-    max_unpool1d,
-    max_unpool2d,
-    max_unpool3d,
 )
 from pliant.nn.functional.projections import bilinear, linear
 from pliant.nn.functional.regression_losses import (
@@ -125,6 +124,7 @@ from pliant.nn.functional.regression_losses import (
 from pliant.nn.functional.resizing import interpolate, upsample, upsample_bilinear, upsample_nearest
 from pliant.nn.functional.sampling import affine_grid, grid_sample
 from pliant.nn.functional.shuffles import channel_shuffle, native_channel_shuffle, pixel_shuffle, pixel_unshuffle
+from pliant.nn.functional.unpooling import max_unpool1d, max_unpool2d, max_unpool3d
 
 __all__ = [
     "adaptive_avg_pool1d",

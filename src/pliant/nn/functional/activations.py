@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import math
-import warnings
 from typing import Any
 
-import pliant
 from pliant.autograd.large_calls import compiled_when_large
-from pliant.core.dtypes import BOOLEAN, COMPLEX, DType
+from pliant.core.dtypes import BOOLEAN, COMPLEX, DType, computation_dtype
+from pliant.core.location import warn
 from pliant.core.tensor import Tensor
-from pliant.nn.functional.operands import along, as_float, expect_choice, expect_rank, matching
+from pliant.nn.functional.operands import along, as_float, as_float_or_complex, expect_choice, expect_rank, matching
 from pliant.ops.arguments import axis_of, expect_tensor
-from pliant.ops.in_place import in_place
+from pliant.ops.creation import arange
+from pliant.ops.in_place import in_place, scalar_tensor_of
 from pliant.ops.logic import where
 from pliant.ops.promotion import as_tensor_of, promote, refuse_kinds
+from pliant.ops.sampling import rand_like
 from pliant.primitives import activations as primitive
 from pliant.primitives.elementwise import convert, zero_where
 from pliant.sizes import require
 
 SELU_ALPHA = 1.6732632423543772
 SELU_SCALE = 1.0507009873554805
+
+# Making an in-place form costs as much as a small call of it.
+_in_place = functools.cache(in_place)
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
@@ -39,15 +44,16 @@ def threshold(input: Tensor, threshold: float, value: float, inplace: bool = Fal
     if inplace:
         return threshold_(input, threshold, value)
     refuse_kinds("threshold", expect_tensor("threshold", input).dtype, BOOLEAN, COMPLEX)
-    return input.masked_fill(input <= as_tensor_of(threshold, input.dtype), value)
+    x = convert(input, computation_dtype(input.dtype))
+    return input.masked_fill(x <= scalar_tensor_of("threshold", threshold, x.dtype), value)
 
 
-_threshold_in_place = in_place(threshold)
+_threshold = threshold  # a parameter hides this name below
 
 
 def threshold_(input: Tensor, threshold: float, value: float) -> Tensor:
     """The in-place form of `threshold`."""
-    return _threshold_in_place(input, threshold, value)
+    return _in_place(_threshold)(input, threshold, value)
 
 
 @compiled_when_large
@@ -60,13 +66,13 @@ def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace
     require(min_val <= max_val, template, min_val, max_val, error=ValueError)
     if not input.dtype.is_signed:
         require(min_val >= 0, "hardtanh: an unsigned tensor cannot have the negative limit {}", min_val)
-    low, high = as_tensor_of(min_val, input.dtype), as_tensor_of(max_val, input.dtype)
+    low, high = (scalar_tensor_of("hardtanh", limit, input.dtype) for limit in (min_val, max_val))
     return where(input <= low, low, where(input >= high, high, input))
 
 
 def hardtanh_(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
     """The in-place form of `hardtanh`."""
-    return in_place(hardtanh)(input, min_val, max_val)
+    return _in_place(hardtanh)(input, min_val, max_val)
 
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
@@ -78,7 +84,7 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     """`relu6(input + 3) / 6`."""
     if inplace:
-        return in_place(hardsigmoid)(input)
+        return _in_place(hardsigmoid)(input)
     return convert(relu6(as_float("hardsigmoid", input) + 3) / 6, input.dtype)
 
 
@@ -86,7 +92,7 @@ def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     """`input * hardsigmoid(input)`."""
     if inplace:
-        return in_place(hardswish)(input)
+        return _in_place(hardswish)(input)
     x = as_float("hardswish", input)
     return convert(x * hardsigmoid(x), input.dtype)
 
@@ -108,7 +114,7 @@ def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
 
 def elu_(input: Tensor, alpha: float = 1.0) -> Tensor:
     """The in-place form of `elu`."""
-    return in_place(elu)(input, alpha)
+    return _in_place(elu)(input, alpha)
 
 
 @compiled_when_large
@@ -121,7 +127,7 @@ def selu(input: Tensor, inplace: bool = False) -> Tensor:
 
 def selu_(input: Tensor) -> Tensor:
     """The in-place form of `selu`."""
-    return in_place(selu)(input)
+    return _in_place(selu)(input)
 
 
 @compiled_when_large
@@ -135,7 +141,7 @@ def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
 
 def celu_(input: Tensor, alpha: float = 1.0) -> Tensor:
     """The in-place form of `celu`."""
-    return in_place(celu)(input, alpha)
+    return _in_place(celu)(input, alpha)
 
 
 def _sloped_below_zero(x: Tensor, slope: Any) -> Tensor:
@@ -152,7 +158,7 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
 
 def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
     """The in-place form of `leaky_relu`."""
-    return in_place(leaky_relu)(input, negative_slope)
+    return _in_place(leaky_relu)(input, negative_slope)
 
 
 @compiled_when_large
@@ -176,13 +182,13 @@ def rrelu(
         return rrelu_(input, lower, upper, training)
     require(lower <= upper, "rrelu: the lower bound {} cannot be greater than the upper bound {}", lower, upper)
     x = as_float("rrelu", input)
-    share = pliant.rand_like(x) if training else 0.5
+    share = rand_like(x) if training else 0.5
     return convert(_sloped_below_zero(x, lower + (upper - lower) * share), input.dtype)
 
 
 def rrelu_(input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> Tensor:
     """The in-place form of `rrelu`."""
-    return in_place(rrelu)(input, lower, upper, training)
+    return _in_place(rrelu)(input, lower, upper, training)
 
 
 @compiled_when_large
@@ -201,8 +207,8 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """`input * sigmoid(input)`."""
     if inplace:
-        return in_place(silu)(input)
-    x = input if expect_tensor("silu", input).dtype.is_complex else as_float("silu", input)
+        return _in_place(silu)(input)
+    x = as_float_or_complex("silu", input)
     return convert(x * x.sigmoid(), input.dtype)
 
 
@@ -210,7 +216,7 @@ def silu(input: Tensor, inplace: bool = False) -> Tensor:
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     """`input * tanh(softplus(input))`."""
     if inplace:
-        return in_place(mish)(input)
+        return _in_place(mish)(input)
     x = as_float("mish", input)
     return convert(x * (-primitive.log_sigmoid(-x)).tanh(), input.dtype)
 
@@ -274,29 +280,30 @@ def sigmoid(input: Tensor) -> Tensor:
     return expect_tensor("sigmoid", input).sigmoid()
 
 
-def _softmax_dim(op: str, input: Tensor, dim: int | None, stacklevel: int) -> int:
+def _softmax_dim(op: str, input: Tensor, dim: int | None) -> int:
+    """`dim`, or PyTorch's old default. The warning finds the user's line itself, so `_stacklevel` is not needed."""
     expect_tensor(op, input)
     if dim is not None:
         return dim
-    warnings.warn(f"{op}: leaving the dimension implicit is deprecated; pass dim=", stacklevel=stacklevel)
+    warn(f"{op}: leaving the dimension implicit is deprecated; pass dim=")
     return 0 if input.ndim in (0, 1, 3) else 1
 
 
 def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType | None = None) -> Tensor:
     """`exp(input)`, scaled to sum to 1 along `dim`."""
-    dim = _softmax_dim("softmax", input, dim, _stacklevel)
+    dim = _softmax_dim("softmax", input, dim)
     return input.softmax(dim, dtype=dtype)
 
 
 def softmin(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType | None = None) -> Tensor:
     """`softmax(-input)`."""
-    dim = _softmax_dim("softmin", input, dim, _stacklevel)
+    dim = _softmax_dim("softmin", input, dim)
     return (-input).softmax(dim, dtype=dtype)
 
 
 def log_softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType | None = None) -> Tensor:
     """`log(softmax(input))`, without overflow."""
-    dim = _softmax_dim("log_softmax", input, dim, _stacklevel)
+    dim = _softmax_dim("log_softmax", input, dim)
     return input.log_softmax(dim, dtype=dtype)
 
 
@@ -306,13 +313,13 @@ def gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, eps: floa
     With `hard`, the result is one-hot and has the gradient of the soft draw. `eps` is deprecated and has no effect.
     """
     if eps != 1e-10:
-        warnings.warn("gumbel_softmax: eps is deprecated and has no effect", stacklevel=2)
+        warn("gumbel_softmax: eps is deprecated and has no effect")
     x = as_float("gumbel_softmax", logits)
     # A uniform draw can be exactly 0, which would rule its class out.
-    uniform = pliant.rand_like(x).clamp(min=1e-30)
+    uniform = rand_like(x).clamp(min=1e-30)
     soft = ((x - (-uniform.log()).log()) / tau).softmax(dim)
     if not hard:
         return convert(soft, logits.dtype)
     axis = axis_of("gumbel_softmax", dim, x.ndim)
-    classes = along(pliant.arange(x.shape[axis]), axis, x.ndim) if x.ndim else 0
+    classes = along(arange(x.shape[axis]), axis, x.ndim) if x.ndim else 0
     return convert((soft.argmax(axis, keepdim=True) == classes) + (soft - soft.detach()), logits.dtype)

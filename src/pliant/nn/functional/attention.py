@@ -9,14 +9,13 @@ from pliant.autograd.large_calls import compiled_when_large, elements
 from pliant.core import dtypes
 from pliant.core.tensor import Tensor
 from pliant.jagged.products import tiled_attention
+from pliant.nn.functional.dropouts import dropout
 from pliant.ops.arguments import expect_tensor
+from pliant.ops.creation import arange
 from pliant.ops.promotion import as_tensor_of, broadcast_into, broadcast_shape
-from pliant.primitives.creation import iota
 from pliant.primitives.elementwise import convert
 from pliant.primitives.sized import is_jagged
 from pliant.sizes import prove, require, require_equal, shown, sym_max
-
-__all__ = ["scaled_dot_product_attention"]
 
 _OP = "scaled_dot_product_attention"
 
@@ -48,25 +47,27 @@ def _with_repeated_heads(x: Tensor, query: Tensor) -> Tensor:
     return x.unsqueeze(-3).expand(*x.shape[:-2], group, *x.shape[-2:]).flatten(-4, -3)
 
 
-@compiled_when_large(work=lambda *arguments: 4 * elements(arguments))
-def _masked_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout_p: Any, causal: bool, scale: Tensor
-) -> Tensor:
+def masked_scores(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: Any) -> Tensor:
+    """The scaled product of each query with each key, and minus infinity where the query may not see the key."""
     scores = (query * scale) @ key.transpose(-1, -2)
     if causal:
-        is_seen = iota(length=scores.shape[-1]) <= iota(length=scores.shape[-2]).unsqueeze(1)
+        is_seen = arange(scores.shape[-1]).unsqueeze(-2) <= arange(scores.shape[-2]).unsqueeze(-1)
         scores = scores.where(is_seen, -math.inf)
-    if mask is not None:
-        broadcast_into(_OP, mask, scores.shape)
-        scores = scores.where(mask, -math.inf) if mask.dtype is dtypes.bool else scores + convert(mask, scores.dtype)
+    if mask is None:
+        return scores
+    broadcast_into(_OP, mask, scores.shape)  # only to check that the mask does not widen the scores
+    return scores.where(mask, -math.inf) if mask.dtype is dtypes.bool else scores + convert(mask, scores.dtype)
+
+
+@compiled_when_large(work=lambda *arguments: 4 * elements(arguments))
+def _masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float | None, causal: bool, scale: Tensor
+) -> Tensor:
+    scores = masked_scores(query, key, mask, causal, scale)
     # A query that sees no key gives zeros, and so does its gradient.
     is_blind = (scores == -math.inf).all(-1, keepdim=True)
     weights = scores.where(~is_blind, 0).softmax(-1).where(~is_blind, 0)
-    if dropout_p is not None:
-        from pliant.nn.functional import dropout
-
-        weights = dropout(weights, dropout_p)
-    return weights @ value
+    return (weights if dropout_p is None else dropout(weights, dropout_p)) @ value
 
 
 def scaled_dot_product_attention(

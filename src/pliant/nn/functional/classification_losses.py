@@ -10,17 +10,21 @@ from pliant.core import dtypes
 from pliant.core.location import warn
 from pliant.core.tensor import Tensor
 from pliant.nn.functional.loss_reduction import reduced, reduction_of
-from pliant.nn.functional.operands import along, as_float, expect_rank, floats, matching
+from pliant.nn.functional.operands import along, as_float, as_indices, expect_rank, floats, matching
 from pliant.nn.functional.projections import linear
 from pliant.ops.arguments import expect_tensor, require_shape
-from pliant.ops.creation import arange
 from pliant.ops.logic import where
 from pliant.ops.promotion import broadcast_into
 from pliant.primitives.activations import log_sigmoid
 from pliant.primitives.checks import ensure
+from pliant.primitives.creation import iota
 from pliant.primitives.elementwise import convert, zero_where
 from pliant.primitives.indexing import gather
+from pliant.primitives.reductions import reduce_max, reduce_sum
+from pliant.primitives.transcendental import exp, log
+from pliant.primitives.views import detach
 from pliant.sizes import require, require_equal
+from pliant.sizes.symbolic import recordable
 
 # `binary_cross_entropy` takes no logarithm to be lower than this, so that a confident mistake has a finite loss.
 _LOWEST_LOG = -100.0
@@ -41,28 +45,29 @@ def class_weights(op: str, weight: Tensor | None, dtype: dtypes.DType, classes: 
 
 
 def _class_targets(op: str, input: Tensor, target: Tensor, axis: int, ignore_index: Any) -> tuple[Tensor, Tensor]:
-    """The checked class of each sample, and whether the sample is ignored."""
-    if expect_tensor(op, target, "target").dtype not in (dtypes.int64, dtypes.uint8):
-        raise RuntimeError(f"{op}: class indices must be int64, not {target.dtype}; convert them with .long()")
+    """The checked class of each sample, and whether the sample is ignored. Both have size 1 at the class axis."""
+    target, shape = as_indices(op, "target", target, dtypes.uint8), tuple(input.shape)
     if input.ndim == target.ndim == 1:
         require(target.shape[0] == 1, op + ": a 1-D input has one target, not {}", target.shape[0], error=ValueError)
         target = target.reshape(())
     if input.ndim > 1 and target.ndim:
-        sizes = input.shape[0], target.shape[0]
+        sizes = shape[0], target.shape[0]
         require_equal(*sizes, op + ": the input has batch size {}, but the target has {}", *sizes, error=ValueError)
-    expected = input.shape[:axis] + input.shape[axis + 1 :]
+    expected = shape[:axis] + shape[axis + 1 :]
     require_shape(target.shape, expected, op + ": the target has shape {}, but class indices need shape {}")
-    target, classes = convert(target, dtypes.int64), input.shape[axis]
+    target, classes = target.unsqueeze(axis), shape[axis]
     is_ignored = target == ignore_index
     is_valid = is_ignored | ((target >= 0) & (target < classes))
-    ensure(is_valid, op + ": target {} is out of bounds for {} classes", target, values=(classes,), error=IndexError)
+    template = op + ": target {} is out of bounds for {} classes"
+    ensure(is_valid, template, target, values=(recordable(classes),), error=IndexError)
     return target, is_ignored
 
 
 def picked(scores: Tensor, target: Tensor, axis: int) -> Tensor:
-    """The score of each sample's class. A masked sum has an elementwise gradient, where a gather's is a scatter."""
-    is_target = along(arange(scores.shape[axis]), axis, scores.ndim) == target.unsqueeze(axis)
-    return where(is_target, scores, 0).sum(axis)
+    """The score of each sample's class. The target and the result have size 1 at `axis`."""
+    # A masked sum has an elementwise gradient, where a gather's is a scatter.
+    is_other = along(iota(length=scores.shape[axis]), axis, scores.ndim) != target
+    return reduce_sum(zero_where(is_other, scores), axes=(axis,))
 
 
 def _weighted(losses: Tensor, target: Tensor, is_ignored: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -92,11 +97,11 @@ def nll_loss(
     x, weight = as_float(op, input), class_weights(op, weight, input.dtype, input.shape[axis])
     target, is_ignored = _class_targets(op, x, target, axis, ignore_index)
     losses, weights = _weighted(-picked(x, target, axis), target, is_ignored, weight)
-    return reduced(zero_where(is_ignored, losses), reduction, input.dtype, weights)
+    return reduced(zero_where(is_ignored, losses).squeeze(axis), reduction, input.dtype, weights)
 
 
 def _weighted_sum(terms: Tensor, weight: Tensor | None, axis: int) -> Tensor:
-    return (terms if weight is None else terms * along(weight, axis, terms.ndim)).sum(axis)
+    return (terms if weight is None else terms * along(weight, axis, terms.ndim)).sum(axis, keepdim=True)
 
 
 @compiled_when_large
@@ -125,18 +130,18 @@ def cross_entropy(
         (x, target), dtype = floats(op, input, target)
         if label_smoothing != 0:
             target = target * (1 - label_smoothing) + label_smoothing / x.shape[axis]
-        return reduced(-_weighted_sum(x.log_softmax(axis) * target, weight, axis), reduction, dtype)
+        return reduced(-_weighted_sum(x.log_softmax(axis) * target, weight, axis).squeeze(axis), reduction, dtype)
 
     target, is_ignored = _class_targets(op, x, target, axis, ignore_index)
     # Only one log-probability of each sample is needed, so the others are never formed.
-    peak = x.detach().amax(axis, keepdim=True)
-    log_total = (x - peak).exp().sum(axis).log()
-    losses = log_total - (picked(x, target, axis) - peak.squeeze(axis))
-    losses, weights = _weighted(losses, target, is_ignored, weight)
+    peak = reduce_max(detach(x), axes=(axis,))
+    shifted = x - peak
+    log_total = log(reduce_sum(exp(shifted), axes=(axis,)))
+    losses, weights = _weighted(log_total - (picked(x, target, axis) - peak), target, is_ignored, weight)
     if label_smoothing != 0:
-        spread = _weighted_sum(log_total.unsqueeze(axis) - (x - peak), weight, axis) / x.shape[axis]
+        spread = _weighted_sum(log_total - shifted, weight, axis) / x.shape[axis]
         losses = (1 - label_smoothing) * losses + label_smoothing * spread
-    return reduced(zero_where(is_ignored, losses), reduction, input.dtype, weights)
+    return reduced(zero_where(is_ignored, losses).squeeze(axis), reduction, input.dtype, weights)
 
 
 def linear_cross_entropy(

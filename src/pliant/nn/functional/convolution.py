@@ -10,9 +10,9 @@ from pliant.autograd.large_calls import compiled_when_large, elements
 from pliant.core import dtypes
 from pliant.core.dtypes import computation_dtype
 from pliant.core.tensor import Tensor
-from pliant.nn.functional.operands import along, expect_choice, expect_rank
-from pliant.nn.functional.spatial import Slide, per_axis, slides, spatial_sizes
-from pliant.ops.arguments import expect_tensor, require_shape, size_of
+from pliant.nn.functional.operands import along, expect_choice, expect_rank, matching
+from pliant.nn.functional.spatial import Ints, Slide, per_axis, slides, spatial_sizes
+from pliant.ops.arguments import require_shape, size_of
 from pliant.ops.promotion import refuse_kinds
 from pliant.primitives import convolution as primitive
 from pliant.primitives.elementwise import cast, convert, copy
@@ -20,28 +20,11 @@ from pliant.primitives.views import permute, reshape
 from pliant.primitives.windows import overlap_add
 from pliant.sizes import require, require_equal, sym_max
 
-__all__ = [
-    "conv1d",
-    "conv2d",
-    "conv3d",
-    "conv_tbc",
-    "conv_transpose1d",
-    "conv_transpose2d",
-    "conv_transpose3d",
-    "fold",
-    "unfold",
-]
 
-Ints = int | Sequence[int]
-
-
-def _check_operands(op: str, rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, groups: Any) -> None:
+def _check_operands(op: str, rank: int, input: Tensor, weight: Tensor, groups: Any) -> None:
     expect_rank(op, "input", input, rank + 1, rank + 2)
     expect_rank(op, "weight", weight, rank + 2, rank + 2)
     refuse_kinds(op, input.dtype, dtypes.BOOLEAN)
-    for name, tensor in (("weight", weight), ("bias", bias)):
-        if tensor is not None and expect_tensor(op, tensor, name).dtype is not input.dtype:
-            raise RuntimeError(f"{op}: the input is {input.dtype} but the {name} is {tensor.dtype}; convert with to()")
     require(groups > 0, op + ": groups must be positive, not {}", groups)
     template = op + ": the first size of the weight {} must be a positive multiple of groups={}"
     require((weight.shape[0] > 0) & (weight.shape[0] % groups == 0), template, tuple(weight.shape), groups)
@@ -63,12 +46,12 @@ def _in_three(values: Sequence[Any], neutral: int = 1) -> tuple[Any, ...]:
 def _apply(
     op: str, transposed: bool, operands: Sequence[Any], axes: list[Slide], groups: Any, sizes: Sequence[Any]
 ) -> Tensor:
-    """Call a primitive on the checked input, weight and bias, for a result with the given spatial sizes."""
+    """Call a primitive on an input, a weight and a bias whose shapes fit, for a result with the given spatial sizes."""
     input, weight, bias = operands
     rank, wide = len(axes), computation_dtype(input.dtype)
     *batch, channels = input.shape[:-rank]
     source = reshape(convert(input, wide), shape=(math.prod(batch), channels, *_in_three(input.shape[-rank:])))
-    filters = reshape(convert(weight, wide), shape=(weight.shape[0], math.prod(weight.shape[1:])))
+    filters = reshape(matching(op, "weight", weight, input.dtype), shape=(weight.shape[0], math.prod(weight.shape[1:])))
     kernel, stride, padding, dilation = zip(*axes)
     window = primitive.Window(_in_three(kernel), _in_three(stride), _in_three(padding, 0), _in_three(dilation), groups)
     if transposed:
@@ -79,8 +62,9 @@ def _apply(
     produced = result.shape[1]
     result = reshape(result, shape=(*batch, produced, *sizes))
     if bias is not None:
+        bias = matching(op, "bias", bias, input.dtype)
         require_shape(bias.shape, (produced,), op + ": the bias has shape {}, but the weight calls for {}")
-        result = result + along(convert(bias, wide), 0, rank + 1)
+        result = result + along(bias, 0, rank + 1)
     return convert(result, input.dtype)
 
 
@@ -91,8 +75,8 @@ def _work(*arguments: Any) -> int:
 
 @compiled_when_large(work=_work)
 def _convolve(rank: int, operands: Sequence[Any], stride: Ints, padding: Any, dilation: Ints, groups: Any) -> Tensor:
-    op, groups, (input, weight, bias) = f"conv{rank}d", size_of(groups), operands
-    _check_operands(op, rank, input, weight, bias, groups)
+    op, groups, (input, weight, _) = f"conv{rank}d", size_of(groups), operands
+    _check_operands(op, rank, input, weight, groups)
     _require_channels(op, rank, input, weight, weight.shape[1] * groups, groups)
     if isinstance(padding, str):
         expect_choice(op, "padding", padding, ("valid", "same"), RuntimeError)
@@ -111,8 +95,8 @@ def _convolve(rank: int, operands: Sequence[Any], stride: Ints, padding: Any, di
 def _convolve_transposed(
     rank: int, operands: Sequence[Any], stride: Ints, padding: Ints, output_padding: Ints, groups: Any, dilation: Ints
 ) -> Tensor:
-    op, groups, (input, weight, bias) = f"conv_transpose{rank}d", size_of(groups), operands
-    _check_operands(op, rank, input, weight, bias, groups)
+    op, groups, (input, weight, _) = f"conv_transpose{rank}d", size_of(groups), operands
+    _check_operands(op, rank, input, weight, groups)
     _require_channels(op, rank, input, weight, weight.shape[0], groups)
     axes = slides(op, rank, tuple(weight.shape[2:]), stride, padding, dilation)
     sizes = []

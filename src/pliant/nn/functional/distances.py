@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from pliant.core.tensor import Tensor
-from pliant.nn.functional.operands import as_float, expect_rank, floats, inexact_operands
-from pliant.ops.arguments import Dims, expect_tensor
+from pliant.nn.functional.operands import as_float, as_float_or_complex, expect_rank, floats, inexact_operands
+from pliant.ops.arguments import Dims
 from pliant.ops.creation import arange
 from pliant.ops.outputs import call_into
 from pliant.ops.promotion import broadcast_into, broadcast_shape
@@ -21,7 +21,7 @@ def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12, 
     """`input` divided by its `p`-norm along `dim`, or by `eps` where that is larger."""
     if out is not None:
         return call_into(out, normalize, (input, p, dim, eps), {})
-    x = input if expect_tensor("normalize", input).dtype.is_complex else as_float("normalize", input)
+    x = as_float_or_complex("normalize", input)
     return convert(_unit(x, p, dim, eps), input.dtype)
 
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-import pliant
+from pliant.core.dtypes import float32
+from pliant.core.location import warn
 from pliant.core.tensor import Tensor
 from pliant.nn.functional.activations import SELU_ALPHA, SELU_SCALE
 from pliant.nn.functional.operands import as_float, expect_rank
 from pliant.ops.arguments import expect_tensor
 from pliant.ops.in_place import in_place
+from pliant.ops.sampling import rand, rand_like
 from pliant.primitives.elementwise import convert
 from pliant.sizes import require, sym_max
 
@@ -39,10 +40,10 @@ def _drop(op: str, rule: Rule, input: Tensor, p: Any, training: bool, inplace: b
     def dropped(input: Tensor) -> Tensor:
         x = as_float(op, input)
         if rank is None:
-            draws = pliant.rand_like(x, dtype=pliant.float32)
+            draws = rand_like(x, dtype=float32)
         else:
             expect_rank(op, "input", x, rank)
-            draws = pliant.rand((*x.shape[:rank], *(1,) * (x.ndim - rank)), dtype=pliant.float32)
+            draws = rand((*x.shape[:rank], *(1,) * (x.ndim - rank)), dtype=float32)
         # When nothing is kept any finite scale will do.
         return convert(rule(x, convert(draws >= p, x.dtype), p, sym_max(1.0 - p, 1e-20)), input.dtype)
 
@@ -63,16 +64,14 @@ def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: boo
 def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """`dropout` of whole channels of an input of shape `(N, C, H, W)`. Three dimensions are read as `(N, C, L)`."""
     if expect_tensor("dropout2d", input).ndim != 4:
-        message = f"dropout2d: a {input.ndim}-D input is read as (N, C, ...); use the dropout for its rank instead"
-        warnings.warn(message, stacklevel=2)
+        warn(f"dropout2d: a {input.ndim}-D input is read as (N, C, ...); use the dropout for its rank instead")
     return _drop("dropout2d", _rescaled, input, p, training, inplace, 2)
 
 
 def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """`dropout` of whole channels of an input of shape `(N, C, D, H, W)` or `(C, D, H, W)`."""
     if expect_tensor("dropout3d", input).ndim not in (4, 5):
-        message = f"dropout3d: a {input.ndim}-D input is read as (C, ...); use the dropout for its rank instead"
-        warnings.warn(message, stacklevel=2)
+        warn(f"dropout3d: a {input.ndim}-D input is read as (C, ...); use the dropout for its rank instead")
     return _drop("dropout3d", _rescaled, input, p, training, inplace, 2 if input.ndim == 5 else 1)
 
 

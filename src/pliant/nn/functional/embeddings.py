@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-import warnings
 from typing import Any
 
-import pliant
+from pliant import jagged
 from pliant.autograd import no_grad
 from pliant.autograd.large_calls import compiled_when_large, elements
 from pliant.autograd.mutation import write_rows
 from pliant.autograd.row_gradient import look_up_rows
 from pliant.core import dtypes
+from pliant.core.location import warn
 from pliant.core.number import read_number
 from pliant.core.tensor import Tensor
-from pliant.nn.functional.operands import as_float, expect_choice, expect_rank, matching
+from pliant.nn.functional.operands import as_float, as_indices, expect_choice, expect_rank, matching
 from pliant.nn.functional.padding import pad
 from pliant.ops.arguments import expect_tensor, require_shape
 from pliant.ops.creation import arange, ones_like, zeros
@@ -26,12 +26,6 @@ from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import convert, overwrite
 from pliant.primitives.indexing import gather, scatter
 from pliant.sizes import require
-
-
-def _integers(op: str, name: str, tensor: Tensor) -> Tensor:
-    if expect_tensor(op, tensor, name).dtype not in (dtypes.int64, dtypes.int32):
-        raise RuntimeError(f"{op}: '{name}' must be int64 or int32, not {tensor.dtype}; convert it with .long()")
-    return convert(tensor, dtypes.int64)
 
 
 def _padding_row(op: str, padding_idx: Any, rows: Any, error: type[Exception]) -> Any:
@@ -87,7 +81,7 @@ def embedding(
     """
     op = "embedding"
     expect_rank(op, "weight", weight, 2, 2)
-    indices = checked_index(op, _integers(op, "input", input), 0, weight.shape[0], allow_negative=False)
+    indices = checked_index(op, as_indices(op, "input", input, dtypes.int32), 0, weight.shape[0], allow_negative=False)
     padding = None if padding_idx is None else _padding_row(op, padding_idx, weight.shape[0], AssertionError)
     if max_norm is not None:
         _limit_norms(op, weight, indices, max_norm, norm_type)
@@ -103,18 +97,18 @@ def _bags(input: Tensor, offsets: Tensor | None, include_last_offset: bool) -> T
     expect_rank(op, "input", input, 1, 2, ValueError)
     if (offsets is None) == (input.ndim == 1):
         raise ValueError(f"{op}: a 1-D input needs offsets, and a 2-D input, whose rows are the bags, takes none")
-    indices = _integers(op, "input", input)
+    indices = as_indices(op, "input", input, dtypes.int32)
     if offsets is None:
         return indices
     expect_rank(op, "offsets", offsets, 1, 1, ValueError)
-    offsets, count = _integers(op, "offsets", offsets), input.shape[0]
+    offsets, count = as_indices(op, "offsets", offsets, dtypes.int32), input.shape[0]
     offsets = offsets if include_last_offset else pad(offsets, (0, 1), value=count)
     require(offsets.shape[0] > 0, "embedding_bag: with include_last_offset there must be at least one offset")
     ensure(offsets[:1] == 0, "embedding_bag: the first offset must be 0, not {}", offsets[:1])
     template = "embedding_bag: the offsets must rise to the input's length {1}, but one is {0}"
     ensure(offsets[:-1] <= offsets[1:], template, offsets[:-1], values=(count,))
     ensure(offsets[-1] == count, template, offsets[-1], values=(count,))
-    return pliant.jagged.from_offsets(indices, offsets)
+    return jagged.from_offsets(indices, offsets)
 
 
 def _first_maxima(rows: Tensor, is_padding: Tensor | None) -> Tensor:
@@ -147,7 +141,7 @@ def embedding_bag(
     """
     op = "embedding_bag"
     if expect_tensor(op, input).dtype.is_floating_point and expect_tensor(op, weight, "weight").dtype is dtypes.int64:
-        warnings.warn(f"{op}: passing the weight first is deprecated; pass the indices first", stacklevel=2)
+        warn(f"{op}: passing the weight first is deprecated; pass the indices first")
         input, weight = weight, input
     expect_choice(op, "mode", mode, ("sum", "mean", "max"))
     expect_rank(op, "weight", weight, 2, 2, ValueError)
@@ -182,8 +176,7 @@ def embedding_bag(
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """A new last dimension that is 1 at each class in `tensor` and else 0. By default it just fits the largest."""
-    if expect_tensor("one_hot", tensor, "tensor").dtype is not dtypes.int64:
-        raise RuntimeError(f"one_hot: class indices must be int64, not {tensor.dtype}; convert them with .long()")
+    tensor = as_indices("one_hot", "tensor", tensor)
     ensure(tensor >= 0, "one_hot: class values must not be negative, but one is {}", tensor)
     if num_classes == -1:
         require(tensor.numel() > 0, "one_hot: an empty tensor does not show the number of classes; pass num_classes")

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from pliant.core import dtypes
 from pliant.core.tensor import Tensor
 from pliant.nn.functional.classification_losses import class_weights, picked
 from pliant.nn.functional.distances import pairwise_distance
 from pliant.nn.functional.loss_reduction import reduced, reduction_of
-from pliant.nn.functional.operands import as_float, expect_choice, expect_rank, inexact_operands
+from pliant.nn.functional.operands import as_float, as_indices, expect_choice, expect_rank, inexact_operands
 from pliant.ops.arguments import expect_tensor, require_shape
 from pliant.ops.arithmetic import minimum
 from pliant.ops.creation import arange
@@ -146,8 +145,7 @@ def _scores(op: str, input: Tensor, target: Tensor, lowest: int) -> Tensor:
     x = x if x.ndim == 2 else x.reshape(1, x.numel())
     classes = x.shape[1]
     require(classes > 0, op + ": the input of shape {} has no classes", tuple(input.shape))
-    if expect_tensor(op, target, "target").dtype is not dtypes.int64:
-        raise RuntimeError(f"{op}: class indices must be int64, not {target.dtype}; convert them with .long()")
+    target = as_indices(op, "target", target)
     template = op + ": target {} is out of range for {} classes"
     ensure((target >= lowest) & (target < classes), template, target, values=(classes,))
     return x
@@ -173,7 +171,7 @@ def multi_margin_loss(
     expect_rank(op, "target", target, 0, 1)
     classes = target.flatten()
     require_shape(classes.shape, x.shape[:1], "multi_margin_loss: the target has shape {}, but the input needs {}")
-    shortfalls = (margin - picked(x, classes, 1).unsqueeze(1) + x).relu()
+    shortfalls = (margin - picked(x, classes.unsqueeze(1), 1) + x).relu()
     shortfalls = zero_where(arange(x.shape[1]) == classes.unsqueeze(1), shortfalls)
     losses = (shortfalls if p == 1 else shortfalls * shortfalls).mean(1)
     if weight is not None:

@@ -8,16 +8,15 @@ from typing import Any
 from pliant.core import dtypes
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
-from pliant.nn.functional.attention import scaled_dot_product_attention
+from pliant.nn.functional.attention import masked_scores, scaled_dot_product_attention
 from pliant.nn.functional.dropouts import dropout
 from pliant.nn.functional.operands import expect_rank
 from pliant.nn.functional.padding import pad
 from pliant.nn.functional.projections import linear
 from pliant.ops.arguments import require_shape
-from pliant.ops.creation import arange
+from pliant.ops.joining import cat
 from pliant.ops.logic import where
 from pliant.ops.promotion import as_tensor_of
-from pliant.ops.shapes import cat
 from pliant.primitives.elementwise import convert
 from pliant.primitives.sized import is_jagged
 from pliant.sizes import require, require_equal
@@ -29,7 +28,7 @@ def _expect(condition: Any, template: str, *values: Any) -> None:
     require(condition, f"{_OP}: {template}", *values, error=AssertionError)
 
 
-def _expect_shape(name: str, shape: Any, expected: Any, error: Any = AssertionError) -> None:
+def _expect_shape(name: str, shape: Any, expected: Any, error: type[Exception] = AssertionError) -> None:
     require_shape(shape, expected, f"{_OP}: expected {name} to be {{1}}, not {{0}}", error)
 
 
@@ -74,13 +73,6 @@ def _static(name: str, given: Tensor, q: Tensor) -> Tensor:
     expect_rank(_OP, name, given, 3, 3, AssertionError)
     _expect_shape(f"the first and last sizes of {name}", given.shape[::2], (batch * heads, width))
     return given.unflatten(0, (batch, heads))
-
-
-def _attention_weights(q: Tensor, k: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:
-    scores = (q * q.shape[-1] ** -0.5) @ k.transpose(-2, -1)
-    if is_causal:
-        scores = where(arange(q.shape[2]).unsqueeze(-1) < arange(k.shape[2]).unsqueeze(-2), -math.inf, scores)
-    return (scores if mask is None else scores + mask).softmax(-1)
 
 
 def multi_head_attention_forward(
@@ -157,7 +149,8 @@ def multi_head_attention_forward(
 
     weights = None
     if need_weights:
-        weights = dropout(_attention_weights(q, k, mask, is_causal), dropout_p, training)
+        scores = masked_scores(q, k, mask, is_causal, q.shape[-1] ** -0.5)
+        weights = dropout(scores.softmax(-1), dropout_p, training)
         attended = weights @ v
         weights = weights.mean(1) if average_attn_weights else weights
         weights = weights if is_batched else weights.squeeze(0)

@@ -6,12 +6,11 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from pliant.autograd import no_grad
 from pliant.autograd.large_calls import compiled_when_large
+from pliant.core.dtypes import computation_dtype, float_limits
 from pliant.core.tensor import Tensor
-from pliant.nn.functional.operands import along, as_float, expect_rank, matching
+from pliant.nn.functional.operands import along, as_float, as_float_or_complex, expect_rank, matching
 from pliant.nn.functional.padding import pad
 from pliant.ops.arguments import expect_tensor, require_shape, sizes_of
 from pliant.ops.logic import where
@@ -35,9 +34,11 @@ def _scaled_and_shifted(x: Tensor, weight: Tensor | None, bias: Tensor | None) -
 
 
 def _parameter(op: str, name: str, tensor: Tensor | None, input: Tensor, shape: Sequence[Any]) -> Any:
+    """An optional weight, bias or statistic, checked and widened. With a 16-bit input it may be float32 already."""
     if tensor is None:
         return None
-    tensor = matching(op, name, tensor, input.dtype)
+    if expect_tensor(op, tensor, name).dtype is not computation_dtype(input.dtype):
+        tensor = matching(op, name, tensor, input.dtype)
     require_shape(tensor.shape, shape, f"{op}: '{name}' has shape {{}}, but this input needs one of shape {{}}")
     return tensor
 
@@ -77,11 +78,11 @@ def rms_norm(
 ) -> Tensor:
     """Divide the last dimensions, of sizes `normalized_shape`, by their root mean square; then scale."""
     op = "rms_norm"
-    x = input if expect_tensor(op, input).dtype.is_complex else as_float(op, input)
+    x = as_float_or_complex(op, input)
     axes = _trailing_axes(op, input, normalized_shape)
     if weight is not None:
-        weight = _parameter(op, "weight", convert(expect_tensor(op, weight), x.dtype), x, x.shape[axes[0] :])
-    eps = float(np.finfo(x.dtype.numpy).eps) if eps is None else eps
+        weight = _parameter(op, "weight", convert(expect_tensor(op, weight, "weight"), x.dtype), x, x.shape[axes[0] :])
+    eps = float(float_limits(x.dtype).eps) if eps is None else eps
     normalized = x * ((x * x).mean(axes, keepdim=True) + eps).rsqrt()
     return convert(_scaled_and_shifted(normalized, weight, None), input.dtype)
 

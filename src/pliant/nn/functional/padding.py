@@ -9,8 +9,8 @@ from pliant.core.tensor import Tensor
 from pliant.nn.functional.operands import expect_choice, expect_rank
 from pliant.ops.arguments import expect_tensor, sizes_of
 from pliant.ops.creation import arange
+from pliant.ops.in_place import scalar_tensor_of
 from pliant.ops.indexing import gather_at
-from pliant.ops.promotion import as_tensor_of
 from pliant.primitives.views import concatenate, expand, replaced, take_slice
 from pliant.sizes import prove, require, sym_max
 
@@ -69,7 +69,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     if mode != "constant":
         require(value is None or value == 0, f"pad: mode {mode!r} takes no value, but got {{}}", value)
         expect_rank(f"pad with mode {mode!r}", "input", input, len(pairs) + 1, len(pairs) + 2, NotImplementedError)
-    result, filler = input, as_tensor_of(0 if value is None else value, input.dtype)
+    result, filler = input, scalar_tensor_of("pad", 0 if value is None else value, input.dtype)
     for axis, before, after in pairs:
         if prove(before == 0) and prove(after == 0):
             continue

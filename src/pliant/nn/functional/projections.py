@@ -3,21 +3,12 @@
 from __future__ import annotations
 
 from pliant.autograd.large_calls import compiled_when_large
-from pliant.core.dtypes import computation_dtype
 from pliant.core.tensor import Tensor
-from pliant.nn.functional.operands import expect_rank
-from pliant.ops.arguments import expect_tensor, require_shape
+from pliant.nn.functional.operands import expect_rank, matching
+from pliant.ops.arguments import require_shape
 from pliant.ops.promotion import broadcast_shape
 from pliant.primitives.elementwise import convert
 from pliant.sizes import require_equal
-
-
-def _widened(op: str, name: str, tensor: Tensor, weight: Tensor) -> Tensor:
-    if expect_tensor(op, tensor, name).dtype is not weight.dtype:
-        raise RuntimeError(
-            f"{op}: '{name}' has dtype {tensor.dtype}, but the weight has {weight.dtype}; convert one with .to()"
-        )
-    return convert(tensor, computation_dtype(tensor.dtype))
 
 
 @compiled_when_large
@@ -29,9 +20,10 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         "linear: an input of shape {} cannot be multiplied by a weight of shape {}; their last sizes must be equal"
     )
     require_equal(input.shape[-1], weight.shape[-1], template, tuple(input.shape), tuple(weight.shape))
-    result = _widened("linear", "input", input, weight) @ _widened("linear", "weight", weight, weight).t()
+    weight = matching("linear", "weight", weight, input.dtype)
+    result = convert(input, weight.dtype) @ weight.t()
     if bias is not None:
-        bias = _widened("linear", "bias", bias, weight)
+        bias = matching("linear", "bias", bias, input.dtype)
         shape = broadcast_shape("linear", result.shape, bias.shape)
         require_shape(result.shape, shape, "linear: the bias would widen the result from shape {} to {}")
         result = result + bias
@@ -47,11 +39,11 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
     require_shape(input1.shape[:-1], input2.shape[:-1], "bilinear: the inputs' leading sizes {} and {} must be equal")
     features = (input1.shape[-1], input2.shape[-1])
     require_shape(features, weight.shape[1:], "bilinear: the inputs have {} features, but the weight takes {}")
-    rows = _widened(op, "weight", weight, weight).flatten(0, 1)
-    halfway = linear(_widened(op, "input2", input2, weight), rows).unflatten(-1, tuple(weight.shape[:2]))
-    result = (halfway * _widened(op, "input1", input1, weight).unsqueeze(-2)).sum(-1, dtype=rows.dtype)
+    rows = matching(op, "weight", weight, input1.dtype).flatten(0, 1)
+    halfway = linear(matching(op, "input2", input2, input1.dtype), rows).unflatten(-1, tuple(weight.shape[:2]))
+    result = (halfway * convert(input1, rows.dtype).unsqueeze(-2)).sum(-1, dtype=rows.dtype)
     if bias is not None:
-        bias = _widened(op, "bias", bias, weight)
+        bias = matching(op, "bias", bias, input1.dtype)
         require_shape(bias.shape, weight.shape[:1], "bilinear: the bias has shape {}, but the weight asks for {}")
         result = result + bias
     return convert(result, weight.dtype)

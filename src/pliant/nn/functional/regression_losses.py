@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from pliant.autograd.large_calls import compiled_when_large
-from pliant.core.dtypes import DType
+from pliant.core.dtypes import DType, int64
 from pliant.core.location import warn
 from pliant.core.tensor import Tensor
 from pliant.nn.functional.loss_reduction import reduced, reduction_of
@@ -70,15 +70,17 @@ def l1_loss(
     op = "l1_loss"
     reduction = reduction_of(op, reduction, size_average, reduce)
     (x, y), dtype = promote(op, expect_tensor(op, input), expect_tensor(op, target, "target"))
-    return reduced(_weighted(op, _errors(op, x, y).abs(), input, weight), reduction, dtype.to_real(), weight)
+    # Integers are summed as int64, and the sum must not be narrowed again.
+    dtype = int64 if reduction == "sum" and not dtype.is_inexact else dtype.to_real()
+    return reduced(_weighted(op, _errors(op, x, y).abs(), input, weight), reduction, dtype, weight)
 
 
 def _quadratic_then_linear(errors: Tensor, limit: Any) -> Tensor:
     """`errors ** 2 / (2 * limit)` within `limit`, and its tangent beyond."""
-    limit = as_tensor_of(limit, errors.dtype)
-    is_large = errors.abs() >= limit
+    limit, magnitudes = as_tensor_of(limit, errors.dtype), errors.abs()
+    is_large = magnitudes >= limit
     small = zero_where(is_large, errors)
-    return where(is_large, errors.abs() - 0.5 * limit, small * small * (0.5 / where(limit == 0, 1, limit)))
+    return where(is_large, magnitudes - 0.5 * limit, small * small * (0.5 / where(limit == 0, 1, limit)))
 
 
 @compiled_when_large

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from pliant.core import dtypes
 from pliant.core.dtypes import DType
+from pliant.core.location import warn
 from pliant.core.tensor import Tensor
 from pliant.nn.functional import filters
+from pliant.nn.functional.adaptive_pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 from pliant.nn.functional.operands import as_float, expect_choice, expect_rank
-from pliant.nn.functional.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
+from pliant.nn.functional.spatial import Ints, per_dimension
 from pliant.ops.arguments import size_of
 from pliant.ops.creation import arange
 from pliant.ops.indexing import gather_at
@@ -22,7 +23,6 @@ from pliant.ops.promotion import as_tensor_of
 from pliant.primitives.elementwise import convert, zero_where
 from pliant.sizes import require, sym_ite, sym_max, sym_min
 
-Sizes = int | Sequence[int] | None
 Factors = float | Sequence[float] | None
 
 # The modes that interpolate between samples, and the rank of input that each takes.
@@ -113,13 +113,15 @@ def _scaled_size(size: Any, factor: Any) -> Any:
 
 
 def _for_each_dimension(name: str, value: Any, count: int) -> Sequence[Any]:
-    values = value if isinstance(value, tuple | list) else (value,) * count
+    values = per_dimension(value, count)
     template = f"interpolate: the input has {count} spatial dimensions after (N, C), but {name} is {{}}"
     require(len(values) == count, template, value, error=ValueError)
     return values
 
 
-def _resizes(input: Tensor, size: Sizes, scale_factor: Factors, recompute: bool, align_corners: bool) -> list[_Resize]:
+def _resizes(
+    input: Tensor, size: Ints | None, scale_factor: Factors, recompute: bool, align_corners: bool
+) -> list[_Resize]:
     old_sizes = tuple(input.shape[2:])
     if (size is None) == (scale_factor is None):
         raise ValueError("interpolate: give either size or scale_factor, but not both")
@@ -154,7 +156,7 @@ def _check_mode(input: Tensor, mode: str, align_corners: bool | None, antialias:
 
 def interpolate(
     input: Tensor,
-    size: Sizes = None,
+    size: Ints | None = None,
     scale_factor: Factors = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
@@ -180,12 +182,12 @@ def interpolate(
 
 
 def _warn_deprecated(op: str) -> None:
-    warnings.warn(f"{op} is deprecated; use interpolate instead", stacklevel=3)
+    warn(f"{op} is deprecated; use interpolate instead")
 
 
 def upsample(
     input: Tensor,
-    size: Sizes = None,
+    size: Ints | None = None,
     scale_factor: Factors = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
@@ -195,13 +197,13 @@ def upsample(
     return interpolate(input, size, scale_factor, mode, align_corners)
 
 
-def upsample_nearest(input: Tensor, size: Sizes = None, scale_factor: Factors = None) -> Tensor:
+def upsample_nearest(input: Tensor, size: Ints | None = None, scale_factor: Factors = None) -> Tensor:
     """A deprecated name for `interpolate` with mode "nearest"."""
     _warn_deprecated("upsample_nearest")
     return interpolate(input, size, scale_factor)
 
 
-def upsample_bilinear(input: Tensor, size: Sizes = None, scale_factor: Factors = None) -> Tensor:
+def upsample_bilinear(input: Tensor, size: Ints | None = None, scale_factor: Factors = None) -> Tensor:
     """A deprecated name for `interpolate` with mode "bilinear" and aligned corners."""
     _warn_deprecated("upsample_bilinear")
     return interpolate(input, size, scale_factor, "bilinear", align_corners=True)

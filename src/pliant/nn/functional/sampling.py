@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import operator
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from pliant.core import dtypes
+from pliant.core.location import warn
 from pliant.core.tensor import Tensor
 from pliant.nn.functional.activations import hardtanh
 from pliant.nn.functional.filters import neighbours
@@ -23,7 +23,7 @@ from pliant.sizes import require, require_equal, sym_max
 
 def _aligns_corners(op: str, align_corners: bool | None) -> bool:
     if align_corners is None:
-        warnings.warn(f"{op}: align_corners is taken to be False; pass it to make that explicit", stacklevel=3)
+        warn(f"{op}: align_corners is taken to be False; pass it to make that explicit")
     return bool(align_corners)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pliant.core.tensor import Tensor
@@ -10,10 +11,17 @@ from pliant.ops.arguments import size_of
 from pliant.primitives.windows import windows
 from pliant.sizes import require, sym_min
 
+Ints = int | Sequence[int]
+
+
+def per_dimension(value: Any, rank: int) -> tuple[Any, ...]:
+    """The entries of a sequence or a vector, or else `value` repeated for `rank` dimensions."""
+    return tuple(value) if hasattr(value, "__iter__") and getattr(value, "ndim", 1) > 0 else (value,) * rank
+
 
 def per_axis(op: str, name: str, value: Any, rank: int, least: int = 1) -> tuple[Any, ...]:
     """An argument with one integer for each of `rank` spatial axes, or one for all of them."""
-    values = tuple(map(size_of, value if isinstance(value, tuple | list) else (value,)))
+    values = tuple(map(size_of, per_dimension(value, 1)))
     if len(values) not in (1, rank):
         raise RuntimeError(f"{op}: '{name}' must be one integer or a tuple of {rank}, but got {value}")
     for item in values:
@@ -55,7 +63,7 @@ class Slide(NamedTuple):
         return windows(input, axis=axis, count=count, fill=fill, **self._asdict())
 
 
-def slides(op: str, rank: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any) -> list[Slide]:
+def slides(op: str, rank: int, kernel_size: Ints, stride: Ints, padding: Ints, dilation: Ints) -> list[Slide]:
     """A `Slide` for each spatial axis."""
     return list(
         map(
