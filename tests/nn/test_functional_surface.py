@@ -120,6 +120,13 @@ MISTAKES = {
     "wide reflection": lambda T, F, x: F.pad(x, (3, 0), "reflect"),
     "wide wrap": lambda T, F, x: F.pad(x, (4, 0), "circular"),
     "odd padding": lambda T, F, x: F.pad(x, (1, 1, 1)),
+    "padding value overflows": lambda T, F, x: F.pad(x.char(), (1, 0), value=300),
+    "threshold overflows": lambda T, F, x: F.threshold(x.char(), 300, 0),
+    "limit overflows": lambda T, F, x: F.hardtanh(x.char(), -200, 200),
+    "average of bytes": lambda T, F, x: F.avg_pool2d(x[None].byte(), 2),
+    "filter dtype": lambda T, F, x: F.conv1d(x, x[None].double()),
+    "convolution bias dtype": lambda T, F, x: F.conv1d(x, x[None], x[0, :1].double()),
+    "class weight dtype": lambda T, F, x: F.cross_entropy(x.half(), classes(T, 0, 1), x[0]),
     "deep crop": lambda T, F, x: F.pad(x, (-2, -2)),
     "size and factor": lambda T, F, x: F.interpolate(x[None], 2, 2.0),
     "empty resize": lambda T, F, x: F.interpolate(x[None], scale_factor=0.1),
@@ -169,3 +176,11 @@ def test_the_deprecated_flags_choose_the_reduction():
     with pytest.warns(UserWarning, match="deprecated"):
         assert functional.l1_loss(x, y, size_average=False).item() == 4
         assert functional.l1_loss(x, y, reduce=False).shape == (4,)
+
+
+def test_a_warning_names_the_line_of_the_user_through_a_layer():
+    with pytest.warns(UserWarning) as caught:
+        pliant.nn.Softmax()(pliant.ones(2))
+        pliant.nn.Dropout2d()(pliant.ones(1, 2, 3))
+        pliant.nn.L1Loss(size_average=False)
+    assert [warning.filename for warning in caught] == [__file__] * 3

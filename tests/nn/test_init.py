@@ -54,7 +54,15 @@ def test_orthogonal_and_sparse_structure():
     assert (filled(pliant, "sparse_(p, 0.25)", 10, 4) == 0).sum(0).tolist() == [3] * 4
 
 
-@pytest.mark.parametrize("call", ["xavier_uniform_(p)", "eye_(p)", "calculate_gain('gelu')", "trunc_normal_(p, a=3)"])
-def test_bad_arguments_raise(call):
-    with pytest.raises(ValueError, match=r"expected|unknown"):
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ("xavier_uniform_(p)", "at least 2 dimensions"),
+        ("eye_(p)", "must have 2 dimensions"),
+        ("calculate_gain('gelu')", "unknown nonlinearity"),
+        ("trunc_normal_(p, a=3)", "expected a < b"),
+    ],
+)
+def test_bad_arguments_raise(call, message):
+    with pytest.raises(ValueError, match=message):
         filled(pliant, call, 3)

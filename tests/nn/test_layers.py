@@ -92,6 +92,7 @@ CASES = [
     *[Case(f"nn.MaxUnpool{rank}d(2)", f"x(n, 2{', 1' * rank}), i(2, n, 2{', 1' * rank})") for rank in (1, 2, 3)],
     *each_rank("ZeroPad ReflectionPad ReplicationPad CircularPad", "2"),
     *each_rank("ConstantPad", "1, 2.5"),
+    Case("nn.LayerNorm(range(3, 5))", "x(n, 3, 4)"),
     Case("nn.Flatten()", "x(n, 2, 3)"),
     Case("nn.Unflatten(1, (2, 2))"),
     Case("nn.Unfold(2, padding=1, stride=2)", "x(n, 2, 4, 5)"),
@@ -208,18 +209,37 @@ def test_every_layer_has_a_case():
     }
 
 
-def signature(kind):
-    parameters = inspect.signature(kind.__init__).parameters.values()
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
     return [(each.name, each.kind, getattr(each.default, "__name__", each.default)) for each in parameters]
 
 
-def test_constructors_have_pytorchs_signatures():
-    comparable = [name for name in LAYERS if "args" not in [each[0] for each in signature(getattr(torch.nn, name))]]
-    different = {
-        name for name in comparable if signature(getattr(pliant.nn, name)) != signature(getattr(torch.nn, name))
-    }
-    # The first is an internal base. The second has two more spellings of its bounds, which PyTorch has deprecated.
-    assert different == {"RNNCellBase", "Hardtanh"}
+def test_methods_are_pytorchs_and_have_its_signatures():
+    different = set()
+    for name in set(LAYERS) - {"DataParallel"}:
+        for method, ours in inspect.getmembers(getattr(pliant.nn, name), inspect.isroutine):
+            if method == "__init__" or not method.startswith("_"):
+                theirs = signature(getattr(getattr(torch.nn, name), method))
+                is_open_ended = any(kind is inspect.Parameter.VAR_POSITIONAL for _, kind, _ in theirs)
+                if not is_open_ended and signature(ours) != theirs:
+                    different.add(f"{name}.{method}")
+    # PyTorch's has two more spellings of its bounds, which it has deprecated.
+    assert different == {"Hardtanh.__init__"}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_layers_have_pytorchs_settings_and_bases():
+    lacking = set()
+    for case in CASES:
+        ours, theirs = built(pliant, case), built(torch, case)
+        for name, value in vars(theirs).items():
+            if not hasattr(ours, name):
+                lacking.add(name)
+            elif isinstance(value, int | float | str | tuple | None):
+                assert getattr(ours, name) == value, (case.build, name)
+        for base in LAYERS:
+            assert isinstance(ours, getattr(pliant.nn, base)) == isinstance(theirs, getattr(torch.nn, base)), case.build
+    assert {name for name in lacking if name[0] != "_"} == {"name", "activation_relu_or_gelu", "use_nested_tensor"}
 
 
 @pytest.mark.parametrize(
@@ -252,11 +272,13 @@ def test_first_values_have_pytorchs_distribution(build):
     ("source", "error", "message"),
     [
         ("nn.Dropout(1.5)", ValueError, "between 0 and 1"),
+        ("nn.Sigmoid(inplace=True)", TypeError, "inplace"),
+        ("nn.MSELoss()(T.ones(2), T.ones(2), T.ones(1))", TypeError, "positional"),
         ("nn.Conv2d(3, 4, 1, groups=2)", ValueError, "divide both"),
         ("nn.Conv2d(3, 4, 3, 2, 'same')", ValueError, "stride of 1"),
         ("nn.ConvTranspose1d(1, 1, 3, 2)(T.ones(1, 1, 4), [12])", ValueError, "from 9 to 10"),
         ("nn.Embedding(3, 2, padding_idx=3)", AssertionError, "outside a table"),
-        ("nn.BatchNorm2d(3)(T.ones(2, 3))", ValueError, "expected 4 dimensions"),
+        ("nn.BatchNorm2d(3)(T.ones(2, 3))", ValueError, "must have 4 dimensions"),
         ("nn.MultiheadAttention(5, 2)", AssertionError, "must divide"),
         ("nn.GRU(4, 3, proj_size=2)", ValueError, "LSTM only"),
         ("nn.LSTM(4, 3)(T.ones(2, 2, 5))", RuntimeError, "input_size, 4, but is 5"),
@@ -277,3 +299,22 @@ def test_compiled_recurrent_layer_serves_lengths_zero_and_one():
         pliant.testing.assert_close(compiled(sequence, first), layer(sequence, first))
     assert compiled(sequence, first)[1].tolist() == first.tolist()
     assert compiled.compile_count == 1
+
+
+def test_a_cell_base_has_one_block_of_rows_for_each_chunk():
+    shapes = [[tuple(weight.shape) for weight in T.nn.RNNCellBase(3, 2, True, 5).parameters()] for T in (pliant, torch)]
+    assert shapes[0] == shapes[1]
+
+
+def test_choosing_an_attention_kernel_changes_nothing():
+    from pliant.nn.attention import SDPBackend, sdpa_kernel
+
+    def hinted(x):
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH], set_priority=True):
+            return pliant.nn.functional.scaled_dot_product_attention(x, x, x)
+
+    x = pliant.randn(2, 3, 4)
+    pliant.testing.assert_close(pliant.compile(hinted)(x), pliant.nn.functional.scaled_dot_product_attention(x, x, x))
+    assert list(SDPBackend.__members__) == list(torch.nn.attention.SDPBackend.__members__)
+    with pytest.raises(AssertionError, match="expected an SDPBackend"), sdpa_kernel("flash"):
+        pass

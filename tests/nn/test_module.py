@@ -1,6 +1,7 @@
 """`Module` and the containers: registration, walking, state, conversion, hooks, and what compiled code sees of them."""
 
 import copy
+import multiprocessing
 import pickle
 from collections import OrderedDict
 
@@ -35,11 +36,13 @@ def tree(T):
         "named_parameters(recurse=False)",
         "named_buffers()",
         "named_children()",
+        "state_dict(None, 'top.').items()",
         "named_modules()",
         "named_modules(remove_duplicate=False)",
         "state_dict().items()",
     ],
 )
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_walks_give_pytorchs_names(walk):
     ours, theirs = ([name for name, _ in eval(f"model.{walk}", {"model": tree(T)})] for T in (pliant, torch))
     assert ours == theirs
@@ -55,6 +58,11 @@ def test_attributes_move_between_kinds_and_are_checked():
     assert not hasattr(model, "extra")
     with pytest.raises(TypeError, match="'weight' must be a Parameter"):
         model.weight = pliant.ones(2, 2)
+    for other in (nn.ReLU(), nn.Buffer(pliant.ones(2, 2))):
+        with pytest.raises(TypeError, match="'weight' must be a Parameter"):
+            model.weight = other
+    with pytest.raises(AttributeError, match="not a buffer"):
+        model.get_buffer("weight")
     with pytest.raises(KeyError, match="already exists"):
         model.register_buffer("in_features", pliant.ones(1))
     with pytest.raises(KeyError, match="dot"):
@@ -82,6 +90,14 @@ def test_loading_reports_every_problem_and_loads_nothing():
     assert model[0].bias.tolist() == before
     keys = model.load_state_dict({"0.bias": pliant.ones(2).double(), "other": 1}, strict=False)
     assert (keys.unexpected_keys, len(keys.missing_keys), model[0].bias.tolist()) == (["other"], 3, [1, 1])
+
+
+def test_assigning_integers_to_a_trained_parameter_loads_nothing():
+    model = nn.Linear(1, 1)
+    weight = model.weight
+    with pytest.raises(RuntimeError, match="cannot have a gradient"):
+        model.load_state_dict({"weight": pliant.ones(1, 1), "bias": pliant.tensor([1])}, assign=True)
+    assert model.weight is weight
 
 
 def test_batch_norm_loads_weights_that_have_no_counter():
@@ -121,6 +137,46 @@ def test_conversion_keeps_parameters_and_leaves_integers():
         model.cuda()
 
 
+@pytest.mark.parametrize("target", ["T.float64", "T.DoubleTensor", "'torch.DoubleTensor'"])
+def test_type_converts_integers_too(target):
+    model = tree(pliant).type(eval(target, {"T": pliant}))
+    assert {tensor.dtype for tensor in (*model.parameters(), *model.buffers())} == {pliant.float64}
+
+
+def test_compile_in_place_keeps_state_hooks_and_copies():
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), pliant.randn(3, 2)
+    keys, want = list(model.state_dict()), model(x)
+    model.compile(dynamic=True)
+    model.register_forward_hook(lambda module, args, output: 2 * output)
+    other = copy.deepcopy(model)
+    nn.init.zeros_(other[0].weight)
+    nn.init.zeros_(other[0].bias)
+    pliant.testing.assert_close((model(x), model(x[:1]), other(x)), (2 * want, 2 * want[:1], 0 * want))
+    assert (model.forward.compile_count, list(model.state_dict())) == (1, keys)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_another_process_writes_to_shared_memory(method):
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 0))
+    weight, fresh = model[0].weight, copy.deepcopy(model.state_dict())
+    model.share_memory().share_memory()
+    assert (model[0].weight is weight, weight.tolist()) == (True, [1, 1])
+    state = {key: value + 2 for key, value in fresh.items()}
+    process = multiprocessing.get_context(method).Process(target=model.load_state_dict, args=(state,))
+    process.start()
+    process.join()
+    pliant.testing.assert_close(dict(model.state_dict()), state)
+
+
+def test_parameters_and_buffers_keep_their_kind():
+    parameter = nn.Parameter(pliant.ones(1))
+    duplicate = copy.copy(parameter)
+    parameter.data.fill_(3)
+    assert (type(duplicate), duplicate.item(), duplicate.requires_grad) == (nn.Parameter, 3, True)
+    assert nn.Buffer(parameter).requires_grad
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_copies_are_independent_and_keep_sharing(duplicate):
     model = tree(pliant)
@@ -152,13 +208,36 @@ def test_lists_behave_as_lists(make):
         modules.append(pliant.relu)
 
 
+def test_adding_to_a_slice_of_a_sequential_replaces_nothing():
+    a, b, c, d = (nn.Tanh() for _ in range(4))
+    assert list(nn.Sequential(a, b, c)[1:].append(d)) == [b, c, d]
+    assert list(nn.Sequential(a, b, c)[1:].insert(0, d)) == [d, b, c]
+
+
+def test_a_parameter_dict_orders_new_entries_as_pytorch_does():
+    def keys(T):
+        parameters, value = T.nn.ParameterDict({"z": T.ones(1)}), T.ones(1)
+        for entries in ({"y": value, "x": value}, OrderedDict(w=value, v=value), [("u", value), ("t", value)]):
+            parameters.update(entries)
+        return list(T.nn.ParameterDict(parameters))
+
+    assert keys(pliant) == keys(torch)
+
+
 def test_dicts_and_parameter_containers():
     model = tree(pliant)
     assert isinstance(model.heads.pop("b"), nn.PReLU)
     model.keyed["x"] = pliant.zeros(3)
-    del model.keyed["z"], model.listed[0]
-    assert (list(model.heads), list(model.keyed), model.listed[0]) == (["a"], ["y", "x"], "text")
-    assert [name for name in model.state_dict() if name[0] in "lk"] == ["listed.1", "keyed.y", "keyed.x"]
+    del model.keyed["z"]
+    model.listed.append(pliant.ones(3))
+    assert (list(model.heads), list(model.keyed), model.listed[1]) == (["a"], ["y", "x"], "text")
+    assert [name for name in model.state_dict() if name[0] in "lk"] == [
+        "listed.0",
+        "listed.2",
+        "listed.3",
+        "keyed.y",
+        "keyed.x",
+    ]
 
 
 def test_repr_shows_the_tree():

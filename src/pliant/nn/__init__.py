@@ -3,6 +3,7 @@
 from typing import Any as _Any
 
 from pliant._aliases import aliased_submodule as _aliased_submodule
+from pliant.nn import attention as attention
 from pliant.nn import functional as functional
 from pliant.nn import init as init
 from pliant.nn import modules as _modules
@@ -13,7 +14,7 @@ from pliant.nn.parallel import DataParallel as DataParallel
 from pliant.nn.parameter import Buffer as Buffer
 from pliant.nn.parameter import Parameter as Parameter
 
-__all__ = ["Buffer", "DataParallel", "Parameter", "functional", "init", "parallel", "utils"]
+__all__ = ["Buffer", "DataParallel", "Parameter", "attention", "functional", "init", "parallel", "utils"]
 __all__ += _modules.__all__
 
 

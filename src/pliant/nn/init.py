@@ -8,6 +8,7 @@ from typing import Any
 import pliant
 from pliant.autograd.grad_mode import no_grad
 from pliant.core.tensor import Tensor
+from pliant.nn.functional.operands import expect_rank
 
 __all__ = [
     "calculate_gain",
@@ -88,14 +89,14 @@ def zeros_(tensor: Tensor) -> Tensor:
 @no_grad()
 def eye_(tensor: Tensor) -> Tensor:
     """Make a matrix the identity, so that a linear layer passes on as many of its inputs as it can."""
-    _expect_rank("eye_", tensor, 2, 2)
+    expect_rank("eye_", "tensor", tensor, 2, 2, error=ValueError)
     return tensor.copy_(pliant.eye(*tensor.shape))
 
 
 @no_grad()
 def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
     """Make a convolution's weight pass on as many of each group's input channels as it can."""
-    _expect_rank("dirac_", tensor, 3, 5)
+    expect_rank("dirac_", "tensor", tensor, 3, 5, error=ValueError)
     outputs, inputs, *kernel = tensor.shape
     if outputs % groups:
         raise ValueError(f"dirac_: {outputs} output channels cannot be divided into {groups} groups")
@@ -104,15 +105,9 @@ def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
     return tensor
 
 
-def _expect_rank(op: str, tensor: Tensor, lowest: int, highest: float = math.inf) -> None:
-    if not lowest <= tensor.ndim <= highest:
-        wanted = f"at least {lowest}" if tensor.ndim < lowest else f"at most {highest}"
-        raise ValueError(f"{op}: expected a tensor of {wanted} dimensions, got shape {tuple(tensor.shape)}")
-
-
 def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, int]:
     """How many inputs feed each output of a weight, and the reverse. Many programs call it by this name."""
-    _expect_rank("fan in and fan out", tensor, 2)
+    expect_rank("fan in and fan out", "tensor", tensor, 2, error=ValueError)
     outputs, inputs, *kernel = tensor.shape
     return inputs * math.prod(kernel), outputs * math.prod(kernel)
 
@@ -157,7 +152,7 @@ def kaiming_normal_(
 @no_grad()
 def orthogonal_(tensor: Tensor, gain: float = 1, generator: Any = None) -> Tensor:
     """Draw a matrix whose rows or columns, whichever are fewer, are orthonormal. Later dimensions count as columns."""
-    _expect_rank("orthogonal_", tensor, 2)
+    expect_rank("orthogonal_", "tensor", tensor, 2, error=ValueError)
     if tensor.numel() == 0:
         return tensor
     rows, columns = tensor.flatten(1).shape
@@ -171,6 +166,6 @@ def orthogonal_(tensor: Tensor, gain: float = 1, generator: Any = None) -> Tenso
 @no_grad()
 def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Any = None) -> Tensor:
     """Draw a matrix normally, and then zero a random fraction `sparsity` of each column."""
-    _expect_rank("sparse_", tensor, 2, 2)
+    expect_rank("sparse_", "tensor", tensor, 2, 2, error=ValueError)
     ranks = pliant.zeros(tensor.shape, dtype=pliant.float64).uniform_(generator=generator).argsort(dim=0)
     return normal_(tensor, 0.0, std, generator).masked_fill_(ranks < math.ceil(sparsity * tensor.shape[0]), 0)

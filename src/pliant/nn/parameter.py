@@ -38,8 +38,15 @@ class Parameter(Tensor):
     def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
         pass
 
+    def __copy__(self) -> Parameter:
+        return self._over(self)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Parameter:
-        duplicate = memo[id(self)] = _sharing(type(self), self.detach().clone())
+        return self._over(self.detach().clone())
+
+    def _over(self, data: Tensor) -> Parameter:
+        """A parameter with this one's class and attributes, over the memory of `data`."""
+        duplicate = _sharing(type(self), data)
         vars(duplicate).update(vars(self))
         return duplicate.requires_grad_(self.requires_grad)
 
@@ -56,7 +63,7 @@ class Buffer(Tensor):
     __slots__ = ()
 
     def __new__(cls, data: Tensor | None = None, *, persistent: bool = True) -> Buffer:
-        return _sharing(cls, data)
+        return _sharing(cls, data).requires_grad_(data is not None and data.requires_grad)
 
     def __init__(self, data: Tensor | None = None, *, persistent: bool = True) -> None:
         self.persistent = persistent

@@ -7,36 +7,39 @@ from typing import Any
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
 from pliant.nn import init as initializers
+from pliant.nn.functional.operands import expect_rank
 from pliant.nn.modules.attention import MultiheadAttention as MultiheadAttention  # where PyTorch keeps it
-from pliant.nn.modules.layer import FunctionLayer, Layer, new_parameter
+from pliant.nn.modules.layer import FunctionLayer, Layer, UnaryLayer, new_parameter
+from pliant.nn.modules.module import Module
 
 
-class _WithInPlace(FunctionLayer):
+class _Plain(UnaryLayer):
+    def __init__(self) -> None:
+        super().__init__()
+
+
+class _WithInPlace(UnaryLayer):
     def __init__(self, inplace: bool = False) -> None:
         super().__init__(inplace=inplace)
 
 
-class _WithAlpha(FunctionLayer):
+class _WithAlpha(UnaryLayer):
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         super().__init__(alpha=alpha, inplace=inplace)
 
 
-class _Shrink(FunctionLayer):
+class _Shrink(UnaryLayer):
     def __init__(self, lambd: float = 0.5) -> None:
         super().__init__(lambd=lambd)
 
 
-class _OverDimension(FunctionLayer):
+class _OverDimension(UnaryLayer):
     def __init__(self, dim: int | None = None) -> None:
         super().__init__(dim=dim)
 
 
 class ReLU(_WithInPlace, function=F.relu):
     """`max(x, 0)`."""
-
-
-class ReLU6(_WithInPlace, function=F.relu6):
-    """`x` clamped between 0 and 6."""
 
 
 class SELU(_WithInPlace, function=F.selu):
@@ -87,41 +90,41 @@ class LogSoftmax(_OverDimension, function=F.log_softmax):
     """`log(softmax(x))`, without the overflow."""
 
 
-class Sigmoid(FunctionLayer, function=F.sigmoid):
+class Sigmoid(_Plain, function=F.sigmoid):
     """`1 / (1 + exp(-x))`."""
 
 
-class LogSigmoid(FunctionLayer, function=F.logsigmoid):
+class LogSigmoid(_Plain, function=F.logsigmoid):
     """`log(sigmoid(x))`, without the overflow."""
 
 
-class Tanh(FunctionLayer, function=F.tanh):
+class Tanh(_Plain, function=F.tanh):
     """The hyperbolic tangent."""
 
 
-class Tanhshrink(FunctionLayer, function=F.tanhshrink):
+class Tanhshrink(_Plain, function=F.tanhshrink):
     """`x - tanh(x)`."""
 
 
-class Softsign(FunctionLayer, function=F.softsign):
+class Softsign(_Plain, function=F.softsign):
     """`x / (1 + abs(x))`."""
 
 
-class GELU(FunctionLayer, function=F.gelu):
+class GELU(UnaryLayer, function=F.gelu):
     """`x` times the normal distribution function of `x`, which `approximate="tanh"` estimates."""
 
     def __init__(self, approximate: str = "none") -> None:
         super().__init__(approximate=approximate)
 
 
-class GLU(FunctionLayer, function=F.glu):
+class GLU(UnaryLayer, function=F.glu):
     """The first half along `dim`, times the sigmoid of the second."""
 
     def __init__(self, dim: int = -1) -> None:
         super().__init__(dim=dim)
 
 
-class Hardtanh(FunctionLayer, function=F.hardtanh):
+class Hardtanh(UnaryLayer, function=F.hardtanh):
     """`x` clamped between `min_val` and `max_val`."""
 
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
@@ -130,35 +133,42 @@ class Hardtanh(FunctionLayer, function=F.hardtanh):
         super().__init__(min_val=min_val, max_val=max_val, inplace=inplace)
 
 
-class LeakyReLU(FunctionLayer, function=F.leaky_relu):
+class ReLU6(Hardtanh):
+    """`x` clamped between 0 and 6."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__(0.0, 6.0, inplace)
+
+
+class LeakyReLU(UnaryLayer, function=F.leaky_relu):
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         super().__init__(negative_slope=negative_slope, inplace=inplace)
 
 
-class Softplus(FunctionLayer, function=F.softplus):
+class Softplus(UnaryLayer, function=F.softplus):
     """`log(1 + exp(beta * x)) / beta`, or just `x` once `beta * x` exceeds `threshold`."""
 
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
         super().__init__(beta=beta, threshold=threshold)
 
 
-class Threshold(FunctionLayer, function=F.threshold):
+class Threshold(UnaryLayer, function=F.threshold):
     """`x` where it exceeds `threshold`, and `value` elsewhere."""
 
     def __init__(self, threshold: float, value: float, inplace: bool = False) -> None:
         super().__init__(threshold=threshold, value=value, inplace=inplace)
 
 
-class RReLU(Layer):
+class RReLU(FunctionLayer, function=F.rrelu):
     """A leaky ReLU whose slope is drawn from `lower` to `upper` in training, and is their mean in evaluation."""
 
     def __init__(self, lower: float = 1 / 8, upper: float = 1 / 3, inplace: bool = False) -> None:
         super().__init__(lower=lower, upper=upper, inplace=inplace)
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.rrelu(input, training=self.training, **self._settings())
+        return self._call_function(input, training=self.training)
 
 
 class PReLU(Layer):
@@ -177,10 +187,9 @@ class PReLU(Layer):
         return F.prelu(input, self.weight)
 
 
-class Softmax2d(Layer):
+class Softmax2d(Module):
     """A softmax over the channels at each pixel."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.ndim not in (3, 4):
-            raise ValueError(f"Softmax2d: expected an input of 3 or 4 dimensions, got shape {tuple(input.shape)}")
+        expect_rank("Softmax2d", "input", input, 3, 4, ValueError)
         return F.softmax(input, -3)

@@ -7,11 +7,12 @@ from typing import Any, ClassVar
 import pliant
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
+from pliant.nn.functional.operands import expect_rank
 from pliant.nn.modules.normalization import AffineNorm
 
 
 class _RunningNorm(AffineNorm):
-    _ranks: ClassVar[tuple[int, ...]]
+    _ranks: ClassVar[tuple[int, int]]  # of an input, the lowest and the highest
     # Many published weights are older than this counter.
     _optional_state = ("num_batches_tracked",)
 
@@ -50,9 +51,7 @@ class _RunningNorm(AffineNorm):
         super().reset_parameters()
 
     def _check_input_dim(self, input: Tensor) -> None:
-        if input.ndim not in self._ranks:
-            ranks = " or ".join(map(str, self._ranks))
-            raise ValueError(f"{type(self).__name__}: expected {ranks} dimensions, got shape {tuple(input.shape)}")
+        expect_rank(type(self).__name__, "input", input, *self._ranks, ValueError)
 
 
 class _BatchNorm(_RunningNorm):
@@ -63,6 +62,7 @@ class _BatchNorm(_RunningNorm):
             self.num_batches_tracked.add_(1)
             if momentum is None:
                 momentum = self.num_batches_tracked.double().reciprocal().item()
+        # Statistics that are no longer tracked must not move, so training does not see them.
         is_frozen = self.training and not self.track_running_stats
         mean, variance = (None, None) if is_frozen else (self.running_mean, self.running_var)
         from_batch = self.training or mean is None
@@ -79,13 +79,13 @@ class BatchNorm1d(_BatchNorm):
 class BatchNorm2d(_BatchNorm):
     """Normalises each channel of `(N, C, H, W)` over the batch."""
 
-    _ranks = (4,)
+    _ranks = (4, 4)
 
 
 class BatchNorm3d(_BatchNorm):
     """Normalises each channel of `(N, C, D, H, W)` over the batch."""
 
-    _ranks = (5,)
+    _ranks = (5, 5)
 
 
 class _InstanceNorm(_RunningNorm):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from pliant.core.tensor import Tensor
@@ -14,6 +16,12 @@ from pliant.nn.parameter import Parameter
 class _Container(Module):
     """Keeps its entries as its submodules, in order."""
 
+    def _entry_names(self) -> Collection[str]:
+        return self._modules
+
+    def _entry_named(self, name: str) -> Any:
+        return self._modules[name]
+
     def _entries(self) -> Mapping[str, Any]:
         return self._modules
 
@@ -21,13 +29,21 @@ class _Container(Module):
         self.add_module(name, value)
 
     def __len__(self) -> int:
-        return len(self._entries())
+        return len(self._entry_names())
 
 
 class _ParameterContainer(_Container):
     """Keeps its entries as attributes, since they may be any objects. A tensor becomes a parameter."""
 
     _names: tuple[str, ...] = ()
+
+    def _entry_names(self) -> Collection[str]:
+        return self._names
+
+    def _entry_named(self, name: str) -> Any:
+        if name not in self._names:
+            raise KeyError(name)
+        return getattr(self, name)
 
     def _entries(self) -> Mapping[str, Any]:
         return {name: getattr(self, name) for name in self._names}
@@ -53,83 +69,92 @@ class _ParameterContainer(_Container):
 
 
 class _List(_Container):
-    """List operations. Entries are named by position, and renamed when they move."""
+    """The operations that all lists have. Entries are named by position."""
 
     def _of(self, entries: Mapping[str, Any]) -> Any:
         """A container of the same kind. It is not of a user's subclass, whose constructor is unknown."""
-        return (ParameterList if isinstance(self, ParameterList) else ModuleList)(entries.values())
+        raise NotImplementedError
 
     def _name_at(self, index: int) -> str:
-        names = list(self._entries())
+        names = list(self._entry_names())
         if not -len(names) <= operator.index(index) < len(names):
             raise IndexError(f"{type(self).__name__}: index {index} is out of range for {len(names)} entries")
         return names[index]
 
-    def _replace_all(self, values: Iterable[Any]) -> None:
-        for name in list(self._entries()):
-            delattr(self, name)
-        self.extend(values)
+    def _append_entries(self, values: Iterable[Any]) -> Self:
+        if isinstance(values, Tensor):
+            raise TypeError(f"{type(self).__name__}: expected an iterable of entries, not one tensor; put it in a list")
+        # A slice of a `Sequential` keeps its names, so the one that comes next may be taken.
+        names = (name for name in map(str, itertools.count(len(self))) if name not in self._entry_names())
+        for value in list(values):
+            self._store(next(names), value)
+        return self
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._entries().values())
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return self._of(dict(list(self._entries().items())[index]))
-        return self._entries()[self._name_at(index)]
+            return self._of({name: self._entry_named(name) for name in list(self._entry_names())[index]})
+        return self._entry_named(self._name_at(index))
 
     def __setitem__(self, index: int, value: Any) -> None:
         self._store(self._name_at(index), value)
 
-    def __delitem__(self, index: int | slice) -> None:
-        values = list(self)
-        del values[index]
-        self._replace_all(values)
-
-    def __add__(self, other: Iterable[Any]) -> Any:
-        return self._of({}).extend(self).extend(other)
-
     def __iadd__(self, other: Iterable[Any]) -> Self:
-        return self.extend(other)
+        return self._append_entries(other)
 
-    def append(self, value: Any) -> Self:
-        """Add an entry at the end."""
-        self._store(str(len(self)), value)
-        return self
 
-    def extend(self, values: Iterable[Any]) -> Self:
-        """Add entries at the end."""
-        if isinstance(values, Tensor):
-            raise TypeError(f"{type(self).__name__}: expected an iterable of entries, not one tensor; put it in a list")
-        for value in list(values):
-            self.append(value)
-        return self
+class _ModuleSequence(_List):
+    """A list of modules, which are renamed when they move."""
 
-    def insert(self, index: int, value: Any) -> Self:
-        """Add an entry before position `index`."""
-        values = list(self.append(value))
-        values.insert(index, values.pop())
-        self._replace_all(values)
+    def _replace_all(self, modules: Iterable[Module]) -> None:
+        for name in list(self._entry_names()):
+            delattr(self, name)
+        self._append_entries(modules)
+
+    def __delitem__(self, index: int | slice) -> None:
+        modules = list(self)
+        del modules[index]
+        self._replace_all(modules)
+
+    def __add__(self, other: Iterable[Module]) -> Any:
+        return self._of({})._append_entries((*self, *other))
+
+    def append(self, module: Module) -> Self:
+        """Add a module at the end."""
+        return self._append_entries((module,))
+
+    def insert(self, index: int, module: Module) -> Self:
+        """Add a module before position `index`."""
+        modules = list(self)
+        modules.insert(index, module)
+        # Appending refuses what is not a module before anything has been removed.
+        self._append_entries((module,))._replace_all(modules)
         return self
 
     def pop(self, key: int | slice) -> Any:
         """Remove what stands at `key`, and return it."""
-        value = self[key]
+        removed = self[key]
         del self[key]
-        return value
+        return removed
 
 
 class _Dict(_Container):
-    """Dict operations."""
+    """The operations that both dicts have."""
+
+    def _store_entries(self, entries: Any) -> None:
+        for key, value in dict(entries).items():
+            self[key] = value
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries())
+        return iter(self._entry_names())
 
     def __contains__(self, key: str) -> bool:
-        return key in self._entries()
+        return key in self._entry_names()
 
     def __getitem__(self, key: str) -> Any:
-        return self._entries()[key]
+        return self._entry_named(key)
 
     def __setitem__(self, key: str, value: Any) -> None:
         self._store(key, value)
@@ -149,16 +174,6 @@ class _Dict(_Container):
         """Pairs of a key and its entry."""
         return self._entries().items()
 
-    def get(self, key: str, default: Any = None) -> Any:
-        """The entry of `key`, or `default`."""
-        return self._entries().get(key, default)
-
-    def setdefault(self, key: str, default: Any = None) -> Any:
-        """The entry of `key`, which is first set to `default` if there is none."""
-        if key not in self:
-            self[key] = default
-        return self[key]
-
     def pop(self, key: str) -> Any:
         """Remove the entry of `key`, and return it."""
         value = self[key]
@@ -170,22 +185,17 @@ class _Dict(_Container):
         for key in list(self):
             del self[key]
 
-    def update(self, entries: Any) -> None:
-        """Add or replace entries, from a mapping or from pairs."""
-        for key, value in dict(entries).items():
-            self[key] = value
 
-
-class Sequential(_List):
+class Sequential(_ModuleSequence):
     """Calls its modules in turn, each on the result of the one before. One dict of them gives them names."""
 
-    def __init__(self, *modules: Any) -> None:
+    def __init__(self, *args: Any) -> None:
         super().__init__()
-        if len(modules) == 1 and isinstance(modules[0], Mapping):
-            for name, module in modules[0].items():
+        if len(args) == 1 and isinstance(args[0], Mapping):
+            for name, module in args[0].items():
                 self.add_module(name, module)
         else:
-            self.extend(modules)
+            self._append_entries(args)
 
     def _of(self, entries: Mapping[str, Any]) -> Sequential:
         return Sequential(entries)
@@ -195,18 +205,29 @@ class Sequential(_List):
 
     __rmul__ = __mul__
 
+    def extend(self, sequential: Iterable[Module]) -> Self:
+        """Add modules at the end."""
+        return self._append_entries(sequential)
+
     def forward(self, input: Any) -> Any:
         for module in self:
             input = module(input)
         return input
 
 
-class ModuleList(_List):
+class ModuleList(_ModuleSequence):
     """A list of submodules."""
 
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
         super().__init__()
-        self.extend(() if modules is None else modules)
+        self._append_entries(() if modules is None else modules)
+
+    def _of(self, entries: Mapping[str, Any]) -> ModuleList:
+        return ModuleList(entries.values())
+
+    def extend(self, modules: Iterable[Module]) -> Self:
+        """Add modules at the end."""
+        return self._append_entries(modules)
 
 
 class ModuleDict(_Dict):
@@ -216,13 +237,28 @@ class ModuleDict(_Dict):
         super().__init__()
         self.update(() if modules is None else modules)
 
+    def update(self, modules: Any) -> None:
+        """Add or replace modules, from a mapping or from pairs."""
+        self._store_entries(modules)
+
 
 class ParameterList(_ParameterContainer, _List):
     """A list of parameters."""
 
     def __init__(self, values: Iterable[Any] | None = None) -> None:
         super().__init__()
-        self.extend(() if values is None else values)
+        self._append_entries(() if values is None else values)
+
+    def _of(self, entries: Mapping[str, Any]) -> ParameterList:
+        return ParameterList(entries.values())
+
+    def append(self, value: Any) -> Self:
+        """Add an entry at the end."""
+        return self._append_entries((value,))
+
+    def extend(self, values: Iterable[Any]) -> Self:
+        """Add entries at the end."""
+        return self._append_entries(values)
 
 
 class ParameterDict(_ParameterContainer, _Dict):
@@ -230,5 +266,20 @@ class ParameterDict(_ParameterContainer, _Dict):
 
     def __init__(self, parameters: Any = None) -> None:
         super().__init__()
-        # PyTorch sorts a plain dict, and an optimizer's saved state relies on the order of parameters.
-        self.update(sorted(parameters.items()) if type(parameters) is dict else parameters or ())
+        self.update(() if parameters is None else parameters)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """The entry of `key`, or `default`."""
+        return self._entry_named(key) if key in self else default
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        """The entry of `key`, which is first set to `default` if there is none."""
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def update(self, parameters: Any) -> None:
+        """Add or replace entries, from a mapping or from pairs. Those of a plain dict are added in sorted order."""
+        # PyTorch sorts them, and an optimizer's saved state relies on the order of parameters.
+        is_unordered = isinstance(parameters, Mapping) and not isinstance(parameters, OrderedDict)
+        self._store_entries(sorted(parameters.items()) if is_unordered else parameters)

@@ -8,14 +8,13 @@ from typing import Any, ClassVar
 
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
-from pliant.nn.modules.layer import FunctionLayer, new_parameter, per_dimension, reset_uniformly
+from pliant.nn.functional.operands import expect_choice
+from pliant.nn.functional.spatial import Ints, per_dimension
+from pliant.nn.modules.layer import FunctionLayer, new_parameter, reset_uniformly
 from pliant.sizes import require
-
-Sizes = int | Sequence[int]
 
 
 class _ConvNd(FunctionLayer):
-    _rank: ClassVar[int]
     _padding_modes: ClassVar[tuple[str, ...]]
     transposed: ClassVar[bool]
 
@@ -26,8 +25,7 @@ class _ConvNd(FunctionLayer):
                 f"{name}: groups ({groups}) must be positive and divide both in_channels ({self.in_channels}) and "
                 f"out_channels ({self.out_channels})"
             )
-        if self.padding_mode not in self._padding_modes:
-            raise ValueError(f"{name}: padding_mode must be one of {self._padding_modes}, not {self.padding_mode!r}")
+        expect_choice(name, "padding_mode", self.padding_mode, self._padding_modes)
         outer, inner = (self.out_channels, self.in_channels)[:: -1 if self.transposed else 1]
         self.register_parameter("weight", new_parameter((outer, inner // groups, *self.kernel_size), device, dtype))
         self.register_parameter("bias", new_parameter((self.out_channels,), device, dtype, bias))
@@ -53,10 +51,10 @@ class _Conv(_ConvNd):
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: Sizes,
-        stride: Sizes = 1,
-        padding: Sizes | str = 0,
-        dilation: Sizes = 1,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        padding: Ints | str = 0,
+        dilation: Ints = 1,
         groups: int = 1,
         bias: bool = True,
         padding_mode: str = "zeros",
@@ -78,6 +76,7 @@ class _Conv(_ConvNd):
                 f"{type(self).__name__}: padding must be numbers, 'valid', or with a stride of 1 'same'; "
                 f"got padding={padding!r} and stride={stride}"
             )
+        self.output_padding = (0,) * self._rank
         self._make_filters(bias, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -92,22 +91,16 @@ class _Conv(_ConvNd):
         return type(self)._function(input, weight, bias, self.stride, padding, self.dilation, self.groups)
 
 
-class Conv1d(_Conv, function=F.conv1d):
+class Conv1d(_Conv, function=F.conv1d, rank=1):
     """Slides learned filters along sequences of shape `(N, C, L)`."""
 
-    _rank = 1
 
-
-class Conv2d(_Conv, function=F.conv2d):
+class Conv2d(_Conv, function=F.conv2d, rank=2):
     """Slides learned filters over images of shape `(N, C, H, W)`."""
 
-    _rank = 2
 
-
-class Conv3d(_Conv, function=F.conv3d):
+class Conv3d(_Conv, function=F.conv3d, rank=3):
     """Slides learned filters through volumes of shape `(N, C, D, H, W)`."""
-
-    _rank = 3
 
 
 class _ConvTranspose(_ConvNd):
@@ -118,13 +111,13 @@ class _ConvTranspose(_ConvNd):
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: Sizes,
-        stride: Sizes = 1,
-        padding: Sizes = 0,
-        output_padding: Sizes = 0,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        output_padding: Ints = 0,
         groups: int = 1,
         bias: bool = True,
-        dilation: Sizes = 1,
+        dilation: Ints = 1,
         padding_mode: str = "zeros",
         device: Any = None,
         dtype: Any = None,
@@ -162,19 +155,13 @@ class _ConvTranspose(_ConvNd):
         return extras
 
 
-class ConvTranspose1d(_ConvTranspose, function=F.conv_transpose1d):
+class ConvTranspose1d(_ConvTranspose, function=F.conv_transpose1d, rank=1):
     """The transpose of `Conv1d`, which lengthens a sequence by `stride`."""
 
-    _rank = 1
 
-
-class ConvTranspose2d(_ConvTranspose, function=F.conv_transpose2d):
+class ConvTranspose2d(_ConvTranspose, function=F.conv_transpose2d, rank=2):
     """The transpose of `Conv2d`, which enlarges an image by `stride`."""
 
-    _rank = 2
 
-
-class ConvTranspose3d(_ConvTranspose, function=F.conv_transpose3d):
+class ConvTranspose3d(_ConvTranspose, function=F.conv_transpose3d, rank=3):
     """The transpose of `Conv3d`, which enlarges a volume by `stride`."""
-
-    _rank = 3

@@ -14,7 +14,7 @@ class _DropoutNd(FunctionLayer):
         super().__init__(p=p, inplace=inplace)
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input, training=self.training)
+        return self._call_function(input, training=self.training)
 
 
 class Dropout(_DropoutNd, function=F.dropout):

@@ -7,6 +7,7 @@ from typing import Any, Self
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
 from pliant.nn import init
+from pliant.nn.functional.operands import expect_rank
 from pliant.nn.modules.layer import Layer, new_parameter
 from pliant.nn.parameter import Parameter
 
@@ -38,10 +39,9 @@ class _Table(Layer):
             self.weight.detach()[self.padding_idx].zero_()
 
     @classmethod
-    def _holding(cls, embeddings: Tensor, freeze: bool, *args: Any, **kwargs: Any) -> Self:
-        if embeddings.ndim != 2:
-            raise AssertionError(f"from_pretrained: expected a matrix, got shape {tuple(embeddings.shape)}")
-        return cls(*embeddings.shape, *args, _weight=embeddings, **kwargs).requires_grad_(not freeze)
+    def _holding(cls, embeddings: Tensor, freeze: bool, *settings: Any, **named_settings: Any) -> Self:
+        expect_rank("from_pretrained", "embeddings", embeddings, 2, 2, AssertionError)
+        return cls(*embeddings.shape, *settings, _weight=embeddings, **named_settings).requires_grad_(not freeze)
 
     def extra_repr(self) -> str:
         chosen = (f"{name}={value!r}" for name, value in self._settings().items() if value is not None)
@@ -77,9 +77,18 @@ class Embedding(_Table):
             self.requires_grad_(False)
 
     @classmethod
-    def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, *args: Any, **kwargs: Any) -> Self:
-        """A layer whose weight is `embeddings`. Further arguments are the constructor's, from `padding_idx` on."""
-        return cls._holding(embeddings, freeze, *args, **kwargs)
+    def from_pretrained(
+        cls,
+        embeddings: Tensor,
+        freeze: bool = True,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+    ) -> Self:
+        """A layer whose weight shares the memory of `embeddings`, and with `freeze` is not trained."""
+        return cls._holding(embeddings, freeze, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
 
     def forward(self, input: Tensor) -> Tensor:
         return F.embedding(input, self.weight, **self._settings())
@@ -115,10 +124,23 @@ class EmbeddingBag(_Table):
         self._make_table(num_embeddings, embedding_dim, _weight, device, dtype)
 
     @classmethod
-    def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, *args: Any, **kwargs: Any) -> Self:
-        """A layer whose weight is `embeddings`. Further arguments are the constructor's, from `max_norm` on."""
-        names = ["max_norm", "norm_type", "scale_grad_by_freq", "mode", "sparse", "include_last_offset", "padding_idx"]
-        return cls._holding(embeddings, freeze, **dict(zip(names[: len(args)], args, strict=True)), **kwargs)
+    def from_pretrained(
+        cls,
+        embeddings: Tensor,
+        freeze: bool = True,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+    ) -> Self:
+        """A layer whose weight shares the memory of `embeddings`, and with `freeze` is not trained."""
+        settings = max_norm, norm_type, scale_grad_by_freq, mode, sparse
+        return cls._holding(
+            embeddings, freeze, *settings, include_last_offset=include_last_offset, padding_idx=padding_idx
+        )
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         return F.embedding_bag(input, self.weight, offsets, per_sample_weights=per_sample_weights, **self._settings())

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from pliant.core.tensor import Tensor
 from pliant.nn import init
+from pliant.nn.functional.spatial import per_dimension as per_dimension
 from pliant.nn.modules.module import Module
 from pliant.nn.parameter import Parameter
 from pliant.ops.creation import zeros
@@ -36,18 +37,32 @@ class Layer(Module):
 class FunctionLayer(Layer):
     """A layer that calls one function with its inputs, and with its settings as keywords.
 
-    A subclass names the function in its header: `class ReLU(FunctionLayer, function=F.relu)`.
+    A subclass names the function in its header: `class ReLU(FunctionLayer, function=F.relu)`. One that expands its
+    settings to each spatial dimension also says how many there are, with `rank=`.
     """
 
     _function: ClassVar[Callable[..., Any]]
+    _rank: ClassVar[int]
 
-    def __init_subclass__(cls, function: Callable[..., Any] | None = None, **kwargs: Any) -> None:
+    def __init_subclass__(
+        cls, function: Callable[..., Any] | None = None, rank: int | None = None, **kwargs: Any
+    ) -> None:
         super().__init_subclass__(**kwargs)
         if function is not None:
             cls._function = staticmethod(function)
+        if rank is not None:
+            cls._rank = rank
 
-    def forward(self, *inputs: Any, **named_inputs: Any) -> Any:
-        return type(self)._function(*inputs, **named_inputs, **self._settings())
+    def _call_function(self, *inputs: Any, **keywords: Any) -> Any:
+        return type(self)._function(*inputs, **keywords, **self._settings())
+
+
+class UnaryLayer(FunctionLayer):
+    """A `FunctionLayer` of one input."""
+
+    def forward(self, input: Tensor) -> Any:
+        # This repeats `_call_function`, to save the commonest layers a call.
+        return type(self)._function(input, **self._settings())
 
 
 def new_parameter(shape: Sequence[int], device: Any, dtype: Any, wanted: bool = True) -> Any:
@@ -61,11 +76,6 @@ def reset_uniformly(fan_in: int, *parameters: Parameter | None) -> None:
     for parameter in parameters:
         if parameter is not None:
             init.uniform_(parameter, -bound, bound)
-
-
-def per_dimension(value: Any, rank: int) -> tuple[Any, ...]:
-    """A setting that was given once for all spatial dimensions, or for each."""
-    return tuple(value) if isinstance(value, tuple | list) else (value,) * rank
 
 
 def check_batch_first(layer: Module, sequences: Tensor, batch_first: bool) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
+from pliant.nn.functional.ctc import Lengths
+from pliant.nn.functional.loss_reduction import overridden
 from pliant.nn.modules.layer import FunctionLayer
 from pliant.nn.modules.linear import Linear
 
@@ -20,8 +22,7 @@ class _Loss(FunctionLayer):
     def __init__(
         self, size_average: Legacy = None, reduce: Legacy = None, reduction: str = "mean", **settings: Any
     ) -> None:
-        if size_average is not None or reduce is not None:
-            reduction = "none" if reduce in (False,) else "sum" if size_average in (False,) else "mean"
+        reduction = overridden(type(self).__name__, reduction, size_average, reduce)
         weights = {name: settings.pop(name) for name in ("weight", "pos_weight") if name in settings}
         super().__init__(**settings, reduction=reduction)
         self._setting_names += tuple(weights)
@@ -29,12 +30,22 @@ class _Loss(FunctionLayer):
             self.register_buffer(name, weight)
 
 
-class _PlainLoss(_Loss):
+class _TargetLoss(_Loss):
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return self._call_function(input, target)
+
+
+class _TripletLoss(_Loss):
+    def forward(self, anchor: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
+        return self._call_function(anchor, positive, negative)
+
+
+class _PlainLoss(_TargetLoss):
     def __init__(self, size_average: Legacy = None, reduce: Legacy = None, reduction: str = "mean") -> None:
         super().__init__(size_average, reduce, reduction)
 
 
-class _WeightedLoss(_Loss):
+class _WeightedLoss(_TargetLoss):
     def __init__(
         self, weight: Tensor | None = None, size_average: Legacy = None, reduce: Legacy = None, reduction: str = "mean"
     ) -> None:
@@ -46,6 +57,9 @@ class _PairLoss(_Loss):
         self, margin: float = 0.0, size_average: Legacy = None, reduce: Legacy = None, reduction: str = "mean"
     ) -> None:
         super().__init__(size_average, reduce, reduction, margin=margin)
+
+    def forward(self, input1: Tensor, input2: Tensor, target: Tensor) -> Tensor:
+        return self._call_function(input1, input2, target)
 
 
 class L1Loss(_PlainLoss, function=F.l1_loss):
@@ -80,7 +94,7 @@ class MarginRankingLoss(_PairLoss, function=F.margin_ranking_loss):
     """`max(0, margin - target * (input1 - input2))`."""
 
 
-class SmoothL1Loss(_Loss, function=F.smooth_l1_loss):
+class SmoothL1Loss(_TargetLoss, function=F.smooth_l1_loss):
     """The absolute error, rounded off to a parabola within `beta` of zero."""
 
     def __init__(
@@ -89,14 +103,14 @@ class SmoothL1Loss(_Loss, function=F.smooth_l1_loss):
         super().__init__(size_average, reduce, reduction, beta=beta)
 
 
-class HuberLoss(_Loss, function=F.huber_loss):
+class HuberLoss(_TargetLoss, function=F.huber_loss):
     """Half the squared error, continued as a straight line beyond `delta`."""
 
     def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
         super().__init__(reduction=reduction, delta=delta)
 
 
-class NLLLoss(_Loss, function=F.nll_loss):
+class NLLLoss(_TargetLoss, function=F.nll_loss):
     """Minus the log-probability of the target class."""
 
     def __init__(
@@ -110,7 +124,7 @@ class NLLLoss(_Loss, function=F.nll_loss):
         super().__init__(size_average, reduce, reduction, weight=weight, ignore_index=ignore_index)
 
 
-class CrossEntropyLoss(_Loss, function=F.cross_entropy):
+class CrossEntropyLoss(_TargetLoss, function=F.cross_entropy):
     """The cross-entropy of logits against class indices or class probabilities."""
 
     def __init__(
@@ -163,7 +177,7 @@ class LinearCrossEntropyLoss(_Loss):
         return F.linear_cross_entropy(input, weight, target, linear_bias=bias, **self._settings())
 
 
-class BCEWithLogitsLoss(_Loss, function=F.binary_cross_entropy_with_logits):
+class BCEWithLogitsLoss(_TargetLoss, function=F.binary_cross_entropy_with_logits):
     """The binary cross-entropy of logits, which is more accurate than a sigmoid followed by `BCELoss`."""
 
     def __init__(
@@ -177,7 +191,7 @@ class BCEWithLogitsLoss(_Loss, function=F.binary_cross_entropy_with_logits):
         super().__init__(size_average, reduce, reduction, weight=weight, pos_weight=pos_weight)
 
 
-class KLDivLoss(_Loss, function=F.kl_div):
+class KLDivLoss(_TargetLoss, function=F.kl_div):
     """The Kullback-Leibler divergence of log-probabilities from the target. `reduction="batchmean"` is the true one."""
 
     def __init__(
@@ -201,7 +215,7 @@ class PoissonNLLLoss(_Loss, function=F.poisson_nll_loss):
         super().__init__(size_average, reduce, reduction, log_input=log_input, full=full, eps=eps)
 
     def forward(self, log_input: Tensor, target: Tensor) -> Tensor:
-        return super().forward(log_input, target)
+        return self._call_function(log_input, target)
 
 
 class GaussianNLLLoss(_Loss, function=F.gaussian_nll_loss):
@@ -210,8 +224,11 @@ class GaussianNLLLoss(_Loss, function=F.gaussian_nll_loss):
     def __init__(self, *, full: bool = False, eps: float = 1e-6, reduction: str = "mean") -> None:
         super().__init__(reduction=reduction, full=full, eps=eps)
 
+    def forward(self, input: Tensor, target: Tensor, var: Tensor | float) -> Tensor:
+        return self._call_function(input, target, var)
 
-class HingeEmbeddingLoss(_Loss, function=F.hinge_embedding_loss):
+
+class HingeEmbeddingLoss(_TargetLoss, function=F.hinge_embedding_loss):
     """`x` where the target is 1, and `max(0, margin - x)` where it is -1."""
 
     def __init__(
@@ -220,7 +237,7 @@ class HingeEmbeddingLoss(_Loss, function=F.hinge_embedding_loss):
         super().__init__(size_average, reduce, reduction, margin=margin)
 
 
-class MultiMarginLoss(_Loss, function=F.multi_margin_loss):
+class MultiMarginLoss(_TargetLoss, function=F.multi_margin_loss):
     """The hinge loss between the target class and each of the others."""
 
     def __init__(
@@ -235,7 +252,7 @@ class MultiMarginLoss(_Loss, function=F.multi_margin_loss):
         super().__init__(size_average, reduce, reduction, p=p, margin=margin, weight=weight)
 
 
-class TripletMarginLoss(_Loss, function=F.triplet_margin_loss):
+class TripletMarginLoss(_TripletLoss, function=F.triplet_margin_loss):
     """Wants an anchor nearer to its positive than to its negative, by `margin`, in the `p`-norm."""
 
     def __init__(
@@ -251,7 +268,7 @@ class TripletMarginLoss(_Loss, function=F.triplet_margin_loss):
         super().__init__(size_average, reduce, reduction, margin=margin, p=p, eps=eps, swap=swap)
 
 
-class TripletMarginWithDistanceLoss(_Loss, function=F.triplet_margin_with_distance_loss):
+class TripletMarginWithDistanceLoss(_TripletLoss, function=F.triplet_margin_with_distance_loss):
     """`TripletMarginLoss` with a distance of your own."""
 
     def __init__(
@@ -270,3 +287,6 @@ class CTCLoss(_Loss, function=F.ctc_loss):
 
     def __init__(self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False) -> None:
         super().__init__(reduction=reduction, blank=blank, zero_infinity=zero_infinity)
+
+    def forward(self, log_probs: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths) -> Tensor:
+        return self._call_function(log_probs, targets, input_lengths, target_lengths)

@@ -2,34 +2,24 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import textwrap
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
+import pliant
 from pliant.autograd.grad_mode import no_grad
 from pliant.core import dtypes
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.core.watching import Watched, report_write
 from pliant.nn.modules.hooks import HookHandle, Hooks
+from pliant.nn.modules.shared_memory import move_to_shared_memory
+from pliant.nn.modules.state_loading import IncompatibleKeys, load_state
 from pliant.nn.parameter import Buffer, Parameter
 from pliant.ops.creation import zeros
-
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
-
-
-class IncompatibleKeys(NamedTuple):
-    """What `load_state_dict` did not find, and what it had no use for."""
-
-    missing_keys: list[str]
-    unexpected_keys: list[str]
-
-    def __repr__(self) -> str:
-        if not any(self):
-            return "<All keys matched successfully>"
-        return f"IncompatibleKeys(missing_keys={self.missing_keys}, unexpected_keys={self.unexpected_keys})"
 
 
 def _joined(prefix: str, name: str) -> str:
@@ -64,6 +54,10 @@ class Module(Watched):
             else forward(*args, **kwargs)
         )
 
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Replace this module's `forward` with its compiled form. Takes the keywords of `pliant.compile`."""
+        vars(self)["forward"] = pliant.compile(self.forward, *args, **kwargs)
+
     # Attributes
 
     def __getattr__(self, name: str) -> Any:
@@ -74,17 +68,20 @@ class Module(Watched):
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, Parameter | Buffer | Module):
-            registry = _REGISTRIES[0 if isinstance(value, Parameter) else 1 if isinstance(value, Buffer) else 2]
-            if name in vars(self) or self._registry_of(name) not in (None, registry):
-                delattr(self, name)
-            self._set_registered(registry, name, value)
-            if isinstance(value, Buffer):
-                self._set_persistence(name, value.persistent)
-        elif (known_registry := self._registry_of(name)) is not None:
-            self._set_registered(known_registry, name, value)
-        else:
+        known = self._registry_of(name)
+        # A plain tensor is a buffer only under a name that is one already.
+        is_registered = isinstance(value, Parameter | Module | Buffer)
+        if known is None and not is_registered:
             super().__setattr__(name, value)
+            return
+        registry = next(
+            each for each, kind in _REGISTRIES.items() if each == known or (is_registered and isinstance(value, kind))
+        )
+        if registry != known and (known or name in vars(self)):
+            delattr(self, name)
+        self._set_registered(registry, name, value)
+        if isinstance(value, Buffer):
+            self._set_persistence(name, value.persistent)
 
     def __delattr__(self, name: str) -> None:
         if (registry := self._registry_of(name)) is None:
@@ -99,11 +96,11 @@ class Module(Watched):
         return sorted(name for name in names if not name[0].isdigit())
 
     def _registry_of(self, name: str) -> str | None:
-        return next((registry for registry in _REGISTRIES if name in vars(self).get(registry, ())), None)
+        attributes = vars(self)
+        return next((registry for registry in _REGISTRIES if name in attributes.get(registry, ())), None)
 
     def _set_registered(self, registry: str, name: str, value: Any) -> None:
-        owner = type(self).__name__
-        kind = {"_parameters": Parameter, "_buffers": Tensor, "_modules": Module}[registry]
+        owner, kind = type(self).__name__, _REGISTRIES[registry]
         if registry not in vars(self):
             raise AttributeError(f"{owner}: cannot assign {name!r} before Module.__init__(); call super().__init__()")
         if not isinstance(name, str):
@@ -138,7 +135,7 @@ class Module(Watched):
 
     register_module = add_module
 
-    def _find_by_dotted_name(self, target: str, kind: type) -> Any:
+    def _find_by_dotted_name(self, target: str, kind: builtins.type) -> Any:
         found: Any = functools.reduce(getattr, target.split("."), self) if target else self
         if not isinstance(found, kind):
             raise AttributeError(
@@ -161,9 +158,13 @@ class Module(Watched):
         """The parameter with a dotted name."""
         return self._find_by_dotted_name(target, Parameter)
 
-    def get_buffer(self, target: str) -> Tensor:
+    def get_buffer(self, target: str) -> Any:
         """The buffer with a dotted name."""
-        return self._find_by_dotted_name(target, Tensor)
+        path, _, name = target.rpartition(".")
+        buffers = self.get_submodule(path)._buffers
+        if name not in buffers:
+            raise AttributeError(f"{type(self).__name__}: {target!r} is not a buffer; register it with register_buffer")
+        return buffers[name]
 
     # Walking the tree
 
@@ -193,9 +194,9 @@ class Module(Watched):
             if module is not None:
                 yield from module.named_modules(memo, _joined(prefix, name), remove_duplicate)
 
-    def modules(self) -> Iterator[Module]:
+    def modules(self, remove_duplicate: bool = True) -> Iterator[Module]:
         """This module and all below it."""
-        return (module for _, module in self.named_modules())
+        return (module for _, module in self.named_modules(remove_duplicate=remove_duplicate))
 
     def _named_tensors(self, registry: str, prefix: str, recurse: bool, remove_duplicate: bool) -> Iterator[Any]:
         seen = {id(None)}
@@ -287,6 +288,10 @@ class Module(Watched):
             raise TypeError(f"Module.to: expected a floating-point or complex dtype, not {dtype}")
         return self._convert_tensors(lambda tensor: tensor.to(dtype) if tensor.dtype.is_inexact else tensor)
 
+    def type(self, dst_type: Any) -> Self:
+        """Convert every parameter and buffer, also those of integers, to a dtype or a tensor type."""
+        return self._convert_tensors(lambda tensor: tensor.type(dst_type))
+
     def _to_real(self, dtype: dtypes.DType) -> Self:
         return self._convert_tensors(lambda tensor: tensor.to(dtype) if tensor.dtype.is_floating_point else tensor)
 
@@ -313,6 +318,12 @@ class Module(Watched):
     def cuda(self, device: Any = None) -> Self:
         """Raises, since Pliant runs on the CPU only."""
         return self.to("cuda")
+
+    def share_memory(self) -> Self:
+        """Move the parameters and buffers to memory that processes started later by `multiprocessing` share."""
+        for tensor in (*self.parameters(), *self.buffers()):
+            move_to_shared_memory(tensor)
+        return self
 
     # Hooks
 
@@ -349,7 +360,7 @@ class Module(Watched):
         skipped = self._non_persistent_buffers_set
         return {name: tensor for name, tensor in tensors.items() if tensor is not None and name not in skipped}
 
-    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
+    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
         """The parameters and persistent buffers by dotted name. They share memory with the module's own."""
         destination = OrderedDict() if destination is None else destination
         for name, tensor in self._persistent_tensors().items():
@@ -364,55 +375,11 @@ class Module(Watched):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> IncompatibleKeys:
-        """Copy in the tensors of `state_dict`, or with `assign` adopt them. If it raises, nothing has been loaded.
+        """Copy in the tensors of `state_dict`, or with `assign` adopt them. If any does not fit, none is loaded.
 
         With `strict`, the keys must be exactly those of `state_dict()`.
         """
-        if not isinstance(state_dict, Mapping):
-            raise TypeError(f"load_state_dict: expected a dict of tensors, not {type(state_dict).__name__}")
-        places = dict(self._state_places())
-        keys = IncompatibleKeys(
-            [
-                key
-                for key, (module, name) in places.items()
-                if key not in state_dict and name not in module._optional_state
-            ],
-            [],
-        )
-        keys.unexpected_keys.extend(key for key in state_dict if key not in places)
-        found = [(key, *place) for key, place in places.items() if key in state_dict]
-        problems = [
-            f"{kind} key(s): {names}" for kind, names in zip(("Missing", "Unexpected"), keys) if strict and names
-        ]
-        problems += filter(None, (_misfit(key, state_dict[key], module, name) for key, module, name in found))
-        if problems:
-            raise RuntimeError(
-                "\n  ".join([f"load_state_dict: the state does not fit {type(self).__name__}:", *problems])
-            )
-        for key, module, name in found:
-            module._load_state_entry(name, state_dict[key], assign)
-        return keys
-
-    def _state_places(self, prefix: str = "") -> Iterator[tuple[str, tuple[Module, str]]]:
-        """For each key of the state dict, the module that has the entry and its name there."""
-        extra = ["_extra_state"] if hasattr(self, "set_extra_state") else []
-        for name in (*self._persistent_tensors(), *extra):
-            yield prefix + name, (self, name)
-        for name, module in self._modules.items():
-            if module is not None:
-                yield from module._state_places(f"{prefix}{name}.")
-
-    @no_grad()
-    def _load_state_entry(self, name: str, value: Any, assign: bool) -> None:
-        if name == "_extra_state":
-            self.set_extra_state(value)
-        elif not assign:
-            self._persistent_tensors()[name].copy_(value)
-        elif name in self._parameters:
-            parameter = value if isinstance(value, Parameter) else Parameter(value, False)
-            setattr(self, name, parameter.requires_grad_(getattr(self, name).requires_grad))
-        else:
-            self.register_buffer(name, value)
+        return load_state(self, state_dict, strict, assign)
 
     # Printing
 
@@ -428,11 +395,5 @@ class Module(Watched):
         return "{}(\n{}\n)".format(type(self).__name__, textwrap.indent("\n".join(lines), "  "))
 
 
-def _misfit(key: str, value: Any, module: Module, name: str) -> str | None:
-    """Why `value` cannot be loaded into an entry of `module`, if it cannot."""
-    if name == "_extra_state":
-        return None
-    if not isinstance(value, Tensor):
-        return f"{key!r} is a {type(value).__module__}.{type(value).__name__}; convert it with pliant.tensor()"
-    shapes = tuple(value.shape), tuple(module._persistent_tensors()[name].shape)
-    return None if shapes[0] == shapes[1] else "size mismatch for {}: got shape {}, expected {}".format(key, *shapes)
+# Where a module keeps each kind of attribute. A name can move to an earlier registry, but never to a later one.
+_REGISTRIES: dict[str, type] = {"_parameters": Parameter, "_modules": Module, "_buffers": Tensor}

@@ -8,7 +8,8 @@ from typing import Any
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
 from pliant.nn import init
-from pliant.nn.modules.layer import FunctionLayer, Layer, new_parameter, per_dimension
+from pliant.nn.functional.spatial import per_dimension
+from pliant.nn.modules.layer import Layer, UnaryLayer, new_parameter
 
 
 class AffineNorm(Layer):
@@ -91,7 +92,7 @@ class GroupNorm(AffineNorm):
         return F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
 
 
-class LocalResponseNorm(FunctionLayer, function=F.local_response_norm):
+class LocalResponseNorm(UnaryLayer, function=F.local_response_norm):
     """Divides each element by a power of the energy in `size` neighbouring channels."""
 
     def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:

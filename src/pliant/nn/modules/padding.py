@@ -2,38 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable
 
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
-from pliant.nn.modules.layer import Layer, per_dimension
+from pliant.nn.functional.spatial import Ints, per_dimension
+from pliant.nn.modules.layer import UnaryLayer
 
 
-class _Pad(Layer):
-    _rank: ClassVar[int]
-    _mode: ClassVar[str]
-    value: float | None = None
+def _padder(mode: str) -> Callable[..., Tensor]:
+    return lambda input, padding, value=None: F.pad(input, padding, mode, value)
 
-    def __init_subclass__(cls, **header: Any) -> None:
-        super().__init_subclass__()
-        for name, setting in header.items():
-            setattr(cls, f"_{name}", setting)
 
-    def __init__(self, padding: int | Sequence[int]) -> None:
+class _Pad(UnaryLayer):
+    def __init__(self, padding: Ints) -> None:
         super().__init__(padding=per_dimension(padding, 2 * self._rank))
 
-    def forward(self, input: Tensor) -> Tensor:
-        return F.pad(input, self.padding, self._mode, self.value)
+
+class _ConstantPad(UnaryLayer, function=_padder("constant")):
+    def __init__(self, padding: Ints, value: float) -> None:
+        super().__init__(padding=per_dimension(padding, 2 * self._rank), value=value)
 
 
-class _ConstantPad(_Pad, mode="constant"):
-    def __init__(self, padding: int | Sequence[int], value: float) -> None:
-        super().__init__(padding)
-        self.value = value
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, value={self.value}"
+class _ZeroPad(_ConstantPad):
+    def __init__(self, padding: Ints) -> None:
+        super().__init__(padding, 0.0)
 
 
 class ConstantPad1d(_ConstantPad, rank=1):
@@ -48,49 +41,49 @@ class ConstantPad3d(_ConstantPad, rank=3):
     """Pads volumes with `value`."""
 
 
-class ZeroPad1d(_Pad, mode="constant", rank=1):
+class ZeroPad1d(_ZeroPad, ConstantPad1d):
     """Pads sequences with zeros."""
 
 
-class ZeroPad2d(_Pad, mode="constant", rank=2):
+class ZeroPad2d(_ZeroPad, ConstantPad2d):
     """Pads images with zeros."""
 
 
-class ZeroPad3d(_Pad, mode="constant", rank=3):
+class ZeroPad3d(_ZeroPad, ConstantPad3d):
     """Pads volumes with zeros."""
 
 
-class ReflectionPad1d(_Pad, mode="reflect", rank=1):
+class ReflectionPad1d(_Pad, function=_padder("reflect"), rank=1):
     """Pads sequences with their mirror image."""
 
 
-class ReflectionPad2d(_Pad, mode="reflect", rank=2):
+class ReflectionPad2d(_Pad, function=_padder("reflect"), rank=2):
     """Pads images with their mirror image."""
 
 
-class ReflectionPad3d(_Pad, mode="reflect", rank=3):
+class ReflectionPad3d(_Pad, function=_padder("reflect"), rank=3):
     """Pads volumes with their mirror image."""
 
 
-class ReplicationPad1d(_Pad, mode="replicate", rank=1):
+class ReplicationPad1d(_Pad, function=_padder("replicate"), rank=1):
     """Pads sequences by repeating their edges."""
 
 
-class ReplicationPad2d(_Pad, mode="replicate", rank=2):
+class ReplicationPad2d(_Pad, function=_padder("replicate"), rank=2):
     """Pads images by repeating their edges."""
 
 
-class ReplicationPad3d(_Pad, mode="replicate", rank=3):
+class ReplicationPad3d(_Pad, function=_padder("replicate"), rank=3):
     """Pads volumes by repeating their edges."""
 
 
-class CircularPad1d(_Pad, mode="circular", rank=1):
+class CircularPad1d(_Pad, function=_padder("circular"), rank=1):
     """Pads sequences by wrapping around."""
 
 
-class CircularPad2d(_Pad, mode="circular", rank=2):
+class CircularPad2d(_Pad, function=_padder("circular"), rank=2):
     """Pads images by wrapping around."""
 
 
-class CircularPad3d(_Pad, mode="circular", rank=3):
+class CircularPad3d(_Pad, function=_padder("circular"), rank=3):
     """Pads volumes by wrapping around."""

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-import pliant
 from pliant.autograd.large_calls import compiled_when_large, loop_work
 from pliant.capture.control_flow import counted_loop
 from pliant.core.tensor import Tensor
 from pliant.jagged.recurrence import scan_rows
 from pliant.nn import functional as F
+from pliant.nn.functional.operands import expect_choice, expect_rank
 from pliant.nn.modules.layer import Layer, check_batch_first, new_parameter, reset_uniformly
 from pliant.nn.utils.rnn import PackedSequence, repacked
 from pliant.ops.arguments import expect_tensor, require_shape
+from pliant.ops.creation import zeros
+from pliant.ops.joining import cat, stack
 from pliant.sizes import require_equal
 
 # The hidden state, and for an LSTM the cell state after it.
@@ -38,12 +40,14 @@ class _Recurrence(NamedTuple):
     gate_count: int
     state_count: int
     step: Callable[[Tensor, Tensor, States], States]
+    # Whether `step` reads only the sum of the two projections.
+    adds_projections: bool = True
 
 
 _RECURRENCES = {
     "RNN_TANH": _Recurrence(1, 1, lambda from_input, from_hidden, _: ((from_input + from_hidden).tanh(),)),
     "RNN_RELU": _Recurrence(1, 1, lambda from_input, from_hidden, _: ((from_input + from_hidden).relu(),)),
-    "GRU": _Recurrence(3, 1, _gru_step),
+    "GRU": _Recurrence(3, 1, _gru_step, adds_projections=False),
     "LSTM": _Recurrence(4, 2, _lstm_step),
 }
 
@@ -77,18 +81,20 @@ def _recur(
 
 
 def _plain_mode(nonlinearity: str) -> str:
-    if nonlinearity not in ("tanh", "relu"):
-        raise ValueError(f"RNN: nonlinearity must be 'tanh' or 'relu', not {nonlinearity!r}")
+    expect_choice("RNN", "nonlinearity", nonlinearity, ("tanh", "relu"))
     return f"RNN_{nonlinearity.upper()}"
 
 
 class _Recurrent(Layer):
     """What layers and cells share: their parameters, and the checks of their arguments."""
 
-    mode: str
+    def _recurrence(self) -> _Recurrence:
+        raise NotImplementedError(f"{type(self).__name__} has no kind of cell; define forward, or use a subclass")
 
-    def _add_cell(self, suffix: str, input_size: int, projection: int, device: Any, dtype: Any) -> None:
-        gates = _RECURRENCES[self.mode].gate_count * self.hidden_size
+    def _add_cell(
+        self, suffix: str, gate_count: int, input_size: int, projection: int, device: Any, dtype: Any
+    ) -> None:
+        gates = gate_count * self.hidden_size
         shapes: dict[str, tuple[int, ...]] = {
             "weight_ih": (gates, input_size),
             "weight_hh": (gates, projection or self.hidden_size),
@@ -106,20 +112,16 @@ class _Recurrent(Layer):
 
     def _check_input(self, input: Tensor, batched_rank: int) -> None:
         name = type(self).__name__
-        if expect_tensor(name, input).ndim not in (batched_rank - 1, batched_rank):
-            raise ValueError(
-                f"{name}: expected an input of {batched_rank - 1} or {batched_rank} dimensions, "
-                f"got shape {tuple(input.shape)}"
-            )
+        expect_rank(name, "input", input, batched_rank - 1, batched_rank, ValueError)
         template = name + ": the input's last dimension must be input_size, {}, but is {}"
         require_equal(self.input_size, input.shape[-1], template, self.input_size, input.shape[-1])
 
     def _first_states(self, hx: Any, input: Tensor, leading: Sequence[Any], projection: int = 0) -> States:
         """The states that `hx` gives, checked, or else zeros."""
-        name, count = type(self).__name__, _RECURRENCES[self.mode].state_count
+        name, count = type(self).__name__, self._recurrence().state_count
         shapes = [(*leading, width) for width in (projection or self.hidden_size, self.hidden_size)[:count]]
         if hx is None:
-            return tuple(pliant.zeros(shape, dtype=input.dtype) for shape in shapes)
+            return tuple(zeros(shape, dtype=input.dtype) for shape in shapes)
         if count == 2 and not (isinstance(hx, tuple | list) and len(hx) == 2):
             raise TypeError(f"{name}: hx must be a pair of the hidden state and the cell state")
         states = tuple(hx) if count == 2 else (hx,)
@@ -153,8 +155,7 @@ class RNNBase(_Recurrent):
         dtype: Any = None,
     ) -> None:
         name = type(self).__name__
-        if mode not in _RECURRENCES:
-            raise ValueError(f"{name}: mode must be one of {list(_RECURRENCES)}, not {mode!r}")
+        expect_choice(name, "mode", mode, _RECURRENCES)
         if isinstance(dropout, bool) or not 0 <= dropout <= 1:
             raise ValueError(f"{name}: dropout must be a probability between 0 and 1, not {dropout}")
         if hidden_size <= 0 or num_layers <= 0:
@@ -178,8 +179,11 @@ class RNNBase(_Recurrent):
             suffixes = self._suffixes(layer)
             width = len(suffixes) * (proj_size or hidden_size) if layer else input_size
             for suffix in suffixes:
-                self._add_cell(suffix, width, proj_size, device, dtype)
+                self._add_cell(suffix, _RECURRENCES[mode].gate_count, width, proj_size, device, dtype)
         self.reset_parameters()
+
+    def _recurrence(self) -> _Recurrence:
+        return _RECURRENCES[self.mode]
 
     def _suffixes(self, layer: int) -> list[str]:
         """The endings of the names of one layer's parameters, for each direction."""
@@ -212,23 +216,23 @@ class RNNBase(_Recurrent):
             if layer and self.dropout:
                 sequence = F.dropout(sequence, self.dropout, self.training)
             outputs = []
-            for suffix in self._suffixes(layer):
-                output, states = self._sweep(suffix, sequence, tuple(first[len(finals)] for first in firsts))
+            for suffix, is_reversed in zip(self._suffixes(layer), (False, True)):
+                states = tuple(first[len(finals)] for first in firsts)
+                output, states = self._sweep(suffix, is_reversed, sequence, states)
                 outputs.append(output)
                 finals.append(states)
-            sequence = pliant.cat(outputs, -1) if self.bidirectional else outputs[0]
-        hidden = tuple(pliant.stack(column) for column in zip(*finals))
+            sequence = cat(outputs, -1) if self.bidirectional else outputs[0]
+        hidden = tuple(stack(column) for column in zip(*finals))
         return sequence.transpose(0, 1) if is_swapped else sequence, hidden if len(hidden) > 1 else hidden[0]
 
-    def _sweep(self, suffix: str, sequence: Tensor, states: States) -> tuple[Tensor, States]:
+    def _sweep(self, suffix: str, is_reversed: bool, sequence: Tensor, states: States) -> tuple[Tensor, States]:
         """One cell's output at every position of `sequence`, and its last states."""
         weight_ih, weight_hh = (getattr(self, name + suffix) for name in ("weight_ih", "weight_hh"))
         bias_ih, bias_hh = (getattr(self, name + suffix) if self.bias else None for name in ("bias_ih", "bias_hh"))
         weight_hr = getattr(self, "weight_hr" + suffix) if self.proj_size else None
-        if self.mode != "GRU" and bias_ih is not None:
-            # The two projections are simply added, so both biases can stay out of the loop.
+        if self._recurrence().adds_projections and bias_ih is not None:
+            # Both biases can then stay out of the loop.
             bias_ih, bias_hh = bias_ih + bias_hh, None
-        is_reversed = suffix.endswith("reverse")
         projected = F.linear(sequence.flip(0) if is_reversed else sequence, weight_ih, bias_ih)
         output, states = _recur(states, projected, self.mode, weight_hh, bias_hh, weight_hr)
         return output.flip(0) if is_reversed else output, states
@@ -265,13 +269,16 @@ class LSTM(RNNBase):
 
 
 class RNNCellBase(_Recurrent):
-    """One step of a recurrent layer: the next state, from an input of `(N, input_size)` or `(input_size,)`."""
+    """One step of a recurrent layer: the next state, from an input of `(N, input_size)` or `(input_size,)`.
+
+    The weights have `num_chunks * hidden_size` rows, one block for each gate.
+    """
 
     def __init__(
-        self, input_size: int, hidden_size: int, bias: bool = True, device: Any = None, dtype: Any = None
+        self, input_size: int, hidden_size: int, bias: bool, num_chunks: int, device: Any = None, dtype: Any = None
     ) -> None:
         super().__init__(input_size=input_size, hidden_size=hidden_size, bias=bias)
-        self._add_cell("", input_size, 0, device, dtype)
+        self._add_cell("", num_chunks, input_size, 0, device, dtype)
         if not bias:
             self.register_parameter("bias_ih", None)
             self.register_parameter("bias_hh", None)
@@ -281,7 +288,7 @@ class RNNCellBase(_Recurrent):
         self._check_input(input, 2)
         states = self._first_states(hx, input, input.shape[:-1])
         from_input = F.linear(input, self.weight_ih, self.bias_ih)
-        states = _RECURRENCES[self.mode].step(from_input, F.linear(states[0], self.weight_hh, self.bias_hh), states)
+        states = self._recurrence().step(from_input, F.linear(states[0], self.weight_hh, self.bias_hh), states)
         return states if len(states) > 1 else states[0]
 
 
@@ -297,18 +304,32 @@ class RNNCell(RNNCellBase):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        self.mode = _plain_mode(nonlinearity)
+        super().__init__(input_size, hidden_size, bias, 1, device, dtype)
         self.nonlinearity = nonlinearity
-        super().__init__(input_size, hidden_size, bias, device, dtype)
+
+    def _recurrence(self) -> _Recurrence:
+        return _RECURRENCES[_plain_mode(self.nonlinearity)]
 
 
-class GRUCell(RNNCellBase):
+class _GatedCell(RNNCellBase):
+    _mode: ClassVar[str]
+
+    def __init__(
+        self, input_size: int, hidden_size: int, bias: bool = True, device: Any = None, dtype: Any = None
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias, self._recurrence().gate_count, device, dtype)
+
+    def _recurrence(self) -> _Recurrence:
+        return _RECURRENCES[self._mode]
+
+
+class GRUCell(_GatedCell):
     """One step of a `GRU`."""
 
-    mode = "GRU"
+    _mode = "GRU"
 
 
-class LSTMCell(RNNCellBase):
+class LSTMCell(_GatedCell):
     """One step of an `LSTM`."""
 
-    mode = "LSTM"
+    _mode = "LSTM"
