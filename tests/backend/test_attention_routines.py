@@ -1,41 +1,16 @@
 """The attention routines against the plain definition in NumPy."""
 
-import ctypes
-import functools
-import importlib
 import itertools
-import mmap
 
 import numpy as np
 import pytest
+from backend.native import HOST, TARGETS, call_routine, fenced
 
-from pliant.backends.cpu import allocator, jit, threads
-from pliant.backends.cpu.builder import F32, F64
-from pliant.backends.cpu.routines import load_routine
-from pliant.backends.cpu.target import AVX2, AVX512, NEON, Target, host_target
+from pliant.backends.cpu import allocator, threads
+from pliant.backends.cpu.routines.tasks import OUT_OF_MEMORY
 
-ELEMENTS = {np.float32: F32, np.float64: F64}
+DTYPES = (np.float32, np.float64)
 NAMES = ("output", "logsumexp", "grad_query", "grad_key", "grad_value")
-HOST = host_target()
-# The tile shapes of each instruction set, compiled for this processor, which splits vectors that are too wide.
-SHAPES = {
-    name: Target(HOST.triple, HOST.cpu, HOST.features, like.vector_bytes, like.vector_registers, like.cheap_masks)
-    for name, like in {"avx512": AVX512, "avx2": AVX2, "neon": NEON}.items()
-}
-library = functools.cache(load_routine)
-
-
-def words(arrays, causal):
-    listed = []
-    for array in arrays:
-        listed += [array.ctypes.data, *array.shape, *(stride // array.itemsize for stride in array.strides)]
-    return np.array([*listed, causal], np.int64)
-
-
-def call(name, operands, results, causal, target=HOST):
-    address = library(name, ELEMENTS[operands[0].dtype.type], target).address("routine")
-    arguments = words([*operands, *results], causal)
-    return ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(address)(arguments.ctypes.data)
 
 
 def unwritten(shape, dtype):
@@ -46,9 +21,9 @@ def attend(operands, grad_output, causal, target=HOST, allocate=unwritten, relay
     dtype = operands[0].dtype
     forward = [allocate(grad_output.shape, dtype), allocate(grad_output.shape[:2], dtype)]
     backward = [allocate(operand.shape, dtype) for operand in operands[:3]]
-    assert call("attention_forward", operands, forward, causal, target) == 0
+    call_routine("attention_forward", [*operands, *forward], {"causal": causal}, target)
     saved = [relayout(result) for result in forward]
-    assert call("attention_backward", [*operands, *saved, grad_output], backward, causal, target) == 0
+    call_routine("attention_backward", [*operands, *saved, grad_output, *backward], {"causal": causal}, target)
     return forward + backward
 
 
@@ -97,22 +72,22 @@ def check(operands, grad_output, causal, **options):
 
 
 both_masks = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
-both_dtypes = pytest.mark.parametrize("dtype", ELEMENTS)
+both_dtypes = pytest.mark.parametrize("dtype", DTYPES)
 
 
 @both_masks
 @both_dtypes
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", TARGETS)
 def test_every_length_around_the_tile_edges(shape, dtype, causal):
     lengths = [*range(37), 63, 64, 65, 127, 128, 129, 255, 256, 257, 0]
-    check(*problem(lengths, dtype=dtype), causal, target=SHAPES[shape])
-    check(*problem(lengths, lengths[::-1], 1, 25, 43, dtype), causal, target=SHAPES[shape])
+    check(*problem(lengths, dtype=dtype), causal, target=TARGETS[shape])
+    check(*problem(lengths, lengths[::-1], 1, 25, 43, dtype), causal, target=TARGETS[shape])
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_problems_after_nan_was_left_in_scratch(seed):
     random = np.random.default_rng(seed)
-    dtype, target = [*ELEMENTS][seed % 2], [*SHAPES.values()][seed % 3]
+    dtype, target = DTYPES[seed % 2], [*TARGETS.values()][seed % 3]
     operands, grad_output = problem([256], heads=4, size=96, dtype=dtype)
     for array in (*operands[:3], grad_output):
         array[...] = np.nan
@@ -146,7 +121,9 @@ def test_running_out_of_memory_is_reported(size):
     endless = np.broadcast_to(np.float32(1), (2, 1, size))
     live = allocator.live_bytes()
     results = [np.empty_like(grad_output), np.empty((2, 1), np.float32)]
-    assert call("attention_forward", [endless, endless, value, *rest], results, False) == 1
+    call_routine(
+        "attention_forward", [endless, endless, value, *rest, *results], {"causal": False}, status=OUT_OF_MEMORY
+    )
     assert allocator.live_bytes() == live
 
 
@@ -187,23 +164,14 @@ def test_broadcast_operands(axis):
 
 
 @pytest.mark.parametrize("at_end", [False, True])
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", TARGETS)
 def test_nothing_outside_the_arrays_is_touched(shape, at_end):
-    def fenced(shape, dtype):
-        """An array that borders a page which faults."""
-        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        room = size + -size % mmap.PAGESIZE
-        memory = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
-        for start in (0, mmap.PAGESIZE + room):
-            fence = ctypes.c_void_p(memory.ctypes.data + start)
-            assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-        return np.ndarray(shape, dtype, memory, mmap.PAGESIZE + (room - size) * at_end)
+    def allocate(sizes, dtype):
+        return fenced(unwritten(sizes, dtype), at_end)
 
     operands, grad_output = problem([3, 33], [18, 5], 2, 25, 7)
-    copies = [fenced(array.shape, array.dtype) for array in (*operands, grad_output)]
-    for copy, array in zip(copies, (*operands, grad_output)):
-        copy[...] = array
-    check(copies[:-1], copies[-1], causal=False, target=SHAPES[shape], allocate=fenced)
+    *operands, grad_output = (fenced(array, at_end) for array in (*operands, grad_output))
+    check(operands, grad_output, causal=False, target=TARGETS[shape], allocate=allocate)
 
 
 @both_masks
@@ -211,13 +179,10 @@ def test_bits_depend_on_neither_threads_nor_other_rows(causal):
     operands, grad_output = problem([1100, 7, 40, 300], heads=2)
     first_row = [array[:1100] for array in operands[:3]] + [offsets[:2] for offsets in operands[3:5]] + operands[5:]
     alone = attend(first_row, grad_output[:1100], causal)
-    before, runs = threads.get_num_threads(), []
-    try:
-        for count in (1, 2, 5):
-            threads.set_num_threads(count)
-            runs.append(attend(operands, grad_output, causal))
-    finally:
-        threads.set_num_threads(before)
+    runs = []
+    for count in (1, 2, 5):
+        threads.set_num_threads(count)
+        runs.append(attend(operands, grad_output, causal))
     for part, serial, *parallel in zip(alone, *runs):
         np.testing.assert_array_equal(serial[:1100], part)
         for result in parallel:
@@ -264,10 +229,3 @@ def test_scores_of_minus_infinity_have_no_weight():
     np.testing.assert_allclose(output[:4], expected[0][:4], atol=1e-6)
     np.testing.assert_allclose(grad_value[:200], expected[4][:200], atol=1e-6)
     assert (output[4:] == 0).all() and (logsumexp[4:] == -np.inf).all() and (grad_value[200:] == 0).all()
-
-
-@pytest.mark.parametrize("name", ["attention_forward", "attention_backward"])
-@pytest.mark.parametrize(("target", "instruction"), [(AVX2, "vfmadd"), (AVX512, "zmm"), (NEON, "fmla")])
-def test_code_is_generated_for_every_target(name, target, instruction):
-    module = importlib.import_module(f"pliant.backends.cpu.routines.{name}").build(F32, target)
-    assert instruction in jit.emit_assembly(module.text(), target)

@@ -6,9 +6,9 @@ import operator
 
 import numpy as np
 import pytest
+from backend.native import load
 
-from pliant.backends.cpu import jit
-from pliant.backends.cpu.builder import F16, F32, F64, I1, I8, I32, I64, POINTER, VOID, Module
+from pliant.backends.cpu.builder import F16, F32, F64, I1, I8, I32, I64, POINTER, VOID, Module, idioms
 
 
 def run(write, *arrays):
@@ -16,7 +16,7 @@ def run(write, *arrays):
     module = Module()
     function = module.function("main", VOID, [POINTER] * len(arrays), exported=True)
     write(function, *function.arguments)
-    library = jit.load(module.text(), ["main"])
+    library = load(module, ["main"])
     entry = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(arrays))(library.address("main"))
     entry(*(array.ctypes.data for array in arrays))
 
@@ -59,7 +59,7 @@ def test_operators_match_numpy(type, values, operators):
 def test_float_constants_round_as_numpy_does(type, dtype):
     numbers = [0.1, -0.0, 1e-7, 1e-40, 5e-324, 65520.0, -1e300, math.inf, math.nan]
     out = np.empty(len(numbers), dtype)
-    run(lambda function, pointer: function.store(function.constant_vector(type, numbers), pointer), out)
+    run(lambda function, pointer: store_rows(function, pointer, [function.constant(type, x) for x in numbers]), out)
     with np.errstate(over="ignore"):
         assert out.tobytes() == np.array(numbers).astype(dtype).tobytes()
 
@@ -107,17 +107,31 @@ def test_masked_and_indexed_memory(lanes):
     assert reversed_.tolist() == [*source[::-1], *[-1] * 21]
 
 
-@pytest.mark.parametrize("nan_at", [None, 0, 3, 7])
-def test_reductions_carry_nan(nan_at):
-    def write(function, source, out):
-        vector = function.load(F32.vector(8), source)
-        store_rows(function, out, [function.reduce(name, vector) for name in ("add", "mul", "min", "max")])
+def test_folding_and_transposing_lanes():
+    def write(function, square, folded):
+        rows = [function.load(I64.vector(8), function.offset(square, 8 * row, I64)) for row in range(8)]
+        store_rows(function, square, idioms.transposed(rows))
+        store_rows(function, folded, [idioms.fold_lanes(row, operator.add, 2) for row in rows])
 
-    source, out = np.array([3, -1, 4, 1, -5, 9, 2, 6], np.float32), np.empty(4, np.float32)
-    if nan_at is not None:
-        source[nan_at] = np.nan
-    run(write, source, out)
-    np.testing.assert_array_equal(out, [source.sum(), source.prod(), source.min(), source.max()])
+    original = np.arange(64).reshape(8, 8) ** 2
+    square, folded = original.copy(), np.empty((8, 2), np.int64)
+    run(write, square, folded)
+    np.testing.assert_array_equal(square, original.T)
+    np.testing.assert_array_equal(folded, original.reshape(8, 4, 2).sum(1))
+
+
+def test_bisection_matches_numpy():
+    def write(function, values, out):
+        with function.loop(0, 7) as length, function.loop(0, 10) as sought:
+
+            def is_reached(index):
+                return function.load(I64, function.offset(values, index, I64)) >= sought
+
+            function.store(idioms.bisect(0, length, is_reached), function.offset(out, length * 10 + sought, I64))
+
+    values, out = np.array([1, 3, 3, 3, 4, 8]), np.empty((7, 10), np.int64)
+    run(write, values, out)
+    np.testing.assert_array_equal(out, [values[:length].searchsorted(range(10)) for length in range(7)])
 
 
 def test_casts_and_calls():

@@ -1,15 +1,12 @@
 """The three convolution routines against their NumPy evaluation, on every way in which they cut up the work."""
 
-import functools
 import math
 
 import numpy as np
 import pytest
-from backend.routine_calls import ELEMENTS, call_routine, fenced
+from backend.native import TARGETS, call_routine, fenced
 
 from pliant.backends.cpu import allocator, threads
-from pliant.backends.cpu.routines import load_routine
-from pliant.backends.cpu.target import AVX2, host_target
 from pliant.primitives.convolution import Window, convolution, convolution_filters, transposed_convolution
 
 ONES, ZEROS = (1, 1, 1), (0, 0, 0)
@@ -30,18 +27,6 @@ CASES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def restore_threads():
-    count = threads.get_num_threads()
-    yield
-    threads.set_num_threads(count)
-
-
-@functools.cache
-def avx2_library(name, dtype):
-    return load_routine(name, ELEMENTS[dtype], AVX2)
-
-
 def calls(case, make):
     shape, count, window = CASES[case]
     grid = tuple((n + 2 * p - (k - 1) * d - 1) // s + 1 for n, k, s, p, d in zip(shape[2:], *window[:4]))
@@ -53,10 +38,10 @@ def calls(case, make):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(("dtype", "target"), [("float32", "host"), ("float64", "host"), ("float32", "avx2")])
+@pytest.mark.parametrize(
+    ("dtype", "target"), [("float32", "avx512"), ("float32", "avx2"), ("float64", "neon"), ("float64", "avx512")]
+)
 def test_exact_on_small_integers_with_any_strides(case, dtype, target):
-    if target == "avx2" and "+avx2" not in host_target().features.split(","):
-        pytest.skip("this processor cannot run AVX2")
     rng, before = np.random.default_rng(0), allocator.live_bytes()
     layouts = (
         lambda shape: fenced(rng.integers(-3, 4, shape).astype(dtype)),
@@ -68,8 +53,7 @@ def test_exact_on_small_integers_with_any_strides(case, dtype, target):
         for primitive, operands, params in calls(case, make):
             expected = primitive.evaluate(*operands, **params)
             result = fenced(np.full_like(expected, np.nan))
-            address = avx2_library(primitive.name, dtype).address("routine") if target == "avx2" else None
-            call_routine(primitive.name, [*operands, result], params, address)
+            call_routine(primitive.name, [*operands, result], params, TARGETS[target])
             np.testing.assert_array_equal(result, expected, primitive.name)
     assert allocator.live_bytes() == before
 

@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from backend.native import HOST, load
 
 from pliant.backends.cpu import code_cache, jit
 from pliant.backends.cpu.builder import I64, Module
@@ -25,7 +26,7 @@ def returning(number, callee=None):
     module = Module()
     function = module.function("main", I64, [], exported=True)
     function.return_(function.call(callee, I64) + number if callee else number)
-    return module.text()
+    return module
 
 
 def call(library):
@@ -45,7 +46,7 @@ def in_subprocess(source):
             total = function.load(F64, function.symbol("total")) + number
             function.store(total, function.symbol("total"))
             function.return_(total)
-            library = jit.load(module.text(), ["main"])
+            library = jit.load(module.text(), lambda: module, ["main"])
             assert ctypes.CFUNCTYPE(ctypes.c_double)(library.address("main"))() == number
             return library
     """
@@ -55,42 +56,42 @@ def in_subprocess(source):
 
 
 def test_symbols_come_from_imports_and_the_process():
-    first = jit.load(returning(5), ["main"])
-    assert call(jit.load(returning(2, "other"), ["main"], {"other": first.address("main")})) == 7
-    assert call(jit.load(returning(0, "PyThread_get_thread_ident"), ["main"])) != 0
+    first = load(returning(5), ["main"])
+    assert call(load(returning(2, "other"), ["main"], {"other": first.address("main")})) == 7
+    assert call(load(returning(0, "PyThread_get_thread_ident"), ["main"])) != 0
 
 
 def test_bad_modules_raise():
     with pytest.raises(RuntimeError):
-        jit.load(returning(0, "no_such_symbol"), ["main"])
+        load(returning(0, "no_such_symbol"), ["main"])
     with pytest.raises(RuntimeError, match="parsing"):
-        jit.load("not IR", ["main"])
+        jit.emit_object("not IR", HOST)
     with pytest.raises(RuntimeError, match="dominate"):
-        jit.load("define i64 @main() {\n%a = add i64 %b, 1\n%b = add i64 %a, 1\nret i64 %b\n}", ["main"])
+        jit.emit_object("define i64 @main() {\n%a = add i64 %b, 1\n%b = add i64 %a, 1\nret i64 %b\n}", HOST)
 
 
 def test_a_second_load_does_not_compile(monkeypatch):
-    jit.load(returning(1), ["main"])
+    load(returning(1), ["main"])
     monkeypatch.setattr(jit, "emit_object", None)
-    assert call(jit.load(returning(1), ["main"])) == 1
+    assert call(load(returning(1), ["main"])) == 1
 
 
 @pytest.mark.parametrize("damage", ["empty", "truncated", "flipped", "swapped"])
 def test_a_damaged_entry_is_compiled_again(cache, damage):
-    jit.load(returning(1), ["main"])
+    load(returning(1), ["main"])
     (path,) = cache.glob("*/*")
     sound = path.read_bytes()
-    jit.load(returning(2), ["main"])
+    load(returning(2), ["main"])
     (other,) = set(cache.glob("*/*")) - {path}
     flipped = sound[:100] + bytes([sound[100] ^ 1]) + sound[101:]
     path.write_bytes({"empty": b"", "truncated": sound[:-9], "flipped": flipped, "swapped": other.read_bytes()}[damage])
-    assert call(jit.load(returning(1), ["main"])) == 1
+    assert call(load(returning(1), ["main"])) == 1
     assert path.read_bytes() == sound
 
 
 def test_an_unusable_folder_only_costs_a_compile(cache):
     cache.write_text("a file, where the folder should be")
-    assert call(jit.load(returning(3), ["main"])) == 3
+    assert call(load(returning(3), ["main"])) == 3
 
 
 def test_the_cache_is_bounded_and_deletes_only_its_own_files(cache, monkeypatch):
@@ -173,10 +174,14 @@ def test_code_is_generated_for_every_target(name, instruction):
     in_subprocess(f"""
         import re
         from pliant.backends.cpu import allocator, threads
-        from pliant.backends.cpu.routines import matmul
+        from pliant.backends.cpu.routines import ROUTINES, build_routine
         from pliant.backends.cpu.target import {name} as target
 
-        assert re.search({instruction!r}, jit.emit_assembly(matmul.build(F32, target).text(), target))
-        for module in (matmul.build(F64, target), threads.build(target), allocator.build()):
+        for name, routine in ROUTINES.items():
+            element = F32 if F32 in routine.elements else routine.elements[0]
+            assembly = jit.emit_assembly(build_routine(name, element, target).text(), target)
+            if re.search("matmul|attention|convolution", name):
+                assert re.search({instruction!r}, assembly), name
+        for module in (build_routine("matmul", F64, target), threads.build(target), allocator.build()):
             assert jit.emit_object(module.text(), target).startswith(b"\\x7fELF")
     """)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from backend.routine_calls import call_routine, fenced
+from backend.native import call_routine, fenced
 
 from pliant.primitives.sorting import argsort
 

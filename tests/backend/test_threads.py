@@ -12,19 +12,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from backend.native import load
 
-from pliant.backends.cpu import jit, threads
+from pliant.backends.cpu import threads
 from pliant.backends.cpu.builder import I32, I64, POINTER, VOID, Module
 
 INNER_COUNT = 5
 PARALLEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
-
-
-@pytest.fixture(autouse=True)
-def restore_threads():
-    count = threads.get_num_threads()
-    yield
-    threads.set_num_threads(count)
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +58,7 @@ def tasks():
     function = module.function("repeat", VOID, [POINTER, I64], exported=True)
     with function.loop(0, function.arguments[1]) as turn:
         function.call("pliant_parallel", VOID, function.symbol("count"), function.arguments[0], turn % 8)
-    return jit.load(module.text(), ["count", "nest", "meet", "repeat"], threads.thread_symbols())
+    return load(module, ["count", "nest", "meet", "repeat"], threads.thread_symbols())
 
 
 def launch(tasks, name, words, count):

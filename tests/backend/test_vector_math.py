@@ -9,6 +9,7 @@ import re
 import mpmath
 import numpy as np
 import pytest
+from backend.native import load
 from scipy import special
 
 from pliant.backends.cpu import jit
@@ -51,7 +52,7 @@ def compiled(name, dtype):
     emit = exp_weight if name == "exp_weight" else functools.partial(apply_function, name)
     for lanes in LANES:
         add_loop(module, f"run{lanes}", emit, 1 + (name in BINARY), ELEMENTS[dtype].vector(lanes))
-    return jit.load(module.text(), [f"run{lanes}" for lanes in LANES])
+    return load(module, [f"run{lanes}" for lanes in LANES])
 
 
 def run(name, *operands, lanes=16):

@@ -14,6 +14,8 @@ import pytest
 
 import pliant
 from pliant import nn
+from pliant.backends.cpu import threads
+from pliant.backends.cpu.jit import Library
 from pliant.testing import assert_close
 
 SPIN = """
@@ -228,8 +230,6 @@ def test_dropping_a_compiled_function_frees_its_code_and_its_tensors(trains):
         gc.collect()
         return sum(type(instance) is Library for instance in gc.get_objects())
 
-    from pliant.backends.cpu.jit import Library
-
     use()
     before = libraries()
     weights = use()
@@ -275,8 +275,6 @@ def test_the_default_thread_count_respects_affinity_and_quotas(tmp_path, monkeyp
     print(pliant.get_num_threads())
     """
     assert run(tmp_path, program) == "1"
-
-    from pliant.backends.cpu import threads
 
     (tmp_path / "cpu.max").write_text("250000 100000\n")
     limits = threads.container_limits(tmp_path, tmp_path / "missing")

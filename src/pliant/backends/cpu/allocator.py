@@ -71,7 +71,7 @@ def cached_bytes() -> int:
 @once
 def _library() -> jit.Library:
     imports = {"state": ctypes.addressof(_state)}
-    library = jit.load_described("allocator", build, ["pliant_acquire", "pliant_release"], imports)
+    library = jit.load("allocator", build, ["pliant_acquire", "pliant_release"], imports)
     library.keep_for_ever(_state)
     os.register_at_fork(after_in_child=_recover_from_fork)
     return library

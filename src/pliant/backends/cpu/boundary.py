@@ -15,13 +15,13 @@ from typing import Any
 
 import numpy as np
 
-from pliant.backends.cpu import jit, tables
+from pliant.backends.cpu import jit, tables, timeline
 from pliant.backends.cpu.allocator import allocator_symbols
 from pliant.backends.cpu.builder import I8, I32, I64, POINTER, VOID, Function, Module, Type, Value
+from pliant.backends.cpu.builder.idioms import load_words
 from pliant.backends.cpu.llvm import once
 from pliant.backends.cpu.runtime import STEP_FUNCTIONS, Cursor, write_steps
 from pliant.backends.cpu.threads import thread_symbols
-from pliant.backends.cpu.timeline import timeline_symbols
 
 # NumPy 2's binary interface: fields in bytes after the object header, flags, and entries of its table of functions.
 _ARRAY_DATA, _ARRAY_RANK, _ARRAY_SHAPE, _ARRAY_DTYPE, _ARRAY_FLAGS = 0, 8, 16, 40, 48
@@ -38,13 +38,14 @@ def _library() -> jit.Library:
     get_pointer = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
     numpy_table = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
     imports = {name: numpy_table[position] for name, position in _NUMPY_FUNCTIONS.items()}
-    library = jit.load_described(
+    imports["pliant_timeline"] = ctypes.addressof(timeline.log)
+    library = jit.load(
         f"boundary {sys.implementation.cache_tag} {object.__basicsize__}",
         build,
         ["pliant_run", *STEP_FUNCTIONS],
-        imports | allocator_symbols() | thread_symbols() | timeline_symbols(),
+        imports | allocator_symbols() | thread_symbols(),
     )
-    library.keep_for_ever()
+    library.keep_for_ever(timeline.log)
     return library
 
 
@@ -184,7 +185,7 @@ def _write_run(module: Module) -> None:
     function = module.function("pliant_run", POINTER, [POINTER, POINTER, I64], exported=True)
     bound, arguments, _ = function.arguments
     data = _field(function, POINTER, bound, _ARRAY_DATA)
-    host, arrays, sizes = (function.load(POINTER, function.offset(arguments, place, POINTER)) for place in range(3))
+    host, arrays, sizes = load_words(arguments, [POINTER] * 3)
     template = function.offset(data, _header(function, data, tables.FRAME), I64)
     frame_bytes = function.load(I64, template) * 8
     frame = function.call("pliant_acquire", POINTER, frame_bytes)

@@ -6,13 +6,15 @@ The steps themselves are carried out by the functions of `runtime.py`, from the 
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import ClassVar
 
-from pliant.backends.cpu import routines, tables
+from pliant.backends.cpu import tables
 from pliant.backends.cpu.builder import F64, I64, POINTER, VOID, Module, Value
 from pliant.backends.cpu.expressions import Emitter
+from pliant.backends.cpu.host_calls import host_symbols
 from pliant.backends.cpu.kernels import KernelWriter
+from pliant.backends.cpu.routines import ROUTINES
 from pliant.backends.cpu.tables import Address, Tables, Word
 from pliant.backends.cpu.target import Target
 from pliant.backends.cpu.timeline import Labels, StepLabel
@@ -20,17 +22,10 @@ from pliant.compiler import kernel_ir as ir
 from pliant.compiler.cost import work_per_row
 from pliant.compiler.kernel_ir import Buffer
 from pliant.compiler.printing import summary
-from pliant.graph.ir import sizes_in
 from pliant.sizes.expression import Atom, Expression, Size, Symbol, map_atoms
 
 
-def host_symbols(call: ir.Call) -> list[Symbol]:
-    """The symbols whose values a host call gets after its tensors."""
-    symbols = {symbol for size in sizes_in(tuple(call.node.params.values())) for symbol in size.symbols}
-    return sorted(symbols, key=lambda symbol: symbol.order)
-
-
-def _integers(param: Any) -> list[Size]:
+def _integers(param: Size | tuple[Size, ...]) -> list[Size]:
     """The words of a parameter that is an int, a bool, a size, or a tuple of those."""
     return [word for item in param for word in _integers(item)] if isinstance(param, tuple) else [param + 0]
 
@@ -44,7 +39,7 @@ class _CheckedEmitter(Emitter):
 
     fits: Value | None = None
 
-    def _new_size(self, size: Any) -> Value:
+    def _new_size(self, size: Expression) -> Value:
         value, function = super()._new_size(size), self.function
         if not isinstance(size, Atom):
             # A result that has wrapped is off by a multiple of 2**64, which no rounding can hide.
@@ -163,7 +158,7 @@ class ProgramWriter:
 
     def _block(self, block: ir.Block) -> None:
         for step in block.steps:
-            getattr(self, "_" + type(step).__name__.lower())(step)
+            self._WRITERS[type(step)](self, step)
 
     def _inner_block(self, block: ir.Block) -> None:
         self._size_slots = self._size_slots.new_child()
@@ -193,18 +188,20 @@ class ProgramWriter:
     def _call(self, step: ir.Call) -> None:
         # Each word of the arguments is the sum of two slots, so that a pointer can have an offset.
         zero = self.tables.constant(0)
-        words = [] if step.is_native else [(self.tables.constant(len(self.host_calls)), zero)]
+        params: Sequence[Size]
+        if step.is_native:
+            names = ROUTINES[step.node.primitive.name].parameters
+            routine, words = self._routine_of(step), []
+            params = _integers(tuple(step.node.params[name] for name in names))
+        else:
+            routine, words = 0, [(self.tables.constant(len(self.host_calls)), zero)]
+            params = host_symbols(step)
+            self.host_calls.append(step)
         for view in (*step.operands, *step.results):
             words.append((self._slot(view.buffer), self._size(view.offset * view.dtype.itemsize)))
             words += [(self._size(size), zero) for size in (*view.shape, *view.strides)]
-        params: Iterable[Size] = host_symbols(step)
-        if step.is_native:
-            params = _integers(tuple(step.node.params[name] for name in routines.PARAMETERS[step.node.primitive.name]))
-        else:
-            self.host_calls.append(step)
         words += [(self._size(param), zero) for param in params]
         epilogue = [0, 0] if step.epilogue is None else self._kernel(step.epilogue, 2)
-        routine = self._routine_of(step) if step.is_native else 0
         header = [routine, *epilogue, self.tables.new_slots(len(words) + 2), len(words)]
         table = self.tables.add([*header, *(slot for word in words for slot in word)])
         self.labels[table] = StepLabel(summary(step), step.node.location)
@@ -254,3 +251,17 @@ class ProgramWriter:
             loop.break_if(self._evaluate(step.margin) < 0)
             self._inner_block(step.body)
             self._run("pliant_poll", 0, can_fail=True)
+
+    _WRITERS: ClassVar[dict[type[ir.Step], Callable[..., None]]] = {
+        ir.Acquire: _acquire,
+        ir.Append: _append,
+        ir.Assign: _assign,
+        ir.Branch: _branch,
+        ir.Call: _call,
+        ir.Check: _check,
+        ir.Launch: _launch,
+        ir.Move: _move,
+        ir.Release: _release,
+        ir.Repeat: _repeat,
+        ir.Undo: _undo,
+    }

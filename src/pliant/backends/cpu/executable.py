@@ -8,11 +8,11 @@ from typing import NoReturn
 
 import numpy as np
 
-from pliant.backends.cpu import boundary, jit, routines, tables
-from pliant.backends.cpu.builder import Type
+from pliant.backends.cpu import boundary, jit, tables
+from pliant.backends.cpu.builder import F32, F64, I8, I64
 from pliant.backends.cpu.entry import ProgramWriter
 from pliant.backends.cpu.host_calls import run_host_call
-from pliant.backends.cpu.scalar_ops import memory_type
+from pliant.backends.cpu.routines import ROUTINES, routine_address
 from pliant.backends.cpu.target import Target, host_target
 from pliant.compiler.kernel_ir import Call
 from pliant.compiler.pipeline import compile_graph
@@ -24,18 +24,17 @@ from pliant.graph.ir import Graph, Node
 from pliant.graph.size_nodes import GuardMiss
 from pliant.sizes.scope import describe
 
-_ROUTINE_DTYPES = (dtypes.bool, dtypes.int64, dtypes.float32, dtypes.float64)
+# The routines' element for each dtype that any of them serves.
+_ELEMENTS = {dtypes.bool: I8, dtypes.int64: I64, dtypes.float32: F32, dtypes.float64: F64}
 
 
 def _has_routine(node: Node) -> bool:
-    if not node.inputs or node.inputs[0].dtype not in _ROUTINE_DTYPES:
-        return False
-    return routines.has_routine(node.primitive.name, memory_type(node.inputs[0].dtype.numpy))
+    routine = ROUTINES.get(node.primitive.name)
+    return routine is not None and _ELEMENTS.get(node.inputs[0].dtype) in routine.elements
 
 
 def _routine_address(call: Call) -> int:
-    element: Type = memory_type(call.operands[0].dtype.numpy)
-    return routines.routine_address(call.node.primitive.name, element)
+    return routine_address(call.node.primitive.name, _ELEMENTS[call.operands[0].dtype])
 
 
 class Executable:
@@ -53,7 +52,7 @@ class Executable:
         target = target or host_target()
         writer = ProgramWriter(self.program, target, _routine_address)
         names = writer.tables.function_names()
-        self._library = jit.load_described(writer.describe(), writer.finish, names, boundary.runtime_symbols(), target)
+        self._library = jit.load(writer.describe(), writer.finish, names, boundary.runtime_symbols(), target)
         self._data = writer.tables.finish({name: self._library.address(name) for name in names})
         self._checks = writer.checks
         self._labels = writer.labels

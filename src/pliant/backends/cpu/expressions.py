@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from pliant.backends.cpu import scalar_ops
 from pliant.backends.cpu.builder import F64, I1, I64, Function, Value
+from pliant.backends.cpu.builder.idioms import bisect, fold_lanes
 from pliant.backends.cpu.scalar_ops import memory_type, register_type
 from pliant.backends.cpu.target import Target
 from pliant.compiler.kernel_ir import Buffer, Store
 from pliant.scalar.expression import Computed, Scalar, computed_in, walk
 from pliant.sizes.expression import (
     Binary,
+    Expression,
     Maximum,
     Minimum,
     Quotient,
@@ -91,12 +93,12 @@ class Emitter:
         self.pointer_of = pointer_of
         self.size_of = size_of
         self.lanes: Lanes | None = None
-        self._known: ChainMap[Any, Value] = ChainMap()
+        self._known: ChainMap[Scalar | Expression, Value] = ChainMap()
 
     @contextlib.contextmanager
     def scope(self, variable: Symbol | None = None, value: Value | None = None) -> Iterator[None]:
         """Forget at the end what was emitted inside, where `variable` has `value`."""
-        self._known = self._known.new_child({} if value is None else {variable: value})
+        self._known = self._known.new_child({} if variable is None or value is None else {variable: value})
         yield
         self._known = self._known.parents
 
@@ -150,7 +152,7 @@ class Emitter:
             self._known[size] = self._new_size(size)
         return self._known[size]
 
-    def _new_size(self, size: Any) -> Value:
+    def _new_size(self, size: Expression) -> Value:
         function = self.function
         if isinstance(size, Symbol):
             if self.lanes is not None and size is self.lanes.variable:
@@ -316,20 +318,15 @@ class Emitter:
 
         run(0)
         result, result_dtype = (total.get(), dtype) if wide_total is None else (wide_total.get(), np.dtype(np.float64))
-        while own_lanes > 1:
-            own_lanes //= 2
-            halves = (function.shuffle(result, None, range(first, first + own_lanes)) for first in (0, own_lanes))
-            result = scalar_ops.operate(combiner, result_dtype, *halves)
+        if own_lanes > 1:
+            result = fold_lanes(result, functools.partial(scalar_ops.operate, combiner, result_dtype))
         return scalar_ops.convert(result, result_dtype, dtype)
 
     def _search(self, scalar: Scalar) -> Value:
-        function, (variable, start, stop) = self.function, scalar.payload
-        low, high = function.variable(self.size(start)), function.variable(self.size(stop))
-        with function.forever() as search:
-            search.break_if(low.get() >= high.get())
-            middle = low.get() + ((high.get() - low.get()) >> 1)
-            with self.scope(variable, middle):
-                holds = self.scalar(scalar.operands[0])
-            low.set(function.select(holds, low.get(), middle + 1))
-            high.set(function.select(holds, middle, high.get()))
-        return low.get()
+        variable, start, stop = scalar.payload
+
+        def holds(index: Value) -> Value:
+            with self.scope(variable, index):
+                return self.scalar(scalar.operands[0])
+
+        return bisect(self.size(start), self.size(stop), holds)

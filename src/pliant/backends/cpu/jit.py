@@ -48,42 +48,27 @@ class Library:
 
 
 def load(
-    text: str,
-    exports: Iterable[str],
-    imports: Mapping[str, int] | None = None,
-    target: Target | None = None,
-) -> Library:
-    """Compile a module, or find it in the disk cache, and link it into the process.
-
-    Undefined symbols resolve to `imports`, and then to the process: libc, libm and Python's C API.
-    `target` defaults to the host, and must be one that the host can run.
-    """
-    return _link(_object_code(text, lambda: text, target), exports, imports)
-
-
-def load_described(
     description: str,
     build: Callable[[], Module],
     exports: Iterable[str],
     imports: Mapping[str, int] | None = None,
     target: Target | None = None,
 ) -> Library:
-    """Like `load`, for the module that `build` writes, which is called only if the disk cache misses.
+    """Link into the process the module that `build` writes. It is called only if the disk cache misses.
 
     `description` must name all that the module depends on, other than the target and the code generator's source.
+    Undefined symbols resolve to `imports`, and then to the process: libc, libm and Python's C API.
+    `target` defaults to the host, and must be one that the host can run.
     """
-    return _link(_object_code(description, lambda: build().text(), target), exports, imports)
-
-
-def _object_code(description: str, write: Callable[[], str], target: Target | None) -> bytes:
     chosen = target or host_target()
-    return code_cache.fetch(f"{_versions()}\n{chosen}\n{description}", lambda: emit_object(write(), chosen))
+    code = code_cache.fetch(f"{_versions()}\n{chosen}\n{description}", lambda: emit_object(build().text(), chosen))
+    return _link(code, exports, imports or {})
 
 
-def _link(code: bytes, exports: Iterable[str], imports: Mapping[str, int] | None) -> Library:
+def _link(code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> Library:
     with binding() as llvm:
         linker = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-        for name, address in (imports or {}).items():
+        for name, address in imports.items():
             linker.import_symbol(name, address)
         for name in exports:
             linker.export_symbol(name)
@@ -150,7 +135,6 @@ def _optimized(text: str, target: Target) -> Iterator[Any]:
         cleanup.callback(passes.detach)
         cleanup.callback(llvm.NewPassManager._dispose, passes)
         # The code is vectorised and unrolled already, so tidying is all that pays.
-        passes.add_always_inliner_pass()
         passes.add_sroa_pass()
         passes.add_instruction_combine_pass()
         passes.add_simplify_cfg_pass()

@@ -8,9 +8,10 @@ kernel's arguments. So a function names no buffer and no symbol, and kernels of 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pliant.backends.cpu.builder import I64, POINTER, VOID, Function, Module, Value
+from pliant.backends.cpu.builder.idioms import load_words
 from pliant.backends.cpu.expressions import Emitter, can_vectorize, fitted_lanes, natural_lanes, unit_strides
 from pliant.backends.cpu.target import Target
 from pliant.compiler.cost import arithmetic_cost
@@ -96,8 +97,8 @@ def _lane_count(kernel: Kernel, target: Target) -> int:
 
 def _write_loops(function: Function, target: Target, kernel: Kernel, arguments: Sequence[Buffer | Symbol]) -> None:
     closure, *ranges = function.arguments
-    frame, slots = (function.load(POINTER, function.offset(closure, word, I64)) for word in range(2))
-    values: dict[Any, Value] = {}
+    frame, slots = load_words(closure, [POINTER, POINTER])
+    values: dict[Buffer | Symbol, Value] = {}
     for position, argument in enumerate(arguments):
         slot = function.offset(frame, function.load(I64, function.offset(slots, position, I64)), I64)
         values[argument] = function.load(POINTER if isinstance(argument, Buffer) else I64, slot)

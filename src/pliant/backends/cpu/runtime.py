@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from pliant.backends.cpu import tables, timeline
 from pliant.backends.cpu.builder import I1, I8, I32, I64, POINTER, VOID, Function, Module, Type, Value
+from pliant.backends.cpu.builder.idioms import divide_up, load_words, stack_words, store_words
 
 STEP_FUNCTIONS = (
     "pliant_acquire_all",
@@ -34,6 +35,7 @@ class Cursor:
     def __init__(self, function: Function, frame: Value, data: Value, table: Value | int) -> None:
         self.function = function
         self.frame = frame
+        self._data = data
         self._next = function.variable(function.offset(data, table, I64))
 
     def word(self, type: Type = I64) -> Value:
@@ -49,6 +51,10 @@ class Cursor:
     def value(self, type: Type = I64) -> Value:
         """What the slot that the next word names holds."""
         return self.function.load(type, self.slot())
+
+    def closure(self) -> Value:
+        """The closure of a kernel whose arguments are in the table that the next word names."""
+        return stack_words(self.function, [self.frame, self.function.offset(self._data, self.word(), I64)])
 
     @contextlib.contextmanager
     def each(self) -> Iterator[Value]:
@@ -71,14 +77,6 @@ def _step(module: Module, name: str, result: Type) -> tuple[Function, Cursor]:
 def _timed(function: Function) -> contextlib.AbstractContextManager[None]:
     _, data, table = function.arguments
     return timeline.timed(function, function.load(I64, function.offset(data, tables.NUMBER, I64)), table)
-
-
-def _record(function: Function, *values: Value) -> Value:
-    """A pointer to words on the stack."""
-    record = function.stack(I64, len(values))
-    for position, value in enumerate(values):
-        function.store(value, function.offset(record, position, I64))
-    return record
 
 
 def _allocate(function: Function, size: Value) -> Value:
@@ -113,14 +111,13 @@ def _write_task(module: Module) -> None:
     """Take one chunk of a launch's rows through its stages: each a function, its table, and the slot of its scale."""
     function = module.function("task", VOID, [POINTER, I64, POINTER])
     launch, index, _ = function.arguments
-    types = (POINTER, POINTER, I64, I64, I64)
-    frame, data, stages, rows, chunk = (function.load(t, function.offset(launch, i, I64)) for i, t in enumerate(types))
+    frame, data, stages, rows, chunk = load_words(launch, [POINTER, POINTER, I64, I64, I64])
     begin = index * chunk
     end = function.minimum(begin + chunk, rows)
     cursor = Cursor(function, frame, data, stages)
     with cursor.each():
         kernel = cursor.word(POINTER)
-        closure = _record(function, frame, function.offset(data, cursor.word(), I64))
+        closure = cursor.closure()
         scale = cursor.value()
         function.call(kernel, VOID, closure, begin * scale, end * scale)
 
@@ -132,12 +129,12 @@ def _write_launch(module: Module) -> None:
     rows, work = cursor.value(), function.maximum(cursor.value(), 1)
     chunk = function.maximum(_TASK_WORK // work, 1)
     chunk = function.select(chunk > _ROW_ALIGNMENT, chunk & -_ROW_ALIGNMENT, chunk)
-    launch = _record(function, frame, data, table + 2, rows, chunk)
+    launch = stack_words(function, [frame, data, table + 2, rows, chunk])
     with _timed(function):
         with function.when(rows <= chunk):
             function.call("task", VOID, launch, 0, function.constant(POINTER, 0))
         with function.otherwise():
-            function.call("pliant_parallel", VOID, function.symbol("task"), launch, (rows + chunk - 1) // chunk)
+            function.call("pliant_parallel", VOID, function.symbol("task"), launch, divide_up(rows, chunk))
 
 
 @contextlib.contextmanager
@@ -151,16 +148,15 @@ def _holding_gil(function: Function, frame: Value) -> Iterator[None]:
 def _write_call(module: Module) -> None:
     """The routine or 0 for the host, an epilogue and its table, slots to build the arguments in, and their words."""
     function, cursor = _step(module, "pliant_call", I64)
-    frame, data, _ = function.arguments
+    frame = cursor.frame
     routine, epilogue = cursor.word(POINTER), cursor.word(POINTER)
-    closure = _record(function, frame, function.offset(data, cursor.word(), I64))
+    closure = cursor.closure()
     arguments = cursor.slot()
     end = function.variable(arguments)
     with cursor.each():
         function.store(cursor.value() + cursor.value(), end.get())
         end.set(function.offset(end.get(), 1, I64))
-    function.store(epilogue, end.get())
-    function.store(closure, function.offset(end.get(), 1, I64))
+    store_words(end.get(), [epilogue, closure])
     with function.when(routine != 0):
         with _timed(function):
             failed = function.call(routine, I32, arguments) != 0

@@ -35,7 +35,7 @@ _ON_BOOLEANS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and
 _FLOAT32 = np.dtype(np.float32)
 
 
-def is_narrow_float(dtype: np.dtype) -> bool:
+def _is_narrow_float(dtype: np.dtype) -> bool:
     """Whether `dtype` is float16 or bfloat16."""
     return dtype.itemsize == 2 and dtype.kind not in "iu"
 
@@ -52,7 +52,7 @@ def memory_type(dtype: np.dtype) -> Type:
 
 def constant(function: Function, number: float, dtype: np.dtype) -> Value:
     """A constant of `dtype`."""
-    bits = np.asarray(number).astype(dtype).view(np.int16).item() if is_narrow_float(dtype) else number
+    bits = np.asarray(number).astype(dtype).view(np.int16).item() if _is_narrow_float(dtype) else number
     return function.constant(register_type(dtype), bits)
 
 
@@ -72,13 +72,13 @@ def identity(function: Function, combiner: str, dtype: np.dtype) -> Value:
 def convert(value: Value, source: np.dtype, target: np.dtype) -> Value:
     """`value` converted from one dtype to another."""
     function = value.function
-    if is_narrow_float(source):
+    if _is_narrow_float(source):
         if source.name == "float16":
             wide = function.cast(function.bitcast(value, F16), F32)
         else:
             wide = function.bitcast(function.cast(value, I32, signed=False) << 16, F32)
         return convert(wide, _FLOAT32, target)
-    if is_narrow_float(target):
+    if _is_narrow_float(target):
         wide = convert(value, source, _FLOAT32)
         if target.name == "float16":
             return function.bitcast(function.cast(wide, F16), I16)
@@ -94,7 +94,7 @@ def convert(value: Value, source: np.dtype, target: np.dtype) -> Value:
 def operate(op: str, dtype: np.dtype, *operands: Value) -> Value:
     """Apply an op to operands of `dtype`."""
     function = operands[0].function
-    if is_narrow_float(dtype):
+    if _is_narrow_float(dtype):
         result = operate(op, _FLOAT32, *(convert(operand, dtype, _FLOAT32) for operand in operands))
         return result if op in _COMPARISONS else convert(result, _FLOAT32, dtype)
     if dtype.kind == "b":

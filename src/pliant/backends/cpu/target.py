@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pliant.backends.cpu.builder import Type
 from pliant.backends.cpu.llvm import binding
 
+CACHE_LINE_BYTES = 64
+
 
 @dataclass(frozen=True)
 class Target:

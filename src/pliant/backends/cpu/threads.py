@@ -55,7 +55,8 @@ def get_num_threads() -> int:
 
 def set_num_threads(count: int) -> None:
     """Set how many threads one operation may use. Results do not depend on it."""
-    if operator.index(count) < 1:
+    count = operator.index(count)
+    if count < 1:
         raise RuntimeError(f"set_num_threads: expected a positive number of threads, got {count}")
     _thread_count.value = min(count, MAX_THREADS)
 
@@ -104,9 +105,7 @@ def _words(path: Path) -> list[str]:
 @once
 def _library() -> jit.Library:
     imports = {"pliant_thread_count": ctypes.addressof(_thread_count)}
-    library = jit.load_described(
-        "threads", lambda: build(host_target()), ["pliant_parallel", "forget_threads"], imports
-    )
+    library = jit.load("threads", lambda: build(host_target()), ["pliant_parallel", "forget_threads"], imports)
     library.keep_for_ever(_thread_count)
     os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(library.address("forget_threads")))
     return library

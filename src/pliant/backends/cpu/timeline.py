@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import itertools
-import threading
+import os
 import time
 import weakref
 from collections.abc import Iterator
@@ -14,7 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pliant.backends.cpu.builder import I32, I64, POINTER, Function, Value
+from pliant.backends.cpu.builder.idioms import load_words, store_words
 from pliant.core.location import Location
+from pliant.core.locks import fork_safe_lock
 
 _CAPACITY = 1 << 20
 _EVENT_WORDS = 5
@@ -44,54 +47,59 @@ class Labels(dict[int, StepLabel]):
         super().__init__()
         self.number = next(_program_numbers)
         _programs[self.number] = self
-        if _state.is_on:
+        if log.is_on:
             _seen_while_recording.append(self)
 
 
-class _State(ctypes.Structure):
+class _Log(ctypes.Structure):
+    """What generated code shares with Python. `events` points into `rows`."""
+
     _fields_ = (("is_on", ctypes.c_int64), ("count", ctypes.c_int64), ("events", ctypes.c_void_p))
 
+    @functools.cached_property
+    def rows(self) -> np.ndarray:
+        # Never freed: a step that began while recording was on may write its event after it has been turned off.
+        return np.zeros((_CAPACITY, _EVENT_WORDS), np.int64)
 
-_state = _State()
+
+# Code that calls `timed` imports this as `pliant_timeline`.
+log = _Log()
+_lock = fork_safe_lock()
 _program_numbers = itertools.count()
 _programs: weakref.WeakValueDictionary[int, Labels] = weakref.WeakValueDictionary()
 _seen_while_recording: list[Labels] = []
-_recorder = threading.Lock()
-# Never freed: a step that began while recording was on may write its event after it has been turned off.
-_events: list[np.ndarray] = []
-
-
-def timeline_symbols() -> dict[str, int]:
-    """The imports of code that calls `timed`."""
-    return {"pliant_timeline": ctypes.addressof(_state)}
+# The thread that would end a recording may not exist in a child.
+os.register_at_fork(after_in_child=lambda: setattr(log, "is_on", 0))
 
 
 @contextlib.contextmanager
 def recording() -> Iterator[list[Event]]:
     """Record the steps that any thread runs. The list is filled when the block ends."""
-    if not _recorder.acquire(blocking=False):
-        raise RuntimeError("profile: another profile is being recorded; end that one first")
-    if not _events:
-        _events.append(np.zeros((_CAPACITY, _EVENT_WORDS), np.int64))
-    _seen_while_recording[:] = _programs.values()
-    _state.events, _state.count, _state.is_on = _events[0].ctypes.data, 0, 1
+    with _lock:
+        if log.is_on:
+            raise RuntimeError("profile: another profile is being recorded; end that one first")
+        _seen_while_recording[:] = _programs.values()
+        log.rows[: log.count] = 0
+        log.events, log.count, log.is_on = log.rows.ctypes.data, 0, 1
     events: list[Event] = []
     try:
         yield events
     finally:
-        _state.is_on = 0
-        for program, table, *times in _events[0][: _state.count].tolist():
-            if program in _programs:
-                events.append(Event(_programs[program][table], (program, table), *times))
-        _seen_while_recording.clear()
-        _recorder.release()
+        with _lock:
+            log.is_on = 0
+            for program, table, *times in log.rows[: log.count].tolist():
+                # Another thread may have claimed a row and not yet filled it.
+                if (labels := _programs.get(program)) and table in labels:
+                    events.append(Event(labels[table], (program, table), *times))
+            _seen_while_recording.clear()
 
 
 def now(function: Function) -> Value:
     """Emit a reading of the monotonic clock."""
     moment = function.stack(I64, 2)
     function.call("clock_gettime", I32, function.constant(I32, time.CLOCK_MONOTONIC), moment)
-    return function.load(I64, moment) * 10**9 + function.load(I64, function.offset(moment, 1, I64))
+    seconds, nanoseconds = load_words(moment, [I64, I64])
+    return seconds * 10**9 + nanoseconds
 
 
 @contextlib.contextmanager
@@ -107,7 +115,4 @@ def timed(function: Function, program: Value, table: Value) -> Iterator[None]:
         position = function.atomic_update("add", count, 1)
         with function.when(position < _CAPACITY):
             words = program, table, function.call("pthread_self", I64), start.get(), now(function)
-            for word, value in enumerate(words):
-                function.store(
-                    value, function.offset(function.load(POINTER, events), position * _EVENT_WORDS + word, I64)
-                )
+            store_words(function.offset(function.load(POINTER, events), position * _EVENT_WORDS, I64), words)

@@ -1,61 +1,72 @@
-"""Hand-tiled native routines, each built once per process and element type.
+"""Hand-tiled native routines for the primitives that cannot be computed one element at a time.
 
-A routine is `i32 routine(ptr arguments)`, which returns 0 for success and 1 for out of memory. `arguments` is an
-array of 8-byte words. For each operand and then each result it holds the data pointer, the sizes, and the strides in
-elements; the scalar parameters follow. The module of the same name has `build(element, target) -> Module`.
+A routine is `i32 routine(ptr arguments)`, built once per process and element type. `arguments.py` says what it is
+given, and `tasks.py` how it shares its work among threads.
 """
 
 from __future__ import annotations
 
-import functools
-import importlib
+import pkgutil
+from typing import NamedTuple
 
 from pliant.backends.cpu import jit
 from pliant.backends.cpu.allocator import allocator_symbols
-from pliant.backends.cpu.builder import Type
+from pliant.backends.cpu.builder import F32, F64, I8, I64, Module, Type
 from pliant.backends.cpu.llvm import once
 from pliant.backends.cpu.target import Target, host_target
 from pliant.backends.cpu.threads import thread_symbols
 
+
+class Routine(NamedTuple):
+    """How one primitive runs natively."""
+
+    # Names a function `(element, target) -> Module` in this package, which is imported only if the disk cache misses.
+    builder: str
+    # The types of the first operand that it serves. `I8` is a bool.
+    elements: tuple[Type, ...]
+    # The primitive's parameters that it is passed, in order.
+    parameters: tuple[str, ...] = ()
+
+
+_FLOATS = (F32, F64)
+_NUMBERS = (I64, F32, F64)
 _WINDOW = ("kernel", "stride", "padding", "dilation", "groups")
 
-# The primitives that have a routine, each with the parameters that it is passed, in order. A tuple is a word an item.
-PARAMETERS: dict[str, tuple[str, ...]] = {
-    "argsort": ("count", "descending"),
-    "attention_backward": ("causal",),
-    "attention_forward": ("causal",),
-    "block_matmul": ("heads",),
-    "convolution": _WINDOW,
-    "convolution_filters": _WINDOW,
-    "matmul": (),
-    "recurrence": ("reverse",),
-    "relocate": (),
-    "running_maximum": ("reverse",),
-    "running_product": ("reverse",),
-    "running_sum": ("reverse",),
-    "segment_ids": (),
-    "transposed_convolution": _WINDOW,
-    "true_positions": (),
+ROUTINES = {
+    "argsort": Routine("argsort:build", (I8, *_NUMBERS), ("count", "descending")),
+    "attention_backward": Routine("attention.backward:build", _FLOATS, ("causal",)),
+    "attention_forward": Routine("attention.forward:build", _FLOATS, ("causal",)),
+    "block_matmul": Routine("matmul.ragged:build", _FLOATS, ("heads",)),
+    "convolution": Routine("convolution.forward:build", _FLOATS, _WINDOW),
+    "convolution_filters": Routine("convolution.filters:build", _FLOATS, _WINDOW),
+    "matmul": Routine("matmul.batched:build", _FLOATS),
+    "recurrence": Routine("scans:build_recurrence", _NUMBERS, ("reverse",)),
+    "relocate": Routine("relocate:build", _NUMBERS),
+    "running_maximum": Routine("scans:build_maximum", (I8, *_NUMBERS), ("reverse",)),
+    "running_product": Routine("scans:build_product", _NUMBERS, ("reverse",)),
+    "running_sum": Routine("scans:build_sum", _NUMBERS, ("reverse",)),
+    "segment_ids": Routine("segment_ids:build", (I64,)),
+    "transposed_convolution": Routine("convolution.transposed:build", _FLOATS, _WINDOW),
+    "true_positions": Routine("true_positions:build", (I8,)),
 }
 
 
-def has_routine(name: str, element: Type) -> bool:
-    """Return whether the primitive `name` has a routine. A module may list the only types it serves in `ELEMENTS`."""
-    return name in PARAMETERS and element in getattr(
-        importlib.import_module(f"{__name__}.{name}"), "ELEMENTS", [element]
+def build_routine(name: str, element: Type, target: Target) -> Module:
+    """Write the routine of the primitive `name`."""
+    return pkgutil.resolve_name(f"{__name__}.{ROUTINES[name].builder}")(element, target)
+
+
+def load_routine(name: str, element: Type, target: Target) -> jit.Library:
+    """Load a routine for a target that the host can run."""
+    imports = thread_symbols() | allocator_symbols()
+    return jit.load(
+        f"routine {name} {element}", lambda: build_routine(name, element, target), ["routine"], imports, target
     )
 
 
 @once
 def routine_address(name: str, element: Type) -> int:
-    """Return the address of the routine that this package's module `name` builds."""
+    """Return the address of a routine for the host. It stays valid for the life of the process."""
     library = load_routine(name, element, host_target())
     library.keep_for_ever()
     return library.address("routine")
-
-
-def load_routine(name: str, element: Type, target: Target) -> jit.Library:
-    """Build and load a routine for a target that the host can run."""
-    build = functools.partial(importlib.import_module(f"{__name__}.{name}").build, element, target)
-    imports = thread_symbols() | allocator_symbols()
-    return jit.load_described(f"routine {name} {element}", build, ["routine"], imports, target)

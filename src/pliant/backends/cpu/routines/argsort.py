@@ -1,17 +1,34 @@
 """The stable sorting order of each row of a matrix.
 
-The arguments are the matrix, with any strides, a contiguous int64 result [rows, count], `count`, and whether the order
-is descending. Elements become integer keys that compare in the order wanted. A few leading positions are found by
-insertion, in one pass over the row; more take a radix sort, whose cost does not depend on the order of the data.
+The result holds the first `count` positions of each row's order. Elements become integer keys that compare in the order
+wanted. A few leading positions are found by insertion, in one pass over the row; more take a radix sort, whose cost
+does not depend on the order of the data.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pliant.backends.cpu.builder import I32, I64, POINTER, VOID, Function, Module, Type, Value
-from pliant.backends.cpu.routines.matmul_plan import divide_up
-from pliant.backends.cpu.routines.operands import Words
+from pliant.backends.cpu.builder import (
+    I64,
+    POINTER,
+    VOID,
+    Function,
+    Module,
+    Type,
+    Value,
+)
+from pliant.backends.cpu.builder.idioms import (
+    divide_up,
+)
+from pliant.backends.cpu.routines.arguments import Arguments, Array
+from pliant.backends.cpu.routines.tasks import (
+    DONE,
+    begin_part,
+    begin_routine,
+    borrowed,
+    run_parts,
+)
 from pliant.backends.cpu.target import Target
 from pliant.backends.cpu.threads import SCRATCH_BYTES
 
@@ -28,62 +45,58 @@ _BYTES_PER_ELEMENT = 2 * 2 * I64.bytes
 class _Row:
     """One row to sort, and where its order goes."""
 
-    element: Type
-    data: Value
-    length: Value
-    stride: Value
+    values: Array
     count: Value
     descending: Value
     order: Value
 
-    def key(self, function: Function, position: Value) -> Value:
+    @property
+    def length(self) -> Value:
+        return self.values.sizes[0]
+
+    def key(self, position: Value) -> Value:
         """Return a signed integer that sorts as the element should: the zeros equal, and NaN after every number."""
-        value = function.load(self.element, function.offset(self.data, position * self.stride, self.element))
-        if self.element.is_float:
-            bits, largest = function.bitcast(value, self.element.as_integer), 2 ** (self.element.bits - 1) - 1
+        function, element, value = position.function, self.values.element, self.values.load(position)
+        if element.is_float:
+            bits, largest = function.bitcast(value, element.as_integer), 2 ** (element.bits - 1) - 1
             value = function.select(value != value, largest, function.select(bits < 0, -(bits & largest), bits))
         return function.cast(value, I64) ^ -self.descending
 
 
 def build(element: Type, target: Target) -> Module:
-    """Write the routine for an integer or floating-point type."""
+    """Write the routine."""
     module = Module()
     _write_sort_rows(module, element)
+    part = begin_part(module, 1)
+    part.function.call("sort_rows", VOID, *part.pointers, *part.ranges[0], part.scratch)
 
-    task = module.function("task", VOID, [POINTER, I64, POINTER])
-    arguments, index, scratch = task.arguments
-    rows, length = Words(task, arguments).tensor(2).sizes
-    share = divide_up(task.constant(I64, _ELEMENTS_PER_TASK), length)
-    task.call("sort_rows", VOID, arguments, index * share, task.minimum((index + 1) * share, rows), scratch)
-
-    function = module.function("routine", I32, [POINTER], exported=True)
-    (arguments,) = function.arguments
-    words = Words(function, arguments)
-    (rows, length), (_, count) = words.tensor(2).sizes, words.tensor(2).sizes
+    function, words = begin_routine(module)
+    matrix, _, count, _ = _read(words, element)
+    rows, length = matrix.sizes
     with function.when((rows == 0) | (count == 0)):
-        function.return_(0)
+        function.return_(DONE)
     with function.when((count <= _MOST_BY_INSERTION) | (length <= SCRATCH_BYTES // _BYTES_PER_ELEMENT)):
-        tasks = divide_up(rows, divide_up(function.constant(I64, _ELEMENTS_PER_TASK), length))
-        function.call("pliant_parallel", VOID, function.symbol(task), arguments, tasks)
-        function.return_(0)
-    buffers = function.call("pliant_acquire", POINTER, function.minimum(length, 2**50) * _BYTES_PER_ELEMENT)
-    with function.when(buffers == 0):
-        function.return_(1)
-    function.call("sort_rows", VOID, arguments, 0, rows, buffers)
-    function.call("pliant_release", VOID, buffers)
-    function.return_(0)
+        run_parts([(rows, divide_up(_ELEMENTS_PER_TASK, length))], words)
+    # A broadcast row can be any length. The limit is too large to allocate, and too small to overflow.
+    with function.otherwise(), borrowed(function.minimum(length, 2**50) * _BYTES_PER_ELEMENT) as buffers:
+        function.call("sort_rows", VOID, words, 0, rows, buffers)
+    function.return_(DONE)
     return module
+
+
+def _read(words: Value, element: Type) -> tuple[Array, Array, Value, Value]:
+    """Return the matrix, the result, the count, and 1 for a descending order or 0."""
+    arguments = Arguments(words)
+    return arguments.array(element, 2), arguments.array(I64, 2), arguments.word(), arguments.word()
 
 
 def _write_sort_rows(module: Module, element: Type) -> None:
     function = module.function("sort_rows", VOID, [POINTER, I64, I64, POINTER])
-    arguments, begin, end, buffers = function.arguments
-    words = Words(function, arguments)
-    matrix, result, (count, descending) = words.tensor(2), words.tensor(2), words.integers(2)
+    words, begin, end, buffers = function.arguments
+    matrix, result, count, descending = _read(words, element)
     with function.loop(begin, end) as index:
-        data = function.offset(matrix.data, index * matrix.strides[0], element)
-        order = function.offset(result.data, index * count, I64)
-        row = _Row(element, data, matrix.sizes[1], matrix.strides[1], count, descending, order)
+        values = Array(element, matrix.at(index), matrix.sizes[1:], matrix.strides[1:])
+        row = _Row(values, count, descending, function.offset(result.data, index * count, I64))
         with function.when(count <= _MOST_BY_INSERTION):
             _insert_each(function, row, buffers)
         with function.otherwise():
@@ -93,7 +106,7 @@ def _write_sort_rows(module: Module, element: Type) -> None:
 def _insert_each(function: Function, row: _Row, keys: Value) -> None:
     """Keep the least `count` keys so far in order. Once there are that many, most elements fail one comparison."""
     with function.loop(0, row.length) as position:
-        key = row.key(function, position)
+        key = row.key(position)
         slot = function.variable(function.minimum(position, row.count - 1))
         is_kept = function.variable(position < row.count)
         with function.when(position >= row.count):
@@ -115,7 +128,7 @@ def _sort_by_digits(function: Function, row: _Row, buffers: Value) -> None:
     source, destination = function.variable(buffers), function.variable(function.offset(buffers, row.length, _ENTRY))
     least, greatest = function.variable(2**63 - 1), function.variable(-(2**63))
     with function.loop(0, row.length) as position:
-        key = row.key(function, position)
+        key = row.key(position)
         function.store(function.insert(function.splat(key, 2), 1, position), function.offset(buffers, position, _ENTRY))
         least.set(function.minimum(least.get(), key))
         greatest.set(function.maximum(greatest.get(), key))

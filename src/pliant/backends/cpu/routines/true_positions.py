@@ -1,13 +1,22 @@
 """The positions at which a boolean vector is true.
 
-The arguments are the mask, with any stride, and a contiguous int64 result that is as long as the mask has true
-elements. Nothing is written past that length, whatever the mask holds.
+The result is as long as the mask has true elements. Nothing is written past that length, whatever the mask holds.
 """
 
 from __future__ import annotations
 
-from pliant.backends.cpu.builder import I1, I8, I32, I64, POINTER, Module, Type
-from pliant.backends.cpu.routines.operands import Words
+from pliant.backends.cpu.builder import (
+    I1,
+    I8,
+    I64,
+    Module,
+    Type,
+)
+from pliant.backends.cpu.routines.arguments import Arguments
+from pliant.backends.cpu.routines.tasks import (
+    DONE,
+    begin_routine,
+)
 from pliant.backends.cpu.target import Target
 
 _BLOCK = 64
@@ -16,9 +25,9 @@ _BLOCK = 64
 def build(element: Type, target: Target) -> Module:
     """Write the routine. `element` is the byte that holds a bool."""
     module = Module()
-    function = module.function("routine", I32, [POINTER], exported=True)
-    words = Words(function, function.arguments[0])
-    mask, result = words.tensor(1), words.tensor(1)
+    function, words = begin_routine(module)
+    arguments = Arguments(words)
+    mask, result = arguments.array(I8, 1), arguments.array(I64, 1)
     (length,), (stride,), (count,) = mask.sizes, mask.strides, result.sizes
     found = function.variable(0)
 
@@ -37,9 +46,9 @@ def build(element: Type, target: Target) -> Module:
     # Every position is written, and kept only if it is true: that needs no branch on the data.
     with function.loop(in_blocks, length) as position:
         with function.when(found.get() >= count):
-            function.return_(0)
+            function.return_(DONE)
         function.store(position, function.offset(result.data, found.get(), I64))
-        is_true = function.load(I8, function.offset(mask.data, position * stride)) != 0
+        is_true = mask.load(position) != 0
         found.set(found.get() + function.cast(is_true, I64))
-    function.return_(0)
+    function.return_(DONE)
     return module

@@ -6,23 +6,31 @@ with matmul's outer tiles, and adds that in while it is still in cache.
 
 from __future__ import annotations
 
-from pliant.backends.cpu.builder import F32, F64, I32, I64, POINTER, VOID, Module, Type, Value
-from pliant.backends.cpu.routines.convolution_patches import write_patch_functions
-from pliant.backends.cpu.routines.convolution_problem import (
-    Problem,
-    evenly,
-    launch,
-    multiply,
-    pieces,
-    split_index,
-    write_multiply,
+from pliant.backends.cpu.builder import (
+    I64,
+    Module,
+    Type,
+    Value,
 )
-from pliant.backends.cpu.routines.matmul_plan import divide_up, round_up
-from pliant.backends.cpu.routines.matmul_tiles import Tiling
-from pliant.backends.cpu.routines.operands import Words
+from pliant.backends.cpu.builder.idioms import (
+    blocks,
+    divide_up,
+    evenly,
+    round_up,
+)
+from pliant.backends.cpu.routines.convolution.patches import write_patch_functions
+from pliant.backends.cpu.routines.convolution.problem import Problem, multiply, write_multiply
+from pliant.backends.cpu.routines.matmul.tiles import (
+    Tiling,
+)
+from pliant.backends.cpu.routines.tasks import (
+    DONE,
+    begin_part,
+    begin_routine,
+    run_parts,
+)
 from pliant.backends.cpu.target import Target
 
-ELEMENTS = (F32, F64)
 _ORDER = ("response", "filters", "image")
 _ROW_BYTES = 1024
 _MAX_FILTERS = 256
@@ -32,23 +40,22 @@ _TASK_COLUMNS = 1024
 
 
 def build(element: Type, target: Target) -> Module:
-    """Write the routine for float32 or float64."""
+    """Write the routine."""
     module, tiling = Module(), Tiling(element, target)
-    module.external_global("pliant_thread_count")
     write_multiply(module, tiling)
     write_patch_functions(module, tiling, "read", "add")
     _write_task(module, tiling)
 
-    function = module.function("routine", I32, [POINTER], exported=True)
-    problem = Problem(tiling, function.arguments[0], _ORDER)
+    function, words = begin_routine(module)
+    problem = Problem(words, element, _ORDER)
     size = problem.batch * problem.image.sizes[1] * _plane(problem)
     with function.when((size == 0) | (problem.positions == 0) | (problem.filter_count == 0)):
         function.zero_bytes(problem.image.data, size * element.bytes)
-        function.return_(0)
+        function.return_(DONE)
     images = evenly(problem.batch, function.maximum(_TASK_COLUMNS // problem.positions, 1))
     groups, channels = problem.share(divide_up(problem.batch, images), problem.channels, 1)
-    launch(function, [(problem.channels, channels), (problem.groups, groups), (problem.batch, images)])
-    function.return_(0)
+    run_parts([(problem.channels, channels), (problem.groups, groups), (problem.batch, images)], words)
+    function.return_(DONE)
     return module
 
 
@@ -58,11 +65,9 @@ def _plane(problem: Problem) -> Value:
 
 
 def _write_task(module: Module, tiling: Tiling) -> None:
-    function = module.function("task", VOID, [POINTER, I64, POINTER])
-    shared, index, scratch = function.arguments
-    words, element, width = Words(function, shared), tiling.element, tiling.panel_width
-    problem, shares = Problem(tiling, words.pointer(), _ORDER), words.integers(3)
-    owned, groups, images = split_index(index, *zip((problem.channels, problem.groups, problem.batch), shares))
+    function, (owned, groups, images), _, (words,), scratch = begin_part(module, 3)
+    element, width = tiling.element, tiling.panel_width
+    problem = Problem(words, element, _ORDER)
     with function.loop(*images) as image, function.loop(*groups) as group:
         first = ((image * problem.groups + group) * problem.channels + owned[0]) * _plane(problem)
         size = (owned[1] - owned[0]) * _plane(problem)
@@ -75,12 +80,12 @@ def _write_task(module: Module, tiling: Tiling) -> None:
     patches = problem.patches(scratch, width, channel_block * tap_block * width)
     responses = problem.responses(scratch, width, filter_block * width)
     overwrite = function.constant(I64, 0)
-    with pieces(begin, end, column_block) as columns, pieces(0, problem.taps, tap_block) as (first_tap, taps):
+    with blocks(begin, end, column_block) as columns, blocks(0, problem.taps, tap_block) as (first_tap, taps):
         responses.locate(*columns)
         patches.locate(*columns, first_tap, taps)
-        with function.loop(*groups) as group, pieces(0, problem.filter_count, filter_block) as (first_filter, filters):
+        with function.loop(*groups) as group, blocks(0, problem.filter_count, filter_block) as (first_filter, filters):
             responses.move("read", group * problem.filter_count + first_filter, filters)
-            with pieces(*owned, channel_block) as (first_channel, channels):
+            with blocks(*owned, channel_block) as (first_channel, channels):
                 weights = problem.weights(group, first_filter, first_channel, first_tap)
                 sizes = channels * taps, filters, columns[1]
                 multiply(weights, problem.filters.strides[::-1], sizes, responses.block, patches.block, overwrite)

@@ -11,11 +11,25 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 
-from pliant.backends.cpu.builder import I1, I32, I64, POINTER, VOID, Function, Operand, Type, Value
-from pliant.backends.cpu.routines.attention_lookahead import Lookahead, fetching
+from pliant.backends.cpu.builder import (
+    I1,
+    I32,
+    I64,
+    POINTER,
+    VOID,
+    Function,
+    Operand,
+    Type,
+    Value,
+)
+from pliant.backends.cpu.builder.idioms import (
+    blocks,
+    round_up,
+    transposed,
+)
+from pliant.backends.cpu.routines.attention.lookahead import Lookahead, fetching
 from pliant.backends.cpu.target import Target
 
 PANEL = 32
@@ -24,11 +38,6 @@ ROW_GROUP = 4
 _UNROLL = 2
 
 Shape = tuple[Value, Value]
-
-
-def round_up(count: Value, multiple: int) -> Value:
-    """Round up to a multiple of a power of two."""
-    return (count + (multiple - 1)) & -multiple
 
 
 @dataclass(frozen=True)
@@ -112,7 +121,7 @@ class Tiles:
     def _multiply_panel(
         self, name: str, result: Packed, left: Packed, right: Packed, shape: Shape, depth: Value, accumulate: Value
     ) -> None:
-        with blocks(round_up(shape[1], self.lanes), PANEL) as (start, columns):
+        with blocks(0, round_up(shape[1], self.lanes), PANEL) as (start, columns):
             pointers = (result.panel(start).data, left.data, right.panel(start).data, self.lookahead.top.slot)
             self.function.call(name, VOID, *pointers, round_up(shape[0], ROW_GROUP), columns, depth, accumulate)
 
@@ -157,8 +166,8 @@ class Tiles:
         result_data, left_data, right_data, lookahead, rows, columns, depth, accumulate = function.arguments
         result, right = Matrix(self.element, result_data, PANEL), Matrix(self.element, right_data, PANEL)
         left = Matrix(self.element, left_data, *left_strides)
-        for width, column in _pieces(columns, (2 * self.lanes, self.lanes)):
-            for height, row in _pieces(rows, self._heights):
+        for width, column in _largest_pieces(columns, (2 * self.lanes, self.lanes)):
+            for height, row in _largest_pieces(rows, self._heights):
                 sums = self._product_tile(left.part(row), right.part(0, column), (height, width), depth, lookahead)
                 corner = result.part(row, column)
                 places = [corner.at(down, across) for down in range(height) for across in range(0, width, self.lanes)]
@@ -178,7 +187,7 @@ class Tiles:
         function, columns = depth.function, range(0, width, self.lanes)
         sums = [[function.variable(function.constant(self.vector, 0)) for _ in columns] for _ in range(height)]
         with fetching(lookahead, depth // _UNROLL) as fetch_row:
-            for steps, start in _pieces(depth, (_UNROLL, 1)):
+            for steps, start in _largest_pieces(depth, (_UNROLL, 1)):
                 if steps == _UNROLL:
                     fetch_row()
                 left_part, right_part = left.part(0, start), right.part(start)
@@ -234,7 +243,7 @@ class Tiles:
     def _strips(self, columns: Value) -> Iterator[tuple[Type, Value, Value | None]]:
         """Cover columns by panels, vectors and a masked tail. The caller's body is emitted once for each kind."""
         function = columns.function
-        for width, column in _pieces(columns, (PANEL, self.lanes)):
+        for width, column in _largest_pieces(columns, (PANEL, self.lanes)):
             yield self.element.vector(width), column, None
         whole = columns & -self.lanes
         with function.when(whole < columns):
@@ -250,26 +259,11 @@ class Tiles:
         with function.loop(0, columns, self.lanes) as column, function.loop(0, rows, self.lanes) as row:
             source, destination = packed.panel(column).part(row), result.part(column, row)
             square = [function.load(self.vector, source.at(index)) for index in range(self.lanes)]
-            for index, vector in enumerate(_transposed(function, square)):
+            for index, vector in enumerate(transposed(square)):
                 function.store(vector, destination.at(index))
 
 
-def _transposed(function: Function, square: list[Value]) -> list[Value]:
-    """Transpose a square of vectors by swapping ever smaller blocks across its diagonal."""
-    lanes = len(square)
-    size = lanes // 2
-    while size:
-        low = [lane + lanes - size if lane & size else lane for lane in range(lanes)]
-        high = [index + size for index in low]
-        square = [
-            function.shuffle(square[row & ~size], square[row | size], high if row & size else low)
-            for row in range(lanes)
-        ]
-        size //= 2
-    return square
-
-
-def _pieces(total: Value, sizes: Sequence[int]) -> Iterator[tuple[int, Value]]:
+def _largest_pieces(total: Value, sizes: Sequence[int]) -> Iterator[tuple[int, Value]]:
     """Cover a range with the largest pieces that fit. The caller's body is emitted once for each size."""
     function = total.function
     done = function.variable(0)
@@ -277,10 +271,3 @@ def _pieces(total: Value, sizes: Sequence[int]) -> Iterator[tuple[int, Value]]:
         with function.loop(done.get(), total - (size - 1), size) as start:
             yield size, start
             done.set(start + size)
-
-
-@contextmanager
-def blocks(total: Value, size: int) -> Iterator[tuple[Value, Value]]:
-    """Loop over a range in blocks of `size`, giving the start and the length of each."""
-    with total.function.loop(0, total, size) as start:
-        yield start, total.function.minimum(total - start, size)

@@ -1,14 +1,32 @@
-"""Call a native routine on NumPy arrays, as compiled code does."""
+"""Load native code, and call a routine on NumPy arrays as compiled code does."""
 
 import ctypes
+import dataclasses
+import functools
 import mmap
 
 import numpy as np
 
+from pliant.backends.cpu import jit
 from pliant.backends.cpu.builder import F32, F64, I8, I64
-from pliant.backends.cpu.routines import routine_address
+from pliant.backends.cpu.routines import load_routine
+from pliant.backends.cpu.routines.tasks import DONE
+from pliant.backends.cpu.target import AVX2, AVX512, NEON, host_target
 
 ELEMENTS = {"bool": I8, "int64": I64, "float32": F32, "float64": F64}
+HOST = host_target()
+# The tile shapes of each instruction set, compiled for this processor, which splits vectors that are too wide.
+TARGETS = {
+    name: dataclasses.replace(like, triple=HOST.triple, cpu=HOST.cpu, features=HOST.features)
+    for name, like in {"avx512": AVX512, "avx2": AVX2, "neon": NEON}.items()
+}
+if "+avx2" in HOST.features.split(","):
+    TARGETS["avx2"] = AVX2
+_routine_library = functools.cache(load_routine)
+
+
+def load(module, exports, imports=None):
+    return jit.load(module.text(), lambda: module, exports, imports)
 
 
 def fenced(values, at_end=True):
@@ -24,12 +42,11 @@ def fenced(values, at_end=True):
     return array
 
 
-def call_routine(name, arrays, params, address=None):
+def call_routine(name, arrays, params, target=HOST, status=DONE):
     """Run the routine on its operands and results. A parameter that is a tuple gives a word for each item."""
     words = []
     for array in arrays:
         words += [array.ctypes.data, *array.shape, *(stride // array.itemsize for stride in array.strides)]
     words += [int(word) for value in params.values() for word in np.atleast_1d(value)]
-    routine = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
-    address = address or routine_address(name, ELEMENTS[arrays[0].dtype.name])
-    assert routine(address)((ctypes.c_int64 * len(words))(*words)) == 0
+    address = _routine_library(name, ELEMENTS[arrays[0].dtype.name], target).address("routine")
+    assert ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(address)((ctypes.c_int64 * len(words))(*words)) == status

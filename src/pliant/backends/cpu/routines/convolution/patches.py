@@ -11,9 +11,25 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from pliant.backends.cpu.builder import I1, I16, I64, POINTER, VOID, Function, Module, Value, Variable
-from pliant.backends.cpu.routines.matmul_tiles import Tiling
-from pliant.backends.cpu.routines.operands import Strided, Words
+from pliant.backends.cpu.builder import (
+    I1,
+    I16,
+    I64,
+    POINTER,
+    VOID,
+    Function,
+    Module,
+    Value,
+    Variable,
+)
+from pliant.backends.cpu.builder.idioms import (
+    load_words,
+    store_words,
+)
+from pliant.backends.cpu.routines.arguments import Array
+from pliant.backends.cpu.routines.matmul.tiles import (
+    Tiling,
+)
 
 # The most that one table covers.
 MAX_TAPS = 64
@@ -49,9 +65,9 @@ class Block:
 class Patches:
     """The part of an unfolded image that `locate` has chosen, and the block that it moves to or from."""
 
-    def __init__(self, tiling: Tiling, image: Strided, window: Window, table: Value, block: Block) -> None:
+    def __init__(self, image: Array, window: Window, table: Value, block: Block) -> None:
         self._function = function = table.function
-        self._tiling, self._image, self._window, self._table, self.block = tiling, image, window, table, block
+        self._image, self._window, self._table, self.block = image, window, table, block
         self._runs, self._taps = function.variable(0), function.variable(0)
 
     def locate(self, first_column: Value, columns: Value, first_tap: Value | int = 0, taps: Value | int = 1) -> None:
@@ -66,7 +82,7 @@ class Patches:
     def move(self, how: str, first_channel: Value, channels: Value) -> None:
         """`read` these channels into the block, or `write` or `add` the block to them."""
         function, image = self._function, self._image
-        data = function.offset(image.data, first_channel * image.strides[1], self._tiling.element)
+        data = image.at(0, first_channel)
         in_image = data, image.strides[1], image.strides[4] * self._window.stride[2]
         in_block = self.block.data, self._taps.get() * self.block.row_pitch
         function.call(f"{how}_runs", VOID, self._table, self._runs.get(), channels, *in_image, *in_block)
@@ -142,8 +158,8 @@ def _write_list_runs(module: Module, tiling: Tiling) -> None:
                 lowest = function.intrinsic("cttz", remaining.get() | 1 << (lanes - 1), function.constant(I1, 0))
                 origin = function.load(I64, function.offset(origins, lowest, I64))
                 bits = remaining.get() & _bits_of(function, lane_origins == origin)
-                for index, word in enumerate((start + row * row_pitch, origin + tap_offset, bits | flag.get())):
-                    function.store(word, function.offset(table, count.get() * _RUN_WORDS + index, I64))
+                run = start + row * row_pitch, origin + tap_offset, bits | flag.get()
+                store_words(function.offset(table, count.get() * RUN_BYTES), run)
                 count.set(count.get() + 1)
                 flag.set(_CONTINUES)
                 remaining.set(remaining.get() ^ bits)
@@ -192,7 +208,7 @@ def _write_move(module: Module, tiling: Tiling, how: str) -> None:
 
     def replay(access: Callable[[Function, Tiling, Value, Value], _Access]) -> None:
         with function.loop(0, count) as run:
-            place, origin, bits = Words(function, function.offset(table, run * RUN_BYTES)).integers(_RUN_WORDS)
+            place, origin, bits = load_words(function.offset(table, run * RUN_BYTES), [I64] * _RUN_WORDS)
             mask = _mask_of(function, bits, tiling.lanes)
             load, store = access(function, tiling, mask, step)
 

@@ -17,22 +17,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pliant.backends.cpu.builder import Module, Type, Value
-from pliant.backends.cpu.routines.attention_tasks import COMMON_RANKS, SPAN, Span, Task, write_routine
-from pliant.backends.cpu.routines.attention_tiles import (
-    PANEL,
-    ROW_GROUP,
-    Matrix,
-    Packed,
-    Shape,
-    Tiles,
+from pliant.backends.cpu.builder import (
+    Module,
+    Type,
+    Value,
+)
+from pliant.backends.cpu.builder.idioms import (
     blocks,
     round_up,
 )
+from pliant.backends.cpu.routines.attention.tasks import SPAN, Span, Task, write_routine
+from pliant.backends.cpu.routines.attention.tiles import PANEL, ROW_GROUP, Matrix, Packed, Shape, Tiles
 from pliant.backends.cpu.target import Target
 from pliant.backends.cpu.vector_math import apply_function, exp_weight
 
-_RANKS = (*COMMON_RANKS, 3, 2)
+_RANKS = (3, 2)
 _BLOCK_KEYS = 128
 
 
@@ -40,13 +39,13 @@ def build(element: Type, target: Target) -> Module:
     """Write the routine."""
     module = Module()
     _write_task(Task(module, element, target, _RANKS))
-    write_routine(module, _RANKS, _plan, one_round=True)
+    write_routine(module, element, _RANKS, _plan, one_round=True)
     return module
 
 
 def _plan(row: Span, round_index: Value) -> Iterator[Span]:
     """Cut a row by queries. Each span has all the keys that its queries see."""
-    with blocks(row.queries, SPAN) as (start, queries):
+    with blocks(0, row.queries, SPAN) as (start, queries):
         lead = row.lead + start
         yield Span(
             row.first_query + start,
@@ -72,7 +71,7 @@ def _write_task(task: Task) -> None:
         *[(1, span.queries)] * 3,
     ) as (queries, query_columns, keys, values, scores, sums, *per_query):
         highest, totals, factors = (packed.flat for packed in per_query)
-        with blocks(span.queries, PANEL) as (start, count):
+        with blocks(0, span.queries, PANEL) as (start, count):
             tiles.pack(queries, task.by_query(query).part(start), (count, task.key_size), tiles.query_group, task.scale)
             tiles.transpose(query_columns.part(0, start), queries, (count, task.key_size))
         # A finite start keeps a score of minus infinity from being subtracted from itself.
@@ -83,10 +82,10 @@ def _write_task(task: Task) -> None:
         with function.when(span.keys == 0):
             tiles.clear(sums, (span.queries, task.value_size))
 
-        with blocks(span.keys, _BLOCK_KEYS) as (first_key, block_keys):
+        with blocks(0, span.keys, _BLOCK_KEYS) as (first_key, block_keys):
             tiles.pack(keys, task.by_key(key).part(first_key), (block_keys, task.key_size), ROW_GROUP)
             tiles.pack(values, task.by_key(value).part(first_key), (block_keys, task.value_size), ROW_GROUP)
-            with blocks(span.queries, PANEL) as (start, count):
+            with blocks(0, span.queries, PANEL) as (start, count):
                 lead = span.lead + start - first_key
                 seen = function.minimum(block_keys, lead + count)
                 with function.when(seen > 0):

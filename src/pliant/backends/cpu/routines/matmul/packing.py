@@ -6,8 +6,18 @@ harmless values, whose products are never stored.
 
 from __future__ import annotations
 
-from pliant.backends.cpu.builder import I64, POINTER, VOID, Function, Module, Value
-from pliant.backends.cpu.routines.matmul_tiles import Tiling
+from pliant.backends.cpu.builder import (
+    I64,
+    POINTER,
+    VOID,
+    Function,
+    Module,
+    Value,
+)
+from pliant.backends.cpu.builder.idioms import (
+    transposed,
+)
+from pliant.backends.cpu.routines.matmul.tiles import Tiling
 
 _ROWS_AHEAD = 8
 
@@ -62,30 +72,15 @@ def _transpose_columns(function: Function, tiling: Tiling) -> None:
         top = _place(function, tiling, 0, first)
         with function.loop(0, whole, lanes) as row:
             square = [function.load(vector, function.offset(source, row, element)) for source in sources]
-            for index, values in enumerate(_transposed(function, square)):
+            for index, values in enumerate(transposed(square)):
                 function.store(values, function.offset(top, (row + index) * tiling.panel_width, element))
         with function.when(whole < depth):
             mask = function.lane_mask(depth - whole, lanes)
             square = [function.load(vector, function.offset(source, whole, element), mask) for source in sources]
             # Going backwards, the rows that do not exist land on the last real one, which then overwrites them.
-            for index, values in reversed(list(enumerate(_transposed(function, square)))):
+            for index, values in reversed(list(enumerate(transposed(square)))):
                 row = function.minimum(whole + index, depth - 1)
                 function.store(values, function.offset(top, row * tiling.panel_width, element))
-
-
-def _transposed(function: Function, rows: list[Value]) -> list[Value]:
-    """Transpose a square of vectors by swapping its off-diagonal blocks, at each block size in turn."""
-    rows, lanes = list(rows), len(rows)
-    size = lanes // 2
-    while size:
-        upper = [lane + lanes - size if lane & size else lane for lane in range(lanes)]
-        lower = [index + size for index in upper]
-        for index in range(lanes):
-            if not index & size:
-                pair = rows[index], rows[index + size]
-                rows[index], rows[index + size] = function.shuffle(*pair, upper), function.shuffle(*pair, lower)
-        size //= 2
-    return rows
 
 
 def _copy_elements(function: Function, tiling: Tiling) -> None:

@@ -9,10 +9,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from pliant.backends.cpu.builder import I64, POINTER, Function, Value
+from pliant.backends.cpu.builder import (
+    I64,
+    POINTER,
+    Function,
+    Value,
+)
+from pliant.backends.cpu.builder.idioms import (
+    store_words,
+)
+from pliant.backends.cpu.target import CACHE_LINE_BYTES
 
-CACHE_LINE = 64
-_STRIP_BYTES = 2 * CACHE_LINE
+_STRIP_BYTES = 2 * CACHE_LINE_BYTES
 # Rows any longer are runs that the processor does follow.
 _MOST_ROW_BYTES = 4 * _STRIP_BYTES
 _MOST_MATRICES = 8
@@ -40,10 +48,8 @@ class Lookahead:
             last = function.minimum(start + _STRIP_BYTES, row_bytes) - 1
             self._fill(function.offset(first_row, last), stride_bytes, rows)
 
-    def _fill(self, *fields: Value | int) -> None:
-        for position, field in zip((_ROW, _STRIDE, _REMAINING), fields):
-            (word,) = self.function.unify(field)
-            self.function.store(word, self.function.offset(self.top.get(), position))
+    def _fill(self, row: Value, stride: Value | int, remaining: Value | int) -> None:
+        store_words(self.top.get(), [row, stride, remaining])
 
 
 @contextmanager
@@ -55,7 +61,7 @@ def fetching(top: Value, passes: Value) -> Iterator[Callable[[], None]]:
     stride = function.load(I64, function.offset(record, _STRIDE))
 
     def fetch_row() -> None:
-        for back in range(0, _STRIP_BYTES, CACHE_LINE):
+        for back in range(0, _STRIP_BYTES, CACHE_LINE_BYTES):
             function.prefetch(function.offset(row.get(), -back), locality=2)
         row.set(function.offset(row.get(), stride))
 

@@ -8,9 +8,22 @@ products whose B is transposed and too little used to repay packing. Strides are
 from __future__ import annotations
 
 import itertools
+import operator
 from dataclasses import dataclass
 
-from pliant.backends.cpu.builder import I64, POINTER, VOID, Function, Module, Type, Value, Variable
+from pliant.backends.cpu.builder import (
+    I64,
+    POINTER,
+    VOID,
+    Function,
+    Module,
+    Type,
+    Value,
+    Variable,
+)
+from pliant.backends.cpu.builder.idioms import (
+    fold_lanes,
+)
 from pliant.backends.cpu.target import Target
 
 TILE_ROWS = 6
@@ -206,7 +219,18 @@ def _sum_each(function: Function, vectors: list[Value]) -> Value:
             vectors = [function.shuffle(*pair, range(2 * run)) for pair in pairs]
         run *= 2
     (total,) = vectors
-    while total.type.lanes > count:
-        half = total.type.lanes // 2
-        total = function.shuffle(total, None, range(half)) + function.shuffle(total, None, range(half, 2 * half))
-    return total
+    return fold_lanes(total, operator.add, count)
+
+
+def add_slices(
+    tiling: Tiling, result: Value, partial: Value, slices: Value, size: Value, span: tuple[Value | int, Value]
+) -> None:
+    """Set a span of `result` to the sum, in order, of the `slices` arrays of `size` elements that lie at `partial`."""
+    function, (begin, end) = result.function, span
+    with function.loop(begin, end, tiling.lanes) as position:
+        mask = function.lane_mask(end - position, tiling.lanes)
+        total = function.variable(function.constant(tiling.vector, 0))
+        with function.loop(0, slices) as piece:
+            place = function.offset(partial, piece * size + position, tiling.element)
+            total.set(total.get() + function.load(tiling.vector, place, mask))
+        function.store(total.get(), function.offset(result, position, tiling.element), mask)

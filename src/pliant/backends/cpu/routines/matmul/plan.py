@@ -8,13 +8,29 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields
 
-from pliant.backends.cpu.builder import I64, POINTER, Function, Type, Value
-from pliant.backends.cpu.routines.matmul_tiles import ROW_GROUP, TILE_ROWS, Tiling
+from pliant.backends.cpu.builder import (
+    I64,
+    POINTER,
+    Function,
+    Type,
+    Value,
+)
+from pliant.backends.cpu.builder.idioms import (
+    divide_up,
+    load_words,
+    round_up,
+    store_words,
+)
+from pliant.backends.cpu.routines.arguments import Arguments
+from pliant.backends.cpu.routines.matmul.tiles import ROW_GROUP, TILE_ROWS, Tiling
+from pliant.backends.cpu.routines.tasks import (
+    useful_threads,
+)
+from pliant.backends.cpu.target import CACHE_LINE_BYTES
 
 # How B is read: packed into panels, in place by outer tiles, or in place by dot tiles.
 PACKED, IN_PLACE, DOT = 0, 1, 2
 
-CACHE_LINE_BYTES = 64
 # Work worth handing to another thread, in vector multiply-adds: about three microseconds.
 _GRAIN = 16384
 # The depth of a block for which `_runs_along_depth` holds. This one and the next share the second-level cache.
@@ -62,43 +78,30 @@ class Plan:
     prefetched_columns: Value
     prefetched_depth: Value
 
-    def store(self, function: Function, pointer: Value) -> None:
+    def store(self, record: Value) -> None:
         """Write the plan to `PLAN_WORDS` words of memory."""
-        for index, field in enumerate(fields(self)):
-            function.store(getattr(self, field.name), function.offset(pointer, index, I64))
+        store_words(record, [getattr(self, field.name) for field in fields(self)])
 
     @classmethod
-    def load(cls, function: Function, pointer: Value) -> Plan:
+    def load(cls, record: Value) -> Plan:
         """Read a stored plan."""
-        types = [POINTER if field.name in _POINTER_FIELDS else I64 for field in fields(cls)]
-        return cls(*(function.load(type, function.offset(pointer, index, I64)) for index, type in enumerate(types)))
+        return cls(*load_words(record, [POINTER if field.name in _POINTER_FIELDS else I64 for field in fields(cls)]))
 
 
 _POINTER_FIELDS = ("a", "b", "c", "epilogue", "epilogue_arguments")
 PLAN_WORDS = len(fields(Plan))
 
 
-def divide_up(count: Value, size: Value | int) -> Value:
-    """Return how many groups of `size` cover `count`."""
-    return count.function.binary("udiv", count + (size - 1), size)
-
-
-def round_up(count: Value, size: Value | int) -> Value:
-    """Return the least multiple of `size` that covers `count`."""
-    return divide_up(count, size) * size
-
-
-def read_problem(function: Function, arguments: Value) -> Plan:
+def read_problem(words: Value, element: Type) -> Plan:
     """Start a plan from the routine's arguments, restated as the equal product that runs fastest."""
-
-    def words(type: Type, *indices: int) -> list[Value]:
-        return [function.load(type, function.offset(arguments, index, I64)) for index in indices]
-
+    function, arguments = words.function, Arguments(words)
+    a, b, c = (arguments.array(element, 4) for _ in range(3))
     plan = Plan(*[function.constant(I64, 1)] * PLAN_WORDS)
-    plan.a, plan.b, plan.c, plan.epilogue, plan.epilogue_arguments = words(POINTER, 0, 9, 18, 27, 28)
-    plan.depth, plan.a_outer, plan.a_inner, plan.a_row, plan.a_step = words(I64, 4, 5, 6, 7, 8)
-    plan.b_outer, plan.b_inner, plan.b_step, plan.b_column = words(I64, 14, 15, 16, 17)
-    outer_batch, inner_batch, plan.rows, plan.columns = words(I64, 19, 20, 21, 22)
+    plan.a, plan.b, plan.c, plan.depth = a.data, b.data, c.data, a.sizes[3]
+    plan.epilogue, plan.epilogue_arguments = arguments.word(POINTER), arguments.word(POINTER)
+    plan.a_outer, plan.a_inner, plan.a_row, plan.a_step = a.strides
+    plan.b_outer, plan.b_inner, plan.b_step, plan.b_column = b.strides
+    outer_batch, inner_batch, plan.rows, plan.columns = c.sizes
     plan.inner_batch = _fold_batch(function, plan, inner_batch, plan.a_inner, plan.b_inner == 0)
     is_shared = (plan.b_outer == 0) & (plan.inner_batch == 1)
     plan.products = _fold_batch(function, plan, outer_batch, plan.a_outer, is_shared) * plan.inner_batch
@@ -178,8 +181,7 @@ def _work(tiling: Tiling, plan: Plan) -> Value:
 
 def choose_tasks(function: Function, tiling: Tiling, plan: Plan) -> Value:
     """Share the work among the threads, and return the number of tasks."""
-    available = function.atomic_load(I64, function.symbol("pliant_thread_count"))
-    threads = function.maximum(function.minimum(available, _work(tiling, plan) // _GRAIN), 1)
+    threads = useful_threads(_work(tiling, plan) // _GRAIN)
     pieces = plan.products * plan.slices
     sharers = divide_up(threads, pieces)
     plan.row_parts = _squarest_split(function, tiling, plan, sharers)
@@ -192,7 +194,7 @@ def choose_tasks(function: Function, tiling: Tiling, plan: Plan) -> Value:
     # With few rows and a large transposed B, a part is one panel, and its tiles prefetch the next, a few columns each.
     is_thin = (plan.method == PACKED) & (plan.rows <= 256) & (plan.b_step == 1) & (plan.a_step == 1)
     is_thin = is_thin & (plan.depth * plan.columns * tiling.element.bytes > 128 << 10)
-    share = divide_up(function.constant(I64, tiling.panel_width * TILE_ROWS), plan.part_rows)
+    share = divide_up(tiling.panel_width * TILE_ROWS, plan.part_rows)
     share = function.minimum(share, CACHE_LINE_BYTES // tiling.element.bytes)
     plan.prefetched_columns = function.select(is_thin, share, 0)
     plan.part_columns = function.select(is_thin, tiling.panel_width, part_columns)

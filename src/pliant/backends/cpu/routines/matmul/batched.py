@@ -12,30 +12,52 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from pliant.backends.cpu.builder import I32, I64, POINTER, VOID, Function, Module, Type, Value
-from pliant.backends.cpu.routines import matmul_plan
-from pliant.backends.cpu.routines.matmul_packing import write_pack
-from pliant.backends.cpu.routines.matmul_plan import (
-    CACHE_LINE_BYTES,
+from pliant.backends.cpu.builder import (
+    I64,
+    POINTER,
+    VOID,
+    Function,
+    Module,
+    Type,
+    Value,
+)
+from pliant.backends.cpu.builder.idioms import (
+    blocks,
+    divide_up,
+    round_up,
+)
+from pliant.backends.cpu.routines.matmul.packing import write_pack
+from pliant.backends.cpu.routines.matmul.plan import (
     DOT,
     IN_PLACE,
     PACKED,
     PLAN_WORDS,
     Plan,
-    divide_up,
-    round_up,
+    choose_blocks,
+    choose_tasks,
+    read_problem,
 )
-from pliant.backends.cpu.routines.matmul_tiles import (
+from pliant.backends.cpu.routines.matmul.tiles import (
     DOT_COLUMNS,
     ROW_GROUP,
     TILE_ROWS,
     Tiling,
+    add_slices,
     dot_tile,
     outer_tile,
     write_dot_tiles,
     write_outer_tiles,
 )
-from pliant.backends.cpu.target import Target
+from pliant.backends.cpu.routines.tasks import (
+    DONE,
+    begin_part,
+    begin_routine,
+    begin_task,
+    borrowed,
+    run_parts,
+    run_tasks,
+)
+from pliant.backends.cpu.target import CACHE_LINE_BYTES, Target
 from pliant.backends.cpu.threads import SCRATCH_BYTES
 
 # After the plan comes a small hash table of the scratch blocks that this call has used. Only in those can the
@@ -60,9 +82,8 @@ class _Block:
 
 
 def build(element: Type, target: Target) -> Module:
-    """Write the routine for float32 or float64."""
+    """Write the routine."""
     module = Module()
-    module.external_global("pliant_thread_count")
     tiling = Tiling(element, target)
     write_outer_tiles(module, tiling)
     write_dot_tiles(module, tiling)
@@ -77,44 +98,38 @@ def build(element: Type, target: Target) -> Module:
 
 
 def _write_routine(module: Module, tiling: Tiling) -> None:
-    function = module.function("routine", I32, [POINTER], exported=True)
-    plan = matmul_plan.read_problem(function, function.arguments[0])
+    function, words = begin_routine(module)
+    plan = read_problem(words, tiling.element)
     shared = function.stack(I64, PLAN_WORDS + _VISITOR_WORDS)
     size = plan.products * plan.rows * plan.columns
     with function.when(size == 0):
-        function.return_(0)
+        function.return_(DONE)
     with function.when(plan.depth == 0):
-        plan.store(function, shared)
+        plan.store(shared)
         function.zero_bytes(plan.c, size * tiling.element.bytes)
         with function.loop(0, plan.products) as product:
             function.call("finish", VOID, shared, product, 0, plan.rows, 0, plan.columns)
-        function.return_(0)
-    matmul_plan.choose_blocks(function, tiling, plan)
-    tasks = matmul_plan.choose_tasks(function, tiling, plan)
-    function.zero_bytes(function.offset(shared, PLAN_WORDS, I64), 8 * _VISITOR_WORDS)
+        function.return_(DONE)
+    choose_blocks(function, tiling, plan)
+    tasks = choose_tasks(function, tiling, plan)
+    function.zero_bytes(function.offset(shared, PLAN_WORDS, I64), I64.bytes * _VISITOR_WORDS)
     with function.when(plan.slices == 1):
-        plan.store(function, shared)
-        function.call("pliant_parallel", VOID, function.symbol("task"), shared, tasks)
-        function.return_(0)
-
-    partial = function.call("pliant_acquire", POINTER, plan.slices * size * tiling.element.bytes)
-    with function.when(partial == 0):
-        function.return_(1)
-    replace(plan, c=partial, epilogue=function.constant(POINTER, 0)).store(function, shared)
-    function.call("pliant_parallel", VOID, function.symbol("task"), shared, tasks)
-    band = divide_up(function.constant(I64, _ELEMENTS_PER_SUM_TASK), plan.columns)
-    bands = divide_up(plan.rows, band)
-    replace(plan, a=partial, chunk_rows=band, chunks=bands).store(function, shared)
-    function.call("pliant_parallel", VOID, function.symbol("sum_task"), shared, plan.products * bands)
-    function.call("pliant_release", VOID, partial)
-    function.return_(0)
+        plan.store(shared)
+        run_tasks(shared, tasks)
+    with function.otherwise(), borrowed(plan.slices * size * tiling.element.bytes) as partial:
+        replace(plan, c=partial, epilogue=function.constant(POINTER, 0)).store(shared)
+        run_tasks(shared, tasks)
+        plan.store(shared)
+        bands = plan.rows, divide_up(_ELEMENTS_PER_SUM_TASK, plan.columns)
+        run_parts([bands, (plan.products, 1)], shared, partial, name="sum_task")
+    function.return_(DONE)
 
 
 def _write_task(module: Module, tiling: Tiling) -> None:
     """Find the rows and columns that a task's index stands for, and compute them in each of its pieces."""
-    function = module.function("task", VOID, [POINTER, I64, POINTER])
+    function = begin_task(module)
     shared, index, scratch = function.arguments
-    plan = Plan.load(function, shared)
+    plan = Plan.load(shared)
     index, chunk = index // plan.chunks, index % plan.chunks
     index, column_part = index // plan.column_parts, index % plan.column_parts
     index, row_part = index // plan.row_parts, index % plan.row_parts
@@ -134,7 +149,7 @@ def _write_part(module: Module, tiling: Tiling) -> None:
     """Compute a rectangle of one piece, which is one slice of one product."""
     function = module.function("part", VOID, [POINTER, POINTER, I64, I64, I64, I64, I64])
     shared, scratch, piece, row_begin, row_end, column_begin, column_end = function.arguments
-    plan, element = Plan.load(function, shared), tiling.element
+    plan, element = Plan.load(shared), tiling.element
     product, depth_begin = piece // plan.slices, piece % plan.slices * plan.slice_depth
     depth_end = function.minimum(depth_begin + plan.slice_depth, plan.depth)
     outer, inner = product // plan.inner_batch, product % plan.inner_batch
@@ -145,18 +160,17 @@ def _write_part(module: Module, tiling: Tiling) -> None:
     # Even where B is read in place, a panel that ends inside a vector is packed, so that tiles need not mask loads.
     readable = function.select(columns & (tiling.lanes - 1) == 0, columns, columns & -tiling.panel_width)
     unpacked = function.select(plan.method == PACKED, 0, function.select(plan.method == IN_PLACE, readable, columns))
-    with function.loop(depth_begin, depth_end, plan.depth_block) as start:
-        depth = function.minimum(plan.depth_block, depth_end - start)
+    with blocks(depth_begin, depth_end, plan.depth_block) as (start, depth):
         b_block = function.offset(b, start * plan.b_step, element)
         with function.when(unpacked < columns):
             rest = function.offset(b_block, unpacked, element)
             function.call("pack_once", VOID, shared, scratch, rest, depth, columns - unpacked)
-        with function.loop(row_begin, row_end, ROW_GROUP) as row:
+        with blocks(row_begin, row_end, ROW_GROUP) as (row, rows):
             block = _Block(
                 a=function.offset(a, row * plan.a_row + start * plan.a_step, element),
                 b=b_block,
                 c=function.offset(c, row * plan.columns, element),
-                rows=function.minimum(ROW_GROUP, row_end - row),
+                rows=rows,
                 columns=columns,
                 depth=depth,
                 accumulate=start - depth_begin,
@@ -176,12 +190,10 @@ def _sweep_outer(
 ) -> None:
     """Run outer tiles over a block, whose first `unpacked` columns of B are read in place."""
     element, lanes = tiling.element, tiling.lanes
-    with function.loop(0, block.rows, TILE_ROWS) as row:
-        rows = function.minimum(TILE_ROWS, block.rows - row)
+    with blocks(0, block.rows, TILE_ROWS) as (row, rows):
         a = function.offset(block.a, row * plan.a_row, element)
         ahead, ahead_step, ahead_panel, last_turn = _choose_prefetch(function, tiling, plan, block, a, rows_done + row)
-        with function.loop(0, block.columns, tiling.panel_width) as column:
-            width = function.minimum(tiling.panel_width, block.columns - column)
+        with blocks(0, block.columns, tiling.panel_width) as (column, width):
             vectors = divide_up(width, lanes)
             in_place = column < unpacked
             b_packed = function.offset(packed, (column - unpacked) * block.depth, element)
@@ -229,21 +241,19 @@ def _sweep_dots(function: Function, tiling: Tiling, plan: Plan, block: _Block) -
     element = tiling.element
     # Every row meets a few columns of B before the next few are fetched.
     stride = function.select(block.rows <= tiling.dot_rows, block.columns, 4 * DOT_COLUMNS)
-    with function.loop(0, block.columns, stride) as column, function.loop(0, block.rows, tiling.dot_rows) as row:
+    with blocks(0, block.columns, stride) as (column, columns), blocks(0, block.rows, tiling.dot_rows) as (row, rows):
         a = function.offset(block.a, row * plan.a_row, element)
         b = function.offset(block.b, column * plan.b_column, element)
         c = function.offset(block.c, row * plan.columns + column, element)
-        columns = function.minimum(stride, block.columns - column)
-        tile = dot_tile(function, function.minimum(tiling.dot_rows, block.rows - row))
         reading = (a, plan.a_row, b, plan.b_column, block.depth, columns)
-        function.call(tile, VOID, *reading, c, plan.columns, block.accumulate)
+        function.call(dot_tile(function, rows), VOID, *reading, c, plan.columns, block.accumulate)
 
 
 def _write_pack_once(module: Module) -> None:
     """Pack a block of B into scratch, unless an earlier task of this call left it there."""
     function = module.function("pack_once", VOID, [POINTER, POINTER, POINTER, I64, I64])
     shared, scratch, b, depth, columns = function.arguments
-    plan = Plan.load(function, shared)
+    plan = Plan.load(shared)
     address = function.cast(scratch, I64)
     bucket = function.binary("udiv", address, SCRATCH_BYTES) & (_VISITOR_WORDS - 1)
     visitor = function.offset(shared, PLAN_WORDS + bucket, I64)
@@ -263,7 +273,7 @@ def _write_finish(module: Module) -> None:
     """Run the epilogue, if there is one, on a rectangle of one product."""
     function = module.function("finish", VOID, [POINTER, I64, I64, I64, I64, I64])
     shared, product, row_begin, row_end, column_begin, column_end = function.arguments
-    plan = Plan.load(function, shared)
+    plan = Plan.load(shared)
     with function.when(plan.epilogue == 0):
         function.return_()
     with function.when(plan.is_flipped != 0):
@@ -275,18 +285,12 @@ def _write_finish(module: Module) -> None:
 
 
 def _write_sum_task(module: Module, tiling: Tiling) -> None:
-    """Add up, in order, the slices of a band of rows. The plan's `a` points to the partial results."""
-    function = module.function("sum_task", VOID, [POINTER, I64, POINTER])
-    shared, index, _ = function.arguments
-    plan, element = Plan.load(function, shared), tiling.element
-    product, row_begin = index // plan.chunks, index % plan.chunks * plan.chunk_rows
-    row_end = function.minimum(row_begin + plan.chunk_rows, plan.rows)
-    size, end = plan.rows * plan.columns, row_end * plan.columns
-    with function.loop(row_begin * plan.columns, end, tiling.lanes) as position:
-        mask = function.lane_mask(end - position, tiling.lanes)
-        total = function.variable(function.constant(tiling.vector, 0))
-        with function.loop(product * plan.slices, (product + 1) * plan.slices) as piece:
-            partial = function.offset(plan.a, piece * size + position, element)
-            total.set(total.get() + function.load(tiling.vector, partial, mask))
-        function.store(total.get(), function.offset(plan.c, product * size + position, element), mask)
-    function.call("finish", VOID, shared, product, row_begin, row_end, 0, plan.columns)
+    """Add up the slices of a band of rows of one product, and finish it."""
+    part = begin_part(module, 2, pointer_count=2, name="sum_task")
+    function, (shared, partial), (rows, (product, _)) = part.function, part.pointers, part.ranges
+    plan = Plan.load(shared)
+    size = plan.rows * plan.columns
+    result = function.offset(plan.c, product * size, tiling.element)
+    slices = function.offset(partial, product * plan.slices * size, tiling.element)
+    add_slices(tiling, result, slices, plan.slices, size, (rows[0] * plan.columns, rows[1] * plan.columns))
+    function.call("finish", VOID, shared, product, *rows, 0, plan.columns)

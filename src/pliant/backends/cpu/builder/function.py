@@ -1,30 +1,18 @@
-"""A small structured writer of LLVM IR text.
-
-Text is an order of magnitude cheaper to produce than `llvmlite.ir` objects. Loops and branches are
-context managers, and mutable variables are stack slots that LLVM turns into registers::
-
-    module = Module()
-    function = module.function("total", F32, [POINTER, I64], exported=True)
-    data, count = function.arguments
-    total = function.variable(function.constant(F32, 0))
-    with function.loop(0, count) as index:
-        total.set(total.get() + function.load(F32, function.offset(data, index, F32)))
-    function.return_(total.get())
-
-Integers are signed, except `I1`, which is a truth value.
-"""
+"""A function of LLVM IR, written one instruction after another."""
 
 from __future__ import annotations
 
-import math
-import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-_BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "half": 16, "float": 32, "double": 64}
-_BITS |= {"ptr": 64, "void": 0}
-_FLOAT_FORMATS = {"half": "e", "float": "f", "double": "d"}
+from pliant.backends.cpu.builder.types import F64, I1, I8, I32, I64, POINTER, VOID, Type, listed
+from pliant.backends.cpu.builder.values import Operand, Value, Variable
+
+if TYPE_CHECKING:
+    from pliant.backends.cpu.builder.module import Module
+
 _ARITHMETIC = {"add": int.__add__, "sub": int.__sub__, "mul": int.__mul__}
 _RIGHT_IDENTITY = {"add": 0, "sub": 0, "or": 0, "xor": 0, "shl": 0, "ashr": 0, "mul": 1, "sdiv": 1}
 _FLOAT_OPCODES = {"add": "fadd", "sub": "fsub", "mul": "fmul", "sdiv": "fdiv", "srem": "frem"}
@@ -37,202 +25,6 @@ _PREDICATES = {
     ">": ("ogt", "sgt", "ugt"),
     ">=": ("oge", "sge", "uge"),
 }
-# Without the widths, LLVM may split 512-bit vectors in two on processors that have them.
-_ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
-
-
-@dataclass(frozen=True, slots=True)
-class Type:
-    """An LLVM scalar type, or a vector of them when there is more than one lane."""
-
-    name: str
-    lanes: int = 1
-
-    def __str__(self) -> str:
-        return self.name if self.lanes == 1 else f"<{self.lanes} x {self.name}>"
-
-    def vector(self, lanes: int) -> Type:
-        """Return the type with this element and `lanes` lanes. One lane is the scalar."""
-        return Type(self.name, lanes)
-
-    @property
-    def element(self) -> Type:
-        """The type of one lane."""
-        return Type(self.name)
-
-    @property
-    def bits(self) -> int:
-        """The bits in one lane."""
-        return _BITS[self.name]
-
-    @property
-    def bytes(self) -> int:
-        """The bytes that one lane takes in memory."""
-        return (self.bits + 7) // 8
-
-    @property
-    def is_float(self) -> bool:
-        """Whether the lanes are floating-point numbers."""
-        return self.name in _FLOAT_FORMATS
-
-    @property
-    def is_integer(self) -> bool:
-        """Whether the lanes are integers or truth values."""
-        return self.name[0] == "i"
-
-    @property
-    def as_integer(self) -> Type:
-        """The integer type with the same bits and lanes."""
-        return Type(f"i{self.bits}", self.lanes)
-
-    @property
-    def suffix(self) -> str:
-        """How the name of an intrinsic spells this type."""
-        scalar = "p0" if self.name == "ptr" else f"{'f' if self.is_float else 'i'}{self.bits}"
-        return scalar if self.lanes == 1 else f"v{self.lanes}{scalar}"
-
-
-I1, I8, I16, I32, I64 = Type("i1"), Type("i8"), Type("i16"), Type("i32"), Type("i64")
-F16, F32, F64 = Type("half"), Type("float"), Type("double")
-POINTER, VOID = Type("ptr"), Type("void")
-
-
-class Value:
-    """A value in a function. Operators emit instructions at the function's current position.
-
-    `//` and `%` round toward zero, as the machine does, and `>>` keeps the sign. `number` is the
-    Python value of every lane when the value is a constant, and otherwise None.
-    """
-
-    __slots__ = ("function", "number", "text", "type")
-
-    def __init__(self, type: Type, text: str, function: Function, number: float | None = None):
-        self.type = type
-        self.text = text
-        self.function = function
-        self.number = number
-
-    def __str__(self) -> str:
-        return f"{self.type} {self.text}"
-
-    def __bool__(self) -> bool:
-        raise TypeError(f"{self} is known only at run time: use Function.when or Function.select")
-
-    __hash__ = object.__hash__
-
-    def __add__(self, other: Operand) -> Value:
-        return self.function.binary("add", self, other)
-
-    def __radd__(self, other: Operand) -> Value:
-        return self.function.binary("add", other, self)
-
-    def __sub__(self, other: Operand) -> Value:
-        return self.function.binary("sub", self, other)
-
-    def __rsub__(self, other: Operand) -> Value:
-        return self.function.binary("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Value:
-        return self.function.binary("mul", self, other)
-
-    def __rmul__(self, other: Operand) -> Value:
-        return self.function.binary("mul", other, self)
-
-    def __truediv__(self, other: Operand) -> Value:
-        return self.function.binary("fdiv", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Value:
-        return self.function.binary("fdiv", other, self)
-
-    def __floordiv__(self, other: Operand) -> Value:
-        return self.function.binary("sdiv", self, other)
-
-    def __rfloordiv__(self, other: Operand) -> Value:
-        return self.function.binary("sdiv", other, self)
-
-    def __mod__(self, other: Operand) -> Value:
-        return self.function.binary("srem", self, other)
-
-    def __rmod__(self, other: Operand) -> Value:
-        return self.function.binary("srem", other, self)
-
-    def __and__(self, other: Operand) -> Value:
-        return self.function.binary("and", self, other)
-
-    def __rand__(self, other: Operand) -> Value:
-        return self.function.binary("and", other, self)
-
-    def __or__(self, other: Operand) -> Value:
-        return self.function.binary("or", self, other)
-
-    def __ror__(self, other: Operand) -> Value:
-        return self.function.binary("or", other, self)
-
-    def __xor__(self, other: Operand) -> Value:
-        return self.function.binary("xor", self, other)
-
-    def __rxor__(self, other: Operand) -> Value:
-        return self.function.binary("xor", other, self)
-
-    def __lshift__(self, other: Operand) -> Value:
-        return self.function.binary("shl", self, other)
-
-    def __rlshift__(self, other: Operand) -> Value:
-        return self.function.binary("shl", other, self)
-
-    def __rshift__(self, other: Operand) -> Value:
-        return self.function.binary("ashr", self, other)
-
-    def __rrshift__(self, other: Operand) -> Value:
-        return self.function.binary("ashr", other, self)
-
-    def __eq__(self, other: Operand) -> Value:
-        return self.function.compare("==", self, other)
-
-    def __ne__(self, other: Operand) -> Value:
-        return self.function.compare("!=", self, other)
-
-    def __lt__(self, other: Operand) -> Value:
-        return self.function.compare("<", self, other)
-
-    def __le__(self, other: Operand) -> Value:
-        return self.function.compare("<=", self, other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return self.function.compare(">", self, other)
-
-    def __ge__(self, other: Operand) -> Value:
-        return self.function.compare(">=", self, other)
-
-    def __neg__(self) -> Value:
-        return self.function.emit(self.type, f"fneg {self}") if self.type.is_float else 0 - self
-
-    def __invert__(self) -> Value:
-        return self ^ -1
-
-    def __abs__(self) -> Value:
-        if self.type.is_float:
-            return self.function.intrinsic("fabs", self)
-        return self.function.intrinsic("abs", self, self.function.constant(I1, 0))
-
-
-Operand = Value | int | float
-
-
-@dataclass(frozen=True, eq=False)
-class Variable:
-    """A mutable value: a stack slot, which LLVM keeps in a register when it can."""
-
-    type: Type
-    slot: Value
-
-    def get(self) -> Value:
-        """Return the current value."""
-        return self.slot.function.load(self.type, self.slot)
-
-    def set(self, value: Operand) -> None:
-        """Replace the value."""
-        self.slot.function.store(self.slot.function.coerce(value, self.type), self.slot)
 
 
 @dataclass(frozen=True, eq=False)
@@ -242,10 +34,6 @@ class Loop:
     function: Function
     top: str
     end: str
-
-    def break_(self) -> None:
-        """Leave the loop."""
-        self.function.jump(self.end)
 
     def break_if(self, condition: Value) -> None:
         """Leave the loop if `condition` holds."""
@@ -258,94 +46,16 @@ class Loop:
         self.function.jump(self.top)
 
 
-class Module:
-    """Functions, declarations and globals that compile together."""
-
-    def __init__(self) -> None:
-        self.functions: dict[str, Function] = {}
-        self._declarations: dict[str, str] = {}
-        self._globals: dict[str, str] = {}
-
-    def function(
-        self,
-        name: str,
-        result: Type,
-        parameters: Sequence[Type],
-        *,
-        exported: bool = False,
-        inline: bool = False,
-        noalias: bool = False,
-    ) -> Function:
-        """Start a function. `noalias` promises that no pointer argument overlaps a written one."""
-        if name in self.functions:
-            raise ValueError(f"the module already has a function named {name!r}")
-        function = Function(self, name, result, parameters, exported, inline, noalias)
-        self.functions[name] = function
-        return function
-
-    def replace_with_alias(self, function: Function, twin: Function) -> None:
-        """Drop an exported function that nothing here calls, and make its name another name of `twin`."""
-        del self.functions[function.name]
-        signature = f"{twin.result} ({_listed(argument.type for argument in twin.arguments)})"
-        self._globals[function.name] = f"@{function.name} = alias {signature}, ptr @{twin.name}"
-
-    def declare(self, name: str, result: Type, parameters: Sequence[Type]) -> None:
-        """Declare a function. Harmless if repeated, or if the module defines it too."""
-        if name not in self._declarations:
-            self._declarations[name] = f"declare {result} @{name}({_listed(parameters)})"
-
-    def global_bytes(self, name: str, size: int, *, exported: bool = False) -> None:
-        """Define `size` zeroed, writable bytes, which `Function.symbol` points to."""
-        linkage = "" if exported else "internal "
-        self._globals[name] = f"@{name} = {linkage}global [{size} x i8] zeroinitializer, align 64"
-
-    def global_constant(self, name: str, data: bytes) -> None:
-        """Define read-only data, which `Function.symbol` points to."""
-        escaped = "".join(f"\\{byte:02X}" for byte in data)
-        self._globals[name] = f'@{name} = private constant [{len(data)} x i8] c"{escaped}", align 64'
-
-    def global_table(self, name: str, functions: Sequence[Function]) -> None:
-        """Define a read-only array of pointers to functions."""
-        pointers = _listed(f"ptr @{function.name}" for function in functions)
-        self._globals[name] = f"@{name} = private constant [{len(functions)} x ptr] [{pointers}]"
-
-    def external_global(self, name: str) -> None:
-        """Declare data that the process or an import defines."""
-        self._globals[name] = f"@{name} = external global i8"
-
-    def text(self) -> str:
-        """Return the module as LLVM IR."""
-        parts = list(self._globals.values())
-        parts += [line for name, line in self._declarations.items() if name not in self.functions]
-        parts += [function.text() for function in self.functions.values()]
-        parts.append(f"attributes #0 = {{ {_ATTRIBUTES} }}\n")
-        return "\n".join(parts)
-
-
 class Function:
     """A function being written. Each method appends at the current position."""
 
-    def __init__(
-        self,
-        module: Module,
-        name: str,
-        result: Type,
-        parameters: Sequence[Type],
-        exported: bool,
-        inline: bool,
-        noalias: bool,
-    ) -> None:
+    def __init__(self, module: Module, name: str, result: Type, parameters: Sequence[Type], exported: bool) -> None:
         self.module = module
         self.name = name
         self.result = result
         self.arguments = [Value(type, f"%a{index}", self) for index, type in enumerate(parameters)]
-        spelled = _listed(
-            f"ptr noalias {argument.text}" if noalias and argument.type == POINTER else argument
-            for argument in self.arguments
-        )
         linkage = "" if exported else "internal "
-        hint = "alwaysinline " if inline else ""
-        self._header = f"define {linkage}{result} @{name}({spelled}) {hint}#0 {{"
+        self._header = f"define {linkage}{result} @{name}({listed(self.arguments)}) #0 {{"
         self._slots: list[str] = []
         self._lines: list[str] = []
         self._names = 0
@@ -373,24 +83,19 @@ class Function:
     def constant(self, type: Type, number: float) -> Value:
         """Return `number` in every lane, rounded or wrapped to the type."""
         if type.is_integer:
-            number = _wrapped(int(number), type.bits)
-        text = _literal(type, number)
+            number = type.wrapped(int(number))
+        text = type.literal(number)
         return Value(type, text if type.lanes == 1 else f"splat ({type.name} {text})", self, number)
 
-    def constant_vector(self, element: Type, numbers: Sequence[float]) -> Value:
-        """Return a vector with the given number in each lane."""
-        if len(numbers) == 1:
-            return self.constant(element, numbers[0])
-        lanes = _listed(self.constant(element.element, number) for number in numbers)
-        return Value(element.vector(len(numbers)), f"<{lanes}>", self)
-
     def iota(self, type: Type) -> Value:
-        """Return the vector 0, 1, 2 and so on."""
-        return self.constant_vector(type, range(type.lanes))
+        """Return the integers 0, 1, 2 and so on, one in each lane."""
+        if type.lanes == 1:
+            return self.constant(type, 0)
+        return Value(type, f"<{listed(f'{type.name} {lane}' for lane in range(type.lanes))}>", self)
 
-    def symbol(self, name: str | Function) -> Value:
+    def symbol(self, name: str) -> Value:
         """Return a pointer to a global or to a function of the module."""
-        return Value(POINTER, f"@{name if isinstance(name, str) else name.name}", self)
+        return Value(POINTER, f"@{name}", self)
 
     def coerce(self, value: Operand, type: Type) -> Value:
         """Return a Python number or a value as `type`, splatting a scalar. Never converts."""
@@ -463,22 +168,6 @@ class Function:
         left, right = self.unify(left, right)
         return self.select(left > right, left, right)
 
-    def reduce(self, operation: str, vector: Value) -> Value:
-        """Combine the lanes with "add", "mul", "min", "max", "and" or "or", in a fixed order.
-
-        The lane count must be a power of two. A NaN in any lane makes the result NaN.
-        """
-        while vector.type.lanes > 1:
-            half = vector.type.lanes // 2
-            low = self.shuffle(vector, None, range(half))
-            high = self.shuffle(vector, None, range(half, 2 * half))
-            if operation in ("min", "max"):
-                chosen = (self.minimum if operation == "min" else self.maximum)(low, high)
-                vector = self.select(low != low, low, chosen) if low.type.is_float else chosen
-            else:
-                vector = self.binary(operation, low, high)
-        return vector
-
     # Conversions and lanes
 
     def cast(self, value: Value, type: Type, signed: bool = True) -> Value:
@@ -532,53 +221,47 @@ class Function:
             source = second if second is not None and indices[0] >= lanes else first
             return self.extract(source, indices[0] % lanes)
         other = f"{first.type} poison" if second is None else second
-        order = _listed(f"i32 {index}" for index in indices)
+        order = listed(f"i32 {index}" for index in indices)
         return self.emit(
             first.type.vector(len(indices)),
             f"shufflevector {first}, {other}, <{len(indices)} x i32> <{order}>",
         )
 
-    def extract(self, vector: Value, lane: Value | int) -> Value:
+    def extract(self, vector: Value, lane: int) -> Value:
         """Return one lane."""
         if vector.type.lanes == 1:
             return vector
-        return self.emit(vector.type.element, f"extractelement {vector}, {self._index(lane)}")
+        return self.emit(vector.type.element, f"extractelement {vector}, i64 {lane}")
 
-    def insert(self, vector: Value, lane: Value | int, value: Operand) -> Value:
+    def insert(self, vector: Value, lane: int, value: Value) -> Value:
         """Return the vector with one lane replaced."""
-        value = self.coerce(value, vector.type.element)
-        if vector.type.lanes == 1:
-            return value
-        return self.emit(vector.type, f"insertelement {vector}, {value}, {self._index(lane)}")
+        return self.emit(vector.type, f"insertelement {vector}, {value}, i64 {lane}")
 
     def lane_mask(self, count: Value, lanes: int) -> Value:
         """Return the mask of the lanes below `count`, which may be any integer."""
         clamped = self.maximum(self.minimum(count, lanes), 0)
         return self.iota(I32.vector(lanes)) < self.cast(clamped, I32)
 
-    def _index(self, index: Value | int) -> Value:
-        return index if isinstance(index, Value) else self.constant(I64, index)
-
     # Memory
 
     def offset(self, pointer: Value, index: Value | int, element: Type = I8) -> Value:
         """Advance a pointer by `index` elements. A vector of indices gives a vector of pointers."""
-        index = self._index(index)
+        index = index if isinstance(index, Value) else self.constant(I64, index)
         if index.number == 0 and index.type.lanes == 1:
             return pointer
         lanes = max(pointer.type.lanes, index.type.lanes)
         return self.emit(POINTER.vector(lanes), f"getelementptr {element}, {pointer}, {index}")
 
-    def load(self, type: Type, pointer: Value, mask: Value | None = None, fill: Operand = 0) -> Value:
-        """Load from element-aligned memory. Masked-off lanes are not read, and hold `fill`."""
+    def load(self, type: Type, pointer: Value, mask: Value | None = None) -> Value:
+        """Load from element-aligned memory. Masked-off lanes are not read, and hold zero."""
         if mask is None:
             return self.emit(type, f"load {type}, {pointer}, align {type.bytes}")
         if type.lanes == 1:
-            result = self.variable(self.coerce(fill, type))
+            result = self.variable(self.constant(type, 0))
             with self.when(mask):
                 result.set(self.load(type, pointer))
             return result.get()
-        return self._masked("load", type, pointer, mask, self.coerce(fill, type))
+        return self._masked("load", type, pointer, mask, self.constant(type, 0))
 
     def store(self, value: Value, pointer: Value, mask: Value | None = None) -> None:
         """Store to element-aligned memory. Masked-off lanes are not written."""
@@ -590,12 +273,12 @@ class Function:
         else:
             self._masked("store", VOID, pointer, mask, value)
 
-    def gather(self, type: Type, pointers: Value, mask: Value | None = None, fill: Operand = 0) -> Value:
+    def gather(self, type: Type, pointers: Value, mask: Value | None = None) -> Value:
         """Load one element through each lane of a vector of pointers."""
         type = type.vector(pointers.type.lanes)
         if type.lanes == 1:
-            return self.load(type, pointers, mask, fill)
-        return self._masked("gather", type, pointers, mask, self.coerce(fill, type))
+            return self.load(type, pointers, mask)
+        return self._masked("gather", type, pointers, mask, self.constant(type, 0))
 
     def scatter(self, value: Value, pointers: Value, mask: Value | None = None) -> None:
         """Store each lane through its pointer. Where pointers repeat, the last lane wins."""
@@ -638,9 +321,10 @@ class Function:
         zero, volatile = self.constant(I8, 0), self.constant(I1, 0)
         self.call("llvm.memset.p0.i64", VOID, destination, zero, size, volatile)
 
-    def prefetch(self, pointer: Value, *, write: bool = False, locality: int = 3) -> None:
+    def prefetch(self, pointer: Value, *, locality: int = 3) -> None:
         """Ask for a cache line: `locality` 3 is the first level, 2 the second. Never faults."""
-        options = [self.constant(I32, option) for option in (write, locality, 1)]
+        is_write, is_data = 0, 1
+        options = [self.constant(I32, option) for option in (is_write, locality, is_data)]
         self.call("llvm.prefetch.p0", VOID, pointer, *options)
 
     def atomic_load(self, type: Type, pointer: Value, ordering: str = "seq_cst") -> Value:
@@ -652,10 +336,10 @@ class Function:
         (value,) = self.unify(value)
         self.emit(VOID, f"store atomic {value}, {pointer} {ordering}, align {value.type.bytes}")
 
-    def atomic_update(self, operation: str, pointer: Value, value: Operand, ordering: str = "seq_cst") -> Value:
+    def atomic_update(self, operation: str, pointer: Value, value: Operand) -> Value:
         """Apply "add", "sub", "xchg", "max", "min", "and" or "or", and return the old value."""
         (value,) = self.unify(value)
-        return self.emit(value.type, f"atomicrmw {operation} {pointer}, {value} {ordering}")
+        return self.emit(value.type, f"atomicrmw {operation} {pointer}, {value} seq_cst")
 
     def compare_exchange(self, pointer: Value, expected: Operand, new: Operand) -> Value:
         """Atomically replace `expected` with `new`, and return whether that happened."""
@@ -666,7 +350,7 @@ class Function:
 
     # Calls
 
-    def call(self, callee: str | Function | Value, result: Type, *arguments: Operand) -> Value:
+    def call(self, callee: str | Value, result: Type, *arguments: Operand) -> Value:
         """Call a function by name, declaring it on demand, or through a pointer.
 
         Python integers are passed as `I64`, and floats as `F64`.
@@ -675,19 +359,11 @@ class Function:
         if isinstance(callee, str):
             self.module.declare(callee, result, [value.type for value in values])
         pointer = callee if isinstance(callee, Value) else self.symbol(callee)
-        return self.emit(result, f"call {result} {pointer.text}({_listed(values)})")
+        return self.emit(result, f"call {result} {pointer.text}({listed(values)})")
 
-    def intrinsic(
-        self,
-        name: str,
-        *arguments: Value,
-        result: Type | None = None,
-        overloads: Sequence[Type] | None = None,
-    ) -> Value:
-        """Call `llvm.<name>`. The result and the name's suffix default to the first argument's."""
-        overloads = [arguments[0].type] if overloads is None else overloads
-        mangled = ".".join(["llvm", name, *(type.suffix for type in overloads)])
-        return self.call(mangled, result or arguments[0].type, *arguments)
+    def intrinsic(self, name: str, *arguments: Value, result: Type | None = None) -> Value:
+        """Call the version of `llvm.<name>` for the first argument's type, which is also the default result."""
+        return self.call(f"llvm.{name}.{arguments[0].type.suffix}", result or arguments[0].type, *arguments)
 
     # Control flow
 
@@ -767,30 +443,3 @@ class Function:
         counter.set(following)
         self.branch(self.compare(inside, following, stop), body, end)
         self.place(end)
-
-
-def _listed(items: Iterable[object]) -> str:
-    return ", ".join(map(str, items))
-
-
-def _wrapped(number: int, bits: int) -> int:
-    if bits == 1:
-        return number & 1
-    half = 1 << (bits - 1)
-    return (number + half) % (2 * half) - half
-
-
-def _literal(type: Type, number: float) -> str:
-    if type.name == "ptr":
-        return f"inttoptr (i64 {number} to ptr)" if number else "null"
-    if type.name == "i1":
-        return "true" if number else "false"
-    if not type.is_float:
-        return str(number)
-    # LLVM spells every float as the bits of the double that equals it.
-    layout = "<" + _FLOAT_FORMATS[type.name]
-    try:
-        (rounded,) = struct.unpack(layout, struct.pack(layout, float(number)))
-    except OverflowError:
-        rounded = math.inf if number > 0 else -math.inf
-    return "0x" + struct.pack(">d", rounded).hex().upper()

@@ -10,24 +10,26 @@ Weights are recomputed a tile at a time, as exp(score - logsumexp). The gradient
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator
 
-from pliant.backends.cpu.builder import Module, Type, Value
-from pliant.backends.cpu.routines.attention_tasks import COMMON_RANKS, SPAN, Span, Task, span_count, write_routine
-from pliant.backends.cpu.routines.attention_tiles import (
-    PANEL,
-    ROW_GROUP,
-    Matrix,
-    Packed,
-    Shape,
-    Tiles,
+from pliant.backends.cpu.builder import (
+    Module,
+    Type,
+    Value,
+)
+from pliant.backends.cpu.builder.idioms import (
     blocks,
+    divide_up,
+    fold_lanes,
     round_up,
 )
+from pliant.backends.cpu.routines.attention.tasks import SPAN, Span, Task, write_routine
+from pliant.backends.cpu.routines.attention.tiles import PANEL, ROW_GROUP, Matrix, Packed, Shape, Tiles
 from pliant.backends.cpu.target import Target
 from pliant.backends.cpu.vector_math import exp_weight
 
-_RANKS = (*COMMON_RANKS, 3, 2, 3, 3, 3, 3)
+_RANKS = (3, 2, 3, 3, 3, 3)
 _BLOCK_KEYS = 64
 
 
@@ -35,7 +37,7 @@ def build(element: Type, target: Target) -> Module:
     """Write the routine."""
     module = Module()
     _write_task(Task(module, element, target, _RANKS))
-    write_routine(module, _RANKS, _plan, one_round=False)
+    write_routine(module, element, _RANKS, _plan, one_round=False)
     return module
 
 
@@ -46,7 +48,7 @@ def _plan(row: Span, round_index: Value) -> Iterator[Span]:
     Round 0 has every part, alone if need be, and so writes every result. Later rounds add to them.
     """
     function = round_index.function
-    query_parts, key_parts = span_count(row.queries), span_count(row.keys)
+    query_parts, key_parts = divide_up(row.queries, SPAN), divide_up(row.keys, SPAN)
     most, fewest = function.maximum(query_parts, key_parts), function.minimum(query_parts, key_parts)
     pairs = function.select(round_index == 0, most, function.select(round_index < most, fewest, 0))
     with function.loop(0, pairs) as part:
@@ -86,7 +88,7 @@ def _write_task(task: Task) -> None:
         tiles.clear(key_sums, (key_room, key_size))
         tiles.clear(value_sums, (key_room, value_size))
 
-        with blocks(span.queries, PANEL) as (start, count):
+        with blocks(0, span.queries, PANEL) as (start, count):
             group, columns = tiles.query_group, round_up(count, tiles.query_group)
             tiles.pack(queries, task.by_query(query).part(start), (count, key_size), group, task.scale)
             tiles.pack(gradients, task.by_query(grad_output).part(start), (count, value_size), group)
@@ -99,7 +101,7 @@ def _write_task(task: Task) -> None:
             with function.when(visible <= 0):
                 tiles.clear(query_sums, (count, key_size))
 
-            with blocks(visible, _BLOCK_KEYS) as (first, seen):
+            with blocks(0, visible, _BLOCK_KEYS) as (first, seen):
                 tiles.multiply(weights, keys.part(first), query_columns, (seen, columns), key_size)
                 tiles.multiply(slopes, values.part(first), gradient_columns, (seen, columns), value_size)
                 with function.loop(0, columns, tiles.lanes) as column:
@@ -134,7 +136,7 @@ def _dot_rows(tiles: Tiles, result: Matrix, left: Packed, right: Packed, shape: 
         with function.loop(0, shape[1], tiles.lanes) as column:
             first, second = (function.load(tiles.vector, side.panel(column).at(row)) for side in (left, right))
             total.set(function.fused_multiply_add(first, second, total.get()))
-        function.store(function.reduce("add", total.get()), result.at(row))
+        function.store(fold_lanes(total.get(), operator.add), result.at(row))
 
 
 def _differentiate(

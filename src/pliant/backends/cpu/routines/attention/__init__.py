@@ -1,0 +1,1 @@
+"""Attention over jagged rows, `forward` and `backward`, without ever storing the scores."""

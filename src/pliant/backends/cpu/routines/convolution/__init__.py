@@ -1,0 +1,1 @@
+"""Convolution and its two adjoints, each a matrix product in which one matrix is the unfolded image."""

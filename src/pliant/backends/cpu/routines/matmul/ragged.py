@@ -1,0 +1,226 @@
+"""Matrix products of differing sizes, on the register tiles of matmul.
+
+The arguments are the vectors of the primitive `block_matmul`, its result, and the number of heads. Work is shared out
+by cost, not by product: the products are cut into groups of rows and laid end to end on a line, and each task takes
+the groups that begin in its stretch of that line. No sum is ever split, so the result does not depend on the tasks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from pliant.backends.cpu.builder import (
+    I64,
+    POINTER,
+    VOID,
+    Function,
+    Module,
+    Type,
+    Value,
+)
+from pliant.backends.cpu.builder.idioms import (
+    bisect,
+    blocks,
+    divide_up,
+)
+from pliant.backends.cpu.routines.arguments import Arguments
+from pliant.backends.cpu.routines.matmul.packing import write_pack
+from pliant.backends.cpu.routines.matmul.tiles import (
+    ROW_GROUP,
+    TILE_ROWS,
+    Tiling,
+    dot_tile,
+    outer_tile,
+    write_dot_tiles,
+    write_outer_tiles,
+)
+from pliant.backends.cpu.routines.tasks import (
+    DONE,
+    begin_part,
+    begin_routine,
+    borrowed,
+    run_parts,
+)
+from pliant.backends.cpu.target import Target
+
+# Costs are in multiplications.
+_TASK_COST = 1 << 21
+_ELEMENT_COST = 16
+_PRODUCT_COST = 2048
+# A block of B this large stays in the second-level cache.
+_DEPTH_BLOCK = 256
+_COLUMN_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class _Block:
+    """One matrix for each head: the first element, and the strides."""
+
+    element: Type
+    data: Value
+    head: Value
+    row: Value
+    column: Value
+
+    def at(self, head: Value | int, row: Value | int, column: Value | int) -> _Block:
+        """The part of the block from this element on."""
+        position = self.head * head + self.row * row + self.column * column
+        return replace(self, data=self.data.function.offset(self.data, position, self.element))
+
+
+class _Problem:
+    """The arguments of a call."""
+
+    def __init__(self, words: Value, element: Type) -> None:
+        arguments = Arguments(words)
+        self.function = words.function
+        a, b = arguments.array(element, 1), arguments.array(element, 1)
+        # For each of A, B and C, the vectors of its blocks' starts and of their three strides.
+        self._layouts = [[arguments.array(I64, 1) for _ in range(4)] for _ in range(3)]
+        self._sizes = [arguments.array(I64, 1) for _ in range(3)]
+        self.result, self.heads = arguments.array(element, 1), arguments.word()
+        self._flats = a, b, self.result
+        (self.count,), (self.total,) = self._sizes[0].sizes, self.result.sizes
+
+    def matrices(self, index: Value) -> Iterator[_Block]:
+        """The blocks of product `index` in A, B and C."""
+        for flat, (starts, *strides) in zip(self._flats, self._layouts):
+            steps = [vector.load(index) * flat.strides[0] for vector in strides]
+            yield _Block(flat.element, flat.at(starts.load(index)), *steps)
+
+    def sizes(self, index: Value) -> list[Value]:
+        """The rows, depth and columns of product `index`."""
+        return [vector.load(index) for vector in self._sizes]
+
+    def territory(self, index: Value) -> tuple[Value, Value]:
+        """The range of the result that product `index` must fill. Together these ranges are all of it."""
+        function, starts = self.function, self._layouts[2][0]
+        following = starts.load(function.minimum(index + 1, self.count - 1))
+        start = function.select(index == 0, 0, starts.load(index))
+        return start, function.select(index + 1 == self.count, self.total, following)
+
+    def grouping(self, index: Value) -> tuple[Value, Value, Value]:
+        """Whether a product leaves gaps to be zeroed, the rows in each of its groups, and the cost of a group."""
+        function, (rows, depth, columns) = self.function, self.sizes(index)
+        start, stop = self.territory(index)
+        has_gaps = (self.heads * rows * columns != stop - start) | (depth == 0)
+        # One task zeroes the territory, and so no other may write there.
+        group = function.select(has_gaps, function.maximum(rows, 1), ROW_GROUP)
+        height = function.minimum(group, rows)
+        cost = self.heads * (height * depth * columns + (height * (depth + columns) + depth * columns) * _ELEMENT_COST)
+        return has_gaps, group, cost + function.select(has_gaps, stop - start, 0) + _PRODUCT_COST
+
+
+def build(element: Type, target: Target) -> Module:
+    """Write the routine."""
+    module = Module()
+    tiling = Tiling(element, target)
+    write_outer_tiles(module, tiling)
+    write_dot_tiles(module, tiling)
+    write_pack(module, tiling)
+    _write_rows(module, tiling)
+    _write_task(module, element)
+    _write_routine(module, element)
+    return module
+
+
+def _write_routine(module: Module, element: Type) -> None:
+    function, words = begin_routine(module)
+    problem = _Problem(words, element)
+    with function.when((problem.count == 0) | (problem.total == 0)):
+        function.zero_bytes(problem.result.data, problem.total * element.bytes)
+        function.return_(DONE)
+    with borrowed(problem.count * I64.bytes) as beginnings:
+        length = function.variable(0)
+        with function.loop(0, problem.count) as index:
+            function.store(length.get(), function.offset(beginnings, index, I64))
+            _, group, cost = problem.grouping(index)
+            length.set(length.get() + function.maximum(divide_up(problem.sizes(index)[0], group), 1) * cost)
+        run_parts([(length.get(), _TASK_COST)], words, beginnings)
+    function.return_(DONE)
+
+
+def _write_task(module: Module, element: Type) -> None:
+    part = begin_part(module, 1, pointer_count=2)
+    function, (words, beginnings), (stretch, _) = part.function, part.pointers, part.ranges[0]
+    problem = _Problem(words, element)
+
+    def beginning(index: Value) -> Value:
+        return function.load(I64, function.offset(beginnings, index, I64))
+
+    first_later = bisect(1, problem.count, lambda index: beginning(index) > stretch)
+    with function.loop(first_later - 1, problem.count) as index:
+        ahead = stretch - beginning(index)
+        with function.when(ahead + _TASK_COST <= 0):
+            function.return_()
+        has_gaps, group, cost = problem.grouping(index)
+        rows, depth, columns = problem.sizes(index)
+        first = divide_up(function.maximum(ahead, 0), cost) * group
+        last = function.minimum(divide_up(ahead + _TASK_COST, cost) * group, rows)
+        with function.when(has_gaps & (first == 0)):
+            start, stop = problem.territory(index)
+            function.zero_bytes(function.offset(problem.result.data, start, element), (stop - start) * element.bytes)
+        with function.when((first < last) & (depth * columns > 0)):
+            function.call("rows", VOID, words, part.scratch, index, first, last - first)
+
+
+def _write_rows(module: Module, tiling: Tiling) -> None:
+    """Compute some rows of one product, in every head."""
+    function, element = module.function("rows", VOID, [POINTER, POINTER, I64, I64, I64]), tiling.element
+    words, scratch, index, first, rows = function.arguments
+    problem = _Problem(words, element)
+    a, b, c = problem.matrices(index)
+    a, c = a.at(0, first, 0), c.at(0, first, 0)
+    _, depth, columns = problem.sizes(index)
+    with function.when((rows <= tiling.dot_rows) & (a.column == 1) & (b.row == 1) & (c.column == 1)):
+        with function.loop(0, problem.heads) as head:
+            left, right, out = (matrix.at(head, 0, 0).data for matrix in (a, b, c))
+            function.call(dot_tile(function, rows), VOID, left, a.row, right, b.column, depth, columns, out, c.row, 0)
+        function.return_()
+    with (
+        blocks(0, columns, _COLUMN_BLOCK) as (column, width),
+        blocks(0, depth, _DEPTH_BLOCK) as (step, steps),
+        function.loop(0, problem.heads) as head,
+    ):
+        corners = a.at(head, 0, step), b.at(head, step, column), c.at(head, 0, column)
+        _sweep(function, tiling, scratch, *corners, (rows, steps, width), accumulate=step)
+
+
+def _sweep(
+    function: Function,
+    tiling: Tiling,
+    scratch: Value,
+    a: _Block,
+    b: _Block,
+    c: _Block,
+    sizes: tuple[Value, Value, Value],
+    accumulate: Value,
+) -> None:
+    """Run outer tiles over one block of B, which is packed unless its rows are whole vectors that lie close."""
+    element, lanes, (rows, depth, columns) = tiling.element, tiling.lanes, sizes
+    is_close = (b.row <= _COLUMN_BLOCK) | (rows <= TILE_ROWS)
+    in_place = (b.column == 1) & (columns & (lanes - 1) == 0) & is_close
+    with function.when(~in_place):
+        function.call("pack", VOID, scratch, b.data, b.row, b.column, depth, columns)
+    b_step = function.select(in_place, b.row, tiling.panel_width)
+    staging = function.stack(element, TILE_ROWS * tiling.panel_width)
+    with blocks(0, rows, TILE_ROWS) as (row, height), blocks(0, columns, tiling.panel_width) as (column, width):
+        vectors = divide_up(width, lanes)
+        tile, last_lanes = outer_tile(function, tiling, height, vectors), width - (vectors - 1) * lanes
+        packed = function.offset(scratch, column * depth, element)
+        panel = function.select(in_place, b.at(0, 0, column).data, packed)
+        reading = (a.at(0, row, 0).data, a.row, a.column, panel, b_step, depth)
+        prefetching = (a.at(0, row + TILE_ROWS, 0).data, TILE_ROWS)
+        out = c.at(0, row, column)
+        with function.when(c.column == 1):
+            function.call(tile, VOID, *reading, *prefetching, out.data, c.row, last_lanes, accumulate)
+        with function.otherwise():
+            function.call(tile, VOID, *reading, *prefetching, staging, tiling.panel_width, last_lanes, 0)
+            with function.loop(0, height) as down, function.loop(0, width) as across:
+                place = out.at(0, down, across).data
+                value = function.load(element, function.offset(staging, down * tiling.panel_width + across, element))
+                with function.when(accumulate == 0):
+                    function.store(value, place)
+                with function.otherwise():
+                    function.store(value + function.load(element, place), place)
