@@ -9,7 +9,6 @@ This needs the `examples` extra.
 
 import argparse
 import json
-import re
 import sys
 import textwrap
 import time
@@ -23,14 +22,14 @@ from tokenizers import Tokenizer, Truncation
 import pliant
 import pliant.nn.functional as F
 from pliant import jagged, nn
-from pliant.demo.corpus import UnusableFile, read_text
+from pliant.demo.corpus import UnusableFile, read_text, split_paragraphs
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 FILES = ("config.json", "model.safetensors", "tokenizer.json")
-# The model was trained on no more, and sentence-transformers cuts a text here too.
+# sentence-transformers cuts a text at this length too.
 MOST_TOKENS = 256
-BATCH = 32
-# What the checkpoint calls each module here.
+BATCH_SIZE = 32
+# The checkpoint's name for each of the modules below.
 STORED_NAMES = {
     "token": "embeddings.word_embeddings",
     "place": "embeddings.position_embeddings",
@@ -102,18 +101,8 @@ def load(name):
 @pliant.no_grad()
 def embed(model, rows):
     """An array with an embedding for each row of token ids."""
-    batches = (rows[start : start + BATCH] for start in range(0, len(rows), BATCH))
-    return np.concatenate([model(jagged.from_list([pliant.tensor(row) for row in batch])).numpy() for batch in batches])
-
-
-def read_paragraphs(path, by_line):
-    """The texts between blank lines, in order, or else each line."""
-    lines = [line.strip() for line in read_text(path).splitlines()]
-    blocks = lines if by_line else re.split(r"\n{2,}", "\n".join(lines))
-    paragraphs = [" ".join(block.split()) for block in blocks if block.strip()]
-    if not paragraphs:
-        raise UnusableFile(f"{path} is empty; give a file with some text")
-    return paragraphs
+    batches = (rows[start : start + BATCH_SIZE] for start in range(0, len(rows), BATCH_SIZE))
+    return np.concatenate([model(jagged.from_list(batch)).numpy() for batch in batches])
 
 
 def main(arguments=None):
@@ -126,11 +115,13 @@ def main(arguments=None):
     parser.add_argument("--query", help="what to look for; by default, the first paragraph")
     options = parser.parse_args(arguments)
     try:
-        paragraphs = read_paragraphs(options.file, options.lines)
+        paragraphs = split_paragraphs(read_text(options.file), options.lines)
     except UnusableFile as error:
         sys.exit(str(error))
-    if options.output and not options.output.parent.is_dir():
-        sys.exit(f"cannot write {options.output}: there is no folder {options.output.parent}")
+    if not paragraphs:
+        sys.exit(f"{options.file} is empty; give a file with some text")
+    if options.output and (options.output.is_dir() or not options.output.parent.is_dir()):
+        sys.exit(f"cannot write {options.output}; give --output the name of a file in a folder that exists")
     try:
         model, tokenizer = load(options.model)
     except (OSError, ValueError, KeyError) as error:

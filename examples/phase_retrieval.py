@@ -38,7 +38,7 @@ def main(size: int = 32, steps: int = 150) -> float:
         if index % 30 == 0:
             print(f"step {index:3}: loss {loss.item():.2e}")
 
-    # No image can show a phase that is the same everywhere, so take it out before comparing.
+    # A constant added to the phase changes no image, so take it out before comparing.
     residual = (1j * (phase.detach() - truth)).exp()
     error = (residual / residual.mean()).angle().abs().max().item()
     print(f"largest phase error: {error:.4f} rad, after {step.compile_count} compile")

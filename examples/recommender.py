@@ -25,7 +25,7 @@ import pandas as pd
 import pliant
 import pliant.nn.functional as F
 from pliant import Tensor, nn
-from pliant.utils.data import DataLoader, TokenBudgetBatchSampler, jagged_collate
+from pliant.utils.data import DataLoader, RandomSampler, TokenBudgetBatchSampler, jagged_collate
 
 TOP = 10
 TOKENS_PER_BATCH = 2048
@@ -44,8 +44,8 @@ def read_table(path: Path | None) -> pd.DataFrame:
     text = charset_normalizer.from_path(path).best()
     if text is None or not str(text).strip():
         raise ValueError("this is not CSV text; give a CSV file, or a Parquet file whose name ends in .parquet")
-    options = {"sep": None, "engine": "python", "dtype": str, "keep_default_na": False, "index_col": False}
-    return pd.read_csv(io.StringIO(str(text), newline=None), **options)
+    lines = io.StringIO(str(text), newline=None)
+    return pd.read_csv(lines, sep=None, engine="python", dtype=str, keep_default_na=False, index_col=False)
 
 
 def histories_of(table: pd.DataFrame, user: str, item: str, time: str) -> tuple[list[np.ndarray], int]:
@@ -152,8 +152,7 @@ def train(model: Recommender, histories: Sequence[np.ndarray], epochs: int) -> N
         return loss.detach()
 
     lengths = [len(history) for history in histories]
-    order = pliant.utils.data.RandomSampler(histories)
-    batches = TokenBudgetBatchSampler(lengths, max(TOKENS_PER_BATCH, *lengths), sampler=order)
+    batches = TokenBudgetBatchSampler(lengths, max(TOKENS_PER_BATCH, *lengths), sampler=RandomSampler(histories))
     loader = DataLoader(histories, batch_sampler=batches, collate_fn=jagged_collate)
     for epoch in range(1, epochs + 1):
         loss = np.mean([step(batch).item() for batch in loader])
@@ -182,16 +181,16 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, tuple[float, float
     parser.add_argument("--user", default="userId", help="the column of users (default: %(default)s)")
     parser.add_argument("--item", default="movieId", help="the column of items (default: %(default)s)")
     parser.add_argument("--time", default="timestamp", help="the column of numbers or ISO dates (default: %(default)s)")
-    parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--epochs", type=int, default=20, help="passes over the ratings (default: %(default)s)")
     parser.add_argument("--reach", type=int, default=128, help="the items that attention spans (default: %(default)s)")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=0, help="for the weights and the batches (default: %(default)s)")
     options = parser.parse_args(arguments)
     if options.reach < 1 or len({options.user, options.item, options.time}) < 3:
         parser.error("--reach must be positive, and --user, --item and --time must be three different columns")
     try:
         histories, items = histories_of(read_table(options.ratings), options.user, options.item, options.time)
     except (OSError, ValueError, csv.Error) as error:
-        raise SystemExit(f"{options.ratings or 'the MovieLens sample'}: {error}") from None
+        sys.exit(f"{options.ratings or 'the MovieLens sample'}: {error}")
     lengths, reach = [len(history) for history in histories], options.reach
     print(
         f"{len(histories)} users, {items} items, {sum(lengths)} ratings; histories of {min(lengths)} to {max(lengths)}"
@@ -199,7 +198,7 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, tuple[float, float
 
     pliant.manual_seed(options.seed)
     known = [history[:-1] for history in histories]
-    # A long history is learnt in pieces, from its end back, which share the item at which they meet.
+    # A long history is cut into pieces, starting from its end. They overlap by one item, so that no target is lost.
     pieces = [row[max(stop - reach - 1, 0) : stop] for row in known for stop in range(len(row), 1, -reach)]
     model = Recommender(items, reach)
     train(model, pieces, options.epochs)

@@ -94,3 +94,10 @@ def test_an_unusable_file_or_model_is_named(tmp_path, contents, message):
     (tmp_path / "text.txt").write_bytes(contents)
     with pytest.raises(SystemExit, match=message):
         example["main"]([str(tmp_path / "text.txt"), "--model", str(tmp_path)])
+
+
+@pytest.mark.parametrize("output", [".", "missing/embeddings.npy"])
+def test_an_output_that_is_no_file_is_refused_before_the_work(tmp_path, output):
+    (tmp_path / "text.txt").write_text("sky")
+    with pytest.raises(SystemExit, match="cannot write"):
+        example["main"]([str(tmp_path / "text.txt"), "--model", str(tmp_path), "--output", str(tmp_path / output)])

@@ -21,8 +21,9 @@ from pliant.nn import functional as F
 
 WIDTH, HEADS, LAYERS, LONGEST = 128, 4, 2, 512
 BATCH_SIZE, LEARNING_RATE = 16, 4e-3
+WARMUP_STEPS = 30
 MOST_PASSES = 12  # over a short file; more would only memorise it
-START = "\n"  # stands before each paragraph, and in none
+START = "\n"  # marks the start of a paragraph; no paragraph contains it
 
 
 class Block(nn.Module):
@@ -68,13 +69,14 @@ def train(model: LanguageModel, rows: list[Tensor], seconds: float) -> list[str]
         optimizer.step()
         return loss.detach()
 
+    # A short text gets small batches, so that its few passes still make enough steps.
     batch_size = min(BATCH_SIZE, len(rows), max(2, len(rows) // 32))
     shapes: list[tuple[int, ...]] = []
     start, progress = time.perf_counter(), 0.0
     with tqdm(total=1.0, bar_format="training {percentage:3.0f}%|{bar}| {elapsed}{postfix}", smoothing=0) as bar:
         while progress < 1:
             batch = random.sample(rows, batch_size)
-            optimizer.param_groups[0]["lr"] = LEARNING_RATE * min((len(shapes) + 1) / 30, 1 - progress)
+            optimizer.param_groups[0]["lr"] = LEARNING_RATE * min((len(shapes) + 1) / WARMUP_STEPS, 1 - progress)
             loss = step(pliant.jagged.from_list(batch))
             shapes.append(tuple(len(row) - 1 for row in batch))
             elapsed = time.perf_counter() - start
@@ -93,17 +95,19 @@ def train(model: LanguageModel, rows: list[Tensor], seconds: float) -> list[str]
 
 @pliant.no_grad()
 def held_out_loss(model: LanguageModel, rows: list[Tensor]) -> float:
-    batches = [rows[start : start + BATCH_SIZE] for start in range(0, len(rows), BATCH_SIZE)]
-    counts = [sum(len(row) - 1 for row in batch) for batch in batches]
-    return sum(model(pliant.jagged.from_list(b)).item() * count for b, count in zip(batches, counts)) / sum(counts)
+    """The mean loss over all the characters of `rows`, computed eagerly."""
+    total = 0.0
+    for start in range(0, len(rows), BATCH_SIZE):
+        batch = pliant.jagged.from_list(rows[start : start + BATCH_SIZE])
+        total += model(batch).item() * batch[:, 1:].numel()
+    return total / sum(len(row) - 1 for row in rows)
 
 
 def unigram_loss(training: list[str], held_out: list[str], vocabulary_size: int) -> float:
     """The loss of guessing each character from its frequency alone."""
     counts, text = collections.Counter("".join(training)), "".join(held_out)
-    return -sum(math.log((counts[character] + 1) / (counts.total() + vocabulary_size)) for character in text) / len(
-        text
-    )
+    total = counts.total() + vocabulary_size  # Each count is raised by one, so that no character is impossible.
+    return -sum(math.log((counts[character] + 1) / total) for character in text) / len(text)
 
 
 def main() -> None:

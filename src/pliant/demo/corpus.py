@@ -30,16 +30,21 @@ def read_text(path: Path | None) -> str:
     return str(decoded).lstrip("\ufeff")
 
 
+def split_paragraphs(text: str, by_line: bool = False) -> list[str]:
+    """The passages between blank lines, or else the lines that are not blank, with single spaces between words."""
+    lines = [line.strip() for line in text.splitlines()]
+    blocks = lines if by_line else re.split(r"\n{2,}", "\n".join(lines))
+    return [" ".join(block.split()) for block in blocks if block.strip()]
+
+
 def read_paragraphs(path: Path | None, longest: int) -> list[str]:
     """The distinct paragraphs of a file. One of more than `longest` characters is cut between words."""
-    lines = [line.strip() for line in read_text(path).splitlines()]
-    blocks = [block for block in re.split(r"\n{2,}", "\n".join(lines)) if block.strip()]
-    if len(blocks) < _FEWEST_PARAGRAPHS or len(lines) > _MOST_LINES * len(blocks):
-        blocks = lines
+    text = read_text(path)
+    blocks = split_paragraphs(text)
+    if len(blocks) < _FEWEST_PARAGRAPHS or len(text.splitlines()) > _MOST_LINES * len(blocks):
+        blocks = split_paragraphs(text, by_line=True)
     # Without repeats, no held-out paragraph is also trained on.
-    paragraphs = list(
-        dict.fromkeys(part for block in blocks for part in textwrap.wrap(" ".join(block.split()), longest))
-    )
+    paragraphs = list(dict.fromkeys(part for block in blocks for part in textwrap.wrap(block, longest)))
     if len(paragraphs) < _FEWEST_PARAGRAPHS:
         problem = "has only one paragraph" if paragraphs else "is empty"
         raise UnusableFile(f"{path} {problem}; give a text file with paragraphs to train on and to hold out")
