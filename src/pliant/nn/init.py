@@ -8,7 +8,7 @@ from typing import Any
 import pliant
 from pliant.autograd.grad_mode import no_grad
 from pliant.core.tensor import Tensor
-from pliant.nn.functional.operands import expect_rank
+from pliant.nn.functional.operands import expect_choice, expect_rank
 
 __all__ = [
     "calculate_gain",
@@ -129,8 +129,7 @@ def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Any = None) -> 
 
 def _kaiming_deviation(tensor: Tensor, slope: float, mode: str, nonlinearity: str) -> float:
     fans = dict(zip(("fan_in", "fan_out"), _calculate_fan_in_and_fan_out(tensor)))
-    if mode.lower() not in fans:
-        raise ValueError(f"kaiming initialisation: mode must be 'fan_in' or 'fan_out', not {mode!r}")
+    expect_choice("kaiming initialisation", "mode", mode.lower(), fans)
     return calculate_gain(nonlinearity, slope) / math.sqrt(max(fans[mode.lower()], 1))
 
 

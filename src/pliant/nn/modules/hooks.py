@@ -14,6 +14,8 @@ from pliant.core.tensor import Tensor
 if TYPE_CHECKING:
     from pliant.nn.modules.module import Module
 
+_BACKWARD_MOMENTS = ("before_backward", "after_backward")
+
 _identities = itertools.count()
 
 
@@ -21,7 +23,7 @@ class Hook(NamedTuple):
     """A registered function, and when and how it is called."""
 
     identity: int
-    moment: str  # "before", "after", "before_backward" or "after_backward"
+    moment: str  # "before" or "after" the forward pass, or one of `_BACKWARD_MOMENTS`
     function: Callable[..., Any]
     with_kwargs: bool
     always_call: bool
@@ -75,9 +77,8 @@ class HookHandle:
         self._module = module
         self.id = next(_identities)
         hook = Hook(self.id, moment, function, with_kwargs, always_call)
-        module._hooks_around_calls = Hooks(
-            (hook, *module._hooks_around_calls) if prepend else (*module._hooks_around_calls, hook)
-        )
+        others = module._hooks_around_calls
+        module._hooks_around_calls = Hooks((hook, *others) if prepend else (*others, hook))
 
     def remove(self) -> None:
         """Stop calling the hook."""
@@ -128,7 +129,7 @@ class _Backward:
     def __init__(self, module: Module, hooks: Hooks) -> None:
         self.module = module
         self.hooks = hooks
-        self.is_active = state.grad_enabled and any(hook.moment.endswith("backward") for hook in hooks)
+        self.is_active = state.grad_enabled and any(hook.moment in _BACKWARD_MOMENTS for hook in hooks)
         self.grad_output: tuple[Any, ...] = ()
         # Set when no input has a gradient: then the hooks that wait for those run along with the outputs' hooks.
         self.absent_grad_input: tuple[None, ...] | None = None

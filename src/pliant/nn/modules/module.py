@@ -48,11 +48,8 @@ class Module(Watched):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         forward = self.forward if state.rewriter is None else state.rewriter(self.forward)
-        return (
-            self._hooks_around_calls.call(self, forward, args, kwargs)
-            if self._hooks_around_calls
-            else forward(*args, **kwargs)
-        )
+        hooks = self._hooks_around_calls
+        return hooks.call(self, forward, args, kwargs) if hooks else forward(*args, **kwargs)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Replace this module's `forward` with its compiled form. Takes the keywords of `pliant.compile`."""
@@ -320,7 +317,10 @@ class Module(Watched):
         return self.to("cuda")
 
     def share_memory(self) -> Self:
-        """Move the parameters and buffers to memory that processes started later by `multiprocessing` share."""
+        """Move the parameters and buffers to memory that processes started later by `multiprocessing` share.
+
+        A process gets them by a fork or among its arguments. Sending one through a queue or a pipe raises.
+        """
         for tensor in (*self.parameters(), *self.buffers()):
             move_to_shared_memory(tensor)
         return self

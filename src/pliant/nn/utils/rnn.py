@@ -13,6 +13,7 @@ from pliant import jagged
 from pliant.core import dtypes
 from pliant.core.number import read_number
 from pliant.core.tensor import Tensor
+from pliant.nn.functional.operands import expect_choice
 from pliant.ops.arguments import expect_tensor, size_of
 from pliant.ops.creation import arange, as_tensor
 from pliant.primitives.checks import ensure
@@ -174,8 +175,7 @@ def pad_sequence(
     sequences: Iterable[Tensor], batch_first: bool = False, padding_value: float = 0.0, padding_side: str = "right"
 ) -> Tensor:
     """Stack sequences, or the rows of a jagged tensor, padding each to the longest."""
-    if padding_side not in ("left", "right"):
-        raise RuntimeError(f"pad_sequence: padding_side must be 'left' or 'right', not {padding_side!r}")
+    expect_choice("pad_sequence", "padding_side", padding_side, ("left", "right"), RuntimeError)
     rows = _rows_of("pad_sequence", sequences)
     if padding_side == "left":
         return _arranged(rows.flip(1).to_padded(padding_value).flip(1), batch_first)
