@@ -92,6 +92,14 @@ ANY_LENGTH = {
     "table sliced twice": lambda x, y: scores(x) * weights(1, 70, 70)[:, : x.size(1), : x.size(1)],
     "table sliced by two lengths": lambda x, y: weights(70, 70)[: x.size(1), 1 : x.size(1) // 2 + 1] @ x[:, 1::2],
     "features sliced by the length": lambda x, y: x.repeat(1, 1, 16)[..., : x.size(1)],
+    "rounded length": lambda x, y: x[:, : math.floor(x.size(1) * 0.7)],
+    "sums of a table": lambda x, y: x * weights(70, 4)[: x.size(1)].sum(0).sort().values,
+    "counts without a batch": lambda x, y: (
+        x * weights(4).scatter_add(0, distances(x).flatten() % 4, distances(x).flatten().double())
+    ),
+    "joined scores": lambda x, y: (
+        pliant.cat([scores(x), x, scores(x).sin()], 2) @ pliant.cat([x, y[:, :, None] * y[:, None], x], 1)
+    ),
     "length as a number": lambda x, y: x.sum(1) / (x.shape[1] + 1) + (x * (x.size(1) + 2) ** -0.5).sum(1),
     "zeros of a shape": lambda x, y: x + pliant.ones(x.shape, dtype=x.dtype) + x.new_ones(x.shape[:2])[..., None],
     "gather": lambda x, y: x.gather(1, x.argsort(1)) + x.gather(2, x.argsort(2)),
@@ -134,6 +142,7 @@ LONG_ENOUGH = {
     "index in each row": lambda x, y: x[pliant.arange(x.shape[0]), x[..., 0].argmax(1)],
     "assigned entry": lambda x, y: assigned(x, (slice(None), -1), y),
     "unfold": lambda x, y: x.unfold(1, 3, 2),
+    "fft of a fixed length": lambda x, y: pliant.fft.fft(x, 5, 1).imag,
     "reflected pad": lambda x, y: F.pad(channels(x), (2, 1), "reflect"),
     "convolution": lambda x, y: F.conv1d(channels(x), weights(6, 2, 3), weights(6), 2, 3, 2, groups=2),
     "same convolution": lambda x, y: F.conv1d(channels(x), weights(4, 4, 3), padding="same") + channels(x),

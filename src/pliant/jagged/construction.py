@@ -10,6 +10,7 @@ import numpy as np
 
 from pliant.core import dtypes
 from pliant.core.tensor import Tensor
+from pliant.jagged.arguments import ensure_ordered, integers, offsets_of
 from pliant.jagged.levels import Level
 from pliant.jagged.packing import Packing
 from pliant.jagged.selection import select_where
@@ -17,9 +18,8 @@ from pliant.jagged.size import JaggedSize
 from pliant.jagged.tensor import JaggedTensor, wrap
 from pliant.primitives.checks import ensure
 from pliant.primitives.creation import iota, literal
-from pliant.primitives.elementwise import cast, convert, copy
+from pliant.primitives.elementwise import convert, copy
 from pliant.primitives.indexing import gather
-from pliant.primitives.segments import segment_offsets, starts_of, stops_of
 from pliant.primitives.views import concatenate
 from pliant.sizes import require, require_equal, shown
 
@@ -31,11 +31,9 @@ def _integer_vector(op: str, name: str, data: Any) -> Tensor:
     if not isinstance(data, Tensor):
         array = np.array(data)
         data = literal(array=array if array.size else array.astype(np.int64))
-    if data.dtype.kind != dtypes.INTEGER:
-        raise TypeError(f"{op}: {name} must hold integers, not {data.dtype}; convert them with long()")
     if data.ndim != 1 or data._is_wrapper:
         raise ValueError(f"{op}: {name} must be a dense vector, but have shape {shown(data.shape)}")
-    return cast(data, dtype=dtypes.int64)
+    return integers(op, name, data)
 
 
 def _each_level(op: str, name: str, data: Any) -> list[Tensor]:
@@ -51,14 +49,11 @@ def _grouped(op: str, values: Tensor, offsets: Tensor) -> Tensor:
     if not values.ndim:
         raise ValueError(f"{op}: the values need a dimension to cut into rows, but are 0-d")
     total = values.shape[0]
-    require(offsets.shape[0] > 0, op + ": the offsets are empty, but a batch of no rows has [0]", error=ValueError)
-    starts, stops = starts_of(offsets), stops_of(offsets)
+    ensure_ordered(op, offsets)
     ensure(offsets[0] == 0, op + ": the offsets must start at 0, not at {}", offsets[0], error=ValueError)
-    template = op + ": the offsets must never decrease, but row {} starts at {} and ends at {}"
-    ensure(starts <= stops, template, iota(length=starts.shape[0]), starts, stops, error=ValueError)
     template = op + ": the rows hold {} entries in all, but the values have {}"
     ensure(offsets[-1] == total, template, offsets[-1], values=(total,), error=ValueError)
-    level = Level(Level(None, total=starts.shape[0]), offsets=offsets, total=total)
+    level = Level(Level(None, total=offsets.shape[0] - 1), offsets=offsets, total=total)
     if not isinstance(values, JaggedTensor):
         return JaggedTensor(values, Packing(level, (0, 1)))
     packing = values._packing
@@ -85,9 +80,7 @@ def from_offsets(values: Tensor, offsets: Any) -> Tensor:
 def from_lengths(values: Tensor, lengths: Any) -> Tensor:
     """Like `from_offsets`, from the length of each row."""
     for vector in reversed(_each_level("from_lengths", "the lengths", lengths)):
-        template = "from_lengths: row {} has the negative length {}"
-        ensure(vector >= 0, template, iota(length=vector.shape[0]), vector, error=ValueError)
-        values = _grouped("from_lengths", values, segment_offsets(vector))
+        values = _grouped("from_lengths", values, offsets_of("from_lengths", vector))
     return values
 
 

@@ -18,12 +18,13 @@ from pliant.jagged.packing import Packing, joint_packing
 from pliant.jagged.parts import part_of
 from pliant.jagged.selection import select_rows, slice_rows
 from pliant.jagged.size import JaggedSize
-from pliant.jagged.tensor import JaggedTensor, is_packed, pack, with_rank, wrap
+from pliant.jagged.tensor import JaggedTensor, is_packed, pack, wrap
 from pliant.primitives import views
 from pliant.primitives.checks import ensure, ensure_all
 from pliant.primitives.creation import iota
 from pliant.primitives.elementwise import where
 from pliant.primitives.indexing import Scatter, gather, scatter
+from pliant.primitives.views import with_rank
 
 
 @rule(ensure_all)
@@ -111,23 +112,39 @@ def positions_like(x: Tensor) -> Tensor:
     return x._rewrap(views.positions_of(tuple(x._unwrap().shape)))
 
 
+def _lacks_batch(x: Tensor) -> bool:
+    """Whether `x` differs from row to row although no axis shows the batch, as `arange(j)` does."""
+    return isinstance(x, JaggedTensor) and x._packing.axes[0] is None
+
+
 def scatter_through(
-    x: Tensor, update: Tensor, positions: Tensor, combiner: str, primitive: Primitive = scatter
+    x: Tensor, update: Tensor, positions: Tensor, combiner: str, primitive: Scatter = scatter
 ) -> Tensor:
     """A copy of `x` with `update` combined in at `positions`, which are some of `positions_like(x)`."""
-    if update._is_wrapper and not positions._is_wrapper:
+    if update._is_wrapper and (not positions._is_wrapper or (_lacks_batch(positions) and not _lacks_batch(update))):
         positions = update._rewrap(update._align(positions))
-    values = x._unwrap()
-    flat = primitive(values.reshape(values.numel()), positions._align(update), positions._unwrap(), combiner=combiner)
-    return x._rewrap(views.reshape(flat, shape=tuple(values.shape)))
+    return x._rewrap(
+        views.scatter_through(x._unwrap(), positions._align(update), positions._unwrap(), combiner, primitive)
+    )
+
+
+def _for_each_row(base: Tensor, *operands: Tensor) -> Tensor:
+    """`base`, with a copy for each row if it is dense and no operand says where in it the batch lies."""
+    jagged = [x for x in operands if isinstance(x, JaggedTensor)]
+    if base._is_wrapper or not all(map(_lacks_batch, jagged)):
+        return base
+    root = jagged[0]._packing.level.chain[0]
+    return JaggedTensor(views.expand(base, shape=(root.total(), *base.shape)), Packing(root, (None,)))
 
 
 @rule(Scatter)
-def _scatter(primitive: Primitive, base: Tensor, update: Tensor, *indices: Tensor, combiner: str) -> Tensor:
+def _scatter(primitive: Scatter, base: Tensor, update: Tensor, *indices: Tensor, combiner: str) -> Tensor:
+    base = _for_each_row(base, update, *indices)
     return scatter_through(base, update, gather(positions_like(base), *indices), combiner, primitive)
 
 
 @rule(views.update_slice)
 def _update_slice(primitive: Primitive, base: Tensor, update: Tensor, *, combiner: str, **where: Any) -> Tensor:
+    base = _for_each_row(base, update)
     positions = views.take_slice(positions_like(base), length=update.shape[where["axis"]], **where)
     return scatter_through(base, update, positions, combiner)

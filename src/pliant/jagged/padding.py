@@ -1,16 +1,74 @@
-"""From a jagged tensor to a padded one. Nothing but an explicit call leads here."""
+"""Between values and padded tensors. Nothing but an explicit call leads here."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
+from pliant.core import dtypes
 from pliant.core.number import read_number
 from pliant.core.tensor import Tensor
+from pliant.jagged.arguments import as_size
 from pliant.jagged.levels import Level
-from pliant.primitives.creation import full, iota
+from pliant.jagged.packing import Packing
+from pliant.primitives.creation import full, iota, number
 from pliant.primitives.indexing import gather
-from pliant.primitives.views import concatenate, permute, reshape
-from pliant.sizes import require
+from pliant.primitives.relocation import NOWHERE, relocate
+from pliant.primitives.segments import segment_ids
+from pliant.primitives.views import concatenate, reordered, reshape, sorting_order
+
+
+def between(first: Any, vector: Tensor, last: Any) -> Tensor:
+    """An int64 vector with one more number at each end."""
+    ends = [full(shape=(1,), value=value, dtype=dtypes.int64) for value in (first, last)]
+    return concatenate(ends[0], vector, ends[1], axis=0)
+
+
+class Layout:
+    """The map between `total` values and the places of a dense tensor that is `widths` long at each level.
+
+    The offsets, one vector for each level, have been checked. An entry has no place if it lies beyond a width, or in
+    no row.
+    """
+
+    def __init__(self, batch: Any, offsets: Sequence[Tensor], widths: Sequence[Any], total: Any) -> None:
+        self.shape = (batch, *widths)
+        counts = [*(vector.shape[0] - 1 for vector in offsets[1:]), total]
+        # For each place its entry, and for each entry its place.
+        self.entries = self.places = iota(length=batch)
+        for vector, width, count in zip(offsets, widths, counts):
+            self._descend(vector, width, count)
+
+    def _descend(self, offsets: Tensor, width: Any, count: Any) -> None:
+        rows = reshape(self.entries, shape=(self.entries.shape[0], 1))
+        # The row `NOWHERE` starts and stops at the first offset, so it is empty.
+        entries = gather(offsets, rows.clamp(min=0)) + iota(length=width)
+        entries = entries.where(entries < gather(offsets, rows + 1), NOWHERE)
+        self.entries = reshape(entries, shape=(math.prod(entries.shape),))
+        covering = between(0, offsets, count)
+        segments = segment_ids(covering, total=count)
+        parents = gather(between(NOWHERE, self.places, NOWHERE), segments)
+        positions = iota(length=count) - gather(covering, segments)
+        self.places = (parents * width + positions).where((parents >= 0) & (positions < width), NOWHERE)
+
+    def flattened(self, dense: Tensor) -> Tensor:
+        """A padded tensor as a matrix with a row for each place."""
+        return reshape(dense, shape=(self.entries.shape[0], math.prod(dense.shape[len(self.shape) :])))
+
+    def pad(self, values: Tensor, padding: Any = 0, fuses: bool = False) -> Tensor:
+        """The padded form of `values`, `flattened`. `fuses` says that arithmetic on it follows."""
+        matrix = reshape(values, shape=(values.shape[0], math.prod(values.shape[1:])))
+        return relocate(matrix, number(0, values.dtype).fill_(padding), self.entries, self.places, fuses=fuses)
+
+    def padded(self, values: Tensor, padding: Any) -> Tensor:
+        """The padded form of `values`."""
+        return reshape(self.pad(values, padding), shape=(*self.shape, *values.shape[1:]))
+
+    def unpad(self, dense: Tensor, fuses: bool = False) -> Tensor:
+        """The values that a padded tensor holds. An entry that has no place is 0."""
+        matrix = relocate(self.flattened(dense), number(0, dense.dtype), self.places, self.entries, fuses=fuses)
+        return reshape(matrix, shape=(matrix.shape[0], *dense.shape[len(self.shape) :]))
 
 
 def _longest(level: Level) -> Any:
@@ -18,27 +76,18 @@ def _longest(level: Level) -> Any:
     return read_number(concatenate(lengths, full(shape=(1,), value=0, dtype=lengths.dtype), axis=0).amax(), 0)
 
 
-def to_padded(x: Any, padding: Any, length: Any) -> Tensor:
+def to_padded(values: Tensor, packing: Packing, rank: int, padding: Any, length: Any) -> Tensor:
     """See `JaggedTensor.to_padded`. A hidden batch becomes the first dimension."""
-    root, *levels = x._packing.level.chain
-    axes, values = x._packing.axes, x._values
+    root, *levels = packing.level.chain
+    axes = [-1 if axis is None else axis for axis in packing.axes]
     given = list(length) if isinstance(length, tuple | list) else [length] * len(levels)
     if len(given) != len(levels):
         raise ValueError(f"to_padded: got {len(given)} lengths for {len(levels)} jagged dimensions")
     # Lengths are given in the order of the dimensions, which need not be that of the levels.
-    by_axis = dict(zip(sorted(axes[1:], key=lambda axis: -1 if axis is None else axis), given))
-    entries = root.entries()
-    for axis, level in zip(axes[1:], levels):
-        width = _longest(level) if by_axis[axis] is None else by_axis[axis]
-        require(width >= 0, "to_padded: the length must not be negative, but is {}", width)
-        # The entry after the last stands for padding at every level. Its row is empty.
-        offsets = concatenate(level.offsets(), level.offsets()[-1:], axis=0)
-        rows = reshape(entries, shape=(*entries.shape, 1))
-        inner = gather(offsets, rows) + iota(length=width)
-        entries = inner.where(inner < gather(offsets, rows + 1), level.total())
-    filler = full(shape=(1, *values.shape[1:]), value=0, dtype=values.dtype).fill_(padding)
-    padded = gather(concatenate(values, filler, axis=0), entries)
-    order = [-1 if axis is None else axis for axis in (*axes, *x._packing.dense_axes(x.ndim))]
-    if order == sorted(order):
-        return padded
-    return permute(padded, axes=tuple(sorted(range(len(order)), key=order.__getitem__))).contiguous()
+    by_depth = dict(zip(sorting_order(axes[1:]), given))
+    widths = [
+        _longest(level) if by_depth[depth] is None else as_size("to_padded", "the length", by_depth[depth])
+        for depth, level in enumerate(levels)
+    ]
+    layout = Layout(root.total(), [level.offsets() for level in levels], widths, values.shape[0])
+    return reordered(layout.padded(values, padding), sorting_order([*axes, *packing.dense_axes(rank)])).contiguous()

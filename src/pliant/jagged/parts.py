@@ -129,7 +129,12 @@ class _Parts:
 def part_of(whole: Tensor, *indices: Tensor, may_overlap: bool = False) -> Tensor:
     """`gather(whole, *indices)` of dense tensors, as a view. One that may repeat elements cannot be written."""
     values = gather(whole, *indices)
-    Part(values, current(whole), indices, may_overlap)
+    return keep_equal(values, current(whole), indices, may_overlap)
+
+
+def keep_equal(values: Tensor, whole: Tensor, indices: Sequence[Tensor], may_overlap: bool) -> Tensor:
+    """Make `values`, a new copy of `whole[indices]`, a part of `whole`."""
+    Part(values, whole, indices, may_overlap)
     return values
 
 
@@ -154,3 +159,30 @@ def is_copy(x: Tensor) -> bool:
 def has_copies(x: Tensor) -> bool:
     """Whether a write to `x` has to be repeated on another tensor, or refused."""
     return is_copy(x) or any(isinstance(hook, _Parts) for hook in x._unwrap()._storage.on_write)
+
+
+def part_in(storage: Storage) -> Part | None:
+    """The part whose copy this memory is, if it is one."""
+    return next((hook for hook in storage.on_write if isinstance(hook, Part)), None)
+
+
+def can_repeat_later(target: Tensor, inputs: Sequence[Tensor]) -> bool:
+    """Whether a program that reads `inputs` may write `target`, and leave its copies to `repeat_write`."""
+    storage = target._storage
+    part = part_in(storage)
+    if _refuse_write in storage.on_write or (part is not None and part.may_overlap):
+        return False
+    found, pending = {storage}, [storage]
+    while pending:
+        hooks = [hook for hook in pending.pop().on_write if isinstance(hook, Part | _Parts)]
+        new = {other for hook in hooks for other in hook.linked()} - found
+        found |= new
+        pending += new
+    return not any(tensor._storage in found and tensor._storage is not storage for tensor in inputs)
+
+
+def repeat_write(storage: Storage) -> None:
+    """Bring up to date whatever is kept equal to memory that a program has written."""
+    for hook in storage.on_write:
+        if isinstance(hook, Part | _Parts):
+            hook.after_write()

@@ -9,10 +9,10 @@ from pliant.core.tensor import Tensor
 from pliant.jagged.dispatch import rule
 from pliant.jagged.levels import Level
 from pliant.jagged.scans import row_products
-from pliant.jagged.tensor import JaggedTensor, pack, reordered, wrap
+from pliant.jagged.tensor import JaggedTensor, pack, wrap
 from pliant.primitives.reductions import Reduction
 from pliant.primitives.segments import segment_reduce
-from pliant.primitives.views import reshape
+from pliant.primitives.views import reordered, reshape
 
 
 @rule(Reduction)

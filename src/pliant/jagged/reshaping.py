@@ -18,13 +18,13 @@ from pliant.jagged.levels import Level
 from pliant.jagged.packing import Packing, packing_for
 from pliant.jagged.parts import sealed
 from pliant.jagged.size import JaggedSize, is_one
-from pliant.jagged.tensor import JaggedTensor, pack, reordered, wrap
+from pliant.jagged.tensor import JaggedTensor, pack, wrap
 from pliant.primitives import views
 from pliant.primitives.checks import ensure
 from pliant.primitives.creation import full
 from pliant.primitives.indexing import scatter
 from pliant.primitives.segments import lengths_of
-from pliant.primitives.views import replaced
+from pliant.primitives.views import reordered, replaced
 from pliant.sizes import example, prove, require, require_equal, shown, sym_max, symbolic
 from pliant.sizes.arithmetic import exact_quotient
 from pliant.sizes.symbolic import recordable, unwrap

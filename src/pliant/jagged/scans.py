@@ -16,7 +16,7 @@ from pliant.jagged.tensor import JaggedTensor, pack, pack_fully, wrap
 from pliant.primitives.creation import full, iota
 from pliant.primitives.elementwise import convert, copy, where, zero_where
 from pliant.primitives.indexing import gather
-from pliant.primitives.products import swap_last
+from pliant.primitives.products import as_rows, swap_last
 from pliant.primitives.scans import as_lines, recurrence, running_maximum, running_product, running_sum
 from pliant.primitives.segments import segment_running_maximum, stops_of
 from pliant.primitives.sorting import argsort, search_sorted
@@ -73,7 +73,8 @@ def _scan(primitive: Primitive, *inputs: Tensor, reverse: bool) -> Tensor:
 @rule(argsort)
 def _argsort(primitive: Primitive, rows: JaggedTensor, *, count: Any, descending: bool) -> Tensor:
     if 1 not in rows._packing.axes:
-        return rows._rewrap(primitive(rows._values, count=count, descending=descending))
+        order = primitive(as_rows(rows._values), count=count, descending=descending)
+        return rows._rewrap(reshape(order, shape=(*rows._values.shape[:-1], count)))
     packing = rows._packing.ending_with("sort", [1])
     level, values = packing.level, pack(rows, packing, 2)
     total = level.total()
@@ -93,5 +94,5 @@ def _argsort(primitive: Primitive, rows: JaggedTensor, *, count: Any, descending
 def _search_sorted(primitive: Primitive, rows: Tensor, values: Tensor, *, right: bool) -> Tensor:
     if rows._is_wrapper or not isinstance(values, JaggedTensor) or rows.shape[0] != 1:
         raise unsupported("searchsorted", "only the values can be jagged, and only against one sorted vector")
-    found = primitive(rows, values._values.reshape(1, values.numel()), right=right)
+    found = primitive(rows, values._values.reshape(1, values._values.numel()), right=right)
     return values._rewrap(reshape(found, shape=tuple(values._values.shape)))

@@ -16,7 +16,7 @@ from pliant.jagged.dispatch import rule, unsupported
 from pliant.jagged.levels import Level
 from pliant.jagged.packing import Packing, joint_packing
 from pliant.jagged.parts import part_of
-from pliant.jagged.size import JaggedSize, is_one, level_of_size, per_row
+from pliant.jagged.size import JaggedSize, is_one, level_of_size, per_row, size_of_level
 from pliant.jagged.tensor import JaggedTensor, pack_fully, packing_of, sources_of, wrap
 from pliant.primitives import views
 from pliant.primitives.creation import iota
@@ -30,6 +30,11 @@ def _chosen(old: Level, parent: Level, rows: Tensor) -> Level:
     return Level(parent, lengths=lambda: gather(old.lengths(), rows))
 
 
+def _entries_within(old: Level, new: Level, rows: Tensor) -> Tensor:
+    """For each entry of `new`, whose rows are these `rows` of `old`, the entry of `old` that it is."""
+    return new.inherit(gather(old.offsets(), rows), new.depth - 1) + new.positions(new.depth)
+
+
 def _nested_entries(packing: Packing, depth: int, level: Level, entries: Tensor) -> tuple[Tensor, Packing]:
     """Replace the level at `depth` by `level`, whose entries are the old `entries`, each with all that it holds.
 
@@ -40,7 +45,7 @@ def _nested_entries(packing: Packing, depth: int, level: Level, entries: Tensor)
     for old in packing.level.chain[depth + 1 :]:
         anchor = old.origin.depth - 1
         level = (_chosen(old.origin, *new[anchor]) if anchor >= depth else old).under(level)
-        entries = level.inherit(gather(old.offsets(), entries), level.depth - 1) + level.positions(level.depth)
+        entries = _entries_within(old, level, entries)
         new[old.depth] = level, entries
     return entries, Packing(level, packing.axes)
 
@@ -171,14 +176,18 @@ def _interleaved(values: Tensor, chains: Sequence[Sequence[Level]], model: Packi
     """Values that hold one input after another, rearranged so that each row holds its part of every input."""
     parts, parent = [chain[depth] for chain in chains], model.level.chain[depth - 1]
     bases = list(itertools.accumulate((part.total() for part in parts), initial=0))
-    level = Level(
-        parent, lengths=lambda: functools.reduce(operator.add, (part.lengths() for part in parts)), total=bases[-1]
-    )
+    if all(part.width is not None or part.origin is not part for part in parts):
+        # No length depends on the parent's entry, as in scores, and that must hold for the result too.
+        level = level_of_size(sum(map(size_of_level, parts)), parent)
+    else:
+        level = Level(
+            parent, lengths=lambda: functools.reduce(operator.add, (part.lengths() for part in parts)), total=bases[-1]
+        )
     remaining = entries = level.positions(depth)
     for base, part in zip(bases, parts):
         entries = where(remaining >= 0, level.inherit(part.offsets(), depth - 1) + remaining + base, entries)
         remaining = remaining - level.inherit(part.lengths(), depth - 1)
     for old in _stacked(chains, depth, parent).chain[1:]:
         level = _chosen(old, level, entries)
-        entries = level.inherit(gather(old.offsets(), entries), level.depth - 1) + level.positions(level.depth)
+        entries = _entries_within(old, level, entries)
     return JaggedTensor(gather(values, entries), Packing(level, model.axes))

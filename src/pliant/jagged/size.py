@@ -140,6 +140,9 @@ class JaggedSize(SymInt):
     def __repr__(self) -> str:
         return "j" if self.level.depth == 1 else f"j{self.level.depth}"
 
+    def __format__(self, specification: str) -> str:
+        return format(repr(self), specification)
+
 
 def _logic(function: Callable[[Any, Any], Any]) -> Any:
     def combine(self: RowCondition, other: Any) -> Any:
@@ -211,6 +214,9 @@ class RowCondition(SymBool):
 
     def __repr__(self) -> str:
         return "<a condition on each row>"
+
+    def __format__(self, specification: str) -> str:
+        return format(repr(self), specification)
 
 
 def _are_equal(size: JaggedSize, other: Any) -> bool:

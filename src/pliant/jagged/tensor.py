@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from pliant.core import dtypes
 from pliant.core.primitive import Primitive
 from pliant.core.state import state
 from pliant.core.tensor import Size, Tensor
@@ -14,13 +15,13 @@ from pliant.jagged.dispatch import apply_rule, unsupported
 from pliant.jagged.levels import Level, unify
 from pliant.jagged.packing import Packing
 from pliant.jagged.padding import to_padded
-from pliant.jagged.parts import has_copies
+from pliant.jagged.parts import has_copies, is_copy
 from pliant.jagged.printing import text_of
-from pliant.jagged.size import is_one, size_of_level
-from pliant.primitives.elementwise import copy
+from pliant.jagged.size import JaggedSize, is_one, size_of_level
+from pliant.primitives.elementwise import cast, copy
 from pliant.primitives.indexing import gather
 from pliant.primitives.segments import lengths_of
-from pliant.primitives.views import expand, permute, reshape
+from pliant.primitives.views import expand, reordered, reshape, sorting_order, with_rank
 from pliant.sizes import require_equal
 
 
@@ -69,6 +70,26 @@ class JaggedTensor(Tensor):
         """True, as it is for PyTorch's nested tensors."""
         return True
 
+    def numel(self) -> Any:
+        """The number of elements. Without a batch dimension, as in `arange(j)`, it differs from row to row."""
+        return (self.shape if self._packing.axes[0] is None else self._values.shape).numel()
+
+    def __floor__(self) -> JaggedSize:
+        return self._as_size(self.floor())
+
+    def __ceil__(self) -> JaggedSize:
+        return self._as_size(self.ceil())
+
+    def __trunc__(self) -> JaggedSize:
+        return self._as_size(self.trunc())
+
+    def _as_size(self, whole: Tensor) -> JaggedSize:
+        """Arithmetic such as `j * 0.7` gives a 0-d tensor with a value for each row, and rounding leads back."""
+        if self.ndim:
+            raise TypeError(f"only a 0-d tensor can be rounded to a size, but this one has shape {self.shape}")
+        lengths = cast(whole._unwrap(), dtype=dtypes.int64)
+        return JaggedSize(Level(self._packing.level, lengths=lambda: lengths))
+
     def values(self) -> Tensor:
         """The rows one after another, in shared memory: all entries first, and then the dense dimensions."""
         return self._values
@@ -93,7 +114,7 @@ class JaggedTensor(Tensor):
         `length` is the size that the jagged dimension gets, or a sequence of sizes if there are several. It defaults
         to that of the longest row, and a longer row is cut.
         """
-        return to_padded(self, padding, length)
+        return to_padded(self._values, self._packing, self.ndim, padding, length)
 
     def _apply(self, primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, Any]) -> Any:
         return apply_rule(primitive, inputs, params)
@@ -153,16 +174,6 @@ class Structure:
         return JaggedTensor(values, Packing(level, self.axes))
 
 
-def reordered(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """`permute`, unless that changes nothing."""
-    return x if list(axes) == sorted(axes) else permute(x, axes=tuple(axes))
-
-
-def with_rank(x: Tensor, rank: int) -> Tensor:
-    """`x` with axes of size 1 appended."""
-    return x if x.ndim == rank else reshape(x, shape=(*x.shape, *(1,) * (rank - x.ndim)))
-
-
 def expanded(x: Tensor, shape: Sequence[Any]) -> Tensor:
     """`x` broadcast to a shape that it is known to fit."""
     if x.ndim == len(shape) and all(is_one(own) == is_one(size) for own, size in zip(x.shape, shape)):
@@ -173,6 +184,15 @@ def expanded(x: Tensor, shape: Sequence[Any]) -> Tensor:
 def is_sealed(x: Tensor) -> bool:
     """Whether a write to `x` has to be repeated on another tensor, or refused."""
     return has_copies(x)
+
+
+def is_in_order(x: Tensor) -> bool:
+    """Whether `x` is contiguous, given that `x._unwrap()` is. A slice along a packed axis counts as having gaps."""
+    if isinstance(x, JaggedTensor):
+        shown = [axis for axis in x._packing.axes if axis is not None]
+        if shown != list(range(len(shown))):
+            return False
+    return not (x._unwrap()._storage.on_write and is_copy(x))
 
 
 def pass_writes_on(part: Tensor, whole: Tensor, assign: Any) -> None:
@@ -272,7 +292,7 @@ def wrap(values: Tensor, packing: Packing, dense_axes: Sequence[int] | None = No
         packing = packing.outer(level.depth)
     is_dense = packing.level.depth == 0 and packing.axes[0] is not None
     axes = [packing.axes[0] if is_dense else -1, *dense_axes]
-    values = reordered(values, sorted(range(len(axes)), key=axes.__getitem__))
+    values = reordered(values, sorting_order(axes))
     return values if is_dense else JaggedTensor(values, packing)
 
 

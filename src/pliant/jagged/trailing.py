@@ -20,7 +20,7 @@ def _transform(primitive: Primitive, x: JaggedTensor, *, axes: tuple[int, ...], 
     return x._rewrap(primitive(x._values, axes=tuple(1 + dense.index(axis) for axis in axes), **params))
 
 
-@rule(factorizations._MatrixFunction)
+@rule(factorizations.MatrixFunction)
 def _matrix_function(primitive: Primitive, *inputs: Tensor, **params: Any) -> Any:
     rank = inputs[0].ndim
     packing = broadcast_packing(inputs, rank)

@@ -18,12 +18,12 @@ from pliant.jagged.levels import Level
 from pliant.jagged.packing import Packing
 from pliant.jagged.parts import part_of
 from pliant.jagged.size import JaggedSize, level_of_size
-from pliant.jagged.tensor import JaggedTensor, is_packed, pack, with_rank, wrap
+from pliant.jagged.tensor import JaggedTensor, is_packed, pack, wrap
 from pliant.primitives.convolution import convolution, transposed_convolution
 from pliant.primitives.creation import full, iota, number
 from pliant.primitives.elementwise import maximum
 from pliant.primitives.indexing import gather, scatter
-from pliant.primitives.views import affine, expand, replaced, take_slice
+from pliant.primitives.views import affine, expand, replaced, take_slice, with_rank
 from pliant.primitives.windows import overlap_add, windows
 from pliant.sizes import prove
 
@@ -49,6 +49,10 @@ def _slid(
 
     `geometry` is whether the primitive goes from windows to an image, and then the arguments of `_Strip`.
     """
+    if any(isinstance(size, JaggedSize) for size in geometry):
+        raise NotImplementedError(
+            f"{op}: the window cannot differ from row to row; to pool whole rows, use adaptive pooling with size 1"
+        )
     packing = x._packing.ending_with(op, [axis])
     if not packing.level.depth:
         raise unsupported(op, "a window cannot slide across the rows of a jagged tensor")

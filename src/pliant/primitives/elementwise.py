@@ -250,6 +250,14 @@ make_complex = Elementwise(
     "complex", _join_parts, lambda grad: grad.real, lambda grad: grad.imag, element=Pair, dtype=DType.to_complex
 )
 conj = Elementwise("conj", np.conjugate, conjugate, on_pairs=lambda z: Pair(z.real, -z.imag))
+# A copy, as a cast to a real dtype is for the real part. The derivatives of the views `.real` and `.imag` scatter.
+imaginary_part = Elementwise(
+    "imaginary_part",
+    lambda z: z.imag.copy(),
+    lambda grad: make_complex(number(0, grad.dtype), grad),
+    on_pairs=lambda z: z.imag,
+    dtype=DType.to_real,
+)
 
 
 class Cast(Primitive):
@@ -299,3 +307,8 @@ def copy(x: Any) -> Any:
 def convert(x: Any, dtype: DType) -> Any:
     """`x` itself if it has `dtype` already, else a converted copy."""
     return x if x.dtype is dtype else cast(x, dtype=dtype)
+
+
+def split_complex(z: Any) -> tuple[Any, Any]:
+    """The real and imaginary parts of `z`, each in memory of its own."""
+    return cast(z, dtype=z.dtype.to_real()), imaginary_part(z)

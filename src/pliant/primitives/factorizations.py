@@ -72,14 +72,16 @@ def _lapack(op: str, routine: Callable[..., Any], *arrays: np.ndarray, **options
         raise LinAlgError(f"linalg.{op}: {error}; check the input for NaN and infinity") from None
 
 
-class _MatrixFunction(Primitive):
+class MatrixFunction(Primitive):
+    """A function of the matrices in the last two axes. Its derivatives read what `saved` lists."""
+
     saved: ClassVar[tuple[int, ...]] = (0, RESULT)
 
     def reads(self, position: int, count: int) -> Collection[int]:
         return self.saved
 
 
-class Solve(_MatrixFunction):
+class Solve(MatrixFunction):
     """`X` with `A @ X == B`, for equal batch axes. A singular `A` raises in the name of `op`, or without one is NaN."""
 
     def infer(self, a: TensorType, b: TensorType, *, op: str | None) -> TensorType:
@@ -102,7 +104,7 @@ class Solve(_MatrixFunction):
         return -grad_b @ adjoint(results[0]) if wanted[0] else None, grad_b
 
 
-class Determinant(_MatrixFunction):
+class Determinant(MatrixFunction):
     """The determinant. Its derivative is right for singular matrices too."""
 
     saved = (0,)
@@ -127,7 +129,7 @@ def _adjugate(a: np.ndarray) -> np.ndarray:
     return rotation * ((left * others[..., None, :]) @ right).conj().mT
 
 
-class Adjugate(_MatrixFunction):
+class Adjugate(MatrixFunction):
     """`det(A) * inv(A)`, which is a polynomial in `A`. Its own derivative needs `A` to be regular."""
 
     def infer(self, a: TensorType) -> TensorType:
@@ -141,7 +143,7 @@ class Adjugate(_MatrixFunction):
         return (grad * conjugate(result)).sum((-2, -1), keepdim=True) * inverse - adjoint(result) @ grad @ inverse
 
 
-class LogDeterminant(_MatrixFunction):
+class LogDeterminant(MatrixFunction):
     """The determinant's direction, and the logarithm of its magnitude."""
 
     has_many_results = True
@@ -163,7 +165,7 @@ def _hermitian_from_lower(x: Any) -> Any:
     return x.tril() + adjoint(x.tril(-1))
 
 
-class Cholesky(_MatrixFunction):
+class Cholesky(MatrixFunction):
     """The lower or `upper` factor of a Hermitian matrix, from that triangle. The gradient is spread over both."""
 
     saved = (RESULT,)
@@ -192,7 +194,7 @@ class Cholesky(_MatrixFunction):
         return _divided_from_right(solve(adjoint(result), middle, op=None), result)
 
 
-class Orthogonalization(_MatrixFunction):
+class Orthogonalization(MatrixFunction):
     """The reduced factors `Q` and `R` of a matrix that has at least as many rows as columns."""
 
     saved = (RESULT,)
@@ -212,7 +214,7 @@ class Orthogonalization(_MatrixFunction):
         return (_divided_from_right(grad_q + q @ (halved + adjoint(halved)), adjoint(r)),)
 
 
-class HermitianEigensystem(_MatrixFunction):
+class HermitianEigensystem(MatrixFunction):
     """The ascending eigenvalues and the eigenvectors of a Hermitian matrix, from its lower triangle."""
 
     saved = (RESULT,)
@@ -232,7 +234,7 @@ class HermitianEigensystem(_MatrixFunction):
         return (left @ adjoint(vectors),)
 
 
-class SingularSystem(_MatrixFunction):
+class SingularSystem(MatrixFunction):
     """`U`, `S` and `Vh` of the singular value decomposition. The vectors that `is_full` adds pass no gradient."""
 
     saved = (RESULT,)

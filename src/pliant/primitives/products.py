@@ -10,10 +10,8 @@ import numpy as np
 
 from pliant import scalar
 from pliant.core.blas import single_threaded_blas
-from pliant.core.dtypes import DType
 from pliant.core.primitive import Index, Operand, Primitive, TensorType
-from pliant.primitives.creation import number
-from pliant.primitives.elementwise import Elementwise, cast, conjugate, make_complex
+from pliant.primitives.elementwise import conjugate, split_complex  # noqa: F401
 from pliant.primitives.views import permute, reshape
 from pliant.sizes.expression import Symbol
 
@@ -74,17 +72,3 @@ class Matmul(Primitive):
 
 
 matmul = Matmul("matmul")
-
-# A copy, as a cast to a real dtype is for the real part. The derivatives of the views `.real` and `.imag` scatter.
-imaginary_part = Elementwise(
-    "imaginary_part",
-    lambda z: z.imag.copy(),
-    lambda grad: make_complex(number(0, grad.dtype), grad),
-    on_pairs=lambda z: z.imag,
-    dtype=DType.to_real,
-)
-
-
-def split_complex(z: Any) -> tuple[Any, Any]:
-    """The real and imaginary parts of `z`, each in memory of its own."""
-    return cast(z, dtype=z.dtype.to_real()), imaginary_part(z)

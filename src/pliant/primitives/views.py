@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from pliant.core.layout import Decide, contiguous_strides, reshaped_strides
 from pliant.core.primitive import Index, Operand, Primitive, TensorType, UpdatePrimitive, ViewPrimitive
 from pliant.primitives.creation import iota, zeros_like
 from pliant.primitives.elementwise import broadcast_element, copy
-from pliant.primitives.indexing import scatter
+from pliant.primitives.indexing import Scatter, scatter
 from pliant.primitives.sized import SizedPrimitive
 from pliant.scalar import Pair
 from pliant.sizes.arithmetic import flatten_index, unflatten_index
@@ -67,6 +68,11 @@ def _first_group(old: list[Size], new: list[Size]) -> tuple[int, int]:
     return len(old), len(new)
 
 
+def with_rank(x: Any, rank: int) -> Any:
+    """`x` with axes of size 1 appended."""
+    return x if x.ndim == rank else reshape(x, shape=(*x.shape, *(1,) * (rank - x.ndim)))
+
+
 class Refine(ViewPrimitive):
     """The input itself, under sizes that checks have shown to equal its own."""
 
@@ -110,8 +116,14 @@ class Detach(ViewPrimitive):
         return x[index]
 
 
-def _inverse(axes: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(axes.index(axis) for axis in range(len(axes)))
+def sorting_order(items: Sequence[Any]) -> tuple[int, ...]:
+    """The positions of `items` in ascending order. For a permutation, that is its inverse."""
+    return tuple(sorted(range(len(items)), key=items.__getitem__))
+
+
+def reordered(x: Any, axes: Sequence[int]) -> Any:
+    """`permute`, unless that changes nothing."""
+    return x if list(axes) == sorted(axes) else permute(x, axes=tuple(axes))
 
 
 class Permute(ViewPrimitive):
@@ -124,16 +136,16 @@ class Permute(ViewPrimitive):
         return x.transpose(axes)
 
     def derivative(self, position: int, grad: Any, result: Any, x: Any, *, axes: tuple[int, ...]) -> Any:
-        return permute(grad, axes=_inverse(axes))
+        return permute(grad, axes=sorting_order(axes))
 
     def strides(self, shape: Shape, strides: Shape, decide: Decide, /, *, axes: tuple[int, ...]) -> Shape:
         return tuple(strides[axis] for axis in axes)
 
     def write_back(self, base: Any, value: Any, *, axes: tuple[int, ...]) -> Any:
-        return permute(value, axes=_inverse(axes))
+        return permute(value, axes=sorting_order(axes))
 
     def element(self, index: Index, x: Operand, *, axes: tuple[int, ...]) -> Any:
-        return x[[index[axis] for axis in _inverse(axes)]]
+        return x[[index[axis] for axis in sorting_order(axes)]]
 
 
 class Expand(SizedPrimitive, ViewPrimitive):
@@ -241,10 +253,10 @@ def positions_of(shape: Shape) -> Any:
     return reshape(iota(length=math.prod(shape)), shape=tuple(shape))
 
 
-def scatter_through(base: Any, update: Any, positions: Any, combiner: str) -> Any:
+def scatter_through(base: Any, update: Any, positions: Any, combiner: str, primitive: Scatter = scatter) -> Any:
     """A copy of `base` with `update` combined in at the row-major `positions`."""
     flat = reshape(base, shape=(math.prod(base.shape),))
-    return reshape(scatter(flat, update, positions, combiner=combiner), shape=tuple(base.shape))
+    return reshape(primitive(flat, update, positions, combiner=combiner), shape=tuple(base.shape))
 
 
 class AsReal(ViewPrimitive):

@@ -5,20 +5,50 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from pliant.core.number import read_number
 from pliant.core.tensor import Tensor
-from pliant.jagged.ops.arguments import as_size, expect_shape, expect_tensor, integers, offsets_of, widened
-from pliant.jagged.ops.layout import Layout, level_count
-from pliant.jagged.tensor import with_rank
+from pliant.jagged.arguments import as_size, checked_offsets, expect_shape, expect_tensor, integers, offsets_of, widened
+from pliant.jagged.construction import MAX_LEVELS
+from pliant.jagged.padding import Layout
 from pliant.primitives.elementwise import convert
-from pliant.primitives.views import reshape
+from pliant.primitives.views import reshape, with_rank
 from pliant.sizes import require
 
 Offsets = Sequence[Tensor]
 
 
+def _level_count(op: str, offsets: Any) -> int:
+    """The number of levels in a list of offsets."""
+    if not isinstance(offsets, list | tuple):
+        raise TypeError(f"{op}: expected a list of offsets, one for each level, not a {type(offsets).__name__}")
+    if not 1 <= len(offsets) <= MAX_LEVELS:
+        raise RuntimeError(f"{op}: expected 1 to {MAX_LEVELS} levels of offsets, but got {len(offsets)}")
+    return len(offsets)
+
+
+def _layout(op: str, offsets: Offsets, widths: Sequence[Any], total: Any) -> Layout:
+    """A layout from unchecked arguments. Without a `total`, the values end with the last row."""
+    if _level_count(op, offsets) != len(widths):
+        raise RuntimeError(f"{op}: got {len(widths)} maximum lengths for {len(offsets)} levels; give one for each")
+    levels = [checked_offsets(op, offsets[-1], total)]
+    for vector in reversed(offsets[:-1]):
+        levels.insert(0, checked_offsets(op, vector, levels[0].shape[0] - 1))
+    total = read_number(levels[-1][-1], 0) if total is None else total
+    return Layout(levels[0].shape[0] - 1, levels, [as_size(op, "a maximum length", width) for width in widths], total)
+
+
+def _joint_layout(op: str, values: Tensor, offsets: Offsets, dense: Tensor) -> Layout:
+    """The layout in which `values` pad to the shape of `dense`."""
+    levels = _level_count(op, offsets)
+    expect_tensor(op, "the values", values)
+    expect_tensor(op, "the dense operand", dense, levels + values.ndim)
+    layout = _layout(op, offsets, dense.shape[1 : levels + 1], values.shape[0])
+    expect_shape(op, "the dense operand", dense, (*layout.shape, *values.shape[1:]))
+    return layout
+
+
 def _padded(op: str, values: Tensor, offsets: Offsets, widths: Sequence[Any], padding: Any) -> Tensor:
-    layout = Layout(op, offsets, widths, values.shape[0])
-    return reshape(layout.pad(values, padding), shape=(*layout.shape, *values.shape[1:]))
+    return _layout(op, offsets, widths, values.shape[0]).padded(values, padding)
 
 
 def jagged_to_padded_dense(
@@ -95,12 +125,12 @@ def dense_to_jagged(dense: Tensor, x_offsets: Offsets, total_L: int | None = Non
     `total_L` is the number of values. It defaults to the last offset.
     """
     op = "dense_to_jagged"
-    levels = level_count(op, x_offsets)
+    levels = _level_count(op, x_offsets)
     expect_tensor(op, "the dense operand", dense)
     if dense.ndim <= levels:
         raise RuntimeError(f"{op}: {levels} levels need more than {dense.ndim} dimensions: the batch, and one for each")
     total = None if total_L is None else as_size(op, "total_L", total_L)
-    layout = Layout(op, x_offsets, dense.shape[1 : levels + 1], total)
+    layout = _layout(op, x_offsets, dense.shape[1 : levels + 1], total)
     expect_shape(op, "the dense operand", dense, (*layout.shape, *dense.shape[levels + 1 :]))
     return layout.unpad(dense), list(x_offsets)
 
@@ -108,7 +138,7 @@ def dense_to_jagged(dense: Tensor, x_offsets: Offsets, total_L: int | None = Non
 def jagged_dense_elementwise_add(x_values: Tensor, x_offsets: Offsets, y: Tensor) -> Tensor:
     """`y` plus `x`, which is padded with zeros, or cut, to the shape of `y`."""
     op = "jagged_dense_elementwise_add"
-    layout = Layout.joining(op, x_values, x_offsets, y)
+    layout = _joint_layout(op, x_values, x_offsets, y)
     values, dense = widened(op, x_values, y)
     return reshape(convert(layout.pad(values, fuses=True) + layout.flattened(dense), y.dtype), shape=tuple(y.shape))
 
@@ -118,7 +148,7 @@ def jagged_dense_elementwise_add_jagged_output(
 ) -> tuple[Tensor, list[Tensor]]:
     """The values of `x + y`, and the offsets. Entries beyond the lengths of `y` are unchanged."""
     op = "jagged_dense_elementwise_add_jagged_output"
-    layout = Layout.joining(op, x_values, x_offsets, y)
+    layout = _joint_layout(op, x_values, x_offsets, y)
     values, others = widened(op, x_values, layout.unpad(y, fuses=True))
     return convert(values + others, y.dtype), list(x_offsets)
 
@@ -128,7 +158,7 @@ def jagged_dense_dense_elementwise_add_jagged_output(
 ) -> tuple[Tensor, list[Tensor]]:
     """The values of `x + y_0 + y_1`, and the offsets. Entries beyond the dense lengths are unchanged."""
     op = "jagged_dense_dense_elementwise_add_jagged_output"
-    layout = Layout.joining(op, x_values, x_offsets, y_0)
+    layout = _joint_layout(op, x_values, x_offsets, y_0)
     expect_shape(op, "y_1", y_1, y_0.shape)
     values, first, second = widened(op, x_values, y_0, y_1)
     # With the dense operands added first, their gradient is padded once. Compiled code adds only what is read.
@@ -138,7 +168,7 @@ def jagged_dense_dense_elementwise_add_jagged_output(
 def jagged_dense_elementwise_mul(x_values: Tensor, x_offsets: Offsets, y: Tensor) -> tuple[Tensor, list[Tensor]]:
     """The values of `x * y`, and the offsets. Entries beyond the lengths of `y` are 0."""
     op = "jagged_dense_elementwise_mul"
-    layout = Layout.joining(op, x_values, x_offsets, y)
+    layout = _joint_layout(op, x_values, x_offsets, y)
     values, factors = widened(op, x_values, layout.unpad(y, fuses=True))
     product = (values * factors).where(with_rank(layout.places >= 0, values.ndim), 0)
     return convert(product, y.dtype), list(x_offsets)

@@ -6,14 +6,14 @@ import math
 from typing import Any
 
 from pliant.core.tensor import Tensor
-from pliant.jagged.ops.arguments import as_size, checked_offsets, expect_shape, expect_tensor, widened
-from pliant.jagged.ops.layout import between
-from pliant.jagged.tensor import with_rank
+from pliant.jagged.arguments import as_size, checked_offsets, expect_shape, expect_tensor, widened
+from pliant.jagged.padding import between
 from pliant.primitives.block_products import Blocks, multiply_blocks
 from pliant.primitives.creation import iota
 from pliant.primitives.elementwise import convert
 from pliant.primitives.indexing import gather
 from pliant.primitives.segments import lengths_of, segment_ids, segment_reduce, spread, starts_of
+from pliant.primitives.views import with_rank
 from pliant.sizes import require, sym_max
 
 

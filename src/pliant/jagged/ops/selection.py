@@ -7,7 +7,7 @@ from typing import Any
 from pliant.core import dtypes
 from pliant.core.number import read_number
 from pliant.core.tensor import Tensor
-from pliant.jagged.ops.arguments import (
+from pliant.jagged.arguments import (
     as_size,
     checked_indices,
     checked_offsets,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pliant.core import dtypes
 from pliant.core.tensor import Tensor
-from pliant.jagged.ops.arguments import expect_tensor, integers
+from pliant.jagged.arguments import expect_tensor, integers
 from pliant.primitives.checks import ensure
 from pliant.primitives.creation import full
 from pliant.primitives.elementwise import convert

@@ -1,4 +1,4 @@
-"""Checks of the operators' arguments. They hold in compiled code too, before any position is used."""
+"""Checks of offsets, lengths and other arguments. They hold in compiled code too, before any position is used."""
 
 from __future__ import annotations
 
@@ -61,13 +61,18 @@ def integers(op: str, name: str, tensor: Tensor, *ranks: int) -> Tensor:
     return cast(tensor, dtype=dtypes.int64)
 
 
-def checked_offsets(op: str, offsets: Tensor, total: Any = None) -> Tensor:
-    """Offsets as int64. They may leave out entries at either end of the `total` that they index."""
-    offsets = integers(op, "the offsets", offsets)
+def ensure_ordered(op: str, offsets: Tensor) -> None:
+    """Check that there is at least one offset, and that none is less than the one before."""
     require(offsets.shape[0] > 0, op + ": the offsets are empty, but a batch of no rows has [0]", error=ValueError)
     starts, stops = starts_of(offsets), stops_of(offsets)
     template = op + ": the offsets must never decrease, but row {} starts at {} and ends at {}"
     ensure(starts <= stops, template, iota(length=starts.shape[0]), starts, stops, error=ValueError)
+
+
+def checked_offsets(op: str, offsets: Tensor, total: Any = None) -> Tensor:
+    """Offsets as int64. They may leave out entries at either end of the `total` that they index."""
+    offsets = integers(op, "the offsets", offsets)
+    ensure_ordered(op, offsets)
     first, last = offsets[0], offsets[-1]
     ensure(first >= 0, op + ": the offsets must not be negative, but start at {}", first, error=ValueError)
     if total is not None:
