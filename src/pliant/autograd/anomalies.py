@@ -12,6 +12,7 @@ from pliant.core.state import setting, state
 from pliant.core.tape import Node
 from pliant.core.tensor import Tensor
 from pliant.primitives.checks import ensure
+from pliant.sizes import as_template
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,7 @@ def _forward_line(node: Node) -> str:
 
 
 def checked_backward(node: Node, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
-    """`node.backward`, watched if anomaly detection is on."""
-    if not is_anomaly_enabled():
-        return node.backward(grads, wanted)
+    """`node.backward` while anomaly detection is on."""
     try:
         gradients = node.backward(grads, wanted)
     except Exception as error:
@@ -73,5 +72,5 @@ def checked_backward(node: Node, grads: Sequence[Tensor | None], wanted: Sequenc
     for position, (gradient, is_wanted) in enumerate(zip(gradients, wanted)):
         if gradient is not None and is_wanted and is_anomaly_check_nan_enabled():
             message = f"{node.name()} returned nan values in the gradient of input {position}; {_forward_line(node)}"
-            ensure(gradient == gradient, message.replace("{", "{{").replace("}", "}}"))
+            ensure(gradient == gradient, as_template(message))
     return gradients

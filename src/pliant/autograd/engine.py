@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pliant.autograd import anomalies
@@ -12,28 +13,39 @@ from pliant.autograd.mutation import write
 from pliant.autograd.row_gradient import RowGradient, look_up_rows
 from pliant.core.dispatch import current
 from pliant.core.dtypes import computation_dtype
+from pliant.core.locks import fork_safe_lock
 from pliant.core.state import setting, state
-from pliant.core.tape import Described, Leaf, Node, PrimitiveNode, reachable
+from pliant.core.tape import Leaf, Node, PrimitiveNode, TensorType, reachable
 from pliant.core.tensor import Tensor
 from pliant.primitives.creation import full, zeros_like
 from pliant.primitives.elementwise import add, convert, copy
 from pliant.primitives.reductions import reduce_sum
 from pliant.primitives.views import reshape, take_slice
-from pliant.sizes import prove, require, require_equal
+from pliant.sizes import prove, require, require_shape
 
 Edge = tuple[Node, int]
 # The key in `Node.hooks` of the functions that are called with a leaf once its `.grad` has been updated.
 AFTER_ACCUMULATION = -1
 
+# Threads may run backward passes into the same leaves, and adding to a `.grad` takes several steps. A trace adds to
+# stand-ins of its own, and must not hold this lock while it waits for the compiler's.
+_accumulating = fork_safe_lock()
 
-def fit_gradient(gradient: Tensor, target: Described) -> Tensor:
+
+class UserNode(Node):
+    """A node whose `backward` is the user's code, which may write to the gradients that it is given."""
+
+    __slots__ = ()
+
+
+def fit_gradient(gradient: Tensor, target: TensorType) -> Tensor:
     """Give a gradient its tensor's shape and dtype.
 
     This one rule serves every node: what was broadcast is summed, and a real tensor that fed a complex op gets the
     real part.
     """
     if state.interpreter is None and not gradient._is_wrapper and gradient._data.shape == target.shape:
-        return convert(gradient, target.dtype)
+        return gradient if gradient.dtype is target.dtype else convert(gradient, target.dtype)
     shape = gradient.shape
     extra = len(shape) - len(target.shape)
     axes = [*range(extra)]
@@ -45,13 +57,15 @@ def fit_gradient(gradient: Tensor, target: Described) -> Tensor:
     return convert(gradient, target.dtype)
 
 
-def _accumulate(total: Tensor | None, gradient: Tensor) -> Tensor:
-    if total is None:
-        return gradient
-    if isinstance(total, RowGradient) and isinstance(gradient, RowGradient):
-        return total.joined(gradient)
-    wide = computation_dtype(gradient.dtype)
-    return convert(add(convert(total, wide), convert(gradient, wide)), gradient.dtype)
+def add_gradients(first: Tensor, second: Tensor) -> Tensor:
+    """The sum of two gradients of one tensor. It is sparse if both are."""
+    if type(first) is RowGradient and type(second) is RowGradient:
+        return first.joined(second)
+    dtype = second.dtype
+    wide = computation_dtype(dtype)
+    if first.dtype is dtype is wide:
+        return add(first, second)
+    return convert(add(convert(first, wide), convert(second, wide)), dtype)
 
 
 def run_backward(
@@ -69,104 +83,182 @@ def run_backward(
     `floor` are left to an outer walk: they may be targets, but neither they nor their hooks run. What reaches a
     target may be a `RowGradient` only if `accumulate` or `keeps_rows` is set.
     """
-    nodes = reachable((edge[0] for edge, _ in seeds), floor)
-    arrived: dict[Edge, Tensor | None] = dict.fromkeys(targets or ())
-    # The nodes through which a gradient can reach a target.
-    useful: set[Node] = set()
+    walk = _Walk(targets, accumulate, retain_graph, keeps_rows)
+    walk.run(seeds, floor)
+    return [walk.total_at(*edge) for edge in targets or ()]
 
-    def is_wanted(edge: Edge | None) -> bool:
-        return edge is not None and (targets is None or edge in arrived or edge[0] in useful)
 
-    for node in nodes if targets is not None else ():
-        if node.order >= floor and any(map(is_wanted, node.edges)):
-            useful.add(node)
-    pending: dict[Node, list[Tensor | None]] = {}
-    # The edges whose pending total is memory that nothing else refers to.
-    owned: set[Edge] = set()
-    may_add_in_place = state.interpreter is None and not state.grad_enabled
-    may_send_rows = (accumulate or keeps_rows) and not state.grad_enabled and not anomalies.is_anomaly_enabled()
+class _Walk:
+    """One pass over the tape, from the youngest node to the oldest, so that each gradient is whole when it is used."""
 
-    def takes_rows(edge: Edge | None) -> bool:
+    def __init__(self, targets: Sequence[Edge] | None, accumulate: bool, retain_graph: bool, keeps_rows: bool) -> None:
+        self.accumulate = accumulate
+        self.retain_graph = retain_graph
+        self.is_pruned = targets is not None
+        # By node, the positions of its outputs that are targets.
+        self.targets: dict[Node, set[int]] = {}
+        for node, position in targets or ():
+            self.targets.setdefault(node, set()).add(position)
+        # If the walk is pruned: the nodes through which a target can be reached, and along which of their edges.
+        self.routes: dict[Node, list[bool]] = {}
+        # What each node's outputs have received so far. A visit leaves only the gradients of targets.
+        self.totals: dict[Node, list[Tensor | None]] = {}
+        # The edges whose total is memory that nothing else refers to.
+        self.owned: set[Edge] = set()
+        self.create_graph = state.grad_enabled
+        # Anomaly detection has to see every gradient, so it rules out both shortcuts.
+        self.is_watched = anomalies.is_anomaly_enabled()
+        is_plain = not (self.create_graph or self.is_watched)
+        self.may_add_in_place = is_plain and state.interpreter is None
+        self.may_send_rows = is_plain and (accumulate or keeps_rows)
+
+    def run(self, seeds: Sequence[tuple[Edge, Tensor]], floor: int) -> None:
+        """Visit every node from `floor` on that a gradient reaches."""
+        nodes = [node for node in reachable((edge[0] for edge, _ in seeds), floor) if node.order >= floor]
+        for node in nodes if self.is_pruned else ():
+            if True in (wanted := list(map(self.leads_to_target, node.edges))):
+                self.routes[node] = wanted
+        for edge, seed in seeds:
+            if not self.is_pruned or self.leads_to_target(edge):
+                self.send(edge, seed)
+        while nodes:
+            # Taken off the list, so that a node which nothing else keeps is freed once it has run.
+            node = nodes.pop()
+            if node not in self.totals:
+                continue
+            if node.origin is None:
+                self.visit(node)
+            else:
+                with setting(location=node.origin):
+                    self.visit(node)
+
+    def total_at(self, node: Node, position: int) -> Tensor | None:
+        """What has reached one output of a node."""
+        return self.totals[node][position] if node in self.totals else None
+
+    def leads_to_target(self, edge: Edge | None) -> bool:
+        """Whether `edge` is a target, or on the way to one."""
+        return edge is not None and (edge[0] in self.routes or edge[1] in self.targets.get(edge[0], ()))
+
+    def takes_rows(self, node: Node, position: int) -> bool:
         """Whether a gradient may stay sparse, since nothing on its way from here reads it."""
-        return may_send_rows and edge is not None and isinstance(edge[0], Leaf) and not _hooks(*edge)
+        return self.may_send_rows and isinstance(node, Leaf) and not _hooks(node, position)
 
-    def send(edge: Edge | None, gradient: Tensor | None) -> None:
-        if edge is not None and gradient is not None and (targets is None or is_wanted(edge)):
-            node, position = edge
-            grads = pending.setdefault(node, [None] * len(node.outputs))
-            if not isinstance(gradient, RowGradient):
-                gradient = fit_gradient(gradient, node.outputs[position])
-            elif not takes_rows(edge):
-                gradient = gradient.dense()
-            grads[position] = _accumulate(grads[position], gradient)
+    def send(self, edge: Edge, gradient: Tensor) -> None:
+        """Add to the total of `edge`."""
+        node, position = edge
+        if type(gradient) is not RowGradient:
+            gradient = fit_gradient(gradient, node.outputs[position])
+        elif not self.takes_rows(node, position):
+            gradient = gradient.dense()
+        if node not in self.totals:
+            self.totals[node] = [None] * len(node.outputs)
+        grads = self.totals[node]
+        total = grads[position]
+        grads[position] = gradient if total is None else add_gradients(total, gradient)
 
-    def send_slice(edge: Edge, gradient: Tensor, params: Mapping[str, Any]) -> None:
+    def send_slice(self, edge: Edge, gradient: Tensor, params: Mapping[str, Any]) -> None:
         """Add into a part of the total. A loop that reads `x[step]` would otherwise take quadratic time."""
         node, position = edge
-        grads = pending.setdefault(node, [None] * len(node.outputs))
+        grads = self.totals.setdefault(node, [None] * len(node.outputs))
         total = grads[position]
-        if total is None or edge not in owned:
+        if total is None or edge not in self.owned:
             total = grads[position] = zeros_like(node.outputs[position]) if total is None else copy(total)
-            owned.add(edge)
+            self.owned.add(edge)
         part = take_slice(total, **params)
-        write(part, _accumulate(part, gradient))
+        write(part, add_gradients(part, gradient))
 
-    def visit(node: Node, grads: list[Tensor | None]) -> None:
-        for position, gradient in enumerate(grads) if node.hooks or node.retained or arrived else ():
-            is_observed = (node, position) in arrived or position in (node.retained or ()) or _hooks(node, position)
-            if is_observed and node.order >= floor:
+    def visit(self, node: Node) -> None:
+        """Show the whole gradients of a node's outputs to whoever asked, and send them on."""
+        grads = self.totals.pop(node)
+        if node.hooks or node.retained or node in self.targets:
+            self.observe(node, grads)
+        if self.is_pruned:
+            if node in self.routes:
+                self.pull_back(node, grads, self.routes.pop(node))
+        elif node.edges and True in (wanted := [edge is not None for edge in node.edges]):
+            self.pull_back(node, grads, wanted)
+
+    def observe(self, node: Node, grads: list[Tensor | None]) -> None:
+        """Run the hooks, which may replace `grads`, fill in `.grad`, and keep the gradients of targets."""
+        targets, retained = self.targets.get(node, ()), node.retained or {}
+        for position, gradient in enumerate(grads):
+            hooks = _hooks(node, position) if node.hooks else ()
+            if hooks or position in targets or position in retained:
                 node.expect_whole_gradient(position, grads)
-            if gradient is not None and node.order >= floor:
-                grads[position] = gradient = _run_hooks(node, position, gradient)
-                if not isinstance(node, Leaf) or accumulate:
-                    _store_retained(node, position, gradient)
-            if (node, position) in arrived:
-                arrived[node, position] = gradient
-        wanted = list(map(is_wanted, node.edges)) if node.order >= floor else []
-        if not any(wanted):
+            if gradient is None:
+                continue
+            for hook in hooks:
+                grads[position] = None
+                with self.lending([gradient], grads):
+                    replacement = hook(gradient)
+                grads[position] = gradient = gradient if replacement is None else replacement
+            if position in retained and (self.accumulate or not isinstance(node, Leaf)):
+                _store_retained(node, retained[position](), gradient)
+        if targets:
+            self.totals[node] = [gradient if k in targets else None for k, gradient in enumerate(grads)]
+
+    def pull_back(self, node: Any, grads: list[Any], wanted: list[bool]) -> None:
+        """Send the gradients of a node's outputs along its `wanted` edges."""
+        edges = node.edges
+        primitive = node.primitive if type(node) is PrimitiveNode else None
+        backward = anomalies.checked_backward if self.is_watched else type(node).backward
+        gradients: Sequence[Tensor | None]
+        if primitive is take_slice and self.may_add_in_place:
+            self.send_slice(edges[0], grads[0], node.params)
             return
-        if may_add_in_place and isinstance(node, PrimitiveNode) and node.primitive is take_slice:
-            assert node.edges[0] is not None and grads[0] is not None
-            send_slice(node.edges[0], grads[0], node.params)
-            return
-        if isinstance(node, PrimitiveNode) and node.primitive is look_up_rows and takes_rows(node.edges[0]):
-            send(node.edges[0], RowGradient.of_lookup(node, grads[0]))
+        if primitive is look_up_rows and self.takes_rows(*edges[0]):
+            gradients = [RowGradient.of_lookup(node, grads[0])]
+        elif primitive is None and isinstance(node, UserNode):
+            with self.lending(grads):
+                gradients = backward(node, grads, wanted)
         else:
-            for edge, gradient in zip(node.edges, anomalies.checked_backward(node, grads, wanted)):
-                send(edge, gradient)
-        if not retain_graph:
+            gradients = backward(node, grads, wanted)
+        for edge, gradient, is_wanted in zip(edges, gradients, wanted):
+            if is_wanted and gradient is not None:
+                self.send(edge, gradient)
+        if not self.retain_graph:
             node.release()
 
-    for edge, seed in seeds:
-        send(edge, seed)
-    while nodes:
-        node = nodes.pop()
-        if node in pending and node.origin is None:
-            visit(node, pending.pop(node))
-        elif node in pending:
-            with setting(location=node.origin):
-                visit(node, pending.pop(node))
-    return [arrived[edge] for edge in targets or ()]
+    @contextlib.contextmanager
+    def lending(self, lent: Sequence[Tensor | None], *others: list[Tensor | None]) -> Iterator[None]:
+        """A block in which the user's code has the gradients `lent`.
+
+        A derivative such as that of `add` sends one tensor along several edges. So if that code is about to write
+        to one, the totals and the `others` that share its memory are copied first.
+        """
+        storages = {gradient._storage for gradient in lent if gradient is not None}
+
+        def separate() -> None:
+            with setting(grad_enabled=self.create_graph):
+                for grads in (*self.totals.values(), *others):
+                    grads[:] = [
+                        x if x is None or x._is_wrapper or x._storage not in storages else copy(x) for x in grads
+                    ]
+
+        for storage in storages:
+            storage.on_write += (separate,)
+        try:
+            yield
+        finally:
+            for storage in storages:
+                storage.on_write = tuple(hook for hook in storage.on_write if hook is not separate)
 
 
-def _hooks(node: Node, key: int) -> list[Any]:
+def _hooks(node: Node, key: int) -> list[Callable[[Tensor], Any]]:
     # A copy, since a hook may remove itself.
     return list(node.hooks.get(key, {}).values()) if node.hooks else []
 
 
-def _run_hooks(node: Node, position: int, gradient: Tensor) -> Tensor:
-    for hook in _hooks(node, position):
-        replacement = hook(gradient)
-        gradient = gradient if replacement is None else replacement
-    return gradient
-
-
-def _store_retained(node: Node, position: int, gradient: Tensor) -> None:
-    tensor = node.retained[position]() if node.retained and position in node.retained else None
+def _store_retained(node: Node, tensor: Tensor | None, gradient: Tensor) -> None:
     # A leaf that was frozen after the forward pass gets no gradient.
     if tensor is not None and tensor._node is not None:
-        accumulate_grad(tensor, gradient)
-        for hook in _hooks(node, AFTER_ACCUMULATION):
+        if state.interpreter is None:
+            with _accumulating:
+                _add_to_grad(tensor, gradient)
+        else:
+            _add_to_grad(tensor, gradient)
+        for hook in _hooks(node, AFTER_ACCUMULATION) if node.hooks else ():
             hook(tensor)
 
 
@@ -175,9 +267,7 @@ def stored_grad(tensor: Tensor) -> Tensor | None:
     gradient = tensor._grad if state.interpreter is None else state.interpreter.gradient_of(current(tensor))
     if isinstance(gradient, RowGradient):
         template = "grad: a tensor of shape {} has a sparse gradient of shape {}; call zero_grad() after resizing it"
-        require(tensor.ndim == 2, template, tuple(tensor.shape), tuple(gradient.shape))
-        for size, expected in zip(gradient.shape, tensor.shape):
-            require_equal(size, expected, template, tuple(tensor.shape), tuple(gradient.shape))
+        require_shape(tensor.shape, gradient.shape, template)
     return gradient
 
 
@@ -195,16 +285,16 @@ def set_grad(tensor: Tensor, gradient: Tensor | None) -> None:
     current(tensor)._grad = gradient
 
 
-def accumulate_grad(tensor: Tensor, gradient: Tensor) -> None:
+def _add_to_grad(tensor: Tensor, gradient: Tensor) -> None:
     """Add to the `.grad` of a dense tensor, in place unless the sum is to be differentiated."""
     previous = stored_grad(tensor)
     if previous is None:
         # The gradient may be a broadcast view, or be shared with another tensor's.
         set_grad(tensor, gradient if isinstance(gradient, RowGradient) else copy(gradient))
     elif state.grad_enabled or isinstance(previous, RowGradient):
-        set_grad(tensor, _accumulate(previous, gradient))
+        set_grad(tensor, add_gradients(previous, gradient))
     else:
-        write(previous, _accumulate(previous, gradient))
+        write(previous, add_gradients(previous, gradient))
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
@@ -245,9 +335,7 @@ def _seed(op: str, output: Tensor, gradient: Tensor | None) -> Tensor:
     if not isinstance(gradient, Tensor):
         raise TypeError(f"{op}: a gradient must be a tensor or None, not {type(gradient).__name__}")
     template = op + ": mismatch in shape: the gradient has shape {} and the output has shape {}"
-    require(gradient.ndim == output.ndim, template, tuple(gradient.shape), tuple(output.shape))
-    for size, expected in zip(gradient.shape, output.shape):
-        require_equal(size, expected, template, tuple(gradient.shape), tuple(output.shape))
+    require_shape(gradient.shape, output.shape, template)
     if gradient.dtype.is_complex != output.dtype.is_complex:
         raise RuntimeError(f"{op}: the gradient has dtype {gradient.dtype} and the output has dtype {output.dtype}")
     return output._align(gradient)
@@ -265,7 +353,7 @@ def backward(
     seeds = _seeds("backward", tensors, grad_tensors)
     targets = None
     if inputs is not None:
-        inputs = as_tuple(inputs)
+        inputs = as_tuple(inputs.values() if isinstance(inputs, Mapping) else inputs)
         if not inputs:
             raise RuntimeError("backward: `inputs` cannot be empty; leave it out to reach every leaf")
         targets = [_edge_of(tensor, "backward", "a tensor in `inputs`") for tensor in inputs]
@@ -285,9 +373,13 @@ def grad(
     allow_unused: bool | None = None,
     *,
     materialize_grads: bool = False,
-) -> tuple[Any, ...]:
-    """The gradient of `outputs` with respect to each of `inputs`. No leaf's `.grad` changes."""
-    inputs = as_tuple(inputs)
+) -> Any:
+    """The gradient of `outputs` with respect to each of `inputs`. No leaf's `.grad` changes.
+
+    The result is a tuple, or a dict with the same keys if `inputs` is one.
+    """
+    names = list(inputs) if isinstance(inputs, Mapping) else None
+    inputs = as_tuple(inputs if names is None else inputs.values())
     if not inputs:
         raise RuntimeError("grad: `inputs` cannot be empty; name the tensors to differentiate with respect to")
     if not only_inputs:
@@ -308,4 +400,4 @@ def grad(
                 "pass allow_unused=True to get None for it"
             )
         results.append(None if gradient is None else tensor._rewrap(gradient))
-    return tuple(results)
+    return tuple(results) if names is None else dict(zip(names, results))

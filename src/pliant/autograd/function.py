@@ -9,12 +9,12 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pliant.autograd.engine import fit_gradient
+from pliant.autograd.engine import UserNode, fit_gradient
 from pliant.autograd.hooks import wrapping_of
 from pliant.autograd.mutation import write
 from pliant.core.dispatch import current
 from pliant.core.state import setting, state
-from pliant.core.tape import Described, Node, Saved, already_released
+from pliant.core.tape import Saved, TensorType, already_released
 from pliant.core.tensor import Tensor
 from pliant.primitives import elementwise
 from pliant.primitives.creation import zeros_like
@@ -27,8 +27,8 @@ __all__ = ["Function", "FunctionCtx", "once_differentiable"]
 class FunctionCtx:
     """What `forward` hands to `backward`. Save tensors with `save_for_backward`, and anything else as attributes."""
 
-    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
-        self.needs_input_grad = needs_input_grad
+    def __init__(self) -> None:
+        self.needs_input_grad: tuple[bool, ...] = ()
         self._to_save: tuple[Tensor | None, ...] = ()
         self._dirty: tuple[Tensor, ...] = ()
         self._constant: tuple[Tensor, ...] = ()
@@ -71,10 +71,10 @@ def _wrapped(wrapping: Tensor | None, dense: Tensor) -> Tensor:
     return dense if wrapping is None else wrapping._rewrap(dense)
 
 
-def separated(output: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-    """A dense `output` without history, copied if a write to it would otherwise change one of `inputs` unseen."""
+def separated(output: Tensor, others: Sequence[Tensor]) -> Tensor:
+    """A dense `output` without history, copied if a write to it would otherwise change one of `others` unseen."""
     output = detach(output)
-    return elementwise.copy(output) if any(output._storage is x._storage for x in inputs) else output
+    return elementwise.copy(output) if any(output._storage is x._storage for x in others) else output
 
 
 class _Call:
@@ -89,16 +89,16 @@ class _Call:
         self.outputs = {
             k: wrapping_of(x) for k, x in enumerate(outputs) if _is_inexact(x) and _position(x, ctx._constant) is None
         }
-        self.input_types = [_described(args[k]) for k in self.inputs]
-        self.output_types = {k: (wrapping_of(x), _described(x)) for k, x in enumerate(outputs) if isinstance(x, Tensor)}
+        self.input_types = [_type_of(args[k]) for k in self.inputs]
+        self.output_types = {k: (wrapping_of(x), _type_of(x)) for k, x in enumerate(outputs) if isinstance(x, Tensor)}
         self.output_count = len(outputs)
 
     def backward(self, grads: Sequence[Tensor | None], ctx: FunctionCtx) -> list[Tensor | None]:
         given = dict(zip(self.outputs, grads))
         arguments: list[Tensor | None] = [None] * self.output_count
-        for position, (wrapping, described) in self.output_types.items():
+        for position, (wrapping, output_type) in self.output_types.items():
             grad = given.get(position)
-            grad = zeros_like(described) if grad is None and ctx._materializes else grad
+            grad = zeros_like(output_type) if grad is None and ctx._materializes else grad
             arguments[position] = None if grad is None else _wrapped(wrapping, grad)
         returned = self.function.backward(ctx, *arguments)
         returned = returned if isinstance(returned, tuple) else (returned,)
@@ -114,11 +114,11 @@ class _Call:
             if gradient is not None and not is_tensor:
                 raise RuntimeError(f"{self.name} returned a gradient at index {position}, for no tensor; return None")
         return [
-            self._fitted(k, returned[k], described) if returned[k] is not None and ctx.needs_input_grad[k] else None
-            for k, described in zip(self.inputs, self.input_types)
+            self._fitted(k, returned[k], target) if returned[k] is not None and ctx.needs_input_grad[k] else None
+            for k, target in zip(self.inputs, self.input_types)
         ]
 
-    def _fitted(self, position: int, gradient: Tensor, target: Described) -> Tensor:
+    def _fitted(self, position: int, gradient: Tensor, target: TensorType) -> Tensor:
         wrapping = self.inputs[position]
         gradient = gradient if wrapping is None else wrapping._align(gradient)
         template = "{} returned an invalid gradient at index {}: got shape {}, but expected shape {}"
@@ -143,11 +143,11 @@ def _dense(tensor: Tensor) -> Tensor:
     return current(tensor._unwrap())
 
 
-def _described(tensor: Tensor) -> Described:
-    return Described(tensor._unwrap().shape, tensor.dtype)
+def _type_of(tensor: Tensor) -> TensorType:
+    return TensorType(tensor._unwrap().shape, tensor.dtype)
 
 
-class FunctionNode(Node):
+class FunctionNode(UserNode):
     """The call of a `Function` on the tape."""
 
     __slots__ = ("call", "saved")
@@ -184,6 +184,7 @@ def _unpacked(node: FunctionNode | None, name: str) -> tuple[Tensor | None, ...]
 
 def _traced(call: _Call, inputs: list[Tensor], outputs: list[Tensor], originals: Sequence[Any]) -> list[Tensor]:
     """`outputs`, with the user's derivative kept in the graph. `originals` are they as `forward` returned them."""
+    # Eager code has no use for the tracer, which this would load.
     from pliant.autograd.custom_gradient import with_derivative
 
     def derivative(grads: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor | None]:
@@ -207,7 +208,9 @@ def _record(function: type[Function], ctx: FunctionCtx, args: Sequence[Any], out
     inputs = [_dense(args[position]) for position in call.inputs]
     originals = [outputs[position] for position in call.outputs]
     is_dirty = [_position(x, ctx._dirty) is not None for x in originals]
-    results = [separated(_dense(x), () if dirty else inputs) for x, dirty in zip(originals, is_dirty)]
+    results: list[Tensor] = []
+    for original, dirty in zip(originals, is_dirty):
+        results.append(separated(_dense(original), () if dirty else inputs + results))
     # An input that is saved and returned unchanged is saved as the input.
     saveable = [x if dirty or _position(x, args) is None else ... for x, dirty in zip(originals, is_dirty)]
     if _loses_tape() and results:
@@ -231,6 +234,18 @@ def _record(function: type[Function], ctx: FunctionCtx, args: Sequence[Any], out
 def _save(tensor: Tensor, originals: Sequence[Any], results: Sequence[Tensor]) -> Saved:
     position = _position(tensor, originals)
     return Saved(_dense(tensor)) if position is None else Saved(results[position], position)
+
+
+def _by_position(function: type[Function], takes_ctx: bool, args: Any, kwargs: Any) -> tuple[Any, ...]:
+    """The arguments of `forward` but for `ctx`, as `backward` counts them. `setup_context` also gets the defaults."""
+    forward = functools.partial(function.forward, None) if takes_ctx else function.forward
+    bound = inspect.signature(forward).bind(*args, **kwargs)
+    if bound.kwargs or not takes_ctx:
+        bound.apply_defaults()
+    if bound.kwargs:
+        names = ", ".join(bound.kwargs)
+        raise TypeError(f"{function.__name__}.apply: every argument needs a position, but {names} is keyword-only")
+    return bound.args
 
 
 class Function:
@@ -257,16 +272,16 @@ class Function:
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
         """Run `forward`, and record the call so that `backward` is its derivative."""
         takes_ctx = cls.setup_context is Function.setup_context
-        if not takes_ctx:
-            bound = inspect.signature(cls.forward).bind(*args, **kwargs)
-            bound.apply_defaults()
-            args, kwargs = bound.args, bound.kwargs
-        if kwargs:
-            raise TypeError(f"{cls.__name__}.apply takes no keyword arguments; pass {', '.join(kwargs)} by position")
-        ctx = FunctionCtx(tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args))
+        if kwargs or not takes_ctx:
+            args = _by_position(cls, takes_ctx, args, kwargs)
+        ctx = FunctionCtx()
+        ctx.needs_input_grad = tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
         with setting(grad_enabled=False):
             returned = cls.forward(ctx, *args) if takes_ctx else cls.forward(*args)
             cls.setup_context(ctx, args, returned)
+        for tensor in ctx._dirty:
+            # `forward` may have written through NumPy, which no counter sees.
+            _dense(tensor)._storage.version += 1
         # A graph may be differentiated later even if its example needs no gradient.
         is_recorded = any(ctx.needs_input_grad) or (_loses_tape() and any(map(_is_inexact, args)))
         outputs = list(returned) if isinstance(returned, tuple) else [returned]

@@ -14,6 +14,7 @@ from pliant.core.state import setting
 from pliant.core.tensor import Tensor
 from pliant.primitives.creation import iota
 from pliant.primitives.views import concatenate
+from pliant.sizes import require_shape
 
 __all__ = ["hessian", "hvp", "jacobian", "jvp", "vhp", "vjp"]
 
@@ -74,11 +75,15 @@ class _Evaluation:
         vectors = (like[0].new_ones(like[0].shape),) if v is None else _tensors(self.op, "vector v", v)
         if len(vectors) != len(like):
             raise RuntimeError(f"{self.op}: v must hold {len(like)} tensors, not {len(vectors)}")
+        for vector, tensor in zip(vectors, like):
+            require_shape(vector.shape, tensor.shape, self.op + ": v has shape {}, but shape {} is needed")
         return vectors
 
     def with_value(self, template: Any, products: _Tensors) -> tuple[Any, Any]:
         """The function's value and `products`, nested as `template` is."""
-        outputs = self.outputs if self.create_graph else [y.detach() for y in self.outputs]
+        outputs = self.outputs
+        if not self.create_graph:
+            outputs, products = (tuple(x.detach() for x in tensors) for tensors in (outputs, products))
         return _nested_like(self.returned, outputs), _nested_like(template, products)
 
     def rows(self, output: Tensor) -> Any:

@@ -87,7 +87,9 @@ class set_grad_enabled(_GradMode):
         super().__enter__()
 
     def __enter__(self) -> None:
-        if not self._previous:
+        if self._previous:
+            state.grad_enabled = self._enabled  # the mode to go back to is the one from before the call
+        else:
             super().__enter__()
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ from pliant.core.dispatch import current
 from pliant.core.tape import Leaf
 from pliant.core.tensor import Tensor
 from pliant.primitives.views import detach
-from pliant.sizes import require, require_equal
+from pliant.sizes import require_shape
 
 _identities = itertools.count()
 
@@ -61,11 +61,9 @@ def on_gradient(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Remo
             return None
         if not isinstance(replacement, Tensor):
             raise TypeError(f"register_hook: a hook must return a tensor or None, not {type(replacement).__name__}")
-        template = "register_hook: a hook changed a {} gradient of shape {} into a {} one of shape {}"
-        values = gradient.dtype, tuple(gradient.shape), replacement.dtype, tuple(replacement.shape)
-        require((replacement.dtype, replacement.ndim) == (gradient.dtype, gradient.ndim), template, *values)
-        for size, expected in zip(replacement.shape, gradient.shape):
-            require_equal(size, expected, template, *values)
+        if replacement.dtype is not gradient.dtype:
+            raise RuntimeError(f"register_hook: a hook changed a {gradient.dtype} gradient to {replacement.dtype}")
+        require_shape(gradient.shape, replacement.shape, "register_hook: a hook changed a gradient of shape {} to {}")
         return gradient._align(replacement)
 
     dense = current(tensor._unwrap())
