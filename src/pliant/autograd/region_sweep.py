@@ -11,16 +11,16 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from pliant.autograd.engine import fit_gradient
+from pliant.autograd.engine import add_gradients, fit_gradient
 from pliant.core import dtypes
 from pliant.core.primitive import RESULT, Primitive
 from pliant.core.state import setting
-from pliant.core.tape import Described
+from pliant.core.tape import TensorType
 from pliant.core.tensor import Tensor
 from pliant.graph.interpreter import Replay
 from pliant.graph.ir import Graph, Node, Value, map_sizes
 from pliant.graph.regions import Cond, Loop
-from pliant.primitives.creation import full
+from pliant.primitives.creation import full, zeros_like
 from pliant.primitives.elementwise import Cast, Elementwise
 from pliant.primitives.views import affine, refine, reshape, take_slice
 from pliant.sizes import prove
@@ -91,13 +91,13 @@ class Sweep(Replay):
         self.reached = reached
         self.grads: dict[Value, Tensor] = {}
 
-    def described(self, value: Value) -> Described:
+    def type_of(self, value: Value) -> TensorType:
         """The shape and dtype that `value` has in this pass."""
-        return Described(map_sizes(value.shape, self.size), value.dtype)
+        return TensorType(map_sizes(value.shape, self.size), value.dtype)
 
     def know(self, value: Value, tensor: Tensor) -> None:
         """Use `tensor` for `value` instead of computing it."""
-        self.values[value] = conform(tensor, self.described(value).shape)
+        self.values[value] = conform(tensor, self.type_of(value).shape)
 
     def restore(self) -> None:
         """Compute the sizes that are still unknown, and the values that derivatives will read."""
@@ -114,9 +114,13 @@ class Sweep(Replay):
     def send(self, value: Value, gradient: Tensor | None) -> None:
         """Add to the gradient of `value`."""
         if gradient is not None and value in self.reached:
-            target = self.described(value)
+            target = self.type_of(value)
             gradient = conform(fit_gradient(gradient, target), target.shape)
-            self.grads[value] = self.grads[value] + gradient if value in self.grads else gradient
+            self.grads[value] = add_gradients(self.grads[value], gradient) if value in self.grads else gradient
+
+    def gradient_of(self, value: Value) -> Tensor:
+        """What has been sent to `value`, which is zeros if nothing has."""
+        return self.grads[value] if value in self.grads else zeros_like(self.type_of(value))
 
     def pull_back(self) -> None:
         """Take the gradients that have been sent so far back to the inputs."""
@@ -125,15 +129,14 @@ class Sweep(Replay):
             if all(grad is None for grad in grads):
                 continue
             results, inputs = (
-                [self.values[value] if value in self.values else self.described(value) for value in values]
+                [self.values[value] if value in self.values else self.type_of(value) for value in values]
                 for values in (node.outputs, node.inputs)
             )
             params = {name: map_sizes(param, self.size) for name, param in node.params.items()}
             wanted = [value in self.reached for value in node.inputs]
             with setting(location=node.location):
-                for value, gradient in zip(
-                    node.inputs, node.primitive.backward(grads, wanted, results, inputs, **params)
-                ):
+                gradients = node.primitive.backward(grads, wanted, results, inputs, **params)
+                for value, gradient in zip(node.inputs, gradients):
                     self.send(value, gradient)
 
 
@@ -184,9 +187,8 @@ def with_saved(
     extended = Graph(body.inputs, body.size_inputs, list(body.nodes), list(body.outputs))
     positions = {}
     for key, call in calls.items():
-        positions[key] = next(
-            (position for position, other in emitters.items() if other == call), len(extended.outputs)
-        )
+        emitting = (position for position, other in emitters.items() if other == call)
+        positions[key] = next(emitting, len(extended.outputs))
         if positions[key] == len(extended.outputs):
             primitive, inputs, params = call
             extended.outputs.append(Value(*primitive.infer(*(value.type for value in inputs), **params)))

@@ -10,6 +10,7 @@ one more result, which is written to that tensor after the node.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,13 +26,13 @@ from pliant.core.storage import Storage
 from pliant.core.tape import Leaf
 from pliant.core.tensor import Tensor, from_data
 from pliant.graph.ir import Graph, Value, has_effect
-from pliant.graph.region_tracer import CaptureError, Region, in_order
+from pliant.graph.region_tracer import CaptureError, Region
 from pliant.graph.regions import Cond, Loop
 from pliant.graph.tracer import Tracer
 from pliant.primitives.creation import number, zeros_like
 from pliant.primitives.views import reshape, take_slice
 from pliant.sizes import SymBool, SymInt, sym_max, sym_not
-from pliant.sizes.expression import Size, Symbol, symbols_of
+from pliant.sizes.expression import Size, Symbol, oldest_first, symbols_of
 from pliant.sizes.symbolic import DataDependentError, unwrap, wrap
 
 T = TypeVar("T")
@@ -145,7 +146,8 @@ class Branches:
             graphs.append(region.close([region.captures[key].value for key in captured], arm_outputs))
         if not outputs[0] and not any(has_effect(node) for graph in graphs for node in graph.nodes):
             return []
-        symbols = graphs[0].size_inputs = graphs[1].size_inputs = in_order({s for g in graphs for s in g.size_inputs})
+        symbols = oldest_first({*graphs[0].size_inputs, *graphs[1].size_inputs})
+        graphs[0].size_inputs = graphs[1].size_inputs = symbols
         predicate = self.condition if isinstance(self.condition, Tensor) else number(self.condition, dtypes.bool)
         inputs = (predicate, *captured.values())
         sizes = tuple(map(wrap, symbols))
@@ -319,7 +321,7 @@ class DifferentiableCond(Cond):
             for value, grad in zip(arm.outputs, grads):
                 sweep.send(value, grad)
             sweep.pull_back()
-            return [_gradient_of(sweep, arm.inputs[position]) for position in positions]
+            return [sweep.gradient_of(arm.inputs[position]) for position in positions]
 
         if state.interpreter is None:
             gradients = pull_back(arms[0] if read_number(predicate) else arms[1])
@@ -329,10 +331,6 @@ class DifferentiableCond(Cond):
         return [None, *map(dict(zip(positions, gradients)).get, range(len(operands)))]
 
 
-def _gradient_of(sweep: Sweep, value: Value) -> Tensor:
-    return sweep.grads[value] if value in sweep.grads else zeros_like(sweep.described(value))
-
-
 class DifferentiableLoop(Loop):
     """The derivative runs the steps backwards. It carries the carries' gradients and the captured tensors' totals."""
 
@@ -340,64 +338,85 @@ class DifferentiableLoop(Loop):
         return (*range(count), RESULT)
 
     def backward(self, grads: Any, wanted: Any, results: Any, inputs: Any, *, body: Graph, **params: Any) -> list[Any]:
-        carry_count, is_conditional = params["carry_count"], params["is_conditional"]
+        way_back = _WayBack(grads, wanted, results, inputs, body, params)
+        carried = way_back.start()
+        if state.interpreter is None:
+            for steps_done in range(way_back.count):
+                carried = way_back.step(steps_done, carried)[0]
+        else:
+            carried = record_loop(way_back.step, carried, way_back.count)[0]
+        gradients = {k: conform(gradient, inputs[k].shape) for k, gradient in zip(way_back.flowing, carried)}
+        return [gradients.get(position) for position in range(len(inputs))]
+
+
+class _WayBack:
+    """The loop that is the derivative of another.
+
+    It carries a gradient for each input in `flowing`, and then, for each stack in `ragged`, how much of it is left.
+    """
+
+    def __init__(self, grads: Any, wanted: Any, results: Any, inputs: Any, body: Graph, params: dict[str, Any]) -> None:
+        self.grads, self.inputs, self.body, self.sizes = grads, inputs, body, params["sizes"]
+        self.carry_count = carry_count = params["carry_count"]
         active = active_values(body, wanted, carry_count)
         seeded = [grad is not None for grad in grads]
-        reached = reached_values(body, active, seeded, carry_count)
+        self.reached = reached_values(body, active, seeded, carry_count)
         # A carry that is seeded has a gradient after no steps at all, even if no step would pass one back.
-        reached |= active & {value for value, is_seeded in zip(body.inputs[:carry_count], seeded) if is_seeded}
-        saving_body, saved = with_saved(body, carry_count, is_conditional, active)
-        if saving_body is not body:
-            # The loop was recorded before anything needed a gradient, so it has to run again.
-            results = self(*inputs, body=saving_body, **params)
+        self.reached |= active.intersection(itertools.compress(body.inputs[:carry_count], seeded))
+        self.saving_body, self.saved = with_saved(body, carry_count, params["is_conditional"], active)
+        # A loop that was recorded before anything needed a gradient has saved too little, so it runs again.
+        self.results = results if self.saving_body is body else loop(*inputs, body=self.saving_body, **params)
         counter, *outer = body.size_inputs
-        count = results[saved[counter]].shape[0] if is_conditional else params["limit"]
-        flowing = [position for position, value in enumerate(body.inputs) if value in reached]
-        stacks = {*saved.values(), *(k for k in range(carry_count, len(grads)) if seeded[k])}
-        ragged = sorted(k for k in stacks if not symbols_of(saving_body.outputs[k].shape[0]) <= set(outer))
+        self.count = self.results[self.saved[counter]].shape[0] if params["is_conditional"] else params["limit"]
+        self.flowing = [position for position, value in enumerate(body.inputs) if value in self.reached]
+        self.seeded_stacks = [position for position in range(carry_count, len(grads)) if seeded[position]]
+        # The stacks to which the steps added different numbers of rows.
+        stacks = {*self.saved.values(), *self.seeded_stacks}
+        self.ragged = sorted(k for k in stacks if not symbols_of(self.saving_body.outputs[k].shape[0]) <= set(outer))
 
-        def step_back(steps_done: Any, carried: Sequence[Tensor]) -> tuple[list[Tensor], tuple[()]]:
-            step = count - 1 - steps_done
-            sweep = Sweep(body, reached)
-            sweep.sizes.update(zip(body.size_inputs, map(unwrap, (step, *params["sizes"]))))
-            starts = dict(zip(ragged, carried[len(flowing) :]))
+    def start(self) -> list[Tensor]:
+        """The carries before the first step back."""
 
-            def emitted(stack: Tensor, position: int) -> Tensor:
-                length = sweep.size(saving_body.outputs[position].shape[0])
-                start = read_number(starts[position], 0) if position in starts else step * length
-                return take_slice(stack, axis=0, start=start, length=length, step=1)
+        def first_gradient(position: int) -> Tensor:
+            if position >= self.carry_count:
+                return zeros_like(self.inputs[position])
+            return zeros_like(self.results[position]) if self.grads[position] is None else self.grads[position]
 
-            for key, position in saved.items():
-                if isinstance(key, Symbol) and key is not counter:
-                    sweep.sizes[key] = sweep.read(reshape(emitted(results[position], position), shape=()), key)
-            for position in ragged:
-                starts[position] = starts[position] - sweep.size(saving_body.outputs[position].shape[0])
-            for key, position in saved.items():
-                if isinstance(key, Value):
-                    sweep.know(key, reshape(emitted(results[position], position), shape=sweep.described(key).shape))
-            for value, tensor in zip(body.inputs[carry_count:], inputs[carry_count:]):
-                sweep.know(value, tensor)
-            sweep.restore()
-            for position, gradient in reversed(list(zip(flowing, carried))):
-                sweep.send((body.outputs if position < carry_count else body.inputs)[position], gradient)
-            for position in range(carry_count, len(grads)):
-                if seeded[position]:
-                    sweep.send(body.outputs[position], emitted(grads[position], position))
-            sweep.pull_back()
-            return [*(_gradient_of(sweep, body.inputs[position]) for position in flowing), *starts.values()], ()
+        gradients = list(map(first_gradient, self.flowing))
+        return gradients + [number(self.results[position].shape[0], dtypes.int64) for position in self.ragged]
 
-        carried = [
-            grads[k] if k < carry_count and seeded[k] else zeros_like((results if k < carry_count else inputs)[k])
-            for k in flowing
-        ]
-        carried += [number(results[position].shape[0], dtypes.int64) for position in ragged]
-        if state.interpreter is None:
-            for steps_done in range(count):
-                carried = step_back(steps_done, carried)[0]
-        else:
-            carried = record_loop(step_back, carried, count)[0]
-        gradients = {k: conform(gradient, inputs[k].shape) for k, gradient in zip(flowing, carried)}
-        return [gradients.get(position) for position in range(len(inputs))]
+    def step(self, steps_done: Any, carried: Sequence[Tensor]) -> tuple[list[Tensor], tuple[()]]:
+        """A `LoopBody` that takes the gradients back through one step."""
+        body, step = self.body, self.count - 1 - steps_done
+        sweep = Sweep(body, self.reached)
+        sweep.sizes.update(zip(body.size_inputs, map(unwrap, (step, *self.sizes))))
+        starts = dict(zip(self.ragged, carried[len(self.flowing) :]))
+
+        def length(position: int) -> Any:
+            return sweep.size(self.saving_body.outputs[position].shape[0])
+
+        def emitted(stacks: Sequence[Tensor], position: int) -> Tensor:
+            start = read_number(starts[position], 0) if position in starts else step * length(position)
+            return take_slice(stacks[position], axis=0, start=start, length=length(position), step=1)
+
+        # The step's sizes come first, since they say where its values lie in the ragged stacks.
+        for key, position in self.saved.items():
+            if isinstance(key, Symbol) and key is not body.size_inputs[0]:
+                sweep.sizes[key] = sweep.read(reshape(emitted(self.results, position), shape=()), key)
+        for position in self.ragged:
+            starts[position] = starts[position] - length(position)
+        for key, position in self.saved.items():
+            if isinstance(key, Value):
+                sweep.know(key, reshape(emitted(self.results, position), shape=sweep.type_of(key).shape))
+        for value, tensor in zip(body.inputs[self.carry_count :], self.inputs[self.carry_count :]):
+            sweep.know(value, tensor)
+        sweep.restore()
+        for position, gradient in reversed(list(zip(self.flowing, carried))):
+            sweep.send((body.outputs if position < self.carry_count else body.inputs)[position], gradient)
+        for position in self.seeded_stacks:
+            sweep.send(body.outputs[position], emitted(self.grads, position))
+        sweep.pull_back()
+        return [*(sweep.gradient_of(body.inputs[position]) for position in self.flowing), *starts.values()], ()
 
 
 cond = DifferentiableCond("cond")
