@@ -11,19 +11,22 @@ The compiler replaces each result by its output, so the node costs nothing when 
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from pliant.core.primitive import RESULT, Primitive, TensorType
 from pliant.core.state import setting, state
+from pliant.core.tape import Node, PrimitiveNode
 from pliant.core.tensor import Tensor
 from pliant.graph.interpreter import replay
 from pliant.graph.region_tracer import Region
+from pliant.graph.regions import seen_from_outside
+from pliant.graph.size_nodes import check
 from pliant.graph.tracer import Tracer
 from pliant.primitives.creation import zeros_like
-from pliant.sizes.symbolic import wrap
+from pliant.sizes.symbolic import unwrap, wrap
 
 # From a gradient for each output, and the outputs themselves, to a gradient or `None` for each input.
 Derivative = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor | None]]
@@ -43,7 +46,6 @@ class CustomGradient(Primitive):
 
     has_many_results = True
     only_for_gradients = True
-    runs_regions = False
 
     def infer(self, *operands: TensorType, output_count: int, **params: Any) -> Any:
         return operands[:output_count]
@@ -71,6 +73,19 @@ class CustomGradient(Primitive):
 
 
 custom_gradient = CustomGradient("custom_gradient")
+
+
+def guard_derivatives(tracer: Tracer, tape: Iterable[Node]) -> None:
+    """Guard what the derivatives on `tape` assumed about sizes. By the backward pass it is too late to trace again."""
+    for node in tape:
+        if isinstance(node, PrimitiveNode) and node.primitive is custom_gradient and node.params["positions"]:
+            region = node.params["backward"]
+            outer = dict(zip(region.size_inputs, map(unwrap, node.params["sizes"])))
+            for inner in region.nodes:
+                is_guard = inner.primitive is check and inner.params["error"] is None
+                if is_guard and (margin := seen_from_outside(inner.params["margin"], outer)) is not None:
+                    with setting(location=inner.location):
+                        tracer.check(margin, None)
 
 
 def _trace(derivative: Derivative, outputs: Sequence[Tensor]) -> tuple[list[Tensor], dict[str, Any]]:

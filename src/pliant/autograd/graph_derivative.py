@@ -7,13 +7,14 @@ differentiating it takes nothing new.
 
 from __future__ import annotations
 
-import threading
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pliant.autograd.engine import run_backward
+from pliant.autograd.custom_gradient import guard_derivatives
+from pliant.autograd.engine import Edge, run_backward
 from pliant.autograd.row_gradient import RowGradient
 from pliant.backends.cpu.executable import Executable
 from pliant.core import dtypes
@@ -23,19 +24,19 @@ from pliant.core.tape import Leaf, Node, PrimitiveNode, Saved, already_released,
 from pliant.core.tensor import Tensor, escaped, from_array, from_data
 from pliant.graph import ir
 from pliant.graph.interpreter import replay
-from pliant.graph.ir import Graph, Value, live_nodes, sizes_in
+from pliant.graph.ir import Graph, Value, live_nodes, shapes_of
+from pliant.graph.size_nodes import GuardMiss
 from pliant.graph.tracer import Tracer
 from pliant.primitives.creation import number
-from pliant.primitives.elementwise import cast, copy
+from pliant.primitives.elementwise import cast, copy, overwrite
+from pliant.primitives.views import refine
 from pliant.sizes import SymInt
-from pliant.sizes.expression import Symbol, symbols_of
-
-__all__ = ["DifferentiableGraph", "GraphDerivative"]
+from pliant.sizes.expression import Symbol, oldest_first, symbols_of
 
 Pattern = tuple[bool, ...]
 
 
-def contiguous_array(tensor: Tensor) -> np.ndarray:
+def _contiguous_array(tensor: Tensor) -> np.ndarray:
     """The elements of an eager tensor, as a program takes them."""
     array = tensor._data
     if type(array) is not np.ndarray:
@@ -54,7 +55,7 @@ class DifferentiableGraph:
     def __call__(self, inputs: Sequence[Tensor], sizes: Sequence[Any] = ()) -> list[Tensor]:
         if state.interpreter is not None:
             return replay(self.graph, inputs, sizes)
-        arrays = list(map(contiguous_array, inputs))
+        arrays = list(map(_contiguous_array, inputs))
         wanted = tuple(current(tensor)._node is not None for tensor in inputs) if state.grad_enabled else ()
         if any(wanted):
             if wanted not in self._derivatives:
@@ -77,6 +78,28 @@ class _HistoryTracer(Tracer):
         if tensor._node is not None:
             self.histories.setdefault(tensor._data, tensor)
         return tensor
+
+    def branch(self) -> _HistoryTracer:
+        """A tracer that goes on from here, and leaves this one as it is."""
+        other = object.__new__(_HistoryTracer)
+        vars(other).update(_copied(vars(self)))
+        return other
+
+
+def _copied(value: Any) -> Any:
+    """`value` in containers of its own. The nodes, values and sizes in them never change."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    if type(value) is Graph:
+        return dataclasses.replace(value, inputs=list(value.inputs), nodes=list(value.nodes))
+    return value.copy() if type(value) in (list, set) else value
+
+
+def _origin(node: Node, position: int) -> Edge:
+    """The edge at which a tensor began. Respelling its sizes, or writing to it unseen, leaves it the same tensor."""
+    while type(node) is PrimitiveNode and node.primitive in (refine, overwrite) and node.edges[0] is not None:
+        node, position = node.edges[0]
+    return node, position
 
 
 class _Backward(NamedTuple):
@@ -109,7 +132,6 @@ class GraphDerivative:
         self._output_count = len(graph.outputs)
         self._backwards: dict[tuple[Pattern, Pattern, bool, Any], _Backward] = {}
         self._followers: dict[int, list[int]] = {}
-        self._lock = threading.Lock()
         self._tracer = tracer = _HistoryTracer()
         with tracer.recording(), setting(grad_enabled=True):
             self._inputs = [tracer.add_input(value.shape, value.dtype) for value in graph.inputs]
@@ -122,7 +144,9 @@ class GraphDerivative:
             self._outputs = [
                 tracer.adopt(output) if flag else output._alias() for output, flag in zip(outputs, differentiable)
             ]
-            self._saved = self._choose_saved()
+            tape = reachable(output._node for output in self._outputs if output._node is not None)
+            guard_derivatives(tracer, tape)
+            self._saved = self._choose_saved(tape)
             self._has_history = [*differentiable, *(x._node is not None for x in self._outputs[len(outputs) :])]
             self._size_places = self._place_sizes()
         self.graph = tracer.finish(self._outputs)
@@ -130,7 +154,7 @@ class GraphDerivative:
 
     # A *place* is a position in the forward program's inputs followed by its outputs.
 
-    def _choose_saved(self) -> dict[Value, int]:
+    def _choose_saved(self, tape: Sequence[Node]) -> dict[Value, int]:
         """The place of each value that backward programs may read. Those that have none become outputs."""
         tracer, count = self._tracer, len(self._inputs)
         places = {x._data: count + i for i, x in enumerate(self._outputs) if i not in self.updates}
@@ -142,7 +166,6 @@ class GraphDerivative:
         }
         places.update({x._data: i for i, x in enumerate(self._inputs) if i not in self.updates.values()})
         visible = {x._data for x in (*self._inputs, *self._outputs)}
-        tape = list(reachable(output._node for output in self._outputs if output._node is not None))
         # A saved result that no later node uses, such as attention's logsumexp, has not shown its history yet.
         for node in tape:
             for result in node.results if isinstance(node, PrimitiveNode) else ():
@@ -188,7 +211,7 @@ class GraphDerivative:
                 if isinstance(size, Symbol):
                     found.setdefault(size, (place, axis))
         values = [output._data for output in self._outputs]
-        used = symbols_in(live_nodes(tracer.graph.nodes, values, keep_effects=False), values)
+        used = symbols_needed(live_nodes(tracer.graph.nodes, values, keep_effects=False), values)
         simplified = [symbol for size in used for symbol in symbols_of(tracer.simplify(size))]
         for symbol in with_bounds([*used, *simplified]):
             if symbol not in found:
@@ -225,28 +248,28 @@ class GraphDerivative:
         return outputs[: self._output_count]
 
     def followers(self, position: int) -> list[int]:
-        """The positions of the outputs that were computed from the one at `position`."""
+        """The positions of the other outputs that were computed from the one at `position`, or may be its copies."""
         if position not in self._followers:
-            own = self._outputs[position]
-            edge = (own._node, own._output_index)
+            edges = {k: (x._node, x._output_index) for k, x in enumerate(self._outputs) if x._node is not None}
+            own = _origin(*edges.pop(position)) if position in edges else None
             behind: set[Node] = set()
-            for node in reachable(output._node for output in self._outputs if output._node is not None):
-                if any(each is not None and (each == edge or each[0] in behind) for each in node.edges):
+            for node in reachable(node for node, _ in edges.values()):
+                if any(edge is not None and (edge == own or edge[0] in behind) for edge in node.edges):
                     behind.add(node)
-            self._followers[position] = [i for i, output in enumerate(self._outputs) if output._node in behind]
+            self._followers[position] = [k for k, edge in edges.items() if edge == own or edge[0] in behind]
         return self._followers[position]
 
     def backward_program(self, seeded: Pattern, wanted: Pattern) -> _Backward:
         """The program that sends gradients from the `seeded` outputs to the `wanted` inputs."""
         key = (seeded, wanted, state.grad_enabled, state.node_observer)
         if key not in self._backwards:
-            with self._lock, self._tracer.recording():
-                self._backwards[key] = self._trace_backward(seeded, wanted)
+            # Each has a tracer of its own, or it would rely on the checks that only another of them makes.
+            tracer = self._tracer.branch()
+            with tracer.recording():
+                self._backwards[key] = self._trace_backward(tracer, seeded, wanted)
         return self._backwards[key]
 
-    def _trace_backward(self, seeded: Pattern, wanted: Pattern) -> _Backward:
-        tracer = self._tracer
-        first = len(tracer.graph.nodes)
+    def _trace_backward(self, tracer: Tracer, seeded: Pattern, wanted: Pattern) -> _Backward:
         outputs = [output for output, is_seeded in zip(self._outputs, seeded) if is_seeded]
         seeds = [tracer.add_input(tuple(map(tracer.simplify, x._data.shape)), x.dtype) for x in outputs]
         positions = [i for i, is_wanted in enumerate(wanted) if is_wanted and self._inputs[i]._node is not None]
@@ -261,31 +284,33 @@ class GraphDerivative:
         sparse = {position for position, gradient in found.items() if isinstance(gradient, RowGradient)}
         parts = (gradient._flatten()[0] if position in sparse else [gradient] for position, gradient in found.items())
         results = [tracer.value_of(current(part)) for each in parts for part in each]
-        nodes, reads = self._cut(results, [node for node in tracer.graph.nodes[first:] if ir.has_effect(node)])
+        nodes, reads = self._cut(tracer.graph.nodes, results)
         inputs = [*reads, *(seed._data for seed in seeds)]
         known = {size for value in inputs for size in value.shape} | {s for node in nodes for s in node.defines}
-        sizes = [symbol for symbol in with_bounds(symbols_in(nodes, inputs)) if symbol not in known]
+        sizes = [symbol for symbol in symbols_needed(nodes, inputs) if symbol not in known]
         graph = Graph(inputs, sizes, nodes, results)
         return _Backward(DifferentiableGraph(graph), [self._saved[value] for value in reads], list(found), sparse)
 
-    def _cut(self, results: list[Value], effects: list[ir.Node]) -> tuple[list[ir.Node], list[Value]]:
+    def _cut(self, recorded: list[ir.Node], results: list[Value]) -> tuple[list[ir.Node], list[Value]]:
         """The nodes that compute `results` from saved values and gradients, and the saved values that they read."""
-        needed: set[Any] = {*results, *symbols_in([], results)}
+        needed: set[Any] = {*results, *ir.symbols_in(shapes_of(results))}
         given = {*self._saved, *self._size_places}
-        checks = set(effects)
+        checks = set(filter(ir.has_effect, recorded[len(self._tracer.graph.nodes) :]))
         nodes = []
-        for node in reversed(self._tracer.graph.nodes):
+        for node in reversed(recorded):
             if node in checks or any(name in needed and name not in given for name in (*node.outputs, *node.defines)):
                 nodes.append(node)
-                needed.update(node.inputs, symbols_in([node], []))
+                needed.update(node.inputs, node.symbols())
         computed = {value for node in nodes for value in node.outputs}
         return nodes[::-1], [value for value in self._saved if value in needed and value not in computed]
 
 
-def symbols_in(nodes: Sequence[ir.Node], values: Sequence[Value]) -> list[Symbol]:
-    """The symbols that some nodes and values mention."""
-    sizes = [*(size for node in nodes for size in node.sizes()), *sizes_in(tuple(value.shape for value in values))]
-    return list({symbol for size in sizes for symbol in size.symbols})
+def symbols_needed(nodes: Sequence[ir.Node], values: Sequence[Value]) -> list[Symbol]:
+    """The symbols that some nodes and values mention, and those that their bounds do, oldest first."""
+    return with_bounds(ir.symbols_in(shapes_of(values)).union(*(node.symbols() for node in nodes)))
+
+
+symbols_in = symbols_needed
 
 
 def with_bounds(symbols: Iterable[Symbol]) -> list[Symbol]:
@@ -294,10 +319,10 @@ def with_bounds(symbols: Iterable[Symbol]) -> list[Symbol]:
     pending = list(found)
     while pending:
         symbol = pending.pop()
-        mentioned = {other for bound in sizes_in((symbol.lower, symbol.upper)) for other in bound.symbols}
+        mentioned = ir.symbols_in((symbol.lower, symbol.upper))
         pending += mentioned - found
         found |= mentioned
-    return sorted(found, key=lambda symbol: symbol.order)
+    return oldest_first(found)
 
 
 class GraphBackward(Node):
@@ -329,10 +354,19 @@ class GraphBackward(Node):
             inputs = [self.saved[place].unpack(self) for place in program.reads]
             inputs += [grad for grad in grads if grad is not None]
             sizes = [self.sizes[symbol] for symbol in program.function.graph.size_inputs]
-            results = iter(program.function(inputs, sizes))
+            try:
+                results = iter(program.function(inputs, sizes))
+            except GuardMiss as miss:
+                raise RuntimeError(
+                    f"{self.name()}: the sizes of this call do not fit a derivative as it was traced: {miss}; check "
+                    "the shapes that it returns, or call backward() inside the compiled function"
+                ) from None
             for position in program.reached:
                 gradients[position] = RowGradient.unflatten(results) if position in program.sparse else next(results)
         return gradients
+
+    def saved_tensors(self) -> list[Tensor] | None:
+        return None if self.saved is None else [saved.tensor for saved in self.saved.values()]
 
     def release(self) -> None:
         if self.saved:

@@ -75,7 +75,7 @@ def _steps(views: Sequence[View]) -> list[Step]:
 
 
 def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool = False) -> None:
-    """Give `target` the elements of `value`, which has the same shape and dtype."""
+    """Give `target` the elements of `value`, which has the same shape and dtype. Errors name the `op`."""
     value = current(target._align(value))
     target = current(target._unwrap())
     root, views = _ancestry(target, tracked_only=True)
@@ -89,9 +89,10 @@ def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool 
         _refuse_overlap(target, op)
     node = WriteBackward(root, _steps(views), value) if is_recorded else None
     hooks = target._storage.on_write
-    is_deferred = state.interpreter is not None and state.interpreter.defers_write(target, value)
-    is_versioned = _write_traced(target, value) if is_deferred else _write_eager(target, value, op)
-    target._storage.version += is_versioned
+    if state.interpreter is not None and state.interpreter.defers_write(target, value):
+        _write_traced(target, value)
+    else:
+        _write_eager(target, value, op)
     if node is not None:
         root._set_history(node, 0)
     if state.interpreter is not None:
@@ -107,7 +108,7 @@ def write_rows(target: Tensor, rows: Tensor, value: Tensor, op: str) -> None:
         write(target, scatter(target, value, rows, combiner="replace"), op)
         return
     _refuse_overlap(target, op)
-    target._storage.version += _write_eager(target, value, op, rows._data)
+    _write_eager(target, value, op, rows._data)
 
 
 def root_of(tensor: Tensor) -> Tensor:
@@ -118,7 +119,11 @@ def root_of(tensor: Tensor) -> Tensor:
 def record_write(target: Tensor, value: Tensor) -> None:
     """Give `target` the history of `value`, whose elements a compiled program has already written to it."""
     root, views = _ancestry(target, tracked_only=True)
-    root._set_history(WriteBackward(root, _steps(views), value), 0)
+    if views:
+        root._set_history(WriteBackward(root, _steps(views), value), 0)
+    else:
+        # With no node in between, the program's node sees it if this tensor's gradient is asked for.
+        root._set_history(value._node, value._output_index)
 
 
 def _refuse_overlap(target: Tensor, op: str) -> None:
@@ -134,7 +139,7 @@ def _refuse_overlap(target: Tensor, op: str) -> None:
             )
 
 
-def _write_eager(target: Tensor, value: Tensor, op: str, rows: Any = ...) -> bool:
+def _write_eager(target: Tensor, value: Tensor, op: str, rows: Any = ...) -> None:
     for tensor in (target, value):
         if type(tensor._data) is not np.ndarray:
             escaped(tensor)
@@ -144,10 +149,10 @@ def _write_eager(target: Tensor, value: Tensor, op: str, rows: Any = ...) -> boo
         confirm()
     target._data[rows] = value._data
     target._storage.writes += 1
-    return True
+    target._storage.version += 1
 
 
-def _write_traced(target: Tensor, value: Tensor) -> bool:
+def _write_traced(target: Tensor, value: Tensor) -> None:
     tracer, storage = state.interpreter, target._storage
     assert tracer is not None
     for confirm in storage.on_write:
@@ -170,4 +175,4 @@ def _write_traced(target: Tensor, value: Tensor) -> bool:
     storage.writes += 1
     if root._view is not None:
         root._view.writes = storage.writes
-    return all(view.is_versioned for view in hidden_views)
+    storage.version += all(view.is_versioned for view in hidden_views)
