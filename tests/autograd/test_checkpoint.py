@@ -59,6 +59,14 @@ def test_hooks_outside_run_once():
     assert seen == [3]
 
 
+def test_a_change_to_what_a_compiled_call_saved_raises():
+    weight = pliant.ones(1, requires_grad=True)
+    y = checkpoint(pliant.compile(lambda x: x * weight), pliant.ones(1, requires_grad=True))
+    weight.detach().add_(1)
+    with pytest.raises(RuntimeError, match="inplace"):
+        y.backward()
+
+
 def test_a_change_before_backward_raises():
     x, weights = pliant.ones(1, requires_grad=True), [pliant.ones(1, requires_grad=True)]
     y = checkpoint(lambda x: x * weights[0], x)

@@ -1,4 +1,6 @@
 import gc
+import sys
+import threading
 import weakref
 
 import numpy as np
@@ -34,6 +36,28 @@ def test_backward_reaches_only_its_inputs():
     middle = x * y
     (middle * 3).backward(inputs=iter([y, middle]))
     assert (x.grad, y.grad.item(), middle.grad.item()) == (None, 3, 3)
+
+
+def test_inputs_may_be_a_dict():
+    named = {"x": leaf(1), "y": leaf(2)}
+    loss = named["x"] * named["y"]
+    assert_close(autograd.grad(loss, named, retain_graph=True), {"x": leaf(2), "y": leaf(1)})
+    loss.backward(inputs={"y": named["y"]})
+    assert named["x"].grad is None and named["y"].grad.item() == 1
+
+
+def test_threads_lose_no_gradient_of_a_shared_leaf():
+    weight, interval = pliant.zeros(3000, requires_grad=True), sys.getswitchinterval()
+    threads = [threading.Thread(target=lambda: [weight.sum().backward() for _ in range(200)]) for _ in range(4)]
+    sys.setswitchinterval(1e-5)
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert weight.grad.unique().tolist() == [800]
 
 
 def test_unused_inputs():
@@ -106,6 +130,14 @@ def test_modes_that_record_nothing(mode):
         with pliant.enable_grad():
             assert (x * 2).requires_grad
     assert not mode(pliant.sin)(x).requires_grad and not mode()(pliant.sin)(x).requires_grad
+    assert pliant.is_grad_enabled()
+
+
+def test_set_grad_enabled_holds_in_a_block_that_is_entered_later():
+    mode = pliant.set_grad_enabled(False)
+    pliant.set_grad_enabled(True)
+    with mode:
+        assert not pliant.is_grad_enabled()
     assert pliant.is_grad_enabled()
 
 
@@ -192,6 +224,16 @@ def test_a_hook_changes_what_flows_on_and_what_is_retained():
     assert (y.grad.item(), x.grad.item()) == (-2, -6)
 
 
+@pytest.mark.parametrize("run", [lambda f: f, pliant.compile])
+def test_a_hook_that_writes_to_its_gradient_changes_no_other(run):
+    def gradients(x, other):
+        y = x * 1
+        y.register_hook(lambda grad: grad.clamp_(-1, 1))
+        return autograd.grad(((y + other) * 2).sum(), (x, other))
+
+    assert [gradient.tolist() for gradient in run(gradients)(leaf(1, 2), leaf(3, 4))] == [[1, 1], [2, 2]]
+
+
 def test_a_hook_on_a_pruned_branch_does_not_run():
     x, y, seen = leaf(1), leaf(2), []
     pruned = y * 2
@@ -242,6 +284,34 @@ def test_hooks_under_compile_run_inside_and_refuse_outside():
         pliant.compile(loss)(x).backward()
 
 
+def with_a_size_learnt_later(x):
+    inner = x * 2
+    return inner, (inner * inner).sum() + x @ pliant.ones(2, dtype=x.dtype)
+
+
+def with_a_copy(x):
+    inner = x * 2
+    return inner, pliant.zeros_like(x).copy_(inner)
+
+
+def with_an_unseen_write(x):
+    inner = x * 2
+    outer = inner + 1
+    with pliant.no_grad():
+        inner += 1
+    return inner, outer
+
+
+@pytest.mark.parametrize(
+    "function", [with_a_size_learnt_later, with_a_copy, with_an_unseen_write, lambda x: (x.mul_(2), x * 3)]
+)
+def test_a_gradient_between_two_results_of_a_compiled_call_is_refused(function):
+    inner, outer = pliant.compile(function)(leaf(1, 2) * 1)
+    inner.retain_grad()
+    with pytest.raises(RuntimeError, match="another result of the same call"):
+        (inner.sum() + outer.sum()).backward()
+
+
 def rooted(x):
     root = x.sqrt()
     return (root * 0).sum()
@@ -253,7 +323,12 @@ def test_anomaly_detection_names_the_forward_line(run):
     assert gradient(leaf(0)).isnan().all()
     with autograd.detect_anomaly(), pytest.raises(RuntimeError, match=r"nan values.*test_engine.py:\d+: root = x.sqrt"):
         gradient(leaf(0))
-    assert not autograd.is_anomaly_enabled()
+    assert not pliant.is_anomaly_enabled()
+
+
+def test_anomaly_detection_watches_slices():
+    with autograd.detect_anomaly(), pytest.raises(RuntimeError, match="SliceBackward returned nan"):
+        leaf(1, 2)[:1].backward(leaf(np.nan))
 
 
 def test_anomaly_detection_annotates_other_errors():

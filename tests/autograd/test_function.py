@@ -133,6 +133,25 @@ def test_mark_dirty_refuses_a_leaf():
         SquareInPlace.apply(leaf(1))
 
 
+def test_mark_dirty_counts_a_write_through_numpy():
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        x.numpy()[:] = 0
+        return x
+
+    factor = pliant.ones(1)
+    y = pliant.ones(1, requires_grad=True) * factor
+    function_with(None, forward)(factor)
+    with pytest.raises(RuntimeError, match="inplace"):
+        y.backward()
+
+
+def test_arguments_may_be_passed_by_name():
+    x, factor = leaf(1), leaf(3)
+    scaled = function_with(lambda ctx, g: (g, None, g * 5), lambda ctx, x, shift=0, factor=1: x * factor + shift)
+    assert_close(autograd.grad(scaled(x, factor=factor), (x, factor)), (leaf(1), leaf(5)))
+
+
 def test_jagged_arguments():
     x = pliant.jagged.from_lengths(leaf(1, 2, 3), pliant.tensor([2, 0, 1]))
     check_op(lambda x: Exp.apply(x).sum(1), x, modes=COMPILED)
@@ -151,6 +170,34 @@ def test_a_write_to_an_identitys_output_leaves_the_input_alone():
     x = leaf(1, 2) * 1
     Reverse.apply(x, 1.0).mul_(5)
     assert x.tolist() == [1, 2]
+
+
+def test_a_write_to_one_output_leaves_another_alone():
+    first, second = function_with(None, lambda ctx, x: (y := x * 2, y[:1]))(leaf(1, 2))
+    first.mul_(5)
+    assert second.tolist() == [2]
+
+
+@pytest.mark.parametrize("run", [lambda f: f, pliant.compile])
+def test_a_backward_that_writes_to_its_gradient_changes_no_other(run):
+    scaled = function_with(lambda ctx, grad: grad.mul_(5))
+    gradients = run(lambda x, y: autograd.grad(((scaled(x) + y) * 2).sum(), (x, y)))(leaf(1, 2), leaf(3, 4))
+    assert [gradient.tolist() for gradient in gradients] == [[10, 10], [2, 2]]
+
+
+def test_a_backward_that_freezes_a_size_is_traced_again_for_another():
+    compiled = pliant.compile(function_with(lambda ctx, grad: grad * len(grad)))
+    for x in (leaf(1, 2), leaf(1, 2, 3), leaf(3, 4)):
+        assert autograd.grad(compiled(x).sum(), x)[0].tolist() == [len(x)] * len(x)
+    assert compiled.compile_count == 2
+
+
+def test_each_backward_program_makes_its_own_checks():
+    compiled = pliant.compile(lambda x, y: (function_with(lambda ctx, grad: y * 1)(x), y * 2))
+    compiled(leaf(1, 2), leaf(1, 2))[0].sum().backward()
+    first, second = compiled(leaf(*range(9)), leaf(1, 2))
+    with pytest.raises(RuntimeError, match="check the shapes that it returns"):
+        (first.sum() + second.sum()).backward()
 
 
 def test_unused_outputs_get_zeros_or_none():

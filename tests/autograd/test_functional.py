@@ -4,6 +4,7 @@ import torch
 
 import pliant
 from pliant import autograd
+from pliant.autograd.gradcheck import GradcheckError
 from pliant.testing import assert_close
 
 
@@ -52,6 +53,7 @@ def test_products_compile_once_for_all_sizes():
 def test_results_have_a_history_only_with_create_graph():
     x = pair(pliant)[0].requires_grad_()
     assert not autograd.functional.jacobian(pliant.sin, x).requires_grad
+    assert not autograd.functional.vjp(lambda y: y + 1, x, x)[1].requires_grad
     assert autograd.gradcheck(lambda x: autograd.functional.jacobian(pliant.sin, x, create_graph=True), x)
     assert autograd.gradcheck(lambda x: autograd.functional.jvp(pliant.sin, x, x, create_graph=True), x)
 
@@ -63,6 +65,8 @@ def test_bad_calls():
         autograd.functional.hessian(vector_function, pair(pliant))
     with pytest.raises(RuntimeError, match="v can be left out"):
         autograd.functional.vjp(vector_function, pair(pliant))
+    with pytest.raises(RuntimeError, match=r"jvp: v has shape \(2, 1\), but shape \(3,\)"):
+        autograd.functional.jvp(pliant.detach, *pair(pliant))
 
 
 def test_gradcheck_accepts_true_derivatives_and_restores_its_inputs():
@@ -75,7 +79,7 @@ def test_gradcheck_accepts_true_derivatives_and_restores_its_inputs():
 def test_gradcheck_names_the_entry_that_is_wrong():
     x = pair(pliant)[0].requires_grad_()
     mask = pliant.tensor([0.0, 0.0, 1.0])
-    with pytest.raises(autograd.GradcheckError, match=r"element \(2,\) of output 0 .* gives 1, .* give 2;"):
+    with pytest.raises(GradcheckError, match=r"element \(2,\) of output 0 .* gives 1, .* give 2;"):
         autograd.gradcheck(lambda x: x + x.detach() * mask, x)
     assert not autograd.gradcheck(pliant.detach, x, raise_exception=False)
 

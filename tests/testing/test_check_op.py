@@ -78,6 +78,11 @@ def test_a_mode_that_disagrees_with_eager():
         check_op(two_faced, np.ones(2), modes=["compile"])
 
 
+def test_a_mode_that_gives_another_dtype():
+    with pytest.raises(AssertionError, match="against eager mode: the dtype is float32, but float64"):
+        check_op(lambda x: x if type(x.shape[0]) is int else x.float(), np.ones(2), modes=["compile"])
+
+
 def test_expected_gradients_and_inputs_left_out():
     options = {"grad_outputs": lambda x, y: y, "no_grad": [0], "modes": ()}
     samples = [(x, x + 1) for x in REAL]
@@ -123,5 +128,6 @@ def test_assert_close_refuses(actual, expected, message):
 def test_assert_close_compares_the_rows_of_jagged_tensors():
     first, second = (pliant.jagged.from_lengths(pliant.ones(3), pliant.tensor(n)) for n in ([1, 2], [2, 1]))
     assert_close(first, first.clone())
+    assert_close([pliant.ones(1), pliant.ones(2)], first)
     with pytest.raises(AssertionError, match=r"actual\[0\]: the shape"):
         assert_close(first, second)

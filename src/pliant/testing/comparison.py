@@ -62,7 +62,8 @@ def _pairs(actual: Any, expected: Any, path: str) -> Iterator[tuple[Any, Any, st
             raise AssertionError(f"actual{path} has the keys {list(actual)}, but {list(expected)} were expected")
         keys: Any = actual
     elif any(isinstance(x, Tensor) and x._is_wrapper for x in (actual, expected)):
-        yield from _pairs(list(actual.unbind()), list(expected), path)
+        actual, expected = (x.unbind() if isinstance(x, Tensor) else x for x in (actual, expected))
+        yield from _pairs(actual, expected, path)
         return
     elif isinstance(actual, Sequence) and isinstance(expected, Sequence) and not isinstance(actual, str):
         if len(actual) != len(expected):

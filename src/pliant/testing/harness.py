@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pliant.autograd.finite_differences import central_difference, random_like, units
+from pliant.autograd.gradcheck import central_difference, random_like, units
 from pliant.core.state import setting
 from pliant.core.tensor import Tensor
 from pliant.testing.comparison import as_array, difference, is_inexact, widened
@@ -21,6 +21,9 @@ _ROUNDING = {"bfloat16": 4e-2, "float16": 1e-2, "float32": 1e-4, "complex64": 1e
 _STEP = 1e-6
 # What central differences with that step can resolve in double precision, for a function of ordinary curvature.
 _RESOLUTION = 1e-5
+
+# Takes what the arrays are called, then the actual and the expected one, and raises unless they agree.
+_Comparison = Callable[[str, np.ndarray, np.ndarray], None]
 
 
 class _Mismatch(AssertionError):
@@ -50,18 +53,14 @@ def _compare(name: str, actual: np.ndarray, expected: np.ndarray, rtol: float | 
 
 
 def _compare_level(
-    trial: Trial, order: int, actual: Sequence[Any], expected: Any, source: str, compare: Callable[..., None]
+    trial: Trial, order: int, actual: Sequence[Any], expected: Any, source: str, compare: _Comparison
 ) -> None:
     expected = [as_array(value) for value in flattened(expected)]
     if len(actual) != len(expected):
-        raise _Mismatch(
-            f"there are {len(actual)} {'gradients' if order else 'outputs'}, but {source} has {len(expected)}"
-        )
+        kind = "gradients" if order else "outputs"
+        raise _Mismatch(f"there are {len(actual)} {kind}, but {source} has {len(expected)}")
     for position, (own, other) in enumerate(zip(actual, expected)):
-        name = f"{trial.name_of(order, position)}, against {source}"
-        if source == "eager mode" and own.dtype != other.dtype:
-            raise _Mismatch(f"{name}: the dtype is {own.dtype}, but {other.dtype} was expected")
-        compare(name, own, other)
+        compare(f"{trial.name_of(order, position)}, against {source}", own, other)
 
 
 def _inner_product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -103,7 +102,7 @@ def _check_by_differences(function: Callable[..., Any], trial: Trial, order: int
 
 
 def _check_derivatives(
-    function: Callable[..., Any], trial: Trial, levels: Levels, first_order: int, compare: Callable[..., None]
+    function: Callable[..., Any], trial: Trial, levels: Levels, first_order: int, compare: _Comparison
 ) -> None:
     """Check the levels from `first_order` on. Those of a narrow dtype are compared with checked wide ones."""
     precise = trial.in_double_precision()
@@ -172,18 +171,14 @@ def check_op(
     eager = []
     with setting(grad_enabled=True):
         for index, trial in enumerate(trials):
-
-            def given(option: Any, trial: Trial = trial) -> Any:
-                arguments = (np.copy(trial.arrays[k]) if k in trial.arrays else x for k, x in enumerate(trial.sample))
-                return option(*arguments) if callable(option) else option
-
             with _checking("eager", index, trial):
-                trial.choose_seeds(function, order, given(grad_outputs))
+                trial.choose_seeds(function, order, trial.given(grad_outputs))
                 levels = as_arrays(differentiate(function, *trial.operands()))
                 if reference is not None:
-                    _compare_level(trial, 0, levels[0], given(reference), "the reference", compare)
+                    _compare_level(trial, 0, levels[0], trial.given(reference), "the reference", compare)
                 if expected_grads is not None:
-                    _compare_level(trial, 1, flattened(levels[1:2]), given(expected_grads), "expected_grads", compare)
+                    gradients = flattened(levels[1:2])
+                    _compare_level(trial, 1, gradients, trial.given(expected_grads), "expected_grads", compare)
                 if finite_differences and trial.seeds:
                     _check_derivatives(function, trial, levels, 1 if expected_grads is None else 2, compare)
             eager.append(levels)
@@ -197,8 +192,13 @@ def _check_mode(
     trials: Sequence[Trial],
     eager: Sequence[Levels],
     compiles: int,
-    compare: Callable[..., None],
+    compare: _Comparison,
 ) -> None:
+    def compare_with_dtype(name: str, actual: np.ndarray, expected: np.ndarray) -> None:
+        if actual.dtype != expected.dtype:
+            raise _Mismatch(f"{name}: the dtype is {actual.dtype}, but {expected.dtype} was expected")
+        compare(name, actual, expected)
+
     bound, positions = _with_constants(function, [trial.sample for trial in trials])
     with _checking(mode, 0, trials[0]):
         example = trials[0].operands()[0]
@@ -208,7 +208,7 @@ def _check_mode(
             arguments, seeds = trial.operands()
             levels = as_arrays(run([arguments[position] for position in positions], seeds))
             for order, level in enumerate(levels):
-                _compare_level(trial, order, level, expected[order], "eager mode", compare)
+                _compare_level(trial, order, level, expected[order], "eager mode", compare_with_dtype)
             if program is not None and program.compile_count > compiles:
                 raise _Mismatch(
                     f"it took {program.compile_count} compiles to get here, but {compiles} should serve every sample; "

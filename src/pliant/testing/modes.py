@@ -23,7 +23,7 @@ def _from_outside(program: Any, is_counted: bool = True) -> Runner:
 
 
 def runner(mode: str, function: Callable[..., Any], example: Sequence[Any]) -> Runner:
-    """`function` in one of `MODES`."""
+    """`function` in one of `MODES`. Each imports what it needs, so that `assert_close` alone loads no compiler."""
     from pliant import capture
 
     if mode == "compile":

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pliant.autograd import grad
-from pliant.autograd.finite_differences import random_like
+from pliant.autograd.gradcheck import random_like
 from pliant.core.tensor import Tensor
 from pliant.ops.creation import from_numpy, zeros_like
 from pliant.testing.comparison import as_array, is_inexact, widened
@@ -52,6 +52,12 @@ class Trial:
         # The positions of the arguments that are differentiated, and the upstream gradients of each level.
         self.variables = [k for k, array in self.arrays.items() if is_inexact(array) and k not in no_grad]
         self.seeds: Levels = []
+
+    def given(self, option: Any) -> Any:
+        """The value of an option of `check_op`, which may be a function of the sample as NumPy arrays."""
+        if not callable(option):
+            return option
+        return option(*(np.copy(self.arrays[k]) if k in self.arrays else x for k, x in enumerate(self.sample)))
 
     def choose_seeds(self, function: Callable[..., Any], order: int, grad_outputs: Any) -> None:
         """Fix the upstream gradients of `order` derivatives. They are random, unless those of the outputs are given."""

@@ -142,7 +142,17 @@ def gradcheck(
     return not len(mismatches)
 
 
-def gradgradcheck(func: Callable[..., Any], inputs: Any, grad_outputs: Any = None, **options: Any) -> bool:
+def gradgradcheck(
+    func: Callable[..., Any],
+    inputs: Any,
+    grad_outputs: Any = None,
+    *,
+    eps: float = 1e-6,
+    atol: float = 1e-5,
+    rtol: float = 1e-3,
+    raise_exception: bool = True,
+    fast_mode: bool = False,
+) -> bool:
     """`gradcheck`, with the same options, of the gradient as a function of `inputs` and of `grad_outputs`."""
     arguments = as_tuple(inputs)
     positions = list(_differentiated("gradgradcheck", arguments))
@@ -159,4 +169,5 @@ def gradgradcheck(func: Callable[..., Any], inputs: Any, grad_outputs: Any = Non
         variables = [operands[position] for position in positions]
         return grad([y for y, _ in live], variables, [seed for _, seed in live], create_graph=True, allow_unused=True)
 
-    return gradcheck(gradients, (*arguments, *as_tuple(grad_outputs)), **options)
+    operands = (*arguments, *as_tuple(grad_outputs))
+    return gradcheck(gradients, operands, eps=eps, atol=atol, rtol=rtol, raise_exception=raise_exception)
