@@ -59,6 +59,15 @@ def test_control_flow_compiles_once_and_is_still_watched(wrap):
     assert_close(compiled(x), function(x))
 
 
+def test_a_scripted_class_is_the_class():
+    class Box:
+        pass
+
+    assert jit.script(Box) is Box
+    with pytest.raises(RuntimeError, match="script an instance"):
+        jit.script(nn.Linear)
+
+
 def test_without_source_compile_guards():
     compiled = pliant.compile(eval("lambda x: x * len(x) if x.sum() > 0 else x"))
     arguments = (pliant.ones(2), pliant.ones(3), -pliant.ones(1), -pliant.ones(2))

@@ -104,6 +104,13 @@ def test_indices_are_checked_even_if_the_file_has_lost_its_checks(function):
         loaded(sealed(document, arrays))(wave(3), pliant.tensor([0, 2**40]))
 
 
+def test_a_write_must_have_the_shape_of_its_target():
+    document, arrays = opened(saved(lambda x, y: (x.add_(1), y + 1), wave(5), wave(5)))
+    document["graph"]["outputs"][-1] = 1
+    with pytest.raises(RuntimeError, match="inconsistent"):
+        loaded(sealed(document, arrays))(wave(3), wave(1000))
+
+
 def test_a_count_must_be_that_of_its_mask():
     document, arrays = opened(saved(lambda x: x[x > 0], wave(5)))
     next(node for node in document["graph"]["nodes"] if node["op"] == "sum").update(op="max")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from pliant.capture.compiled import CompiledFunction
 from pliant.capture.program import Program
 from pliant.capture.source import Miss
-from pliant.capture.structures import is_container, take_apart
+from pliant.capture.structures import map_leaves
 from pliant.core.tensor import Tensor
 
 
@@ -28,15 +28,16 @@ class Example(NamedTuple):
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """A copy of nested containers, with `function` applied to every dense tensor and part of a jagged one."""
-    if isinstance(value, Tensor):
-        if not value._is_wrapper:
-            return function(value)
-        parts, structure = value._flatten()
+
+    def mapped(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if not leaf._is_wrapper:
+            return function(leaf)
+        parts, structure = leaf._flatten()
         return structure.unflatten(list(map(function, parts)))
-    if not is_container(value):
-        return value
-    layout, items = take_apart(value)
-    return layout.build([map_tensors(function, item) for item in items])
+
+    return map_leaves(mapped, value)
 
 
 class ExampleKeeper(CompiledFunction):

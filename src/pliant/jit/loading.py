@@ -36,7 +36,7 @@ from pliant.ops.creation import from_numpy
 from pliant.ops.generators import default_generator
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import convert, copy
-from pliant.sizes import require_equal
+from pliant.sizes import require_equal, require_shape
 from pliant.sizes.expression import Symbol
 from pliant.utils import serialization
 from pliant.utils.files import File, read_all
@@ -213,6 +213,8 @@ def _expect_type(tensor: Any, value: Value, label: str) -> None:
 
 def _write_back(inputs: list[Tensor], position: int, value: Tensor, has_history: bool, label: str) -> None:
     """Write one input. The graph takes its inputs to be apart, so no other may see the write."""
+    template = "the loaded program is inconsistent: it writes a tensor of shape {} to one of shape {}"
+    require_shape(value.shape, inputs[position].shape, template)
     others = [tensor._storage for k, tensor in enumerate(inputs) if k != position]
     before = [storage.writes for storage in others]
     with setting(grad_enabled=state.grad_enabled and has_history):
@@ -243,10 +245,11 @@ class LoadedModule(Module):
                 self._saved_constants[name] = from_numpy(array)
 
     def _add_entry(self, entry: dict[str, Any], arrays: Mapping[str, Any], tensors: dict[str, Tensor]) -> None:
-        path, module = entry["path"], self
+        path = entry["path"]
+        module = Module() if path else self
         if path:
             parent, _, name = path.rpartition(".")
-            self._submodule(parent).add_module(name, module := Module())  # type: ignore[assignment]
+            self._submodule(parent).add_module(name, module)
         module.training = bool(entry["training"])
         if entry["reads_mode"]:
             self._saved_modes[path] = module.training

@@ -12,12 +12,12 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from pliant.capture.structures import is_container, take_apart
+from pliant.capture.structures import is_container, leaves, take_apart
 from pliant.core.tensor import Tensor
 from pliant.graph.serialization import decode_constant, encode_constant, unknown
 from pliant.jagged.tensor import JaggedTensor, Structure
 
-LEAVES = ("tensor", "input", "int", "float")
+_LEAVES = ("tensor", "input", "int", "float")
 
 
 def describe(value: Any, label: str, leaf: Callable[[Any, str], list[Any] | None]) -> list[Any]:
@@ -29,6 +29,8 @@ def describe(value: Any, label: str, leaf: Callable[[Any, str], list[Any] | None
     if not is_container(value):
         return leaf(value, label) or ["constant", _constant(value, label)]
     layout, items = take_apart(value)
+    if any(isinstance(leaf, Tensor) for leaf in leaves(items[len(layout.keys) :])):
+        raise TypeError(f"{label} is a {layout.kind.__name__} that has tensors among its attributes")
     items = [describe(item, label + layout.label(key), leaf) for key, item in zip(layout.keys, items)]
     if isinstance(value, dict):
         return ["dict", *([_constant(key, f"a key of {label}"), item] for key, item in zip(layout.keys, items))]
@@ -49,7 +51,7 @@ def _constant(value: Any, label: str) -> Any:
 def leaves_of(description: Any) -> Iterator[tuple[str, Any]]:
     """The kind and position of each leaf. It raises unless the description is valid."""
     match description:
-        case [str(kind), int(position)] if kind in LEAVES:
+        case [str(kind), int(position)] if kind in _LEAVES:
             yield kind, position
         case ["constant", value]:
             decode_constant(value)

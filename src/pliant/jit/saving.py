@@ -35,8 +35,8 @@ from pliant.ops.generators import default_generator
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import overwrite
 from pliant.primitives.views import refine
-from pliant.sizes import SymBool, SymInt
-from pliant.sizes.expression import Symbol, symbols_of
+from pliant.sizes import SymBool, SymInt, as_template
+from pliant.sizes.expression import Symbol, oldest_first, symbols_of
 from pliant.utils import serialization
 from pliant.utils.files import File
 
@@ -275,19 +275,15 @@ def _with_raising_guards(graph: Graph, labels: Mapping[str, str]) -> Graph:
 
 
 def _as_requirement(guard: Node, labels: Mapping[str, str]) -> dict[str, Any]:
-    symbols = sorted(symbols_of(guard.params["margin"]), key=lambda symbol: symbol.order)
+    symbols = oldest_first(symbols_of(guard.params["margin"]))
     place = f"{os.path.basename(guard.location.file)}:{guard.location.line}"
 
     def readable(text: str) -> str:
-        return _escaped(re.sub(r"\b[su][0-9]+\b", lambda name: labels.get(name[0], name[0]), text))
+        return as_template(re.sub(r"\b[su][0-9]+\b", lambda name: labels.get(name[0], name[0]), text))
 
     values = ", ".join(f"{readable(symbol.name)} is {{}}" for symbol in symbols)
     template = (
         f"this call does not fit the loaded program: its trace {readable(guard.params['template'])} at "
-        f"{_escaped(place)}, but {values}; save it from jit.script, or with an example like this call"
+        f"{as_template(place)}, but {values}; save it from jit.script, or with an example like this call"
     )
     return {"error": RuntimeError, "template": template, "values": tuple(symbols)}
-
-
-def _escaped(text: str) -> str:
-    return text.replace("{", "{{").replace("}", "}}")

@@ -10,6 +10,7 @@ from pliant.capture.program import Program
 from pliant.capture.rewriting import rewrite
 from pliant.capture.rewriting.failures import strictly
 from pliant.jit.examples import ExampleKeeper
+from pliant.nn.modules.module import Module
 
 __all__ = ["script"]
 
@@ -30,5 +31,10 @@ def script(obj: Any) -> Any:
     """Compile a function or a module so that its branches and loops on tensors and sizes run inside the program.
 
     Also a decorator. The functions and submodules that it calls are rewritten too. It compiles on the first call.
+    A class is returned as it is, since scripted code can use any class.
     """
+    if isinstance(obj, type):
+        if issubclass(obj, Module):
+            raise RuntimeError(f"jit.script: {obj.__name__} is a class of modules; script an instance of it")
+        return obj
     return public_form(ScriptedFunction(obj))
