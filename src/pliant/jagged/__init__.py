@@ -10,13 +10,14 @@ from pliant.jagged.tensor import JaggedTensor
 # Importing a module of rules registers them.
 for _name in (
     "elementwise",
+    "factorizations",
+    "fourier",
     "indexing",
     "products",
     "reductions",
     "reshaping",
     "scans",
     "selection",
-    "trailing",
     "windows",
 ):
     _importlib.import_module(f"pliant.jagged.{_name}")

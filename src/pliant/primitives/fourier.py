@@ -6,6 +6,7 @@ Each transforms distinct `axes`, none of them empty, and divides by the number o
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,28 @@ class InverseRealTransform(Primitive):
         return rfft(grad, axes=axes, power=power) * (1 + is_mirrored)
 
 
+class SegmentTransform(Primitive):
+    """`ComplexTransform` of each segment along the first axis. See `segments` for what `offsets` are."""
+
+    def infer(self, x: TensorType, offsets: TensorType, **params: Any) -> TensorType:
+        return x
+
+    def evaluate(self, x: np.ndarray, offsets: np.ndarray, *, power: float, inverse: bool) -> np.ndarray:
+        result, lengths = np.empty(x.shape, x.dtype), np.diff(offsets)
+        # Segments of one length make one batch.
+        for length in np.unique(lengths[lengths > 0]):
+            entries = offsets[:-1][lengths == length, None] + np.arange(length)
+            result[entries] = fft.evaluate(x[entries], axes=(1,), power=power, inverse=inverse)
+        return result
+
+    def reads(self, position: int, count: int) -> Collection[int]:
+        return (1,)
+
+    def derivative(self, position: int, grad: Any, result: Any, x: Any, offsets: Any, **params: Any) -> Any:
+        return segment_fft(grad, offsets, power=params["power"], inverse=not params["inverse"])
+
+
 fft = ComplexTransform("fft")
+segment_fft = SegmentTransform("segment_fft")
 rfft = RealTransform("rfft")
 irfft = InverseRealTransform("irfft")
