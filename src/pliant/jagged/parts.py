@@ -62,10 +62,6 @@ class Part:
                 "writing"
             )
 
-    def linked(self) -> list[Storage]:
-        """The storages that a write to this hook's own also changes."""
-        return [self.whole._storage]
-
     def after_write(self) -> None:
         """Repeat a write to the copy on the whole."""
         values = self._copy()
@@ -115,10 +111,6 @@ class _Parts:
     def __call__(self) -> None:
         """Nothing has to be settled before a write."""
 
-    def linked(self) -> list[Storage]:
-        """The storages that a write to this hook's own also changes."""
-        return [part._copy()._storage for part in self._parts()]
-
     def after_write(self) -> None:
         """Bring each part up to date."""
         for part in self._parts():
@@ -166,19 +158,21 @@ def part_in(storage: Storage) -> Part | None:
     return next((hook for hook in storage.on_write if isinstance(hook, Part)), None)
 
 
+def home_of(storage: Storage) -> Storage:
+    """The memory that this one would be a part of, if all parts were views."""
+    while (part := part_in(storage)) is not None:
+        storage = part.whole._storage
+    return storage
+
+
 def can_repeat_later(target: Tensor, inputs: Sequence[Tensor]) -> bool:
     """Whether a program that reads `inputs` may write `target`, and leave its copies to `repeat_write`."""
     storage = target._storage
     part = part_in(storage)
     if _refuse_write in storage.on_write or (part is not None and part.may_overlap):
         return False
-    found, pending = {storage}, [storage]
-    while pending:
-        hooks = [hook for hook in pending.pop().on_write if isinstance(hook, Part | _Parts)]
-        new = {other for hook in hooks for other in hook.linked()} - found
-        found |= new
-        pending += new
-    return not any(tensor._storage in found and tensor._storage is not storage for tensor in inputs)
+    home = home_of(storage)
+    return not any(other._storage is not storage and home_of(other._storage) is home for other in inputs)
 
 
 def repeat_write(storage: Storage) -> None:
