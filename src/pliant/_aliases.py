@@ -21,6 +21,7 @@ ALIASES = {
     "cuda": "compat.cuda",
     "cuda.amp": "compat.cuda_amp",
     "mps": "compat.accelerator",
+    "multiprocessing": "compat.multiprocessing",
     "nn.modules.batchnorm": "nn.modules.batch_norm",
     "nn.modules.conv": "nn.modules.convolution",
     "nn.modules.flatten": "nn.modules.rearranging",

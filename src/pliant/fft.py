@@ -12,10 +12,20 @@ from typing import Any
 from pliant.core import dtypes
 from pliant.core.dtypes import computation_dtype
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import Dims, axis_of, dtype_of, expect_cpu, expect_tensor, shape_of, size_of
+from pliant.ops.arguments import (
+    Dims,
+    axis_of,
+    dtype_of,
+    expect_cpu,
+    expect_inexact,
+    expect_tensor,
+    listed,
+    shape_of,
+    size_of,
+)
 from pliant.ops.keywords import accept_other_keywords
 from pliant.ops.promotion import inexact
-from pliant.ops.spectral import resized
+from pliant.ops.shapes import resized
 from pliant.primitives import fourier
 from pliant.primitives.creation import iota
 from pliant.primitives.elementwise import conjugate, convert, copy
@@ -57,14 +67,14 @@ def _axes(op: str, input: Tensor, dim: Dims, count: int | None = None) -> tuple[
     rank = expect_tensor(op, input).ndim
     if dim is None:
         dim = list(range(-(rank if count is None else count), 0))
-    dims = dim if isinstance(dim, Sequence) else [dim]
+    dims = listed(dim)
     if dims and not rank:
         raise IndexError(f"{op}: a 0-d tensor has no dimension to transform")
     axes = tuple(axis_of(op, one, rank) for one in dims)
     if len(set(axes)) < len(axes):
-        raise RuntimeError(f"{op}: a dimension appears more than once in {tuple(dims)}")
+        raise RuntimeError(f"{op}: a dimension appears more than once in {dims}")
     if count is not None and count != len(axes):
-        raise RuntimeError(f"{op}: got {count} lengths for the dimensions {tuple(dims)}; give one for each")
+        raise RuntimeError(f"{op}: got {count} lengths for the dimensions {dims}; give one for each")
     return axes
 
 
@@ -72,6 +82,7 @@ def _prepared(
     op: str, input: Tensor, s: Any, dim: Dims, is_half: bool = False
 ) -> tuple[Tensor, tuple[int, ...], list[Any]]:
     """The input at the right size, the axes, and the signal's lengths. `is_half` marks a one-sided spectrum."""
+    s = None if s is None else listed(s)
     axes = _axes(op, input, dim, None if s is None else len(s))
     signal = convert(input, computation_dtype(inexact(input.dtype)))
     lengths = []
@@ -194,9 +205,7 @@ def ifftshift(input: Tensor, dim: Dims = None) -> Tensor:
 
 def _frequencies(op: str, cycles: Tensor, duration: Any, dtype: Any, device: Any, requires_grad: bool) -> Tensor:
     expect_cpu(op, device)
-    dtype = dtype_of(op, dtype, dtypes.get_default_dtype())
-    if not dtype.is_inexact:
-        raise RuntimeError(f"{op}: the dtype must be floating-point or complex, not {dtype}")
+    dtype = expect_inexact(op, dtype_of(op, dtype, dtypes.get_default_dtype()))
     return convert(convert(cycles, dtypes.float64) / duration, dtype).requires_grad_(requires_grad)
 
 

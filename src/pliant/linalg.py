@@ -9,7 +9,6 @@ from pliant.ops.linear_algebra import (
     eigvalsh,
     matrix_norm,
     matrix_power,
-    norm,
     pinv,
     qr,
     slogdet,
@@ -20,6 +19,7 @@ from pliant.ops.linear_algebra import (
     vecdot,
 )
 from pliant.ops.linear_algebra import inverse as inv
+from pliant.ops.linear_algebra import linalg_norm as norm
 from pliant.ops.products import matmul
 from pliant.ops.statistics import vector_norm
 from pliant.primitives.factorizations import LinAlgError

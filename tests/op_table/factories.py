@@ -13,6 +13,7 @@ OPS = [
         dtypes=("float32",),
     ),
     each("linspace logspace", lambda make, n: (-1, 2.5, n), dtypes=("float32",)),
+    each("tril_indices triu_indices", lambda make, n: (n, 4, -1), dtypes=("float32",)),
     each("zeros_like ones_like", lambda make, n: (make(n, 3),), dtypes=REAL + INTEGER + BOOLEAN),
     Op("full_like", lambda make, n: (make(n, 3), 7), dtypes=REAL + INTEGER),
     Op("new_zeros", lambda make, n: (make(2), (n, 3)), dtypes=REAL + INTEGER),

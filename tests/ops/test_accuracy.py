@@ -5,9 +5,11 @@ import math
 
 import numpy as np
 import pytest
+import scipy.special
 import torch
 
 import pliant
+from pliant import special
 from pliant.primitives.scans import recurrence, running_maximum, running_product, running_sum
 
 ANALYTIC = "exp expm1 log log1p sqrt sin cos tan sinh cosh tanh sigmoid asin acos atan asinh acosh atanh"
@@ -71,3 +73,12 @@ def test_zeros_infinities_and_nan(name):
 
 def test_lgamma_at_its_poles_and_ends():
     assert pliant.tensor([-math.inf, -1, 0, math.inf]).lgamma().tolist() == [math.inf] * 4
+
+
+def test_special_functions_keep_their_tails():
+    x = np.array([-math.inf, -1e30, -100, -20.1, -19.9, -8, 0, 8, 30, math.inf])
+    functions = [special.ndtr, special.log_ndtr, special.entr]
+    for run in (lambda function: function, pliant.compile):
+        results = run(lambda x: [function(x) for function in functions])(pliant.tensor(x))
+        for function, result in zip(functions, results):
+            np.testing.assert_allclose(result.numpy(), getattr(scipy.special, function.__name__)(x), rtol=1e-12)

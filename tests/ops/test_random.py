@@ -127,3 +127,16 @@ def test_a_failed_compiled_call_leaves_the_stream_alone():
 def test_bad_parameters_raise(call, message):
     with pytest.raises(RuntimeError, match=message):
         call()
+
+
+def test_distributions_sample_what_they_describe():
+    loc = pliant.tensor([3.0], requires_grad=True)
+    normal, bernoulli = pliant.distributions.Normal(loc, 2), pliant.distributions.Bernoulli(logits=pliant.tensor([1.0]))
+    values, trials = normal.sample((COUNT,)), bernoulli.sample((COUNT,))
+    assert values.shape == trials.shape == (COUNT, 1)
+    assert stats.kstest(values.numpy().ravel(), stats.norm(3, 2).cdf).pvalue > SIGNIFICANCE
+    assert stats.binomtest(int(trials.sum()), COUNT, bernoulli.probs.item()).pvalue > SIGNIFICANCE
+    normal.rsample((4,)).sum().backward()
+    assert loc.grad.item() == 4
+    with pytest.raises(ValueError, match="scale must be positive"):
+        pliant.distributions.Normal(0, 0)

@@ -1,9 +1,9 @@
-"""Read the arguments that many ops share: dimensions, shapes, dtypes and devices."""
+"""Read the arguments that many ops share: tensors, dimensions, shapes, dtypes and devices."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pliant.core import dtypes
@@ -23,12 +23,59 @@ def expect_tensor(op: str, value: Any, name: str = "input") -> Tensor:
     return value
 
 
+def expect_same_dtype(op: str, input: Tensor, other: Any, name: str) -> Tensor:
+    """`other`, which must be a tensor of the dtype of `input`."""
+    if expect_tensor(op, other, name).dtype is not input.dtype:
+        raise RuntimeError(f"{op}: the input is {input.dtype} but '{name}' is {other.dtype}; convert one with to()")
+    return other
+
+
+def expect_mask(op: str, mask: Any, name: str = "mask") -> Tensor:
+    """`mask`, which must be a boolean tensor."""
+    if expect_tensor(op, mask, name).dtype is not dtypes.bool:
+        raise RuntimeError(f"{op}: '{name}' must be a bool tensor, not {mask.dtype}; compare it with 0 first")
+    return mask
+
+
+def listed(value: Any) -> tuple[Any, ...]:
+    """An argument that is one value or a sequence of them, as a tuple."""
+    return tuple(value) if isinstance(value, (tuple, list)) else (value,)
+
+
+def tensors_of(op: str, arguments: Sequence[Any]) -> list[Tensor]:
+    """Tensors that were given either one by one or as one sequence."""
+    return [expect_tensor(op, x, "tensors") for x in (listed(arguments[0]) if len(arguments) == 1 else arguments)]
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """The tensors among the arguments of a call, also inside tuples and lists."""
+    tensors = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, (tuple, list)):
+            tensors += tensors_in(value)
+    return tensors
+
+
 def axis_of(op: str, dim: Any, rank: int) -> int:
     """A dimension counted from the front. A 0-d tensor accepts 0 and -1."""
-    dim, limit = operator.index(dim), max(rank, 1)
+    if type(dim) is not int:
+        if isinstance(dim, bool):
+            raise TypeError(f"{op}: a dimension must be an int, not the bool {dim}; pass flags by keyword")
+        dim = operator.index(dim)
+    limit = rank or 1
     if not -limit <= dim < limit:
         raise IndexError(f"{op}: dimension out of range (expected to be in [{-limit}, {limit - 1}], but got {dim})")
     return dim % limit
+
+
+def existing_axis_of(op: str, input: Tensor, dim: Any) -> int:
+    """`axis_of` for an op that has no meaning for a 0-d tensor."""
+    rank = expect_tensor(op, input).ndim
+    if not rank:
+        raise RuntimeError(f"{op}: expected a tensor with at least one dimension, but got a 0-d one")
+    return axis_of(op, dim, rank)
 
 
 def axes_of(op: str, dims: Dims, rank: int) -> tuple[int, ...]:
@@ -37,11 +84,16 @@ def axes_of(op: str, dims: Dims, rank: int) -> tuple[int, ...]:
         return tuple(range(rank))
     if type(dims) is int and rank:
         return (axis_of(op, dims, rank),)
-    listed = dims if isinstance(dims, tuple | list) else (dims,)
-    axes = [axis_of(op, dim, rank) for dim in listed]
+    axes = [axis_of(op, dim, rank) for dim in listed(dims)]
     if len(set(axes)) != len(axes):
-        raise RuntimeError(f"{op}: a dimension appears more than once in {tuple(listed)}")
+        raise RuntimeError(f"{op}: a dimension appears more than once in {listed(dims)}")
     return tuple(sorted(axes)) if axes and rank else tuple(range(rank))
+
+
+def one_axis_of(op: str, input: Tensor, dim: int) -> tuple[int, ...]:
+    """`axes_of` for an op that works along exactly one dimension. A 0-d tensor has no axis to reduce."""
+    axis = axis_of(op, dim, expect_tensor(op, input).ndim)
+    return (axis,) if input.ndim else ()
 
 
 def size_of(value: Any) -> Any:
@@ -57,9 +109,16 @@ def size_of(value: Any) -> Any:
 
 def sizes_of(arguments: Sequence[Any]) -> tuple[Any, ...]:
     """Integers that were given either one by one or as one sequence."""
-    if len(arguments) == 1 and isinstance(arguments[0], tuple | list):
+    if len(arguments) == 1 and isinstance(arguments[0], (tuple, list)):
         arguments = arguments[0]
     return tuple(map(size_of, arguments))
+
+
+def given_sizes(op: str, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """`sizes_of` for a parameter such as `*shape`, which may be an empty sequence but may not be left out."""
+    if not arguments:
+        raise TypeError(f"{op}: expected integers, one by one or as one sequence, but got none")
+    return sizes_of(arguments)
 
 
 def shape_of(op: str, arguments: Sequence[Any]) -> tuple[Any, ...]:
@@ -78,7 +137,9 @@ def are_same_ints(shape: Sequence[Any], other: Sequence[Any]) -> bool:
     return len(shape) == len(other)
 
 
-def require_shape(shape: Sequence[Any], expected: Sequence[Any], template: str, error: Any = RuntimeError) -> None:
+def require_shape(
+    shape: Sequence[Any], expected: Sequence[Any], template: str, error: type[Exception] = RuntimeError
+) -> None:
     """Check that two shapes are equal. The two fields of `template` take them."""
     if are_same_ints(shape, expected):
         return
@@ -88,13 +149,26 @@ def require_shape(shape: Sequence[Any], expected: Sequence[Any], template: str, 
         require_equal(size, expected_size, template, *shapes, error=error)
 
 
-def dtype_of(op: str, dtype: Any, default: Any = None) -> Any:
+def require_nonempty(op: str, input: Tensor, axis: int, error: type[Exception] = IndexError) -> None:
+    """Check that an op that picks elements along `axis` has some to pick from."""
+    template, shape = op + ": dimension {} of shape {} is empty, and at least one element is needed", tuple(input.shape)
+    require(shape[axis] > 0, template, axis, shape, error=error)
+
+
+def dtype_of(op: str, dtype: Any, default: Any = None) -> DType:
     """A `dtype` argument, which may also be one of Python's number types, or `None` for the default."""
     if dtype is None or isinstance(dtype, DType):
         return dtype or default
     if isinstance(dtype, type) and dtype in _PYTHON_TYPES:
         return _PYTHON_TYPES[dtype]
     raise TypeError(f"{op}: dtype must be one of Pliant's, such as pliant.float32, not {dtype!r}")
+
+
+def expect_inexact(op: str, dtype: DType) -> DType:
+    """`dtype`, which must be a floating-point or complex one."""
+    if not dtype.is_inexact:
+        raise RuntimeError(f"{op}: the dtype must be floating-point or complex, not {dtype}; use one such as float32")
+    return dtype
 
 
 def expect_cpu(op: str, device: Any) -> None:

@@ -6,24 +6,26 @@ from typing import Any
 
 from pliant.core import dtypes
 from pliant.core.dtypes import BOOLEAN, COMPLEX
+from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import expect_tensor
-from pliant.ops.in_place import has_in_place_form, reads_input_once, scalar_tensor_of
+from pliant.ops.arguments import expect_same_dtype, expect_tensor
+from pliant.ops.in_place import has_in_place_form, reads_input_once
 from pliant.ops.promotion import (
     Operand,
     align,
     as_tensor_of,
     common_dtype,
     elementwise,
-    kind_of_number,
     promote,
     refuse_kinds,
 )
+from pliant.ops.scalars import require_fit, scalar_tensor_of
 from pliant.primitives import elementwise as primitive
 from pliant.primitives import transcendental
 from pliant.primitives.checks import ensure
 from pliant.primitives.creation import full, number
 from pliant.primitives.elementwise import convert
+from pliant.sizes import require
 
 __all__ = [
     "abs",
@@ -53,19 +55,19 @@ __all__ = [
 ]
 
 
-def _add_scaled(op: str, combine: Any, input: Operand, other: Operand, alpha: Any) -> Tensor:
-    if type(alpha) is int and alpha == 1:
-        return elementwise(op, combine, input, other)
+def _add_scaled(op: str, combine: Primitive, input: Operand, other: Operand, alpha: Any) -> Tensor:
     (left, right), dtype = promote(op, input, other)
-    if (kind_of_number(alpha) or 0) > max(dtype.kind, dtypes.INTEGER):
+    if common_dtype(op, alpha).kind > max(dtype.kind, dtypes.INTEGER):
         raise RuntimeError(f"{op}: alpha={alpha} is of a higher kind than the operands' {dtype}; convert them first")
-    return convert(combine(*align(op, left, convert(mul(right, alpha), right.dtype))), dtype)
+    return convert(combine(*align(op, left, mul(right, scalar_tensor_of(op, alpha, right.dtype)))), dtype)
 
 
 @has_in_place_form
 @reads_input_once
 def add(input: Operand, other: Operand, *, alpha: Any = 1) -> Tensor:
     """`input + alpha * other`."""
+    if type(alpha) is int and alpha == 1:
+        return elementwise("add", primitive.add, input, other)
     return _add_scaled("add", primitive.add, input, other, alpha)
 
 
@@ -79,6 +81,8 @@ def sub(input: Operand, other: Operand, *, alpha: Any = 1) -> Tensor:
     """`input - alpha * other`."""
     if _is_boolean(input) or _is_boolean(other):
         raise RuntimeError("sub: subtraction of bool tensors is not supported; use ^ or ~, or convert them first")
+    if type(alpha) is int and alpha == 1:
+        return elementwise("sub", primitive.subtract, input, other)
     return _add_scaled("sub", primitive.subtract, input, other, alpha)
 
 
@@ -118,7 +122,8 @@ def _division_operands(op: str, input: Operand, other: Operand) -> tuple[Tensor,
     tensors, dtype = promote(op, input, other)
     refuse_kinds(op, dtype, BOOLEAN, COMPLEX)
     dividend, divisor = align(op, *tensors)
-    if not dtype.is_inexact and (type(other) is not int or other == 0):
+    # A number wraps around to the dtype, so 256 is zero as a byte.
+    if not dtype.is_inexact and (type(other) is not int or other % 256**dtype.itemsize == 0):
         ensure(divisor != 0, op + ": ZeroDivisionError: an integer divisor is zero; divide floats, or clamp it")
     return dividend, divisor, dtype
 
@@ -139,9 +144,8 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
     dividend, divisor, dtype = _division_operands("div", input, other)
     if dtype.is_inexact:
         return convert(primitive.trunc(dividend / divisor), dtype)
-    return primitive.floor_divide(dividend, divisor) + _differs_in_sign(
-        primitive.remainder(dividend, divisor), dividend
-    )
+    was_rounded_down = _differs_in_sign(primitive.remainder(dividend, divisor), dividend)
+    return primitive.floor_divide(dividend, divisor) + was_rounded_down
 
 
 @has_in_place_form
@@ -206,8 +210,9 @@ def pow(input: Operand, exponent: Operand) -> Tensor:
     """`input ** exponent`."""
     (base, power), dtype = promote("pow", input, exponent)
     is_literal = type(exponent) in (int, float, bool)
-    if is_literal and exponent < 0 and not dtype.is_inexact:
-        raise RuntimeError(f"pow: integers to the negative integer power {exponent} are not allowed; use floats")
+    if not (dtype.is_inexact or isinstance(exponent, Tensor)):
+        require(exponent >= 0, "pow: integers to the negative integer power {} are not allowed; use floats", exponent)
+        require_fit("pow", exponent, dtype)
     if is_literal and exponent == 1:
         result = primitive.copy(base)
     elif is_literal and (exponent in (2, 3) or (exponent > 0 and not dtype.is_inexact)):
@@ -236,12 +241,12 @@ def minimum(input: Operand, other: Operand) -> Tensor:
 
 def fmax(input: Tensor, other: Tensor) -> Tensor:
     """The larger of two elements, or the one that is not NaN."""
-    return input.where((input >= other) | (other != other), other)
+    return expect_tensor("fmax", input).where((input >= other) | (other != other), other)
 
 
 def fmin(input: Tensor, other: Tensor) -> Tensor:
     """The smaller of two elements, or the one that is not NaN."""
-    return input.where((input <= other) | (other != other), other)
+    return expect_tensor("fmin", input).where((input <= other) | (other != other), other)
 
 
 @has_in_place_form
@@ -300,8 +305,9 @@ def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """`input + weight * (end - input)`, exact at weights of 0 and 1."""
     dtype = expect_tensor("lerp", input).dtype
     refuse_kinds("lerp", dtype, BOOLEAN, dtypes.INTEGER)
-    if expect_tensor("lerp", end, "end").dtype is not dtype or common_dtype("lerp", input, weight).kind != dtype.kind:
-        raise RuntimeError(f"lerp: 'end' and 'weight' must have the input's dtype, {dtype}; convert them first")
+    expect_same_dtype("lerp", input, end, "end")
+    if common_dtype("lerp", input, weight).kind != dtype.kind:
+        raise RuntimeError(f"lerp: the input is {dtype} but 'weight' is complex; convert the input with to()")
     wide = dtypes.computation_dtype(dtype)
     start, stop, share = align("lerp", *(as_tensor_of(operand, wide) for operand in (input, end, weight)))
     # Stepping from the nearer end is what makes both ends exact.

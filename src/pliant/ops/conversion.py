@@ -1,4 +1,4 @@
-"""Describe a tensor, and turn it into other dtypes, Python values and NumPy arrays."""
+"""Turn a tensor into other dtypes, Python values and NumPy arrays."""
 
 from __future__ import annotations
 
@@ -8,19 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from pliant.core import dtypes, layout
+from pliant.core import dtypes
 from pliant.core.dtypes import DType
 from pliant.core.number import peek_array, read_array, read_number
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import axis_of, dtype_of, expect_cpu, expect_tensor
-from pliant.ops.placement import channels_last, contiguous_format
+from pliant.ops.arguments import dtype_of, expect_cpu, expect_tensor
+from pliant.ops.attributes import numel
 from pliant.ops.promotion import kind_of_number
 from pliant.primitives.elementwise import cast, convert
 from pliant.primitives.views import reshape
 from pliant.sizes import require
-
-__all__ = ["clone", "is_complex", "is_floating_point", "numel"]
 
 TYPE_NAMES = {
     dtypes.bool: "Bool",
@@ -36,59 +34,6 @@ TYPE_NAMES = {
     dtypes.complex64: "ComplexFloat",
     dtypes.complex128: "ComplexDouble",
 }
-
-
-def size(self: Tensor, dim: builtins.int | None = None) -> Any:
-    """The shape, or the size of one dimension."""
-    return self.shape if dim is None else self.shape[axis_of("size", dim, self.ndim)]
-
-
-def dim(self: Tensor) -> builtins.int:
-    """The number of dimensions."""
-    return self.ndim
-
-
-def numel(input: Tensor) -> Any:
-    """The number of elements."""
-    return input._unwrap().shape.numel()
-
-
-def stride(self: Tensor, dim: builtins.int | None = None) -> Any:
-    """The distance in memory, in elements, between neighbours along each dimension, or along one."""
-    strides = layout.strides_of(self)
-    return strides if dim is None else strides[axis_of("stride", dim, self.ndim)]
-
-
-def element_size(self: Tensor) -> builtins.int:
-    """The bytes in one element."""
-    return self.dtype.itemsize
-
-
-def data_ptr(self: Tensor) -> builtins.int:
-    """The address of the first element."""
-    return read_array(self._unwrap()).ctypes.data
-
-
-def is_contiguous(self: Tensor, memory_format: Any = contiguous_format) -> builtins.bool:
-    """Whether the elements lie in row-major order without gaps, or would with the channels last."""
-    if memory_format is channels_last:
-        return self.ndim == 4 and is_contiguous(self.permute(0, 2, 3, 1))
-    return layout.is_contiguous(self._unwrap())
-
-
-def is_floating_point(input: Tensor) -> builtins.bool:
-    """Whether the dtype is a real floating-point one."""
-    return input.dtype.is_floating_point
-
-
-def is_complex(input: Tensor) -> builtins.bool:
-    """Whether the dtype is complex."""
-    return input.dtype.is_complex
-
-
-def clone(input: Tensor) -> Tensor:
-    """A contiguous copy, through which gradients flow."""
-    return cast(expect_tensor("clone", input), dtype=input.dtype)
 
 
 def to(
@@ -134,7 +79,7 @@ def item(self: Tensor) -> Any:
     dense = self._unwrap()
     if dense.ndim:
         template = "item: a tensor of shape {} cannot be converted to a number; it must have exactly one element"
-        require(numel(dense) == 1, template, tuple(self.shape))
+        require(dense.shape.numel() == 1, template, tuple(self.shape))
         dense = reshape(dense, shape=())
     return read_number(dense)
 
@@ -205,9 +150,6 @@ def __contains__(self: Tensor, element: Any) -> builtins.bool:
         raise RuntimeError(f"'in' looks for a tensor or a number in a tensor, not {element.__class__.__name__}")
     return builtins.bool(self.eq(element).any())
 
-
-itemsize = property(element_size)
-nbytes = property(lambda self: numel(self) * self.dtype.itemsize, doc="The bytes in all elements.")
 
 bool = _converter(dtypes.bool)
 byte = _converter(dtypes.uint8)

@@ -13,9 +13,9 @@ from pliant.core import dtypes
 from pliant.core.number import SymFloat
 from pliant.core.tensor import Size, Tensor, from_data
 from pliant.ops.arguments import dtype_of, expect_cpu, expect_tensor, shape_of, size_of
-from pliant.ops.in_place import representable, scalar_tensor_of
-from pliant.ops.promotion import Operand, as_tensor_of, common_dtype, kind_of_number, refuse_kinds
-from pliant.ops.shapes import stack
+from pliant.ops.joining import stack
+from pliant.ops.promotion import Operand, common_dtype, inexact, kind_of_number, refuse_kinds
+from pliant.ops.scalars import assigned_value, require_fit, scalar_tensor_of
 from pliant.primitives import creation as primitive
 from pliant.primitives.elementwise import cast, convert, copy, where
 from pliant.primitives.views import expand
@@ -51,8 +51,12 @@ def from_numpy(ndarray: np.ndarray) -> Tensor:
     return from_data(ndarray.view(np.ndarray))
 
 
+def _is_sequence(data: Any) -> bool:
+    return isinstance(data, (list, tuple)) or (isinstance(data, Sequence) and not isinstance(data, str | bytes))
+
+
 def _leaves(data: Any) -> list[Any]:
-    if not isinstance(data, list | tuple | range):
+    if not _is_sequence(data):
         return [data]
     return list(data) if set(map(type, data)) <= {int, float, bool} else [x for item in data for x in _leaves(item)]
 
@@ -69,14 +73,23 @@ def _inferred_dtype(leaves: Sequence[Any]) -> dtypes.DType:
 
 
 def _assembled(data: Any, dtype: dtypes.DType) -> Tensor:
-    if isinstance(data, list | tuple):
-        return stack([_assembled(item, dtype) for item in data])
-    return cast(data.detach(), dtype=dtype) if isinstance(data, Tensor) else copy(as_tensor_of(data, dtype))
+    """`tensor` for numbers that NumPy cannot read: symbolic ones, and tensors of one element."""
+    if _is_sequence(data):
+        return stack([_assembled(item, dtype) for item in data]) if len(data) else zeros(0, dtype=dtype)
+    if isinstance(data, np.ndarray):
+        return tensor(data, dtype=dtype)
+    if not isinstance(data, Tensor):
+        return copy(assigned_value("tensor", data, dtype))
+    template = "tensor: a tensor inside a sequence must have one element, not shape {}; use stack()"
+    require(data.numel() == 1, template, tuple(data.shape), error=ValueError)
+    return cast(data.detach().reshape(()), dtype=dtype)
 
 
 def tensor(data: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
     """A new tensor from a number, nested sequences, an array or a tensor. The data is always copied."""
     expect_cpu("tensor", device)
+    if isinstance(data, Tensor):
+        return cast(data.detach(), dtype=dtype_of("tensor", dtype, data.dtype)).requires_grad_(requires_grad)
     leaves = _leaves(data)
     # An array is converted by NumPy, which also knows dtypes that Pliant lacks, such as uint16.
     is_numeric_array = isinstance(data, np.ndarray) and data.dtype.kind in "biufc"
@@ -85,8 +98,11 @@ def tensor(data: Any, *, dtype: Any = None, device: Any = None, requires_grad: b
         return _assembled(data, dtype).requires_grad_(requires_grad)
     try:
         array = np.array(data, dtype.numpy, order="C")
-    except OverflowError as error:
-        raise RuntimeError(f"tensor: a value does not fit in {dtype} ({error}); pass a wider dtype") from None
+    except OverflowError:
+        for leaf in leaves:
+            require_fit("tensor", leaf, dtype)
+        # What is left are negative integers, which NumPy does not take for an unsigned dtype.
+        array = np.array(data).astype(dtype.numpy, order="C")
     except ValueError as error:
         remedy = "rows of different lengths go to jagged.from_list()"
         raise ValueError(f"tensor: the data is not an array of {dtype} ({error}); {remedy}") from None
@@ -96,7 +112,7 @@ def tensor(data: Any, *, dtype: Any = None, device: Any = None, requires_grad: b
 def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     """`data` as a tensor. A tensor or a NumPy array that has the dtype already is not copied."""
     expect_cpu("as_tensor", device)
-    if isinstance(data, np.ndarray) and data.dtype in dtypes.BY_NUMPY:
+    if isinstance(data, np.ndarray) and data.dtype.isnative and data.dtype.name in dtypes.BY_NAME:
         data = from_numpy(data)
     if isinstance(data, Tensor):
         return convert(data, dtype_of("as_tensor", dtype, data.dtype))
@@ -128,12 +144,13 @@ def __init__(self: Tensor, *data: Any, device: Any = None) -> None:
     self._view, self._node, self._output_index = made._view, made._node, made._output_index
 
 
-def filled(op: str, size: Sequence[Any], value: Operand, dtype: Any, device: Any, requires_grad: bool) -> Tensor:
+def _filled(op: str, size: Sequence[Any], value: Operand, dtype: Any, device: Any, requires_grad: bool) -> Tensor:
     """What every factory of a constant tensor does."""
     expect_cpu(op, device)
-    shape, dtype = shape_of(op, size), dtype_of(op, dtype) or common_dtype(op, value)
+    shape, dtype = shape_of(op, size), dtype_of(op, dtype, dtypes.default_of(common_dtype(op, value).kind))
     if type(value) in (bool, int, float):
-        made = primitive.full(shape=shape, value=representable(op, value, dtype), dtype=dtype)
+        require_fit(op, value, dtype)
+        made = primitive.full(shape=shape, value=float(value) if dtype.is_inexact else value, dtype=dtype)
     else:
         made = copy(expand(scalar_tensor_of(op, value, dtype).detach(), shape=shape))
     return made.requires_grad_() if requires_grad else made
@@ -143,22 +160,22 @@ def full(
     size: Any, fill_value: Operand, *, dtype: Any = None, device: Any = None, requires_grad: bool = False
 ) -> Tensor:
     """A tensor of `size` filled with `fill_value`."""
-    return filled("full", (size,), fill_value, dtype, device, requires_grad)
+    return _filled("full", (size,), fill_value, dtype, device, requires_grad)
 
 
 def zeros(*size: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
     """A tensor of zeros."""
-    return filled("zeros", size, 0.0, dtype, device, requires_grad)
+    return _filled("zeros", size, 0.0, dtype, device, requires_grad)
 
 
 def ones(*size: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
     """A tensor of ones."""
-    return filled("ones", size, 1.0, dtype, device, requires_grad)
+    return _filled("ones", size, 1.0, dtype, device, requires_grad)
 
 
 def empty(*size: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
     """A tensor whose elements are yet to be written. They start as zeros, so that every mode gives one answer."""
-    return filled("empty", size, 0.0, dtype, device, requires_grad)
+    return _filled("empty", size, 0.0, dtype, device, requires_grad)
 
 
 def full_like(
@@ -166,7 +183,7 @@ def full_like(
 ) -> Tensor:
     """A tensor with the shape and dtype of `input`, filled with `fill_value`."""
     dense = expect_tensor("full_like", input)._unwrap()
-    return input._rewrap(filled("full_like", (dense.shape,), fill_value, dtype or input.dtype, device, requires_grad))
+    return input._rewrap(_filled("full_like", (dense.shape,), fill_value, dtype or input.dtype, device, requires_grad))
 
 
 def zeros_like(input: Tensor, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
@@ -188,22 +205,22 @@ def new_full(
     self: Tensor, size: Any, fill_value: Operand, *, dtype: Any = None, device: Any = None, requires_grad: bool = False
 ) -> Tensor:
     """`full` with this tensor's dtype."""
-    return filled("new_full", (size,), fill_value, dtype or self.dtype, device, requires_grad)
+    return _filled("new_full", (size,), fill_value, dtype or self.dtype, device, requires_grad)
 
 
 def new_zeros(self: Tensor, *size: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
     """`zeros` with this tensor's dtype."""
-    return filled("new_zeros", size, 0, dtype or self.dtype, device, requires_grad)
+    return _filled("new_zeros", size, 0, dtype or self.dtype, device, requires_grad)
 
 
 def new_ones(self: Tensor, *size: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
     """`ones` with this tensor's dtype."""
-    return filled("new_ones", size, 1, dtype or self.dtype, device, requires_grad)
+    return _filled("new_ones", size, 1, dtype or self.dtype, device, requires_grad)
 
 
 def new_empty(self: Tensor, *size: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
     """`empty` with this tensor's dtype."""
-    return filled("new_empty", size, 0, dtype or self.dtype, device, requires_grad)
+    return _filled("new_empty", size, 0, dtype or self.dtype, device, requires_grad)
 
 
 def new_tensor(
@@ -258,24 +275,28 @@ def arange(
     return convert(values, dtype).requires_grad_(requires_grad)
 
 
-def _evenly_spaced(op: str, start: Operand, end: Operand, steps: Any, dtype: Any) -> tuple[Tensor, dtypes.DType]:
-    """The points of `linspace` in double precision, and the dtype that the result should have."""
+def _spacing_dtype(op: str, start: Operand, end: Operand, dtype: Any) -> dtypes.DType:
     is_complex = common_dtype(op, start, end).is_complex
     dtype = dtype_of(op, dtype, dtypes.default_of(dtypes.COMPLEX if is_complex else dtypes.FLOATING))
     refuse_kinds(op, dtype, dtypes.BOOLEAN)
     if is_complex and not dtype.is_complex:
         raise RuntimeError(f"{op}: complex ends cannot give a result of dtype {dtype}; pass a complex dtype")
+    return dtype
+
+
+def _evenly_spaced(op: str, start: Operand, end: Operand, steps: Any, dtype: dtypes.DType) -> Tensor:
+    """The points of `linspace` in double precision. For an integer `dtype`, the ends are truncated first."""
     (count,) = shape_of(op, (size_of(steps),))
     wide = dtypes.complex128 if dtype.is_complex else dtypes.float64
     first, last = (scalar_tensor_of(op, value, wide).detach() for value in (start, end))
-    if not dtype.is_inexact and op == "linspace":
+    if not dtype.is_inexact:
         first, last = first.trunc(), last.trunc()
     positions = primitive.iota(length=count)
     step = (last - first) / sym_max(count - 1, 1)
     # Each half counts from its own end, so that both ends are exact.
     from_start = first + step * convert(positions, wide)
     from_end = last - step * convert(count - 1 - positions, wide)
-    return where(positions < sym_max(count // 2, 1), from_start, from_end), dtype
+    return where(positions < sym_max(count // 2, 1), from_start, from_end)
 
 
 def linspace(
@@ -283,7 +304,8 @@ def linspace(
 ) -> Tensor:
     """`steps` evenly spaced values from `start` to `end`, both included."""
     expect_cpu("linspace", device)
-    return convert(*_evenly_spaced("linspace", start, end, steps, dtype)).requires_grad_(requires_grad)
+    dtype = _spacing_dtype("linspace", start, end, dtype)
+    return convert(_evenly_spaced("linspace", start, end, steps, dtype), dtype).requires_grad_(requires_grad)
 
 
 def logspace(
@@ -298,5 +320,6 @@ def logspace(
 ) -> Tensor:
     """`base` to the power of each value of `linspace(start, end, steps)`."""
     expect_cpu("logspace", device)
-    exponents, dtype = _evenly_spaced("logspace", start, end, steps, dtype)
+    dtype = _spacing_dtype("logspace", start, end, dtype)
+    exponents = _evenly_spaced("logspace", start, end, steps, inexact(dtype))
     return convert(base**exponents, dtype).requires_grad_(requires_grad)

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
+from pliant.core import dtypes
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import axis_of, expect_tensor, size_of
+from pliant.ops.arguments import axis_of, dtype_of, expect_tensor, require_shape, size_of
+from pliant.ops.creation import ones
 from pliant.ops.in_place import has_in_place_form
+from pliant.ops.indexing import true_coordinates
+from pliant.ops.joining import stack
 from pliant.ops.promotion import Operand
 from pliant.ops.rearranging import movedim, unit_steps
+from pliant.ops.shapes import positions_along
 from pliant.primitives.creation import full, iota
-from pliant.primitives.elementwise import copy, zero_where
+from pliant.primitives.elementwise import convert, copy, zero_where
 from pliant.primitives.indexing import scatter
 from pliant.primitives.views import affine, reshape
 from pliant.sizes import shown, sym_max, sym_min
 
-__all__ = ["diag", "diag_embed", "diagonal", "trace", "tril", "triu"]
+__all__ = ["diag", "diag_embed", "diagonal", "trace", "tril", "tril_indices", "triu", "triu_indices"]
 
 
 def _two_axes(op: str, dim1: int, dim2: int, rank: int) -> tuple[int, int]:
@@ -65,11 +71,19 @@ def trace(input: Tensor) -> Tensor:
     return diagonal(input).sum()
 
 
-def fill_diagonal_(self: Tensor, fill_value: Operand) -> Tensor:
-    """Set the main diagonal of a matrix to a number."""
-    if self.ndim != 2:
-        raise RuntimeError(f"fill_diagonal_: expected a matrix, not shape {shown(self.shape)}; use diagonal().fill_()")
-    diagonal(self).fill_(fill_value)
+def fill_diagonal_(self: Tensor, fill_value: Operand, wrap: bool = False) -> Tensor:
+    """Set the main diagonal to a number. With `wrap`, that of a tall matrix starts again after skipping a row."""
+    shape = tuple(self.shape)
+    if len(shape) < 2:
+        raise RuntimeError(f"fill_diagonal_: expected at least 2 dimensions, but got shape {shown(shape)}")
+    if len(shape) == 2 and wrap:
+        return self.masked_fill_(positions_along(self, 0) % (shape[1] + 1) == positions_along(self, 1), fill_value)
+    if len(shape) > 2:
+        require_shape(shape, shape[:1] * len(shape), "fill_diagonal_: shape {} must have equal sizes, as {} has")
+    line = self
+    while line.ndim > 1:
+        line = diagonal(line)
+    line.fill_(fill_value)
     return self
 
 
@@ -91,3 +105,20 @@ def tril(input: Tensor, diagonal: Any = 0) -> Tensor:
 def triu(input: Tensor, diagonal: Any = 0) -> Tensor:
     """Each matrix with zeros below the given diagonal."""
     return zero_where(_heights("triu", input) < size_of(diagonal), input)
+
+
+def _positions_in(
+    op: str, triangle: Callable[[Tensor, Any], Tensor], shape: tuple[Any, Any], offset: Any, dtype: Any, device: Any
+) -> Tensor:
+    is_inside = triangle(ones(shape, dtype=dtypes.bool, device=device), offset)
+    return convert(stack(true_coordinates(is_inside)), dtype_of(op, dtype, dtypes.int64))
+
+
+def tril_indices(row: Any, col: Any, offset: Any = 0, *, dtype: Any = None, device: Any = None) -> Tensor:
+    """The rows, and under them the columns, of the elements that `tril` keeps of a `row` by `col` matrix."""
+    return _positions_in("tril_indices", tril, (row, col), offset, dtype, device)
+
+
+def triu_indices(row: Any, col: Any, offset: Any = 0, *, dtype: Any = None, device: Any = None) -> Tensor:
+    """The rows, and under them the columns, of the elements that `triu` keeps of a `row` by `col` matrix."""
+    return _positions_in("triu_indices", triu, (row, col), offset, dtype, device)

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 from pliant.core import dtypes
 from pliant.core.dtypes import BOOLEAN, COMPLEX
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import Dims, axes_of, axis_of, expect_tensor
+from pliant.ops.arguments import Dims, axes_of, expect_tensor, one_axis_of, require_nonempty
 from pliant.ops.arithmetic import maximum, minimum
 from pliant.ops.promotion import refuse_kinds
 from pliant.ops.reductions import drop_axes, widened
+from pliant.ops.shapes import positions_along
 from pliant.ops.sorting import ValuesAndIndices
-from pliant.primitives.creation import iota, number
+from pliant.primitives.creation import number
 from pliant.primitives.elementwise import convert, overwrite, where, zero_where
 from pliant.primitives.reductions import Reduction, identity_of, reduce_max, reduce_min, reduce_sum
-from pliant.primitives.views import detach, reshape
+from pliant.primitives.views import detach
 from pliant.sizes import require
 
 __all__ = ["amax", "amin", "aminmax", "argmax", "argmin", "max", "min"]
@@ -28,16 +29,17 @@ class MinAndMax(NamedTuple):
     max: Tensor
 
 
-def _extreme(op: str, reduction: Reduction, input: Tensor, axes: tuple[int, ...], error: Any = IndexError) -> Tensor:
+def _extreme(
+    op: str, reduction: Reduction, input: Tensor, axes: tuple[int, ...], error: type[Exception] = IndexError
+) -> Tensor:
     """The reduction with its axes kept, in the dtype that it computes in."""
     refuse_kinds(op, input.dtype, COMPLEX)
     if len(axes) == input.ndim:
-        template = op + ": a tensor of shape {} is empty, and an extreme needs at least one element"
+        template = op + ": a tensor of shape {} is empty, and at least one element is needed"
         require(input.numel() > 0, template, tuple(input.shape), error=error)
     else:
         for axis in axes:
-            template = op + ": dimension {} of shape {} is empty, and an extreme needs at least one element"
-            require(input.shape[axis] > 0, template, axis, tuple(input.shape), error=error)
+            require_nonempty(op, input, axis, error)
     return reduction(widened(input, input.dtype), axes=axes)
 
 
@@ -62,14 +64,6 @@ def amin(input: Tensor, dim: Dims = None, keepdim: bool = False, *, initial: Any
     return _extremum("amin", reduce_min, input, dim, keepdim, initial)
 
 
-def positions_along(input: Tensor, axis: int) -> Tensor:
-    """Each element's position along `axis`, in a shape that broadcasts against `input`."""
-    if not input.ndim:
-        return number(0, dtypes.int64)
-    length = input.shape[axis]
-    return reshape(iota(length=length), shape=(length, *(1,) * (input.ndim - axis - 1)))
-
-
 def _located(op: str, reduction: Reduction, input: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
     """Without history: the extreme along at most one axis, the position of its first occurrence, and all positions."""
     elements = detach(input)
@@ -80,16 +74,11 @@ def _located(op: str, reduction: Reduction, input: Tensor, axes: tuple[int, ...]
     return extreme, reduce_min(where(wins, positions, never), axes=axes), positions
 
 
-def _one_axis(op: str, input: Tensor, dim: int) -> tuple[int, ...]:
-    axis = axis_of(op, dim, expect_tensor(op, input).ndim)
-    return (axis,) if input.ndim else ()
-
-
 def _position(op: str, reduction: Reduction, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     refuse_kinds(op, expect_tensor(op, input).dtype, BOOLEAN)
     if dim is None:
         return _position(op, reduction, input.reshape(-1), 0, False).reshape((1,) * input.ndim if keepdim else ())
-    axes = _one_axis(op, input, dim)
+    axes = one_axis_of(op, input, dim)
     return drop_axes(_located(op, reduction, input, axes)[1], axes, keepdim)
 
 
@@ -104,7 +93,7 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
 
 
 def _chosen(op: str, reduction: Reduction, input: Tensor, dim: int, keepdim: bool) -> ValuesAndIndices:
-    axes = _one_axis(op, input, dim)
+    axes = one_axis_of(op, input, dim)
     extreme, first, positions = _located(op, reduction, input, axes)
     if input.dtype.is_inexact:
         # The whole gradient goes to the element that the index names.

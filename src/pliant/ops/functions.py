@@ -1,4 +1,4 @@
-"""Elementwise roots, logarithms, trigonometry, special functions and rounding."""
+"""Elementwise roots, logarithms, trigonometry, special functions, activations and rounding."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_tensor
 from pliant.ops.in_place import has_in_place_form
 from pliant.ops.promotion import Operand, align, as_tensor_of, elementwise, promote, refuse_kinds
+from pliant.primitives import activations, transcendental
 from pliant.primitives import elementwise as primitive
-from pliant.primitives import transcendental
 
 __all__ = [
     "acos",
@@ -49,6 +49,7 @@ __all__ = [
     "logit",
     "rad2deg",
     "reciprocal",
+    "relu",
     "round",
     "rsqrt",
     "sigmoid",
@@ -102,6 +103,13 @@ lgamma = _function(transcendental.lgamma, "The logarithm of the absolute value o
 
 
 @has_in_place_form
+@compiled_when_large
+def relu(input: Tensor) -> Tensor:
+    """`max(input, 0)`."""
+    return elementwise("relu", activations.relu, expect_tensor("relu", input), refuse=(BOOLEAN, COMPLEX))
+
+
+@has_in_place_form
 def reciprocal(input: Tensor) -> Tensor:
     """`1 / input`."""
     return 1 / expect_tensor("reciprocal", input)
@@ -110,7 +118,7 @@ def reciprocal(input: Tensor) -> Tensor:
 @has_in_place_form
 def rsqrt(input: Tensor) -> Tensor:
     """`1 / sqrt(input)`."""
-    (x,), dtype = promote("rsqrt", input, to_inexact=True)
+    (x,), dtype = promote("rsqrt", expect_tensor("rsqrt", input), to_inexact=True)
     return primitive.convert(1 / transcendental.sqrt(x), dtype)
 
 
@@ -180,16 +188,23 @@ def logit(input: Tensor, eps: Any = None) -> Tensor:
     return primitive.convert(log(x / (1 - x)), dtype)
 
 
+def weighted_logarithm(
+    op: str, weight: Operand, other: Operand, logarithm: Callable[[Tensor], Tensor], pole: int
+) -> Tensor:
+    """`weight * logarithm(other)`, where a weight of zero wins over all but NaN. `logarithm` is infinite at `pole`."""
+    tensors, dtype = promote(op, weight, other, to_inexact=True)
+    refuse_kinds(op, dtype, COMPLEX)
+    x, y = align(op, *tensors)
+    is_indeterminate = (x == 0) & ((y <= pole) | (y == math.inf))
+    product = x * logarithm(primitive.where(is_indeterminate, as_tensor_of(pole + 1, y.dtype), y))
+    # Adding zero turns a negative zero positive.
+    return primitive.convert(product + 0.0, dtype)
+
+
 @has_in_place_form
 def xlogy(input: Operand, other: Operand) -> Tensor:
     """`input * log(other)`, but zero where `input` is zero and `other` is not NaN."""
-    tensors, dtype = promote("xlogy", input, other, to_inexact=True)
-    refuse_kinds("xlogy", dtype, COMPLEX)
-    x, y = align("xlogy", *tensors)
-    is_indeterminate = (x == 0) & ((y <= 0) | (y == math.inf))
-    product = x * log(primitive.where(is_indeterminate, as_tensor_of(1, y.dtype), y))
-    # Adding zero turns a negative zero positive.
-    return primitive.convert(product + 0.0, dtype)
+    return weighted_logarithm("xlogy", input, other, log, pole=0)
 
 
 def _rounded(op: str, rounding: Primitive, input: Tensor) -> Tensor:

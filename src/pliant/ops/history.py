@@ -12,10 +12,13 @@ from pliant.core.state import state
 from pliant.core.storage import Storage
 from pliant.core.tape import Described, Leaf, Node
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import require_shape
+from pliant.ops.arguments import expect_tensor, require_shape
 from pliant.primitives import views
 
 __all__ = ["detach"]
+
+# By the id of its tensor, the leaf of each that has stopped requiring grad, for as long as some tape leads to it.
+_frozen_leaves: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -35,14 +38,27 @@ def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
         raise RuntimeError("requires_grad_: only a leaf can stop requiring grad; use detach() for a computed tensor")
     if dense._view is not None:
         dense._view.is_tracked = False
-    # Hooks outlast a period of being frozen.
-    if dense._node is not None and dense._node.hooks:
-        vars(dense)["_dormant_hooks"] = dense._node.hooks
-    dense._node = Leaf(dense) if requires_grad else None
-    if dense._node is not None:
-        dense._node.hooks = vars(dense).pop("_dormant_hooks", None)
+    if dense._node is None:
+        dense._node = _thawed_leaf(dense)
+    else:
+        _frozen_leaves[id(dense)] = dense._node
+        if dense._node.hooks:
+            vars(dense)["_dormant_hooks"] = dense._node.hooks
+        dense._node = None
     dense._output_index = 0
     return self
+
+
+def _thawed_leaf(tensor: Tensor) -> Node:
+    """A leaf for `tensor`. One that was frozen gets back its hooks, and its place in the tapes recorded before."""
+    leaf = _frozen_leaves.pop(id(tensor), None)
+    # The entry may be that of a dead tensor which had the same id.
+    if leaf is not None and leaf.retained and leaf.retained[0]() is tensor:
+        leaf.outputs = [Described(tensor.shape, tensor.dtype)]
+    else:
+        leaf = Leaf(tensor)
+    leaf.hooks = vars(tensor).pop("_dormant_hooks", None)
+    return leaf
 
 
 def _get_grad(self: Tensor) -> Tensor | None:
@@ -78,6 +94,7 @@ def _get_data(self: Tensor) -> Tensor:
 
 
 def _set_data(self: Tensor, value: Tensor) -> None:
+    expect_tensor("data", value, "data")
     if state.interpreter is not None or self._is_wrapper or value._is_wrapper:
         require_shape(self.shape, value.shape, "data: here a tensor of shape {} cannot be given data of shape {}")
         _get_data(self).copy_(value.detach())
@@ -110,7 +127,7 @@ data = property(_get_data, _set_data, doc="The same memory, out of autograd's si
 
 def detach(input: Tensor) -> Tensor:
     """The same memory, without history."""
-    return views.detach(input)
+    return views.detach(expect_tensor("detach", input))
 
 
 def retain_grad(self: Tensor) -> None:

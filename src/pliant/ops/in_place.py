@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from pliant.autograd.mutation import write
-from pliant.core.dtypes import BOOLEAN, DType, can_cast, float_limits
+from pliant.core.dtypes import can_cast
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import require_shape
+from pliant.ops.arguments import require_shape, tensors_in
 from pliant.ops.promotion import Operand, as_tensor_of, broadcast_into, common_dtype
+from pliant.ops.scalars import scalar_tensor_of
 from pliant.primitives.elementwise import convert, copy
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -38,6 +38,11 @@ def reads_input_once(function: Function) -> Function:
     return function
 
 
+def needs_grad(arguments: Iterable[Any]) -> bool:
+    """Whether a call with these arguments is recorded on the tape."""
+    return state.grad_enabled and any(tensor.requires_grad for tensor in tensors_in(arguments))
+
+
 def overwriting(function: Callable[..., Tensor], target: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
     """`function(target, ...)`, for a function that reads its input once and a result that is to be written there."""
     is_large = not target._is_wrapper and type(target._data) is np.ndarray and target._data.size >= _WORTH_DONATING
@@ -53,36 +58,33 @@ def overwriting(function: Callable[..., Tensor], target: Tensor, /, *args: Any, 
 def _may_donate(target: Tensor, others: Sequence[Any]) -> bool:
     """Whether a write to an eager `target` cannot fail, and nothing else needs its old elements."""
     array = target._data
-    tensors = [target, *_tensors_in(others)]
+    tensors = tensors_in(others)
     if target._storage.on_write or not (array.flags.writeable and array.flags.forc):
         return False
-    if state.grad_enabled and _any_requires_grad(*tensors):
+    if needs_grad((target, *tensors)):
         return False
     return not any(
         other._is_wrapper or other._storage is target._storage or np.may_share_memory(array, other._data)
-        for other in tensors[1:]
+        for other in tensors
     )
 
 
-def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, tuple | list | dict):
-            yield from _tensors_in(value.values() if isinstance(value, dict) else value)
+def expect_castable(op: str, result: Tensor, target: Tensor) -> None:
+    """Check that the result of `op` may be stored in `target`."""
+    if not can_cast(result.dtype, target.dtype):
+        raise RuntimeError(
+            f"{op}: the result type {result.dtype} can't be cast to the output type {target.dtype}; convert the output"
+        )
 
 
 def store(op: str, target: Tensor, result: Tensor) -> Tensor:
     """Write the result of `op` into `target`, which keeps its shape and dtype."""
-    if not can_cast(result.dtype, target.dtype):
-        raise RuntimeError(f"{op}: the result type {result.dtype} can't be cast to the output type {target.dtype}")
+    if result.dtype is not target.dtype:
+        expect_castable(op, result, target)
+        result = convert(result, target.dtype)
     require_shape(target.shape, result.shape, op + ": the output's shape {} doesn't match the result's shape {}")
-    write(target, convert(result, target.dtype), op)
+    write(target, result, op)
     return target
-
-
-def _any_requires_grad(*arguments: Any) -> bool:
-    return any(isinstance(value, Tensor) and value.requires_grad for value in arguments)
 
 
 def in_place(function: Callable[..., Tensor], name: str | None = None) -> Callable[..., Tensor]:
@@ -92,7 +94,7 @@ def in_place(function: Callable[..., Tensor], name: str | None = None) -> Callab
 
     @functools.wraps(function)
     def form(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if not (state.grad_enabled and _any_requires_grad(input, *args, *kwargs.values())):
+        if not needs_grad((input, *args, *kwargs.values())):
             return store(op, input, compute(input, *args, **kwargs))
         # The derivative may read the old elements, which the write is about to destroy.
         old = copy(input)
@@ -110,34 +112,6 @@ def copy_(self: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
     common_dtype("copy_", src)
     write(self, broadcast_into("copy_", as_tensor_of(src, self.dtype), self.shape))
     return self
-
-
-def scalar_tensor_of(op: str, value: Operand, dtype: DType) -> Tensor:
-    """A value to fill with, which is a 0-d tensor or a number that `dtype` can hold, as a 0-d tensor."""
-    common_dtype(op, value)
-    if isinstance(value, Tensor) and value.ndim:
-        raise RuntimeError(f"{op}: the value must be a number or a 0-d tensor, not of shape {tuple(value.shape)}")
-    return as_tensor_of(representable(op, value, dtype) if type(value) in (int, float) else value, dtype)
-
-
-def representable(op: str, number: float, dtype: DType) -> float:
-    """A Python number, which must not overflow `dtype`."""
-    lowest, highest = _limits(dtype)
-    if not (lowest <= number <= highest or (dtype.is_inexact and not abs(number) < math.inf) or dtype.kind == BOOLEAN):
-        raise RuntimeError(
-            f"{op}: the value {number} cannot be converted to {dtype} without overflow; use a wider dtype"
-        )
-    return float(number) if dtype.is_inexact else number
-
-
-@functools.cache
-def _limits(dtype: DType) -> tuple[float, float]:
-    if dtype.is_inexact:
-        largest = float(float_limits(dtype).max)
-        return -largest, largest
-    # An unsigned dtype takes a negative integer as its two's complement.
-    highest = 2 ** (8 * dtype.itemsize - dtype.is_signed) - 1
-    return -highest - dtype.is_signed, highest
 
 
 def fill_(self: Tensor, value: Operand) -> Tensor:

@@ -6,7 +6,6 @@ Integers, slices, `None` and `...` make a view. Index tensors and masks then sel
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ import numpy as np
 from pliant.autograd.mutation import write
 from pliant.core import dtypes
 from pliant.core.number import read_number
+from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.jagged.indexing import positions_like, scatter_through
 from pliant.jagged.selection import select_where
@@ -23,23 +23,33 @@ from pliant.ops.arguments import require_shape
 from pliant.ops.creation import tensor
 from pliant.ops.in_place import overwriting
 from pliant.ops.promotion import Operand, align, as_tensor_of, broadcast_into, broadcast_shape, common_dtype
-from pliant.ops.shapes import select, slice_along, unsqueeze
+from pliant.ops.scalars import assigned_value
+from pliant.ops.shapes import flattened, positions_along, select, slice_along, unsqueeze
 from pliant.primitives import indexing as primitive
 from pliant.primitives.checks import ensure
-from pliant.primitives.creation import iota
-from pliant.primitives.elementwise import convert, floor_divide, remainder, where
+from pliant.primitives.elementwise import cast, convert, copy, floor_divide, remainder, where
+from pliant.primitives.reductions import reduce_sum
 from pliant.primitives.sized import is_jagged
 from pliant.primitives.views import permute, reshape
-from pliant.sizes import require
+from pliant.sizes import prove, require
 
 # The index tensor, already in range, for each axis that has one.
 Indices = dict[int, Tensor]
 
 _TENSOR_LIKE = (list, tuple, range, np.ndarray, bool, np.bool_)
+_NOT_NUMBERS = (Tensor, slice, list, tuple, range, np.ndarray)
+
+
+def _is_known_within(index: Tensor, size: Any) -> bool:
+    """Whether an int64 index has its elements at hand, as in eager code, and none is negative or beyond `size`."""
+    if state.interpreter is not None or index._is_wrapper or type(index._data) is not np.ndarray:
+        return False
+    # Seen as unsigned, a negative index is huge.
+    return bool(np.maximum.reduce(index._data.view(np.uint64), None, initial=0) < size)
 
 
 def checked_index(
-    op: str, index: Tensor, axis: int, size: Any, allow_negative: bool = True, error: Any = IndexError
+    op: str, index: Tensor, axis: int, size: Any, allow_negative: bool = True, error: type[Exception] = IndexError
 ) -> Tensor:
     """`index` as int64 positions from the front, after checking that each is in range."""
     if index.dtype.kind != dtypes.INTEGER:
@@ -52,58 +62,72 @@ def checked_index(
         if not allow_negative:
             ensure(index >= 0, op + ": index {} is out of bounds for dimension {}", index, values=(axis,), error=error)
         return index
+    if _is_known_within(index, size):
+        # A copy, as the general case gives, so that a later write to the index cannot reach the tape.
+        return copy(index) if allow_negative else index
     template = op + ": index {} is out of bounds for dimension {} with size {}"
-    ensure(
-        (index >= (-size if allow_negative else 0)) & (index < size), template, index, values=(axis, size), error=error
-    )
+    lowest = -size if allow_negative else 0
+    ensure((index >= lowest) & (index < size), template, index, values=(axis, size), error=error)
     return where(index < 0, index + size, index) if allow_negative else index
 
 
-def true_coordinates(mask: Tensor) -> list[Tensor]:
-    """For each axis of a boolean tensor, the coordinates of its true elements in row-major order.
+def true_positions(mask: Tensor, least: Any = 0) -> Tensor:
+    """The row-major positions at which a dense boolean tensor is true. It is known to be at `least` so many.
 
     Their number is a size that depends on data. One mask gives the same size each time it is used.
     """
     shape = mask.shape
+    total = reduce_sum(cast(mask, dtype=dtypes.int64), axes=tuple(range(len(shape))))
+    count = read_number(reshape(total, shape=()) if shape else total, least, shape.numel())
+    return primitive.true_positions(flattened(mask), count=count)
+
+
+def true_coordinates(mask: Tensor) -> list[Tensor]:
+    """For each axis of a boolean tensor that has some, the coordinates of its true elements in row-major order."""
     if mask._is_wrapper:
-        (flat,) = true_coordinates(mask.flatten())
-        along = (reshape(iota(length=n), shape=(n, *(1,) * (len(shape) - a - 1))) for a, n in enumerate(shape))
-        return [primitive.gather((mask * 0 + coordinate).flatten(), flat) for coordinate in along]
-    total = math.prod(shape)
-    flat = mask if len(shape) == 1 else reshape(mask, shape=(total,))
-    positions = primitive.true_positions(flat, count=read_number(mask.sum(), 0, total))
-    coordinates = []
-    for size in reversed(shape[1:]):
+        flat = true_positions(mask.flatten())
+        return [primitive.gather((mask * 0 + positions_along(mask, axis)).flatten(), flat) for axis in range(mask.ndim)]
+    positions, coordinates = true_positions(mask), []
+    for size in tuple(mask.shape)[:0:-1]:
         divisor = as_tensor_of(size, dtypes.int64)
         coordinates.append(remainder(positions, divisor))
         positions = floor_divide(positions, divisor)
-    return [positions, *reversed(coordinates)] if shape else []
+    return [positions, *reversed(coordinates)]
 
 
 def _normalised(item: Any) -> Any:
+    """An item of a key as `None`, `...`, a slice, an integer, a boolean tensor or another tensor."""
+    if type(item) in (int, slice) or item is None or item is ...:
+        return item
     if isinstance(item, _TENSOR_LIKE):
-        item = tensor(item, dtype=dtypes.int64 if isinstance(item, list | tuple | range) and not item else None)
+        is_array, item = isinstance(item, np.ndarray), tensor(item)
+        if not is_array and item.dtype.is_floating_point and prove(item.numel() == 0):
+            return convert(item, dtypes.int64)
     if isinstance(item, Tensor):
         if item.dtype is dtypes.uint8:
             return convert(item, dtypes.bool)
-        return item.item() if item.ndim == 0 and item.dtype.kind == dtypes.INTEGER else item
-    if item is None or item is ... or isinstance(item, slice) or hasattr(item, "__index__"):
+        return item.item() if item.dtype.kind == dtypes.INTEGER and item.ndim == 0 else item
+    if hasattr(item, "__index__"):
         return item
     raise IndexError(f"only integers, slices, ..., None, and integer or bool tensors are valid indices, not {item!r}")
 
 
-def _is_mask(item: Any) -> bool:
-    return isinstance(item, Tensor) and item.dtype is dtypes.bool
+def _items(key: Any) -> list[Any]:
+    """The normalised items of a key. As in PyTorch, a short list that holds anything but numbers stands for a tuple."""
+    is_short_list = isinstance(key, list) and len(key) < 32
+    is_nested = is_short_list and any(x is None or x is ... or isinstance(x, _NOT_NUMBERS) for x in key)
+    return list(map(_normalised, key)) if is_nested or isinstance(key, tuple) else [_normalised(key)]
 
 
-def _basic_view(input: Tensor, key: Any) -> tuple[Tensor, Indices]:
-    """Apply the parts of `key` that make a view. Return it, and the tensors of `key` by the axis where each starts."""
-    is_nested = isinstance(key, list) and any(x is None or x is ... or isinstance(x, slice) for x in key)
-    items = [_normalised(item) for item in (key if isinstance(key, tuple) or is_nested else (key,))]
-    used = sum(item.ndim if _is_mask(item) else item is not None and item is not ... for item in items)
-    if used > input.ndim:
-        raise IndexError(f"too many indices for a tensor of dimension {input.ndim}: got {used}")
-    skipped, axis, tensors = input.ndim - used, 0, {}
+def basic_view(input: Tensor, items: Sequence[Any]) -> tuple[Tensor, Indices]:
+    """Apply the items of a key that make a view. Return it, and the key's tensors by the axis where each starts."""
+    skipped = rank = input.ndim
+    for item in items:
+        if item is not None and item is not ...:
+            skipped -= item.ndim if isinstance(item, Tensor) and item.dtype is dtypes.bool else 1
+    if skipped < 0:
+        raise IndexError(f"too many indices for a tensor of dimension {rank}: got {rank - skipped}")
+    axis, tensors = 0, {}
     for item in items:
         if item is ...:
             axis, skipped = axis + skipped, 0
@@ -114,28 +138,28 @@ def _basic_view(input: Tensor, key: Any) -> tuple[Tensor, Indices]:
             input, axis = input if is_whole else slice_along(input, axis, item), axis + 1
         elif not isinstance(item, Tensor):
             input = select(input, axis, item)
+        elif item.dtype is not dtypes.bool:
+            tensors[axis], axis = item, axis + 1
         else:
-            if _is_mask(item) and item.ndim == 0:
+            if not item.ndim:
                 input, item = unsqueeze(input, axis), unsqueeze(item, 0)
-            if _is_mask(item):
-                template = (
-                    f"the shape of the mask {{}} does not match the shape {{}} that it indexes from dimension {axis}"
-                )
-                require_shape(item.shape, input.shape[axis : axis + item.ndim], template, IndexError)
-            tensors[axis] = item
-            axis += item.ndim if _is_mask(item) else 1
+            shape = item.shape
+            template = f"the shape of the mask {{}} does not match the shape {{}} that it indexes from dimension {axis}"
+            require_shape(shape, tuple(input.shape)[axis : axis + len(shape)], template, IndexError)
+            tensors[axis], axis = item, axis + len(shape)
     return input, tensors
 
 
-def _positions(input: Tensor, tensors: Indices) -> Indices:
+def indices_of(op: str, input: Tensor, tensors: Indices) -> Indices:
+    """What the index tensors and masks that `basic_view` returns mean for each axis, checked and aligned."""
     indices: Indices = {}
     for axis, item in tensors.items():
-        if _is_mask(item):
+        if item.dtype is dtypes.bool:
             indices.update(enumerate(true_coordinates(item), axis))
         else:
-            indices[axis] = checked_index("index", item, axis, input.shape[axis])
+            indices[axis] = checked_index(op, item, axis, input.shape[axis])
     try:
-        return dict(zip(indices, align("index", *indices.values())))
+        return dict(zip(indices, align(op, *indices.values()))) if len(tensors) > 1 else indices
     except RuntimeError as error:
         raise IndexError(str(error)) from None
 
@@ -200,11 +224,12 @@ def _masked_rows(input: Tensor, tensors: Indices) -> Tensor:
 
 
 def __getitem__(self: Tensor, key: Any) -> Tensor:
-    view, tensors = _basic_view(self, key)
-    if any(_is_mask(item) and item._is_wrapper for item in tensors.values()):
-        return _masked_rows(view, tensors)
+    view, tensors = basic_view(self, _items(key))
+    for item in tensors.values():
+        if item._is_wrapper and item.dtype is dtypes.bool:
+            return _masked_rows(view, tensors)
     if tensors:
-        return gather_at(view, _positions(view, tensors))
+        return gather_at(view, indices_of("index", view, tensors))
     if self._is_wrapper and view is not self:
         pass_writes_on(view, self, functools.partial(__setitem__, self, key))
     return reshape(self, shape=tuple(self.shape)) if view is self else view
@@ -215,21 +240,21 @@ def __setitem__(self: Tensor, key: Any, value: Operand) -> None:
     if isinstance(value, list | tuple | np.ndarray):
         value = tensor(value, dtype=self.dtype)
     common_dtype(op, value)
-    value = as_tensor_of(value, self.dtype)
+    value = assigned_value(op, value, self.dtype)
     if self._is_wrapper:
         # A part of a jagged tensor is not always a view, so the write goes by the positions of its elements.
         positions = __getitem__(positions_like(self), key)
         write(self, scatter_through(self, _fitted(op, value, positions.shape), positions, "replace"), op)
         return
-    view, tensors = _basic_view(self, key)
+    view, tensors = basic_view(self, _items(key))
     if not tensors:
         write(view, _fitted(op, value, view.shape), op, allow_overlap=value.ndim == 0)
         return
     (axis, first), *others = tensors.items()
-    if _is_mask(first) and not others and value.ndim == 0:
+    if first.dtype is dtypes.bool and not others and value.ndim == 0:
         # Filling under a mask needs no size that depends on data.
         mask = reshape(first, shape=(*first.shape, *(1,) * (view.ndim - axis - first.ndim)))
         write(view, where(mask, value, view), op)
     else:
         assign = functools.partial(scatter_at, op)
-        write(view, overwriting(assign, view, _positions(view, tensors), value, "replace"), op)
+        write(view, overwriting(assign, view, indices_of("index", view, tensors), value, "replace"), op)

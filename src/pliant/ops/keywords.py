@@ -10,7 +10,7 @@ from typing import Any
 from pliant.core.dtypes import can_cast
 from pliant.core.tensor import Tensor
 from pliant.ops.outputs import call_into
-from pliant.ops.placement import strided
+from pliant.ops.placement import Arrangement, strided
 
 # An alias gets whichever of the function, method and in-place forms its op has.
 ALIASES = {
@@ -23,72 +23,96 @@ ALIASES = {
     "arctan2": "atan2",
     "arctanh": "atanh",
     "clip": "clamp",
+    "concat": "cat",
+    "concatenate": "cat",
     "divide": "div",
     "fix": "trunc",
     "greater": "gt",
     "greater_equal": "ge",
     "less": "lt",
     "less_equal": "le",
+    "moveaxis": "movedim",
     "multiply": "mul",
     "ndimension": "dim",
     "negative": "neg",
-    "nelement": "numel",
     "not_equal": "ne",
     "subtract": "sub",
+    "swapdims": "transpose",
 }
 
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
 
-# Older programs give these ops their scale as an extra, second argument. Each has its keyword and its operand count.
-_SCALES = {"add": ("alpha", 2), "sub": ("alpha", 2), "addcmul": ("value", 3), "addcdiv": ("value", 3)}
+# Where an op's function, method and overloads have different names for one parameter in PyTorch, it takes them all.
+_OTHER_KEYWORDS = {
+    "copy_": {"other": "src"},
+    "det": {"A": "input"},
+    "inverse": {"A": "input"},
+    "pinv": {"input": "A"},
+    "random_": {"from": "from_"},
+    "slogdet": {"A": "input"},
+    "split": {"tensor": "input", "split_size": "split_size_or_sections"},
+    "tensor_split": dict.fromkeys(("indices", "sections", "tensor_indices_or_sections"), "indices_or_sections"),
+    "uniform_": {"from": "from_"},
+    "vector_norm": {"input": "x"},
+}
+
+# Older programs give these ops their scale as an extra, second argument. Each has its keyword and its argument count.
+_SCALES = {"add": ("alpha", 3), "sub": ("alpha", 3), "addcmul": ("value", 4), "addcdiv": ("value", 4)}
 
 
-def _respelled(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    code = inspect.unwrap(function).__code__
-    count = code.co_argcount + code.co_kwonlyargcount
-    names = code.co_varnames[:count]
-    own = {}
-    for keyword, value in kwargs.items():
-        if keyword not in names:
-            if _NUMPY_KEYWORDS.get(keyword) in names and _NUMPY_KEYWORDS[keyword] not in kwargs:
-                keyword = _NUMPY_KEYWORDS[keyword]
-            elif code.co_flags & inspect.CO_VARARGS and keyword == code.co_varnames[count] == "size":
-                args = (*args, value)
-                continue
-            elif keyword == "memory_format" or ("device" in names and _is_hint(keyword, value)):
-                continue
-        own[keyword] = value
-    # Factories and reductions work in the dtype of `out`, unless they are given another.
-    out = own.get("out")
-    if isinstance(out, Tensor) and "dtype" in names[code.co_argcount :] and own.get("dtype") is None:
-        sources = [value.dtype for value in (*args, *own.values()) if isinstance(value, Tensor)]
-        own["dtype"] = out.dtype if all(can_cast(source, out.dtype) for source in sources) else None
-    return args, own
+class _Parameters:
+    """The parameters of an op, and what other keywords mean for it."""
 
+    def __init__(self, function: Callable[..., Any]) -> None:
+        # `inspect.signature` for every op would slow `import pliant`.
+        code = inspect.unwrap(function).__code__
+        count = code.co_argcount + code.co_kwonlyargcount
+        self.op = function.__name__
+        self.positional = code.co_varnames[: code.co_argcount]
+        self.names = frozenset(code.co_varnames[:count])
+        self.variadic = code.co_varnames[count] if code.co_flags & inspect.CO_VARARGS else None
 
-def _is_hint(keyword: str, value: Any) -> bool:
-    """Whether an argument of a factory says only how to store the result, or restates the default."""
-    return keyword == "pin_memory" or (keyword == "layout" and (value is None or value is strided))
+    def respelled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments of a call as the op takes them. A keyword that means nothing stays, for the op to refuse."""
+        spellings = _NUMPY_KEYWORDS | _OTHER_KEYWORDS.get(self.op, {})
+        own = {}
+        for keyword, value in kwargs.items():
+            name = keyword if keyword in self.names else spellings.get(keyword, "")
+            if name in self.names and name not in kwargs and name not in own:
+                own[name] = value
+            elif not self._is_hint(keyword, value):
+                own[keyword] = value
+        skipped = self.positional[len(args) :]
+        if self.variadic in own and len(args) <= len(self.positional) and own.keys() >= set(skipped):
+            args = (*args, *map(own.pop, skipped), own.pop(self.variadic))
+        # Factories and reductions work in the dtype of `out`, unless they are given another.
+        out = own.get("out")
+        if isinstance(out, Tensor) and "dtype" in self.names.difference(self.positional) and own.get("dtype") is None:
+            sources = [value.dtype for value in (*args, *own.values()) if isinstance(value, Tensor)]
+            own["dtype"] = out.dtype if all(can_cast(source, out.dtype) for source in sources) else None
+        return args, own
+
+    def _is_hint(self, keyword: str, value: Any) -> bool:
+        """Whether an argument says only how to store the result, or restates the default."""
+        if keyword == "memory_format":
+            return value is None or isinstance(value, Arrangement)
+        is_for_factory = keyword == "pin_memory" or (keyword == "layout" and (value is None or value is strided))
+        return is_for_factory and "device" in self.names
 
 
 def accepting_other_keywords(function: Callable[..., Any], takes_out: bool = True) -> Callable[..., Any]:
-    """`function`, taking also `out=`, NumPy's keywords, `size=` for `*size`, and hints on memory, which it ignores."""
-    code = inspect.unwrap(function).__code__
-    names = frozenset(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
-
-    scale, operand_count = _SCALES.get(function.__name__.removesuffix("_"), ("", 0))
+    """`function`, taking also `out=`, other spellings, `size=` for `*size`, and hints on memory, which it ignores."""
+    parameters = _Parameters(function)
+    names = parameters.names
+    scale, count_with_scale = _SCALES.get(function.__name__.removesuffix("_"), ("", -1))
 
     @functools.wraps(function)
     def op(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == count_with_scale and scale not in kwargs:
+            kwargs[scale], args = args[1], (args[0], *args[2:])
         if not kwargs or names.issuperset(kwargs):
-            # The older form is tried only after the usual one fails, which costs other calls nothing.
-            try:
-                return function(*args, **kwargs)
-            except TypeError:
-                if kwargs or not scale or len(args) != operand_count + 1:
-                    raise
-            return function(args[0], *args[2:], **{scale: args[1]})
-        args, kwargs = _respelled(function, args, kwargs)
+            return function(*args, **kwargs)
+        args, kwargs = parameters.respelled(args, kwargs)
         out = kwargs.pop("out", None) if takes_out else None
         return function(*args, **kwargs) if out is None else call_into(out, function, args, kwargs)
 

@@ -1,4 +1,4 @@
-"""Linear systems, determinants, factorizations and matrix norms. `pliant.linalg` is their public home."""
+"""Linear systems, determinants, factorizations and matrix norms. Most are public only in `pliant.linalg`."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import numpy as np
 from pliant.core import dtypes
 from pliant.core.tensor import Tensor
 from pliant.ops import products
-from pliant.ops.arguments import Dims, axis_of, dtype_of, expect_tensor
-from pliant.ops.promotion import broadcast_into, broadcast_shape
-from pliant.ops.spectral import resized
+from pliant.ops.arguments import Dims, axes_of, axis_of, dtype_of, expect_tensor, listed
+from pliant.ops.promotion import as_tensor_of, broadcast_into, broadcast_shape
+from pliant.ops.shapes import resized
 from pliant.ops.statistics import vector_norm
 from pliant.primitives import factorizations as primitive
 from pliant.primitives.elementwise import conjugate, convert, copy
@@ -22,7 +22,7 @@ from pliant.primitives.factorizations import adjoint, identity_like
 from pliant.primitives.products import swap_last
 from pliant.sizes import require_equal, shown, sym_max, sym_min
 
-__all__ = ["cholesky_solve", "det", "inverse", "logdet", "matrix_power", "slogdet"]
+__all__ = ["cholesky_solve", "det", "inverse", "logdet", "matrix_power", "norm", "slogdet"]
 
 
 class SignAndLogarithm(NamedTuple):
@@ -54,17 +54,26 @@ class SingularSystem(NamedTuple):
     Vh: Tensor
 
 
-def _matrices(op: str, x: Tensor) -> Tensor:
+def _shape_of_matrices(op: str, x: Tensor) -> tuple[Any, ...]:
     if expect_tensor(op, x).ndim < 2:
         raise RuntimeError(f"{op}: expected a matrix or a batch of matrices, but got shape {shown(x.shape)}")
+    return tuple(x.shape)
+
+
+def _require_square(op: str, shape: tuple[Any, ...]) -> None:
+    require_equal(shape[-2], shape[-1], op + ": expected square matrices, but got shape {}", shape)
+
+
+def _matrices(op: str, x: Tensor) -> Tensor:
+    """`x`, which must be matrices that LAPACK takes."""
+    _shape_of_matrices(op, x)
     if x.dtype.to_real() not in (dtypes.float32, dtypes.float64):
         raise RuntimeError(f"{op}: expected float32, float64 or a complex dtype, not {x.dtype}; convert it with .to()")
     return x
 
 
 def _square(op: str, x: Tensor) -> Tensor:
-    shape = tuple(_matrices(op, x).shape)
-    require_equal(shape[-2], shape[-1], op + ": expected square matrices, but got shape {}", shape)
+    _require_square(op, tuple(_matrices(op, x).shape))
     return x
 
 
@@ -126,10 +135,8 @@ def logdet(input: Tensor) -> Tensor:
 
 def matrix_power(input: Tensor, n: int) -> Tensor:
     """Each matrix multiplied by itself `n` times, or its inverse if `n` is negative."""
-    n, shape = operator.index(n), tuple(expect_tensor("matrix_power", input).shape)
-    if input.ndim < 2:
-        raise RuntimeError(f"matrix_power: expected a matrix or a batch of matrices, but got shape {shown(shape)}")
-    require_equal(shape[-2], shape[-1], "matrix_power: expected square matrices, but got shape {}", shape)
+    _require_square("matrix_power", _shape_of_matrices("matrix_power", input))
+    n = operator.index(n)
     if n < 0:
         return matrix_power(inverse(input), -n)
     if n < 2:
@@ -175,12 +182,22 @@ def svdvals(A: Tensor) -> Tensor:
     return svd(A, full_matrices=False).S
 
 
-def pinv(A: Tensor, *, atol: Any = None, rtol: Any = None) -> Tensor:
-    """The pseudoinverse. Singular values up to `max(atol, rtol * largest)` count as zero."""
+def pinv(A: Tensor, rcond: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None) -> Tensor:
+    """The pseudoinverse. Singular values up to `max(atol, rtol * largest)` count as zero.
+
+    `rcond` is an older name for `rtol`. With `hermitian`, only the lower triangle is read.
+    """
+    if rcond is not None and not (atol is None and rtol is None):
+        raise TypeError("linalg.pinv: pass either 'rcond', or 'atol' and 'rtol'")
+    if hermitian:
+        below = _square("linalg.pinv", A).tril(-1)
+        A = below + adjoint(below) + A.diagonal(0, -2, -1).real.diag_embed()
     left, values, right = svd(_matrices("linalg.pinv", A).detach(), full_matrices=False)
+    atol, rtol = as_tensor_of(0 if atol is None else atol, values.dtype), rcond if rtol is None else rtol
     if rtol is None:
-        rtol = 0 if atol else float(np.finfo(values.dtype.numpy).eps) * sym_max(*A.shape[-2:])
-    is_zero = values <= (values[..., :1].sum(-1) * rtol).clamp(min=atol or 0).unsqueeze(-1)
+        rounding = float(np.finfo(values.dtype.numpy).eps) * sym_max(*A.shape[-2:])
+        rtol = as_tensor_of(rounding, values.dtype).masked_fill(atol > 0, 0)
+    is_zero = values <= (values[..., :1].sum(-1) * rtol).clamp(min=atol).unsqueeze(-1)
     left, right = left.masked_fill(is_zero.unsqueeze(-2), 0), adjoint(right).masked_fill(is_zero.unsqueeze(-2), 0)
     # The result is `C @ inv(R @ A @ C) @ R` for any bases `C` and `R` of the row and column spaces. These ones are
     # made with constant singular vectors, so that no derivative divides by the gaps between singular values.
@@ -225,12 +242,28 @@ def matrix_norm(
     return result.reshape([1 if axis in axes else size for axis, size in enumerate(input.shape)]) if keepdim else result
 
 
-def norm(input: Tensor, ord: Any = None, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+def linalg_norm(
+    input: Tensor, ord: Any = None, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Tensor:
     """`matrix_norm` if `ord` is given with two dimensions, else `vector_norm`."""
     rank = expect_tensor("linalg.norm", input).ndim
-    dims = list(range(rank)) if dim is None else list(dim) if isinstance(dim, Sequence) else [dim]
+    dims = tuple(range(rank)) if dim is None else listed(dim)
     if len(dims) not in (1, 2) and (dim is not None or ord is not None):
         raise RuntimeError(f"linalg.norm: expected one or two dimensions, not {dims}; vector_norm() takes any number")
     if isinstance(ord, str) or (ord is not None and len(dims) == 2):
         return matrix_norm(input, ord, dims, keepdim, dtype=dtype)
     return vector_norm(input, 2 if ord is None else ord, dims, keepdim, dtype=dtype)
+
+
+def norm(input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """The vector norm of order `p` over `dim`, or over everything. "fro" is order 2, and "nuc" the nuclear norm."""
+    if not isinstance(p, str):
+        return vector_norm(input, 2 if p is None else p, dim, keepdim, dtype=dtype)
+    if p == "fro":
+        return vector_norm(input, 2, dim, keepdim, dtype=dtype)
+    if p != "nuc":
+        raise RuntimeError(f"norm: the order must be a number, 'fro' or 'nuc', not {p!r}")
+    axes = axes_of("norm", dim, expect_tensor("norm", input).ndim)
+    if len(axes) != 2:
+        raise RuntimeError(f"norm: the nuclear norm is over exactly two dimensions, not {axes}; pass them as dim=")
+    return matrix_norm(input, "nuc", axes, keepdim, dtype=dtype)

@@ -9,9 +9,10 @@ from pliant.core import dtypes
 from pliant.core.dtypes import BOOLEAN, COMPLEX, FLOATING, computation_dtype
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import expect_tensor
-from pliant.ops.in_place import has_in_place_form, representable, scalar_tensor_of
+from pliant.ops.arguments import expect_mask, expect_same_dtype, expect_tensor
+from pliant.ops.in_place import has_in_place_form
 from pliant.ops.promotion import Operand, align, as_tensor_of, common_dtype, elementwise, inexact, promote, refuse_kinds
+from pliant.ops.scalars import assigned_value, limits_of, require_fit, scalar_tensor_of
 from pliant.primitives import elementwise as primitive
 from pliant.primitives.elementwise import convert
 from pliant.sizes import require
@@ -57,8 +58,10 @@ def _compare(op: str, comparison: Primitive, left: Operand, right: Operand, *ref
     dtype = common_dtype(op, left, right)
     refuse_kinds(op, dtype, *refuse)
     # A number is rounded to the common dtype first, so that a float16 tensor made from 0.1 equals 0.1.
-    operands = (convert(as_tensor_of(operand, dtype), computation_dtype(dtype)) for operand in (left, right))
-    return comparison(*align(op, *operands))
+    left, right, wide = as_tensor_of(left, dtype), as_tensor_of(right, dtype), computation_dtype(dtype)
+    if wide is not dtype:
+        left, right = convert(left, wide), convert(right, wide)
+    return comparison(*align(op, left, right))
 
 
 @has_in_place_form
@@ -197,14 +200,16 @@ def signbit(input: Tensor) -> Tensor:
 
 def isclose(input: Tensor, other: Tensor, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
     """Whether `abs(input - other) <= atol + rtol * abs(other)`. An infinity is close only to itself."""
-    if expect_tensor("isclose", input).dtype is not expect_tensor("isclose", other, "other").dtype:
-        raise RuntimeError(f"isclose: the dtypes {input.dtype} and {other.dtype} must match; convert one of them")
+    expect_same_dtype("isclose", expect_tensor("isclose", input), other, "other")
     require((rtol >= 0) & (atol >= 0), "isclose: rtol and atol must not be negative, but are {} and {}", rtol, atol)
     is_same = _compare("isclose", primitive.equal, input, other)
     if equal_nan:
         is_same = is_same | (isnan(input) & isnan(other))
     actual, expected = (convert(operand.detach(), inexact(input.dtype)) for operand in (input, other))
     error = abs(actual - expected)
+    if not input.dtype.is_inexact:
+        # Integers that differ may round to the same float, but are at least 1 apart.
+        error = error.clamp(min=1)
     return is_same | (isfinite(error) & (error <= atol + abs(rtol * expected)))
 
 
@@ -220,29 +225,24 @@ def equal(input: Tensor, other: Tensor) -> Any:
     return eq(input, other).all().item()
 
 
-def _expect_mask(op: str, mask: Any, name: str) -> Tensor:
-    if expect_tensor(op, mask, name).dtype is not dtypes.bool:
-        raise RuntimeError(f"{op}: '{name}' must be a bool tensor, not {mask.dtype}; compare it with 0 first")
-    return mask
-
-
 def where(condition: Tensor, input: Operand = None, other: Operand = None) -> Any:
     """`input` where `condition` holds and `other` elsewhere. Given only a condition, its nonzero positions."""
+    expect_tensor("where", condition, "condition")
     if input is None and other is None:
         return condition.nonzero(as_tuple=True)
     dtype = common_dtype("where", input, other)
-    operands = (as_tensor_of(operand, dtype) for operand in (input, other))
-    if expect_tensor("where", condition, "condition").dtype is dtypes.uint8:
+    input, other = assigned_value("where", input, dtype), assigned_value("where", other, dtype)
+    if condition.dtype is dtypes.uint8:
         # Masks were bytes before there were bool tensors, and PyTorch still takes them here.
         condition = ne(condition, 0)
-    return primitive.where(*align("where", _expect_mask("where", condition, "condition"), *operands))
+    return primitive.where(*align("where", expect_mask("where", condition, "condition"), input, other))
 
 
 @has_in_place_form
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     """`input` with `value`, a number or a 0-d tensor, wherever `mask` is true."""
     filler = scalar_tensor_of("masked_fill", value, expect_tensor("masked_fill", input).dtype)
-    return primitive.where(*align("masked_fill", _expect_mask("masked_fill", mask, "mask"), filler, input))
+    return primitive.where(*align("masked_fill", expect_mask("masked_fill", mask), filler, input))
 
 
 @has_in_place_form
@@ -253,9 +253,9 @@ def clamp(input: Tensor, min: Operand = None, max: Operand = None) -> Tensor:
         raise RuntimeError("clamp: at least one of 'min' or 'max' must not be None")
     tensors, dtype = promote("clamp", expect_tensor("clamp", input), *limits)
     refuse_kinds("clamp", dtype, COMPLEX)
-    for limit in limits:
-        if type(limit) is int and not dtype.is_inexact:
-            representable("clamp", limit, dtype)
+    if not dtype.is_inexact:
+        for limit in limits:
+            require_fit("clamp", limit, dtype)
     result, *bounds = align("clamp", *tensors)
     if min is not None:
         result = primitive.at_least(result, bounds[0])
@@ -284,7 +284,7 @@ def nan_to_num(input: Tensor, nan: Any = 0.0, posinf: Any = None, neginf: Any = 
         return primitive.make_complex(*(nan_to_num(part, nan, posinf, neginf) for part in (input.real, input.imag)))
     if not dtype.is_inexact:
         return primitive.copy(input)
-    largest = float(dtypes.float_limits(dtype).max)
+    lowest, highest = limits_of(dtype)
     result = where(isnan(input), 0.0 if nan is None else nan, input)
-    result = where(isposinf(input), largest if posinf is None else posinf, result)
-    return where(isneginf(input), -largest if neginf is None else neginf, result)
+    result = where(isposinf(input), highest if posinf is None else posinf, result)
+    return where(isneginf(input), lowest if neginf is None else neginf, result)

@@ -2,7 +2,7 @@
 
 From every module of this package, a tensor gets:
 
-- each function in `__all__` whose first parameter is `input`, unless it is a factory such as `zeros_like`;
+- each function in `__all__` whose first parameter is `input`, unless PyTorch has it only as a function;
 - the in-place form of each of those that is marked with `has_in_place_form`;
 - each property, and each function whose first parameter is `self`, that has a public or a special name.
 
@@ -28,6 +28,11 @@ from pliant.ops.keywords import ALIASES, accepting_other_keywords
 from pliant.ops.placement import CPU
 from pliant.ops.promotion import kind_of_number
 
+_ONLY_FUNCTIONS = {
+    *("empty_like", "full_like", "ones_like", "rand_like", "randint_like", "randn_like", "zeros_like"),
+    *("bucketize", "rsub", "std_mean", "var_mean", "view_as_complex", "view_as_real"),
+}
+
 _ARITHMETIC = {
     "add": arithmetic.add,
     "sub": arithmetic.sub,
@@ -48,7 +53,7 @@ _COMPARISONS = {"eq": logic.eq, "ne": logic.ne, "lt": logic.lt, "le": logic.le, 
 
 def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[[Tensor, Any], Any]:
     def method(self: Tensor, other: Any) -> Any:
-        if not isinstance(other, Tensor) and kind_of_number(other) is None:
+        if not isinstance(other, (Tensor, int, float)) and kind_of_number(other) is None:
             if not isinstance(other, np.ndarray):
                 return NotImplemented
             other = creation.tensor(other)
@@ -97,7 +102,7 @@ def _members(module: ModuleType) -> Iterator[tuple[str, Any]]:
             continue
         if isinstance(member, property) or _first_parameter(member) == "self":
             yield name, member
-        elif name in exported and _first_parameter(member) == "input" and not name.endswith("_like"):
+        elif name in exported and _first_parameter(member) == "input" and name not in _ONLY_FUNCTIONS:
             yield name, member
             if getattr(member, "has_in_place_form", False):
                 yield name + "_", in_place(member, name)

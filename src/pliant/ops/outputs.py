@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-from pliant.core.dtypes import can_cast
 from pliant.core.location import warn
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
-from pliant.ops.in_place import store
+from pliant.ops.in_place import expect_castable, needs_grad, store
 from pliant.ops.reshaping_in_place import become
 from pliant.primitives.creation import full
 from pliant.primitives.views import reshape
@@ -22,7 +21,7 @@ def call_into(out: Any, function: Callable[..., Any], args: tuple[Any, ...], kwa
     targets = list(out) if isinstance(out, tuple | list) else [out]
     if not all(isinstance(target, Tensor) for target in targets):
         raise TypeError(f"{op}: 'out' must be a tensor or a tuple of tensors, not {type(out).__name__}")
-    if state.grad_enabled and _requires_grad((targets, args, *kwargs.values())):
+    if needs_grad((targets, args, *kwargs.values())):
         raise RuntimeError(
             f"{op}: functions with out=... arguments don't support automatic differentiation, but one of the arguments "
             "requires grad; leave out `out`, or use no_grad()"
@@ -32,8 +31,7 @@ def call_into(out: Any, function: Callable[..., Any], args: tuple[Any, ...], kwa
     if len(results) != len(targets) or not all(isinstance(each, Tensor) for each in results):
         raise TypeError(f"{op}: 'out' must have one tensor for each result of the op, but has {len(targets)}")
     for target, each in zip(targets, results):
-        if not can_cast(each.dtype, target.dtype):
-            raise RuntimeError(f"{op}: the result type {each.dtype} can't be cast to the output type {target.dtype}")
+        expect_castable(op, each, target)
     for target, each in zip(targets, results):
         if target.shape != each.shape:
             _resize(op, target, each)
@@ -43,13 +41,6 @@ def call_into(out: Any, function: Callable[..., Any], args: tuple[Any, ...], kwa
     if not isinstance(result, tuple):
         return targets[0]
     return type(result)(*targets) if hasattr(result, "_fields") else tuple(targets)
-
-
-def _requires_grad(values: Iterable[Any]) -> bool:
-    return any(
-        value.requires_grad if isinstance(value, Tensor) else isinstance(value, tuple | list) and _requires_grad(value)
-        for value in values
-    )
 
 
 def _resize(op: str, target: Tensor, result: Tensor) -> None:

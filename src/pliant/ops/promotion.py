@@ -42,36 +42,36 @@ def kind_of_number(value: Any) -> int | None:
     return None
 
 
-def _outranking(higher: DType | None, lower: DType | None) -> DType | None:
+def _outranking(higher: DType | None, lower: DType) -> DType:
     """Combine two groups of operands. The lower group matters only if its kind is the higher."""
-    if higher is None or lower is None or lower.kind <= higher.kind:
+    if higher is None or lower.kind <= higher.kind:
         return higher or lower
     return higher.to_complex() if higher.is_floating_point else lower
 
 
-def _dtype_of_tensors(operands: Sequence[Operand]) -> DType | None:
+def _dtype_of_tensors(operands: Sequence[Operand]) -> DType:
     groups: list[Any] = [None, None]
     for operand in operands:
         if isinstance(operand, Tensor):
             group = 0 if operand.ndim else 1
             groups[group] = promote_types(groups[group] or operand.dtype, operand.dtype)
-    return _outranking(*groups)
+    return _outranking(*groups) if groups[1] else groups[0]
 
 
 def common_dtype(op: str, *operands: Operand) -> DType:
     """PyTorch's result type: tensors with dimensions outrank 0-d tensors, which outrank numbers."""
-    dtype: Any = None
+    dtype: DType | None = None
     number_kind = dtypes.BOOLEAN
     for operand in operands:
         if isinstance(operand, Tensor):
             dtype = operand.dtype if dtype is None or dtype is operand.dtype else _dtype_of_tensors(operands)
-        elif (kind := kind_of_number(operand)) is None:
+        elif (kind := _PYTHON_KINDS.get(type(operand)) or kind_of_number(operand)) is None:
             raise TypeError(f"{op}: expected a tensor or a number, not {type(operand).__name__}; wrap it in tensor()")
         elif kind > number_kind:
             number_kind = kind
     if dtype is not None and number_kind <= dtype.kind:
         return dtype
-    return _outranking(dtype, dtypes.default_of(number_kind))  # type: ignore[return-value]
+    return _outranking(dtype, dtypes.default_of(number_kind))
 
 
 def inexact(dtype: DType) -> DType:
@@ -83,7 +83,7 @@ def as_tensor_of(operand: Operand, dtype: DType) -> Tensor:
     """A tensor or a number as a tensor of `dtype`."""
     if isinstance(operand, Tensor):
         return convert(operand, dtype)
-    if type(operand) is float:
+    if type(operand) is float or (type(operand) is int and -(2**63) <= operand < 2**63):
         return number(operand, dtype)
     if isinstance(operand, SymFloat):
         return convert(operand.tensor, dtype)
@@ -154,16 +154,18 @@ def _with_literal_ones(tensor: Tensor) -> Tensor:
 
 
 def _plainly_fit(tensors: Sequence[Tensor]) -> bool:
-    """Whether the tensors are eager and dense, and the shape of each is the end of the longest, as it mostly is."""
-    longest: tuple[int, ...] = ()
+    """Whether the tensors are eager and dense, and all broadcast to the first longest shape, as they mostly do."""
+    whole: tuple[int, ...] = ()
     for tensor in tensors:
         if tensor._is_wrapper or type(tensor._data) is not np.ndarray:
             return False
         shape = tensor._data.shape
-        if len(shape) > len(longest):
-            shape, longest = longest, shape
-        if shape and shape != longest[-len(shape) :]:
-            return False
+        if len(shape) > len(whole):
+            shape, whole = whole, shape
+        if shape and shape != whole:
+            for size, whole_size in zip(shape, whole[-len(shape) :]):
+                if size != whole_size and size != 1:
+                    return False
     return True
 
 
@@ -228,6 +230,7 @@ def elementwise(
 ) -> Tensor:
     """Call an elementwise primitive whose result has its operands' dtype. Dtypes of a kind in `refuse` raise."""
     tensors, dtype = promote(op, *operands, to_inexact=to_inexact)
-    if refuse:
+    if dtype.kind in refuse:
         refuse_kinds(op, dtype, *refuse)
-    return convert(apply(primitive, align(op, *tensors), {}), dtype)
+    result = apply(primitive, tensors if _plainly_fit(tensors) else align(op, *tensors), {})
+    return result if result.dtype is dtype else convert(result, dtype)

@@ -1,8 +1,7 @@
-"""Moving, reversing, repeating and broadcasting dimensions, and more ways to join and split tensors."""
+"""Moving, reversing, repeating and broadcasting dimensions."""
 
 from __future__ import annotations
 
-import functools
 import itertools
 import operator
 from collections.abc import Sequence
@@ -10,46 +9,41 @@ from typing import Any
 
 from pliant.core import dtypes
 from pliant.core.tensor import Size, Tensor
-from pliant.ops.arguments import axes_of, axis_of, expect_tensor, shape_of, size_of, sizes_of
+from pliant.ops.arguments import (
+    axes_of,
+    axis_of,
+    expect_tensor,
+    given_sizes,
+    listed,
+    shape_of,
+    size_of,
+    sizes_of,
+    tensors_of,
+)
+from pliant.ops.joining import cat
 from pliant.ops.promotion import broadcast_into, broadcast_shape
-from pliant.ops.shapes import cat, expand, reshape, slice_along, transpose, view
+from pliant.ops.shapes import expand, part, reshape, transpose, view
 from pliant.primitives import views as primitive
 from pliant.primitives.elementwise import conjugate, copy
 from pliant.primitives.views import replaced
-from pliant.sizes import prove, require, shown, sym_max, sym_min
+from pliant.sizes import prove, require, shown, sym_max
 
 __all__ = [
     "adjoint",
-    "atleast_1d",
-    "atleast_2d",
-    "atleast_3d",
     "broadcast_shapes",
     "broadcast_tensors",
     "broadcast_to",
-    "column_stack",
-    "concat",
-    "concatenate",
     "diff",
-    "dstack",
     "flip",
     "fliplr",
     "flipud",
-    "hstack",
     "meshgrid",
-    "moveaxis",
     "movedim",
     "ravel",
     "roll",
     "swapaxes",
-    "swapdims",
-    "tensor_split",
     "tile",
-    "vstack",
 ]
-
-
-def _listed(value: Any) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, tuple | list) else (value,)
 
 
 def unit_steps(rank: int) -> tuple[tuple[Any, ...], ...]:
@@ -60,7 +54,7 @@ def unit_steps(rank: int) -> tuple[tuple[Any, ...], ...]:
 def movedim(input: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
     """A view in which the dimensions `source` stand at `destination`. The others keep their order."""
     rank = expect_tensor("movedim", input).ndim
-    sources, destinations = ([axis_of("movedim", dim, rank) for dim in _listed(dims)] for dims in (source, destination))
+    sources, destinations = ([axis_of("movedim", dim, rank) for dim in listed(dims)] for dims in (source, destination))
     if not len(sources) == len(destinations) == len(set(sources)) == len(set(destinations)):
         raise RuntimeError(
             f"movedim: source {source} and destination {destination} must name equally many dimensions, each once"
@@ -73,10 +67,6 @@ def movedim(input: Tensor, source: int | Sequence[int], destination: int | Seque
 def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:
     """`transpose`, under NumPy's name."""
     return transpose(input, axis0, axis1)
-
-
-moveaxis = movedim
-swapdims = transpose
 
 
 def _reversed_dimensions(self: Tensor) -> Tensor:
@@ -139,23 +129,17 @@ def broadcast_shapes(*shapes: Any) -> Size:
     return Size(broadcast_shape("broadcast_shapes", (), *(shape_of("broadcast_shapes", (shape,)) for shape in shapes)))
 
 
-def _tensors(op: str, arguments: Sequence[Any]) -> list[Tensor]:
-    """Tensors that were given either one by one or as one sequence."""
-    listed = _listed(arguments[0]) if len(arguments) == 1 else arguments
-    return [expect_tensor(op, tensor, "tensors") for tensor in listed]
-
-
 def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Views of the tensors, all expanded to one shape."""
     op = "broadcast_tensors"
-    listed = _tensors(op, tensors)
-    shape = broadcast_shape(op, (), *(tensor.shape for tensor in listed))
-    return tuple(broadcast_into(op, tensor, shape) for tensor in listed)
+    given = tensors_of(op, tensors)
+    shape = broadcast_shape(op, (), *(tensor.shape for tensor in given))
+    return tuple(broadcast_into(op, tensor, shape) for tensor in given)
 
 
 def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
     """Views of the vectors, each spread over their grid. With `indexing="xy"` the first runs along the columns."""
-    vectors = _tensors("meshgrid", tensors)
+    vectors = tensors_of("meshgrid", tensors)
     if indexing not in (None, "ij", "xy"):
         raise RuntimeError(f"meshgrid: indexing must be 'ij' or 'xy', not {indexing!r}")
     if not vectors or any(vector.ndim > 1 or vector.dtype is not vectors[0].dtype for vector in vectors):
@@ -169,13 +153,11 @@ def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
     return tuple(primitive.expand(line, shape=shape) for line in lines)
 
 
-def flip(input: Tensor, *dimensions: Any, dims: Any = None) -> Tensor:
+def flip(input: Tensor, *dims: Any) -> Tensor:
     """A copy with the order of the entries along `dims` reversed."""
-    if (dims is None) != bool(dimensions):
-        raise TypeError("flip: expected the dimensions once, one by one or as 'dims'")
-    listed = sizes_of(dimensions or (dims,))
+    dims = given_sizes("flip", dims)
     rank, shape = expect_tensor("flip", input).ndim, tuple(input.shape)
-    axes = axes_of("flip", listed, rank) if listed else ()
+    axes = axes_of("flip", dims, rank) if dims else ()
     if not axes:
         return copy(input)
     origin = tuple(size - 1 if axis in axes else 0 for axis, size in enumerate(shape))
@@ -199,25 +181,21 @@ def fliplr(input: Tensor) -> Tensor:
     return _flip_one("fliplr", input, 1)
 
 
-def _part(input: Tensor, axis: int, start: Any, length: Any) -> Tensor:
-    return primitive.take_slice(input, axis=axis, start=start, length=length, step=1)
-
-
 def roll(input: Tensor, shifts: Any, dims: int | Sequence[int] | None = None) -> Tensor:
     """A copy with the entries along `dims` moved by `shifts`, wrapping around. Without `dims` it moves flattened."""
     shape, amounts = tuple(expect_tensor("roll", input).shape), sizes_of((shifts,))
-    listed = () if dims is None else _listed(dims)
-    if len(amounts) != max(len(listed), 1):
+    dims = () if dims is None else listed(dims)
+    if len(amounts) != max(len(dims), 1):
         raise RuntimeError(f"roll: expected one shift for each dimension, but got shifts {shifts} and dims {dims}")
-    if not listed:
+    if not dims:
         return primitive.reshape(roll(primitive.reshape(input, shape=(input.shape.numel(),)), amounts, 0), shape=shape)
     if not shape:
         raise IndexError(f"roll: dimension {dims} was given, but the tensor has no dimensions")
-    for amount, dim in zip(amounts, listed):
+    for amount, dim in zip(amounts, dims):
         axis = axis_of("roll", dim, len(shape))
         size = shape[axis]
         wrapped = amount % sym_max(size, 1)
-        pieces = _part(input, axis, size - wrapped, wrapped), _part(input, axis, 0, size - wrapped)
+        pieces = part(input, axis, size - wrapped, wrapped), part(input, axis, 0, size - wrapped)
         input = primitive.concatenate(*pieces, axis=axis)
     return input
 
@@ -233,11 +211,9 @@ def _repeated(op: str, input: Tensor, counts: tuple[Any, ...]) -> Tensor:
     return primitive.reshape(copies, shape=tuple(count * size for count, size in zip(counts, shape)))
 
 
-def repeat(self: Tensor, *sizes: Any, repeats: Any = None) -> Tensor:
+def repeat(self: Tensor, *repeats: Any) -> Tensor:
     """Whole copies of this tensor side by side: so many along each dimension, new leading ones included."""
-    if (repeats is None) != bool(sizes):
-        raise TypeError("repeat: expected the numbers of repeats once, one by one or as 'repeats'")
-    counts = sizes_of(sizes or (repeats,))
+    counts = given_sizes("repeat", repeats)
     if len(counts) < self.ndim:
         raise RuntimeError(
             f"repeat: got {len(counts)} numbers for {self.ndim} dimensions; give one for each, or use tile()"
@@ -245,11 +221,9 @@ def repeat(self: Tensor, *sizes: Any, repeats: Any = None) -> Tensor:
     return _repeated("repeat", self, counts)
 
 
-def tile(input: Tensor, *sizes: Any, dims: Any = None) -> Tensor:
+def tile(input: Tensor, *dims: Any) -> Tensor:
     """Like `repeat`, but leading dimensions for which no number is given stay as they are."""
-    if (dims is None) != bool(sizes):
-        raise TypeError("tile: expected the numbers of repeats once, one by one or as 'dims'")
-    counts = sizes_of(sizes or (dims,))
+    counts = given_sizes("tile", dims)
     return _repeated("tile", input, (1,) * (expect_tensor("tile", input).ndim - len(counts)) + counts)
 
 
@@ -261,7 +235,7 @@ def unfold(self: Tensor, dimension: int, size: Any, step: Any) -> Tensor:
     require((size >= 0) & (size <= length), template, size, axis, length)
     require(step > 0, "unfold: the step must be greater than 0, not {}", step)
     if not self.ndim:
-        return _part(primitive.reshape(self, shape=(1,)), 0, 0, size)
+        return part(primitive.reshape(self, shape=(1,)), 0, 0, size)
     steps, origin = unit_steps(self.ndim), (0,) * self.ndim
     return primitive.affine(
         self,
@@ -281,95 +255,10 @@ def diff(
     if n == 0:
         return copy(input)
     if prepend is not None or append is not None:
-        input = cat([part for part in (prepend, input, append) if part is not None], axis)
+        input = cat([piece for piece in (prepend, input, append) if piece is not None], axis)
     combine = operator.xor if input.dtype is dtypes.bool else operator.sub
     for _ in range(n):
         size = input.shape[axis]
         length = sym_max(size - 1, 0)
-        input = combine(_part(input, axis, size - length, length), _part(input, axis, 0, length))
+        input = combine(part(input, axis, size - length, length), part(input, axis, 0, length))
     return input
-
-
-def _with_rank(rank: int, input: Tensor) -> Tensor:
-    if input.ndim >= rank:
-        return input
-    matrix = (1, 1, *input.shape)[-min(rank, 2) :]
-    return primitive.reshape(input, shape=(*matrix, 1)[:rank])
-
-
-def _at_least(rank: int, *tensors: Any) -> Any:
-    results = tuple(_with_rank(rank, tensor) for tensor in _tensors(f"atleast_{rank}d", tensors))
-    return results[0] if len(tensors) == 1 and isinstance(tensors[0], Tensor) else results
-
-
-def atleast_1d(*tensors: Any) -> Any:
-    """Each tensor with at least one dimension."""
-    return _at_least(1, *tensors)
-
-
-def atleast_2d(*tensors: Any) -> Any:
-    """Each tensor with at least two dimensions. A vector becomes a row."""
-    return _at_least(2, *tensors)
-
-
-def atleast_3d(*tensors: Any) -> Any:
-    """Each tensor with at least three dimensions. A matrix gets a last one."""
-    return _at_least(3, *tensors)
-
-
-def _pieces(op: str, tensors: Sequence[Tensor], rank: int) -> list[Tensor]:
-    if not isinstance(tensors, tuple | list):
-        raise TypeError(f"{op}: expected a list or tuple of tensors, not {type(tensors).__name__}")
-    if not tensors:
-        raise RuntimeError(f"{op}: expected a non-empty list of tensors")
-    return list(map(functools.partial(_with_rank, rank), _tensors(op, (tensors,))))
-
-
-def hstack(tensors: Sequence[Tensor]) -> Tensor:
-    """Join vectors end to end, and other tensors along their second dimension."""
-    pieces = _pieces("hstack", tensors, 1)
-    return cat(pieces, 0 if pieces[0].ndim == 1 else 1)
-
-
-def vstack(tensors: Sequence[Tensor]) -> Tensor:
-    """Join tensors along their first dimension, with each vector as a row."""
-    return cat(_pieces("vstack", tensors, 2), 0)
-
-
-def dstack(tensors: Sequence[Tensor]) -> Tensor:
-    """Join tensors along their third dimension."""
-    return cat(_pieces("dstack", tensors, 3), 2)
-
-
-def column_stack(tensors: Sequence[Tensor]) -> Tensor:
-    """Join tensors along their second dimension, with each vector as a column."""
-    return cat([piece.unsqueeze(1) if piece.ndim == 1 else piece for piece in _pieces("column_stack", tensors, 1)], 1)
-
-
-concat = cat
-
-
-def concatenate(tensors: Sequence[Tensor], axis: int = 0, *, dim: int | None = None) -> Tensor:
-    """`cat`, under NumPy's name."""
-    return cat(tensors, axis if dim is None else dim)
-
-
-def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
-    """Views of pieces along `dim`: so many of nearly equal size, the longer ones first, or cut at the given indices."""
-    if not expect_tensor("tensor_split", input).ndim:
-        raise RuntimeError("tensor_split: expected a tensor with at least one dimension, but got a 0-d one")
-    axis, cuts = axis_of("tensor_split", dim, input.ndim), indices_or_sections
-    if isinstance(cuts, Tensor):
-        if cuts.dtype is not dtypes.int64 or cuts.ndim > 1:
-            raise RuntimeError(
-                f"tensor_split: the indices must be a 0-d or 1-d int64 tensor, not {cuts.dtype} {shown(cuts.shape)}"
-            )
-        cuts = cuts.tolist()
-    if isinstance(cuts, tuple | list):
-        return tuple(slice_along(input, axis, slice(*limits)) for limits in itertools.pairwise((None, *cuts, None)))
-    count = operator.index(cuts)
-    if count <= 0:
-        raise RuntimeError(f"tensor_split: the number of sections must be greater than 0, not {count}")
-    length, longer = divmod(input.shape[axis], count)
-    starts = [piece * length + sym_min(piece, longer) for piece in range(count + 1)]
-    return tuple(_part(input, axis, start, stop - start) for start, stop in itertools.pairwise(starts))

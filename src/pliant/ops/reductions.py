@@ -7,7 +7,7 @@ from typing import Any
 from pliant.core import dtypes
 from pliant.core.dtypes import DType, computation_dtype
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import Dims, axes_of, dtype_of, expect_tensor
+from pliant.ops.arguments import Dims, axes_of, dtype_of, expect_inexact, expect_tensor
 from pliant.primitives.elementwise import convert, copy, zero_where
 from pliant.primitives.reductions import reduce_product, reduce_sum
 from pliant.primitives.views import reshape
@@ -24,7 +24,7 @@ def drop_axes(reduced: Tensor, axes: tuple[int, ...], keepdim: bool) -> Tensor:
     """The result of a reduction primitive, without its reduced axes unless `keepdim`."""
     if keepdim or not axes:
         return reduced
-    return reshape(reduced, shape=tuple(size for axis, size in enumerate(reduced.shape) if axis not in axes))
+    return reshape(reduced, shape=tuple([size for axis, size in enumerate(reduced.shape) if axis not in axes]))
 
 
 def total_dtype(op: str, input: Tensor, dtype: Any) -> DType:
@@ -42,9 +42,7 @@ def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = 
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """The mean over `dim`, or over everything. The mean of no elements is NaN."""
     axes = axes_of("mean", dim, expect_tensor("mean", input).ndim)
-    dtype = dtype_of("mean", dtype, input.dtype)
-    if not dtype.is_inexact:
-        raise RuntimeError(f"mean: the dtype must be floating-point or complex, not {dtype}; pass dtype=, or convert")
+    dtype = expect_inexact("mean", dtype_of("mean", dtype, input.dtype))
     return convert(drop_axes(reduce_sum(widened(input, dtype), axes=axes) / input._count(axes), axes, keepdim), dtype)
 
 
@@ -65,9 +63,8 @@ def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any
 
 def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """The mean of the elements that are not NaN."""
-    dtype = dtype_of("nanmean", dtype, expect_tensor("nanmean", input).dtype)
-    if not (dtype.is_inexact and input.dtype.is_inexact):
-        raise RuntimeError(f"nanmean: the dtypes must be floating-point or complex, not {input.dtype} and {dtype}")
+    expect_inexact("nanmean", expect_tensor("nanmean", input).dtype)
+    dtype = expect_inexact("nanmean", dtype_of("nanmean", dtype, input.dtype))
     return convert(nansum(widened(input, dtype), dim, keepdim) / sum(input == input, dim, keepdim), dtype)
 
 

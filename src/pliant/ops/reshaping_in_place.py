@@ -1,15 +1,17 @@
-"""Methods that change a tensor's shape in place: the tensor becomes a view of what it was."""
+"""Methods that change a tensor's shape in place. The tensor becomes a view of what it was, unless it must grow."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from pliant.core.dispatch import current
 from pliant.core.state import setting, state
 from pliant.core.tape import Leaf
-from pliant.core.tensor import Tensor, from_data
-from pliant.ops.arguments import Dims
+from pliant.core.tensor import Size, Tensor, from_data
+from pliant.ops.arguments import Dims, expect_tensor, shape_of
 from pliant.ops.shapes import squeeze, t, transpose, unsqueeze
+from pliant.primitives.views import concatenate
 
 
 def become(op: str, tensor: Tensor, make_view: Callable[[Tensor], Tensor]) -> Tensor:
@@ -62,3 +64,22 @@ def transpose_(self: Tensor, dim0: int, dim1: int) -> Tensor:
 def t_(self: Tensor) -> Tensor:
     """The in-place form of `t`."""
     return become("t_", self, t)
+
+
+def resize_(self: Tensor, *size: Any) -> Tensor:
+    """Take another shape, keeping the leading elements. Growing moves the tensor to new memory, and adds zeros."""
+    shape = Size(shape_of("resize_", size))
+    if self.requires_grad or not self.is_contiguous():
+        raise RuntimeError("resize_: the tensor must be contiguous and must not require grad; use reshape() instead")
+
+    def resized(former: Tensor) -> Tensor:
+        flat, missing = former.flatten(), shape.numel() - former.numel()
+        kept = concatenate(flat, flat.new_zeros(missing), axis=0) if missing > 0 else flat[: shape.numel()]
+        return kept.view(shape)
+
+    return become("resize_", self, resized)
+
+
+def resize_as_(self: Tensor, the_template: Tensor) -> Tensor:
+    """`resize_` to the shape of another tensor."""
+    return resize_(self, expect_tensor("resize_as_", the_template, "the_template").shape)

@@ -6,8 +6,6 @@ import functools
 import math
 from typing import Any
 
-import numpy as np
-
 from pliant.autograd.mutation import write
 from pliant.core import dtypes
 from pliant.core.dtypes import BOOLEAN, COMPLEX, INTEGER, DType, computation_dtype
@@ -15,6 +13,7 @@ from pliant.core.tensor import Tensor
 from pliant.ops.arguments import dtype_of, expect_cpu, expect_tensor, shape_of, size_of
 from pliant.ops.generators import Generator, draw_bits
 from pliant.ops.promotion import Operand, as_tensor_of, broadcast_into, common_dtype, inexact, refuse_kinds
+from pliant.ops.scalars import limits_of, require_fit
 from pliant.ops.sorting import searchsorted
 from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import convert, make_complex, remainder
@@ -43,6 +42,11 @@ _LARGEST_INT64 = 2**63 - 1
 def _precision(dtype: DType) -> int:
     """How many significant bits a floating-point dtype has."""
     return int(dtypes.float_limits(dtype).nmant) + 1
+
+
+def _shape(tensor: Tensor) -> Shape:
+    """The shape in which to draw one value for each element of a tensor, which may be jagged."""
+    return tuple(tensor._unwrap().shape)
 
 
 def _uniform(op: str, shape: Shape, dtype: DType, generator: Source) -> Tensor:
@@ -79,8 +83,7 @@ def _whole_range(dtype: DType) -> tuple[int, int]:
     """The lowest and highest of the consecutive integers that `dtype` holds."""
     if dtype.is_inexact:
         return -(2 ** _precision(dtype)), 2 ** _precision(dtype)
-    limits = None if dtype is dtypes.bool else np.iinfo(dtype.numpy)
-    return (0, 1) if limits is None else (int(limits.min), int(limits.max))
+    return limits_of(dtype)
 
 
 def _integers(op: str, low: Any, high: Any, shape: Shape, dtype: DType, generator: Source) -> Tensor:
@@ -149,7 +152,7 @@ def rand_like(
     input: Tensor, *, generator: Source = None, dtype: Any = None, device: Any = None, requires_grad: bool = False
 ) -> Tensor:
     """`rand` with the shape and dtype of `input`."""
-    size = (expect_tensor("rand_like", input)._unwrap().shape,)
+    size = (_shape(expect_tensor("rand_like", input)),)
     return input._rewrap(_factory("rand_like", _uniform, size, generator, dtype or input.dtype, device, requires_grad))
 
 
@@ -157,14 +160,25 @@ def randn_like(
     input: Tensor, *, generator: Source = None, dtype: Any = None, device: Any = None, requires_grad: bool = False
 ) -> Tensor:
     """`randn` with the shape and dtype of `input`."""
-    size = (expect_tensor("randn_like", input)._unwrap().shape,)
+    size = (_shape(expect_tensor("randn_like", input)),)
     return input._rewrap(_factory("randn_like", _normal, size, generator, dtype or input.dtype, device, requires_grad))
 
 
-def randint_like(input: Tensor, low: Any = None, high: Any = None, *, dtype: Any = None, **options: Any) -> Tensor:
+def randint_like(
+    input: Tensor,
+    low: Any = None,
+    high: Any = None,
+    *,
+    generator: Source = None,
+    dtype: Any = None,
+    device: Any = None,
+    requires_grad: bool = False,
+) -> Tensor:
     """`randint` with the shape and dtype of `input`."""
-    size = expect_tensor("randint_like", input)._unwrap().shape
-    return input._rewrap(randint(low, high, size, dtype=dtype or input.dtype, **options))
+    size, dtype = _shape(expect_tensor("randint_like", input)), dtype or input.dtype
+    return input._rewrap(
+        randint(low, high, size, generator=generator, dtype=dtype, device=device, requires_grad=requires_grad)
+    )
 
 
 def randperm(
@@ -189,18 +203,26 @@ def _expect(op: str, holds: Any, rule: str, value: Operand) -> None:
 
 
 def normal(
-    mean: Operand = 0.0, std: Operand = 1.0, size: Any = None, *, generator: Source = None, **options: Any
+    mean: Operand = 0.0,
+    std: Operand = 1.0,
+    size: Any = None,
+    *,
+    generator: Source = None,
+    dtype: Any = None,
+    device: Any = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """Normal values. The shape is `size` for two numbers, and else that of the tensors. No gradient flows."""
-    dtype = inexact(common_dtype("normal", mean, std))
+    promoted = inexact(common_dtype("normal", mean, std))
     _expect("normal", std >= 0, "std must not be negative", std)
     if (isinstance(mean, Tensor) or isinstance(std, Tensor)) != (size is None):
         raise TypeError("normal: pass either two numbers and a size, or at least one tensor and no size")
     if size is None:
         mean, std = (value.detach() if isinstance(value, Tensor) else value for value in (mean, std))
-        return randn_like(mean + std, generator=generator, dtype=dtype, **options) * std + mean
-    requires_grad = options.pop("requires_grad", False)
-    return (randn(size, generator=generator, **options) * std + mean).requires_grad_(requires_grad)
+        draws = randn_like(mean + std, generator=generator, dtype=promoted, device=device)
+    else:
+        draws = randn(size, generator=generator, dtype=dtype, device=device)
+    return convert(draws * std + mean, dtype_of("normal", dtype, draws.dtype)).requires_grad_(requires_grad)
 
 
 def _trials(op: str, like: Tensor, p: Operand, generator: Source) -> Tensor:
@@ -240,21 +262,19 @@ def multinomial(input: Tensor, num_samples: Any, replacement: bool = False, *, g
     return (weights / totals / clocks).topk(count).indices
 
 
-def _shape(tensor: Tensor) -> Shape:
-    return tuple(tensor._unwrap().shape)
-
-
 def _fill(op: str, target: Tensor, samples: Tensor) -> Tensor:
     write(target, target._rewrap(convert(samples, target.dtype)), op)
     return target
 
 
-def uniform_(self: Tensor, a: Any = 0.0, b: Any = 1.0, *, generator: Source = None, **bounds: Any) -> Tensor:
-    """Fill with uniform values from `a` up to `b`. Those may also be named `from` and `to`."""
-    low, high = bounds.pop("from", a), bounds.pop("to", b)
-    if bounds:
-        raise TypeError(f"uniform_: got an unexpected keyword argument {next(iter(bounds))!r}")
+def uniform_(self: Tensor, from_: Any = 0.0, to: Any = 1.0, *, generator: Source = None) -> Tensor:
+    """Fill with uniform values from `from_`, which may also be named `from`, up to `to`."""
+    low, high = from_, to
     require(low <= high, "uniform_: the low end {} must not be above the high end {}", low, high)
+    refuse_kinds("uniform_", self.dtype, BOOLEAN, INTEGER)
+    require(high - low < math.inf, "uniform_: the range from {} to {} is not finite", low, high)
+    for value in (low, high, high - low):
+        require_fit("uniform_", value, self.dtype)
     samples = _uniform("uniform_", _shape(self), self.dtype, generator) * (high - low)
     if self.dtype.is_complex:
         return _fill("uniform_", self, samples + low * (1 + 1j))
@@ -281,11 +301,11 @@ def bernoulli_(self: Tensor, p: Operand = 0.5, *, generator: Source = None) -> T
     return self
 
 
-def random_(self: Tensor, *bounds: Any, to: Any = None, generator: Source = None) -> Tensor:
-    """Fill with uniform integers: `random_(low, to)`, `random_(to)`, or from 0 as far as the dtype is exact."""
-    given = bounds if to is None else (*bounds, to)
-    if len(given) > 2:
-        raise TypeError(f"random_: expected at most two bounds, but got {len(given)}")
-    low, high = (0, *(given or (None,)))[-2:]
-    high = _whole_range(self.dtype)[1] + 1 if high is None else high
+def random_(self: Tensor, from_: Any = None, to: Any = ..., *, generator: Source = None) -> Tensor:
+    """Fill with uniform integers: `random_(from_, to)`, or `random_(to)` from 0.
+
+    Without an upper end, or with `None` for it, they go as far as the dtype is exact.
+    """
+    low, high = (None, from_) if to is ... else (from_, to)
+    low, high = 0 if low is None else low, _whole_range(self.dtype)[1] + 1 if high is None else high
     return _fill("random_", self, _integers("random_", low, high, _shape(self), self.dtype, generator))

@@ -11,10 +11,10 @@ from pliant.core import dtypes
 from pliant.core.dtypes import BOOLEAN, COMPLEX, INTEGER
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import axis_of, expect_tensor
-from pliant.ops.extremes import positions_along
 from pliant.ops.in_place import has_in_place_form
 from pliant.ops.promotion import refuse_kinds
 from pliant.ops.reductions import total_dtype, widened
+from pliant.ops.shapes import positions_along
 from pliant.ops.sorting import ValuesAndIndices
 from pliant.primitives.elementwise import convert, make_complex, where, zero_where
 from pliant.primitives.indexing import gather

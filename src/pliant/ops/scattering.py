@@ -5,31 +5,28 @@ Where an index repeats, a plain write keeps the last value, and a reduction comb
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from pliant.core import dtypes
-from pliant.core.dtypes import DType, computation_dtype
+from pliant.core.dtypes import computation_dtype
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import axis_of, expect_tensor, require_shape
+from pliant.ops.arguments import axis_of, expect_same_dtype, expect_tensor, require_shape, tensors_of
 from pliant.ops.in_place import has_in_place_form, reads_input_once
-from pliant.ops.indexing import checked_index, gather_at, scatter_at, true_coordinates
+from pliant.ops.indexing import basic_view, checked_index, gather_at, indices_of, scatter_at
 from pliant.ops.promotion import (
     Operand,
-    align,
-    as_tensor_of,
     broadcast_into,
     broadcast_shape,
-    common_dtype,
     refuse_kinds,
 )
+from pliant.ops.scalars import scalar_tensor_of
+from pliant.ops.shapes import flattened, part, with_dimension
 from pliant.primitives import indexing as primitive
 from pliant.primitives.creation import full, iota
 from pliant.primitives.elementwise import convert, copy, floor_divide, where
-from pliant.primitives.views import expand, replaced, reshape, take_slice
+from pliant.primitives.reductions import identity_of
+from pliant.primitives.views import expand, replaced, reshape
 from pliant.sizes import prove, require, shown
 
 __all__ = [
@@ -51,16 +48,6 @@ _COMBINERS = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "maximum"
 _INDEX_DTYPES = (dtypes.int64, dtypes.int32)
 
 
-def flattened(input: Tensor) -> Tensor:
-    """The elements as a vector, for reading only."""
-    return input if input.ndim == 1 else reshape(input, shape=(input.shape.numel(),))
-
-
-def with_dimension(input: Tensor) -> Tensor:
-    """`input`, with a 0-d tensor as a vector of one element."""
-    return input if input.ndim else reshape(input, shape=(1,))
-
-
 def _shaped_like(result: Tensor, model: Tensor) -> Tensor:
     """Undo `with_dimension` if it changed `model`."""
     return result if model.ndim else reshape(result, shape=())
@@ -80,7 +67,9 @@ def gather_along(input: Tensor, axis: int, index: Tensor) -> Tensor:
     return primitive.gather(input, *coordinates_along(index, axis))
 
 
-def _index(op: str, index: Tensor, axis: int, size: Any, allow_negative: bool, error: Any = IndexError) -> Tensor:
+def _index(
+    op: str, index: Tensor, axis: int, size: Any, allow_negative: bool, error: type[Exception] = IndexError
+) -> Tensor:
     if expect_tensor(op, index, "index").dtype not in _INDEX_DTYPES:
         template = f"{op}: the index must be int64 or int32, not {index.dtype}; convert it with long()"
         require(index.shape.numel() == 0, template)
@@ -154,17 +143,6 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     return _shaped_like(gather_at(with_dimension(input), {axis: positions}), input)
 
 
-def _identity(combiner: str, dtype: DType) -> Any:
-    if combiner in ("add", "multiply"):
-        return int(combiner == "multiply")
-    if dtype.kind == dtypes.INTEGER:
-        limits = np.iinfo(dtype.numpy)
-        return int(limits.min if combiner == "maximum" else limits.max)
-    if dtype is dtypes.bool:
-        return combiner == "minimum"
-    return -math.inf if combiner == "maximum" else math.inf
-
-
 def _combined(
     op: str, base: Tensor, update: Tensor, indices: Sequence[Tensor], reduce: str | None, include_self: bool = True
 ) -> Tensor:
@@ -181,7 +159,7 @@ def _combined(
         return target if include_self else primitive.scatter(target, filler, *indices, combiner="replace")
 
     combine = primitive.scatter if combiner == "add" else primitive.scatter_reduce
-    result = combine(reset(base, _identity(combiner, wide)), update, *indices, combiner=combiner)
+    result = combine(reset(base, identity_of(combiner, wide.numpy)), update, *indices, combiner=combiner)
     if reduce == "mean":
         refuse_kinds(op, dtype, dtypes.BOOLEAN)
         own, arriving = (full(shape=tuple(x.shape), value=1, dtype=dtypes.int64) for x in (base, update))
@@ -191,9 +169,7 @@ def _combined(
 
 
 def _source(op: str, input: Tensor, source: Tensor) -> Tensor:
-    if expect_tensor(op, source, "source").dtype is not input.dtype:
-        raise RuntimeError(f"{op}: the input is {input.dtype} but the source is {source.dtype}; convert one with to()")
-    return with_dimension(source)
+    return with_dimension(expect_same_dtype(op, input, source, "source"))
 
 
 def _scattered(
@@ -204,8 +180,7 @@ def _scattered(
     if isinstance(src, Tensor):
         update = _source(op, input, src)
     else:
-        common_dtype(op, src)
-        update = expand(as_tensor_of(src, input.dtype), shape=tuple(positions.shape))
+        update = expand(scalar_tensor_of(op, src, input.dtype), shape=tuple(positions.shape))
     if not (
         _require_within(op, positions, base, "the input", axis) and _require_within(op, positions, update, "src", None)
     ):
@@ -214,7 +189,7 @@ def _scattered(
         update = primitive.gather(flattened(update), positions)
     for position, size in enumerate(positions.shape):
         if not prove(size == update.shape[position]):
-            update = take_slice(update, axis=position, start=0, length=size, step=1)
+            update = part(update, position, 0, size)
     return _shaped_like(_combined(op, base, update, coordinates_along(positions, axis), reduce, include_self), input)
 
 
@@ -272,7 +247,7 @@ def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: 
     axis, positions = _index_vector("index_add", input, dim, index)
     update = _source("index_add", input, source)
     if not (type(alpha) is int and alpha == 1):
-        update = update * as_tensor_of(alpha, input.dtype)
+        update = update * scalar_tensor_of("index_add", alpha, input.dtype)
     return _indexed("index_add", input, axis, positions, update, "sum")
 
 
@@ -298,10 +273,7 @@ def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     """A copy of `input` in which the entries along `dim` that `index` names are all `value`."""
     axis, positions = _index_vector("index_fill", input, dim, index, allow_negative=True)
-    common_dtype("index_fill", value)
-    filler, base = as_tensor_of(value, input.dtype), with_dimension(input)
-    if filler.ndim:
-        raise RuntimeError(f"index_fill: the value must be a number or 0-d, not of shape {shown(filler.shape)}")
+    filler, base = scalar_tensor_of("index_fill", value, input.dtype), with_dimension(input)
     # Through a mask, so that an entry named twice counts once in the gradient of `value`.
     size = base.shape[axis]
     unnamed = full(shape=(size,), value=False, dtype=dtypes.bool)
@@ -317,24 +289,12 @@ def index_put(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumula
     op = "index_put"
     if not isinstance(indices, tuple | list) or not indices:
         raise TypeError(f"{op}: 'indices' must be a non-empty tuple of tensors, not {indices!r}")
-    _source(op, expect_tensor(op, input), values)
-    if len(indices) > max(input.ndim, 1):
-        raise IndexError(f"{op}: too many indices for a tensor of dimension {input.ndim}: got {len(indices)}")
-    base = with_dimension(input)
-    positions: dict[int, Tensor] = {}
-    for index in indices:
-        positions.update(_positions_of(op, base, len(positions), expect_tensor(op, index, "indices")))
-    positions = dict(zip(positions, align(op, *positions.values())))
+    expect_same_dtype(op, expect_tensor(op, input), values, "values")
+    items = [convert(x, dtypes.bool) if x.dtype is dtypes.uint8 else x for x in tensors_of(op, (indices,))]
     wide = computation_dtype(input.dtype) if accumulate else input.dtype
-    result = scatter_at(op, convert(base, wide), positions, convert(values, wide), "add" if accumulate else "replace")
-    return _shaped_like(convert(result, input.dtype), input)
-
-
-def _positions_of(op: str, input: Tensor, axis: int, index: Tensor) -> dict[int, Tensor]:
-    """What an index tensor or a mask means for the axes of `input` from `axis` on."""
-    if index.dtype not in (dtypes.bool, dtypes.uint8):
-        return {axis: checked_index(op, index, axis, input.shape[axis_of(op, axis, input.ndim)])}
-    mask = with_dimension(convert(index, dtypes.bool))
-    template = op + ": the shape of the mask {} does not match the shape {} that it indexes"
-    require_shape(mask.shape, input.shape[axis : axis + mask.ndim], template, IndexError)
-    return dict(enumerate(true_coordinates(mask), axis))
+    base, tensors = basic_view(convert(with_dimension(input), wide), items)
+    result = scatter_at(
+        op, base, indices_of(op, base, tensors), convert(values, wide), "add" if accumulate else "replace"
+    )
+    # A 0-d mask adds a dimension, as does `with_dimension`.
+    return convert(result if result.ndim == input.ndim else reshape(result, shape=tuple(input.shape)), input.dtype)

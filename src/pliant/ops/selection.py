@@ -9,26 +9,25 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 from pliant.core import dtypes
 from pliant.core.number import read_number
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import axis_of, expect_tensor, require_shape, size_of
+from pliant.ops.arguments import axis_of, expect_mask, expect_same_dtype, expect_tensor, require_shape, size_of
 from pliant.ops.in_place import has_in_place_form
-from pliant.ops.indexing import gather_at, true_coordinates
+from pliant.ops.indexing import gather_at, true_coordinates, true_positions
+from pliant.ops.joining import stack
 from pliant.ops.promotion import broadcast_into
 from pliant.ops.rearranging import broadcast_tensors, diff, movedim
-from pliant.ops.scattering import flattened, with_dimension
-from pliant.ops.shapes import stack
+from pliant.ops.scalars import limits_of
+from pliant.ops.shapes import flattened, part, with_dimension
 from pliant.ops.sorting import comparable, places_in, sorted_positions
 from pliant.primitives.checks import ensure
 from pliant.primitives.creation import full, iota
 from pliant.primitives.elementwise import convert, copy
-from pliant.primitives.indexing import gather, scatter, true_positions
+from pliant.primitives.indexing import gather, scatter
 from pliant.primitives.reductions import reduce_max
 from pliant.primitives.sorting import argsort_rows
-from pliant.primitives.views import concatenate, expand, replaced, reshape, take_slice
+from pliant.primitives.views import concatenate, expand, replaced, reshape
 from pliant.sizes import require, shown, sym_max, sym_min
 
 __all__ = [
@@ -56,34 +55,22 @@ def argwhere(input: Tensor) -> Tensor:
     return nonzero(expect_tensor("argwhere", input))
 
 
-def _mask(op: str, mask: Tensor) -> Tensor:
-    if expect_tensor(op, mask, "mask").dtype is not dtypes.bool:
-        raise RuntimeError(f"{op}: the mask must be bool, not {mask.dtype}; convert it with bool()")
-    return mask
-
-
-def _true_positions(mask: Tensor, least: Any = 0) -> Tensor:
-    """The row-major positions at which `mask` is true. It is known to be at `least` so many."""
-    return true_positions(flattened(mask), count=read_number(mask.sum(), least, mask.shape.numel()))
-
-
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     """A vector of the elements at which `mask` is true. The two broadcast together."""
-    input, mask = broadcast_tensors(expect_tensor("masked_select", input), _mask("masked_select", mask))
-    return gather(flattened(input), _true_positions(mask))
+    input, mask = broadcast_tensors(expect_tensor("masked_select", input), expect_mask("masked_select", mask))
+    return gather(flattened(input), true_positions(mask))
 
 
 @has_in_place_form
 def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """A copy of `input` with the first elements of `source`, in order, wherever `mask` is true."""
     op = "masked_scatter"
-    input, mask = broadcast_tensors(expect_tensor(op, input), _mask(op, mask))
-    if expect_tensor(op, source, "source").dtype is not input.dtype:
-        raise RuntimeError(f"{op}: the input is {input.dtype} but the source is {source.dtype}; convert one with to()")
-    positions = _true_positions(mask)
+    input, mask = broadcast_tensors(expect_tensor(op, input), expect_mask(op, mask))
+    expect_same_dtype(op, input, source, "source")
+    positions = true_positions(mask)
     count, available = positions.shape[0], source.shape.numel()
     require(count <= available, op + ": the mask is true {} times, but the source has {} elements", count, available)
-    update = take_slice(flattened(source), axis=0, start=0, length=count, step=1)
+    update = part(flattened(source), 0, 0, count)
     return reshape(scatter(flattened(input), update, positions, combiner="replace"), shape=tuple(input.shape))
 
 
@@ -91,7 +78,7 @@ def _run_starts(entries: Tensor) -> Tensor:
     """For each entry along the first axis, whether it differs from the one before it, or is the first."""
     size = entries.shape[0]
     first = sym_min(size, 1)
-    later, earlier = (take_slice(entries, axis=0, start=start, length=size - first, step=1) for start in (first, 0))
+    later, earlier = (part(entries, 0, start, size - first) for start in (first, 0))
     differs = later != earlier
     if entries.ndim > 1:
         differs = differs.any(tuple(range(1, entries.ndim)))
@@ -113,7 +100,7 @@ def _distinct(op: str, input: Tensor, dim: int | None, sorts: bool, return_inver
     order = _sorting_order(op, entries) if sorts else None
     entries = entries if order is None else gather(entries, order)
     is_start = _run_starts(entries)
-    starts = _true_positions(is_start, least=sym_min(size, 1))
+    starts = true_positions(is_start, least=sym_min(size, 1))
     distinct = gather(entries, starts)
     results = [copy(movedim(distinct, 0, axis)) if axis else distinct]
     if return_inverse:
@@ -158,10 +145,11 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: Any = 0) -
     if weights is None:
         update = full(shape=tuple(bins.shape), value=1, dtype=dtypes.int64)
     else:
+        expect_tensor("bincount", weights, "weights")
         require_shape(weights.shape, bins.shape, "bincount: the weights {} must have the input's shape {}")
         update = weights if weights.dtype is dtypes.float32 else convert(weights, dtypes.float64)
     needed = concatenate(bins + 1, full(shape=(1,), value=minlength, dtype=dtypes.int64), axis=0)
-    limit = None if input.dtype is dtypes.int64 else sym_max(minlength, int(np.iinfo(input.dtype.numpy).max) + 1)
+    limit = None if input.dtype is dtypes.int64 else sym_max(minlength, limits_of(input.dtype)[1] + 1)
     length = read_number(reshape(reduce_max(needed, axes=(0,)), shape=()), minlength, limit)
     return scatter(full(shape=(length,), value=0, dtype=update.dtype), update, bins, combiner="add")
 

@@ -1,51 +1,46 @@
-"""Views that change a tensor's shape, and the joining and splitting of tensors."""
+"""Views that change a tensor's shape or show a part of it, and the unchecked forms of them that other ops build on."""
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
-from pliant.core import layout
-from pliant.core.dtypes import promote_types
+from pliant.core import dtypes, layout
+from pliant.core.dtypes import DType
+from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.jagged.reshaping import merge
 from pliant.jagged.selection import select_entry
 from pliant.jagged.tensor import is_packed, is_sealed
-from pliant.ops.arguments import Dims, axes_of, axis_of, expect_tensor, require_shape, size_of, sizes_of
+from pliant.ops.arguments import (
+    Dims,
+    axes_of,
+    axis_of,
+    existing_axis_of,
+    expect_tensor,
+    given_sizes,
+    size_of,
+    sizes_of,
+)
 from pliant.ops.promotion import broadcast_into
 from pliant.primitives import views as primitive
-from pliant.primitives.elementwise import convert, copy
+from pliant.primitives.creation import full, iota, number
+from pliant.primitives.elementwise import copy
 from pliant.primitives.sized import is_jagged
 from pliant.primitives.views import replaced
 from pliant.sizes import example, prove, require, require_equal, shown, sym_ite, sym_max, sym_min
 from pliant.sizes.prover import depends_on_data
 from pliant.sizes.symbolic import unwrap
 
-__all__ = [
-    "cat",
-    "chunk",
-    "flatten",
-    "narrow",
-    "permute",
-    "reshape",
-    "select",
-    "split",
-    "squeeze",
-    "stack",
-    "t",
-    "transpose",
-    "unbind",
-    "unflatten",
-    "unsqueeze",
-]
+__all__ = ["flatten", "narrow", "permute", "reshape", "select", "squeeze", "t", "transpose", "unflatten", "unsqueeze"]
 
 
 def _is_placeholder(size: Any) -> bool:
     """Whether `size` is the -1 that stands for "whatever fits". An integer argument of a compiled function may be."""
+    if type(size) is int:
+        return size == -1
     if is_jagged(size):
         return False
     return prove(size == -1) or (not prove(size >= 0) and not depends_on_data(unwrap(size)) and bool(size == -1))
@@ -69,13 +64,16 @@ def _resolved(op: str, old: Sequence[Any], new: tuple[Any, ...]) -> tuple[Any, .
         require(known != 0, template + "; with no elements, the -1 could be any size", *shapes)
         new = replaced(new, inferred[0], count // known)
         known = known * (count // known)
-    if (type(count) is type(known) is int and count != known) or example(count) != example(known):
+    # Sizes that were cancelled may be zero, and then the rest need not agree.
+    if count != known if type(count) is type(known) is int else example(count) != example(known):
         count, known = math.prod(old), math.prod(new)
     require_equal(count, known, template + "; the numbers of elements differ", *shapes)
     return new
 
 
 def _reshaped(op: str, input: Tensor, shape: tuple[Any, ...], may_copy: bool) -> Tensor:
+    if state.interpreter is None and layout.is_contiguous(input):
+        return primitive.reshape(input, shape=shape)
     assumptions = layout.Assumptions()
     source = input
     if layout.reshaped_strides(input.shape, layout.strides_of(input, assumptions), shape, assumptions) is None:
@@ -103,22 +101,18 @@ def _reshaped_to(op: str, input: Tensor, sizes: tuple[Any, ...], may_copy: bool)
     return primitive.reshape(input, shape=sizes)
 
 
-def reshape(input: Tensor, *shape: Any, **named: Any) -> Tensor:
+def reshape(input: Tensor, *shape: Any) -> Tensor:
     """The same elements under another shape: a view if the strides allow one, else a copy."""
-    sizes = sizes_of(_given("reshape", shape, named, "shape"))
-    return _reshaped_to("reshape", expect_tensor("reshape", input), sizes, True)
+    return _reshaped_to("reshape", expect_tensor("reshape", input), given_sizes("reshape", shape), may_copy=True)
 
 
-def view(self: Tensor, *size: Any, **named: Any) -> Tensor:
+def view(self: Tensor, *size: Any) -> Tensor:
     """The same memory under another shape. Unlike `reshape`, it never copies."""
-    return _reshaped_to("view", self, sizes_of(_given("view", size, named, "size")), False)
-
-
-def _given(op: str, positional: tuple[Any, ...], named: dict[str, Any], name: str) -> tuple[Any, ...]:
-    """Sizes that were passed one by one, as one sequence, or as a sequence under the keyword `name`."""
-    if set(named) - {name} or bool(named) == bool(positional):
-        raise TypeError(f"{op}: expected '{name}' once, and no other keywords; got {[*positional, *named]}")
-    return positional or (named[name],)
+    if size and isinstance(size[0], DType):
+        raise NotImplementedError(
+            f"view: memory cannot be viewed as another dtype, such as {size[0]}; use numpy().view()"
+        )
+    return _reshaped_to("view", self, given_sizes("view", size), may_copy=False)
 
 
 def contiguous(self: Tensor) -> Tensor:
@@ -131,10 +125,11 @@ def contiguous(self: Tensor) -> Tensor:
 
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     """Merge the dimensions from `start_dim` to `end_dim` into one."""
-    start, end = (axis_of("flatten", dim, input.ndim) for dim in (start_dim, end_dim))
+    rank = expect_tensor("flatten", input).ndim
+    start, end = axis_of("flatten", start_dim, rank), axis_of("flatten", end_dim, rank)
     if start > end:
         raise RuntimeError(f"flatten: start_dim {start_dim} cannot come after end_dim {end_dim}")
-    if start == end and input.ndim:
+    if start == end and rank:
         return input
     shape = tuple(input.shape)
     if any(map(is_jagged, shape[start : end + 1])):
@@ -145,7 +140,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 
 def unflatten(input: Tensor, dim: int, sizes: Sequence[Any]) -> Tensor:
     """Split one dimension into several."""
-    axis, shape = _existing_axis("unflatten", input, dim), tuple(input.shape)
+    axis, shape = existing_axis_of("unflatten", input, dim), tuple(input.shape)
     parts = sizes_of((sizes,))
     if not parts:
         raise RuntimeError("unflatten: sizes must be non-empty")
@@ -153,12 +148,6 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[Any]) -> Tensor:
         return _reshaped_to("unflatten", input, shape[:axis] + parts + shape[axis + 1 :], True)
     parts = _resolved("unflatten", shape[axis : axis + 1], parts)
     return primitive.reshape(input, shape=shape[:axis] + parts + shape[axis + 1 :])
-
-
-def _existing_axis(op: str, input: Tensor, dim: int) -> int:
-    if not expect_tensor(op, input).ndim:
-        raise RuntimeError(f"{op}: expected a tensor with at least one dimension, but got a 0-d one")
-    return axis_of(op, dim, input.ndim)
 
 
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
@@ -174,36 +163,40 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
 
 def squeeze(input: Tensor, dim: Dims = None) -> Tensor:
     """Remove the dimensions of size 1, or only those among `dim`."""
-    axes = () if isinstance(dim, tuple | list) and not dim else axes_of("squeeze", dim, input.ndim)
-    shape = tuple(input.shape)
+    shape = tuple(expect_tensor("squeeze", input).shape)
+    axes = () if isinstance(dim, tuple | list) and not dim else axes_of("squeeze", dim, len(shape))
     kept = [axis for axis, size in enumerate(shape) if axis not in axes or is_jagged(size) or size != 1]
     return primitive.reshape(input, shape=tuple(shape[axis] for axis in kept))
 
 
-def permute(input: Tensor, *dims: Any, **named: Any) -> Tensor:
+def permute(input: Tensor, *dims: Any) -> Tensor:
     """Reorder the dimensions."""
-    axes = tuple(axis_of("permute", dim, input.ndim) for dim in sizes_of(_given("permute", dims, named, "dims")))
-    if sorted(axes) != list(range(input.ndim)):
-        raise RuntimeError(f"permute: {axes} is not an order of the {input.ndim} dimensions; name each one once")
+    rank = expect_tensor("permute", input).ndim
+    axes = tuple([axis_of("permute", dim, rank) for dim in given_sizes("permute", dims)])
+    if sorted(axes) != list(range(rank)):
+        raise RuntimeError(f"permute: {axes} is not an order of the {rank} dimensions; name each one once")
     return primitive.permute(input, axes=axes)
 
 
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     """Exchange two dimensions."""
-    first, second = (axis_of("transpose", dim, expect_tensor("transpose", input).ndim) for dim in (dim0, dim1))
-    return primitive.permute(input, axes=tuple({first: second, second: first}.get(a, a) for a in range(input.ndim)))
+    axes = list(range(expect_tensor("transpose", input).ndim))
+    first, second = axis_of("transpose", dim0, len(axes)), axis_of("transpose", dim1, len(axes))
+    if axes:
+        axes[first], axes[second] = second, first
+    return primitive.permute(input, axes=tuple(axes))
 
 
 def t(input: Tensor) -> Tensor:
     """The transpose of a matrix. Vectors and 0-d tensors stay as they are."""
-    if input.ndim > 2:
+    if expect_tensor("t", input).ndim > 2:
         raise RuntimeError(f"t: expected at most 2 dimensions, but got shape {shown(input.shape)}; use transpose()")
     return primitive.permute(input, axes=tuple(reversed(range(input.ndim))))
 
 
-def expand(self: Tensor, *size: Any, **named: Any) -> Tensor:
+def expand(self: Tensor, *size: Any) -> Tensor:
     """A view that repeats dimensions of size 1 and adds leading ones. A size of -1 keeps that dimension."""
-    sizes = sizes_of(_given("expand", size, named, "size"))
+    sizes = given_sizes("expand", size)
     extra = len(sizes) - self.ndim
     shape = tuple(self.shape[a - extra] if a >= extra >= 0 and _is_placeholder(n) else n for a, n in enumerate(sizes))
     for length in itertools.filterfalse(is_jagged, shape):
@@ -219,13 +212,13 @@ def from_front(position: Any, size: Any) -> Any:
 
 def narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
     """A view of `length` entries along `dim`, from `start`."""
-    axis, start, length = _existing_axis("narrow", input, dim), size_of(start), size_of(length)
+    axis, start, length = existing_axis_of("narrow", input, dim), size_of(start), size_of(length)
     size = input.shape[axis]
     template = "narrow: start {} and length {} do not fit in a dimension of size {}"
     require((start >= -size) & (start <= size), template, start, length, size, error=IndexError)
     first = from_front(start, size)
     require((length >= 0) & (first + length <= size), template, start, length, size)
-    return primitive.take_slice(input, axis=axis, start=first, length=length, step=1)
+    return part(input, axis, first, length)
 
 
 def slice_along(input: Tensor, axis: int, key: slice) -> Tensor:
@@ -248,94 +241,52 @@ def slice_along(input: Tensor, axis: int, key: slice) -> Tensor:
 
 def select(input: Tensor, dim: int, index: Any) -> Tensor:
     """A view of one entry along `dim`, without that dimension."""
-    if not input.ndim:
+    shape = tuple(expect_tensor("select", input).shape)
+    if not shape:
         raise IndexError("select: a 0-d tensor cannot be indexed; use item() for its value")
-    axis, index, shape = axis_of("select", dim, input.ndim), size_of(index), tuple(input.shape)
+    axis, index = axis_of("select", dim, len(shape)), size_of(index)
     size = shape[axis]
     template = "index {} is out of bounds for dimension {} with size {}"
     require((index >= -size) & (index < size), template, index, axis, size, error=IndexError)
     if is_packed(input, axis):
         return select_entry(input, axis, from_front(index, size))
-    entry = primitive.take_slice(input, axis=axis, start=from_front(index, size), length=1, step=1)
+    entry = part(input, axis, from_front(index, size), 1)
     return primitive.reshape(entry, shape=shape[:axis] + shape[axis + 1 :])
 
 
-def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
-    """A view of each entry along `dim`."""
-    axis = _existing_axis("unbind", input, dim)
-    return tuple(select(input, axis, index) for index in range(input.shape[axis]))
+def part(input: Tensor, axis: int, start: Any, length: Any) -> Tensor:
+    """`narrow` for a range that is known to fit."""
+    return primitive.take_slice(input, axis=axis, start=start, length=length, step=1)
 
 
-def _pieces(input: Tensor, axis: int, lengths: Sequence[Any]) -> tuple[Tensor, ...]:
-    starts = itertools.accumulate(lengths, initial=0)
-    return tuple(primitive.take_slice(input, axis=axis, start=s, length=n, step=1) for s, n in zip(starts, lengths))
+def flattened(input: Tensor) -> Tensor:
+    """The elements as a vector, for reading only."""
+    return input if input.ndim == 1 else primitive.reshape(input, shape=(input.shape.numel(),))
 
 
-def split(input: Tensor, split_size_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
-    """Views of consecutive pieces along `dim`: of one size, the last perhaps shorter, or of the listed sizes."""
-    axis = _existing_axis("split", input, dim)
-    size = input.shape[axis]
-    if isinstance(split_size_or_sections, tuple | list):
-        lengths = tuple(map(size_of, split_size_or_sections))
-        for length in lengths:
-            require(length >= 0, "split: the sizes {} must not be negative", lengths)
-        require(
-            sum(lengths) == size, "split: the sizes {} must sum to {}, the size of dimension {}", lengths, size, axis
-        )
-        return _pieces(input, axis, lengths)
-    length = size_of(split_size_or_sections)
-    require((length > 0) | ((length == 0) & (size == 0)), "split: the size must be positive, not {}", length)
-    count = int(sym_max((size + length - 1) // sym_max(length, 1), 1))
-    return _pieces(input, axis, [length] * (count - 1) + [size - length * (count - 1)])
+def with_dimension(input: Tensor) -> Tensor:
+    """`input`, with a 0-d tensor as a vector of one element."""
+    return input if input.ndim else primitive.reshape(input, shape=(1,))
 
 
-def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
-    """Views of at most `chunks` consecutive pieces along `dim`, of equal size but for the last."""
-    axis, chunks = _existing_axis("chunk", input, dim), operator.index(chunks)
-    if chunks <= 0:
-        raise RuntimeError(f"chunk: the number of chunks must be greater than 0, not {chunks}")
-    size = input.shape[axis]
-    length = (size + chunks - 1) // chunks
-    # One guard covers every size that gives the full count, an empty dimension included.
-    if (size == 0) | (length * (chunks - 1) < size):
-        return _pieces(input, axis, [length] * (chunks - 1) + [size - length * (chunks - 1)])
-    return split(input, length, axis)
+def placed(x: Tensor, axis: int, start: Any, length: Any) -> Tensor:
+    """`x` among zeros, from `start` along an axis of `length`."""
+    if prove(x.shape[axis] == length):
+        return x
+    zeros = full(shape=replaced(tuple(x.shape), axis, length), value=0, dtype=x.dtype)
+    return primitive.update_slice(zeros, x, axis=axis, start=start, step=1, combiner="replace")
 
 
-def _same_dtype(op: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    if not isinstance(tensors, tuple | list):
-        raise TypeError(f"{op}: expected a list or tuple of tensors, not {type(tensors).__name__}")
-    if not tensors:
-        raise ValueError(f"{op}: expected a non-empty list of tensors")
-    dtype = functools.reduce(promote_types, (expect_tensor(op, tensor, "tensors").dtype for tensor in tensors))
-    return [convert(tensor, dtype) for tensor in tensors]
+def resized(x: Tensor, axis: int, length: Any) -> Tensor:
+    """`x` trimmed to `length` along `axis`, or padded to it with zeros."""
+    if not prove(x.shape[axis] <= length):
+        x = part(x, axis, 0, sym_min(x.shape[axis], length))
+    return placed(x, axis, 0, length)
 
 
-def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """Join tensors along an existing dimension. An empty vector may stand among tensors of any shape."""
-    tensors = _same_dtype("cat", tensors)
-    widest = max(tensors, key=lambda tensor: tensor.ndim)
-    axis = _existing_axis("cat", widest, dim)
-    template = f"cat: shapes {{}} and {{}} must match except in dimension {axis}"
-    parts = []
-    for tensor in tensors:
-        shapes = tuple(widest.shape), tuple(tensor.shape)
-        if tensor.ndim == 1 < widest.ndim:
-            require(tensor.shape[0] == 0, template, *shapes)
-            tensor = primitive.reshape(tensor, shape=replaced(shapes[0], axis, 0))
-        require(tensor.ndim == widest.ndim, template, *shapes)
-        for position, (size, own) in enumerate(zip(widest.shape, tensor.shape)):
-            # Jagged sizes need to agree only if they are not nested in `axis`, which the jagged rule knows.
-            if position != axis and not (is_jagged(size) or is_jagged(own)):
-                require_equal(size, own, template, *shapes)
-        parts.append(tensor)
-    return primitive.concatenate(*parts, axis=axis)
-
-
-def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """Join tensors of one shape along a new dimension."""
-    tensors = _same_dtype("stack", tensors)
-    axis = axis_of("stack", dim, tensors[0].ndim + 1)
-    for tensor in tensors[1:]:
-        require_shape(tensors[0].shape, tensor.shape, "stack: every tensor must have the same shape, but got {} and {}")
-    return primitive.concatenate(*(unsqueeze(tensor, axis) for tensor in tensors), axis=axis)
+def positions_along(input: Tensor, axis: int) -> Tensor:
+    """Each element's position along `axis`, in a shape that broadcasts against `input`."""
+    if not input.ndim:
+        return number(0, dtypes.int64)
+    length = input.shape[axis]
+    return primitive.reshape(iota(length=length), shape=(length, *(1,) * (input.ndim - axis - 1)))

@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 from pliant.core import dtypes
 from pliant.core.dtypes import computation_dtype
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import axis_of, expect_tensor, require_shape, size_of
+from pliant.ops.arguments import axis_of, expect_tensor, require_nonempty, require_shape, size_of
 from pliant.ops.indexing import checked_index
 from pliant.ops.promotion import Operand, as_tensor_of, common_dtype, refuse_kinds
 from pliant.ops.rearranging import movedim
-from pliant.ops.scattering import flattened, gather_along, with_dimension
+from pliant.ops.scattering import gather_along
+from pliant.ops.shapes import flattened, part, with_dimension
 from pliant.primitives import sorting as primitive
 from pliant.primitives.creation import full
 from pliant.primitives.elementwise import convert, copy, where
 from pliant.primitives.reductions import reduce_max
-from pliant.primitives.views import concatenate, reshape, take_slice
+from pliant.primitives.views import concatenate, reshape
 from pliant.sizes import prove, require, shown, sym_max
 
 __all__ = ["argsort", "bucketize", "isin", "kthvalue", "median", "nanmedian", "searchsorted", "sort", "topk"]
@@ -85,16 +86,11 @@ def topk(input: Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: boo
 def kthvalue(input: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
     """The `k`-th smallest element along `dim`, counting from 1, and its index."""
     (lines, axis), k = _lines("kthvalue", input, dim), size_of(k)
-    size = _nonempty_size("kthvalue", lines, axis)
+    size = lines.shape[axis]
+    require_nonempty("kthvalue", lines, axis)
     require((k >= 1) & (k <= size), "kthvalue: k={} is out of range for a dimension of size {}", k, size)
     order = sorted_positions("kthvalue", lines, axis, count=k)
-    return _chosen(input, axis, copy(take_slice(order, axis=axis, start=k - 1, length=1, step=1)), keepdim)
-
-
-def _nonempty_size(op: str, input: Tensor, axis: int) -> Any:
-    template = op + ": dimension {} of shape {} is empty, and at least one element is needed"
-    require(input.shape[axis] > 0, template, axis, tuple(input.shape), error=IndexError)
-    return input.shape[axis]
+    return _chosen(input, axis, copy(part(order, axis, k - 1, 1)), keepdim)
 
 
 def _median_position(op: str, lines: Tensor, axis: int, skips_nan: bool) -> Tensor:
@@ -108,7 +104,7 @@ def _median_position(op: str, lines: Tensor, axis: int, skips_nan: bool) -> Tens
 def _median(op: str, input: Tensor, dim: int | None, keepdim: bool, skips_nan: bool) -> Any:
     if dim is not None:
         lines, axis = _lines(op, input, dim)
-        _nonempty_size(op, lines, axis)
+        require_nonempty(op, lines, axis)
         return _chosen(input, axis, _median_position(op, lines, axis, skips_nan), keepdim)
     values = convert(flattened(expect_tensor(op, input)), computation_dtype(input.dtype))
     if not prove(values.shape[0] > 0):
@@ -166,6 +162,7 @@ def searchsorted(
         template = op + ": the leading dimensions {} of the sorted sequence and {} of the input must match"
         require_shape(boundaries.shape[:-1], values.shape[:-1], template)
     if sorter is not None:
+        expect_tensor(op, sorter, "sorter")
         require_shape(sorter.shape, boundaries.shape, op + ": the sorter {} must have the sequence's shape {}")
         order = checked_index(op, sorter, last, boundaries.shape[last], False, RuntimeError)
         boundaries = gather_along(boundaries, last, order)

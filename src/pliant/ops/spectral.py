@@ -9,34 +9,20 @@ from typing import Any
 from pliant.core import dtypes
 from pliant.core.dtypes import DType, computation_dtype
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import dtype_of, expect_cpu, expect_tensor, require_shape, shape_of, size_of
+from pliant.ops.arguments import dtype_of, expect_cpu, expect_inexact, expect_tensor, require_shape, shape_of, size_of
+from pliant.ops.complex_parts import view_as_real
+from pliant.ops.shapes import part, placed, resized
 from pliant.primitives import fourier
 from pliant.primitives.checks import ensure
 from pliant.primitives.creation import full, iota
 from pliant.primitives.elementwise import convert
 from pliant.primitives.indexing import scatter
-from pliant.primitives.views import replaced, take_slice, update_slice
-from pliant.sizes import prove, require, require_equal, sym_min
+from pliant.sizes import require, require_equal, sym_min
 
 __all__ = ["bartlett_window", "blackman_window", "hamming_window", "hann_window", "istft", "stft"]
 
 # A sample whose windows have less energy than this cannot be recovered.
 _LEAST_OVERLAP = 1e-11
-
-
-def _placed(x: Tensor, axis: int, start: Any, length: Any) -> Tensor:
-    """`x` among zeros, from `start` along an axis of `length`."""
-    if prove(x.shape[axis] == length):
-        return x
-    zeros = full(shape=replaced(tuple(x.shape), axis, length), value=0, dtype=x.dtype)
-    return update_slice(zeros, x, axis=axis, start=start, step=1, combiner="replace")
-
-
-def resized(x: Tensor, axis: int, length: Any) -> Tensor:
-    """`x` trimmed to `length` along `axis`, or padded to it with zeros."""
-    if not prove(x.shape[axis] <= length):
-        x = take_slice(x, axis=axis, start=0, length=sym_min(x.shape[axis], length), step=1)
-    return _placed(x, axis, 0, length)
 
 
 def _framing(
@@ -52,14 +38,14 @@ def _framing(
         window = full(shape=(width,), value=1, dtype=dtype.to_real())
     template = op + ": the window has shape {}, but win_length makes that {}"
     require_shape(expect_tensor(op, window, "window").shape, (width,), template)
-    return n_fft, hop, _placed(window, 0, (n_fft - width) // 2, n_fft)
+    return n_fft, hop, placed(window, 0, (n_fft - width) // 2, n_fft)
 
 
 def _extended(signal: Tensor, margin: Any, mode: str) -> Tensor:
     """The signal with `margin` more samples at each end."""
     size = signal.shape[-1]
     if mode == "constant":
-        return _placed(signal, signal.ndim - 1, margin, size + 2 * margin)
+        return placed(signal, signal.ndim - 1, margin, size + 2 * margin)
     limits = {"reflect": margin < size, "circular": margin <= size, "replicate": size > 0}
     if mode not in limits:
         raise NotImplementedError(f"stft: pad_mode must be 'constant' or one of {tuple(limits)}, not {mode!r}")
@@ -104,7 +90,7 @@ def stft(
     else:
         spectra = fourier.rfft(frames, **params)
     spectra = spectra.transpose(-1, -2)
-    return spectra.view_as_real() if return_complex is False else spectra
+    return view_as_real(spectra) if return_complex is False else spectra
 
 
 def _overlapped(frames: Tensor, hop: Any) -> Tensor:
@@ -152,9 +138,9 @@ def istft(
     start = n_fft // 2 if center else 0
     length = signal.shape[0] - 2 * start if length is None else shape_of("istft", [length])[0]
     kept = sym_min(length, signal.shape[0] - start)
-    signal, energy = (take_slice(x, axis=0, start=start, length=kept, step=1) for x in (signal, energy))
+    signal, energy = (part(x, 0, start, kept) for x in (signal, energy))
     ensure(energy.abs() >= _LEAST_OVERLAP, "istft: the windows leave a sample uncovered; use a smaller hop_length")
-    return _placed(signal / energy, 0, 0, length).transpose(0, -1)
+    return placed(signal / energy, 0, 0, length).transpose(0, -1)
 
 
 def _window(
@@ -162,16 +148,13 @@ def _window(
     profile: Callable[[Tensor], Tensor],
     window_length: Any,
     periodic: bool,
-    *,
-    dtype: Any = None,
-    device: Any = None,
-    requires_grad: bool = False,
+    dtype: Any,
+    device: Any,
+    requires_grad: bool,
 ) -> Tensor:
     """Sample a `profile` over [0, 1]. A periodic window leaves out the end, and one of a single point is 1."""
     expect_cpu(op, device)
-    dtype = dtype_of(op, dtype, dtypes.get_default_dtype())
-    if not dtype.is_inexact:
-        raise RuntimeError(f"{op}: the dtype must be floating-point or complex, not {dtype}")
+    dtype = expect_inexact(op, dtype_of(op, dtype, dtypes.get_default_dtype()))
     (length,) = shape_of(op, [window_length])
     values = profile(convert(iota(length=length), dtypes.float64) / (length if periodic else length - 1))
     is_single = full(shape=(), value=length, dtype=dtypes.int64) == 1
@@ -182,23 +165,40 @@ def _cosine_sum(*weights: Any) -> Callable[[Tensor], Any]:
     return lambda t: sum(weight * (2 * math.pi * order * t).cos() for order, weight in enumerate(weights))
 
 
-def hann_window(window_length: int, periodic: bool = True, **options: Any) -> Tensor:
-    """A raised cosine that falls to zero. The options are `dtype`, `device` and `requires_grad`."""
-    return _window("hann_window", _cosine_sum(0.5, -0.5), window_length, periodic, **options)
+def hann_window(
+    window_length: int, periodic: bool = True, *, dtype: Any = None, device: Any = None, requires_grad: bool = False
+) -> Tensor:
+    """A raised cosine that falls to zero."""
+    return _window("hann_window", _cosine_sum(0.5, -0.5), window_length, periodic, dtype, device, requires_grad)
 
 
 def hamming_window(
-    window_length: int, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46, **options: Any
+    window_length: int,
+    periodic: bool = True,
+    alpha: float = 0.54,
+    beta: float = 0.46,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    requires_grad: bool = False,
 ) -> Tensor:
-    """The raised cosine `alpha - beta * cos`. The options are those of `hann_window`."""
-    return _window("hamming_window", _cosine_sum(alpha, -beta), window_length, periodic, **options)
+    """The raised cosine `alpha - beta * cos`."""
+    return _window("hamming_window", _cosine_sum(alpha, -beta), window_length, periodic, dtype, device, requires_grad)
 
 
-def blackman_window(window_length: int, periodic: bool = True, **options: Any) -> Tensor:
-    """A sum of three cosines, with low side lobes. The options are those of `hann_window`."""
-    return _window("blackman_window", _cosine_sum(0.42, -0.5, 0.08), window_length, periodic, **options)
+def blackman_window(
+    window_length: int, periodic: bool = True, *, dtype: Any = None, device: Any = None, requires_grad: bool = False
+) -> Tensor:
+    """A sum of three cosines, with low side lobes."""
+    return _window(
+        "blackman_window", _cosine_sum(0.42, -0.5, 0.08), window_length, periodic, dtype, device, requires_grad
+    )
 
 
-def bartlett_window(window_length: int, periodic: bool = True, **options: Any) -> Tensor:
-    """A triangle. The options are those of `hann_window`."""
-    return _window("bartlett_window", lambda t: 1 - (2 * t - 1).abs(), window_length, periodic, **options)
+def bartlett_window(
+    window_length: int, periodic: bool = True, *, dtype: Any = None, device: Any = None, requires_grad: bool = False
+) -> Tensor:
+    """A triangle."""
+    return _window(
+        "bartlett_window", lambda t: 1 - (2 * t - 1).abs(), window_length, periodic, dtype, device, requires_grad
+    )

@@ -1,4 +1,4 @@
-"""Variances, norms, and sums of exponentials."""
+"""Variances, vector norms, and sums of exponentials."""
 
 from __future__ import annotations
 
@@ -9,24 +9,30 @@ from pliant.autograd.large_calls import compiled_when_large
 from pliant.core import dtypes
 from pliant.core.dtypes import BOOLEAN, COMPLEX, INTEGER, DType
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import Dims, axes_of, axis_of, dtype_of, expect_tensor
+from pliant.ops.arguments import (
+    Dims,
+    axes_of,
+    dtype_of,
+    expect_inexact,
+    expect_tensor,
+    one_axis_of,
+    require_nonempty,
+)
 from pliant.ops.promotion import inexact, refuse_kinds
 from pliant.ops.reductions import drop_axes, widened
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import convert, sign, where, zero_where
-from pliant.primitives.factorizations import svd
 from pliant.primitives.reductions import reduce_max, reduce_min, reduce_sum
 from pliant.primitives.transcendental import exp, log
 from pliant.primitives.views import detach
-from pliant.sizes import require, sym_max
+from pliant.sizes import sym_max
 
-__all__ = ["dist", "log_softmax", "logsumexp", "norm", "softmax", "std", "std_mean", "var", "var_mean"]
+__all__ = ["dist", "log_softmax", "logsumexp", "softmax", "std", "std_mean", "var", "var_mean"]
 
 
 def _below_peak(op: str, input: Tensor, dim: int, dtype: Any) -> tuple[Tensor, tuple[int, ...], DType]:
     """`input` less its maximum along `dim`, so that no exponential overflows. The shift cancels, so it is detached."""
-    axis = axis_of(op, dim, expect_tensor(op, input).ndim)
-    axes, dtype = (axis,) if input.ndim else (), dtype_of(op, dtype, input.dtype)
+    axes, dtype = one_axis_of(op, input, dim), dtype_of(op, dtype, input.dtype)
     refuse_kinds(op, dtype, BOOLEAN, INTEGER, COMPLEX)
     x = widened(input, dtype)
     return x - reduce_max(detach(x), axes=axes), axes, dtype
@@ -72,8 +78,7 @@ def _spread(
     op: str, input: Tensor, dim: Any, unbiased: Any, keepdim: bool, correction: Any, take_root: bool
 ) -> tuple[Tensor, Tensor]:
     """The variance or its root, and the mean. It takes two passes, since a difference of two sums would cancel."""
-    if not expect_tensor(op, input).dtype.is_inexact:
-        raise RuntimeError(f"{op}: the dtype must be floating-point or complex, not {input.dtype}; convert it first")
+    expect_inexact(op, expect_tensor(op, input).dtype)
     if type(dim) is bool:
         dim, unbiased = None, dim
     if unbiased is not None and correction is not None:
@@ -140,35 +145,14 @@ def _norm(x: Tensor, order: Any, axes: tuple[int, ...]) -> Tensor:
 def vector_norm(x: Tensor, ord: Any = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """`sum(abs(x) ** ord) ** (1 / ord)` over `dim`, or over everything. Order 0 counts the nonzero elements."""
     axes = axes_of("vector_norm", dim, expect_tensor("vector_norm", x, "x").ndim)
-    dtype = dtype_of("vector_norm", dtype, x.dtype)
-    if not x.dtype.is_inexact:
-        raise RuntimeError(f"vector_norm: the dtype must be floating-point or complex, not {x.dtype}; convert it first")
+    dtype = dtype_of("vector_norm", dtype, expect_inexact("vector_norm", x.dtype))
     if dtype.kind != x.dtype.kind or dtypes.promote_types(x.dtype, dtype) is not dtype:
         raise RuntimeError(f"vector_norm: dtype={dtype} must be of the input's kind and no narrower than {x.dtype}")
     order = ord if isinstance(ord, int | float) else float(ord)
     if order < 0 or order == math.inf:
         for axis in axes:
-            template = "vector_norm: dimension {} of shape {} is empty, and a norm of this order needs an element"
-            require(x.shape[axis] > 0, template, axis, tuple(x.shape))
+            require_nonempty("vector_norm", x, axis, RuntimeError)
     return convert(drop_axes(_norm(widened(x, dtype), order, axes), axes, keepdim), dtype.to_real())
-
-
-def norm(input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    """The vector norm of order `p` over `dim`, or over everything. "fro" is order 2, and "nuc" the nuclear norm."""
-    if not isinstance(p, str):
-        return vector_norm(input, 2 if p is None else p, dim, keepdim, dtype=dtype)
-    if p == "fro":
-        return vector_norm(input, 2, dim, keepdim, dtype=dtype)
-    if p != "nuc":
-        raise RuntimeError(f"norm: the order must be a number, 'fro' or 'nuc', not {p!r}")
-    axes = axes_of("norm", dim, expect_tensor("norm", input).ndim)
-    if len(axes) != 2:
-        raise RuntimeError(f"norm: the nuclear norm is over exactly two dimensions, not {axes}; pass them as dim=")
-    dtype = dtype_of("norm", dtype, input.dtype)
-    refuse_kinds("norm", dtype, BOOLEAN, INTEGER)
-    total = svd(widened(input, dtype).movedim(axes, (-2, -1)), is_full=False)[1].sum(-1)
-    kept = [1 if axis in axes else size for axis, size in enumerate(input.shape)]
-    return convert(total.reshape(kept) if keepdim else total, dtype.to_real())
 
 
 def dist(input: Tensor, other: Tensor, p: Any = 2) -> Tensor:
