@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import subprocess
 import sys
+import types
 
 import pytest
 from jit.saved_programs import Classifier, Reader, filled, loaded, reloaded, saved, sentences, wave
@@ -160,10 +161,21 @@ def test_nested_arguments_and_results():
         again(batch, extras, flag=False, shift=2j)
     with pytest.raises(RuntimeError, match=r"batch\.x to be a dense float32 tensor of 1 dimensions"):
         again(Batch(wave(2).double(), 1), extras, flag=True, shift=2j)
+    with pytest.raises(RuntimeError, match=r"batch\.count to be an int, but it is of type float"):
+        again(Batch(wave(2), 1.5), extras, flag=True, shift=2j)
+    with pytest.raises(RuntimeError, match=r"with the fields \['x', 'count'\]"):
+        again(types.SimpleNamespace(x=wave(2), count=1, mask=wave(2)), extras, flag=True, shift=2j)
     with pytest.raises(RuntimeError, match="a dict with the keys"):
         again(batch, {}, flag=True, shift=2j)
     with pytest.raises(TypeError, match=r"\(batch, extras, flag=, shift=\)"):
         again(batch)
+
+
+def test_tensors_among_the_attributes_of_a_dict_are_refused():
+    entries = collections.OrderedDict(x=wave(2))
+    entries.mask = wave(2)
+    with pytest.raises(TypeError, match="tensors among its attributes"):
+        saved(lambda entries: entries["x"] * entries.mask, entries)
 
 
 def test_a_broken_assumption_names_its_line():

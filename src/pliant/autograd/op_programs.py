@@ -31,6 +31,7 @@ _STATIC_TYPES = frozenset((NoneType, bool, int, str, dtypes.DType, FunctionType)
 _SEQUENCE_TYPES = frozenset((tuple, list, Size))
 # An op that branches on sizes or floats needs several programs for a signature. One that freezes them would never stop.
 _MOST_VARIANTS = 8
+# An int argument that changes with every call would never stop either. Beyond both limits the op itself runs.
 _MOST_SIGNATURES = 256
 
 _tracing = fork_safe_lock()
@@ -209,10 +210,11 @@ class _Program:
         inputs, arrays = call.inputs, call.arrays
         if self._written and not call.can_write(self._written):
             raise _Unsupported
+        outputs: Iterator[Tensor]
         if self._derivative is None:
             outputs = map(from_array, self._executable(arrays))
         else:
-            outputs = iter(self._derivative(inputs, arrays, ()))  # type: ignore[assignment]
+            outputs = iter(self._derivative(inputs, arrays, ()))
         for position, advance in self._written.items():
             inputs[position]._storage.writes += 1
             inputs[position]._storage.version += advance
@@ -244,7 +246,7 @@ class OpPrograms:
                 untraceable = None
                 return program(call)
         except Exception:
-            pass
+            pass  # nothing has changed, and the op raises below if the fault is in the call
         result = self.function(*args, **kwargs)
         # Only now is it clear that the trace did not fail for a fault in these very arguments.
         if untraceable is not None:

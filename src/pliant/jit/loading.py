@@ -233,7 +233,7 @@ class LoadedModule(Module):
         self._saved_paths: dict[str, str] = {}
         self._saved_constants: dict[str, Tensor] = {}
         self._saved_modes: dict[str, bool] = {}
-        tensors: dict[str, Tensor] = {}
+        tensors: dict[str, Any] = {}
         for entry in program.modules:
             self._add_entry(entry, arrays, tensors)
         declared = program.graph.inputs[len(program.graph.inputs) - len(program.captured) :]
@@ -244,7 +244,7 @@ class LoadedModule(Module):
             if source == "tensor" and name not in tensors:
                 self._saved_constants[name] = from_numpy(array)
 
-    def _add_entry(self, entry: dict[str, Any], arrays: Mapping[str, Any], tensors: dict[str, Tensor]) -> None:
+    def _add_entry(self, entry: dict[str, Any], arrays: Mapping[str, Any], tensors: dict[str, Any]) -> None:
         path = entry["path"]
         module = Module() if path else self
         if path:
@@ -255,7 +255,7 @@ class LoadedModule(Module):
             self._saved_modes[path] = module.training
         for name, stored, requires_grad in entry["parameters"]:
             parameter = Parameter(from_numpy(_array(arrays, stored)), bool(requires_grad))
-            module.register_parameter(name, tensors.setdefault(stored, parameter))  # type: ignore[arg-type]
+            module.register_parameter(name, tensors.setdefault(stored, parameter))
         for name, stored, is_persistent in entry["buffers"]:
             buffer = tensors.setdefault(stored, from_numpy(_array(arrays, stored)))
             module.register_buffer(name, buffer, bool(is_persistent))

@@ -130,7 +130,7 @@ def take(description: Any, value: Any, label: str) -> Iterator[tuple[str, int, A
             yield from take(["tuple", *(item for _, item in pairs)], value, label)
         case ["named_tuple" | "record", _, *pairs]:
             fields = _fields_of(value)
-            if not all(field in fields for field, _ in pairs):
+            if fields.keys() != {field for field, _ in pairs}:
                 expected = f"a dataclass, named tuple or namespace with the fields {[field for field, _ in pairs]}"
             for field, item in () if expected else pairs:
                 yield from take(item, fields[field], f"{label}.{field}")
@@ -158,8 +158,11 @@ def misfit(label: str, expected: str, value: Any) -> RuntimeError:
     """The error for a call that is not like the one that was saved."""
     if isinstance(value, Tensor):
         found = f"a {'jagged' if value._is_wrapper else 'dense'} {value.dtype.name} tensor of {value.ndim} dimensions"
+    elif value is None or type(value) in (bool, str):
+        found = repr(value)
     else:
-        found = repr(value) if value is None or type(value) in (bool, str) else f"a {type(value).__name__}"
+        # A number that was passed to a compiled module is symbolic here, but has the `__class__` that it had outside.
+        found = f"of type {value.__class__.__name__}"
     return RuntimeError(
         f"the loaded program expects {label} to be {expected}, but it is {found}; convert it, or save the program "
         "again with such an example"
