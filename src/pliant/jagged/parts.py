@@ -165,18 +165,19 @@ def home_of(storage: Storage) -> Storage:
     return storage
 
 
-def can_repeat_later(target: Tensor, inputs: Sequence[Tensor]) -> bool:
-    """Whether a program that reads `inputs` may write `target`, and leave its copies to `repeat_write`."""
-    storage = target._storage
-    part = part_in(storage)
-    if _refuse_write in storage.on_write or (part is not None and part.may_overlap):
-        return False
-    home = home_of(storage)
-    return not any(other._storage is not storage and home_of(other._storage) is home for other in inputs)
+def can_repeat_later(targets: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
+    """Whether a program with these `inputs` may write `targets`, and leave their parts to `repeat_writes`."""
+    for storage in (target._storage for target in targets if target._storage.on_write):
+        part, home = part_in(storage), home_of(storage)
+        if _refuse_write in storage.on_write or (part is not None and part.may_overlap):
+            return False
+        if any(other._storage is not storage and home_of(other._storage) is home for other in inputs):
+            return False
+    return True
 
 
-def repeat_write(storage: Storage) -> None:
-    """Bring up to date whatever is kept equal to memory that a program has written."""
-    for hook in storage.on_write:
+def repeat_writes(targets: Sequence[Tensor]) -> None:
+    """Bring up to date whatever is kept equal to the tensors that a program has written."""
+    for hook in (hook for target in targets for hook in target._storage.on_write):
         if isinstance(hook, Part | _Parts):
             hook.after_write()
