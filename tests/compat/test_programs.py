@@ -55,6 +55,32 @@ def test_a_missing_name_points_to_the_coverage_page(tmp_path, line):
     assert "runpy" not in finished.stderr
 
 
+WITH_CHILDREN = """
+import sys
+import torch
+import torch.multiprocessing as mp
+from torch.nn import functional
+
+def rectified(x):
+    return torch.__name__, functional.relu(x)
+
+if __name__ == "__main__":
+    torch.multiprocessing.set_sharing_strategy("file_system")
+    print(sys.path[0], mp.get_sharing_strategy())
+    for method in ("fork", "spawn"):
+        with mp.get_context(method).Pool(1) as pool:
+            library, result = pool.apply(rectified, (torch.tensor([-1, 2]),))
+        print(library, result.tolist())
+"""
+
+
+def test_the_processes_that_a_program_starts_get_pliant_too(tmp_path):
+    (tmp_path / "script.py").write_text(WITH_CHILDREN)
+    finished = run(tmp_path / "script.py")
+    expected = [f"{tmp_path.resolve()} file_system", "pliant [0, 2]", "pliant [0, 2]"]
+    assert finished.stdout.splitlines() == expected, finished.stderr
+
+
 def test_other_failures_and_exit_codes_pass_through(tmp_path):
     (tmp_path / "script.py").write_text("import sys, torch\nsys.exit(int(sys.argv[1])) if sys.argv[1:] else [].size\n")
     assert run("-m", "script", 7, cwd=tmp_path).returncode == 7

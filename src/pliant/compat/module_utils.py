@@ -2,6 +2,6 @@
 
 from functools import partial
 
-from pliant.nn.modules.layer import per_dimension
+from pliant.nn.functional.spatial import per_dimension
 
 _single, _pair, _triple, _quadruple = (partial(per_dimension, rank=rank) for rank in (1, 2, 3, 4))
