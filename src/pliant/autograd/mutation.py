@@ -97,9 +97,8 @@ def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool 
         root._set_history(node, 0)
     if state.interpreter is not None:
         state.interpreter.written(target._storage)
-    for hook in hooks:
-        if hasattr(hook, "after_write"):
-            hook.after_write()
+    if hooks:
+        _report_write(hooks)
 
 
 def write_rows(target: Tensor, rows: Tensor, value: Tensor, op: str) -> None:
@@ -109,6 +108,14 @@ def write_rows(target: Tensor, rows: Tensor, value: Tensor, op: str) -> None:
         return
     _refuse_overlap(target, op)
     _write_eager(target, value, op, rows._data)
+    _report_write(target._storage.on_write)
+
+
+def _report_write(hooks: Sequence[Any]) -> None:
+    """Tell those hooks of a storage that want to know that a write is complete."""
+    for hook in hooks:
+        if hasattr(hook, "after_write"):
+            hook.after_write()
 
 
 def root_of(tensor: Tensor) -> Tensor:

@@ -114,7 +114,28 @@ def sources(tensor: Tensor) -> set[Storage]:
         if (memory := pending.pop()) not in found:
             found.add(memory)
             pending += [x.other._storage for x in memory.on_write if isinstance(x, _Link) and not x.leads_to_result]
+            pending += _wholes(memory)
     return found
+
+
+def _wholes(memory: Storage) -> list[Storage]:
+    """The memory that this one is kept equal to a part of, as a slice of a jagged tensor is. See `jagged.parts`."""
+    return [hook.whole._storage for hook in memory.on_write if hasattr(hook, "whole")]
+
+
+def refuse_writes_to_parts(written: Sequence[Tensor], used: Sequence[Tensor]) -> None:
+    """A part and its whole learn of each other's writes only outside branches and loops."""
+
+    def home(memory: Storage) -> Storage:
+        return next(map(home, _wholes(memory)), memory)
+
+    memories = [tensor._storage for tensor in (*written, *used)]
+    pairs = ((target._storage, memory) for target in written for memory in memories)
+    if any(map(_wholes, memories)) and any(one is not other and home(one) is home(other) for one, other in pairs):
+        raise CaptureError(
+            "a captured branch or loop writes to a jagged tensor or to a slice of it, and also uses the other; "
+            "take the slice inside the branch or loop"
+        )
 
 
 def link_results(

@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from pliant.autograd.mutation import write
-from pliant.autograd.region_aliases import Condition, doubt, link, link_results, sources
+from pliant.autograd.region_aliases import Condition, doubt, link, link_results, refuse_writes_to_parts, sources
 from pliant.autograd.region_sweep import Sweep, active_results, active_values, conform, reached_values, with_saved
 from pliant.core import dtypes
 from pliant.core.dispatch import current
@@ -98,6 +98,7 @@ def _call(
     primitive: Primitive, inputs: Sequence[Tensor], written: Sequence[Tensor], at: int, **params: Any
 ) -> list[Tensor]:
     """Record a node, write the results from position `at` to `written`, and return the others."""
+    refuse_writes_to_parts(written, inputs)
     originals, inputs = inputs, [_snapshot(tensor) for tensor in inputs]
     wanted = [state.grad_enabled and tensor._node is not None for tensor in inputs]
     if primitive is loop and any(wanted):
