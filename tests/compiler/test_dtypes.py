@@ -94,3 +94,12 @@ def test_complex_magnitude_and_division_do_not_overflow(dtype):
     magnitude, quotient = pliant.compile(lambda x, y: (x.abs(), x / y))(x, y)
     np.testing.assert_allclose(magnitude.numpy(), [5 * scale for scale in scales], rtol=4 * limits.eps)
     np.testing.assert_allclose(quotient.numpy(), list(itertools.repeat(0.4 + 2.2j, 3)), rtol=4 * limits.eps)
+
+
+def test_complex_values_are_multiplied_together_by_a_scatter():
+    def function(z):
+        return [z.scatter_reduce(0, pliant.tensor([0, 0, 2]), z, "prod")]
+
+    z = pliant.tensor([1 + 2j, 3 - 1j, 2j])
+    assert function(z)[0].tolist() == [(1 + 2j) ** 2 * (3 - 1j), 3 - 1j, -4]
+    assert_compiles_exactly(function, z)

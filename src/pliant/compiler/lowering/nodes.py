@@ -11,8 +11,7 @@ from pliant.compiler.lowering.formulas import Formula, Reader, Writer, is_in_mem
 from pliant.compiler.lowering.products import lower_matmul
 from pliant.compiler.lowering.reductions import lower_reduction
 from pliant.compiler.lowering.regions import lower_cond, lower_loop
-from pliant.compiler.lowering.updates import lower_concatenate, lower_update
-from pliant.core.primitive import UpdatePrimitive
+from pliant.compiler.lowering.updates import is_update_by_kernel, lower_concatenate, lower_update
 from pliant.graph.ir import Graph, Node, Value
 from pliant.graph.regions import Cond, Loop
 from pliant.graph.size_nodes import check, item
@@ -88,7 +87,7 @@ class Lowering:
     def _needs_memory(self, node: Node) -> bool:
         """Whether a node reads its operands from buffers instead of through their formulas."""
         primitive = node.primitive
-        if isinstance(primitive, UpdatePrimitive) or primitive in (item, ensure_all, views.concatenate):
+        if is_update_by_kernel(node) or primitive in (item, ensure_all, views.concatenate):
             return False
         return not primitive.has_element(*(value.type for value in node.inputs), **node.params)
 
@@ -112,7 +111,7 @@ class Lowering:
             return [self._literal(node)]
         if primitive is views.concatenate:
             return [lower_concatenate(writer, node, operands)]
-        if isinstance(primitive, UpdatePrimitive):
+        if is_update_by_kernel(node):
             return [lower_update(writer, node, operands, self.formulas.values())]
         if not self._needs_memory(node):
             if isinstance(primitive, Reduction):

@@ -39,12 +39,17 @@ def lower_concatenate(writer: Writer, node: Node, operands: Sequence[Formula]) -
     return writer.read(buffer)
 
 
+def is_update_by_kernel(node: Node) -> bool:
+    """Whether `node` is an update that stores can make. They combine the parts of a complex value one by one."""
+    if not isinstance(node.primitive, UpdatePrimitive):
+        return False
+    return not node.outputs[0].dtype.is_complex or node.params["combiner"] in ("replace", "add")
+
+
 def lower_update(writer: Writer, node: Node, operands: Sequence[Formula], still_needed: Iterable[Formula]) -> Formula:
     """A copy of the first operand, and a kernel that updates it. A later pass skips the copy if it can."""
     assert isinstance(node.primitive, UpdatePrimitive)
     (base, update), combiner = operands[:2], node.params["combiner"]
-    if base.dtype.is_complex and combiner not in ("replace", "add"):
-        raise NotImplementedError(f"{node.primitive.name}: complex values cannot be combined by {combiner}")
     source = base.whole_buffer()
     if source is not None:
         _detach_readers(writer, source, still_needed)
