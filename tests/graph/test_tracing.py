@@ -9,6 +9,7 @@ from pliant.graph.interpreter import interpret, replay
 from pliant.graph.size_nodes import GuardMiss
 from pliant.graph.tracer import Tracer
 from pliant.graph.verify import verify
+from pliant.sizes import require
 
 
 def trace(function, *examples):
@@ -77,3 +78,27 @@ def test_a_branch_on_a_size_is_guarded():
     np.testing.assert_array_equal(interpret(graph, [normal(9)])[0], normal(9) * 2)
     with pytest.raises(GuardMiss, match=r"test_tracing\.py"):
         interpret(graph, [normal(2)])
+
+
+def test_a_failed_requirement_shows_floats_among_its_other_values():
+    def function(T, x):
+        total = x.sum().item()
+        require(total < 10, "{!r} of {} values is {:.1f}, {{above}} {}", "the sum", x.shape[0], total, 10)
+        return [x]
+
+    graph = trace(function, np.ones(3))
+    with pytest.raises(RuntimeError, match=r"^'the sum' of 4 values is 12\.0, \{above\} 10$"):
+        interpret(graph, [np.full(4, 3.0)])
+
+
+def test_catching_a_failed_requirement_guards_on_its_failure():
+    def function(T, x):
+        try:
+            return [x.view(2, 3)]
+        except RuntimeError:
+            return [x]
+
+    graph = trace(function, np.ones(5))
+    assert interpret(graph, [np.ones(4)])[0].shape == (4,)
+    with pytest.raises(GuardMiss):
+        interpret(graph, [np.ones(6)])

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import string
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,9 +30,10 @@ from pliant.graph.interpreter import Evaluation
 from pliant.graph.ir import Graph, Node, Value, live_nodes, map_sizes, parameter_key, shapes_of
 from pliant.graph.size_nodes import check, check_parameters, item
 from pliant.primitives import elementwise
+from pliant.primitives.checks import ensure
 from pliant.primitives.creation import full, literal, number
 from pliant.primitives.views import detach, refine, reshape
-from pliant.sizes import SymBool, SymInt
+from pliant.sizes import SymBool, SymInt, as_template
 from pliant.sizes.expression import Expression, Size, Symbol, symbols_of
 from pliant.sizes.scope import Failure, Scope, using_scope
 from pliant.sizes.symbolic import DataDependentError, unwrap, wrap
@@ -318,6 +320,8 @@ class Tracer(Scope):
 
     def record_check(self, margin: Expression, failure: Failure | None) -> None:
         """Record a guard or a requirement."""
+        if failure is not None and SymFloat in map(type, failure.values):
+            _ensure_showing_floats(SymBool(margin), failure)
         self.run(check, (), check_parameters(margin, failure))
 
     def formats_values(self) -> bool:
@@ -327,3 +331,19 @@ class Tracer(Scope):
     def as_float(self, size: Size) -> SymFloat:
         """`size` as a symbolic float."""
         return SymFloat(number(wrap(size), dtypes.float64))
+
+
+def _ensure_showing_floats(condition: SymBool, failure: Failure) -> None:
+    """Test a requirement ahead of its `check`, which has no inputs and so could not show a float in its message."""
+    floats = [place for place, value in enumerate(failure.values) if type(value) is SymFloat]
+    others = [place for place in range(len(failure.values)) if place not in floats]
+    # `ensure` fills a template with its tensors first, so each field is given its new position.
+    template, unnamed = "", itertools.count()
+    for text, name, style, conversion in string.Formatter().parse(failure.template):
+        template += as_template(text)
+        if name is not None:
+            position = (floats + others).index(int(name) if name else next(unnamed))
+            template += f"{{{position}{'!' + conversion if conversion else ''}:{style}}}"
+    details = (failure.values[place].tensor for place in floats)
+    values = tuple(failure.values[place] for place in others)
+    ensure(number(condition.as_int(), dtypes.bool), template, *details, values=values, error=failure.error)

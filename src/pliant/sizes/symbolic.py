@@ -413,7 +413,11 @@ def _require(condition: Any, failure: Failure) -> None:
     # A size that depends on data is not looked up in the example: that would mean running the graph so far.
     in_example = None if depends_on_data(margin) else scope.hint(margin)
     if holds is False or (in_example is not None and in_example < 0):
-        raise failure.error(failure.template.format(*shown(failure.values)))
+        error = failure.error(failure.template.format(*shown(failure.values)))
+        if holds is None:
+            # The caller may catch the error, and what it does then is right only where the requirement fails.
+            scope.check(-margin - 1, None)
+        raise error
     scope.check(margin, Failure(failure.error, failure.template, recordable(failure.values)))
 
 
