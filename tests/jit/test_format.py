@@ -8,7 +8,7 @@ from jit.saved_programs import Classifier, Reader, filled, sentences, wave
 
 import pliant
 from pliant.core.primitive import Primitive
-from pliant.graph.signatures import SIGNATURES
+from pliant.graph.saved.signatures import SIGNATURES
 from pliant.jit.loading import register_primitives
 from pliant.testing import assert_close
 

@@ -165,6 +165,3 @@ class Region(Tracer):
         for symbol in symbols & self.own_symbols:
             symbols.update(symbols_in((symbol.lower, symbol.upper)))
         return Graph(inputs, [*own_size_inputs, *oldest_first(symbols - self.own_symbols)], nodes, outputs)
-
-
-in_order = oldest_first

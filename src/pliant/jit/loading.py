@@ -25,8 +25,9 @@ from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
 from pliant.graph.interpreter import replay
 from pliant.graph.ir import Value
-from pliant.graph.serialization import decode_graph, pick, unknown
-from pliant.graph.verify import MalformedGraph, secured
+from pliant.graph.saved.encoding import decode_graph, pick, unknown
+from pliant.graph.saved.securing import secured
+from pliant.graph.verify import MalformedGraph
 from pliant.interop.checkpoints import is_checkpoint
 from pliant.jit import nesting
 from pliant.jit.examples import ExampleKeeper

@@ -14,7 +14,7 @@ from typing import Any
 
 from pliant.capture.structures import is_container, leaves, take_apart
 from pliant.core.tensor import Tensor
-from pliant.graph.serialization import decode_constant, encode_constant, unknown
+from pliant.graph.saved.encoding import decode_constant, encode_constant, unknown
 from pliant.jagged.tensor import JaggedTensor, Structure
 
 _LEAVES = ("tensor", "input", "int", "float")

@@ -23,7 +23,7 @@ from pliant.core.tape import Leaf, reachable
 from pliant.core.tensor import Tensor
 from pliant.core.watching import Watched
 from pliant.graph.ir import Graph, Node, Value
-from pliant.graph.serialization import encode_graph
+from pliant.graph.saved.encoding import encode_graph
 from pliant.graph.size_nodes import check
 from pliant.jit import nesting
 from pliant.jit.examples import Example, ExampleKeeper, map_tensors

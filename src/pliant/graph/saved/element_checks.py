@@ -33,7 +33,7 @@ def element_checks(node: Node, template: str) -> list[Node]:
             checks.between(count, params["count"], params["count"])
         case "segment_ids":
             checks.offsets(inputs[0], params["total"])
-        case "segment_sum" | "segment_extremum":
+        case "segment_sum" | "segment_extremum" | "segment_fft":
             checks.offsets(inputs[1], inputs[0].shape[0])
         case "spread":
             checks.indices(inputs[0], inputs[1:2], node.outputs[0])

@@ -19,10 +19,12 @@ from pliant.core.dtypes import BOOLEAN, COMPLEX, FLOATING, INTEGER, DType
 from pliant.core.primitive import Index, TensorType
 from pliant.graph.ir import Graph
 from pliant.graph.regions import seen_from_outside
+from pliant.graph.verify import kinds_of
 from pliant.primitives.elementwise import broadcast_shape
 from pliant.primitives.views import replaced
 from pliant.sizes.arithmetic import floor_divide, maximum, minimum, remainder
 from pliant.sizes.expression import Expression, Size, Symbol, product
+from pliant.sizes.scope import equality_margin
 
 Conditions = Iterator[Size]
 Test = Callable[[Any], bool]
@@ -112,7 +114,7 @@ _sizes, _counts = _tuple_of(_size), _tuple_of(_count)
 def _same(first: Sequence[Size], second: Sequence[Size]) -> Conditions:
     yield len(first) == len(second)
     for left, right in zip(first, second):
-        yield minimum(left - right, right - left)
+        yield equality_margin(left, right)
 
 
 def _spreads_to(shape: Index, whole: Index) -> Conditions:
@@ -166,11 +168,11 @@ def _nothing(*inputs: TensorType, **params: Any) -> Conditions:
 
 
 for _names, _operands, _kinds in (
-    ("add subtract multiply equal not_equal overwrite pow", "TT", _ANY),
+    ("add subtract multiply equal not_equal overwrite", "TT", _ANY),
     ("floor_divide remainder fmod maximum minimum at_least at_most less less_equal", "TT", _REAL),
     ("and or xor shift_left shift_right", "TT", (BOOLEAN, INTEGER)),
     ("not", "T", (BOOLEAN, INTEGER)),
-    ("divide", "TT", _INEXACT),
+    ("divide pow", "TT", _INEXACT),
     ("copysign hypot atan2 complex", "TT", (FLOATING,)),
     ("where", "bTT", _ANY),
     ("negate sign conj detach", "T", _ANY),
@@ -320,7 +322,8 @@ def _offsets(offsets: TensorType, **_: Any) -> Conditions:
 
 @_signature("segment_sum", "Ti", combiner=_one_of("add"))
 @_signature("segment_extremum", "Ti", _REAL, combiner=_one_of("maximum", "minimum"))
-def _segment_reduction(x: TensorType, offsets: TensorType, combiner: str) -> Conditions:
+@_signature("segment_fft", "Ti", (COMPLEX,), power=_is(int, float), inverse=_flag)
+def _segments(x: TensorType, offsets: TensorType, **_: Any) -> Conditions:
     yield len(x.shape) > 0
     yield from _offsets(offsets)
 
@@ -473,10 +476,6 @@ def _enters(region: Graph, inputs: Sequence[TensorType], symbols: Sequence[Symbo
                 yield (size - limit) * sign
 
 
-def _are_alike(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    return [(x.dtype, len(x.shape)) for x in first] == [(x.dtype, len(x.shape)) for x in second]
-
-
 @_signature("cond", "ba*", if_true=_region, if_false=_region, sizes=_sizes)
 def _cond(predicate: TensorType, *inputs: TensorType, if_true: Graph, if_false: Graph, sizes: Index) -> Conditions:
     for arm in (if_true, if_false):
@@ -510,4 +509,4 @@ def _custom_gradient(
     if backward is not None:
         # The region is replayed, which compares its inputs' sizes with those that it gets.
         operands = inputs[:output_count] * (1 + params["reads_results"]) + inputs[len(inputs) - captured_count :]
-        yield _are_alike(backward.inputs, operands) and len(backward.size_inputs) == len(params["sizes"])
+        yield kinds_of(backward.inputs) == kinds_of(operands) and len(backward.size_inputs) == len(params["sizes"])

@@ -1,6 +1,6 @@
 """A graph as JSON, and back. docs/saving.md describes the format, which every later release must read.
 
-Decoding checks only what it needs to build the objects. Nothing may run a decoded graph before `verify.secured` has.
+Decoding checks only what it needs to build the objects. Nothing may run a decoded graph before `securing.secured` has.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ import numpy as np
 from pliant.core import dtypes
 from pliant.core.location import Location
 from pliant.core.primitive import Primitive
-from pliant.graph.ir import Graph, Node, Value, sizes_in
-from pliant.graph.signatures import SIGNATURES
+from pliant.graph.ir import Graph, Node, Value, shapes_of, sizes_in
+from pliant.graph.saved.signatures import SIGNATURES
 from pliant.graph.verify import MalformedGraph
 from pliant.sizes.expression import (
     Atom,
@@ -30,6 +30,7 @@ from pliant.sizes.expression import (
     Symbol,
     atoms_of,
     from_terms,
+    oldest_first,
     terms_of,
 )
 
@@ -107,7 +108,7 @@ def decode_graph(entry: Any, fetch: Callable[[str], np.ndarray]) -> Graph:
 
 
 def _sizes_of(graph: Graph) -> Iterator[Expression]:
-    yield from sizes_in((*graph.size_inputs, *(value.shape for value in graph.inputs)))
+    yield from sizes_in((*graph.size_inputs, *shapes_of(graph.inputs)))
     for node in graph.nodes:
         yield from (*node.sizes(), *node.defines)
         for region in node.regions():
@@ -128,7 +129,7 @@ class _Encoder:
                 found.add(atom)
                 pending += sizes_in(_parts_of(atom))
         # Canonical forms depend on the atoms' ages, so they are made again in the same order.
-        self.atoms = {atom: position for position, atom in enumerate(sorted(found, key=lambda atom: atom.order))}
+        self.atoms = {atom: position for position, atom in enumerate(oldest_first(found))}
 
     def atom(self, atom: Atom) -> list[Any]:
         parts = map(self.param, _parts_of(atom))
@@ -225,7 +226,7 @@ class _Decoder:
     def term(self, entry: Any) -> tuple[tuple[Atom, ...], int]:
         match entry:
             case [int(factor), *positions] if abs(factor) <= 2**64 and len(positions) <= _HIGHEST_DEGREE:
-                atoms = sorted((pick(self.atoms, position) for position in positions), key=lambda atom: atom.order)
+                atoms = oldest_first(pick(self.atoms, position) for position in positions)
                 return tuple(atoms), int(factor)
         raise unknown("term", entry)
 

@@ -1,0 +1,1 @@
+"""Graphs in files: their encoding, and what it takes to run one that no tracer made."""
