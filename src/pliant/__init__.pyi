@@ -11,7 +11,7 @@ from pliant.compat.amp import GradScaler as GradScaler
 from pliant.compat.tensor_types import HalfTensor as HalfTensor
 from pliant.compat.tensor_types import IntTensor as IntTensor
 from pliant.compat.tensor_types import LongTensor as LongTensor
-from pliant.capture import RecompileWarning as RecompileWarning
+from pliant.capture.compiled import RecompileWarning as RecompileWarning
 from pliant.compat.tensor_types import ShortTensor as ShortTensor
 from pliant.core.tensor import Size as Size
 from pliant.core.tensor import Tensor as Tensor
@@ -21,7 +21,7 @@ from pliant import autograd as autograd
 from pliant import backends as backends
 from pliant.core.dtypes import bfloat16 as bfloat16
 from pliant.core.dtypes import bool as bool
-from pliant.capture import compile as compile
+from pliant.capture.compiled import compile as compile
 from pliant.core.dtypes import complex128 as complex128
 from pliant.core.dtypes import complex64 as complex64
 from pliant.capture.control_flow import cond as cond
@@ -35,7 +35,7 @@ from pliant.nn.functional import cosine_similarity as cosine_similarity
 from pliant import distributed as distributed
 from pliant import distributions as distributions
 from pliant.core.dtypes import dtype as dtype
-from pliant.autograd import enable_grad as enable_grad
+from pliant.autograd.grad_mode import enable_grad as enable_grad
 from pliant import fft as fft
 from pliant.ops.type_queries import finfo as finfo
 from pliant.core.dtypes import float16 as float16
@@ -46,14 +46,16 @@ from pliant.core.dtypes import get_default_dtype as get_default_dtype
 from pliant.compat.settings import get_float32_matmul_precision as get_float32_matmul_precision
 from pliant.backends.cpu.threads import get_num_threads as get_num_threads
 from pliant.ops.type_queries import iinfo as iinfo
-from pliant.autograd import inference_mode as inference_mode
+from pliant.autograd.grad_mode import inference_mode as inference_mode
 from pliant.core.dtypes import int16 as int16
 from pliant.core.dtypes import int32 as int32
 from pliant.core.dtypes import int64 as int64
 from pliant.core.dtypes import int8 as int8
 from pliant import interop as interop
+from pliant.autograd.anomalies import is_anomaly_check_nan_enabled as is_anomaly_check_nan_enabled
+from pliant.autograd.anomalies import is_anomaly_enabled as is_anomaly_enabled
 from pliant.compat.amp import is_autocast_enabled as is_autocast_enabled
-from pliant.autograd import is_grad_enabled as is_grad_enabled
+from pliant.autograd.grad_mode import is_grad_enabled as is_grad_enabled
 from pliant import jagged as jagged
 from pliant import jit as jit
 from pliant.capture.lazy_mode import lazy as lazy
@@ -61,7 +63,7 @@ from pliant import linalg as linalg
 from pliant.utils.serialization import load as load
 from pliant import nested as nested
 from pliant import nn as nn
-from pliant.autograd import no_grad as no_grad
+from pliant.autograd.grad_mode import no_grad as no_grad
 from pliant import optim as optim
 from pliant.nn.functional import pairwise_distance as pairwise_distance
 from pliant.capture.profiling import profile as profile
@@ -72,8 +74,9 @@ from pliant.compat.settings import set_default_device as set_default_device
 from pliant.core.dtypes import set_default_dtype as set_default_dtype
 from pliant.compat.settings import set_default_tensor_type as set_default_tensor_type
 from pliant.compat.settings import set_float32_matmul_precision as set_float32_matmul_precision
-from pliant.autograd import set_grad_enabled as set_grad_enabled
+from pliant.autograd.grad_mode import set_grad_enabled as set_grad_enabled
 from pliant.backends.cpu.threads import set_num_threads as set_num_threads
+from pliant import special as special
 from pliant.capture.statistics import stats as stats
 from pliant.sizes import sym_max as sym_max
 from pliant.sizes import sym_min as sym_min
@@ -293,6 +296,8 @@ __all__ = [
     "int8",
     "interop",
     "inverse",
+    "is_anomaly_check_nan_enabled",
+    "is_anomaly_enabled",
     "is_autocast_enabled",
     "is_complex",
     "is_conj",
@@ -368,7 +373,6 @@ __all__ = [
     "ne",
     "neg",
     "negative",
-    "nelement",
     "nested",
     "nn",
     "no_grad",
@@ -439,6 +443,7 @@ __all__ = [
     "slogdet",
     "softmax",
     "sort",
+    "special",
     "split",
     "sqrt",
     "square",
@@ -473,7 +478,9 @@ __all__ = [
     "trace",
     "transpose",
     "tril",
+    "tril_indices",
     "triu",
+    "triu_indices",
     "true_divide",
     "trunc",
     "uint8",
@@ -580,8 +587,8 @@ def atleast_3d(*tensors: Any) -> Any:
     """Each tensor with at least three dimensions. A matrix gets a last one."""
 def baddbmm(input: Any, batch1: Any, batch2: Any, *, beta: Any = 1, alpha: Any = 1, out: Any = None) -> Tensor:
     """`beta * input + alpha * bmm(batch1, batch2)`."""
-def bartlett_window(window_length: Any, periodic: Any = True, *, out: Any = None, **options: Any) -> Tensor:
-    """A triangle. The options are those of `hann_window`."""
+def bartlett_window(window_length: Any, periodic: Any = True, *, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
+    """A triangle."""
 def bernoulli(input: Any, p: Any = None, *, generator: Any = None, out: Any = None) -> Tensor:
     """Ones with the probabilities in `input`, or with probability `p`, and else zeros."""
 def bincount(input: Any, weights: Any = None, minlength: Any = 0, *, out: Any = None) -> Tensor:
@@ -598,8 +605,8 @@ def bitwise_right_shift(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """`input >> other`."""
 def bitwise_xor(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """`input ^ other`."""
-def blackman_window(window_length: Any, periodic: Any = True, *, out: Any = None, **options: Any) -> Tensor:
-    """A sum of three cosines, with low side lobes. The options are those of `hann_window`."""
+def blackman_window(window_length: Any, periodic: Any = True, *, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
+    """A sum of three cosines, with low side lobes."""
 def bmm(input: Any, mat2: Any, *, out: Any = None) -> Tensor:
     """The products of two equally long stacks of matrices."""
 def broadcast_shapes(*shapes: Any) -> Any:
@@ -610,8 +617,8 @@ def broadcast_to(input: Any, size: Any, *, out: Any = None) -> Tensor:
     """A view of `input` expanded to `size`."""
 def bucketize(input: Any, boundaries: Any, *, out_int32: Any = False, right: Any = False, out: Any = None) -> Tensor:
     """The bucket of each element, among those that the sorted vector `boundaries` separates."""
-def can_cast(source: Any, target: Any) -> Any:
-    """Whether a result of dtype `source` may be stored in a tensor of dtype `target`."""
+def can_cast(from_: Any, to: Any) -> Any:
+    """Whether a result of dtype `from_` may be stored in a tensor of dtype `to`."""
 def cat(tensors: Any, dim: Any = 0, *, out: Any = None) -> Tensor:
     """Join tensors along an existing dimension. An empty vector may stand among tensors of any shape."""
 def cdist(x1: Any, x2: Any, p: Any = 2.0, compute_mode: Any = 'use_mm_for_euclid_dist_if_necessary', *, out: Any = None) -> Tensor:
@@ -641,8 +648,8 @@ def complex(real: Any, imag: Any, *, out: Any = None) -> Tensor:
     """The complex tensor with these real and imaginary parts."""
 def concat(tensors: Any, dim: Any = 0, *, out: Any = None) -> Tensor:
     """Join tensors along an existing dimension. An empty vector may stand among tensors of any shape."""
-def concatenate(tensors: Any, axis: Any = 0, *, dim: Any = None, out: Any = None) -> Tensor:
-    """`cat`, under NumPy's name."""
+def concatenate(tensors: Any, dim: Any = 0, *, out: Any = None) -> Tensor:
+    """Join tensors along an existing dimension. An empty vector may stand among tensors of any shape."""
 def conj(input: Any, *, out: Any = None) -> Tensor:
     """The complex conjugate, in new memory. A real tensor gives itself."""
 def conj_physical(input: Any, *, out: Any = None) -> Tensor:
@@ -724,7 +731,7 @@ def fix(input: Any, *, out: Any = None) -> Tensor:
     """Round towards zero."""
 def flatten(input: Any, start_dim: Any = 0, end_dim: Any = -1, *, out: Any = None) -> Tensor:
     """Merge the dimensions from `start_dim` to `end_dim` into one."""
-def flip(input: Any, *dimensions: Any, dims: Any = None, out: Any = None) -> Tensor:
+def flip(input: Any, *dims: Any, out: Any = None) -> Tensor:
     """A copy with the order of the entries along `dims` reversed."""
 def fliplr(input: Any, *, out: Any = None) -> Tensor:
     """A copy with the columns reversed."""
@@ -764,10 +771,10 @@ def greater_equal(input: Any, other: Any, *, out: Any = None) -> Tensor:
 def gt(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """`input > other`."""
 half: Any
-def hamming_window(window_length: Any, periodic: Any = True, alpha: Any = 0.54, beta: Any = 0.46, *, out: Any = None, **options: Any) -> Tensor:
-    """The raised cosine `alpha - beta * cos`. The options are those of `hann_window`."""
-def hann_window(window_length: Any, periodic: Any = True, *, out: Any = None, **options: Any) -> Tensor:
-    """A raised cosine that falls to zero. The options are `dtype`, `device` and `requires_grad`."""
+def hamming_window(window_length: Any, periodic: Any = True, alpha: Any = 0.54, beta: Any = 0.46, *, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
+    """The raised cosine `alpha - beta * cos`."""
+def hann_window(window_length: Any, periodic: Any = True, *, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
+    """A raised cosine that falls to zero."""
 def hstack(tensors: Any, *, out: Any = None) -> Tensor:
     """Join vectors end to end, and other tensors along their second dimension."""
 def hypot(input: Any, other: Any, *, out: Any = None) -> Tensor:
@@ -928,13 +935,11 @@ def neg(input: Any, *, out: Any = None) -> Tensor:
     """`-input`."""
 def negative(input: Any, *, out: Any = None) -> Tensor:
     """`-input`."""
-def nelement(input: Any) -> Any:
-    """The number of elements."""
 def nonzero(input: Any, *, as_tuple: Any = False) -> Any:
     """The coordinates of the nonzero elements: a row for each, or with `as_tuple` a vector for each dimension."""
 def norm(input: Any, p: Any = 'fro', dim: Any = None, keepdim: Any = False, *, dtype: Any = None, out: Any = None) -> Tensor:
     """The vector norm of order `p` over `dim`, or over everything. \"fro\" is order 2, and \"nuc\" the nuclear norm."""
-def normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, *, generator: Any = None, out: Any = None, **options: Any) -> Tensor:
+def normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, *, generator: Any = None, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
     """Normal values. The shape is `size` for two numbers, and else that of the tensors. No gradient flows."""
 def not_equal(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """`input != other`."""
@@ -946,7 +951,7 @@ def ones_like(input: Any, *, dtype: Any = None, device: Any = None, requires_gra
     """Ones with the shape and dtype of `input`."""
 def outer(input: Any, vec2: Any, *, out: Any = None) -> Tensor:
     """The matrix of all products of an element of one vector and an element of another."""
-def permute(input: Any, *dims: Any, out: Any = None, **named: Any) -> Tensor:
+def permute(input: Any, *dims: Any, out: Any = None) -> Tensor:
     """Reorder the dimensions."""
 pi: Any
 def polar(abs: Any, angle: Any, *, out: Any = None) -> Tensor:
@@ -966,7 +971,7 @@ def rand_like(input: Any, *, generator: Any = None, dtype: Any = None, device: A
     """`rand` with the shape and dtype of `input`."""
 def randint(low: Any = None, high: Any = None, size: Any = None, *, generator: Any = None, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
     """Uniform integers from `low` up to, but not including, `high`. `randint(high, size)` starts from 0."""
-def randint_like(input: Any, low: Any = None, high: Any = None, *, dtype: Any = None, out: Any = None, **options: Any) -> Tensor:
+def randint_like(input: Any, low: Any = None, high: Any = None, *, generator: Any = None, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
     """`randint` with the shape and dtype of `input`."""
 def randn(*size: Any, generator: Any = None, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
     """Normal values of mean 0 and variance 1."""
@@ -986,7 +991,7 @@ def remainder(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """`input % other`, with the sign of `other`."""
 def repeat_interleave(input: Any, repeats: Any = None, dim: Any = None, *, output_size: Any = None, out: Any = None) -> Tensor:
     """Each entry along `dim` several times in a row: `repeats` is one count for all, or a count for each."""
-def reshape(input: Any, *shape: Any, out: Any = None, **named: Any) -> Tensor:
+def reshape(input: Any, *shape: Any, out: Any = None) -> Tensor:
     """The same elements under another shape: a view if the strides allow one, else a copy."""
 def resolve_conj(input: Any, *, out: Any = None) -> Tensor:
     """The tensor itself, since no conjugation is ever pending."""
@@ -1080,7 +1085,7 @@ def tensor_split(input: Any, indices_or_sections: Any, dim: Any = 0) -> Any:
     """Views of pieces along `dim`: so many of nearly equal size, the longer ones first, or cut at the given indices."""
 def tensordot(a: Any, b: Any, dims: Any = 2, *, out: Any = None) -> Tensor:
     """The sum of products over the last `dims` dimensions of `a` and the first of `b`, or over two lists of them."""
-def tile(input: Any, *sizes: Any, dims: Any = None, out: Any = None) -> Tensor:
+def tile(input: Any, *dims: Any, out: Any = None) -> Tensor:
     """Like `repeat`, but leading dimensions for which no number is given stay as they are."""
 def to_dlpack(tensor: Any) -> Any:
     """A DLPack capsule over the memory of `tensor`. It can be used once."""
@@ -1092,8 +1097,12 @@ def transpose(input: Any, dim0: Any, dim1: Any, *, out: Any = None) -> Tensor:
     """Exchange two dimensions."""
 def tril(input: Any, diagonal: Any = 0, *, out: Any = None) -> Tensor:
     """Each matrix with zeros above the given diagonal."""
+def tril_indices(row: Any, col: Any, offset: Any = 0, *, dtype: Any = None, device: Any = None, out: Any = None) -> Tensor:
+    """The rows, and under them the columns, of the elements that `tril` keeps of a `row` by `col` matrix."""
 def triu(input: Any, diagonal: Any = 0, *, out: Any = None) -> Tensor:
     """Each matrix with zeros below the given diagonal."""
+def triu_indices(row: Any, col: Any, offset: Any = 0, *, dtype: Any = None, device: Any = None, out: Any = None) -> Tensor:
+    """The rows, and under them the columns, of the elements that `triu` keeps of a `row` by `col` matrix."""
 def true_divide(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """`input / other`."""
 def trunc(input: Any, *, out: Any = None) -> Tensor:

@@ -17,6 +17,7 @@ class TensorMethods:
     def __and__(self, /, other: Any) -> Tensor: ...
     def __array__(self, /, dtype: Any = None, copy: Any = None) -> Any: ...
     def __bool__(self, /) -> builtins.bool: ...
+    def __ceil__(self, /) -> Any: ...
     def __complex__(self, /) -> builtins.complex: ...
     def __contains__(self, /, element: Any) -> builtins.bool: ...
     def __copy__(self, /) -> Tensor: ...
@@ -25,6 +26,7 @@ class TensorMethods:
     def __dlpack_device__(self, /) -> Any: ...
     def __eq__(self, /, other: Any) -> Tensor: ...
     def __float__(self, /) -> builtins.float: ...
+    def __floor__(self, /) -> Any: ...
     def __floordiv__(self, /, other: Any) -> Tensor: ...
     def __format__(self, /, specification: Any) -> builtins.str: ...
     def __ge__(self, /, other: Any) -> Tensor: ...
@@ -83,6 +85,7 @@ class TensorMethods:
     def __setitem__(self, /, key: Any, value: Any) -> None: ...
     def __sub__(self, /, other: Any) -> Tensor: ...
     def __truediv__(self, /, other: Any) -> Tensor: ...
+    def __trunc__(self, /) -> Any: ...
     def __xor__(self, /, other: Any) -> Tensor: ...
     def abs(self, /) -> Tensor:
         """The absolute value, or the magnitude of a complex value."""
@@ -244,8 +247,6 @@ class TensorMethods:
         """This tensor as bool."""
     def broadcast_to(self, /, size: Any) -> Tensor:
         """A view of `input` expanded to `size`."""
-    def bucketize(self, /, boundaries: Any, *, out_int32: Any = False, right: Any = False) -> Tensor:
-        """The bucket of each element, among those that the sorted vector `boundaries` separates."""
     def byte(self, /) -> Tensor:
         """This tensor as uint8."""
     def cdouble(self, /) -> Tensor:
@@ -398,7 +399,7 @@ class TensorMethods:
         """The in-place form of `exp2`."""
     def exp_(self, /) -> Tensor:
         """The in-place form of `exp`."""
-    def expand(self, /, *size: Any, **named: Any) -> Tensor:
+    def expand(self, /, *size: Any) -> Tensor:
         """A view that repeats dimensions of size 1 and adds leading ones. A size of -1 keeps that dimension."""
     def expand_as(self, /, other: Any) -> Tensor:
         """`expand` to the shape of `other`."""
@@ -410,15 +411,15 @@ class TensorMethods:
         """Fill with exponentially distributed values of rate `lambd`."""
     def fill_(self, /, value: Any) -> Tensor:
         """Set every element to a number, or to the value of a 0-d tensor."""
-    def fill_diagonal_(self, /, fill_value: Any) -> Tensor:
-        """Set the main diagonal of a matrix to a number."""
+    def fill_diagonal_(self, /, fill_value: Any, wrap: Any = False) -> Tensor:
+        """Set the main diagonal to a number. With `wrap`, that of a tall matrix starts again after skipping a row."""
     def fix(self, /) -> Tensor:
         """Round towards zero."""
     def fix_(self, /) -> Tensor:
         """The in-place form of `trunc`."""
     def flatten(self, /, start_dim: Any = 0, end_dim: Any = -1) -> Tensor:
         """Merge the dimensions from `start_dim` to `end_dim` into one."""
-    def flip(self, /, *dimensions: Any, dims: Any = None) -> Tensor:
+    def flip(self, /, *dims: Any) -> Tensor:
         """A copy with the order of the entries along `dims` reversed."""
     def fliplr(self, /) -> Tensor:
         """A copy with the columns reversed."""
@@ -751,7 +752,7 @@ class TensorMethods:
         """Where each row starts, and then the total. With nested dimensions, `level` counts from the outermost."""
     def outer(self, /, vec2: Any) -> Tensor:
         """The matrix of all products of an element of one vector and an element of another."""
-    def permute(self, /, *dims: Any, **named: Any) -> Tensor:
+    def permute(self, /, *dims: Any) -> Tensor:
         """Reorder the dimensions."""
     def pin_memory(self, /, device: Any = None) -> Tensor:
         """This tensor. Pinning is a speed hint for copies to a GPU."""
@@ -767,8 +768,8 @@ class TensorMethods:
         """Radians as degrees."""
     def rad2deg_(self, /) -> Tensor:
         """The in-place form of `rad2deg`."""
-    def random_(self, /, *bounds: Any, to: Any = None, generator: Any = None) -> Tensor:
-        """Fill with uniform integers: `random_(low, to)`, `random_(to)`, or from 0 as far as the dtype is exact."""
+    def random_(self, /, from_: Any = None, to: Any = ..., *, generator: Any = None) -> Tensor:
+        """Fill with uniform integers: `random_(from_, to)`, or `random_(to)` from 0."""
     def ravel(self, /) -> Tensor:
         """The elements as a contiguous vector."""
     @property
@@ -792,7 +793,7 @@ class TensorMethods:
         """`input % other`, with the sign of `other`."""
     def remainder_(self, /, other: Any) -> Tensor:
         """The in-place form of `remainder`."""
-    def repeat(self, /, *sizes: Any, repeats: Any = None) -> Tensor:
+    def repeat(self, /, *repeats: Any) -> Tensor:
         """Whole copies of this tensor side by side: so many along each dimension, new leading ones included."""
     def repeat_interleave(self, /, repeats: Any = None, dim: Any = None, *, output_size: Any = None) -> Tensor:
         """Each entry along `dim` several times in a row: `repeats` is one count for all, or a count for each."""
@@ -803,7 +804,7 @@ class TensorMethods:
     def requires_grad(self, /, value: Any) -> None: ...
     def requires_grad_(self, /, requires_grad: Any = True) -> Tensor:
         """Choose whether gradients are computed for this leaf tensor."""
-    def reshape(self, /, *shape: Any, **named: Any) -> Tensor:
+    def reshape(self, /, *shape: Any) -> Tensor:
         """The same elements under another shape: a view if the strides allow one, else a copy."""
     def reshape_as(self, /, other: Any) -> Tensor:
         """`reshape` to the shape of `other`."""
@@ -830,8 +831,6 @@ class TensorMethods:
         """`1 / sqrt(input)`."""
     def rsqrt_(self, /) -> Tensor:
         """The in-place form of `rsqrt`."""
-    def rsub(self, /, other: Any, *, alpha: Any = 1) -> Tensor:
-        """`other - alpha * input`."""
     def scatter(self, /, dim: Any, index: Any, src: Any = None, *, value: Any = None, reduce: Any = None) -> Tensor:
         """A copy of `input` with `src`, a tensor or a number, written where `gather` would read."""
     def scatter_(self, /, dim: Any, index: Any, src: Any = None, *, value: Any = None, reduce: Any = None) -> Tensor:
@@ -894,8 +893,6 @@ class TensorMethods:
         """The in-place form of `squeeze`."""
     def std(self, /, dim: Any = None, unbiased: Any = None, keepdim: Any = False, *, correction: Any = None) -> Tensor:
         """The standard deviation, which is the square root of `var`."""
-    def std_mean(self, /, dim: Any = None, unbiased: Any = None, keepdim: Any = False, *, correction: Any = None) -> Any:
-        """`std` and `mean` together."""
     def stft(self, /, n_fft: Any, hop_length: Any = None, win_length: Any = None, window: Any = None, center: Any = True, pad_mode: Any = 'reflect', normalized: Any = False, onesided: Any = None, return_complex: Any = None) -> Tensor:
         """The spectra of overlapping frames of a signal, or of a batch of signals, as `(..., frequency, frame)`."""
     def stride(self, /, dim: Any = None) -> Any:
@@ -914,6 +911,8 @@ class TensorMethods:
         """`transpose`, under NumPy's name."""
     def swapdims(self, /, dim0: Any, dim1: Any) -> Tensor:
         """Exchange two dimensions."""
+    def swapdims_(self, /, dim0: Any, dim1: Any) -> Tensor:
+        """The in-place form of `transpose`."""
     def t(self, /) -> Tensor:
         """The transpose of a matrix. Vectors and 0-d tensors stay as they are."""
     def t_(self, /) -> Tensor:
@@ -932,7 +931,7 @@ class TensorMethods:
         """The in-place form of `tanh`."""
     def tensor_split(self, /, indices_or_sections: Any, dim: Any = 0) -> Any:
         """Views of pieces along `dim`: so many of nearly equal size, the longer ones first, or cut at the given indices."""
-    def tile(self, /, *sizes: Any, dims: Any = None) -> Tensor:
+    def tile(self, /, *dims: Any) -> Tensor:
         """Like `repeat`, but leading dimensions for which no number is given stay as they are."""
     def to(self, /, *target: Any, dtype: Any = None, device: Any = None, non_blocking: Any = False, copy: Any = False) -> Tensor:
         """This tensor with another dtype, given as such or by a tensor that has it. The only device is the CPU."""
@@ -974,8 +973,8 @@ class TensorMethods:
         """Split one dimension into several."""
     def unfold(self, /, dimension: Any, size: Any, step: Any) -> Tensor:
         """A view of the windows of `size` entries along `dimension`, `step` apart. A new last dimension runs over each."""
-    def uniform_(self, /, a: Any = 0.0, b: Any = 1.0, *, generator: Any = None, **bounds: Any) -> Tensor:
-        """Fill with uniform values from `a` up to `b`. Those may also be named `from` and `to`."""
+    def uniform_(self, /, from_: Any = 0.0, to: Any = 1.0, *, generator: Any = None) -> Tensor:
+        """Fill with uniform values from `from_`, which may also be named `from`, up to `to`."""
     def unique(self, /, sorted: Any = True, return_inverse: Any = False, return_counts: Any = False, dim: Any = None) -> Any:
         """The distinct elements, or entries along `dim`, always in ascending order. Every NaN is distinct."""
     def unique_consecutive(self, /, return_inverse: Any = False, return_counts: Any = False, dim: Any = None) -> Any:
@@ -988,18 +987,12 @@ class TensorMethods:
         """The rows one after another, in shared memory: all entries first, and then the dense dimensions."""
     def var(self, /, dim: Any = None, unbiased: Any = None, keepdim: Any = False, *, correction: Any = None) -> Tensor:
         """The variance over `dim`, or over everything. It divides by the count less `correction`, which defaults to 1."""
-    def var_mean(self, /, dim: Any = None, unbiased: Any = None, keepdim: Any = False, *, correction: Any = None) -> Any:
-        """`var` and `mean` together."""
     def vdot(self, /, other: Any) -> Tensor:
         """The dot product of two vectors, of which the first is conjugated."""
-    def view(self, /, *size: Any, **named: Any) -> Tensor:
+    def view(self, /, *size: Any) -> Tensor:
         """The same memory under another shape. Unlike `reshape`, it never copies."""
     def view_as(self, /, other: Any) -> Tensor:
         """`view` under the shape of `other`."""
-    def view_as_complex(self, /) -> Tensor:
-        """A view in which the last dimension, of two adjacent elements, has become real and imaginary parts."""
-    def view_as_real(self, /) -> Tensor:
-        """A view with a new last dimension of size 2, for the real and imaginary parts."""
     def where(self, /, condition: Any, other: Any) -> Tensor:
         """This tensor where `condition` holds and `other` elsewhere."""
     def xlogy(self, /, other: Any) -> Tensor:
