@@ -79,7 +79,10 @@ def _expand(primitive: Primitive, x: Tensor, *, shape: tuple[Any, ...]) -> Tenso
     rank = len(shape)
     known = _fitting(packing_of(x, rank), [shape], rank) if x._is_wrapper else None
     if known is not None and known.axes[0] is None and any(isinstance(size, JaggedSize) for size in shape):
-        known = Packing(known.level, (packing_for(shape).axes[0], *known.axes[1:]))
+        # An axis along which `x` varies already is a dense one, even if it has the size of the batch.
+        batch = packing_for(shape).axes[0]
+        if batch is not None and (batch < rank - x.ndim or is_one(x.shape[batch - rank])):
+            known = Packing(known.level, (batch, *known.axes[1:]))
     packing = packing_for(shape, known)
     sizes = (packing.level.total(), *(shape[axis] for axis in packing.dense_axes(rank)))
     return wrap(primitive(pack(x, packing, rank), shape=sizes), packing)

@@ -121,7 +121,8 @@ def scatter_through(
     x: Tensor, update: Tensor, positions: Tensor, combiner: str, primitive: Scatter = scatter
 ) -> Tensor:
     """A copy of `x` with `update` combined in at `positions`, which are some of `positions_like(x)`."""
-    if update._is_wrapper and (not positions._is_wrapper or (_lacks_batch(positions) and not _lacks_batch(update))):
+    # Positions in a dense tensor do not know the rows. The update says which of their axes is the batch.
+    if update._is_wrapper and (not positions._is_wrapper or (_lacks_batch(positions) and not x._is_wrapper)):
         positions = update._rewrap(update._align(positions))
     return x._rewrap(
         views.scatter_through(x._unwrap(), positions._align(update), positions._unwrap(), combiner, primitive)
