@@ -20,7 +20,13 @@ CASES = {
     "wide stride": ((2, 4, 5, 9, 40), 6, Window((2, 3, 4), (2, 1, 3), (1, 0, 5), (2, 3, 2), 2)),
     "many taps": ((2, 4, 1, 1, 700), 6, Window((1, 1, 150), ONES, (0, 0, 9), ONES, 2)),
     "many filters": ((5, 9, 1, 3, 3), 1100, Window((1, 2, 2), ONES, (0, 1, 0), ONES, 1)),
-    "depthwise": ((9, 40, 1, 17, 19), 80, Window((1, 3, 3), ONES, (0, 1, 1), ONES, 40)),
+    "two filters a channel": ((9, 40, 1, 17, 19), 80, Window((1, 3, 3), ONES, (0, 1, 1), ONES, 40)),
+    "depthwise": ((9, 41, 1, 17, 19), 41, Window((1, 3, 3), ONES, (0, 1, 1), ONES, 41)),
+    "depthwise, many channels": ((2, 263, 1, 3, 2), 263, Window((1, 2, 3), ONES, (0, 3, 1), (1, 2, 1), 263)),
+    "depthwise, stride two": ((3, 7, 1, 41, 38), 7, Window((1, 3, 3), (1, 2, 2), (0, 1, 1), ONES, 7)),
+    "depthwise, wide stride": ((2, 6, 5, 9, 40), 6, Window((2, 3, 4), (2, 1, 3), (1, 0, 5), (2, 3, 2), 6)),
+    "depthwise, many taps": ((2, 3, 1, 30, 25), 3, Window((1, 9, 15), ONES, (0, 2, 7), ONES, 3)),
+    "depthwise, many strided taps": ((2, 2, 1, 1, 1300), 2, Window((1, 1, 70), (1, 1, 2), ZEROS, ONES, 2)),
     "pointwise": ((2, 900, 1, 7, 7), 30, Window(ONES, ONES, ZEROS, ONES, 1)),
     "a run for each lane": ((1, 1, 1, 1100, 8), 2, Window((1, 8, 8), ONES, ZEROS, ONES, 1)),
     "only padding": ((2, 2, 1, 1, 1), 2, Window((1, 2, 2), ONES, (0, 2, 2), (1, 3, 3), 1)),
@@ -58,6 +64,19 @@ def test_exact_on_small_integers_with_any_strides(case, dtype, target):
     assert allocator.live_bytes() == before
 
 
+@pytest.mark.parametrize("case", ["wide stride", "depthwise", "depthwise, stride two", "depthwise, many taps"])
+@pytest.mark.parametrize("spoiled", [0, 1])
+def test_nan_reaches_the_same_elements_as_in_numpy(case, spoiled):
+    rng = np.random.default_rng(3)
+    for primitive, operands, params in calls(case, lambda shape: rng.integers(-3, 4, shape).astype(np.float32)):
+        operands[spoiled] = operands[spoiled].copy()
+        operands[spoiled].flat[[0, -1]] = np.nan
+        expected = primitive.evaluate(*operands, **params)
+        result = np.empty_like(expected)
+        call_routine(primitive.name, [*operands, result], params)
+        np.testing.assert_array_equal(result, expected, primitive.name)
+
+
 @pytest.mark.parametrize("case", ["several depth blocks", "wide stride", "many taps"])
 def test_numpy_gives_the_same_in_small_blocks(case, monkeypatch):
     rng = np.random.default_rng(2)
@@ -68,7 +87,18 @@ def test_numpy_gives_the_same_in_small_blocks(case, monkeypatch):
             np.testing.assert_array_equal(primitive.evaluate(*operands, **params), expected, primitive.name)
 
 
-@pytest.mark.parametrize("case", ["several depth blocks", "stride two", "many filters", "depthwise", "pointwise"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "several depth blocks",
+        "stride two",
+        "many filters",
+        "two filters a channel",
+        "depthwise",
+        "depthwise, stride two",
+        "pointwise",
+    ],
+)
 def test_bits_do_not_depend_on_the_thread_count(case):
     rng = np.random.default_rng(1)
     for primitive, operands, params in calls(case, lambda shape: rng.standard_normal(shape, np.float32)):

@@ -55,7 +55,7 @@ class Executable:
         self._library = jit.load(writer.describe(), writer.finish, names, boundary.runtime_symbols(), target)
         self._data = writer.tables.finish({name: self._library.address(name) for name in names})
         self._checks = writer.checks
-        self._labels = writer.labels
+        self._labels = writer.labels  # The timeline holds them only weakly.
         self._has_collectives = any(call.node.primitive.is_collective for call in writer.host_calls)
         self._host = functools.partial(run_host_call, writer.host_calls)
         self._run = boundary.runner(self._data)

@@ -87,11 +87,16 @@ class Function:
         text = type.literal(number)
         return Value(type, text if type.lanes == 1 else f"splat ({type.name} {text})", self, number)
 
+    def constant_vector(self, element: Type, numbers: Sequence[float]) -> Value:
+        """Return a vector with the given number in each lane."""
+        if len(numbers) == 1:
+            return self.constant(element, numbers[0])
+        lanes = listed(self.constant(element.element, number) for number in numbers)
+        return Value(element.vector(len(numbers)), f"<{lanes}>", self)
+
     def iota(self, type: Type) -> Value:
-        """Return the integers 0, 1, 2 and so on, one in each lane."""
-        if type.lanes == 1:
-            return self.constant(type, 0)
-        return Value(type, f"<{listed(f'{type.name} {lane}' for lane in range(type.lanes))}>", self)
+        """Return the vector 0, 1, 2 and so on."""
+        return self.constant_vector(type, range(type.lanes))
 
     def symbol(self, name: str) -> Value:
         """Return a pointer to a global or to a function of the module."""

@@ -13,17 +13,8 @@ import math
 import operator
 from collections.abc import Iterator
 
-from pliant.backends.cpu.builder import (
-    Module,
-    Type,
-    Value,
-)
-from pliant.backends.cpu.builder.idioms import (
-    blocks,
-    divide_up,
-    fold_lanes,
-    round_up,
-)
+from pliant.backends.cpu.builder import Module, Type, Value
+from pliant.backends.cpu.builder.idioms import blocks, divide_up, fold_lanes, round_up
 from pliant.backends.cpu.routines.attention.tasks import SPAN, Span, Task, write_routine
 from pliant.backends.cpu.routines.attention.tiles import PANEL, ROW_GROUP, Matrix, Packed, Shape, Tiles
 from pliant.backends.cpu.target import Target

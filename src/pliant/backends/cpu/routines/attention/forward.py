@@ -17,15 +17,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pliant.backends.cpu.builder import (
-    Module,
-    Type,
-    Value,
-)
-from pliant.backends.cpu.builder.idioms import (
-    blocks,
-    round_up,
-)
+from pliant.backends.cpu.builder import Module, Type, Value
+from pliant.backends.cpu.builder.idioms import blocks, round_up
 from pliant.backends.cpu.routines.attention.tasks import SPAN, Span, Task, write_routine
 from pliant.backends.cpu.routines.attention.tiles import PANEL, ROW_GROUP, Matrix, Packed, Shape, Tiles
 from pliant.backends.cpu.target import Target

@@ -9,15 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from pliant.backends.cpu.builder import (
-    I64,
-    POINTER,
-    Function,
-    Value,
-)
-from pliant.backends.cpu.builder.idioms import (
-    store_words,
-)
+from pliant.backends.cpu.builder import I64, POINTER, Function, Value
+from pliant.backends.cpu.builder.idioms import store_words
 from pliant.backends.cpu.target import CACHE_LINE_BYTES
 
 _STRIP_BYTES = 2 * CACHE_LINE_BYTES

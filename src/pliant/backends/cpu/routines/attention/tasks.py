@@ -11,31 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from pliant.backends.cpu.builder import (
-    I32,
-    I64,
-    POINTER,
-    VOID,
-    Module,
-    Type,
-    Value,
-)
-from pliant.backends.cpu.builder.idioms import (
-    load_words,
-    round_up,
-    stack_words,
-    store_words,
-)
+from pliant.backends.cpu.builder import I32, I64, POINTER, VOID, Module, Type, Value
+from pliant.backends.cpu.builder.idioms import load_words, round_up, stack_words, store_words
 from pliant.backends.cpu.routines.arguments import Arguments, Array
 from pliant.backends.cpu.routines.attention.tiles import PANEL, Matrix, Packed, Tiles
-from pliant.backends.cpu.routines.tasks import (
-    DONE,
-    OUT_OF_MEMORY,
-    begin_routine,
-    begin_task,
-    borrowed,
-    run_tasks,
-)
+from pliant.backends.cpu.routines.tasks import DONE, OUT_OF_MEMORY, begin_routine, begin_task, borrowed, run_tasks
 from pliant.backends.cpu.target import Target
 from pliant.backends.cpu.threads import SCRATCH_BYTES
 

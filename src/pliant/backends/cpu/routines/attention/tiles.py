@@ -13,22 +13,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from pliant.backends.cpu.builder import (
-    I1,
-    I32,
-    I64,
-    POINTER,
-    VOID,
-    Function,
-    Operand,
-    Type,
-    Value,
-)
-from pliant.backends.cpu.builder.idioms import (
-    blocks,
-    round_up,
-    transposed,
-)
+from pliant.backends.cpu.builder import I1, I32, I64, POINTER, VOID, Function, Operand, Type, Value
+from pliant.backends.cpu.builder.idioms import blocks, round_up, transposed
 from pliant.backends.cpu.routines.attention.lookahead import Lookahead, fetching
 from pliant.backends.cpu.target import Target
 

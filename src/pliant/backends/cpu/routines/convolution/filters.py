@@ -8,39 +8,20 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from pliant.backends.cpu.builder import (
-    I64,
-    VOID,
-    Module,
-    Type,
-)
-from pliant.backends.cpu.builder.idioms import (
-    blocks,
-    divide_up,
-    evenly,
-    round_up,
-)
+from pliant.backends.cpu.builder import I64, VOID, Module, Type
+from pliant.backends.cpu.builder.idioms import blocks, divide_up, evenly, round_up
+from pliant.backends.cpu.routines.convolution import depthwise
 from pliant.backends.cpu.routines.convolution.patches import write_patch_functions
 from pliant.backends.cpu.routines.convolution.problem import Problem
-from pliant.backends.cpu.routines.matmul.tiles import (
-    Tiling,
-    add_slices,
-    dot_tile,
-    write_dot_tiles,
-)
-from pliant.backends.cpu.routines.tasks import (
-    DONE,
-    begin_part,
-    begin_routine,
-    borrowed,
-    run_parts,
-)
+from pliant.backends.cpu.routines.matmul.tiles import Tiling, add_slices, dot_tile, write_dot_tiles
+from pliant.backends.cpu.routines.tasks import DONE, begin_part, begin_routine, borrowed, run_parts
 from pliant.backends.cpu.target import Target
 
 _ORDER = ("image", "response", "filters")
 _ROW_BYTES = 2048
 _PATCH_ROWS = 288
 _MAX_FILTERS = 60
+_MAX_DEPTHWISE_GROUPS = 128
 _ENOUGH_TASKS = 16
 _LEAST_SLICE = 1024
 
@@ -50,16 +31,18 @@ def build(element: Type, target: Target) -> Module:
     module, tiling = Module(), Tiling(element, target)
     write_dot_tiles(module, tiling)
     write_patch_functions(module, tiling, "read")
+    depthwise.write_weigh(module, tiling)
     _write_task(module, tiling)
 
     function, words = begin_routine(module)
-    problem = Problem(words, element, _ORDER)
+    problem = Problem.read(words, element, _ORDER)
     result, size = problem.filters.data, problem.filters.sizes[0] * problem.filters.sizes[1]
     with function.when((size == 0) | (problem.columns == 0)):
         function.zero_bytes(result, size * element.bytes)
         function.return_(DONE)
     channels, _ = problem.rows_within(_PATCH_ROWS)
-    groups = evenly(problem.groups, divide_up(_PATCH_ROWS, channels * problem.taps))
+    most_groups = divide_up(_PATCH_ROWS, channels * problem.taps)
+    groups = evenly(problem.groups, function.select(depthwise.applies(problem), _MAX_DEPTHWISE_GROUPS, most_groups))
     wanted = divide_up(_ENOUGH_TASKS, divide_up(problem.channels, channels))
     wanted = divide_up(wanted, divide_up(problem.groups, groups))
     columns = round_up(function.maximum(divide_up(problem.columns, wanted), _LEAST_SLICE), tiling.lanes)
@@ -77,11 +60,14 @@ def build(element: Type, target: Target) -> Module:
 def _write_task(module: Module, tiling: Tiling) -> None:
     function, ranges, shares, (words, results), scratch = begin_part(module, 3, pointer_count=2)
     element = tiling.element
-    problem = Problem(words, element, _ORDER)
+    problem = Problem.read(words, element, _ORDER)
     (first_channel, channel_end), groups, (begin, end) = ranges
     channels, (count, depth) = channel_end - first_channel, problem.filters.sizes
     own_result = function.offset(results, begin // shares[2] * count * depth, element)
     problem.filters = replace(problem.filters, data=own_result, strides=[depth, function.constant(I64, 1)])
+    with function.when(depthwise.applies(problem)):
+        depthwise.weigh(problem, tiling, scratch, groups, (begin, end))
+        function.return_()
 
     # One vector more than a power of two, so that the rows of a tile fall into different cache sets.
     pitch = _ROW_BYTES // element.bytes + tiling.lanes

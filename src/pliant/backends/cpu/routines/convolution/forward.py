@@ -6,28 +6,13 @@ cache, sweeps those with matmul's outer tiles, which read the filters in place, 
 
 from __future__ import annotations
 
-from pliant.backends.cpu.builder import (
-    Module,
-    Type,
-)
-from pliant.backends.cpu.builder.idioms import (
-    blocks,
-    divide_up,
-    evenly,
-    round_up,
-)
+from pliant.backends.cpu.builder import Module, Type
+from pliant.backends.cpu.builder.idioms import blocks, divide_up, evenly, round_up
+from pliant.backends.cpu.routines.convolution import depthwise
 from pliant.backends.cpu.routines.convolution.patches import write_patch_functions
 from pliant.backends.cpu.routines.convolution.problem import Problem, multiply, write_multiply
-from pliant.backends.cpu.routines.matmul.tiles import (
-    TILE_ROWS,
-    Tiling,
-)
-from pliant.backends.cpu.routines.tasks import (
-    DONE,
-    begin_part,
-    begin_routine,
-    run_parts,
-)
+from pliant.backends.cpu.routines.matmul.tiles import TILE_ROWS, Tiling
+from pliant.backends.cpu.routines.tasks import DONE, begin_part, begin_routine, run_parts
 from pliant.backends.cpu.target import Target
 
 _ORDER = ("image", "filters", "response")
@@ -42,12 +27,16 @@ def build(element: Type, target: Target) -> Module:
     write_multiply(module, tiling)
     write_patch_functions(module, tiling, "read", "write")
     _write_task(module, tiling)
+    depthwise.write_forward(module, tiling, lambda words: Problem.read(words, element, _ORDER), skips_padding=False)
 
     function, words = begin_routine(module)
-    problem = Problem(words, element, _ORDER)
+    problem = Problem.read(words, element, _ORDER)
     size = problem.columns * problem.response.sizes[1]
     with function.when((size == 0) | (problem.channels == 0)):
         function.zero_bytes(problem.response.data, size * element.bytes)
+        function.return_(DONE)
+    with function.when(depthwise.applies(problem)):
+        depthwise.run_forward(problem, words, tiling)
         function.return_(DONE)
     columns = round_up(evenly(problem.columns, _ROW_BYTES // element.bytes), tiling.panel_width)
     groups, filters = problem.share(divide_up(problem.columns, columns), problem.filter_count, TILE_ROWS)
@@ -59,7 +48,7 @@ def build(element: Type, target: Target) -> Module:
 
 def _write_task(module: Module, tiling: Tiling) -> None:
     function, ranges, shares, (words,), scratch = begin_part(module, 3)
-    problem, width = Problem(words, tiling.element, _ORDER), tiling.panel_width
+    problem, width = Problem.read(words, tiling.element, _ORDER), tiling.panel_width
     (first_filter, filter_end), groups, (first_column, column_end) = ranges
     filters, columns = filter_end - first_filter, column_end - first_column
     channel_block, tap_block = problem.rows_within(_PATCH_BYTES // tiling.element.bytes // shares[2])

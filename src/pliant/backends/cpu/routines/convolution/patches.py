@@ -8,28 +8,16 @@ Replaying the table for a channel then costs one masked access for each run, wha
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from pliant.backends.cpu.builder import (
-    I1,
-    I16,
-    I64,
-    POINTER,
-    VOID,
-    Function,
-    Module,
-    Value,
-    Variable,
-)
-from pliant.backends.cpu.builder.idioms import (
-    load_words,
-    store_words,
-)
+from pliant.backends.cpu.builder import I1, I16, I64, POINTER, VOID, Function, Module, Type, Value, Variable
+from pliant.backends.cpu.builder.idioms import load_words, store_words
 from pliant.backends.cpu.routines.arguments import Array
-from pliant.backends.cpu.routines.matmul.tiles import (
-    Tiling,
-)
+from pliant.backends.cpu.routines.matmul.tiles import Tiling
 
 # The most that one table covers.
 MAX_TAPS = 64
@@ -38,8 +26,10 @@ MAX_COLUMNS = 512
 # A run is its place in the block, the offset of its lane 0 in the image, and a bit for each of its lanes.
 _RUN_WORDS = 3
 RUN_BYTES = _RUN_WORDS * I64.bytes
-# Set in the bits of each run but the first for its place.
-_CONTINUES = 1 << 16
+# Set in the bits of each run but the first for its place, and of each but the last.
+_CONTINUES, _IS_CONTINUED = 1 << 16, 1 << 17
+# The position of a bit that no run has.
+_NEVER_SET = 31
 
 
 @dataclass(frozen=True)
@@ -81,11 +71,14 @@ class Patches:
 
     def move(self, how: str, first_channel: Value, channels: Value) -> None:
         """`read` these channels into the block, or `write` or `add` the block to them."""
-        function, image = self._function, self._image
-        data = image.at(0, first_channel)
-        in_image = data, image.strides[1], image.strides[4] * self._window.stride[2]
         in_block = self.block.data, self._taps.get() * self.block.row_pitch
-        function.call(f"{how}_runs", VOID, self._table, self._runs.get(), channels, *in_image, *in_block)
+        self.replay(f"{how}_runs", first_channel, channels, self._runs.get(), *in_block)
+
+    def replay(self, name: str, first_channel: Value, channels: Value, *arguments: Value) -> None:
+        """Call a function that was started as a `Replay`."""
+        image = self._image
+        in_image = image.at(0, first_channel), image.strides[1], image.strides[4] * self._window.stride[2]
+        self._function.call(name, VOID, self._table, channels, *in_image, *arguments)
 
 
 def write_patch_functions(module: Module, tiling: Tiling, *moves: str) -> None:
@@ -118,8 +111,12 @@ def _bits_of(function: Function, mask: Value) -> Value:
     return function.cast(function.bitcast(widened, I16), I64, signed=False)
 
 
-def _mask_of(function: Function, bits: Value, lanes: int) -> Value:
-    return function.shuffle(function.bitcast(function.cast(bits, I16), I1.vector(I16.bits)), None, range(lanes))
+def mask_of(tiling: Tiling, bits: Value, positions: Sequence[int] | None = None) -> Value:
+    """Return the mask that a run's bits stand for, or that of the bits at these positions."""
+    function, words = bits.function, tiling.vector.as_integer
+    # Shifting each bit to a lane's sign is fast on every target. Bitcasting and shuffling truth values is not.
+    shifts = [words.bits - 1 - position for position in positions or range(tiling.lanes)]
+    return function.cast(bits, words) << function.constant_vector(words, shifts) < 0
 
 
 def _write_list_runs(module: Module, tiling: Tiling) -> None:
@@ -158,12 +155,14 @@ def _write_list_runs(module: Module, tiling: Tiling) -> None:
                 lowest = function.intrinsic("cttz", remaining.get() | 1 << (lanes - 1), function.constant(I1, 0))
                 origin = function.load(I64, function.offset(origins, lowest, I64))
                 bits = remaining.get() & _bits_of(function, lane_origins == origin)
-                run = start + row * row_pitch, origin + tap_offset, bits | flag.get()
+                remaining.set(remaining.get() ^ bits)
+                is_last = remaining.get() == 0
+                flags = flag.get() | function.select(is_last, 0, _IS_CONTINUED)
+                run = start + row * row_pitch, origin + tap_offset, bits | flags
                 store_words(function.offset(table, count.get() * RUN_BYTES), run)
                 count.set(count.get() + 1)
                 flag.set(_CONTINUES)
-                remaining.set(remaining.get() ^ bits)
-                runs.break_if(remaining.get() == 0)
+                runs.break_if(is_last)
             _increment(function, tap, kernel[1:])
     function.return_(count.get())
 
@@ -172,15 +171,16 @@ def _write_list_runs(module: Module, tiling: Tiling) -> None:
 _Access = tuple[Callable[[Value], Value], Callable[[Value, Value], None]]
 
 
-def _adjacent(function: Function, tiling: Tiling, mask: Value, step: Value) -> _Access:
+def _adjacent(function: Function, tiling: Tiling, bits: Value, step: Value) -> _Access:
+    mask = mask_of(tiling, bits)
     return lambda at: function.load(tiling.vector, at, mask), lambda values, at: function.store(values, at, mask)
 
 
-def _alternate(function: Function, tiling: Tiling, mask: Value, step: Value) -> _Access:
+def _alternate(function: Function, tiling: Tiling, bits: Value, step: Value) -> _Access:
     """Every other element: two vectors and a shuffle, which is much faster than a gather."""
     lanes, vector = tiling.lanes, tiling.vector
-    halves = [[lanes if i % 2 else (start + i) // 2 for i in range(lanes)] for start in (0, lanes)]
-    masks = [function.shuffle(mask, function.constant(mask.type, 0), half) for half in halves]
+    halves = [[lane // 2 for lane in range(start, start + lanes)] for start in (0, lanes)]
+    masks = [mask_of(tiling, bits, [_NEVER_SET if i % 2 else lane for i, lane in enumerate(half)]) for half in halves]
 
     def load(at: Value) -> Value:
         low, high = (function.load(vector, function.offset(at, i, vector), masks[i]) for i in range(2))
@@ -188,51 +188,79 @@ def _alternate(function: Function, tiling: Tiling, mask: Value, step: Value) -> 
 
     def store(values: Value, at: Value) -> None:
         for index, half in enumerate(halves):
-            function.store(function.shuffle(values, values, half), function.offset(at, index, vector), masks[index])
+            function.store(function.shuffle(values, None, half), function.offset(at, index, vector), masks[index])
 
     return load, store
 
 
-def _spaced(function: Function, tiling: Tiling, mask: Value, step: Value) -> _Access:
+def _spaced(function: Function, tiling: Tiling, bits: Value, step: Value) -> _Access:
     offsets, element = function.iota(I64.vector(tiling.lanes)) * step, tiling.element
+    mask = mask_of(tiling, bits)
     return (
         lambda at: function.gather(element, function.offset(at, offsets, element), mask),
         lambda values, at: function.scatter(values, function.offset(at, offsets, element), mask),
     )
 
 
+class Run(NamedTuple):
+    """One entry of a table. `load` and `store` reach its lanes, given a pointer to where lane 0 would be."""
+
+    place: Value
+    origin: Value
+    bits: Value
+    is_first: Value
+    is_last: Value
+    load: Callable[[Value], Value]
+    store: Callable[[Value, Value], None]
+
+
+class Replay:
+    """A function that walks a table for some channels. Runs come by vector of columns, and within that by tap."""
+
+    def __init__(self, module: Module, tiling: Tiling, name: str, parameters: Sequence[Type]) -> None:
+        self.function = module.function(name, VOID, [POINTER, I64, POINTER, I64, I64, *parameters])
+        table, self.channels, self.image, self.channel_stride, self._step, *self.arguments = self.function.arguments
+        self._tiling, self._next = tiling, self.function.variable(table)
+
+    def versions(self) -> Iterator[Callable[[], Run]]:
+        """Have the caller's body emitted once for each spacing of lanes, with the function that takes the next run."""
+        for step, access in enumerate((_adjacent, _alternate), 1):
+            with self.function.when(self._step == step):
+                yield functools.partial(self._take, access)
+                self.function.return_()
+        yield functools.partial(self._take, _spaced)
+
+    def _take(self, access: Callable[[Function, Tiling, Value, Value], _Access]) -> Run:
+        function, record = self.function, self._next.get()
+        self._next.set(function.offset(record, RUN_BYTES))
+        place, origin, bits = load_words(record, [I64] * _RUN_WORDS)
+        ends = bits & _CONTINUES == 0, bits & _IS_CONTINUED == 0
+        return Run(place, origin, bits, *ends, *access(function, self._tiling, bits, self._step))
+
+
 def _write_move(module: Module, tiling: Tiling, how: str) -> None:
-    function = module.function(f"{how}_runs", VOID, [POINTER, I64, I64, POINTER, I64, I64, POINTER, I64])
-    table, count, channels, image, channel_stride, step, block, channel_pitch = function.arguments
+    replay = Replay(module, tiling, f"{how}_runs", [I64, POINTER, I64])
+    function, (count, block, channel_pitch) = replay.function, replay.arguments
     element, vector = tiling.element, tiling.vector
 
-    def replay(access: Callable[[Function, Tiling, Value, Value], _Access]) -> None:
-        with function.loop(0, count) as run:
-            place, origin, bits = load_words(function.offset(table, run * RUN_BYTES), [I64] * _RUN_WORDS)
-            mask = _mask_of(function, bits, tiling.lanes)
-            load, store = access(function, tiling, mask, step)
+    @contextmanager
+    def each_channel(run: Run) -> Iterator[tuple[Value, Value]]:
+        in_image = function.variable(function.offset(replay.image, run.origin, element))
+        in_block = function.variable(function.offset(block, run.place, element))
+        with function.loop(replay.channels, 0, -1):
+            yield in_image.get(), in_block.get()
+            in_image.set(function.offset(in_image.get(), replay.channel_stride, element))
+            in_block.set(function.offset(in_block.get(), channel_pitch, element))
 
-            def for_each_channel(move: Callable[[Value, Value], None]) -> None:
-                in_image = function.variable(function.offset(image, origin, element))
-                in_block = function.variable(function.offset(block, place, element))
-                with function.loop(channels, 0, -1):
-                    move(in_image.get(), in_block.get())
-                    in_image.set(function.offset(in_image.get(), channel_stride, element))
-                    in_block.set(function.offset(in_block.get(), channel_pitch, element))
-
-            if how == "write":
-                for_each_channel(lambda at, slot: store(function.load(vector, slot), at))
-            elif how == "add":
-                for_each_channel(lambda at, slot: store(load(at) + function.load(vector, slot), at))
+    for take_run in replay.versions():
+        with function.loop(0, count):
+            run = take_run()
+            if how == "read":
+                with function.when(run.is_first), each_channel(run) as (at, slot):
+                    function.store(run.load(at), slot)
+                with function.otherwise(), each_channel(run) as (at, slot):
+                    function.store(run.load(at), slot, mask_of(tiling, run.bits))
             else:
-                with function.when(bits & _CONTINUES == 0):
-                    for_each_channel(lambda at, slot: function.store(load(at), slot))
-                with function.otherwise():
-                    for_each_channel(lambda at, slot: function.store(load(at), slot, mask))
-        function.return_()
-
-    with function.when(step == 1):
-        replay(_adjacent)
-    with function.when(step == 2):
-        replay(_alternate)
-    replay(_spaced)
+                with each_channel(run) as (at, slot):
+                    values = function.load(vector, slot)
+                    run.store(run.load(at) + values if how == "add" else values, at)

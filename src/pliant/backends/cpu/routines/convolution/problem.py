@@ -5,33 +5,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from typing import cast
 
-from pliant.backends.cpu.builder import (
-    I64,
-    POINTER,
-    VOID,
-    Module,
-    Type,
-    Value,
-)
-from pliant.backends.cpu.builder.idioms import (
-    blocks,
-    divide_up,
-    evenly,
-    round_up,
-)
-from pliant.backends.cpu.routines.arguments import Arguments
+from pliant.backends.cpu.builder import I64, POINTER, VOID, Module, Type, Value
+from pliant.backends.cpu.builder.idioms import blocks, divide_up, evenly, round_up
+from pliant.backends.cpu.routines.arguments import Arguments, Array
 from pliant.backends.cpu.routines.convolution.patches import MAX_COLUMNS, MAX_TAPS, RUN_BYTES, Block, Patches, Window
-from pliant.backends.cpu.routines.matmul.tiles import (
-    TILE_ROWS,
-    Tiling,
-    outer_tile,
-    write_outer_tiles,
-)
-from pliant.backends.cpu.routines.tasks import (
-    useful_threads,
-)
+from pliant.backends.cpu.routines.matmul.tiles import TILE_ROWS, Tiling, outer_tile, write_outer_tiles
+from pliant.backends.cpu.routines.tasks import useful_threads
 from pliant.backends.cpu.threads import SCRATCH_BYTES
 
 # Scratch holds two tables of runs, and then a block of patches and a block of responses.
@@ -45,17 +28,20 @@ _GRAIN = 1 << 18
 class Problem:
     """One call. `channels` and `filter_count` are those of one group, and `columns` counts the windows of the batch."""
 
-    def __init__(self, words: Value, element: Type, order: Sequence[str]) -> None:
-        self.function, arguments = words.function, Arguments(words)
-        arrays = {name: arguments.array(element, 2 if name == "filters" else 5) for name in order}
-        self.image, self.filters, self.response = arrays["image"], arrays["filters"], arrays["response"]
-        kernel, stride, padding, dilation = (arguments.integers(3) for _ in range(4))
-        self.groups = arguments.word()
-        self.batch, _, *grid = self.response.sizes
-        self.window = Window(grid, kernel, stride, padding, dilation)
-        self.taps, self.positions = (sizes[0] * sizes[1] * sizes[2] for sizes in (kernel, grid))
+    def __init__(self, image: Array, filters: Array, response: Array, window: Window, groups: Value) -> None:
+        self.function = groups.function
+        self.image, self.filters, self.response, self.window, self.groups = image, filters, response, window, groups
+        self.batch, self.taps, self.positions = response.sizes[0], _volume(window.kernel), _volume(window.grid)
         self.columns = self.batch * self.positions
-        self.channels, self.filter_count = self.image.sizes[1] // self.groups, self.response.sizes[1] // self.groups
+        self.channels, self.filter_count = image.sizes[1] // groups, response.sizes[1] // groups
+
+    @classmethod
+    def read(cls, words: Value, element: Type, order: Sequence[str]) -> Problem:
+        """Read a routine's arguments. `order` names its two operands and its result."""
+        arguments = Arguments(words)
+        arrays = {name: arguments.array(element, 2 if name == "filters" else 5) for name in order}
+        window = Window(arrays["response"].sizes[2:], *(arguments.integers(3) for _ in range(4)))
+        return cls(**arrays, window=window, groups=arguments.word())
 
     def patches(self, scratch: Value, row_pitch: Value | int, panel_pitch: Value | int) -> Patches:
         """Return the unfolded image."""
@@ -88,6 +74,10 @@ class Problem:
         is_even = (tasks % threads == 0) | (tasks >= 4 * threads)
         parts = function.select(is_even, 1, threads // function.select(threads % tasks == 0, tasks, 1))
         return divide_up(self.groups, parts), round_up(divide_up(rows, divide_up(parts, self.groups)), unit)
+
+
+def _volume(sizes: Sequence[Value | int]) -> Value:
+    return cast(Value, math.prod(sizes))
 
 
 def multiply(

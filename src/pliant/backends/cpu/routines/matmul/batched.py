@@ -12,20 +12,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from pliant.backends.cpu.builder import (
-    I64,
-    POINTER,
-    VOID,
-    Function,
-    Module,
-    Type,
-    Value,
-)
-from pliant.backends.cpu.builder.idioms import (
-    blocks,
-    divide_up,
-    round_up,
-)
+from pliant.backends.cpu.builder import I64, POINTER, VOID, Function, Module, Type, Value
+from pliant.backends.cpu.builder.idioms import blocks, divide_up, round_up
 from pliant.backends.cpu.routines.matmul.packing import write_pack
 from pliant.backends.cpu.routines.matmul.plan import (
     DOT,

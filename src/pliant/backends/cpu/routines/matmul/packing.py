@@ -6,17 +6,8 @@ harmless values, whose products are never stored.
 
 from __future__ import annotations
 
-from pliant.backends.cpu.builder import (
-    I64,
-    POINTER,
-    VOID,
-    Function,
-    Module,
-    Value,
-)
-from pliant.backends.cpu.builder.idioms import (
-    transposed,
-)
+from pliant.backends.cpu.builder import I64, POINTER, VOID, Function, Module, Value
+from pliant.backends.cpu.builder.idioms import transposed
 from pliant.backends.cpu.routines.matmul.tiles import Tiling
 
 _ROWS_AHEAD = 8

@@ -10,20 +10,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from pliant.backends.cpu.builder import (
-    I64,
-    POINTER,
-    VOID,
-    Function,
-    Module,
-    Type,
-    Value,
-)
-from pliant.backends.cpu.builder.idioms import (
-    bisect,
-    blocks,
-    divide_up,
-)
+from pliant.backends.cpu.builder import I64, POINTER, VOID, Function, Module, Type, Value
+from pliant.backends.cpu.builder.idioms import bisect, blocks, divide_up
 from pliant.backends.cpu.routines.arguments import Arguments
 from pliant.backends.cpu.routines.matmul.packing import write_pack
 from pliant.backends.cpu.routines.matmul.tiles import (
@@ -35,13 +23,7 @@ from pliant.backends.cpu.routines.matmul.tiles import (
     write_dot_tiles,
     write_outer_tiles,
 )
-from pliant.backends.cpu.routines.tasks import (
-    DONE,
-    begin_part,
-    begin_routine,
-    borrowed,
-    run_parts,
-)
+from pliant.backends.cpu.routines.tasks import DONE, begin_part, begin_routine, borrowed, run_parts
 from pliant.backends.cpu.target import Target
 
 # Costs are in multiplications.

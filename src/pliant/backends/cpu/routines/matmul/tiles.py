@@ -11,19 +11,8 @@ import itertools
 import operator
 from dataclasses import dataclass
 
-from pliant.backends.cpu.builder import (
-    I64,
-    POINTER,
-    VOID,
-    Function,
-    Module,
-    Type,
-    Value,
-    Variable,
-)
-from pliant.backends.cpu.builder.idioms import (
-    fold_lanes,
-)
+from pliant.backends.cpu.builder import I64, POINTER, VOID, Function, Module, Type, Value, Variable
+from pliant.backends.cpu.builder.idioms import fold_lanes
 from pliant.backends.cpu.target import Target
 
 TILE_ROWS = 6
