@@ -89,6 +89,11 @@ def test_a_damaged_entry_is_compiled_again(cache, damage):
     assert path.read_bytes() == sound
 
 
+def test_without_its_source_the_generator_trusts_no_other_process():
+    assert jit._digest_of("backends") == jit._digest_of("backends") != jit._digest_of("compiler")
+    assert jit._digest_of("missing") != jit._digest_of("missing")
+
+
 def test_an_unusable_folder_only_costs_a_compile(cache):
     cache.write_text("a file, where the folder should be")
     assert call(load(returning(3), ["main"])) == 3

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,6 +21,9 @@ from pliant.backends.cpu.target import Target, host_target
 def _digest_of(*packages: str) -> str:
     root = Path(__file__).parents[2]
     sources = sorted(path for package in packages for path in (root / package).rglob("*.py"))
+    if not sources:
+        # A frozen application has none, so nothing shows that another process's code is still right.
+        return os.urandom(16).hex()
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
