@@ -21,6 +21,7 @@ from pliant.ops.indexing import gather_at
 from pliant.ops.logic import where
 from pliant.ops.promotion import as_tensor_of
 from pliant.primitives.elementwise import convert, zero_where
+from pliant.primitives.sized import is_jagged
 from pliant.sizes import require, sym_ite, sym_max, sym_min
 
 Factors = float | Sequence[float] | None
@@ -94,6 +95,10 @@ def _antialiased(x: Tensor, resize: _Resize, mode: str) -> Tensor:
 
 
 def _resized(x: Tensor, resize: _Resize, mode: str, antialias: bool) -> Tensor:
+    if is_jagged(resize.old) and not is_jagged(resize.new):
+        # The samples lie elsewhere in each row, so each needs positions of its own.
+        per_row = dataclasses.replace(resize, new=resize.old * 0 + resize.new)
+        return _resized(x, per_row, mode, antialias).narrow(resize.axis, 0, resize.new).clone()
     if mode.startswith("nearest"):
         return _nearest(x, resize, mode == "nearest-exact")
     if x.dtype is dtypes.uint8:
