@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 from pliant.core.tensor import Tensor
 from pliant.nn import init
-from pliant.nn.functional.spatial import per_dimension as per_dimension
 from pliant.nn.modules.module import Module
 from pliant.nn.parameter import Parameter
 from pliant.ops.creation import zeros
