@@ -23,13 +23,13 @@ def with_specials(make, n):
     return (x,)
 
 
-def each(names, inputs, **options):
-    """One record, and so one compile, for the ops in `names`."""
+def each(names, inputs, module=None, **options):
+    """One record, and so one compile, for the ops in `names`, which are in the package or in one of its modules."""
     first, *others = names = names.split()
     return Op(
-        first,
+        f"{module}.{first}" if module else first,
         inputs,
-        call=lambda T, *xs: [getattr(T, name)(*xs) for name in names],
+        call=lambda T, *xs: [getattr(getattr(T, module) if module else T, name)(*xs) for name in names],
         variant="+".join(others),
         **options,
     )

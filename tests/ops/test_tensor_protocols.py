@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import inspect
 import pickle
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import pliant
+from pliant import special
 from pliant.core.dtypes import BY_NUMPY
 from pliant.ops.keywords import ALIASES
 from pliant.ops.methods import public_functions, tensor_members
@@ -213,3 +215,12 @@ def test_an_index_may_be_overwritten_before_backward():
     index.zero_()
     picked.backward()
     assert x.grad.tolist() == [0, 1]
+
+
+def test_ops_can_be_pickled():
+    """Modules hold them as activations, and data loaders send them to workers."""
+    modules = pliant.fft, pliant.linalg, special
+    ops = [getattr(pliant, name) for name in public_functions()] + [getattr(m, x) for m in modules for x in m.__all__]
+    ops += [getattr(pliant.Tensor, name) for name in tensor_members() if not name.startswith("_")]
+    for op in filter(inspect.isfunction, ops):
+        assert pickle.loads(pickle.dumps(op)) is op

@@ -100,8 +100,11 @@ class _Parameters:
         return is_for_factory and "device" in self.names
 
 
-def accepting_other_keywords(function: Callable[..., Any], takes_out: bool = True) -> Callable[..., Any]:
-    """`function`, taking also `out=`, other spellings, `size=` for `*size`, and hints on memory, which it ignores."""
+def public_form(function: Callable[..., Any], module: str, path: str, takes_out: bool = True) -> Callable[..., Any]:
+    """`function` as users get it at `path` in `module`, which is where pickle looks for it.
+
+    It also takes `out=`, other spellings of keywords, `size=` for `*size`, and hints on memory, which it ignores.
+    """
     parameters = _Parameters(function)
     names = parameters.names
     scale, count_with_scale = _SCALES.get(function.__name__.removesuffix("_"), ("", -1))
@@ -116,11 +119,12 @@ def accepting_other_keywords(function: Callable[..., Any], takes_out: bool = Tru
         out = kwargs.pop("out", None) if takes_out else None
         return function(*args, **kwargs) if out is None else call_into(out, function, args, kwargs)
 
+    op.__module__, op.__qualname__, op.__name__ = module, path, path.rpartition(".")[2]
     return op
 
 
 def accept_other_keywords(namespace: dict[str, Any]) -> None:
-    """Apply `accepting_other_keywords` to each public function of a module, given its globals."""
+    """Replace each public function of a module, given its globals, with its `public_form`."""
     for name in namespace["__all__"]:
         if inspect.isfunction(namespace[name]):
-            namespace[name] = accepting_other_keywords(namespace[name])
+            namespace[name] = public_form(namespace[name], namespace["__name__"], name)

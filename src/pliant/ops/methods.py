@@ -24,7 +24,7 @@ from pliant import ops
 from pliant.core.tensor import Tensor
 from pliant.ops import arithmetic, complex_parts, creation, logic, products
 from pliant.ops.in_place import in_place
-from pliant.ops.keywords import ALIASES, accepting_other_keywords
+from pliant.ops.keywords import ALIASES, public_form
 from pliant.ops.placement import CPU
 from pliant.ops.promotion import kind_of_number
 
@@ -114,9 +114,9 @@ def op_modules() -> list[ModuleType]:
     return [importlib.import_module(f"{ops.__name__}.{name}") for name in names]
 
 
-def _with_other_spellings(members: dict[str, Any], takes_out: bool) -> dict[str, Any]:
+def _with_other_spellings(members: dict[str, Any], prefix: str, takes_out: bool) -> dict[str, Any]:
     spelled = {
-        name: accepting_other_keywords(member, takes_out)
+        name: public_form(member, "pliant", prefix + name, takes_out)
         for name, member in members.items()
         if inspect.isfunction(member) and not name.startswith("_")
     }
@@ -128,13 +128,13 @@ def _with_other_spellings(members: dict[str, Any], takes_out: bool) -> dict[str,
 def public_functions() -> dict[str, Any]:
     """Everything that this package gives the `pliant` namespace, by name."""
     exported = {name: getattr(module, name) for module in op_modules() for name in getattr(module, "__all__", ())}
-    return _with_other_spellings(exported, takes_out=True)
+    return _with_other_spellings(exported, "", takes_out=True)
 
 
 def tensor_members() -> dict[str, Any]:
     """Every method, operator and property that this package gives `Tensor`, by name."""
     members = dict(member for module in op_modules() for member in _members(module))
-    return _with_other_spellings(members | dict(_operators()), takes_out=False)
+    return _with_other_spellings(members | dict(_operators()), "Tensor.", takes_out=False)
 
 
 for _name, _member in tensor_members().items():
