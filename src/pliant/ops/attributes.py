@@ -7,6 +7,7 @@ from typing import Any
 from pliant.core import layout
 from pliant.core.number import read_array
 from pliant.core.tensor import Tensor
+from pliant.jagged.tensor import is_in_order
 from pliant.ops.arguments import axis_of, expect_tensor
 from pliant.ops.placement import channels_last, contiguous_format
 
@@ -53,7 +54,7 @@ def is_contiguous(self: Tensor, memory_format: Any = contiguous_format) -> bool:
     """Whether the elements lie in row-major order without gaps, or would with the channels last."""
     if memory_format is channels_last:
         return self.ndim == 4 and is_contiguous(self.permute(0, 2, 3, 1))
-    return layout.is_contiguous(self._unwrap())
+    return layout.is_contiguous(self._unwrap()) and is_in_order(self)
 
 
 def is_floating_point(input: Tensor) -> bool:

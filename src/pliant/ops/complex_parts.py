@@ -11,7 +11,6 @@ from pliant.ops.in_place import has_in_place_form
 from pliant.ops.promotion import align, inexact
 from pliant.primitives import elementwise, views
 from pliant.primitives.creation import number
-from pliant.primitives.products import split_complex
 from pliant.sizes import prove, require, require_equal
 
 __all__ = [
@@ -104,7 +103,7 @@ def angle(input: Tensor) -> Tensor:
     x = elementwise.convert(input, inexact(expect_tensor("angle", input).dtype))
     if not x.dtype.is_complex:
         return x.where(x != x, number(math.pi, x.dtype).where(x < 0, 0))
-    across, up = split_complex(x)
+    across, up = elementwise.split_complex(x)
     is_zero = x == 0
     # A point on the same side of both axes has the angle of a signed zero, and a finite derivative.
     stand_in = number(1, across.dtype).copysign(across.detach())

@@ -87,7 +87,8 @@ def _get_data(self: Tensor) -> Tensor:
     # Saved tensors do not notice a write through `.data`, as in PyTorch.
     dense = result._unwrap()
     if dense._view is None:
-        dense._storage = Storage()
+        hooks, dense._storage = dense._storage.on_write, Storage()
+        dense._storage.on_write = hooks
     else:
         dense._view.is_versioned = False
     return result

@@ -18,7 +18,7 @@ from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.jagged.indexing import positions_like, scatter_through
 from pliant.jagged.selection import select_where
-from pliant.jagged.tensor import is_packed, pass_writes_on
+from pliant.jagged.tensor import is_packed
 from pliant.ops.arguments import require_shape
 from pliant.ops.creation import tensor
 from pliant.ops.in_place import overwriting
@@ -30,7 +30,7 @@ from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import cast, convert, copy, floor_divide, remainder, where
 from pliant.primitives.reductions import reduce_sum
 from pliant.primitives.sized import is_jagged
-from pliant.primitives.views import permute, reshape
+from pliant.primitives.views import reordered, reshape, sorting_order
 from pliant.sizes import prove, require
 
 # The index tensor, already in range, for each axis that has one.
@@ -164,10 +164,6 @@ def indices_of(op: str, input: Tensor, tensors: Indices) -> Indices:
         raise IndexError(str(error)) from None
 
 
-def _reordered(input: Tensor, axes: Sequence[int]) -> Tensor:
-    return input if list(axes) == sorted(axes) else permute(input, axes=tuple(axes))
-
-
 def _indexed_first(input: Tensor, indices: Indices) -> list[int]:
     return [*indices, *(axis for axis in range(input.ndim) if axis not in indices)]
 
@@ -179,26 +175,22 @@ def _result_order(input: Tensor, indices: Indices) -> list[int]:
     return [*range(rank, rank + lead), *range(rank), *range(rank + lead, rank + input.ndim - len(indices))]
 
 
-def _undone(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
-
-
 def gather_at(input: Tensor, indices: Indices) -> Tensor:
     """`input` indexed by tensors that are in range and broadcast together."""
     if list(indices) == [0]:
         return primitive.gather(input, indices[0])
-    gathered = primitive.gather(_reordered(input, _indexed_first(input, indices)), *indices.values())
-    ordered = _reordered(gathered, _result_order(input, indices))
+    gathered = primitive.gather(reordered(input, _indexed_first(input, indices)), *indices.values())
+    ordered = reordered(gathered, _result_order(input, indices))
     return gathered if ordered is gathered else ordered.clone()
 
 
 def scatter_at(op: str, input: Tensor, indices: Indices, value: Tensor, combiner: str) -> Tensor:
     """A copy of `input` with `value`, which broadcasts to the shape of `gather_at(input, indices)`, combined in."""
     order, result_order = _indexed_first(input, indices), _result_order(input, indices)
-    base = _reordered(input, order)
+    base = reordered(input, order)
     shape = broadcast_shape(op, *(index.shape for index in indices.values())) + tuple(base.shape[len(indices) :])
-    update = _reordered(_fitted(op, value, [shape[axis] for axis in result_order]), _undone(result_order))
-    return _reordered(primitive.scatter(base, update, *indices.values(), combiner=combiner), _undone(order))
+    update = reordered(_fitted(op, value, [shape[axis] for axis in result_order]), sorting_order(result_order))
+    return reordered(primitive.scatter(base, update, *indices.values(), combiner=combiner), sorting_order(order))
 
 
 def _fitted(op: str, value: Tensor, shape: Sequence[Any]) -> Tensor:
@@ -230,8 +222,6 @@ def __getitem__(self: Tensor, key: Any) -> Tensor:
             return _masked_rows(view, tensors)
     if tensors:
         return gather_at(view, indices_of("index", view, tensors))
-    if self._is_wrapper and view is not self:
-        pass_writes_on(view, self, functools.partial(__setitem__, self, key))
     return reshape(self, shape=tuple(self.shape)) if view is self else view
 
 

@@ -14,7 +14,7 @@ from pliant.ops.arguments import axis_of, expect_tensor
 from pliant.ops.in_place import has_in_place_form
 from pliant.ops.promotion import broadcast_into, broadcast_shape, kind_of_number, refuse_kinds
 from pliant.primitives import products as primitive
-from pliant.primitives.elementwise import conjugate, convert, make_complex
+from pliant.primitives.elementwise import conjugate, convert, make_complex, split_complex
 from pliant.sizes import prove, require, require_equal, shown
 
 __all__ = [
@@ -54,9 +54,9 @@ def _product_dtype(op: str, left: DType, right: DType) -> DType:
 def _multiply_matrices(op: str, left: Tensor, right: Tensor) -> Tensor:
     """The product of two stacks of matrices of one precision. Real with complex takes two real products."""
     if left.dtype.is_complex and not right.dtype.is_complex:
-        return make_complex(*(_multiply_matrices(op, part, right) for part in primitive.split_complex(left)))
+        return make_complex(*(_multiply_matrices(op, part, right) for part in split_complex(left)))
     if right.dtype.is_complex and not left.dtype.is_complex:
-        return make_complex(*(_multiply_matrices(op, left, part) for part in primitive.split_complex(right)))
+        return make_complex(*(_multiply_matrices(op, left, part) for part in split_complex(right)))
     if right.ndim > 2:
         batch = broadcast_shape(op, left.shape[:-2], right.shape[:-2])
         left, right = (broadcast_into(op, x, (*batch, *x.shape[-2:])) for x in (left, right))

@@ -13,7 +13,7 @@ from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.jagged.reshaping import merge
 from pliant.jagged.selection import select_entry
-from pliant.jagged.tensor import is_packed, is_sealed
+from pliant.jagged.tensor import is_in_order, is_packed
 from pliant.ops.arguments import (
     Dims,
     axes_of,
@@ -118,7 +118,7 @@ def view(self: Tensor, *size: Any) -> Tensor:
 def contiguous(self: Tensor) -> Tensor:
     """This tensor if its elements lie in row-major order without gaps, else such a copy."""
     assumptions = layout.Assumptions()
-    result = self if layout.is_contiguous(self._unwrap(), assumptions) and not is_sealed(self) else copy(self)
+    result = self if layout.is_contiguous(self._unwrap(), assumptions) and is_in_order(self) else copy(self)
     assumptions.confirm_on_write(self, result)
     return result
 

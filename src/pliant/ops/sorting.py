@@ -17,7 +17,9 @@ from pliant.ops.shapes import flattened, part, with_dimension
 from pliant.primitives import sorting as primitive
 from pliant.primitives.creation import full
 from pliant.primitives.elementwise import convert, copy, where
+from pliant.primitives.products import as_rows
 from pliant.primitives.reductions import reduce_max
+from pliant.primitives.sized import is_jagged
 from pliant.primitives.views import concatenate, reshape
 from pliant.sizes import prove, require, shown, sym_max
 
@@ -37,15 +39,14 @@ def comparable(op: str, input: Tensor) -> Tensor:
     return convert(input.detach(), computation_dtype(input.dtype) if input.dtype.is_inexact else dtypes.int64)
 
 
-def _as_rows(input: Tensor) -> Tensor:
-    return reshape(input, shape=(math.prod(input.shape[:-1]), input.shape[-1]))
-
-
 def sorted_positions(op: str, input: Tensor, axis: int, descending: bool = False, count: Any = None) -> Tensor:
     """The positions along `axis` of the elements in sorted order, or of the first `count` of them."""
+    if is_jagged(count):
+        # Such a count belongs to the rows of `input`, which the lines that are sorted no longer show.
+        return copy(part(sorted_positions(op, input, axis, descending), axis, 0, count))
     moved = movedim(comparable(op, input), axis, -1)
     count = moved.shape[-1] if count is None else count
-    order = primitive.argsort(_as_rows(moved), count=count, descending=bool(descending))
+    order = primitive.argsort(as_rows(moved), count=count, descending=bool(descending))
     order = reshape(order, shape=(*moved.shape[:-1], count))
     return order if axis == input.ndim - 1 else copy(movedim(order, -1, axis))
 
@@ -130,8 +131,8 @@ def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> A
 
 def places_in(boundaries: Tensor, values: Tensor, right: bool) -> Tensor:
     """`searchsorted` for tensors of one comparable dtype whose shapes have been checked."""
-    rows = _as_rows(values) if boundaries.ndim > 1 else reshape(values, shape=(1, values.shape.numel()))
-    return reshape(primitive.search_sorted(_as_rows(boundaries), rows, right=bool(right)), shape=tuple(values.shape))
+    rows = as_rows(values) if boundaries.ndim > 1 else reshape(values, shape=(1, values.shape.numel()))
+    return reshape(primitive.search_sorted(as_rows(boundaries), rows, right=bool(right)), shape=tuple(values.shape))
 
 
 def _in_common_dtype(op: str, *operands: Operand) -> list[Tensor]:
