@@ -1,6 +1,5 @@
 """`pliant.special`."""
 
-import pliant.special  # noqa: F401
 from op_table import COMPLEX, HALF, INTEGER, REAL, Op
 from op_table.pointwise import each, one, two
 

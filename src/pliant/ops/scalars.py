@@ -45,9 +45,8 @@ def require_fit(op: str, value: Operand, dtype: DType) -> None:
         lowest = -highest
     fits = (value >= lowest) & (value <= highest if dtype.is_inexact else value < highest + 1)
     if fits is not True:
-        # The message of a run-time check can hold sizes, but not symbolic floats.
         template = f"{op}: the value {{}} cannot be converted to {dtype} without overflow; use a wider dtype"
-        require(fits, template, "given" if isinstance(value, SymFloat) else value)
+        require(fits, template, value)
 
 
 def _may_overflow(value: Operand, dtype: DType) -> bool:
