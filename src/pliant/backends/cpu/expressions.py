@@ -7,6 +7,7 @@ import functools
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -48,6 +49,25 @@ class Lanes:
     mask: Value | None
 
 
+class Range(NamedTuple):
+    """The values that the variable of an inner loop takes."""
+
+    variable: Symbol
+    start: Size
+    stop: Size
+
+    @property
+    def length(self) -> Size:
+        """How many there are, unless that is negative."""
+        return self.stop - self.start
+
+
+def range_of(loop: Scalar) -> Range:
+    """The range of a `reduce` or a `search`."""
+    assert loop.variable is not None
+    return Range(loop.variable, *loop.bounds)
+
+
 def natural_lanes(scalars: Iterable[Scalar], target: Target) -> int:
     """How many lanes fill a register with the floats of these expressions, or with 32-bit values."""
     widths = {scalar.dtype.itemsize for scalar in scalars if scalar.dtype.kind == "f" and scalar.symbols}
@@ -61,7 +81,7 @@ def fitted_lanes(lanes: int, extent: Size) -> int:
 
 def unit_strides(scalars: Iterable[Scalar], variable: Symbol) -> int:
     """How many loads walk through memory element by element as `variable` counts, less those that jump."""
-    strides = (stride_of(scalar.payload[1], variable) for scalar in scalars if scalar.op == "load")
+    strides = (stride_of(scalar.address, variable) for scalar in scalars if scalar.op == "load")
     return sum(0 if stride == 0 else 1 if stride in (1, 2) else -1 for stride in strides)
 
 
@@ -70,7 +90,7 @@ def can_vectorize(scalars: Iterable[Scalar], variable: Symbol) -> bool:
     for scalar in scalars:
         if scalar.op == "search" and variable in scalar.symbols:
             return False
-        if scalar.op == "reduce" and any(variable in symbols_of(bound) for bound in scalar.sizes()):
+        if scalar.op == "reduce" and any(variable in symbols_of(bound) for bound in scalar.bounds):
             return False
     return True
 
@@ -183,7 +203,7 @@ class Emitter:
         if op == "size":
             return self.size(scalar.payload)
         if op == "load":
-            return self._load(scalar.payload[0], scalar.payload[1], dtype)
+            return self._load(scalar.buffer, scalar.address, dtype)
         if op == "reduce":
             return self._reduce(scalar)
         if op == "search":
@@ -276,21 +296,22 @@ class Emitter:
 
     def _reduce(self, scalar: Scalar) -> Value:
         """Nested reductions of one kind share an accumulator, which has a lane for each lane of the innermost loop."""
-        function, combiner, dtype = self.function, scalar.payload[0], scalar.dtype
-        nest = [scalar]
-        while (term := nest[-1].operands[0]).op == "reduce" and term.payload[0] == combiner:
-            nest.append(term)
-        nodes, (_, innermost, start, stop) = walk(term), nest[-1].payload
+        function, combiner, dtype = self.function, scalar.combiner, scalar.dtype
+        nest, term = [range_of(scalar)], scalar.operands[0]
+        while term.op == "reduce" and term.combiner == combiner:
+            nest.append(range_of(term))
+            term = term.operands[0]
+        nodes, innermost = walk(term), nest[-1]
         own_lanes = 1
-        if self.lanes is None and can_vectorize(nodes, innermost):
-            own_lanes = fitted_lanes(_ACCUMULATORS * natural_lanes(nodes, self.target), stop - start)
+        if self.lanes is None and can_vectorize(nodes, innermost.variable):
+            own_lanes = fitted_lanes(_ACCUMULATORS * natural_lanes(nodes, self.target), innermost.length)
         is_varying = self.lanes is not None and self.lanes.variable in scalar.symbols
         width = self.lanes.count if self.lanes is not None and is_varying else own_lanes
         identity = function.splat(scalar_ops.identity(function, combiner, dtype), width)
         total = function.variable(identity)
         # A long float32 sum is added up in short runs, whose totals meet in float64, so that its error does not grow.
         run_length = _LONGEST_RUN * own_lanes
-        is_short = is_nonnegative(run_length - product(loop.payload[3] - loop.payload[2] for loop in nest))
+        is_short = is_nonnegative(run_length - product(loop.length for loop in nest))
         is_in_runs = combiner == "add" and dtype == np.float32 and not is_short
         wide_total = function.variable(function.constant(F64.vector(width), 0)) if is_in_runs else None
 
@@ -300,8 +321,8 @@ class Emitter:
             total.set(combined if mask is None else function.select(mask, combined, total.get()))
 
         def run(depth: int) -> None:
-            variable, *bounds = nest[depth].payload[1:]
-            first, last = map(self.size, bounds)
+            variable, start, stop = nest[depth]
+            first, last = self.size(start), self.size(stop)
             if depth < len(nest) - 1:
                 with self.scope():
                     self.loop(variable, first, last, 1, lambda: run(depth + 1))
@@ -323,7 +344,7 @@ class Emitter:
         return scalar_ops.convert(result, result_dtype, dtype)
 
     def _search(self, scalar: Scalar) -> Value:
-        variable, start, stop = scalar.payload
+        variable, start, stop = range_of(scalar)
 
         def holds(index: Value) -> Value:
             with self.scope(variable, index):

@@ -13,15 +13,14 @@ import numpy as np
 
 from pliant.compiler.kernel_ir import Call, Strided
 from pliant.core.dispatch import evaluate
-from pliant.graph.ir import map_sizes, sizes_in
+from pliant.graph.ir import map_sizes, symbols_in
 from pliant.sizes.arithmetic import substitute
-from pliant.sizes.expression import Symbol
+from pliant.sizes.expression import Symbol, oldest_first
 
 
 def host_symbols(call: Call) -> list[Symbol]:
     """The symbols whose values a host call gets after its tensors."""
-    symbols = {symbol for size in sizes_in(tuple(call.node.params.values())) for symbol in size.symbols}
-    return sorted(symbols, key=lambda symbol: symbol.order)
+    return oldest_first(symbols_in(tuple(call.node.params.values())))
 
 
 def run_host_call(calls: Sequence[Call], address: int) -> None:

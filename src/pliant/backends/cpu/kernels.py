@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 from pliant.backends.cpu.builder import I64, POINTER, VOID, Function, Module, Value
 from pliant.backends.cpu.builder.idioms import load_words
-from pliant.backends.cpu.expressions import Emitter, can_vectorize, fitted_lanes, natural_lanes, unit_strides
+from pliant.backends.cpu.expressions import Emitter, can_vectorize, fitted_lanes, natural_lanes, range_of, unit_strides
 from pliant.backends.cpu.target import Target
 from pliant.compiler.cost import arithmetic_cost
 from pliant.compiler.forms import form_of
 from pliant.compiler.kernel_ir import Buffer, Kernel, extent_of
 from pliant.scalar.expression import computed_in, walk
-from pliant.sizes.expression import Symbol, symbols_of
+from pliant.sizes.expression import Symbol, oldest_first, symbols_of
 
 # A reduction down columns keeps this many vectors of sums, so that each row that it visits gives whole cache lines.
 _COLUMN_VECTORS = 4
@@ -70,7 +70,7 @@ class KernelWriter:
 def _arguments(kernel: Kernel, range_count: int) -> list[Buffer | Symbol]:
     sizes = [*kernel.extents[range_count:], *(store.address for store in kernel.stores)]
     symbols = set().union(*map(symbols_of, sizes), *(store.value.symbols for store in kernel.stores))
-    free = sorted(symbols - set(kernel.variables), key=lambda symbol: symbol.order)
+    free = oldest_first(symbols - set(kernel.variables))
     return [*dict.fromkeys([*kernel.writes, *kernel.reads]), *free]
 
 
@@ -82,11 +82,11 @@ def _lane_count(kernel: Kernel, target: Target) -> int:
     lanes = natural_lanes(scalars, target)
     innermost = [s for s in scalars if s.op == "reduce" and s.operands[0].op != "reduce" and variable in s.symbols]
     for reduction in innermost:
-        _, own, start, stop = reduction.payload
-        is_short = isinstance(stop - start, int) and stop - start < _SHORT_REDUCTION
+        own = range_of(reduction)
+        is_short = isinstance(own.length, int) and own.length < _SHORT_REDUCTION
         # What the reduction does not index is loaded once, outside its loop.
-        nodes = [node for node in walk(reduction) if own in node.symbols]
-        if not is_short and unit_strides(nodes, own) > unit_strides(nodes, variable):
+        nodes = [node for node in walk(reduction) if own.variable in node.symbols]
+        if not is_short and unit_strides(nodes, own.variable) > unit_strides(nodes, variable):
             return 1
     if innermost and unit_strides(scalars, variable) > 0:
         lanes *= _COLUMN_VECTORS
