@@ -73,6 +73,57 @@ def test_a_container_may_be_inside_itself():
         assert compiled(tree).item() == scale
 
 
+def test_attributes_of_tensors_go_in_and_come_out():
+    @pliant.compile
+    def function(x):
+        y = x * getattr(x, "scale", 1)
+        x.is_seen, y.rows = True, x.shape[0]
+        return y
+
+    plain, scaled = pliant.ones(2), pliant.ones(3)
+    scaled.scale = 5
+    results = [function(x) for x in (plain, scaled, pliant.ones(4))]
+    assert [(y[0].item(), y.rows) for y in results] == [(1, 2), (5, 3), (1, 4)]
+    assert plain.is_seen
+    assert scaled.is_seen
+
+
+class Report:
+    def __init__(self, x):
+        self.name, self.value, self.itself = "first", x, self
+
+
+def test_each_call_makes_its_own_results():
+    outer = {"kept": 1}
+
+    @pliant.compile
+    def function(x):
+        return {1}, np.zeros(1), Report(None), Report(x + 1), collections.deque([x * 2], 3), outer
+
+    items, array, report, *_ = function(pliant.ones(1))
+    items.add(2)
+    array[0], report.name = 1, "changed"
+    items, array, report, holder, queue, kept = function(pliant.ones(2))
+    assert (items, array[0], report.name, holder.value.tolist()) == ({1}, 0, "first", [2, 2])
+    assert (queue[0].tolist(), queue.maxlen) == ([2, 2], 3)
+    assert holder.itself is holder
+    assert kept is outer
+
+
+def test_a_changed_container_is_seen_under_its_other_names():
+    shared = []
+
+    @pliant.compile
+    def function(first, second):
+        first.append(1)
+        return len(second), len(shared)
+
+    twice = []
+    assert [function([], []), function(twice, twice)] == [(0, 0), (1, 0)]
+    with pytest.warns(pliant.RecompileWarning, match="also reaches in another way"):
+        assert function(shared, []) == (0, 1)
+
+
 def test_a_branch_adds_one_variant_for_each_arm():
     compiled = pliant.compile(lambda x, dim: x.sum(dim))
     x = pliant.arange(6.0).view(2, 3)

@@ -19,7 +19,7 @@ from pliant.testing import assert_close
 
 
 class Plain:
-    count = 0
+    pass
 
 
 def chain_map():
@@ -72,19 +72,6 @@ def test_getenv_is_watched(monkeypatch):
     assert compiled(pliant.ones(1)).item() == 1
     monkeypatch.setenv("PLIANT_TEST_SCALE", "4")
     assert compiled(pliant.ones(1)).item() == 4
-
-
-def test_state_that_advances_only_while_tracing_warns():
-    trainer, batches = Plain(), iter([pliant.ones(1)] * 3)
-
-    def warm_up(x):
-        trainer.count += 1
-        return x * trainer.count
-
-    with pytest.warns(UserWarning, match="trainer.count advances only while"):
-        pliant.compile(warm_up)(pliant.ones(1))
-    with pytest.warns(UserWarning, match="batches advances only while"):
-        pliant.compile(lambda x: x + next(batches))(pliant.ones(1))
 
 
 @pytest.mark.parametrize(

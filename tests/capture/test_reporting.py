@@ -59,7 +59,8 @@ def test_an_escaped_tensor_names_its_line():
     def function(x):
         kept.append(x * 2)
 
-    pliant.compile(function)(pliant.ones(2))
+    with pytest.warns(UserWarning, match="`kept` changes only while"):
+        pliant.compile(function)(pliant.ones(2))
     for use in (pliant.neg, pliant.compile(pliant.neg)):
         with pytest.raises(RuntimeError, match=line_of(function, 1)):
             use(kept[0])

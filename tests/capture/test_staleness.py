@@ -4,6 +4,7 @@ import functools
 import sys
 import types
 
+import numpy as np
 import pytest
 
 import pliant
@@ -12,7 +13,6 @@ from pliant.testing import assert_close
 
 SCALE = 2.0
 CONFIG = {"gain": 1.0, "nested": {"bias": [0.0, 1.0]}, "unused": 0}
-CALLS = 0
 
 
 class Settings:
@@ -50,13 +50,10 @@ class Block(nn.Module):
 @pytest.fixture
 def world(monkeypatch):
     monkeypatch.setitem(globals(), "CONFIG", {"gain": 1.0, "nested": {"bias": [0.0, 1.0]}, "unused": 0})
-    factor, model, settings, log = 1.0, Block(), Settings(), []
+    factor, model, settings = 1.0, Block(), Settings()
     layers = [functools.partial(helper)]
 
     def function(x):
-        global CALLS
-        CALLS += 1
-        log.append(1)
         for layer in layers:
             x = layer(x)
         y = model(settings(x) * CONFIG["gain"]) + CONFIG["nested"]["bias"][1]
@@ -115,6 +112,108 @@ def test_a_change_gives_eagers_answer(world, name):
     assert compiled.compile_count == (2 if name in CHANGES else 1)
 
 
+def array_in_a_tuple():
+    arrays = (np.ones(1),)
+    return lambda: float(sum(arrays)[0]), lambda: arrays[0].fill(2)
+
+
+def array_in_a_long_list():
+    arrays = [np.zeros(1) for _ in range(99)] + [np.ones(1)]
+    return lambda: float(sum(arrays)[0]), lambda: arrays[0].fill(1)
+
+
+def bytes_that_change():
+    data = bytearray([1])
+    return lambda: data[0], lambda: data.__setitem__(0, 2)
+
+
+def view_of_a_dict():
+    entries = {"scale": 1}
+    values = entries.values()
+    return lambda: sum(values), lambda: entries.update(scale=2)
+
+
+def method_of_one_object():
+    owner = type("Owner", (), {"scale": lambda self: 1})()
+    return lambda: owner.scale(), lambda: setattr(owner, "scale", lambda: 2)
+
+
+def replaced_property():
+    owner = type("Owner", (), {"scale": property(lambda self: 1)})()
+    return lambda: owner.scale, lambda: setattr(type(owner), "scale", property(lambda self: 2))
+
+
+def method_of_a_base_class():
+    class Base(nn.Module):
+        def forward(self):
+            return 1
+
+    class Derived(Base):
+        def forward(self):
+            return super().forward()
+
+    return Derived(), lambda: setattr(Base, "forward", lambda self: 2)
+
+
+def new_class_attribute():
+    owner = type("Owner", (), {})()
+    return lambda: getattr(owner, "scale", 1), lambda: setattr(type(owner), "scale", 2)
+
+
+def attribute_that_was_tried():
+    owner = types.SimpleNamespace()
+
+    def read():
+        try:
+            return owner.scale
+        except AttributeError:
+            return 1
+
+    return read, lambda: setattr(owner, "scale", 2)
+
+
+def new_attribute_among_all():
+    owner = types.SimpleNamespace(first=1)
+    return lambda: sum(vars(owner).values()), lambda: setattr(owner, "second", 1)
+
+
+def dict_of_a_module():
+    block = Block()
+    return lambda: vars(block).get("scale", 1), lambda: setattr(block, "scale", 2)
+
+
+def computed_name_in_a_python_module():
+    settings, name = types.ModuleType("settings"), "scale"
+    settings.scale = 1
+    return lambda: getattr(settings, name), lambda: setattr(settings, name, 2)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        array_in_a_tuple,
+        array_in_a_long_list,
+        bytes_that_change,
+        view_of_a_dict,
+        method_of_one_object,
+        replaced_property,
+        method_of_a_base_class,
+        new_class_attribute,
+        attribute_that_was_tried,
+        new_attribute_among_all,
+        dict_of_a_module,
+        computed_name_in_a_python_module,
+    ],
+)
+def test_a_value_that_is_read_in_a_roundabout_way_is_watched(make):
+    read, change = make()
+    compiled = pliant.compile(lambda x: x * read())
+    assert [compiled(pliant.ones(1)).item() for _ in range(2)] == [1, 1]
+    change()
+    assert compiled(pliant.ones(1)).item() == 2
+    assert compiled.compile_count == 2
+
+
 def test_modes_are_watched():
     weight = pliant.ones(1, requires_grad=True)
     compiled = pliant.compile(lambda: (weight * 2, pliant.ones(1)))
@@ -162,7 +261,7 @@ def test_a_closure_that_only_a_library_holds_is_found():
 
     functions, change = make()
     compiled = pliant.compile(lambda x: next(functions)(x))
-    with pytest.warns(UserWarning, match="functions advances"):
+    with pytest.warns(UserWarning, match="`functions` advances"):
         compiled(pliant.ones(1))
         change()
         assert compiled(pliant.ones(1)).item() == 5
@@ -177,20 +276,6 @@ def test_a_tensor_variable_that_keeps_being_replaced_becomes_an_input():
     assert compiled.compile_count == 2
     weight = pliant.ones(3)
     assert compiled().item() == 1
-
-
-def test_traced_state_outside_a_module_raises_instead_of_going_stale():
-    memory = Settings()
-    memory.total = pliant.zeros(1)
-
-    @pliant.compile
-    def accumulate(x):
-        memory.total = memory.total + x
-        return memory.total
-
-    assert accumulate(pliant.ones(1)).item() == 1
-    with pytest.raises(RuntimeError, match="attribute of a module"):
-        accumulate(pliant.ones(1))
 
 
 def test_a_fetched_variable_may_part_from_another_name_for_its_tensor():

@@ -241,7 +241,7 @@ def scheduled():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (Counter(), "assigns 'calls'"),
+        (Counter(), "changes `Counter.calls`"),
         (lambda x: x.sum().backward(), r"\.grad"),
         (hooked, "backward hook"),
         (lambda x: {"call": print}, r"the result\['call'\] is a builtin_function"),

@@ -1,4 +1,4 @@
-"""Find in a function's bytecode which globals, closure variables and attributes it reads."""
+"""Find in a function's bytecode which globals, closure variables and attributes it reads and assigns."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from pliant.core.location import Location
 
 _MUTATORS = frozenset({"add", "append", "appendleft", "clear", "extend", "insert", "update"})
-_REFLECTIONS = frozenset({"__dict__", "asdict", "astuple", "attrgetter", "getattr", "replace", "vars"})
+_REFLECTIONS = frozenset({"__dict__", "asdict", "astuple", "attrgetter", "getattr", "globals", "replace", "vars"})
+_STORES = frozenset(f"{verb}_{place}" for verb in ("STORE", "DELETE") for place in ("ATTR", "DEREF", "GLOBAL"))
 _IGNORED = frozenset({"EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL"})
 # The names that different versions of Python have for one instruction.
 _SYNONYMS = {
@@ -51,6 +52,8 @@ class Reads(NamedTuple):
     imports: list[str]
     # The functions, such as `vars`, with which it can read attributes that it does not name.
     reflections: list[str]
+    # The variables and attributes that it assigns or deletes.
+    stores: list[str]
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -129,7 +132,7 @@ class _Instructions:
 def has_except_clause(code: CodeType) -> bool:
     """Whether `code` can catch an exception."""
     instructions = _Instructions(code)
-    return any(
+    return "suppress" in code.co_names or any(
         name == "CHECK_EXC_MATCH" or instructions.are(position, "PUSH_EXC_INFO", "POP_TOP")
         for position, name in enumerate(instructions.names)
     )
@@ -139,7 +142,7 @@ def has_except_clause(code: CodeType) -> bool:
 def reads_of(code: CodeType, file: str) -> Reads:
     """What `code` may read when it runs. Equal code from another `file` has other locations."""
     instructions = _Instructions(code)
-    reads = Reads([], [], [value for value in code.co_consts if isinstance(value, str)], [], [])
+    reads = Reads([], [], [value for value in code.co_consts if isinstance(value, str)], [], [], [])
     for position, (name, instruction) in enumerate(zip(instructions.names, instructions.all)):
         is_reflection = name in ("LOAD_GLOBAL", "LOAD_ATTR") and instruction.argval in _REFLECTIONS
         if is_reflection and not (instruction.argval == "getattr" and instructions.name_an_attribute(position + 1)):
@@ -155,4 +158,6 @@ def reads_of(code: CodeType, file: str) -> Reads:
             reads.attributes.append((instruction.argval, is_only_updated))
         elif name == "IMPORT_NAME":
             reads.imports.append(instruction.argval)
+        elif name in _STORES:
+            reads.stores.append(instruction.argval)
     return reads

@@ -122,7 +122,9 @@ class CompiledFunction:
 
     def _add_program(self, tried: tuple[Program, ...], misses: list[Miss], args: Any, kwargs: Any) -> Program:
         for program, miss in zip(tried, misses):
-            self._varying.learn(program, miss)
+            self._varying.learn_from_miss(program, miss)
+        if self.compile_count % _MOST_PROGRAMS == _MOST_PROGRAMS - 1:
+            self._varying = Varying()  # it would keep alive every object that has ever been passed
         start = time.perf_counter()
         program = self._capture(args, kwargs)
         count(compiles=1, compile_seconds=time.perf_counter() - start)
@@ -164,10 +166,8 @@ class CompiledFunction:
         while True:
             journal.rewind()
             trace = Trace(self.__wrapped__, args, kwargs, self._varying, rewrites)
-            evolving = trace.objects.evolving_slots(trace.writes)
-            if evolving.keys() <= self._varying.slots.keys():
+            if not self._varying.learn_from_trace(trace):
                 return trace
-            self._varying.slots.update(evolving)
 
     def _run_eagerly(self, miss: Miss, args: Any, kwargs: Any) -> Any:
         count(eager_calls=1)

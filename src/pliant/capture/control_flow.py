@@ -12,7 +12,6 @@ from pliant.capture.region_values import (
     Join,
     can_capture,
     from_tensor,
-    is_same,
     kind_of,
     leaves_of,
     to_tensor,
@@ -20,6 +19,7 @@ from pliant.capture.region_values import (
     wider,
     with_leaves,
 )
+from pliant.capture.structures import is_same
 from pliant.core.dispatch import current
 from pliant.core.state import setting, state
 from pliant.core.tape import Node

@@ -8,13 +8,13 @@ import os
 import sys
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pliant.capture.bytecode import nested_code
 from pliant.capture.rewriting.functions import rewritten
 from pliant.capture.rewriting.syntax import RUNTIME
-from pliant.capture.user_code import is_users_file, is_users_function
+from pliant.capture.user_code import is_users_code, is_users_file, is_users_function
 from pliant.core.state import state
 
 
@@ -23,13 +23,18 @@ def _stack(frame: types.FrameType) -> list[types.FrameType]:
 
 
 class Executed:
-    """The user's code that ran. Where a rewritten version ran, this holds the original."""
+    """The user's code that ran. Where a rewritten version ran, this holds the original.
 
-    def __init__(self) -> None:
+    `on_entry` is told of each code object, with its globals, before it first runs.
+    """
+
+    def __init__(self, on_entry: Callable[[types.CodeType, dict[str, Any]], None]) -> None:
+        self._on_entry = on_entry
         # Each code object with the globals that it ran under, by the identities of both.
         self.code: dict[tuple[int, int], tuple[types.CodeType, dict[str, Any]]] = {}
         self.rewritten: set[types.FunctionType] = set()
         self.environment_variables: set[str] = set()
+        self.constructed: dict[int, Any] = {}  # the plain objects whose `__init__` ran, by identity
         self._generated: set[int] = set()
         self._depth = 0
 
@@ -43,7 +48,8 @@ class Executed:
         def on_call(frame: types.FrameType, event: Any, argument: Any) -> Any:
             code = frame.f_code
             if is_users_file(code.co_filename):
-                self._note(frame)
+                if is_users_code(code, frame.f_globals):
+                    self._note(frame)
             elif code is rewriting:
                 self._note_rewritten(frame.f_locals["function"])
             elif code is reading_environment and not self._is_importing(frame):
@@ -72,14 +78,22 @@ class Executed:
 
     def _note(self, frame: types.FrameType) -> None:
         code = frame.f_code
-        key = (id(code), id(frame.f_globals))
-        if key in self.code or id(code) in self._generated:
+        if code.co_name == "__init__" and code.co_argcount:
+            made = frame.f_locals[code.co_varnames[0]]
+            if type(made).__new__ is object.__new__ and not hasattr(type(made), "__del__"):
+                self.constructed[id(made)] = made
+        if (id(code), id(frame.f_globals)) in self.code or id(code) in self._generated:
             return
         if RUNTIME in code.co_freevars:
             self._generated.update(map(id, nested_code(code)))
         # Neither the evaluation of the example nor an import is part of the function.
         elif state.interpreter is not None and not self._is_importing(frame):
-            self.code[key] = (code, frame.f_globals)
+            self._add(code, frame.f_globals)
+
+    def _add(self, code: types.CodeType, variables: dict[str, Any]) -> None:
+        if (id(code), id(variables)) not in self.code:
+            self.code[id(code), id(variables)] = (code, variables)
+            self._on_entry(code, variables)
 
     def _is_importing(self, frame: types.FrameType) -> bool:
         return any(each.f_code.co_filename.startswith("<frozen importlib") for each in _stack(frame)[self._depth :])
@@ -89,4 +103,4 @@ class Executed:
         if code is not None and RUNTIME not in code.co_freevars and id(code) not in self._generated:
             self.rewritten.add(function)
             for inner in nested_code(code):
-                self.code[id(inner), id(function.__globals__)] = (inner, function.__globals__)
+                self._add(inner, function.__globals__)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import dis
 import sys
 import traceback
-import types
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,8 +17,10 @@ import numpy as np
 
 from pliant.capture.aliasing import pass_on_write, share_history, share_whole_elements, shared_positions
 from pliant.capture.overlap import Neighbours, overlap
-from pliant.capture.source import MISSING, Miss, Source
+from pliant.capture.snapshot import fetch
+from pliant.capture.source import Miss, Source
 from pliant.capture.structures import Layout, is_container, items_if_laid_out, take_apart
+from pliant.capture.user_code import is_users_class
 from pliant.core import dtypes
 from pliant.core.dispatch import refresh
 from pliant.core.location import Location, is_internal
@@ -30,6 +31,7 @@ from pliant.core.tape import Leaf, Node
 from pliant.core.tensor import Tensor, escaped
 from pliant.graph.ir import Value, live_nodes
 from pliant.graph.tracer import Capture, Tracer
+from pliant.sizes import SymBool, SymInt
 from pliant.sizes.expression import Expression, Size
 from pliant.sizes.prover import depends_on_data
 from pliant.sizes.scope import Failure
@@ -190,16 +192,17 @@ class ProgramTracer(Tracer):
                 return self._admit_integer(value, name, label)
         elif kind in (float, complex) or issubclass(kind, np.inexact):
             return self._admit_float(value, name, label)
-        self.source.guard_same(name, value, Miss(f"{label} is no longer {brief(value)}"))
+        remedy = "; pass a tensor in place of an array" if isinstance(value, np.ndarray) else ""
+        self.source.guard_same(name, value, Miss(f"{label} is no longer {brief(value)}{remedy}"))
         self.static_arguments.append((value, label))
         return value
 
     def admit_variable(self, container: Any, key: Any) -> None:
         """Fetch the tensor in a global or a closure variable on each call. The code sees the tensor itself."""
-        tensor = read_variable(container, key)
+        tensor = fetch(container, key)
         if type(tensor) is Tensor and id(tensor) not in self.captures:
             source, shape = self.source, tensor._data.shape
-            name = source.assign(source.call(read_variable, source.constant(container), repr(key)))
+            name = source.assign(source.fetch(container, key))
             self._admit_dense(tensor, name, key, shape)
             source.guard(f"{name}._data.shape == {shape}", Miss(f"{key} no longer has shape {shape}"))
             self.variables[id(container), key] = tensor
@@ -227,6 +230,8 @@ class ProgramTracer(Tracer):
             source.guard(f"{name} is {known.name}", Miss(f"{label} is no longer passed twice"))
             return known.copy
         layout, items = take_apart(container)
+        if is_users_class(layout.kind):
+            self.static_arguments.append((layout.kind, label))
         miss = Miss(f"{label} is no longer a {layout.kind.__name__} with the same {len(items)} entries")
         if isinstance(container, tuple | list) and not layout.kind.__dictoffset__:
             source.guard(f"type({name}) is {source.constant(layout.kind)} and len({name}) == {len(items)}", miss)
@@ -284,6 +289,7 @@ class ProgramTracer(Tracer):
         shape = [self.new_symbol("s") for _ in data.shape] if shape is None else shape
         stand_in = self._enter(super().capture(tensor, shape), label, name, array, is_captured=False)
         stand_in.__class__ = kind
+        vars(stand_in).update(tags_of(tensor))
         if not is_contiguous:
             self.integers += [f"{array}.strides[{axis}] // {data.itemsize}" for axis in range(data.ndim)]
             stand_in._storage.strides = tuple(self.add_size_input(step // data.itemsize) for step in data.strides)
@@ -405,12 +411,16 @@ class ProgramTracer(Tracer):
         return tensor._grad
 
 
-def read_variable(container: Any, name: str) -> Any:
-    """The value of a variable, which is kept in a cell or in a dict of globals."""
-    try:
-        return container.cell_contents if isinstance(container, types.CellType) else container[name]
-    except (KeyError, ValueError):
-        return MISSING
+def is_traced(value: Any) -> bool:
+    """Whether `value` is a tensor or a number that exists only in a trace."""
+    if isinstance(value, Tensor):
+        return type(value._unwrap()._data) is not np.ndarray
+    return isinstance(value, SymInt | SymBool | SymFloat)
+
+
+def tags_of(tensor: Tensor) -> dict[str, Any]:
+    """The attributes that the user has set on a dense tensor."""
+    return {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
 
 
 def brief(value: Any) -> str:

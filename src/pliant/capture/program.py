@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,14 +14,15 @@ from pliant.capture.bytecode import has_except_clause
 from pliant.capture.calling import Call
 from pliant.capture.environment import Environment
 from pliant.capture.executed import Executed
-from pliant.capture.inputs import ProgramTracer
-from pliant.capture.object_state import ObjectState, RunTimeSlots, Write
+from pliant.capture.inputs import ProgramTracer, tags_of
+from pliant.capture.object_state import ObjectState, RunTimeSlots, SlotKey, Write
 from pliant.capture.results import Results
 from pliant.capture.rewriting import rewrite
-from pliant.capture.source import MISSING, Miss, Source, as_tuple
-from pliant.capture.structures import take_apart
+from pliant.capture.snapshot import store
+from pliant.capture.source import Miss, Source, as_tuple
+from pliant.capture.structures import MISSING, take_apart
 from pliant.core import dtypes
-from pliant.core.location import Location
+from pliant.core.location import Location, warn
 from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
 from pliant.core.watching import watching
@@ -37,7 +39,7 @@ class Program:
     executable: Executable | None
     # The Python values that are constants of the graph, with the lines that read them.
     static_values: dict[str, Location | None]
-    # The containers that were there before the trace and whose entries could be fetched at run time, by identity.
+    # The containers under modules, whose entries could be fetched at run time, by identity.
     state_containers: set[int]
 
 
@@ -48,8 +50,18 @@ class Varying:
     slots: RunTimeSlots = field(default_factory=dict)
     # Cells and dicts of globals, by their identity and the variable's name.
     variables: dict[tuple[int, str], Any] = field(default_factory=dict)
+    # The code that changed some of the slots, with its globals. Through it a later trace finds them from the start.
+    code: dict[tuple[int, int], tuple[types.CodeType, dict[str, Any]]] = field(default_factory=dict)
 
-    def learn(self, program: Program, miss: Miss) -> None:
+    def learn_from_trace(self, trace: Trace) -> bool:
+        """Take in the slots that a trace both read and replaced. Return whether any of them is news."""
+        if trace.objects.evolving.keys() <= self.slots.keys():
+            return False
+        self.slots.update(trace.objects.evolving)
+        self.code.update(trace.executed.code)
+        return True
+
+    def learn_from_miss(self, program: Program, miss: Miss) -> None:
         """A tensor, or a module's float such as a temperature, that has been replaced once is likely to be again."""
         if miss.variable is not None:
             container, name = miss.variable
@@ -75,7 +87,7 @@ class Trace:
         self.source = Source()
         self.tracer = ProgramTracer(self.source)
         self.objects = ObjectState(self.tracer, varying.slots)
-        self.executed = Executed()
+        self.executed = Executed(self.objects.entering)
         self._guard_modes()
         # Restoring the grad mode undoes a bare `set_grad_enabled`, which the program then does on each call.
         with self.tracer.recording(), setting(grad_enabled=state.grad_enabled):
@@ -83,11 +95,19 @@ class Trace:
             for (_, name), container in varying.variables.items():
                 self.tracer.admit_variable(container, name)
             try:
+                self.objects.include((function, "self"), *self.tracer.static_arguments)
+                for code, variables in varying.code.values():
+                    self.objects.entering(code, variables)
                 with watching(self.objects), self.executed.noting():
                     self.result = (rewrite(function) if rewrites else function)(*args, **kwargs)
             finally:
-                self.writes = self.objects.roll_back()
+                self.objects.roll_back(lambda: self._environment(Source()).slots_read)
             self.grad_enabled = state.grad_enabled
+
+    def _environment(self, source: Source) -> Environment:
+        environment = Environment(source, self.tracer, self.objects, self.executed)
+        environment.guard(self.function)
+        return environment
 
     def _guard_modes(self) -> None:
         source, default = self.source, dtypes.get_default_dtype()
@@ -116,35 +136,72 @@ class Trace:
         """The program that does what the call did."""
         source = self.source
         with self.tracer.recording():
-            results = Results(self.tracer, self.objects.existing)
+            results = Results(self.tracer, self.objects.reached, self.executed.constructed)
             may_catch = any(has_except_clause(code) for code, _ in self.executed.code.values())
             call = Call(self.tracer, results, may_catch)
             returned = results.expression(self.result)
-            effects = [self._state_write(write, results) for write in self.writes]
+            effects = [self._state_write(write, results) for write in self.objects.writes]
             effects += self._argument_writes(results)
             graph = call.close()
-        environment = Environment(self.tracer, self.objects, self.executed)
-        environment.guard(self.function)
-        call.write(graph)
-        source.lines += effects
-        if self.grad_enabled != state.grad_enabled:
-            source.add(f"{source.constant(state)}.grad_enabled = {self.grad_enabled}")
-        source.add(f"return {returned}")
-        return Program(source.build(), graph, call.executable, environment.watched, set(self.objects.existing))
+        environment = self._environment(source)
+        self._guard_containers(environment.slots_read)
+        if self.objects.generators_used:
+            reason = f"it draws from {self.objects.generators_used[0]}; draw with Pliant's functions, or outside it"
+            source.add(f"return {source.constant(Miss(reason, needs_eager=True))}")
+        else:
+            self._warn_of_side_effects(environment)
+            call.write(graph)
+            source.lines += effects
+            if self.grad_enabled != state.grad_enabled:
+                source.add(f"{source.constant(state)}.grad_enabled = {self.grad_enabled}")
+            source.add(f"return {returned}")
+        return Program(source.build(), graph, call.executable, environment.watched, set(self.objects.module_containers))
+
+    def _warn_of_side_effects(self, environment: Environment) -> None:
+        for name in self.objects.side_effects:
+            warn(
+                f"{name} changes only while the function is being traced, and not on later calls; return the value "
+                "and store it outside, or assign it to an attribute"
+            )
+        for name in environment.iterators:
+            warn(
+                f"`{name}` advances only while the function is being traced, so later calls see one value; take its "
+                "items outside, and pass them as arguments"
+            )
+
+    def _guard_containers(self, slots_read: Collection[SlotKey]) -> None:
+        """The trace got copies of the containers that were passed, so it cannot see a change under another name."""
+        source, passed = self.source, self.tracer.containers.values()
+        others = {id(write.container): write.container for write in self.objects.writes}
+        identities = as_tuple(f"id({known.name})" for known in passed)
+        if any(known.is_changed for known in passed):
+            reached = self.objects.reached
+            others.update((identity, reached[identity]) for identity, _ in slots_read if identity in reached)
+            if len(passed) > 1:
+                miss = Miss("two containers that were distinct are now the same one")
+                source.guard(f"len(set({identities})) == {len(passed)}", miss)
+        if passed and others:
+            miss = Miss("it changes a container that it is passed and also reaches in another way", needs_eager=True)
+            source.guard(f"{source.constant(others)}.keys().isdisjoint({identities})", miss)
 
     def _state_write(self, write: Write, results: Results) -> str:
         container, key = self.source.constant(write.container), self.source.constant(write.key)
-        if write.value is MISSING:
-            return f"{container}.pop({key}, None)"
-        return f"{container}[{key}] = {results.expression(write.value)}"
+        value = results.expression(write.value)
+        if isinstance(write.container, dict) and write.value is not MISSING:
+            return f"{container}[{key}] = {value}"
+        return self.source.call(store, container, key, value)
 
     def _argument_writes(self, results: Results) -> list[str]:
-        """Statements that change the caller's lists, dicts and dataclasses as the trace changed its copies."""
+        """Statements that change the caller's containers, and its tensors' attributes, as the trace changed copies."""
         statements = []
         for known in self.tracer.containers.values():
             if known.is_changed:
                 layout, items = take_apart(known.copy)
                 statements.append(self.source.call(layout.fill, known.name, as_tuple(map(results.expression, items))))
+        for tensor in list(self.tracer.tensors.values()):
+            for name, value in tags_of(tensor.stand_in).items():
+                if value is not vars(tensor.original).get(name, MISSING):
+                    statements.append(f"{tensor.name}.__dict__[{name!r}] = {results.expression(value)}")
         return statements
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from pliant.autograd.regions import Branches
 from pliant.capture import structures
 from pliant.capture.lazy_mode import Recorder
-from pliant.capture.structures import Layout
+from pliant.capture.structures import Layout, is_same
 from pliant.core import dtypes
 from pliant.core.number import SymFloat, read_number
 from pliant.core.state import state
@@ -65,15 +65,6 @@ def summary(value: Any) -> str:
     if isinstance(value, tuple | list):
         return f"a {type(value).__name__} of {len(value)}"
     return f"a value of type {value.__class__.__name__}" if kind_of(value) or take_apart(value) else repr(value)[:40]
-
-
-def is_same(left: Any, right: Any) -> bool:
-    """Whether two values are certain to be interchangeable."""
-    if left is right:
-        return True
-    if type(left) is SymInt and type(right) is SymInt:
-        return left.expression is right.expression
-    return type(left) is type(right) and type(left) in (int, float, complex, str, bytes) and repr(left) == repr(right)
 
 
 def take_apart(value: Any) -> tuple[Layout, list[Any]] | None:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import collections
 import types
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
-from pliant.capture.inputs import ProgramTracer
+from pliant.capture.inputs import ProgramTracer, is_traced, tags_of
 from pliant.capture.source import Source, as_tuple
-from pliant.capture.structures import is_container, take_apart
+from pliant.capture.structures import is_container, slot_names, take_apart
 from pliant.core import dtypes
 from pliant.core.dispatch import apply, current
 from pliant.core.number import SymFloat
@@ -20,6 +20,7 @@ from pliant.core.state import state
 from pliant.core.storage import Storage
 from pliant.core.tape import Leaf
 from pliant.core.tensor import Tensor
+from pliant.jagged.parts import home_of, keep_equal, part_in
 from pliant.primitives.creation import number
 from pliant.sizes import SymBool, SymInt
 from pliant.sizes.symbolic import unwrap
@@ -33,7 +34,7 @@ class Results:
     In that code `output_3` is the tensor for the graph's fourth output, or the array if it stands for a number.
     """
 
-    def __init__(self, tracer: ProgramTracer, existing: Mapping[int, Any]) -> None:
+    def __init__(self, tracer: ProgramTracer, existing: Mapping[int, Any], constructed: Collection[int]) -> None:
         self.tracer = tracer
         self.source: Source = tracer.source
         self.outputs: list[Tensor] = []
@@ -47,6 +48,7 @@ class Results:
         self._known: dict[int, tuple[Any, str]] = {id(copy): (copy, name) for copy, name in tracer.wrappers}
         self._known.update({id(each.copy): (each.copy, each.name) for each in tracer.containers.values()})
         self._existing = {**existing, **{id(value): value for value, _ in tracer.static_arguments}}
+        self._constructed = constructed
 
     def add_output(self, tensor: Tensor) -> str:
         """Make `tensor` an output of the graph."""
@@ -70,12 +72,25 @@ class Results:
             return self._number(value)
         if type(value) is slice:
             return source.call(slice, *map(self.expression, (value.start, value.stop, value.step)))
-        if id(value) in self._existing or not (is_container(value) or self._holds_traced(value, set())):
+        if id(value) in self._existing:
+            return source.constant(value)
+        # What the trace made and its caller could change is made again by each call.
+        if type(value) is collections.deque:
+            return self._statement(source.call(collections.deque, self._items(value), repr(value.maxlen)))
+        if type(value) in (set, bytearray, np.ndarray):
+            return self._statement(f"{source.constant(value)}.copy()")
+        if not (is_container(value) or id(value) in self._constructed or self._holds_traced(value, set())):
             return source.constant(value)
         layout, items = take_apart(value)
         if layout.kind is tuple:
             return self._items(items)
-        return self._statement(source.call(layout.build, self._items(items)))
+        if isinstance(value, tuple | list | dict):
+            return self._statement(source.call(layout.build, self._items(items)))
+        # An object gets its name before its attributes, which may lead back to it.
+        name = self._statement(source.call(layout.kind.__new__, source.constant(layout.kind)))
+        self._known[id(value)] = (value, name)
+        self._container_lines.append(source.call(layout.fill, name, self._items(items)))
+        return name
 
     def _items(self, items: Any) -> str:
         return as_tuple(map(self.expression, items))
@@ -87,12 +102,10 @@ class Results:
 
     def _holds_traced(self, value: Any, seen: set[int]) -> bool:
         """Whether `value` is an object of the user's that has traced values inside."""
-        if isinstance(value, Tensor):
-            return type(value._unwrap()._data) is not np.ndarray
-        if isinstance(value, _NUMBERS):
-            return True
+        if isinstance(value, (Tensor, *_NUMBERS)):
+            return is_traced(value)
         is_opaque = isinstance(value, type | types.ModuleType | types.FunctionType) or id(value) in seen
-        if is_opaque or not (is_container(value) or hasattr(value, "__dict__")):
+        if is_opaque or not (is_container(value) or hasattr(value, "__dict__") or slot_names(type(value))):
             return False
         seen.add(id(value))
         return any(self._holds_traced(item, seen) for item in take_apart(value)[1])
@@ -116,6 +129,8 @@ class Results:
                 self.new_leaves.append(tensor)
             if isinstance(tensor._node, Leaf) or tensor.retains_grad:
                 self.with_gradients.append(tensor)
+            for key, tag in tags_of(tensor).items():
+                self._container_lines.append(f"{self._tensors[tensor]}.__dict__[{key!r}] = {self.expression(tag)}")
         return self._tensors[tensor]
 
     def finish(self) -> list[str]:
@@ -123,7 +138,7 @@ class Results:
 
         A tensor that shares memory with an input or with another result is rebuilt as the same view of it.
         """
-        sharers = collections.Counter(tensor._storage for tensor in self._tensors)
+        sharers = collections.Counter(home_of(tensor._storage) for tensor in self._tensors)
         shared = {storage for storage, count in sharers.items() if count > 1}
         shared.update(stand_in._storage for stand_in in self.tracer.tensors)
         defined = {stand_in: known.name for stand_in, known in self.tracer.tensors.items()}
@@ -137,7 +152,12 @@ class Results:
         view, name = tensor._view, self.source.variable()
         has_own_history = view is not None and not view.is_tracked and tensor._node is not None
         is_leaf = isinstance(tensor._node, Leaf)
-        if view is None or tensor._storage not in shared or (has_own_history and not is_leaf):
+        is_shared = home_of(tensor._storage) in shared
+        if is_shared and view is None and (part := part_in(tensor._storage)):
+            whole = self._define(current(part.whole), shared, defined)
+            indices = as_tuple(self.add_output(current(index)) for index in part.indices)
+            made = self.source.call(keep_equal, self.add_output(tensor), whole, indices, repr(part.may_overlap))
+        elif view is None or not is_shared or (has_own_history and not is_leaf):
             made = self.add_output(tensor)
         else:
             parent = self._define(current(view.parent), shared, defined)

@@ -6,6 +6,7 @@ few tens of nanoseconds for each guard.
 
 from __future__ import annotations
 
+import collections
 import os
 import types
 from collections.abc import Callable
@@ -14,13 +15,10 @@ from typing import Any
 
 import numpy as np
 
+from pliant.capture.snapshot import fetch
+from pliant.capture.structures import MISSING, is_same, is_value
 from pliant.core.location import Location
 
-MISSING = object()
-
-# Types whose instances stand for a value, so that an equal one is as good as the same one.
-_VALUE_TYPES = (int, str, bytes, range, frozenset, np.dtype, os.PathLike, types.MethodType, types.BuiltinMethodType)
-_FLOAT_TYPES = (float, complex, np.generic)
 # Within the package, so that tracebacks and warnings treat generated code as the framework's.
 _FILE_NAME = os.path.join(os.path.dirname(__file__), "<generated>")
 
@@ -44,24 +42,7 @@ class Miss:
         return self.reason if self.location is None else f"{self.reason}, at {self.location}"
 
 
-def is_same(value: Any, known: Any) -> bool:
-    """Whether a trace that saw `known` is right for `value` too."""
-    kind = type(known)
-    if value is known or type(value) is not kind:
-        return value is known
-    if issubclass(kind, tuple):
-        return len(value) == len(known) and all(map(is_same, value, known))
-    if kind is slice:
-        return is_same((value.start, value.stop, value.step), (known.start, known.stop, known.step))
-    # As text, NaN equals itself and the two zeros differ.
-    return (
-        repr(value) == repr(known)
-        if issubclass(kind, _FLOAT_TYPES)
-        else issubclass(kind, _VALUE_TYPES) and value == known
-    )
-
-
-def has_same_elements(array: Any, known: np.ndarray) -> bool:
+def _has_same_elements(array: Any, known: np.ndarray) -> bool:
     """Whether `array` is a NumPy array like `known`, bit for bit."""
     is_alike = isinstance(array, np.ndarray) and array.dtype == known.dtype and array.shape == known.shape
     return is_alike and array.tobytes() == known.tobytes()
@@ -91,6 +72,12 @@ class Source:
     def call(self, function: Any, *arguments: str) -> str:
         """An expression that calls `function`."""
         return f"{self.constant(function)}({', '.join(arguments)})"
+
+    def fetch(self, container: Any, key: Any) -> str:
+        """An expression for `fetch(container, key)`."""
+        if type(container) in (dict, collections.OrderedDict):
+            return f"{self.constant(container)}.get({self.constant(key)}, {self.constant(MISSING)})"
+        return self.call(fetch, self.constant(container), self.constant(key))
 
     def variable(self) -> str:
         """A fresh local name."""
@@ -126,11 +113,16 @@ class Source:
         """Return `miss` unless `expression` is as good as `value`."""
         known = self.constant(value)
         if isinstance(value, np.ndarray):
-            self.guard(self.call(has_same_elements, expression, self.constant(value.copy())), miss)
-        elif type(value) is not bool and issubclass(type(value), (tuple, slice, *_VALUE_TYPES, *_FLOAT_TYPES)):
+            # The array's own elements are guarded wherever it is found, so they are not compared a second time.
+            self.guard(f"{expression} is {known} or {self.call(_has_same_elements, expression, known)}", miss)
+        elif is_value(value):
             self.guard(f"{expression} is {known} or {self.call(is_same, expression, known)}", miss)
         else:
             self.guard(f"{expression} is {known}", miss)
+
+    def guard_elements(self, array: np.ndarray, miss: Miss) -> None:
+        """Return `miss` unless `array` has the elements that it has now."""
+        self.guard(self.call(_has_same_elements, self.constant(array), self.constant(array.copy())), miss)
 
     def build(self) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
         """The function."""

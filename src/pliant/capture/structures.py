@@ -1,14 +1,59 @@
-"""Take apart and rebuild the containers in which arguments and results are nested."""
+"""Compare Python values, and take apart and rebuild the containers in which they are nested."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
+import os
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pliant.core.watching import Watched
+from pliant.sizes import SymInt
+
+# Types whose instances stand for a value, so that an equal one is as good as the same one.
+_VALUE_TYPES = (int, str, bytes, range, frozenset, np.dtype, os.PathLike, types.MethodType, types.BuiltinMethodType)
+_FLOAT_TYPES = (float, complex, np.generic)
+
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "unset"
+
+
+# The value of a variable, an attribute or an entry that is not there.
+MISSING: Any = _Missing()
+
+
+def is_value(value: Any) -> bool:
+    """Whether some other object could be the same as `value`."""
+    return type(value) is not bool and issubclass(type(value), (tuple, slice, *_VALUE_TYPES, *_FLOAT_TYPES))
+
+
+def is_same(value: Any, known: Any) -> bool:
+    """Whether two values are certain to be interchangeable, so that a trace that saw one is right for the other."""
+    kind = type(known)
+    if value is known or type(value) is not kind:
+        return value is known
+    if kind is SymInt:
+        return value.expression is known.expression
+    if issubclass(kind, tuple):
+        return len(value) == len(known) and all(map(is_same, value, known))
+    if kind is slice:
+        return is_same((value.start, value.stop, value.step), (known.start, known.stop, known.step))
+    if issubclass(kind, _FLOAT_TYPES):
+        # As text, NaN equals itself and the two zeros differ.
+        return repr(value) == repr(known)
+    return issubclass(kind, _VALUE_TYPES) and value == known
+
+
+def slot_names(kind: type) -> list[str]:
+    """The attributes for which a class and its bases declare slots, unless a property hides them."""
+    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).items())
+    return [name for name, each in members if type(each) is types.MemberDescriptorType and getattr(kind, name) is each]
 
 
 class Layout(NamedTuple):
@@ -77,7 +122,7 @@ def take_apart(container: Any) -> tuple[Layout, list[Any]]:
         if attributes is container:
             return Layout(kind, keys, factory, None), items
         return Layout(kind, keys, factory, tuple(attributes)), [*items, *attributes.values()]
-    fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else slot_names(kind)
     names = [name for name in dict.fromkeys((*fields, *getattr(container, "__dict__", ()))) if hasattr(container, name)]
     return Layout(kind, tuple(names)), [getattr(container, name) for name in names]
 

@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import sysconfig
+import threading
 import types
 from typing import Any
 
@@ -22,9 +23,14 @@ def is_users_file(file: str) -> bool:
     return not (is_standard or is_internal(file) or any(library in file for library in _LIBRARIES))
 
 
+def is_users_code(code: types.CodeType, variables: dict[str, Any]) -> bool:
+    """Whether code that runs with these globals is the user's. That of a library's dataclass comes from no file."""
+    return is_users_file(code.co_filename) and is_users_file(variables.get("__file__") or "")
+
+
 def is_users_function(value: Any) -> bool:
     """Whether `value` is a function that the user wrote."""
-    return type(value) is types.FunctionType and is_users_file(value.__code__.co_filename)
+    return type(value) is types.FunctionType and is_users_code(value.__code__, value.__globals__)
 
 
 def is_users_module(module: Any) -> bool:
@@ -37,3 +43,9 @@ def is_users_module(module: Any) -> bool:
 def is_users_class(kind: type) -> bool:
     """Whether a class was defined by the user."""
     return is_users_module(sys.modules.get(kind.__module__))
+
+
+def is_plain_object(value: Any) -> bool:
+    """Whether the attributes of `value` are the user's: it is of the user's class, or of one made to hold them."""
+    kind = type(value)
+    return kind.__name__.endswith("Namespace") or kind is threading.local or is_users_class(kind)

@@ -153,6 +153,6 @@ def from_array(array: np.ndarray, storage: Storage | None = None) -> Tensor:
 def escaped(tensor: Tensor) -> NoReturn:
     """Refuse a traced tensor that has outlived its trace."""
     raise RuntimeError(
-        f"this tensor was made at {tensor._data.location} while a function was being compiled, and has no elements "
-        "outside it; return it from that function, or assign it to an attribute of a module"
+        f"this value was made at {tensor._data.location} while a function was being compiled, and has no elements "
+        "outside it; return it from that function, or assign it to an attribute"
     )

@@ -192,8 +192,10 @@ class _Writer:
         for known in tracer.tensors.values():
             if known.stand_in._grad is not UNREAD or _has_received_gradient(known):
                 raise _unsaveable("uses or sets .grad", "call backward() and the optimizer on the loaded program")
-        for write in self.trace.writes:
-            raise _unsaveable(f"assigns {write.key!r}", "keep that state in a buffer, and update it with copy_()")
+        for write in self.trace.objects.writes:
+            raise _unsaveable(f"changes {write.name}", "keep that state in a buffer, and update it with copy_()")
+        for name in self.trace.objects.generators_used:
+            raise _unsaveable(f"draws from {name}", "draw with Pliant's functions, or pass the numbers as arguments")
         for container in tracer.containers.values():
             if container.is_changed:
                 kind = container.layout.kind.__name__

@@ -17,7 +17,9 @@ from pliant.capture.rewriting import lists
 from pliant.capture.rewriting.failures import ArmRaises, can_be_checked, capturing, follow_example
 from pliant.capture.rewriting.iterables import Steps
 from pliant.capture.rewriting.lists import Run, has_run, pack
-from pliant.capture.rewriting.snapshot import UNBOUND, ListHolder, Slot, Snapshot
+from pliant.capture.rewriting.region_state import RegionState
+from pliant.capture.snapshot import ListHolder, Slot
+from pliant.capture.structures import MISSING
 from pliant.graph.region_tracer import CaptureError
 from pliant.sizes import SymBool, sym_not
 
@@ -82,7 +84,7 @@ class _Outcome(NamedTuple):
 
 
 def _capture(condition: SymBool, if_true: Arm, if_false: Arm, dead: Sequence[types.CellType]) -> Any:
-    snapshot = Snapshot(if_true, if_false)
+    snapshot = RegionState(if_true, if_false)
     snapshot.refuse_iterators()
 
     def run(arm: Arm) -> _Outcome:
@@ -103,7 +105,7 @@ def _capture(condition: SymBool, if_true: Arm, if_false: Arm, dead: Sequence[typ
     slots = {}
     for slot in changed:
         pair = [outcome.changes.get(slot, slot.before) for outcome in (first, second)]
-        pair = [NOTHING, NOTHING] if all(x is NOTHING or x is UNBOUND for x in pair) else pair
+        pair = [NOTHING, NOTHING] if all(x is NOTHING or x is MISSING for x in pair) else pair
         slots[slot] = join.values(pair[0], pair[1], slot.name)
     tails = {h: join.items(first.appended.get(h, []), second.appended.get(h, []), f"`{h.name}`") for h in grown}
     results = join.finish()

@@ -15,8 +15,8 @@ from pliant.capture.region_values import can_capture, rebuilt, take_apart
 from pliant.capture.rewriting import lists
 from pliant.capture.rewriting.functions import rewritten
 from pliant.capture.rewriting.iterables import Steps
+from pliant.capture.rewriting.region_state import RegionState
 from pliant.capture.rewriting.replacements import REPLACEMENTS, plain
-from pliant.capture.rewriting.snapshot import Snapshot
 from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
 from pliant.core.watching import Watched
@@ -44,7 +44,7 @@ def rewrite(function: Callable[..., Any]) -> Callable[..., Any]:
             result = _settled((inner or function)(*args, **kwargs))
         if isinstance(tracer := state.interpreter, Tracer) and any(node.regions() for node in tracer.graph.nodes):
             # Whatever outlives the call goes to code that was not rewritten.
-            outliving = Snapshot(result, args, kwargs, function)
+            outliving = RegionState(result, args, kwargs, function)
             for holder in outliving.lists():
                 plain(holder.target, depth=0)
             for tensor in outliving.tensors:

@@ -14,7 +14,6 @@ from pliant.capture.region_values import (
     NOTHING,
     ChangesType,
     from_tensor,
-    is_same,
     kind_of,
     leaves_of,
     placeholder,
@@ -25,7 +24,9 @@ from pliant.capture.region_values import (
 )
 from pliant.capture.rewriting.branches import forget, is_among
 from pliant.capture.rewriting.lists import EarlierItems, ListIsRead, Run, pack
-from pliant.capture.rewriting.snapshot import UNBOUND, ListHolder, Slot, Snapshot
+from pliant.capture.rewriting.region_state import RegionState
+from pliant.capture.snapshot import ListHolder, Slot
+from pliant.capture.structures import MISSING, is_same
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.graph.region_tracer import CaptureError, Region
@@ -95,7 +96,7 @@ class LoopCapture:
         self.goes = goes
         self.limit = limit
         self.is_conditional = limit is None or goes is not True
-        self.snapshot = Snapshot(body, test)
+        self.snapshot = RegionState(body, test)
         self.variables: dict[Slot, _Variable] = {}
         # For each list that grows, an empty run of the form of its new items.
         self.stacked: dict[ListHolder, Run] = {}
@@ -152,7 +153,7 @@ class LoopCapture:
         changes = {slot: value for slot, value in self.snapshot.changes().items() if not is_among(slot, self.dead)}
         for slot, value in changes.items():
             if slot not in self.variables and value is not NOTHING:
-                if slot.before is UNBOUND or value is UNBOUND:
+                if slot.before is MISSING or value is MISSING:
                     raise ChangesType(slot.name, slot.before, value)
                 with region.parent.recording():
                     first = self._placeholder(value, region) if slot.before is NOTHING else slot.before
@@ -196,7 +197,7 @@ class LoopCapture:
 
     def _placeholder(self, value: Any, region: Region) -> Any:
         """Something like `value` to start a variable with, where nothing reads it before a step has set it."""
-        if value in self.snapshot:
+        if id(value) in self.snapshot.reached:
             return value
         if (apart := take_apart(value)) is not None:
             return apart[0].build([self._placeholder(part, region) for part in apart[1]])
