@@ -118,8 +118,7 @@ def test_a_compiled_write_to_a_slice_that_is_passed_reaches_the_whole():
     x = jagged.from_list([[1.0, 2.0], [3.0, 4.0]])
     compiled = pliant.compile(lambda part: part.add_(1))
     compiled(x[:, 1:].clone())
-    with pytest.warns(pliant.capture.RecompileWarning, match="jagged"):
-        compiled(x[:, 1:])
+    compiled(x[:, 1:])
     assert x.tolist() == [[1, 3], [3, 5]]
 
 

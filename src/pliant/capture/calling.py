@@ -22,7 +22,7 @@ from pliant.core.tape import Leaf, Node, reachable
 from pliant.core.tensor import Tensor, from_array
 from pliant.graph.ir import Graph, sizes_in
 from pliant.graph.size_nodes import GuardMiss
-from pliant.jagged.tensor import is_sealed
+from pliant.jagged.parts import can_repeat_later, repeat_writes
 
 _OVERLAP = Miss("a tensor that it writes now shares memory with another of its inputs", is_circumstance=True)
 _UNWRITABLE = Miss("it writes to a tensor that is read-only or whose elements share memory", needs_eager=True)
@@ -31,7 +31,7 @@ _ALIASED_REGION = Miss("a captured branch or loop writes to memory that two of i
 _ENTANGLED = Miss("it differentiates an input that was computed from another of its inputs", needs_eager=True)
 _NEW_LEAF = Miss("a leaf tensor that it creates and uses is still needed afterwards", needs_eager=True)
 _MAY_BE_CAUGHT = Miss("an op raised, and one of its `except` clauses may catch that", needs_eager=True)
-_PART_WRITE = Miss("it writes to a slice of a jagged tensor that was taken outside", needs_eager=True)
+_PART_WRITE = Miss("it writes to a jagged tensor or a slice of one, and also uses the other", needs_eager=True)
 _LEAF_WRITE = Miss("it writes to a leaf that requires grad", needs_eager=True)
 
 
@@ -227,12 +227,14 @@ class Call:
         for known in fetched:
             if known.is_target:
                 source.guard(source.call(is_writable, known.array), _UNWRITABLE)
-                sealed = f"{known.name}._storage.on_write and {source.call(is_sealed, known.name)}"
-                source.guard(f"not ({sealed})", _PART_WRITE)
+        if targets := [known for known in inputs if known.is_target]:
+            source.add(f"has_hooks = {' or '.join(f'{known.name}._storage.on_write' for known in targets)}")
+            tensors = (as_tuple(known.name for known in each) for each in (targets, inputs))
+            source.guard(f"not has_hooks or {source.call(can_repeat_later, *tensors)}", _PART_WRITE)
         if not is_apart:
-            targets = tuple(position for position, known in enumerate(inputs) if known.is_target)
+            positions = tuple(position for position, known in enumerate(inputs) if known.is_target)
             pairs = {(inputs.index(target), inputs.index(other)) for target, other in self.tracer.aliases}
-            arguments = as_tuple(known.array for known in inputs), repr(targets), source.constant(pairs)
+            arguments = as_tuple(known.array for known in inputs), repr(positions), source.constant(pairs)
             miss = _MIXED if self.tracer.has_mixed_aliases else _OVERLAP
             source.guard(source.call(overlap_only_as_known, *arguments), miss)
         elif fetched and self.updates:
@@ -325,6 +327,8 @@ class Call:
                 self.source.add(f"{storage}.version += 1")
             if has_history[position]:
                 self.source.add(self.source.call(record_write, known.name, f"output_{position}"))
+        if targets := [known.name for known in self.updates.values() if known.is_target]:
+            self.source.add(f"if has_hooks: {self.source.call(repeat_writes, as_tuple(targets))}")
 
 
 def _needs_gradient(known: TensorInput) -> bool:

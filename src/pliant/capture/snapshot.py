@@ -66,7 +66,7 @@ def store(container: Any, key: Any, value: Any) -> None:
 
 def _refill(container: Any, items: Collection[Any]) -> None:
     if isinstance(container, np.ndarray):
-        container[...] = np.frombuffer(*items, container.dtype).reshape(container.shape)
+        container[...] = np.frombuffer(b"".join(items), container.dtype).reshape(container.shape)
     elif isinstance(container, set | deque):
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(items)
