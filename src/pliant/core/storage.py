@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 class Storage:
     """The counters of one block of memory."""
 
-    __slots__ = ("on_write", "strides", "version", "writes")
+    __slots__ = ("__weakref__", "on_write", "strides", "version", "writes")
 
     def __init__(self) -> None:
         # `writes` tells views that they are out of date. `version` tells saved tensors, and skips writes to `.data`.

@@ -21,10 +21,6 @@ from pliant.core.tensor import Tensor, from_array
 from pliant.primitives.indexing import gather, scatter
 
 
-class _PartStorage(Storage):
-    __slots__ = ("__weakref__",)
-
-
 def _attach(storage: Storage, hook: Any) -> None:
     """Add a hook, or put it back: a traced write removes them all."""
     if hook not in storage.on_write:
@@ -37,7 +33,6 @@ class Part:
     def __init__(self, values: Tensor, whole: Tensor, indices: Sequence[Tensor], may_overlap: bool) -> None:
         self.whole, self.indices, self.may_overlap = whole, indices, may_overlap
         # The storage holds this object, so strong references would keep the copy until the collector runs.
-        values._storage = _PartStorage()
         self._values, self._storage = weakref.ref(values), weakref.ref(values._storage)
         self._data, self._node = values._data, values._node
         self._is_tracked = state.grad_enabled or whole._node is None
