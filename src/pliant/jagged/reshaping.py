@@ -154,6 +154,12 @@ def _quotient(size: Any, divisor: Any) -> Any:
     return size // sym_max(divisor, 1) if exact is None else symbolic.wrap(exact)
 
 
+def _splits_batch(old: Shape, new: Shape) -> bool:
+    """Whether `(B * j, j2)` is going back to `(B, j, j2)`. Its rows are then others, even if there are as many."""
+    before, after = ([shape[axis].level for axis in _jagged_axes(shape)] for shape in (old, new))
+    return any(own.stands_for(level) and own.depth < level.depth for own in before for level in after)
+
+
 def _rearranged(x: Tensor, new: Shape) -> Tensor:
     """Any reshape between shapes whose batch comes first, by way of the elements in row-major order."""
     old, jagged = tuple(x.shape), _jagged_axes(new)
@@ -175,7 +181,7 @@ def _rearranged(x: Tensor, new: Shape) -> Tensor:
     packing = packing_for(new, Packing(root, (0,)))
     shape = (packing.level.total(), *(new[axis] for axis in packing.dense_axes(len(new))))
     model = JaggedTensor(views.positions_of(shape), packing)
-    if isinstance(x, JaggedTensor) and prove(old[0] == root.total()):
+    if isinstance(x, JaggedTensor) and prove(old[0] == root.total()) and not _splits_batch(old, new):
         counts = _row_counts(x), _row_counts(model)
         template = "reshape: row {} has {} elements, but would have {} under shape {}"
         ensure(counts[0] == counts[1], template, root.entries(), *counts, values=(recordable(new),))
