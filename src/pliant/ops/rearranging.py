@@ -24,7 +24,9 @@ from pliant.ops.joining import cat
 from pliant.ops.promotion import broadcast_into, broadcast_shape
 from pliant.ops.shapes import expand, part, reshape, transpose, view
 from pliant.primitives import views as primitive
+from pliant.primitives.creation import iota
 from pliant.primitives.elementwise import conjugate, copy
+from pliant.primitives.sized import is_jagged
 from pliant.primitives.views import replaced
 from pliant.sizes import prove, require, shown, sym_max
 
@@ -204,6 +206,11 @@ def _repeated(op: str, input: Tensor, counts: tuple[Any, ...]) -> Tensor:
     shape = (1,) * (len(counts) - input.ndim) + tuple(input.shape)
     for count in counts:
         require(count >= 0, op + ": the numbers of repeats {} must not be negative", counts)
+    for axis, size in enumerate(shape):
+        if is_jagged(size) and not prove(counts[axis] == 1):
+            # A new dimension before a jagged one would be taken for the batch if it happened to have that size.
+            entries = iota(length=counts[axis] * size) % sym_max(size, 1)
+            return _repeated(op, input.index_select(axis - len(shape), entries), replaced(counts, axis, 1))
     # Each repeated dimension gets a new one before it, along which the input is expanded.
     groups = [(size,) if prove(count == 1) else (count, size) for count, size in zip(counts, shape)]
     spaced = primitive.reshape(input, shape=tuple(n for group in groups for n in (1, group[-1])[-len(group) :]))
