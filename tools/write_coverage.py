@@ -31,7 +31,7 @@ COLUMNS = {
     "Scripted": "script",
     "Loaded": "reload",
 }
-SECTIONS = {"nn.functional.": "nn.functional", "linalg.": "linalg", "fft.": "fft", "": "Functions and methods"}
+SECTIONS = {f"{name}.": name for name in ("nn.functional", "linalg", "fft", "special")} | {"": "Functions and methods"}
 INTRODUCTION = """\
 # Coverage
 

@@ -29,9 +29,6 @@ class TensorType(NamedTuple):
     dtype: DType
 
 
-Described = TensorType
-
-
 class Node:
     """One differentiable call. Gradients arrive for its `outputs` and leave along its `edges`.
 

@@ -12,9 +12,9 @@ from pliant.core.tensor import Tensor
 from pliant.distributed import primitives
 from pliant.distributed.transport import OneProcess
 from pliant.distributed.world import job_for
-from pliant.ops.arguments import require_shape
 from pliant.ops.creation import full, zeros
 from pliant.ops.joining import stack
+from pliant.sizes import require_shape
 
 
 class ReduceOp(enum.Enum):

@@ -9,7 +9,7 @@ from typing import Any
 from pliant.core import dtypes
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
-from pliant.sizes import SymBool, SymInt, require, require_equal
+from pliant.sizes import SymBool, SymInt, require
 
 Dims = int | Sequence[int] | None
 
@@ -127,26 +127,6 @@ def shape_of(op: str, arguments: Sequence[Any]) -> tuple[Any, ...]:
     for size in shape:
         require(size >= 0, op + ": cannot make a tensor with the negative dimension {} in {}", size, shape)
     return shape
-
-
-def are_same_ints(shape: Sequence[Any], other: Sequence[Any]) -> bool:
-    """Whether two shapes are equal and hold nothing but plain ints. Asking records no guard."""
-    for size, other_size in zip(shape, other):
-        if type(size) is not int or type(other_size) is not int or size != other_size:
-            return False
-    return len(shape) == len(other)
-
-
-def require_shape(
-    shape: Sequence[Any], expected: Sequence[Any], template: str, error: type[Exception] = RuntimeError
-) -> None:
-    """Check that two shapes are equal. The two fields of `template` take them."""
-    if are_same_ints(shape, expected):
-        return
-    shapes = tuple(shape), tuple(expected)
-    require(len(shape) == len(expected), template, *shapes, error=error)
-    for size, expected_size in zip(shape, expected):
-        require_equal(size, expected_size, template, *shapes, error=error)
 
 
 def require_nonempty(op: str, input: Tensor, axis: int, error: type[Exception] = IndexError) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pliant.core import dtypes
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import axis_of, dtype_of, expect_tensor, require_shape, size_of
+from pliant.ops.arguments import axis_of, dtype_of, expect_tensor, size_of
 from pliant.ops.creation import ones
 from pliant.ops.in_place import has_in_place_form
 from pliant.ops.indexing import true_coordinates
@@ -19,7 +19,7 @@ from pliant.primitives.creation import full, iota
 from pliant.primitives.elementwise import convert, copy, zero_where
 from pliant.primitives.indexing import scatter
 from pliant.primitives.views import affine, reshape
-from pliant.sizes import shown, sym_max, sym_min
+from pliant.sizes import require_shape, shown, sym_max, sym_min
 
 __all__ = ["diag", "diag_embed", "diagonal", "trace", "tril", "tril_indices", "triu", "triu_indices"]
 

@@ -10,13 +10,13 @@ from pliant.autograd.mutation import write
 from pliant.core import dtypes
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import expect_cpu, require_shape
+from pliant.ops.arguments import expect_cpu
 from pliant.ops.placement import CPU
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import add
 from pliant.primitives.random import STATE_INCREMENT, random_bits
 from pliant.primitives.views import concatenate, reshape
-from pliant.sizes import is_symbolic, require
+from pliant.sizes import is_symbolic, require, require_shape
 
 __all__ = ["Generator", "default_generator", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
 

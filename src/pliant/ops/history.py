@@ -10,10 +10,11 @@ from pliant.autograd import engine, hooks
 from pliant.core.dispatch import current
 from pliant.core.state import state
 from pliant.core.storage import Storage
-from pliant.core.tape import Described, Leaf, Node
+from pliant.core.tape import Leaf, Node, TensorType
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import expect_tensor, require_shape
+from pliant.ops.arguments import expect_tensor
 from pliant.primitives import views
+from pliant.sizes import require_shape
 
 __all__ = ["detach"]
 
@@ -54,7 +55,7 @@ def _thawed_leaf(tensor: Tensor) -> Node:
     leaf = _frozen_leaves.pop(id(tensor), None)
     # The entry may be that of a dead tensor which had the same id.
     if leaf is not None and leaf.retained and leaf.retained[0]() is tensor:
-        leaf.outputs = [Described(tensor.shape, tensor.dtype)]
+        leaf.outputs = [TensorType(tensor.shape, tensor.dtype)]
     else:
         leaf = Leaf(tensor)
     leaf.hooks = vars(tensor).pop("_dormant_hooks", None)
@@ -104,7 +105,7 @@ def _set_data(self: Tensor, value: Tensor) -> None:
         raise RuntimeError(f"data: a tensor that requires grad cannot be given data of dtype {value.dtype}")
     self._data, self.dtype, self._storage, self._view = value._data, value.dtype, value._storage, None
     if isinstance(self._node, Leaf):
-        self._node.outputs = [Described(self.shape, self.dtype)]
+        self._node.outputs = [TensorType(self.shape, self.dtype)]
 
 
 def _set_requires_grad(self: Tensor, value: bool) -> None:

@@ -12,10 +12,11 @@ from pliant.autograd.mutation import write
 from pliant.core.dtypes import can_cast
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import require_shape, tensors_in
+from pliant.ops.arguments import tensors_in
 from pliant.ops.promotion import Operand, as_tensor_of, broadcast_into, common_dtype
 from pliant.ops.scalars import scalar_tensor_of
 from pliant.primitives.elementwise import convert, copy
+from pliant.sizes import require_shape
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

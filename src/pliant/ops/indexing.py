@@ -19,7 +19,6 @@ from pliant.core.tensor import Tensor
 from pliant.jagged.indexing import positions_like, scatter_through
 from pliant.jagged.selection import select_where
 from pliant.jagged.tensor import is_packed
-from pliant.ops.arguments import require_shape
 from pliant.ops.creation import tensor
 from pliant.ops.in_place import overwriting
 from pliant.ops.promotion import Operand, align, as_tensor_of, broadcast_into, broadcast_shape, common_dtype
@@ -31,7 +30,7 @@ from pliant.primitives.elementwise import cast, convert, copy, floor_divide, rem
 from pliant.primitives.reductions import reduce_sum
 from pliant.primitives.sized import is_jagged
 from pliant.primitives.views import reordered, reshape, sorting_order
-from pliant.sizes import prove, require
+from pliant.sizes import prove, require, require_shape
 
 # The index tensor, already in range, for each axis that has one.
 Indices = dict[int, Tensor]

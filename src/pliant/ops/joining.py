@@ -11,13 +11,13 @@ from typing import Any
 from pliant.core import dtypes
 from pliant.core.dtypes import promote_types
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import axis_of, existing_axis_of, expect_tensor, require_shape, size_of, tensors_of
+from pliant.ops.arguments import axis_of, existing_axis_of, expect_tensor, size_of, tensors_of
 from pliant.ops.shapes import part, select, slice_along, unsqueeze
 from pliant.primitives import views as primitive
 from pliant.primitives.elementwise import convert
 from pliant.primitives.sized import is_jagged
 from pliant.primitives.views import replaced
-from pliant.sizes import require, require_equal, shown, sym_max, sym_min
+from pliant.sizes import require, require_equal, require_shape, shown, sym_max, sym_min
 
 __all__ = [
     "atleast_1d",

@@ -13,7 +13,6 @@ from pliant.core.dtypes import DType, computation_dtype, promote_types
 from pliant.core.number import SymFloat
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import are_same_ints
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import convert
 from pliant.primitives.sized import is_jagged
@@ -183,7 +182,7 @@ def align(op: str, *tensors: Tensor) -> Sequence[Tensor]:
 def broadcast_into(op: str, tensor: Tensor, shape: Sequence[Any]) -> Tensor:
     """`tensor` expanded to exactly `shape`."""
     own, shape = tuple(tensor.shape), tuple(shape)
-    if are_same_ints(own, shape):
+    if _are_same_ints(own, shape):
         return tensor
     template = op + ": shape {} cannot be broadcast to shape {}; only sizes of 1 can grow"
     require(len(own) <= len(shape), template, own, shape)
@@ -234,3 +233,11 @@ def elementwise(
         refuse_kinds(op, dtype, *refuse)
     result = apply(primitive, tensors if _plainly_fit(tensors) else align(op, *tensors), {})
     return result if result.dtype is dtype else convert(result, dtype)
+
+
+def _are_same_ints(shape: Sequence[Any], other: Sequence[Any]) -> bool:
+    """Whether two shapes are equal and hold nothing but plain ints. Asking records no guard."""
+    for size, other_size in zip(shape, other):
+        if type(size) is not int or type(other_size) is not int or size != other_size:
+            return False
+    return len(shape) == len(other)

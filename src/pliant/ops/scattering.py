@@ -11,7 +11,7 @@ from typing import Any
 from pliant.core import dtypes
 from pliant.core.dtypes import computation_dtype
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import axis_of, expect_same_dtype, expect_tensor, require_shape, tensors_of
+from pliant.ops.arguments import axis_of, expect_same_dtype, expect_tensor, tensors_of
 from pliant.ops.in_place import has_in_place_form, reads_input_once
 from pliant.ops.indexing import basic_view, checked_index, gather_at, indices_of, scatter_at
 from pliant.ops.promotion import (
@@ -27,7 +27,7 @@ from pliant.primitives.creation import full, iota
 from pliant.primitives.elementwise import convert, copy, floor_divide, where
 from pliant.primitives.reductions import identity_of
 from pliant.primitives.views import expand, replaced, reshape
-from pliant.sizes import prove, require, shown
+from pliant.sizes import prove, require, require_shape, shown
 
 __all__ = [
     "gather",

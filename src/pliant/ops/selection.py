@@ -12,7 +12,7 @@ from typing import Any
 from pliant.core import dtypes
 from pliant.core.number import read_number
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import axis_of, expect_mask, expect_same_dtype, expect_tensor, require_shape, size_of
+from pliant.ops.arguments import axis_of, expect_mask, expect_same_dtype, expect_tensor, size_of
 from pliant.ops.in_place import has_in_place_form
 from pliant.ops.indexing import gather_at, true_coordinates, true_positions
 from pliant.ops.joining import stack
@@ -28,7 +28,7 @@ from pliant.primitives.indexing import gather, scatter
 from pliant.primitives.reductions import reduce_max
 from pliant.primitives.sorting import argsort_rows
 from pliant.primitives.views import concatenate, expand, replaced, reshape
-from pliant.sizes import require, shown, sym_max, sym_min
+from pliant.sizes import require, require_shape, shown, sym_max, sym_min
 
 __all__ = [
     "argwhere",

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pliant.core import dtypes
 from pliant.core.dtypes import computation_dtype
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import axis_of, expect_tensor, require_nonempty, require_shape, size_of
+from pliant.ops.arguments import axis_of, expect_tensor, require_nonempty, size_of
 from pliant.ops.indexing import checked_index
 from pliant.ops.promotion import Operand, as_tensor_of, common_dtype, refuse_kinds
 from pliant.ops.rearranging import movedim
@@ -21,7 +21,7 @@ from pliant.primitives.products import as_rows
 from pliant.primitives.reductions import reduce_max
 from pliant.primitives.sized import is_jagged
 from pliant.primitives.views import concatenate, reshape
-from pliant.sizes import prove, require, shown, sym_max
+from pliant.sizes import prove, require, require_shape, shown, sym_max
 
 __all__ = ["argsort", "bucketize", "isin", "kthvalue", "median", "nanmedian", "searchsorted", "sort", "topk"]
 

@@ -9,7 +9,7 @@ from typing import Any
 from pliant.core import dtypes
 from pliant.core.dtypes import DType, computation_dtype
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import dtype_of, expect_cpu, expect_inexact, expect_tensor, require_shape, shape_of, size_of
+from pliant.ops.arguments import dtype_of, expect_cpu, expect_inexact, expect_tensor, shape_of, size_of
 from pliant.ops.complex_parts import view_as_real
 from pliant.ops.shapes import part, placed, resized
 from pliant.primitives import fourier
@@ -17,7 +17,7 @@ from pliant.primitives.checks import ensure
 from pliant.primitives.creation import full, iota
 from pliant.primitives.elementwise import convert
 from pliant.primitives.indexing import scatter
-from pliant.sizes import require, require_equal, sym_min
+from pliant.sizes import require, require_equal, require_shape, sym_min
 
 __all__ = ["bartlett_window", "blackman_window", "hamming_window", "hann_window", "istft", "stft"]
 

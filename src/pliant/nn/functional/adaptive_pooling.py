@@ -19,7 +19,6 @@ from pliant.nn.functional.window_reductions import (
     sliding,
     with_indices,
 )
-from pliant.ops.arguments import require_shape
 from pliant.ops.indexing import gather_at
 from pliant.ops.promotion import as_tensor_of
 from pliant.ops.sampling import rand
@@ -29,7 +28,7 @@ from pliant.primitives.elementwise import convert, where
 from pliant.primitives.indexing import gather
 from pliant.primitives.reductions import reduce_sum
 from pliant.primitives.views import expand, replaced, reshape
-from pliant.sizes import prove, require, sym_max
+from pliant.sizes import prove, require, require_shape, sym_max
 
 # Windows at even intervals.
 

@@ -12,7 +12,7 @@ from pliant.core.tensor import Tensor
 from pliant.nn.functional.loss_reduction import reduced, reduction_of
 from pliant.nn.functional.operands import along, as_float, as_indices, expect_rank, floats, matching
 from pliant.nn.functional.projections import linear
-from pliant.ops.arguments import expect_tensor, require_shape
+from pliant.ops.arguments import expect_tensor
 from pliant.ops.logic import where
 from pliant.ops.promotion import broadcast_into
 from pliant.primitives.activations import log_sigmoid
@@ -23,7 +23,7 @@ from pliant.primitives.indexing import gather
 from pliant.primitives.reductions import reduce_max, reduce_sum
 from pliant.primitives.transcendental import exp, log
 from pliant.primitives.views import detach
-from pliant.sizes import require, require_equal
+from pliant.sizes import require, require_equal, require_shape
 from pliant.sizes.symbolic import recordable
 
 # `binary_cross_entropy` takes no logarithm to be lower than this, so that a confident mistake has a finite loss.

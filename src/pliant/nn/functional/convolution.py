@@ -12,13 +12,13 @@ from pliant.core.dtypes import computation_dtype
 from pliant.core.tensor import Tensor
 from pliant.nn.functional.operands import along, expect_choice, expect_rank, matching
 from pliant.nn.functional.spatial import Ints, Slide, per_axis, slides, spatial_sizes
-from pliant.ops.arguments import require_shape, size_of
+from pliant.ops.arguments import size_of
 from pliant.ops.promotion import refuse_kinds
 from pliant.primitives import convolution as primitive
 from pliant.primitives.elementwise import cast, convert, copy
 from pliant.primitives.views import permute, reshape
 from pliant.primitives.windows import overlap_add
-from pliant.sizes import require, require_equal, sym_max
+from pliant.sizes import require, require_equal, require_shape, sym_max
 
 
 def _check_operands(op: str, rank: int, input: Tensor, weight: Tensor, groups: Any) -> None:

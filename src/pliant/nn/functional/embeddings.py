@@ -16,7 +16,7 @@ from pliant.core.number import read_number
 from pliant.core.tensor import Tensor
 from pliant.nn.functional.operands import as_float, as_indices, expect_choice, expect_rank, matching
 from pliant.nn.functional.padding import pad
-from pliant.ops.arguments import expect_tensor, require_shape
+from pliant.ops.arguments import expect_tensor
 from pliant.ops.creation import arange, ones_like, zeros
 from pliant.ops.indexing import checked_index
 from pliant.ops.logic import where
@@ -25,7 +25,7 @@ from pliant.ops.shapes import from_front
 from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import convert, overwrite
 from pliant.primitives.indexing import gather, scatter
-from pliant.sizes import require
+from pliant.sizes import require, require_shape
 
 
 def _padding_row(op: str, padding_idx: Any, rows: Any, error: type[Exception]) -> Any:

@@ -9,7 +9,7 @@ from pliant.nn.functional.classification_losses import class_weights, picked
 from pliant.nn.functional.distances import pairwise_distance
 from pliant.nn.functional.loss_reduction import reduced, reduction_of
 from pliant.nn.functional.operands import as_float, as_indices, expect_choice, expect_rank, inexact_operands
-from pliant.ops.arguments import expect_tensor, require_shape
+from pliant.ops.arguments import expect_tensor
 from pliant.ops.arithmetic import minimum
 from pliant.ops.creation import arange
 from pliant.ops.logic import where
@@ -18,7 +18,7 @@ from pliant.primitives.activations import log_sigmoid
 from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import convert, zero_where
 from pliant.primitives.indexing import gather
-from pliant.sizes import require, shown
+from pliant.sizes import require, require_shape, shown
 
 
 def _expect_same_rank(op: str, *tensors: Tensor) -> None:

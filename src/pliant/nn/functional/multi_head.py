@@ -13,13 +13,12 @@ from pliant.nn.functional.dropouts import dropout
 from pliant.nn.functional.operands import expect_rank
 from pliant.nn.functional.padding import pad
 from pliant.nn.functional.projections import linear
-from pliant.ops.arguments import require_shape
 from pliant.ops.joining import cat
 from pliant.ops.logic import where
 from pliant.ops.promotion import as_tensor_of
 from pliant.primitives.elementwise import convert
 from pliant.primitives.sized import is_jagged
-from pliant.sizes import require, require_equal
+from pliant.sizes import require, require_equal, require_shape
 
 _OP = "multi_head_attention_forward"
 

@@ -12,12 +12,12 @@ from pliant.core.dtypes import computation_dtype, float_limits
 from pliant.core.tensor import Tensor
 from pliant.nn.functional.operands import along, as_float, as_float_or_complex, expect_rank, matching
 from pliant.nn.functional.padding import pad
-from pliant.ops.arguments import expect_tensor, require_shape, sizes_of
+from pliant.ops.arguments import expect_tensor, sizes_of
 from pliant.ops.logic import where
 from pliant.ops.promotion import as_tensor_of, promote
 from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import convert
-from pliant.sizes import require
+from pliant.sizes import require, require_shape
 
 
 def _standardized(x: Tensor, axes: tuple[int, ...], eps: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,10 +5,9 @@ from __future__ import annotations
 from pliant.autograd.large_calls import compiled_when_large
 from pliant.core.tensor import Tensor
 from pliant.nn.functional.operands import expect_rank, matching
-from pliant.ops.arguments import require_shape
 from pliant.ops.promotion import broadcast_shape
 from pliant.primitives.elementwise import convert
-from pliant.sizes import require_equal
+from pliant.sizes import require_equal, require_shape
 
 
 @compiled_when_large

@@ -11,12 +11,12 @@ from pliant.core.location import warn
 from pliant.core.tensor import Tensor
 from pliant.nn.functional.loss_reduction import reduced, reduction_of
 from pliant.nn.functional.operands import floats
-from pliant.ops.arguments import expect_tensor, require_shape
+from pliant.ops.arguments import expect_tensor
 from pliant.ops.logic import where
 from pliant.ops.promotion import as_tensor_of, promote
 from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import overwrite, zero_where
-from pliant.sizes import example, prove, require, shown
+from pliant.sizes import example, prove, require, require_shape, shown
 
 
 def _is_stretched(left: Any, right: Any) -> bool:

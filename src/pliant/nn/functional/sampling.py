@@ -13,12 +13,12 @@ from pliant.core.tensor import Tensor
 from pliant.nn.functional.activations import hardtanh
 from pliant.nn.functional.filters import neighbours
 from pliant.nn.functional.operands import along, as_float, expect_choice, expect_rank, matching
-from pliant.ops.arguments import expect_tensor, require_shape, sizes_of
+from pliant.ops.arguments import expect_tensor, sizes_of
 from pliant.ops.creation import arange
 from pliant.ops.logic import where
 from pliant.primitives.elementwise import cast, convert
 from pliant.primitives.indexing import gather
-from pliant.sizes import require, require_equal, sym_max
+from pliant.sizes import require, require_equal, require_shape, sym_max
 
 
 def _aligns_corners(op: str, align_corners: bool | None) -> bool:

@@ -13,14 +13,14 @@ from pliant.nn.functional.spatial import Ints, Slide, slides, spatial_sizes
 from pliant.nn.functional.window_reductions import (
     planes,
 )
-from pliant.ops.arguments import expect_tensor, require_shape, sizes_of
+from pliant.ops.arguments import expect_tensor, sizes_of
 from pliant.ops.indexing import checked_index
 from pliant.ops.scattering import coordinates_along
 from pliant.primitives.creation import full, iota
 from pliant.primitives.elementwise import convert, where
 from pliant.primitives.indexing import gather, scatter
 from pliant.primitives.views import expand, reshape
-from pliant.sizes import require
+from pliant.sizes import require, require_shape
 
 
 def _unpooled_sizes(op: str, axes: list[Slide], counts: Sequence[Any], output_size: Any) -> tuple[Any, ...]:

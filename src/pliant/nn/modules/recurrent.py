@@ -13,10 +13,10 @@ from pliant.nn import functional as F
 from pliant.nn.functional.operands import expect_choice, expect_rank
 from pliant.nn.modules.layer import Layer, check_batch_first, new_parameter, reset_uniformly
 from pliant.nn.utils.rnn import PackedSequence, repacked
-from pliant.ops.arguments import expect_tensor, require_shape
+from pliant.ops.arguments import expect_tensor
 from pliant.ops.creation import zeros
 from pliant.ops.joining import cat, stack
-from pliant.sizes import require_equal
+from pliant.sizes import require_equal, require_shape
 
 # The hidden state, and for an LSTM the cell state after it.
 States = tuple[Tensor, ...]
