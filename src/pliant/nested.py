@@ -7,6 +7,9 @@ from typing import Any
 
 from pliant import jagged
 from pliant.core.tensor import Tensor
+from pliant.jagged.arguments import integers
+from pliant.jagged.indexing import gather_with
+from pliant.jagged.parts import part_of
 from pliant.ops.arguments import axis_of, dtype_of, expect_cpu, expect_tensor
 from pliant.ops.creation import arange, full
 from pliant.ops.promotion import broadcast_into
@@ -65,6 +68,15 @@ def nested_tensor(
     return as_nested_tensor(tensor_list, dtype, device, layout).detach().requires_grad_(requires_grad)
 
 
+def _runs(op: str, starts: Tensor, lengths: Tensor, size: Any) -> Tensor:
+    """For each row, the positions of `lengths[b]` entries from `starts[b]` on, along a dimension of `size`."""
+    starts, lengths = integers(op, "the starts", starts), integers(op, "the lengths", lengths)
+    template = op + ": in row {}, start {} and length {} do not fit in a dimension of size {}"
+    fits = (starts >= 0) & (lengths >= 0) & (lengths <= size - starts)
+    ensure(fits, template, arange(starts.shape[0]), starts, lengths, values=(size,))
+    return jagged.positions(jagged.from_lengths(arange(lengths.sum().item()), lengths)) + starts[:, None]
+
+
 def nested_tensor_from_jagged(
     values: Tensor,
     offsets: Tensor | None = None,
@@ -75,7 +87,7 @@ def nested_tensor_from_jagged(
 ) -> Tensor:
     """A jagged tensor whose dimension `jagged_dim` is cut from `values`. The last two arguments are speed hints.
 
-    With both offsets and lengths, the rows may have gaps between them, and are copied.
+    With both offsets and lengths, the rows may have gaps between them.
     """
     op = "nested_tensor_from_jagged"
     if offsets is None and lengths is None:
@@ -92,9 +104,7 @@ def nested_tensor_from_jagged(
         template = op + ": {} offsets do not go with {} lengths"
         require_equal(offsets.shape[0] - 1, lengths.shape[0], template, offsets.shape[0], lengths.shape[0])
         starts = offsets[:-1]
-        ensure(starts >= 0, op + ": the offset {} is negative", starts, error=ValueError)
-        rows = jagged.from_lengths(arange(lengths.clamp(min=0).sum().item()), lengths)
-        result = values[jagged.positions(rows) + starts[:, None]]
+        result = gather_with(part_of, values, _runs(op, starts, lengths, values.shape[0]))
     return result.movedim(1, axis)
 
 
@@ -117,19 +127,14 @@ def to_padded_tensor(input: Tensor, padding: float, output_size: Sequence[int] |
 
 
 def narrow(tensor: Tensor, dim: int, start: Any, length: Any, layout: Any = None) -> Tensor:
-    """A jagged copy of `length[b]` entries from `start[b]` along dimension 1 of each row of a dense tensor."""
+    """A jagged view of `length[b]` entries from `start[b]` along dimension 1 of each row of a dense tensor."""
     _expect_jagged_layout("narrow", layout)
     if axis_of("narrow", dim, expect_tensor("narrow", tensor, "tensor").ndim) != 1 or is_jagged(tensor.shape[1]):
         raise RuntimeError(f"narrow: only dimension 1 of a dense tensor can become jagged, not dimension {dim}")
     batch, width = tensor.shape[:2]
     rows = arange(batch)
     starts, lengths = (broadcast_into("narrow", rows * 0 + value, (batch,)) for value in (start, length))
-    template = "narrow: in row {}, start {} and length {} do not fit in a dimension of size {}"
-    ensure(
-        (starts >= 0) & (lengths >= 0) & (starts + lengths <= width), template, rows, starts, lengths, values=(width,)
-    )
-    columns = arange(width) - starts[:, None]
-    return jagged.from_padded(tensor, mask=(columns >= 0) & (columns < lengths[:, None]))
+    return gather_with(part_of, tensor, rows[:, None], _runs("narrow", starts, lengths, width))
 
 
 def masked_select(tensor: Tensor, mask: Tensor) -> Tensor:

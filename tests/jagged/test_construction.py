@@ -58,6 +58,22 @@ def test_nested_names_agree_with_pytorch():
         nested.to_padded_tensor(ours, 0.0, (2, 2, 2))
 
 
+def test_padding_has_a_gradient(x):
+    padding = pliant.tensor(1.0, requires_grad=True)
+    x.to_padded(padding).sum().backward()
+    assert padding.grad == 4
+
+
+@ENGINES
+def test_rows_with_gaps_are_views_as_in_pytorch(engine):
+    cache, lengths = pliant.zeros(2, 3), pliant.tensor([1, 2])
+    narrowed = engine(lambda cache, lengths: nested.narrow(cache, 1, 1, lengths))(cache, lengths)
+    cut = nested.nested_tensor_from_jagged(cache.view(6), pliant.tensor([0, 3, 6]), lengths)
+    cache += 1
+    narrowed *= 2
+    assert (cache.tolist(), cut.tolist()) == ([[1, 2, 1], [1, 2, 2]], [[1], [1, 2]])
+
+
 def test_values_and_rows_are_views_but_offsets_are_not():
     values, offsets = pliant.zeros(3), pliant.tensor([0, 1, 3])
     x = jagged.from_offsets(values, offsets)
@@ -135,6 +151,9 @@ def test_a_row_that_is_too_short_is_named(engine, x):
         (lambda x: jagged.from_lengths(x.values(), [2**62] * 4 + [5]), ValueError, "row 1 cannot have length"),
         (lambda x: jagged.from_padded(pliant.ones(1, 2), [3]), ValueError, "padded length 2"),
         (lambda x: jagged.from_list([pliant.ones(1, 2), pliant.ones(1, 3)]), ValueError, "only in their first"),
+        (lambda x: jagged.from_list([["a"]]), TypeError, "no Pliant dtype"),
+        (lambda x: nested.narrow(pliant.ones(2, 3), 1, 0.5, 2), TypeError, "must hold integers"),
+        (lambda x: nested.narrow(pliant.ones(2, 3), 1, 2, 2), RuntimeError, "do not fit"),
         (lambda x: x + pliant.ones(3, 3), RuntimeError, r"\(3, j\) and \(3, 3\).*row 1"),
         (lambda x: x.sum(0), NotImplementedError, "vary along dimension 0"),
         (lambda x: x.cumsum(0), NotImplementedError, "to_padded"),

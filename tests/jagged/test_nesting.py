@@ -72,3 +72,15 @@ def test_hierarchical_attention_compiles_once():
             for got, wanted in zip(engine(values, list(map(pliant.tensor, offsets))), expected):
                 np.testing.assert_allclose(got.numpy(), wanted.numpy(), 1e-9)
     assert compiled.compile_count == 1
+
+
+def test_an_inner_length_is_expanded_over_the_level_that_holds_it():
+    x = jagged.from_list([[[3.0, 1.0], [2.0]], []], levels=2)
+    inner = pliant.arange(x.shape[2])
+    assert inner.expand(x.shape).tolist() == [[[0, 1], [0]], []]
+    assert x.index_copy(2, inner.flip(0), x).tolist() == [[[1, 3], [2]], []]
+
+
+def test_as_many_inner_rows_as_outer_ones():
+    x = jagged.from_list([[[3.0, 1.0], [2.0]], []], levels=2)
+    assert x.sort(2).values.tolist() == [[[1, 3], [2]], []]

@@ -100,6 +100,7 @@ ANY_LENGTH = {
     "joined scores": lambda x, y: (
         pliant.cat([scores(x), x, scores(x).sin()], 2) @ pliant.cat([x, y[:, :, None] * y[:, None], x], 1)
     ),
+    "repeated positions": lambda x, y: x.repeat(1, 2, 1) * pliant.arange(x.size(1)).repeat(2)[:, None],
     "length as a number": lambda x, y: x.sum(1) / (x.shape[1] + 1) + (x * (x.size(1) + 2) ** -0.5).sum(1),
     "zeros of a shape": lambda x, y: x + pliant.ones(x.shape, dtype=x.dtype) + x.new_ones(x.shape[:2])[..., None],
     "gather": lambda x, y: x.gather(1, x.argsort(1)) + x.gather(2, x.argsort(2)),
@@ -146,6 +147,10 @@ LONG_ENOUGH = {
     "fft along the length": lambda x, y: pliant.fft.ifft2(x, norm="ortho").imag + pliant.fft.fft(x, dim=1).real,
     "real transforms": lambda x, y: pliant.fft.irfft(pliant.fft.rfft(x, dim=1) * (2 + 1j), x.size(1), 1),
     "real transforms of images": lambda x, y: pliant.fft.irfft2(pliant.fft.rfft2(x) * (2 + 1j)),
+    "half of the largest": lambda x, y: x.topk(x.size(1) // 2, 1).values,
+    "resized to one length": lambda x, y: F.interpolate(channels(x), 4, mode="linear") + F.interpolate(channels(x), 4),
+    "resized by a factor": lambda x, y: F.interpolate(channels(x), None, 0.7, "linear", align_corners=True),
+    "antialiased": lambda x, y: F.interpolate(x[:, None], 3, mode="bicubic", antialias=True),
     "reflected pad": lambda x, y: F.pad(channels(x), (2, 1), "reflect"),
     "convolution": lambda x, y: F.conv1d(channels(x), weights(6, 2, 3), weights(6), 2, 3, 2, groups=2),
     "same convolution": lambda x, y: F.conv1d(channels(x), weights(4, 4, 3), padding="same") + channels(x),

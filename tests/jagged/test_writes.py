@@ -114,12 +114,50 @@ def test_a_write_without_one_meaning_is_refused(part):
         part(jagged.from_lengths(pliant.ones(5, 2), [3, 2])).add_(1)
 
 
-def test_a_compiled_write_to_a_slice_that_is_passed_reaches_the_whole():
+def test_a_compiled_write_reaches_the_slices_and_wholes_outside():
     x = jagged.from_list([[1.0, 2.0], [3.0, 4.0]])
-    compiled = pliant.compile(lambda part: part.add_(1))
-    compiled(x[:, 1:].clone())
-    compiled(x[:, 1:])
-    assert x.tolist() == [[1, 3], [3, 5]]
+    tail = x[:, 1:]
+    increment = pliant.compile(lambda x: x.add_(1))
+    increment(tail)
+    increment(x)
+    pliant.compile(lambda: x.mul_(2))()
+    assert (x.tolist(), tail.tolist(), increment.compile_count) == ([[4, 8], [8, 12]], [[8], [12]], 1)
+    with pytest.warns(pliant.RecompileWarning, match="jagged"):
+        assert pliant.compile(lambda x, tail: x.zero_().sum() + tail.sum())(x, tail) == 0
+
+
+def test_a_slice_that_a_compiled_function_returns_is_still_a_part():
+    x = jagged.from_list([[1.0, 2.0], [3.0, 4.0]])
+    last, (doubled, head) = pliant.compile(lambda x: (x[:, -1], (y := x * 2, y[:, :1])))(x)
+    x += 1
+    head.data.zero_()
+    assert (last.tolist(), doubled.tolist()) == ([3, 5], [[0, 4], [0, 8]])
+
+
+def test_a_captured_branch_does_not_lose_a_write_between_a_slice_and_its_whole():
+    def read_after(x, flag):
+        tail = x[:, 1:]
+        pliant.cond(flag, lambda: x.add_(1).sum(), x.sum)
+        return tail.sum(1)
+
+    def read_inside(x, flag):
+        tail = x[:, 1:]
+        return pliant.cond(flag, lambda: x.add_(1).sum() + tail.sum(), x.sum)
+
+    def write_to_result(x, flag):
+        pliant.cond(flag, lambda: x[:, 0], lambda: x[:, -1]).zero_()
+
+    assert pliant.compile(read_after)(jagged.from_list([[1.0, 2.0]]), pliant.tensor(True)).tolist() == [3]
+    for function in (read_inside, write_to_result):
+        with pytest.raises(RuntimeError, match="captured branch"):
+            pliant.compile(function)(jagged.from_list([[1.0, 2.0]]), pliant.tensor(True))
+
+
+@MODES
+def test_contiguous_copies_what_is_transposed(wrap):
+    x = jagged.from_lengths(pliant.ones(3, 2), [2, 1])
+    wrap(lambda x: (x.mT.contiguous().add_(1), x.contiguous().mul_(5)))(x)
+    assert x.values().unique().tolist() == [5]
 
 
 @MODES

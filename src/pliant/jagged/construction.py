@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from pliant.core import dtypes
+from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
-from pliant.jagged.arguments import ensure_ordered, integers, offsets_of
+from pliant.jagged.arguments import ensure_ordered, expect_tensor, integers, offsets_of
 from pliant.jagged.levels import Level
 from pliant.jagged.packing import Packing
 from pliant.jagged.selection import select_where
@@ -26,11 +27,16 @@ from pliant.sizes import require, require_equal, shown
 MAX_LEVELS = 5
 
 
+def _literal(array: np.ndarray) -> Tensor:
+    dtypes.from_numpy_dtype(array.dtype)  # which refuses strings and objects
+    return literal(array=array)
+
+
 def _integer_vector(op: str, name: str, data: Any) -> Tensor:
     """`data` as an int64 vector that nobody else can write to."""
     if not isinstance(data, Tensor):
         array = np.array(data)
-        data = literal(array=array if array.size else array.astype(np.int64))
+        data = _literal(array.astype(np.int64) if array.dtype.kind == "u" or not array.size else array)
     if data.ndim != 1 or data._is_wrapper:
         raise ValueError(f"{op}: {name} must be a dense vector, but have shape {shown(data.shape)}")
     return integers(op, name, data)
@@ -88,15 +94,16 @@ def _as_tensor(data: Any, dtype: Any) -> Tensor:
     array = np.array(data)
     if dtype is None and not isinstance(data, np.ndarray) and array.dtype.kind in "fc":
         dtype = dtypes.default_of(dtypes.from_numpy_dtype(array.dtype).kind)
-    return literal(array=array if dtype is None else np.array(data, dtype.numpy))
+    return _literal(array if dtype is None else np.array(data, dtype.numpy))
 
 
 def _joined(rows: Sequence[Any], levels: int, dtype: Any) -> tuple[Tensor, list[Any]]:
     """The values of these rows, and their lengths at each level."""
-    if any(isinstance(row, Tensor) and row.ndim == 0 for row in rows) or not all(hasattr(r, "__len__") for r in rows):
+    if not all(getattr(row, "ndim", 1) and hasattr(row, "__len__") for row in rows):
         raise ValueError("from_list: each row must be a sequence, an array or a tensor with at least one dimension")
     sizes = [row.shape[0] if isinstance(row, Tensor) else len(row) for row in rows]
-    lengths = concatenate(*(iota(length=1) + size for size in sizes), axis=0) if _is_traced(sizes) else sizes
+    is_static = all(type(size) is int for size in sizes)
+    lengths = sizes if is_static else concatenate(*(iota(length=1) + size for size in sizes), axis=0)
     if levels > 1:
         values, inner = _joined([entry for row in rows for entry in row], levels - 1, dtype)
         return values, [lengths, *inner]
@@ -114,22 +121,20 @@ def _joined(rows: Sequence[Any], levels: int, dtype: Any) -> tuple[Tensor, list[
     return concatenate(*(convert(part, dtype) for part in parts), axis=0), [lengths]
 
 
-def _is_traced(sizes: Sequence[Any]) -> bool:
-    return any(type(size) is not int for size in sizes)
-
-
 def _has_shape(row: Any) -> bool:
     """Whether a row says what shape and dtype its entries have. An empty list does not."""
     return isinstance(row, Tensor | np.ndarray) or len(row) > 0
 
 
-def from_list(rows: Sequence[Any], *, dtype: Any = None, levels: int = 1) -> Tensor:
+def from_list(rows: Sequence[Any], *, dtype: DType | None = None, levels: int = 1) -> Tensor:
     """A tensor of shape `(B, j, ...)` that holds a copy of each row: a tensor, an array or a list.
 
     `levels` is the number of jagged dimensions in nested lists. Rows that are jagged tensors add theirs.
     """
     if not isinstance(rows, list | tuple):
         raise TypeError(f"from_list: expected a list or tuple of rows, not {type(rows).__name__}")
+    if not isinstance(dtype, DType | None):
+        raise TypeError(f"from_list: dtype must be one of Pliant's, such as pliant.float32, not {dtype!r}")
     if not 1 <= levels <= MAX_LEVELS:
         raise ValueError(f"from_list: levels must be from 1 to {MAX_LEVELS}, not {levels}")
     return from_lengths(*_joined(rows, levels, dtype))
@@ -146,6 +151,7 @@ def from_padded(padded: Tensor, lengths: Any = None, *, mask: Tensor | None = No
     if isinstance(lengths, Tensor) and lengths.dtype is dtypes.bool:
         mask = lengths
     if mask is not None:
+        expect_tensor("from_padded", "the mask", mask)
         template = "from_padded: expected a boolean mask of shape {}, but got {} of shape {}"
         details = (batch, width), mask.dtype, tuple(mask.shape)
         require(mask.dtype is dtypes.bool and mask.ndim == 2, template, *details, error=ValueError)

@@ -22,7 +22,7 @@ def _fitting(packing: Packing, shapes: Sequence[Sequence[Any]], rank: int) -> Pa
         return packing
     from_end = packing.axes[0] - rank
     is_broadcast = any(len(shape) >= -from_end and not is_one(shape[from_end]) for shape in shapes)
-    return Packing(packing.level, (None, *packing.axes[1:])) if is_broadcast else packing
+    return packing.showing(0, None) if is_broadcast else packing
 
 
 def _starts_with_batch(operands: Sequence[Tensor], rank: int, batch: Any) -> bool:
@@ -48,7 +48,7 @@ def broadcast_packing(operands: Sequence[Tensor], rank: int) -> Packing:
     jagged = [x for x in operands if isinstance(x, JaggedTensor)]
     packing = joint_packing(packing_of(x, rank) for x in jagged)
     if packing.axes == (None,) and _starts_with_batch(operands, rank, packing.level.total()):
-        return Packing(packing.level, (0,))
+        return packing.showing(0, 0)
     return _fitting(packing, [x.shape for x in operands], rank) if len(operands) > 1 else packing
 
 
@@ -82,7 +82,7 @@ def _expand(primitive: Primitive, x: Tensor, *, shape: tuple[Any, ...]) -> Tenso
         # An axis along which `x` varies already is a dense one, even if it has the size of the batch.
         batch = packing_for(shape).axes[0]
         if batch is not None and (batch < rank - x.ndim or is_one(x.shape[batch - rank])):
-            known = Packing(known.level, (batch, *known.axes[1:]))
+            known = known.showing(0, batch)
     packing = packing_for(shape, known)
     sizes = (packing.level.total(), *(shape[axis] for axis in packing.dense_axes(rank)))
     return wrap(primitive(pack(x, packing, rank), shape=sizes), packing)

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from pliant.jagged.dispatch import unsupported
-from pliant.jagged.levels import Level
+from pliant.jagged.levels import Level, unify
 from pliant.jagged.size import JaggedSize, level_of_size
 from pliant.sizes import prove
 
@@ -31,6 +31,10 @@ class Packing(NamedTuple):
     def moved(self, new_axis: Any) -> Packing:
         """The same levels, with each shown axis `a` at `new_axis(a)`."""
         return Packing(self.level, tuple(None if axis is None else new_axis(axis) for axis in self.axes))
+
+    def showing(self, depth: int, axis: int | None) -> Packing:
+        """With the level at `depth` shown at `axis`, or hidden."""
+        return Packing(self.level, (*self.axes[:depth], axis, *self.axes[depth + 1 :]))
 
     def outer(self, count: int) -> Packing:
         """The first `count` levels."""
@@ -77,7 +81,7 @@ def joint_packing(packings: Iterable[Packing]) -> Packing:
             if axis is None or axis in result.axes:
                 continue
             if result.axes[depth] is None:
-                result = Packing(result.level, (*result.axes[:depth], axis, *result.axes[depth + 1 :]))
+                result = result.showing(depth, axis)
             elif depth:
                 result = Packing(level.under(result.level), (*result.axes, axis))
     return result
@@ -97,5 +101,12 @@ def packing_for(shape: Sequence[Any], known: Packing | None = None) -> Packing:
         known = Packing(root, (batch if is_shown else None,))
     packing = known
     for axis, size in jagged:
-        packing = packing if axis in packing.axes else packing.extended(axis, size)
+        if axis in packing.axes:
+            continue
+        depth = size.level.depth
+        if depth < len(packing.axes) and packing.axes[depth] is None:
+            unify(size.level, packing.level.chain[depth])
+            packing = packing.showing(depth, axis)
+        else:
+            packing = packing.extended(axis, size)
     return packing

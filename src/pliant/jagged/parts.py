@@ -138,14 +138,9 @@ def sealed(values: Tensor) -> Tensor:
     return values
 
 
-def is_copy(x: Tensor) -> bool:
-    """Whether `x` shows the memory of a part or of a sealed copy."""
-    return any(hook is _refuse_write or isinstance(hook, Part) for hook in x._unwrap()._storage.on_write)
-
-
-def has_copies(x: Tensor) -> bool:
-    """Whether a write to `x` has to be repeated on another tensor, or refused."""
-    return is_copy(x) or any(isinstance(hook, _Parts) for hook in x._unwrap()._storage.on_write)
+def is_copy(storage: Storage) -> bool:
+    """Whether this is the memory of a part or of a sealed copy."""
+    return any(hook is _refuse_write or isinstance(hook, Part) for hook in storage.on_write)
 
 
 def part_in(storage: Storage) -> Part | None:

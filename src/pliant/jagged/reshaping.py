@@ -27,7 +27,7 @@ from pliant.primitives.segments import lengths_of
 from pliant.primitives.views import reordered, replaced
 from pliant.sizes import example, prove, require, require_equal, shown, sym_max, symbolic
 from pliant.sizes.arithmetic import exact_quotient
-from pliant.sizes.symbolic import recordable, unwrap
+from pliant.sizes.symbolic import unwrap
 
 Shape = tuple[Any, ...]
 _MISFIT = "reshape: shape {} is invalid for input of shape {}"
@@ -184,7 +184,7 @@ def _rearranged(x: Tensor, new: Shape) -> Tensor:
     if isinstance(x, JaggedTensor) and prove(old[0] == root.total()) and not _splits_batch(old, new):
         counts = _row_counts(x), _row_counts(model)
         template = "reshape: row {} has {} elements, but would have {} under shape {}"
-        ensure(counts[0] == counts[1], template, root.entries(), *counts, values=(recordable(new),))
+        ensure(counts[0] == counts[1], template, root.entries(), *counts, values=(new,))
     flat = _flat(x)
     require_equal(flat.shape[0], math.prod(shape), _MISFIT, new, old)
     if packing.axes == tuple(range(len(packing.axes))):

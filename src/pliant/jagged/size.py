@@ -188,7 +188,7 @@ class RowCondition(SymBool):
                 details.append(per_row(value, rows))
             else:
                 fields.append(f"{{{count + len(others)}}}")
-                others.append(recordable(value))
+                others.append(value)
         template = failure.template.format(*fields) + " (in row {0})"
         ensure(self.holds(), template, *details, values=tuple(others), error=failure.error)
 

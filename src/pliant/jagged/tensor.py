@@ -15,7 +15,7 @@ from pliant.jagged.dispatch import apply_rule, unsupported
 from pliant.jagged.levels import Level, unify
 from pliant.jagged.packing import Packing
 from pliant.jagged.padding import to_padded
-from pliant.jagged.parts import has_copies, is_copy
+from pliant.jagged.parts import is_copy
 from pliant.jagged.printing import text_of
 from pliant.jagged.size import JaggedSize, is_one, size_of_level
 from pliant.primitives.elementwise import cast, copy
@@ -181,22 +181,14 @@ def expanded(x: Tensor, shape: Sequence[Any]) -> Tensor:
     return expand(x, shape=tuple(shape))
 
 
-def is_sealed(x: Tensor) -> bool:
-    """Whether a write to `x` has to be repeated on another tensor, or refused."""
-    return has_copies(x)
-
-
 def is_in_order(x: Tensor) -> bool:
     """Whether `x` is contiguous, given that `x._unwrap()` is. A slice along a packed axis counts as having gaps."""
     if isinstance(x, JaggedTensor):
         shown = [axis for axis in x._packing.axes if axis is not None]
         if shown != list(range(len(shown))):
             return False
-    return not (x._unwrap()._storage.on_write and is_copy(x))
-
-
-def pass_writes_on(part: Tensor, whole: Tensor, assign: Any) -> None:
-    """Nothing: a part passes writes on by itself."""
+    storage = x._unwrap()._storage
+    return not (storage.on_write and is_copy(storage))
 
 
 def packing_of(x: Tensor, rank: int) -> Packing:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pliant.core.primitive import Primitive
+from pliant.sizes.symbolic import recordable
 
 
 class Ensure(Primitive):
@@ -39,4 +40,4 @@ def ensure(
 
     The fields of `template` take each tensor in `details` at the first position that fails, and then `values`.
     """
-    ensure_all(holds, *details, error=error, template=template, values=values)
+    ensure_all(holds, *details, error=error, template=template, values=values and recordable(values))

@@ -11,7 +11,7 @@ import numpy as np
 from pliant import scalar
 from pliant.core.blas import single_threaded_blas
 from pliant.core.primitive import Index, Operand, Primitive, TensorType
-from pliant.primitives.elementwise import conjugate, split_complex  # noqa: F401
+from pliant.primitives.elementwise import conjugate
 from pliant.primitives.views import permute, reshape
 from pliant.sizes.expression import Symbol
 

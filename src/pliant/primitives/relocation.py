@@ -11,6 +11,7 @@ from pliant import scalar
 from pliant.core import dtypes
 from pliant.core.primitive import Index, Operand, Primitive, TensorType
 from pliant.primitives.creation import number
+from pliant.primitives.elementwise import zero_where
 from pliant.scalar.pairs import from_parts, parts_of
 from pliant.sizes.expression import Symbol
 
@@ -18,7 +19,7 @@ NOWHERE = -1
 
 
 class Relocate(Primitive):
-    """The rows of the matrix `x` at `sources`, with the 0-d constant `filler` wherever a source is `NOWHERE`.
+    """The rows of the matrix `x` at `sources`, with the 0-d `filler` wherever a source is `NOWHERE`.
 
     `targets` is the inverse: for each row of `x`, where it goes, or `NOWHERE`. Knowing it makes the derivative a
     second parallel read, where that of a gather fills with zeros and then adds row by row.
@@ -45,7 +46,9 @@ class Relocate(Primitive):
 
     def derivative(self, position: int, grad: Any, result: Any, *inputs: Any, fuses: bool) -> Any:
         _, _, sources, targets = inputs
-        return self(grad, number(0, grad.dtype), targets, sources, fuses=False) if position == 0 else None
+        if position == 1:
+            return zero_where((sources != NOWHERE).unsqueeze(1), grad)
+        return self(grad, number(0, grad.dtype), targets, sources, fuses=False)
 
     def has_element(self, x: TensorType, *others: TensorType, fuses: bool) -> bool:
         return fuses or x.dtype not in (dtypes.float32, dtypes.float64, dtypes.int64)
