@@ -89,7 +89,7 @@ def test_an_inner_backward_continues_through_computed_inputs():
     assert_close([x.grad, y.grad], [x.cos() * y.exp(), x.sin() * y.exp()])
 
 
-@pytest.mark.filterwarnings("ignore::pliant.capture.RecompileWarning")
+@pytest.mark.filterwarnings("ignore::pliant.RecompileWarning")
 def test_an_inner_gradient_sees_that_one_input_was_computed_from_another():
     compiled = pliant.compile(lambda x, y: grad((x * y).sum(), x)[0])
     x = leaf(3)
@@ -124,7 +124,7 @@ def test_hooks_of_a_captured_parameter_run_and_are_watched():
     assert gradient() == 3
 
 
-@pytest.mark.filterwarnings("ignore::pliant.capture.RecompileWarning")
+@pytest.mark.filterwarnings("ignore::pliant.RecompileWarning")
 def test_a_parameter_made_during_the_first_call_is_trained():
     class Late(nn.Module):
         def forward(self, x):

@@ -26,7 +26,9 @@ def test_a_trace_raises_with_the_line_that_assumed_a_size():
 
     traced = jit.trace(function, (pliant.ones(2),))
     assert traced(pliant.ones(2)).tolist() == [2, 2]
-    with pytest.raises(RuntimeError, match=f"s0 == 2, at .*:{function.__code__.co_firstlineno + 1};"):
+    with pytest.raises(
+        RuntimeError, match=f"s0 == 2, where s0 is size 0 of argument x, at .*:{function.__code__.co_firstlineno + 1};"
+    ):
         traced(pliant.ones(3))
 
 

@@ -45,6 +45,7 @@ def test_reading_a_shape_forces_nothing():
         assert repr(positions.shape) == "(u0<=4, 1)"
         assert pliant.upper_bound(size) == 4
         assert pliant.stats().syncs == before
+        assert f"{size} found" == "2 found"
         assert positions.tolist() == [[0], [2]]
     assert positions.shape == (2, 1)
     assert size == 2

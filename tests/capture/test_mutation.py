@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import pliant
-from pliant import nn
-from pliant.capture import RecompileWarning
+from pliant import RecompileWarning, nn
 from pliant.testing import assert_close
 
 
@@ -124,7 +123,7 @@ def test_memory_that_is_shared_as_two_dtypes_runs_uncompiled():
     assert result.tolist() == [2 + 2j] * 2
 
 
-@pytest.mark.filterwarnings("ignore::pliant.capture.RecompileWarning")
+@pytest.mark.filterwarnings("ignore::pliant.RecompileWarning")
 def test_a_read_only_input_is_refused():
     array = np.zeros(2, np.float32)
     array.flags.writeable = False

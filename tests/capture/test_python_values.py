@@ -3,6 +3,8 @@
 import collections
 import configparser
 import contextvars
+import logging
+import math
 import operator
 import os
 import threading
@@ -13,7 +15,7 @@ import numpy as np
 import pytest
 
 import pliant
-from pliant.capture import RecompileWarning
+from pliant import RecompileWarning
 from pliant.graph.region_tracer import CaptureError
 from pliant.testing import assert_close
 
@@ -109,6 +111,93 @@ def test_an_except_clause_catches_what_data_raises():
     with pytest.warns(RecompileWarning, match="except"):
         assert_close(factor(-pliant.eye(2), calls), -2 * pliant.eye(2))
     assert (calls.item(), factor.compile_count) == (2, 1)
+
+
+def test_an_error_that_the_example_raises_and_catches_is_guarded():
+    @pliant.compile
+    def fifth_or_first(x):
+        try:
+            return x[4]
+        except IndexError:
+            return x[0]
+
+    assert [fifth_or_first(pliant.arange(size)).item() for size in (3, 5, 2)] == [0, 4, 0]
+    assert fifth_or_first.compile_count == 2
+
+
+@pytest.mark.parametrize("compile", [pliant.compile, pliant.jit.script])
+def test_a_number_as_text_is_its_value(compile):
+    def function(x, layer):
+        return f"layer{layer}", str(x.shape[0]), f"{x.sum().item()} {x.shape[0] > 2}"
+
+    compiled = compile(function)
+    for arguments in ((pliant.ones(2), 0), (pliant.ones(3), 1)):
+        assert compiled(*arguments) == function(*arguments)
+
+
+@pytest.mark.parametrize("compile", [pliant.compile, pliant.jit.script])
+def test_a_number_that_is_only_shown_stays_symbolic(compile, capsys):
+    def function(x):
+        print(x.shape[0], f"rows: {x.shape[0]}", "sum: " + str(x.sum().item()))
+        logging.getLogger(__name__).debug(f"{x.shape[0]} rows")
+        return x
+
+    compiled = compile(function)
+    for size in (2, 3):
+        compiled(pliant.ones(size))
+    assert capsys.readouterr().out == "s0 rows: s0 sum: <symbolic float>\n"
+    assert compiled.compile_count == 1
+
+
+def test_the_type_of_a_symbolic_number_is_pythons():
+    compiled = pliant.compile(lambda size, scale: (size, size) if type(size) is int else type(scale) is float)
+    assert [compiled(2, 1.0), compiled(3, 1.0), compiled((1, 2), 1.0)] == [(2, 2), (3, 3), True]
+    assert compiled.compile_count == 2
+
+
+def test_the_larger_of_two_floats_treats_nan_as_python_does():
+    def function(first, second):
+        return max(first, second), min(first, second)
+
+    compiled = pliant.compile(function)
+    for arguments in ((1.0, 2.0), (math.nan, 1.0), (1.0, math.nan)):
+        assert repr(compiled(*arguments)) == repr(function(*arguments))
+    assert compiled.compile_count == 1
+
+
+def test_a_loop_over_unbind_compiles_once():
+    compiled = pliant.compile(lambda x: pliant.stack([row * 2 for row in x.unbind()]))
+    for size in (2, 3):
+        assert_close(compiled(pliant.ones(size, 2)), pliant.full((size, 2), 2.0))
+    assert compiled.compile_count == 1
+
+
+@pytest.mark.parametrize("pairs", [enumerate, lambda x: zip(range(3), [1.0, 2.0, 3.0])])
+def test_an_iterator_goes_on_where_a_break_left_it(pairs):
+    def function(x):
+        remaining, total = pairs(x), x[0] * 0
+        for _, value in remaining:
+            if value > x[0]:
+                break
+        for _, value in remaining:
+            total = total + value
+        return total
+
+    compiled = pliant.compile(function)
+    for x in (pliant.arange(1.0, 5), pliant.arange(5.0)):
+        assert_close(compiled(x), function(x))
+
+
+def test_an_assignment_in_an_arm_of_cond_warns():
+    counts = {"taken": 0}
+
+    def taken(x):
+        counts["taken"] += 1
+        return x
+
+    with pytest.warns(UserWarning) as caught:
+        pliant.compile(lambda x: pliant.cond(x.sum() > 0, taken, pliant.neg, (x,)))(pliant.ones(1))
+    assert str(caught[0].message).startswith("cond: its functions assign `counts['taken']`")
 
 
 def features_and_loss(x):

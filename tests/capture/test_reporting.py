@@ -5,7 +5,7 @@ import traceback
 import pytest
 
 import pliant
-from pliant.capture import RecompileWarning
+from pliant import RecompileWarning
 
 
 def line_of(function, offset):
@@ -51,6 +51,21 @@ def test_a_traceback_ends_at_the_users_line():
         pliant.compile(function)(pliant.ones(2, 3))
     last = traceback.extract_tb(caught.tb)[-1]
     assert f"{last.filename}:{last.lineno}" == line_of(function, 1)
+
+
+def test_a_traceback_is_whole_if_the_fault_may_be_the_frameworks(monkeypatch):
+    monkeypatch.setattr("pliant.graph.tracer.Node", None)
+    with pytest.raises(TypeError, match="not callable") as caught:
+        pliant.compile(lambda x: x + 1)(pliant.ones(2))
+    assert traceback.extract_tb(caught.tb)[-1].filename.endswith("tracer.py")
+
+
+def test_a_cause_says_what_its_symbols_stand_for():
+    compiled = pliant.compile(lambda x, dim: (x.sum(dim), f"{x.max().item():.1f}"))
+    for value, dim in ((1.0, 0), (1.0, 1), (2.0, 1)):
+        compiled(pliant.full((2, 2), value), dim)
+    assert "where s2 is argument dim" in compiled.explain()
+    assert "a number that Python took from a tensor has changed" in compiled.explain()
 
 
 def test_an_escaped_tensor_names_its_line():

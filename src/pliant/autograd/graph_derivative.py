@@ -213,7 +213,7 @@ class GraphDerivative:
         values = [output._data for output in self._outputs]
         used = symbols_needed(live_nodes(tracer.graph.nodes, values, keep_effects=False), values)
         simplified = [symbol for size in used for symbol in symbols_of(tracer.simplify(size))]
-        for symbol in with_bounds([*used, *simplified]):
+        for symbol in _with_bounds([*used, *simplified]):
             if symbol not in found:
                 found[symbol] = (len(self._inputs) + len(self._outputs), None)
                 self._outputs.append(number(SymInt(symbol), dtypes.int64))
@@ -307,13 +307,10 @@ class GraphDerivative:
 
 def symbols_needed(nodes: Sequence[ir.Node], values: Sequence[Value]) -> list[Symbol]:
     """The symbols that some nodes and values mention, and those that their bounds do, oldest first."""
-    return with_bounds(ir.symbols_in(shapes_of(values)).union(*(node.symbols() for node in nodes)))
+    return _with_bounds(ir.symbols_in(shapes_of(values)).union(*(node.symbols() for node in nodes)))
 
 
-symbols_in = symbols_needed
-
-
-def with_bounds(symbols: Iterable[Symbol]) -> list[Symbol]:
+def _with_bounds(symbols: Iterable[Symbol]) -> list[Symbol]:
     """`symbols` and those that their bounds mention, oldest first."""
     found = set(symbols)
     pending = list(found)

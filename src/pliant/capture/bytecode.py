@@ -138,6 +138,17 @@ def has_except_clause(code: CodeType) -> bool:
     )
 
 
+def is_raise(code: CodeType, offset: int) -> bool:
+    """Whether the instruction at `offset` is that of a `raise` or an `assert`."""
+    return dis.opname[code.co_code[offset]] == "RAISE_VARARGS"
+
+
+def tests_type_of_number(code: CodeType) -> bool:
+    """Whether `code` may compare the result of `type` with one of Python's types of numbers."""
+    names = {path.name for path in reads_of(code, code.co_filename).paths} if "type" in code.co_names else set()
+    return "type" in names and not names.isdisjoint({"bool", "complex", "float", "int"})
+
+
 @functools.lru_cache(maxsize=1024)
 def reads_of(code: CodeType, file: str) -> Reads:
     """What `code` may read when it runs. Equal code from another `file` has other locations."""

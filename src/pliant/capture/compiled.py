@@ -14,7 +14,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from pliant.capture.explaining import Explanation, without_internal_frames
+from pliant.capture.bytecode import tests_type_of_number
+from pliant.capture.explaining import Explanation, explanation, users_traceback
 from pliant.capture.program import Program, Trace, Varying
 from pliant.capture.source import Miss
 from pliant.capture.statistics import count
@@ -70,7 +71,7 @@ class CompiledFunction:
             try:
                 outcome = program.run(args, kwargs)
             except GuardMiss as failure:
-                outcome = _as_miss(failure)
+                outcome = program.miss_for(failure)
             if type(outcome) is not Miss:
                 if misses:
                     self._prefer(program)
@@ -82,7 +83,7 @@ class CompiledFunction:
         try:
             return self._compile_and_run(programs, misses, args, kwargs)
         except Exception as error:
-            raise error.with_traceback(without_internal_frames(error.__traceback__))  # noqa: B904
+            raise error.with_traceback(users_traceback(error))  # noqa: B904
 
     def _inlined(self) -> Callable[..., Any]:
         """What a call from inside another trace runs."""
@@ -106,19 +107,20 @@ class CompiledFunction:
         if type(outcome) is not Miss:
             return outcome
         if not outcome.needs_eager:
-            outcome = Miss(f"what it read changed while it was being compiled: {outcome.reason}", outcome.location)
+            # A value has changed since the trace, or a frozen float is rounded otherwise in machine code.
+            outcome = Miss(f"the program that was just made for it does not fit: {outcome.reason}", outcome.location)
         return self._run_eagerly(outcome, args, kwargs)
 
     def _expect_new_program(self, misses: list[Miss]) -> None:
         """Raise if these misses should not lead to another program."""
 
-    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Capture a program for these arguments without running it."""
         try:
             with tracing_lock, setting(interpreter=None), using_scope(None), journal.closed():
                 self._add_program((), [], args, kwargs)
         except Exception as error:
-            raise error.with_traceback(without_internal_frames(error.__traceback__))  # noqa: B904
+            raise error.with_traceback(users_traceback(error))  # noqa: B904
 
     def _add_program(self, tried: tuple[Program, ...], misses: list[Miss], args: Any, kwargs: Any) -> Program:
         for program, miss in zip(tried, misses):
@@ -149,9 +151,12 @@ class CompiledFunction:
             if (rewritten := self._trace_rewritten(args, kwargs)) is None:
                 raise
             return rewritten.compile()
-        if ties := _ties(trace):
+        ties = _ties(trace)
+        # Only in rewritten code does `type` give `int` for a symbolic int.
+        tests_types = any(tests_type_of_number(code) for code, _ in trace.executed.code.values())
+        if ties or tests_types:
             rewritten = self._trace_rewritten(args, kwargs)
-            if rewritten is not None and len(_ties(rewritten)) < len(ties):
+            if rewritten is not None and (tests_types or len(_ties(rewritten)) < len(ties)):
                 trace = rewritten
         return trace.compile()
 
@@ -186,7 +191,7 @@ class CompiledFunction:
         with tracing_lock, journal.closed():
             is_latest = self._programs and not args and not kwargs
             program = self._programs[0] if is_latest else self._capture(args, kwargs)
-        return Explanation.of(self._name, program, self.compile_count, self._causes)
+        return explanation(self._name, program, self.compile_count, self._causes)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else _BoundFunction(self, instance)
@@ -214,16 +219,12 @@ def _ties(trace: Trace) -> set[Location]:
     }
 
 
-def _as_miss(failure: GuardMiss) -> Miss:
-    return Miss(f"a size or value is not as assumed: {failure.reason}", failure.location)
-
-
 def _attempt(program: Program, args: Any, kwargs: Any) -> Any:
     journal.rewind()
     try:
         return program.run(args, kwargs)
     except GuardMiss as failure:
-        return _as_miss(failure)
+        return program.miss_for(failure)
 
 
 class _BoundFunction(functools.partial):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 from pliant.autograd.regions import Branches, LoopBody, record_loop
-from pliant.capture.lazy_mode import Recorder
+from pliant.capture.region_state import RegionState
 from pliant.capture.region_values import (
     ChangesType,
     Join,
@@ -19,8 +20,10 @@ from pliant.capture.region_values import (
     wider,
     with_leaves,
 )
+from pliant.capture.snapshot import WHOLE, Slot
 from pliant.capture.structures import is_same
 from pliant.core.dispatch import current
+from pliant.core.location import warn
 from pliant.core.state import setting, state
 from pliant.core.tape import Node
 from pliant.core.tensor import Tensor
@@ -28,6 +31,9 @@ from pliant.graph.tracer import Tracer
 from pliant.primitives.creation import full, zeros_like
 from pliant.primitives.views import concatenate, reshape
 from pliant.sizes import SymBool, require
+
+if TYPE_CHECKING:
+    from pliant.capture.lazy_mode import Recorder
 
 __all__ = ["cond", "counted_loop", "while_loop"]
 
@@ -44,7 +50,8 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], o
     condition = truth(pred)
     if not isinstance(condition, SymBool):
         return (true_fn if condition else false_fn)(*operands)
-    branches = Branches(condition, lambda: true_fn(*operands), lambda: false_fn(*operands))
+    with _without_assignments("cond", true_fn, false_fn):
+        branches = Branches(condition, lambda: true_fn(*operands), lambda: false_fn(*operands))
     join = Join(branches)
     result = join.values(branches.outcomes[0], branches.outcomes[1], "the result of cond")
     return result(join.finish())
@@ -85,8 +92,22 @@ def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried
         return [to_tensor(truth(cond_fn(*values)), True), *ends], ()
 
     goes = to_tensor(truth(cond_fn(*carried)), True)
-    finals, _ = record_loop(step, [goes, *map(to_tensor, moving, moving)], None, is_conditional=True)
+    with _without_assignments("while_loop", cond_fn, body_fn):
+        finals, _ = record_loop(step, [goes, *map(to_tensor, moving, moving)], None, is_conditional=True)
     return values_of(finals[1:])
+
+
+@contextlib.contextmanager
+def _without_assignments(op: str, *functions: Callable[..., Any]) -> Iterator[None]:
+    """Warn if the functions assign anything outside themselves, which would then happen whether or not they run."""
+    before = RegionState(*functions)
+    yield
+    for holder in before.holders:
+        for key in holder.changes().keys() - {WHOLE}:
+            warn(
+                f"{op}: its functions assign {Slot(holder, key).name}, which then does not depend on the condition; "
+                "return the value instead, or use Python's own `if` and `while`"
+            )
 
 
 def counted_loop(
@@ -123,8 +144,8 @@ def counted_loop(
 
 def _empty_stacks(step: LoopBody, carries: Tensors) -> Tensors:
     """What a loop of no steps collects. One step is traced to learn the types."""
-    if isinstance(state.interpreter, Recorder):
-        state.interpreter.sync()
+    if state.interpreter is not None:
+        cast("Recorder", state.interpreter).sync()
     with Tracer().recording(), setting(grad_enabled=False):
         types = [(tuple(stack.shape), stack.dtype) for stack in record_loop(step, carries, 0)[1]]
     return tuple(full(shape=shape, value=0, dtype=dtype) for shape, dtype in types)

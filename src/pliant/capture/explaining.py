@@ -6,8 +6,10 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from types import TracebackType
 
+from pliant.capture.bytecode import is_raise
 from pliant.capture.program import Program
 from pliant.capture.source import Miss
+from pliant.capture.user_code import is_users_file
 from pliant.core.location import is_internal
 from pliant.graph.ir import Graph
 from pliant.graph.size_nodes import check
@@ -19,25 +21,25 @@ class Explanation(str):
 
     __slots__ = ()
 
-    @classmethod
-    def of(cls, name: str, program: Program, compile_count: int, causes: Sequence[Miss]) -> Explanation:
-        """The report on one program of a function that has been compiled `compile_count` times."""
-        watched = [text if where is None else f"{text}, at {where}" for text, where in program.static_values.items()]
-        first = compile_count - len(causes) + 1
-        sections = {
-            "Graph": [str(program.graph)],
-            "Static sizes and branches": list(dict.fromkeys(_size_checks(program.graph, are_guards=True))),
-            "Required of sizes": list(dict.fromkeys(_size_checks(program.graph, are_guards=False))),
-            "Static Python values": watched,
-            "Kernels and memory": [program.executable.describe()] if program.executable else [],
-            "Recompiles": [f"compile {number}: {cause}" for number, cause in enumerate(causes, first)],
-        }
-        parts = [f"{name}: {compile_count} {'compile' if compile_count == 1 else 'compiles'}"]
-        parts += [f"{title}\n" + textwrap.indent("\n".join(lines) or "none", "  ") for title, lines in sections.items()]
-        return cls("\n\n".join(parts))
-
     def __repr__(self) -> str:
         return str(self)
+
+
+def explanation(name: str, program: Program, compile_count: int, causes: Sequence[Miss]) -> Explanation:
+    """The report on one program of a function that has been compiled `compile_count` times."""
+    watched = [text if where is None else f"{text}, at {where}" for text, where in program.static_values.items()]
+    first = compile_count - len(causes) + 1
+    sections = {
+        "Graph": [str(program.graph)],
+        "Static sizes and branches": list(dict.fromkeys(_size_checks(program.graph, are_guards=True))),
+        "Required of sizes": list(dict.fromkeys(_size_checks(program.graph, are_guards=False))),
+        "Static Python values": watched,
+        "Kernels and memory": [program.executable.describe()] if program.executable else [],
+        "Recompiles": [f"compile {number}: {cause}" for number, cause in enumerate(causes, first)],
+    }
+    parts = [f"{name}: {compile_count} {'compile' if compile_count == 1 else 'compiles'}"]
+    parts += [f"{title}\n" + textwrap.indent("\n".join(lines) or "none", "  ") for title, lines in sections.items()]
+    return Explanation("\n\n".join(parts))
 
 
 def _size_checks(graph: Graph, are_guards: bool) -> Iterator[str]:
@@ -48,15 +50,19 @@ def _size_checks(graph: Graph, are_guards: bool) -> Iterator[str]:
             yield from _size_checks(region, are_guards)
 
 
-def without_internal_frames(traceback: TracebackType | None) -> TracebackType | None:
-    """The user's frames of a traceback. One that has none is kept whole, since the fault may be the framework's."""
+def users_traceback(error: Exception) -> TracebackType | None:
+    """The user's frames of an error's traceback. It is kept whole if the fault may be the framework's."""
     entries = []
-    entry = traceback
+    entry = error.__traceback__
     while entry is not None:
-        if not is_internal(entry.tb_frame.f_code.co_filename):
-            entries.append(entry)
+        entries.append(entry)
         entry = entry.tb_next
+    last = entries[-1]
+    is_deliberate = is_raise(last.tb_frame.f_code, last.tb_lasti) and not isinstance(error, AssertionError)
+    if not is_deliberate and not is_users_file(last.tb_frame.f_code.co_filename):
+        return error.__traceback__
     filtered = None
     for entry in reversed(entries):
-        filtered = TracebackType(filtered, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    return filtered or traceback
+        if not is_internal(entry.tb_frame.f_code.co_filename):
+            filtered = TracebackType(filtered, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return filtered or error.__traceback__

@@ -6,9 +6,6 @@ and fetches the real value on each call.
 
 from __future__ import annotations
 
-import dis
-import sys
-import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pliant.capture.aliasing import pass_on_write, share_history, share_whole_elements, shared_positions
+from pliant.capture.conversions import conversion_by_user, is_users_text
 from pliant.capture.overlap import Neighbours, overlap
 from pliant.capture.snapshot import fetch
 from pliant.capture.source import Miss, Source
@@ -23,9 +21,9 @@ from pliant.capture.structures import Layout, is_container, items_if_laid_out, t
 from pliant.capture.user_code import is_users_class
 from pliant.core import dtypes
 from pliant.core.dispatch import refresh
-from pliant.core.location import Location, is_internal
+from pliant.core.location import Location
 from pliant.core.number import SymFloat
-from pliant.core.state import setting
+from pliant.core.state import setting, state
 from pliant.core.storage import Storage
 from pliant.core.tape import Leaf, Node
 from pliant.core.tensor import Tensor, escaped
@@ -38,11 +36,6 @@ from pliant.sizes.scope import Failure
 
 # The `.grad` of a stand-in until the trace reads or assigns it. Only a read needs a guard.
 UNREAD: Any = object()
-
-_CONVERSIONS = frozenset(
-    f"__{name}__" for name in ("array_ufunc", "bool", "complex", "float", "index", "int", "iter", "len")
-)
-_REWRITING = f"{__package__}.rewriting"
 
 
 class _Entrance(Node):
@@ -131,26 +124,9 @@ class Decision(NamedTuple):
 
     location: Location
     is_branch: bool
-    is_from_data: bool
     # Whether a function, such as `max`, asked rather than a statement.
     is_in_call: bool
-
-
-def _conversion_by_user() -> tuple[str, bool] | None:
-    """The special method, such as `__index__`, through which the user's code has entered the framework, if it has.
-
-    It comes with whether the user's code is in a call.
-    """
-    name = None
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        # Rewritten code reaches such a method through helpers of its own.
-        if not is_internal(frame.f_code.co_filename) or frame.f_globals.get("__name__", "").startswith(_REWRITING):
-            break
-        name = frame.f_code.co_name
-    if name not in _CONVERSIONS:
-        return None
-    code = frame.f_code
-    return name, not is_internal(code.co_filename) and "CALL" in dis.opname[code.co_code[frame.f_lasti]]
+    is_from_data: bool
 
 
 class ProgramTracer(Tracer):
@@ -171,6 +147,7 @@ class ProgramTracer(Tracer):
         self._by_storage: dict[Storage, TensorInput] = {}
         self._is_passing_on = False
         self.integers: list[str] = []
+        self.symbol_labels: dict[str, str] = {}  # what each symbol that a call binds stands for, by its name
         self.containers: dict[int, ContainerInput] = {}  # by the identity of the original
         self._unfinished: set[int] = set()
         self.wrappers: list[tuple[Tensor, str]] = []
@@ -211,7 +188,9 @@ class ProgramTracer(Tracer):
         condition = f"type({name}) is {self.source.constant(type(value))} and {-(2**62)} < {name} < {2**62}"
         self.source.guard(condition, Miss(f"{label} is no longer an int"))
         self.integers.append(name if type(value) is int else f"int({name})")
-        return self.add_size_input(int(value))
+        size = self.add_size_input(int(value))
+        self.symbol_labels[str(size.expression)] = label
+        return size
 
     def _admit_float(self, value: Any, name: str, label: str) -> SymFloat:
         kind = type(value)
@@ -286,7 +265,9 @@ class ProgramTracer(Tracer):
             f"{'' if is_contiguous else 'not '}{array}.flags.c_contiguous",
             Miss(f"{label} is {'no longer' if is_contiguous else 'now'} contiguous", is_circumstance=True),
         )
-        shape = [self.new_symbol("s") for _ in data.shape] if shape is None else shape
+        if shape is None:
+            shape = [self.new_symbol("s") for _ in data.shape]
+            self.symbol_labels.update((str(size), f"size {axis} of {label}") for axis, size in enumerate(shape))
         stand_in = self._enter(super().capture(tensor, shape), label, name, array, is_captured=False)
         stand_in.__class__ = kind
         vars(stand_in).update(tags_of(tensor))
@@ -380,11 +361,11 @@ class ProgramTracer(Tracer):
 
     def record_check(self, margin: Expression, failure: Failure | None) -> None:
         super().record_check(margin, failure)
-        if failure is None and (conversion := _conversion_by_user()):
-            method, is_in_call = conversion
-            self.decisions.append(
-                Decision(self.location(), method == "__bool__", self.is_from_data(margin), is_in_call)
-            )
+        if failure is None and (conversion := conversion_by_user()):
+            self.decisions.append(Decision(self.location(), *conversion, self.is_from_data(margin)))
+
+    def formats_values(self) -> bool:
+        return is_users_text(in_region=state.interpreter is not self)
 
     def is_from_data(self, size: Expression) -> bool:
         """Whether `size` depends on the elements of tensors, and not just on sizes and on numbers that were passed."""

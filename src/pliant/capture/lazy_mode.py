@@ -17,8 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from pliant.autograd.graph_derivative import symbols_in, with_bounds
+from pliant.autograd.graph_derivative import symbols_needed
 from pliant.backends.cpu.executable import Executable
+from pliant.capture.conversions import is_users_text
 from pliant.capture.overlap import Footprint, is_writable
 from pliant.capture.statistics import count
 from pliant.core import dtypes
@@ -205,6 +206,9 @@ class Recorder(Tracer):
         value = self._value_of_size(size)
         return value if isinstance(value, int) else None
 
+    def formats_values(self) -> bool:
+        return is_users_text()
+
     def as_float(self, size: Size) -> Any:
         return float(size) if isinstance(size, int) else super().as_float(size)
 
@@ -256,7 +260,7 @@ class Recorder(Tracer):
         used = [*(value for node in nodes for value in node.inputs), *outputs, *targets.values()]
         inputs = [value for value in dict.fromkeys(used) if value in self._arrays]
         shown = {size for value in inputs for size in value.shape}
-        sizes = [each for each in with_bounds(symbols_in(nodes, inputs)) if each in self._settled and each not in shown]
+        sizes = [each for each in symbols_needed(nodes, inputs) if each in self._settled and each not in shown]
         updated = set(targets.values())
         arrays = [self._arrays[value] for value in inputs]
         # What was read through another tensor before a write must not see that write.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 import types
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
 from pliant.core.watching import watching
 from pliant.graph.ir import Graph
+from pliant.graph.size_nodes import GuardMiss
 
 
 @dataclass(eq=False)
@@ -41,6 +43,18 @@ class Program:
     static_values: dict[str, Location | None]
     # The containers under modules, whose entries could be fetched at run time, by identity.
     state_containers: set[int]
+    symbol_labels: dict[str, str]
+    # The lines at which Python took the value of something that data decides.
+    frozen_at: set[Location]
+
+    def miss_for(self, failure: GuardMiss) -> Miss:
+        """A guard of the graph that has failed, in the user's terms."""
+        names = dict.fromkeys(re.findall(r"\w+", failure.reason))
+        legend = " and ".join(f"{name} is {self.symbol_labels[name]}" for name in names if name in self.symbol_labels)
+        if not legend and failure.location in self.frozen_at:
+            return Miss("a number that Python took from a tensor has changed", failure.location)
+        reason = f"{failure.reason}, where {legend}" if legend else failure.reason
+        return Miss(f"a size or value is not as assumed: {reason}", failure.location)
 
 
 @dataclass
@@ -155,7 +169,15 @@ class Trace:
             if self.grad_enabled != state.grad_enabled:
                 source.add(f"{source.constant(state)}.grad_enabled = {self.grad_enabled}")
             source.add(f"return {returned}")
-        return Program(source.build(), graph, call.executable, environment.watched, set(self.objects.module_containers))
+        return Program(
+            source.build(),
+            graph,
+            call.executable,
+            environment.watched,
+            set(self.objects.module_containers),
+            self.tracer.symbol_labels,
+            {each.location for each in self.tracer.decisions if each.is_from_data and not each.is_branch},
+        )
 
     def _warn_of_side_effects(self, environment: Environment) -> None:
         for name in self.objects.side_effects:

@@ -6,9 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from pliant.autograd.regions import Branches
-from pliant.capture import structures
-from pliant.capture.lazy_mode import Recorder
-from pliant.capture.structures import Layout, is_same
+from pliant.capture.structures import Layout, is_container, is_same, map_leaves, take_apart
 from pliant.core import dtypes
 from pliant.core.number import SymFloat, read_number
 from pliant.core.state import state
@@ -36,7 +34,7 @@ NOTHING: Any = _Nothing()
 
 def can_capture() -> bool:
     """Whether control flow becomes part of a graph. In eager and lazy mode Python decides it."""
-    return state.interpreter is not None and not isinstance(state.interpreter, Recorder)
+    return state.interpreter is not None and not state.interpreter.keeps_tape
 
 
 def truth(value: Any) -> Any:
@@ -64,36 +62,34 @@ def summary(value: Any) -> str:
         return f"a {value.dtype.name} tensor of rank {value.ndim}"
     if isinstance(value, tuple | list):
         return f"a {type(value).__name__} of {len(value)}"
-    return f"a value of type {value.__class__.__name__}" if kind_of(value) or take_apart(value) else repr(value)[:40]
+    return f"a value of type {value.__class__.__name__}" if kind_of(value) or opened(value) else repr(value)[:40]
 
 
-def take_apart(value: Any) -> tuple[Layout, list[Any]] | None:
+def opened(value: Any) -> tuple[Layout, list[Any]] | None:
     """The layout and the parts of a container, or `None` for anything else."""
-    return structures.take_apart(value) if structures.is_container(value) else None
+    return take_apart(value) if is_container(value) else None
 
 
 def rebuilt(container: Any, parts: list[Any]) -> Any:
     """`container` itself if it holds `parts`, else one of the same layout that does."""
-    layout, old_parts = structures.take_apart(container)
+    layout, old_parts = take_apart(container)
     return container if all(map(is_same, old_parts, parts)) else layout.build(parts)
 
 
 def leaves_of(value: Any, like: Any, name: str) -> list[Any]:
     """The innermost parts of `value`, a loop's variable, at the places where `like`, its first value, has leaves."""
-    if (expected := take_apart(like)) is None:
+    if (expected := opened(like)) is None:
         return [value]
     if value is NOTHING:
         return [leaf for part in expected[1] for leaf in leaves_of(NOTHING, part, name)]
-    if (found := take_apart(value)) is None or found[0] != expected[0]:
+    if (found := opened(value)) is None or found[0] != expected[0]:
         raise ChangesType(name, like, value)
     return [leaf for part, part_like in zip(found[1], expected[1]) for leaf in leaves_of(part, part_like, name)]
 
 
 def with_leaves(like: Any, leaves: Iterator[Any]) -> Any:
     """`like`, with the next of `leaves` in the place of each of its own."""
-    if (apart := take_apart(like)) is None:
-        return next(leaves)
-    return apart[0].build([with_leaves(part, leaves) for part in apart[1]])
+    return map_leaves(lambda _: next(leaves), like)
 
 
 class ChangesType(CaptureError):
@@ -166,8 +162,8 @@ class Join:
         if is_same(left, right):
             return lambda results: left
         known = right if left is NOTHING else left
-        if (apart := take_apart(known)) is not None:
-            pairs = [(apart[0], [NOTHING] * len(apart[1])) if x is NOTHING else take_apart(x) for x in (left, right)]
+        if (apart := opened(known)) is not None:
+            pairs = [(apart[0], [NOTHING] * len(apart[1])) if x is NOTHING else opened(x) for x in (left, right)]
             if pairs[0] is not None and pairs[1] is not None and pairs[0][0] == pairs[1][0]:
                 parts = [self.values(*pair, name) for pair in zip(pairs[0][1], pairs[1][1])]
                 return lambda results: rebuilt(known, [part(results) for part in parts])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pliant.capture.compiled import public_form
@@ -26,6 +26,11 @@ def refuse_decisions_on_data(recording: Trace, name: str) -> None:
 
 class TracedFunction(ExampleKeeper):
     """A function that is recorded again only for another grad mode, layout or aliasing."""
+
+    def __init__(self, function: Callable[..., Any], example: Example | None = None) -> None:
+        super().__init__(function)
+        if example is not None:
+            self._prepare(*example)
 
     def _capture(self, args: Any, kwargs: Any) -> Program:
         recording = self._trace(args, kwargs)
@@ -56,6 +61,4 @@ def trace(
     """
     if example_inputs is None and example_kwarg_inputs is None:
         raise TypeError("jit.trace: example_inputs is missing; pass a tuple of arguments, or one tensor")
-    traced = TracedFunction(func)
-    traced.prepare(*Example.of(example_inputs, example_kwarg_inputs))
-    return public_form(traced)
+    return public_form(TracedFunction(func, Example.of(example_inputs, example_kwarg_inputs)))

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from pliant.autograd.regions import Branches
 from pliant.capture import region_values
+from pliant.capture.region_state import RegionState
 from pliant.capture.region_values import NOTHING, Join, Joined
 from pliant.capture.rewriting import lists
 from pliant.capture.rewriting.failures import ArmRaises, can_be_checked, capturing, follow_example
 from pliant.capture.rewriting.iterables import Steps
 from pliant.capture.rewriting.lists import Run, has_run, pack
-from pliant.capture.rewriting.region_state import RegionState
 from pliant.capture.snapshot import ListHolder, Slot
 from pliant.capture.structures import MISSING
 from pliant.graph.region_tracer import CaptureError

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from pliant.autograd.region_aliases import settle
-from pliant.capture.region_values import can_capture, rebuilt, take_apart
+from pliant.capture.region_state import RegionState
+from pliant.capture.region_values import can_capture, opened, rebuilt
 from pliant.capture.rewriting import lists
 from pliant.capture.rewriting.functions import rewritten
 from pliant.capture.rewriting.iterables import Steps
-from pliant.capture.rewriting.region_state import RegionState
 from pliant.capture.rewriting.replacements import REPLACEMENTS, plain
 from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
@@ -58,7 +58,7 @@ def _settled(value: Any) -> Any:
     """`value` without the sequences that only rewritten code understands."""
     if isinstance(value, Steps):
         return value.frozen()
-    if (apart := take_apart(value)) is None:
+    if (apart := opened(value)) is None:
         return value
     return rebuilt(value, list(map(_settled, apart[1])))
 

@@ -10,21 +10,21 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from pliant.autograd.regions import record_loop
+from pliant.capture.region_state import RegionState
 from pliant.capture.region_values import (
     NOTHING,
     ChangesType,
     from_tensor,
     kind_of,
     leaves_of,
+    opened,
     placeholder,
-    take_apart,
     to_tensor,
     wider,
     with_leaves,
 )
 from pliant.capture.rewriting.branches import forget, is_among
 from pliant.capture.rewriting.lists import EarlierItems, ListIsRead, Run, pack
-from pliant.capture.rewriting.region_state import RegionState
 from pliant.capture.snapshot import ListHolder, Slot
 from pliant.capture.structures import MISSING, is_same
 from pliant.core.state import state
@@ -78,7 +78,7 @@ class _Variable:
 
 
 def _containers(value: Any) -> Iterator[Any]:
-    if (apart := take_apart(value)) is not None:
+    if (apart := opened(value)) is not None:
         yield value
         for part in apart[1]:
             yield from _containers(part)
@@ -199,7 +199,7 @@ class LoopCapture:
         """Something like `value` to start a variable with, where nothing reads it before a step has set it."""
         if id(value) in self.snapshot.reached:
             return value
-        if (apart := take_apart(value)) is not None:
+        if (apart := opened(value)) is not None:
             return apart[0].build([self._placeholder(part, region) for part in apart[1]])
         if isinstance(value, Run):
             raise CaptureError(

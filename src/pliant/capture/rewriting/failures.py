@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import dis
 import sys
 import threading
 import types
 from collections.abc import Iterator
 from typing import Any
 
+from pliant.capture.bytecode import is_raise
 from pliant.capture.inputs import ProgramTracer
 from pliant.capture.rewriting.lists import ListIsRead
 from pliant.core.location import is_internal, user_location
 from pliant.core.state import state
 from pliant.graph.region_tracer import CaptureError
-from pliant.sizes import SymInt, require, shown
+from pliant.sizes import SymInt, as_template, require, shown
 from pliant.sizes.symbolic import DataDependentError
 
 # How often a captured branch or loop may be inside itself, as that of a helper that takes a function can be.
@@ -66,10 +66,6 @@ class _Message(str):
     values: list[Any]
 
 
-def _escaped(text: str) -> str:
-    return text.replace("{", "{{").replace("}", "}}")
-
-
 def _has_sizes(part: Any) -> bool:
     if isinstance(part, tuple):
         return all(isinstance(size, int) for size in part) and any(map(_has_sizes, part))
@@ -80,7 +76,7 @@ def message(*parts: Any) -> str:
     """An f-string in a `raise` or an `assert`."""
     if not any(map(_has_sizes, parts)):
         return "".join(map(format, parts))
-    template = "".join("{}" if _has_sizes(part) else _escaped(format(part)) for part in parts)
+    template = "".join("{}" if _has_sizes(part) else as_template(format(part)) for part in parts)
     values = [tuple(part) if isinstance(part, tuple) else part for part in parts if _has_sizes(part)]
     result = _Message(template.format(*shown(values)))
     result.template, result.values = template, values
@@ -94,7 +90,7 @@ def can_be_checked(error: Exception) -> bool:
         last = last.tb_next
     if last is None or _inside.handlers or is_internal(last.tb_frame.f_code.co_filename):
         return False
-    is_explicit = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    is_explicit = is_raise(last.tb_frame.f_code, last.tb_lasti)
     is_plain = isinstance(type(error).__init__, types.WrapperDescriptorType) and not vars(error)
     return is_explicit and is_plain and len(error.args) <= 1 and all(isinstance(text, str) for text in error.args)
 
@@ -109,7 +105,7 @@ class ArmRaises(BaseException):
     def check(self, holds: Any) -> None:
         """Raise the error, now or when the program runs, unless `holds`."""
         text = self.error.args[0] if self.error.args else ""
-        template, values = (text.template, text.values) if isinstance(text, _Message) else (_escaped(text), [])
+        template, values = (text.template, text.values) if isinstance(text, _Message) else (as_template(text), [])
         require(holds, template, *values, error=type(self.error))
 
 

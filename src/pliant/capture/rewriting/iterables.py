@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any
 
 from pliant.capture.rewriting.lists import as_one_run, expand, has_run
 from pliant.core.tensor import Tensor
+from pliant.graph.region_tracer import CaptureError
 from pliant.sizes import is_symbolic, require, sym_ite, sym_max, sym_min
 
 
@@ -73,17 +74,57 @@ class Range(Steps):
         return range(self.start, self.stop, self.step)
 
 
-class StepIterator(Steps):
+class _Placed:
+    """An iterator from which a captured loop may take items that Python would have left."""
+
+    is_lost = False
+    sources: Sequence[Any] = ()
+
+    def __iter__(self) -> Any:
+        return self
+
+    def refuse_if_lost(self) -> None:
+        if self.is_lost:
+            raise CaptureError(
+                "an iterator is used again after a captured loop, and how many items that took is not known; "
+                "loop over a slice instead"
+            )
+
+
+def lose_place(iterable: Any) -> None:
+    """Note that it is no longer known how far an iterator has come."""
+    if isinstance(iterable, _Placed):
+        iterable.is_lost = True
+        for source in iterable.sources:
+            lose_place(source)
+
+
+def may_read_ahead(iterable: Any) -> bool:
+    """Whether taking more items than Python would is harmless, or at least cannot go unnoticed."""
+    return isinstance(iterable, _Placed) or (isinstance(iterable, Sized) and not isinstance(iterable, Iterator))
+
+
+class CollectionIterator(_Placed):
+    """An iterator that takes its items from `sources`, each of which may be read ahead."""
+
+    def __init__(self, iterator: Iterator[Any], sources: Sequence[Any]) -> None:
+        self._iterator = iterator
+        self.sources = sources
+
+    def __next__(self) -> Any:
+        self.refuse_if_lost()
+        return next(self._iterator)
+
+
+class StepIterator(_Placed, Steps):
     """Steps that are used up as they are taken, as those of `zip` and `enumerate` are."""
 
     def __init__(self, count: Any, item: Callable[[Any], Any]) -> None:
         super().__init__(count, lambda position: item(self._taken + position))
         self._taken = 0
 
-    def __iter__(self) -> Iterator[Any]:
-        return self
-
     def __next__(self) -> Any:
+        self.refuse_if_lost()
         if self.count is not None and not self.count > 0:
             raise StopIteration
         item = self.item(0)
@@ -101,6 +142,8 @@ class StepIterator(Steps):
 
 def as_steps(iterable: Any) -> Steps | None:
     """`iterable` as steps, if any of its items can be had from a symbolic position."""
+    if isinstance(iterable, _Placed):
+        iterable.refuse_if_lost()
     if isinstance(iterable, Steps):
         return iterable
     if isinstance(iterable, range):

@@ -8,7 +8,7 @@ A loop that cannot be captured is unrolled under guards if sizes decide its leng
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from typing import Any
 
 from pliant.autograd.regions import CarryMismatch
@@ -16,7 +16,7 @@ from pliant.capture.region_values import ChangesType
 from pliant.capture.rewriting.branches import branch, truth
 from pliant.capture.rewriting.carrying import LoopCapture
 from pliant.capture.rewriting.failures import capturing, follow_example, located
-from pliant.capture.rewriting.iterables import StepIterator, Steps, as_steps
+from pliant.capture.rewriting.iterables import StepIterator, Steps, as_steps, lose_place, may_read_ahead
 from pliant.sizes import SymBool, is_symbolic, sym_not
 from pliant.sizes.prover import depends_on_data
 from pliant.sizes.symbolic import DataDependentError
@@ -70,27 +70,29 @@ def for_loop(iterable: Any, body: Callable[[Any], None], is_stopped: Thunk, dead
     """A `for` statement. `is_stopped` reads the flag that `break` sets."""
     steps = as_steps(iterable)
     if steps is None:
-        # Taking items that Python would have left is harmless only from a collection.
-        _unroll(iterable, body, is_stopped, dead, isinstance(iterable, Sized | enumerate | zip | reversed))
-        return
-    taken = _run_steps(steps, body, is_stopped, dead)
-    if isinstance(steps, StepIterator):
+        _unroll(iterable, body, is_stopped, dead)
+    elif (taken := _run_steps(steps, body, is_stopped, dead)) is None:
+        lose_place(steps)
+    elif isinstance(steps, StepIterator):
         steps.skip(taken)
 
 
-def _unroll(items: Any, body: Callable[[Any], None], is_stopped: Thunk, dead: Thunk, may_read_ahead: bool) -> None:
-    goes = sym_not(truth(is_stopped()))
+def _unroll(items: Any, body: Callable[[Any], None], is_stopped: Thunk, dead: Thunk) -> None:
+    goes, has_read_ahead = sym_not(truth(is_stopped())), False
     for position, item in enumerate(items):
+        has_read_ahead |= is_symbolic(goes)
         branch(goes, functools.partial(body, item), lambda: None, dead)
         goes = sym_not(truth(is_stopped()))
-        if not may_read_ahead or position >= _UNROLL_LIMIT:
+        if is_symbolic(goes) and (position >= _UNROLL_LIMIT or not may_read_ahead(items)):
             goes = bool(goes)
         if goes is False:
-            return
+            break
+    if has_read_ahead:
+        lose_place(items)
 
 
 def _run_steps(steps: Steps, body: Callable[[Any], None], is_stopped: Thunk, dead: Thunk) -> Any:
-    """Run the loop, and return the number of items that it took, or may have taken."""
+    """Run the loop, and return the number of items that it took, or `None` if it may have stopped anywhere."""
     attempts = _Attempts()
 
     def test() -> Any:
@@ -105,14 +107,14 @@ def _run_steps(steps: Steps, body: Callable[[Any], None], is_stopped: Thunk, dea
             return done
         if is_symbolic(goes) or is_symbolic(has_item):
             if attempts.succeed(lambda step: body(rest.item(step)), test, dead, goes, rest.count):
-                return done if steps.count is None else steps.length
+                return steps.length if test() is True else None
             if not attempts.left and steps.count is None:
                 raise located(attempts.error, "loop")
             if not follow_example(goes & has_item if attempts.left else has_item, attempts.error, "loop"):
                 return done
             if not attempts.left:
-                _unroll(rest, body, is_stopped, dead, may_read_ahead=True)
-                return steps.length
+                _unroll(rest, body, is_stopped, dead)
+                return steps.length if test() is True else None
         body(rest.item(0))
         done += 1
 

@@ -10,7 +10,7 @@ import inspect
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,14 +18,23 @@ import numpy as np
 from pliant.capture.region_values import kind_of, to_tensor
 from pliant.capture.rewriting import lists
 from pliant.capture.rewriting.branches import choose, truth
-from pliant.capture.rewriting.iterables import Range, StepIterator, Steps, as_steps, is_open_ended
+from pliant.capture.rewriting.iterables import (
+    CollectionIterator,
+    Range,
+    StepIterator,
+    Steps,
+    as_steps,
+    is_open_ended,
+    lose_place,
+    may_read_ahead,
+)
 from pliant.capture.rewriting.lists import Run, are_any_runs, as_one_run, expand, has_run
 from pliant.core import dtypes
 from pliant.core.number import SymFloat, read_number
 from pliant.core.tensor import Tensor
 from pliant.ops.methods import op_modules
 from pliant.primitives.checks import ensure
-from pliant.sizes import SymBool, SymInt, is_symbolic, require, sym_max, sym_min
+from pliant.sizes import SymBool, SymInt, is_symbolic, prove, require, sym_max, sym_min
 
 _OPS = {
     name: inspect.unwrap(getattr(module, name))
@@ -87,6 +96,12 @@ def _bool(value: Any = False) -> Any:
     return truth(value)
 
 
+@_replaces(type)
+def _type(*arguments: Any) -> Any:
+    is_number = len(arguments) == 1 and isinstance(arguments[0], SymInt | SymBool | SymFloat)
+    return arguments[0].__class__ if is_number else NotImplemented
+
+
 def _extreme(on_numbers: Any, is_better: Any, *values: Any, **keywords: Any) -> Any:
     if len(values) == 1 and isinstance(values[0], tuple | list):
         values = plain(values[0])
@@ -96,7 +111,11 @@ def _extreme(on_numbers: Any, is_better: Any, *values: Any, **keywords: Any) -> 
     def better(best: Any, value: Any) -> Any:
         if isinstance(best, Tensor) or isinstance(value, Tensor):
             return choose(truth(is_better(value, best)), lambda: value, lambda: best)
-        return on_numbers(best, value)
+        if isinstance(best, int) and isinstance(value, int):
+            return on_numbers(best, value)
+        # Python keeps the earlier of two floats unless the later is better, which decides what becomes of a NaN.
+        later, earlier = to_tensor(value, 0.0), to_tensor(best, 0.0)
+        return read_number(later.where(is_better(later, earlier), earlier))
 
     return functools.reduce(better, values)
 
@@ -187,11 +206,20 @@ def _count(start: Any = 0, step: Any = 1) -> Any:
     return StepIterator(None, lambda position: start + position * step) if are_ints else NotImplemented
 
 
+def _over_collections(function: Any, iterables: Sequence[Any], **options: Any) -> Any:
+    """`enumerate`, `zip` or `reversed` of sequences of known lengths."""
+    iterables = list(map(plain, iterables))
+    if not iterables or not all(map(may_read_ahead, iterables)):
+        return NotImplemented
+    return CollectionIterator(function(*iterables, **options), iterables)
+
+
 @_replaces(enumerate)
 def _enumerate(iterable: Any, start: Any = 0) -> Any:
     steps = as_steps(iterable)
     if steps is None or not is_open_ended(steps):
-        return NotImplemented
+        return _over_collections(enumerate, [iterable], start=start)
+    lose_place(steps)
     return StepIterator(steps.count, lambda position: (start + position, steps.item(position)))
 
 
@@ -201,16 +229,20 @@ def _zip(*iterables: Any, strict: bool = False) -> Any:
     counts = [steps.count for steps in columns if steps is not None and steps.count is not None]
     is_repeated = len({id(x) for x in columns}) < len(columns)
     if None in columns or is_repeated or not any(map(is_symbolic, counts)):
-        return NotImplemented
+        return _over_collections(zip, iterables, strict=strict)
     for count in counts if strict else ():
         require(sym_max(count, 0) == sym_max(counts[0], 0), "zip() arguments differ in length", error=ValueError)
+    for steps in columns:
+        lose_place(steps)
     return StepIterator(functools.reduce(sym_min, counts), lambda position: tuple(x.item(position) for x in columns))
 
 
 @_replaces(reversed)
 def _reversed(sequence: Any) -> Any:
     steps = as_steps(sequence)
-    return reversed(steps) if steps is not None and is_symbolic(steps.count) else NotImplemented
+    if steps is None or not is_symbolic(steps.count):
+        return _over_collections(reversed, [sequence])
+    return reversed(steps)
 
 
 @_replaces(list)
@@ -237,16 +269,16 @@ def _join(is_stack: bool, tensors: Any, dim: Any = 0, **others: Any) -> Any:
 
 
 REPLACEMENTS[_OPS["stack"]] = functools.partial(_join, True)
-for _name in {"cat", "concat", "concatenate"} & _OPS.keys():
-    REPLACEMENTS[_OPS[_name]] = functools.partial(_join, False)
+REPLACEMENTS[_OPS["cat"]] = functools.partial(_join, False)
 
 
 @_replaces(_OPS["tensor"])
 def _tensor(data: Any, dtype: Any = None, **others: Any) -> Any:
     run = as_one_run(data) if has_run(data) and not others else None
-    if run is None or run.tensors[0].ndim > 1:
+    # A tensor of one element counts as a number.
+    if run is None or not all(prove(size == 1) for size in run.tensors[0].shape[1:]):
         return NotImplemented
-    values = run.tensors[0].detach()
+    values = run.tensors[0].detach().reshape(run.count)
     return values.to(dtype or (dtypes.get_default_dtype() if run.kind is float else values.dtype)).clone()
 
 

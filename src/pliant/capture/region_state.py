@@ -73,8 +73,8 @@ class RegionState(Snapshot):
 
     def _visit_function(self, function: types.FunctionType) -> Leads:
         yield from super()._visit_function(function)
-        if function.__globals__.get("__package__") == __package__:
-            # The closures of this package are how a loop reaches the user's.
+        if function.__globals__.get("__package__") == f"{__package__}.rewriting":
+            # The closures of that package are how a loop reaches the user's.
             yield from zip(function.__closure__ or (), function.__code__.co_freevars)
         if not is_users_function(function):
             return
