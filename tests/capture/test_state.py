@@ -63,14 +63,14 @@ def tensor_in_a_closure():
 
 
 def entries_of_containers():
-    counts, cache = {"steps": 0}, [pliant.zeros(0)]
+    counts, cache = collections.UserDict(steps=0), [pliant.zeros(0)]
 
     def step(x):
         counts["steps"] += 1
         cache[0] = pliant.cat([cache[0], x * counts["steps"]])
         return cache[0].sum()
 
-    return step, lambda: (counts, cache)
+    return step, lambda: (dict(counts), cache)
 
 
 class Meter:

@@ -34,6 +34,8 @@ tracing_lock = fork_safe_lock()
 _COMPILES_BEFORE_WARNING = 8
 # Beyond this many variants, the one that has gone unused longest is dropped, along with what it keeps alive.
 _MOST_PROGRAMS = 64
+# A trace that finds state which it both reads and replaces is made again. Any that is left then is guarded.
+_MOST_PASSES = 8
 
 
 class RecompileWarning(UserWarning):
@@ -168,11 +170,12 @@ class CompiledFunction:
             return None
 
     def _trace(self, args: Any, kwargs: Any, rewrites: bool = False) -> Trace:
-        while True:
+        for _ in range(_MOST_PASSES):
             journal.rewind()
             trace = Trace(self.__wrapped__, args, kwargs, self._varying, rewrites)
             if not self._varying.learn_from_trace(trace):
-                return trace
+                break
+        return trace
 
     def _run_eagerly(self, miss: Miss, args: Any, kwargs: Any) -> Any:
         count(eager_calls=1)

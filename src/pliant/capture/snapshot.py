@@ -8,6 +8,7 @@ back, and to become something that the program does. `object_state` arranges tha
 from __future__ import annotations
 
 import array
+import contextvars
 import functools
 import pickle
 import random
@@ -15,7 +16,7 @@ import sys
 import threading
 import types
 import weakref
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -230,6 +231,8 @@ class Snapshot:
             yield getattr(value, "__func__", None) or getattr(value, "fget", None), name
         elif isinstance(value, weakref.ref):
             yield value(), name
+        elif isinstance(value, contextvars.ContextVar):
+            yield value.get(None), name
         elif isinstance(value, tuple):
             yield from ((item, f"{name}[{position}]") for position, item in enumerate(value))
         elif isinstance(value, Iterator):
@@ -244,6 +247,9 @@ class Snapshot:
             yield from self._visit_object(value, name)
 
     def _visit_object(self, value: Any, name: str) -> Leads:
+        if isinstance(value, ChainMap | UserDict | UserList):
+            # Their own code, which is not searched for names, keeps the entries there.
+            yield vars(value).get("maps" if isinstance(value, ChainMap) else "data"), name
         if (holder := _holder_of_contents(value, name)) is not None:
             yield from self._hold(holder)
         elif isinstance(value, Watched) or is_plain_object(value):
