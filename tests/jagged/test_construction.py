@@ -124,6 +124,14 @@ def test_bad_offsets_raise(engine):
             total(pliant.ones(5), pliant.tensor(offsets, dtype=pliant.int64))
 
 
+def test_compiled_code_refuses_values_that_have_shrunk(x):
+    total = pliant.compile(lambda x: x.sum(1))
+    assert total(x).tolist() == [6, 0, 9]
+    x.values().data = pliant.ones(1)
+    with pytest.raises(RuntimeError, match="its rows hold 5 entries"):
+        total(x)
+
+
 @ENGINES
 def test_equal_lengths_combine_and_others_name_the_row(engine, x):
     add = engine(lambda left, right: left + right)

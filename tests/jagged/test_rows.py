@@ -209,7 +209,7 @@ def check(results, expected):
 def batches_for(name):
     least = 3 * (name in LONG_ENOUGH)
     # Batches of 1, 2 and 4 rows have the size of a broadcast axis, of the heads and of the features.
-    return [[length + least for length in lengths] for lengths in ([3, 0, 1, 5], [], [2], [0, 0], [1, 60, 0])]
+    return [[length + least for length in lengths] for lengths in ([3, 0, 5, 0], [], [2], [0, 0, 0], [1, 60])]
 
 
 def traced(function, arguments):

@@ -84,8 +84,7 @@ def _expand(primitive: Primitive, x: Tensor, *, shape: tuple[Any, ...]) -> Tenso
         if batch is not None and (batch < rank - x.ndim or is_one(x.shape[batch - rank])):
             known = known.showing(0, batch)
     packing = packing_for(shape, known)
-    sizes = (packing.level.total(), *(shape[axis] for axis in packing.dense_axes(rank)))
-    return wrap(primitive(pack(x, packing, rank), shape=sizes), packing)
+    return wrap(primitive(pack(x, packing, rank), shape=packing.values_shape(shape)), packing)
 
 
 @rule(creation.full)
@@ -99,8 +98,7 @@ def _full(primitive: Primitive, *, shape: tuple[Any, ...], value: Any, dtype: An
 @rule(random_bits)
 def _random_bits(primitive: Primitive, state: Tensor, *, shape: tuple[Any, ...], dtype: Any) -> Tensor:
     packing = packing_for(shape)
-    sizes = (packing.level.total(), *(shape[axis] for axis in packing.dense_axes(len(shape))))
-    return wrap(primitive(state, shape=sizes, dtype=dtype), packing)
+    return wrap(primitive(state, shape=packing.values_shape(shape), dtype=dtype), packing)
 
 
 @rule(creation.iota)

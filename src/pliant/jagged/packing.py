@@ -28,6 +28,10 @@ class Packing(NamedTuple):
         """The axes that the values keep as their own."""
         return [axis for axis in range(rank) if axis not in self.axes]
 
+    def values_shape(self, shape: Sequence[Any]) -> tuple[Any, ...]:
+        """The shape of the values of a tensor of `shape`."""
+        return (self.level.total(), *(shape[axis] for axis in self.dense_axes(len(shape))))
+
     def moved(self, new_axis: Any) -> Packing:
         """The same levels, with each shown axis `a` at `new_axis(a)`."""
         return Packing(self.level, tuple(None if axis is None else new_axis(axis) for axis in self.axes))

@@ -60,7 +60,7 @@ class Part:
     def after_write(self) -> None:
         """Repeat a write to the copy on the whole."""
         values = self._copy()
-        is_recorded = values._node is not None and values._node is not self._node
+        is_recorded = values._node is not self._node and not isinstance(values._node, Leaf | None)
         self._repeat(self.whole, lambda: scatter(self.whole, values, *self.indices, combiner="replace"), is_recorded)
 
     def follow(self) -> None:

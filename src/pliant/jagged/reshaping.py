@@ -179,7 +179,7 @@ def _rearranged(x: Tensor, new: Shape) -> Tensor:
         # `(B * H, j, D)`: each row is repeated, so the result has a batch and a jagged size of its own.
         return merge(views.reshape(x, shape=(root.total(), _quotient(new[0], root.total()), *new[1:])), 0, 1)
     packing = packing_for(new, Packing(root, (0,)))
-    shape = (packing.level.total(), *(new[axis] for axis in packing.dense_axes(len(new))))
+    shape = packing.values_shape(new)
     model = JaggedTensor(views.positions_of(shape), packing)
     if isinstance(x, JaggedTensor) and prove(old[0] == root.total()) and not _splits_batch(old, new):
         counts = _row_counts(x), _row_counts(model)

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import numpy as np
+
 from pliant.core import dtypes
 from pliant.core.primitive import Primitive
 from pliant.core.state import state
@@ -141,7 +143,14 @@ class JaggedTensor(Tensor):
 
     def _flatten(self) -> tuple[list[Tensor], Structure]:
         """The dense tensors that hold everything, and a hashable description that puts them together again."""
-        levels = self._packing.level.chain[1:]
+        level, data = self._packing.level, self._values._data
+        # Compiled code trusts the offsets, so it must not get values whose shape has since been changed in place.
+        if type(data) is np.ndarray and type(total := level.total()) is int and data.shape[:1] != (total,):
+            raise RuntimeError(
+                f"the values of this jagged tensor now have shape {data.shape}, but its rows hold {total} entries; "
+                "make it again with from_offsets()"
+            )
+        levels = level.chain[1:]
         structure = Structure(self._packing.axes, tuple(level.origin.depth for level in levels))
         return [self._values, *(level.origin.offsets() for level in levels)], structure
 

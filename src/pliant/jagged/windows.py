@@ -10,12 +10,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from pliant.core import dtypes
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
 from pliant.jagged.dispatch import rule, unsupported
 from pliant.jagged.indexing import gather_with
 from pliant.jagged.levels import Level
-from pliant.jagged.packing import Packing
+from pliant.jagged.packing import Packing, packing_for
 from pliant.jagged.parts import part_of
 from pliant.jagged.size import JaggedSize, level_of_size
 from pliant.jagged.tensor import JaggedTensor, is_packed, pack, wrap
@@ -151,8 +152,8 @@ def _gathered(x: JaggedTensor, kept: Packing, shape: tuple[Any, ...], origin: An
     """An affine view that mixes a jagged axis with others, as `unfold` and `diagonal` do, element by element."""
     rank = len(shape)
     # Zeros that show the levels which stay, so that every coordinate is packed with them.
-    zeros = full(shape=(kept.level.total(), *(1 for _ in kept.dense_axes(rank))), value=0, dtype=iota(length=0).dtype)
-    base = expand(JaggedTensor(zeros, kept), shape=shape)
+    packing = packing_for(shape, kept)
+    base = JaggedTensor(expand(number(0, dtypes.int64), shape=packing.values_shape(shape)), packing)
     coordinates = []
     for axis, start in enumerate(origin):
         coordinate = base + (number(start, base.dtype) if not prove(start == 0) else 0)
