@@ -158,6 +158,26 @@ def accumulation():
         assert_close(list(layers.buffers()), list(replicas[0].buffers()))
 
 
+def an_arm_that_some_ranks_take():
+    """Its parameters have a gradient on every rank if any rank took it, and otherwise on none."""
+    layers = nn.ModuleList([nn.Linear(1, 1), nn.Linear(1, 1, bias=False)])
+    model = DistributedDataParallel(layers)
+
+    @pliant.compile
+    def step(x):
+        model.zero_grad()
+        y = layers[0](x)
+        if x.sum() > 0:
+            y = y + layers[1](x)
+        y.sum().backward()
+
+    step(pliant.tensor([1.0 if RANK == 0 else -1.0]))
+    assert layers[1].weight.grad.item() == 1 / SIZE
+    step(pliant.tensor([-1.0]))
+    assert layers[1].weight.grad is None
+    assert step.compile_count == 1
+
+
 def later_changes():
     """A copy of the wrapper works too, and so does a parameter that was frozen when it was built."""
     model = copy.deepcopy(DistributedDataParallel(nn.Linear(1, 1).requires_grad_(False)))

@@ -12,7 +12,16 @@ from pliant.utils.data import DataLoader, DistributedSampler, TokenBalancedBatch
 
 PROGRAM = Path(__file__).with_name("ranks.py")
 SCENARIOS = (
-    *("collectives", "training", "buckets", "accumulation", "later_changes", "recompiles", "mismatches"),
+    *(
+        "collectives",
+        "training",
+        "buckets",
+        "accumulation",
+        "later_changes",
+        "an_arm_that_some_ranks_take",
+        "recompiles",
+        "mismatches",
+    ),
     *("equal_calls_are_not_merged", "a_branch_holds_a_collective", "a_failed_check_is_explained"),
     "a_call_runs_uncompiled",
 )

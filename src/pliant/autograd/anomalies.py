@@ -7,6 +7,7 @@ import linecache
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from pliant.autograd.presence import taken_apart
 from pliant.core.location import user_location
 from pliant.core.state import setting, state
 from pliant.core.tape import Node
@@ -72,5 +73,6 @@ def checked_backward(node: Node, grads: Sequence[Tensor | None], wanted: Sequenc
     for position, (gradient, is_wanted) in enumerate(zip(gradients, wanted)):
         if gradient is not None and is_wanted and is_anomaly_check_nan_enabled():
             message = f"{node.name()} returned nan values in the gradient of input {position}; {_forward_line(node)}"
-            ensure(gradient == gradient, as_template(message))
+            tensor, _ = taken_apart(gradient)
+            ensure(tensor == tensor, as_template(message))
     return gradients

@@ -10,6 +10,7 @@ from typing import Any
 from pliant.autograd import anomalies
 from pliant.autograd.completion import backward_pass
 from pliant.autograd.mutation import write
+from pliant.autograd.presence import Conditions, Perhaps, perhaps
 from pliant.autograd.row_gradient import RowGradient, look_up_rows
 from pliant.core.dispatch import current
 from pliant.core.dtypes import computation_dtype
@@ -74,24 +75,25 @@ def run_backward(
     accumulate: bool,
     retain_graph: bool,
     floor: int = 0,
-    keeps_rows: bool = False,
-) -> list[Tensor | None]:
+    is_raw: bool = False,
+) -> list[Any]:
     """Send each seed back from its edge, and return what reaches each target.
 
     Branches that lead to no target are pruned; without targets, nothing is. If `accumulate` is set, gradients are
     added to the `.grad` of the targets, or without targets to that of every leaf. Nodes whose `order` is below
-    `floor` are left to an outer walk: they may be targets, but neither they nor their hooks run. What reaches a
-    target may be a `RowGradient` only if `accumulate` or `keeps_rows` is set.
+    `floor` are left to an outer walk: they may be targets, but neither they nor their hooks run. With
+    `is_raw`, what reaches a target may be a `RowGradient`, or a `Perhaps`.
     """
-    walk = _Walk(targets, accumulate, retain_graph, keeps_rows)
+    walk = _Walk(targets, accumulate, retain_graph, is_raw)
     walk.run(seeds, floor)
-    return [walk.total_at(*edge) for edge in targets or ()]
+    totals = [(walk.total_at(*edge), walk.conditions.get(edge[0], True)) for edge in targets or ()]
+    return [perhaps(total, exists) if is_raw and total is not None else total for total, exists in totals]
 
 
 class _Walk:
     """One pass over the tape, from the youngest node to the oldest, so that each gradient is whole when it is used."""
 
-    def __init__(self, targets: Sequence[Edge] | None, accumulate: bool, retain_graph: bool, keeps_rows: bool) -> None:
+    def __init__(self, targets: Sequence[Edge] | None, accumulate: bool, retain_graph: bool, is_raw: bool) -> None:
         self.accumulate = accumulate
         self.retain_graph = retain_graph
         self.is_pruned = targets is not None
@@ -103,6 +105,7 @@ class _Walk:
         self.routes: dict[Node, list[bool]] = {}
         # What each node's outputs have received so far. A visit leaves only the gradients of targets.
         self.totals: dict[Node, list[Tensor | None]] = {}
+        self.conditions: Conditions[Node] = Conditions()
         # The edges whose total is memory that nothing else refers to.
         self.owned: set[Edge] = set()
         self.create_graph = state.grad_enabled
@@ -110,7 +113,7 @@ class _Walk:
         self.is_watched = anomalies.is_anomaly_enabled()
         is_plain = not (self.create_graph or self.is_watched)
         self.may_add_in_place = is_plain and state.interpreter is None
-        self.may_send_rows = is_plain and (accumulate or keeps_rows)
+        self.may_send_rows = is_plain and (accumulate or is_raw)
 
     def run(self, seeds: Sequence[tuple[Edge, Tensor]], floor: int) -> None:
         """Visit every node from `floor` on that a gradient reaches."""
@@ -144,9 +147,13 @@ class _Walk:
         """Whether a gradient may stay sparse, since nothing on its way from here reads it."""
         return self.may_send_rows and isinstance(node, Leaf) and not _hooks(node, position)
 
-    def send(self, edge: Edge, gradient: Tensor) -> None:
+    def send(self, edge: Edge, gradient: Any, exists: Any = True) -> None:
         """Add to the total of `edge`."""
         node, position = edge
+        if type(gradient) is Perhaps:
+            gradient, exists = gradient.gradient, gradient.exists & exists
+        if self.conditions or exists is not True:
+            self.conditions.arrived(node, exists, node not in self.totals)
         if type(gradient) is not RowGradient:
             gradient = fit_gradient(gradient, node.outputs[position])
         elif not self.takes_rows(node, position):
@@ -194,7 +201,7 @@ class _Walk:
                     replacement = hook(gradient)
                 grads[position] = gradient = gradient if replacement is None else replacement
             if position in retained and (self.accumulate or not isinstance(node, Leaf)):
-                _store_retained(node, retained[position](), gradient)
+                _store_retained(node, retained[position](), gradient, self.conditions.get(node, True))
         if targets:
             self.totals[node] = [gradient if k in targets else None for k, gradient in enumerate(grads)]
 
@@ -214,9 +221,10 @@ class _Walk:
                 gradients = backward(node, grads, wanted)
         else:
             gradients = backward(node, grads, wanted)
+        exists = self.conditions.get(node, True)
         for edge, gradient, is_wanted in zip(edges, gradients, wanted):
             if is_wanted and gradient is not None:
-                self.send(edge, gradient)
+                self.send(edge, gradient, exists)
         if not self.retain_graph:
             node.release()
 
@@ -250,14 +258,14 @@ def _hooks(node: Node, key: int) -> list[Callable[[Tensor], Any]]:
     return list(node.hooks.get(key, {}).values()) if node.hooks else []
 
 
-def _store_retained(node: Node, tensor: Tensor | None, gradient: Tensor) -> None:
+def _store_retained(node: Node, tensor: Tensor | None, gradient: Tensor, exists: Any) -> None:
     # A leaf that was frozen after the forward pass gets no gradient.
     if tensor is not None and tensor._node is not None:
         if state.interpreter is None:
             with _accumulating:
-                _add_to_grad(tensor, gradient)
+                _add_to_grad(tensor, gradient, exists)
         else:
-            _add_to_grad(tensor, gradient)
+            _add_to_grad(tensor, gradient, exists)
         for hook in _hooks(node, AFTER_ACCUMULATION) if node.hooks else ():
             hook(tensor)
 
@@ -271,13 +279,20 @@ def stored_grad(tensor: Tensor) -> Tensor | None:
     return gradient
 
 
-def get_grad(tensor: Tensor) -> Tensor | None:
-    """The `.grad` of a dense tensor. Once it has been read it is dense, since the reader may write to it."""
-    gradient = stored_grad(tensor)
+def possible_grad(tensor: Tensor) -> Tensor | None:
+    """`get_grad` without its guard, for code that treats zeros as it does `None`, or that heeds `_exists`."""
+    dense = tensor._unwrap()
+    gradient = stored_grad(dense)
     if isinstance(gradient, RowGradient):
-        gradient = gradient.dense()
-        set_grad(tensor, gradient)
-    return gradient
+        gradient, exists = gradient.dense(), gradient._exists
+        _set_grad_if(dense, gradient, exists)
+    return None if gradient is None else tensor._rewrap(gradient)
+
+
+def get_grad(tensor: Tensor) -> Tensor | None:
+    """The `.grad` of a tensor. Once it has been read it is dense, since the reader may write to it."""
+    gradient = possible_grad(tensor)
+    return gradient if gradient is not None and gradient._unwrap()._exists else None
 
 
 def set_grad(tensor: Tensor, gradient: Tensor | None) -> None:
@@ -285,16 +300,24 @@ def set_grad(tensor: Tensor, gradient: Tensor | None) -> None:
     current(tensor)._grad = gradient
 
 
-def _add_to_grad(tensor: Tensor, gradient: Tensor) -> None:
+def _set_grad_if(tensor: Tensor, gradient: Tensor, exists: Any) -> None:
+    if gradient._exists is not exists:
+        gradient._exists = exists
+    set_grad(tensor, gradient)
+
+
+def _add_to_grad(tensor: Tensor, gradient: Tensor, exists: Any) -> None:
     """Add to the `.grad` of a dense tensor, in place unless the sum is to be differentiated."""
     previous = stored_grad(tensor)
     if previous is None:
         # The gradient may be a broadcast view, or be shared with another tensor's.
-        set_grad(tensor, gradient if isinstance(gradient, RowGradient) else copy(gradient))
+        _set_grad_if(tensor, gradient if isinstance(gradient, RowGradient) else copy(gradient), exists)
     elif state.grad_enabled or isinstance(previous, RowGradient):
-        set_grad(tensor, add_gradients(previous, gradient))
+        _set_grad_if(tensor, add_gradients(previous, gradient), previous._exists | exists)
     else:
         write(previous, add_gradients(previous, gradient))
+        if previous._exists is not True:
+            previous._exists |= exists
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:

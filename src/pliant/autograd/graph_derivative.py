@@ -15,10 +15,12 @@ import numpy as np
 
 from pliant.autograd.custom_gradient import guard_derivatives
 from pliant.autograd.engine import Edge, run_backward
+from pliant.autograd.presence import perhaps, taken_apart
 from pliant.autograd.row_gradient import RowGradient
 from pliant.backends.cpu.executable import Executable
 from pliant.core import dtypes
 from pliant.core.dispatch import current
+from pliant.core.number import read_number
 from pliant.core.state import setting, state
 from pliant.core.tape import Leaf, Node, PrimitiveNode, Saved, already_released, reachable
 from pliant.core.tensor import Tensor, escaped, from_array, from_data
@@ -110,6 +112,8 @@ class _Backward(NamedTuple):
     reached: list[int]
     # Those of `reached` whose gradient is a `RowGradient`, and so takes several results.
     sparse: set[int]
+    # Those whose gradient exists only on some runs, and is followed by a bool that says so.
+    doubtful: set[int]
 
 
 class GraphDerivative:
@@ -278,18 +282,27 @@ class GraphDerivative:
             [(node, 0) for position in positions if (node := self._inputs[position]._node) is not None],
             accumulate=False,
             retain_graph=True,
-            keeps_rows=True,
+            is_raw=True,
         )
         found = {position: gradient for position, gradient in zip(positions, gradients) if gradient is not None}
-        sparse = {position for position, gradient in found.items() if isinstance(gradient, RowGradient)}
-        parts = (gradient._flatten()[0] if position in sparse else [gradient] for position, gradient in found.items())
-        results = [tracer.value_of(current(part)) for each in parts for part in each]
+        parts: list[Tensor] = []
+        sparse, doubtful = set(), set()
+        for position, gradient in found.items():
+            gradient, exists = taken_apart(gradient)
+            if isinstance(gradient, RowGradient):
+                sparse.add(position)
+            parts += gradient._flatten()[0] if position in sparse else [gradient]
+            if exists is not True:
+                doubtful.add(position)
+                parts.append(number(exists, dtypes.bool))
+        results = [tracer.value_of(current(part)) for part in parts]
         nodes, reads = self._cut(tracer.graph.nodes, results)
         inputs = [*reads, *(seed._data for seed in seeds)]
         known = {size for value in inputs for size in value.shape} | {s for node in nodes for s in node.defines}
         sizes = [symbol for symbol in symbols_needed(nodes, inputs) if symbol not in known]
         graph = Graph(inputs, sizes, nodes, results)
-        return _Backward(DifferentiableGraph(graph), [self._saved[value] for value in reads], list(found), sparse)
+        places = [self._saved[value] for value in reads]
+        return _Backward(DifferentiableGraph(graph), places, list(found), sparse, doubtful)
 
     def _cut(self, recorded: list[ir.Node], results: list[Value]) -> tuple[list[ir.Node], list[Value]]:
         """The nodes that compute `results` from saved values and gradients, and the saved values that they read."""
@@ -359,7 +372,8 @@ class GraphBackward(Node):
                     "the shapes that it returns, or call backward() inside the compiled function"
                 ) from None
             for position in program.reached:
-                gradients[position] = RowGradient.unflatten(results) if position in program.sparse else next(results)
+                gradient = RowGradient.unflatten(results) if position in program.sparse else next(results)
+                gradients[position] = perhaps(gradient, position not in program.doubtful or read_number(next(results)))
         return gradients
 
     def saved_tensors(self) -> list[Tensor] | None:

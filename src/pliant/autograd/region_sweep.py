@@ -6,12 +6,15 @@ loop has saved, and it computes only those others that a derivative reads.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from pliant.autograd.engine import add_gradients, fit_gradient
+from pliant.autograd.presence import Conditions, taken_apart
 from pliant.core import dtypes
 from pliant.core.primitive import RESULT, Primitive
 from pliant.core.state import setting
@@ -90,6 +93,7 @@ class Sweep(Replay):
         self.graph = graph
         self.reached = reached
         self.grads: dict[Value, Tensor] = {}
+        self.conditions: Conditions[Value] = Conditions()
 
     def type_of(self, value: Value) -> TensorType:
         """The shape and dtype that `value` has in this pass."""
@@ -111,9 +115,11 @@ class Sweep(Replay):
         for node in reversed(nodes):
             self.step(node)
 
-    def send(self, value: Value, gradient: Tensor | None) -> None:
+    def send(self, value: Value, gradient: Any, exists: Any = True) -> None:
         """Add to the gradient of `value`."""
         if gradient is not None and value in self.reached:
+            gradient, own_condition = taken_apart(gradient)
+            self.conditions.arrived(value, own_condition & exists, value not in self.grads)
             target = self.type_of(value)
             gradient = conform(fit_gradient(gradient, target), target.shape)
             self.grads[value] = add_gradients(self.grads[value], gradient) if value in self.grads else gradient
@@ -122,12 +128,17 @@ class Sweep(Replay):
         """What has been sent to `value`, which is zeros if nothing has."""
         return self.grads[value] if value in self.grads else zeros_like(self.type_of(value))
 
+    def has_gradient(self, value: Value) -> Any:
+        """The condition on which anything has been sent to `value`."""
+        return self.conditions.get(value, True) if value in self.grads else False
+
     def pull_back(self) -> None:
         """Take the gradients that have been sent so far back to the inputs."""
         for node in reversed(self.graph.nodes):
-            grads = [self.grads.pop(value, None) for value in node.outputs]
-            if all(grad is None for grad in grads):
+            exists = functools.reduce(operator.or_, map(self.has_gradient, node.outputs), False)
+            if exists is False:
                 continue
+            grads = [self.grads.pop(value, None) for value in node.outputs]
             results, inputs = (
                 [self.values[value] if value in self.values else self.type_of(value) for value in values]
                 for values in (node.outputs, node.inputs)
@@ -137,7 +148,7 @@ class Sweep(Replay):
             with setting(location=node.location):
                 gradients = node.primitive.backward(grads, wanted, results, inputs, **params)
                 for value, gradient in zip(node.inputs, gradients):
-                    self.send(value, gradient)
+                    self.send(value, gradient, exists)
 
 
 def _values_to_save(body: Graph, carry_count: int, active: set[Value]) -> list[Value]:

@@ -11,10 +11,11 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from pliant.autograd.mutation import write
+from pliant.autograd.presence import perhaps
 from pliant.autograd.region_aliases import Condition, doubt, link, link_results, refuse_writes_to_parts, sources
 from pliant.autograd.region_sweep import Sweep, active_results, active_values, conform, reached_values, with_saved
 from pliant.core import dtypes
@@ -33,7 +34,7 @@ from pliant.primitives.creation import number, zeros_like
 from pliant.primitives.views import reshape, take_slice
 from pliant.sizes import SymBool, SymInt, sym_max, sym_not
 from pliant.sizes.expression import Size, Symbol, oldest_first, symbols_of
-from pliant.sizes.symbolic import DataDependentError, unwrap, wrap
+from pliant.sizes.symbolic import DataDependentError, margin_of, unwrap, wrap
 
 T = TypeVar("T")
 # Takes the step and the carries. Gives the next carries, and the tensors to append to the stacks.
@@ -313,7 +314,7 @@ class DifferentiableCond(Cond):
         reached = set().union(*(reached_values(arm, active_values(arm, wanted[1:]), seeded) for arm in arms))
         positions = [k for k in range(len(operands)) if any(arm.inputs[k] in reached for arm in arms)]
 
-        def pull_back(arm: Graph) -> list[Tensor]:
+        def pull_back(arm: Graph) -> tuple[list[Tensor], list[Any]]:
             sweep = Sweep(arm, reached)
             sweep.sizes.update(zip(arm.size_inputs, map(unwrap, params["sizes"])))
             for value, operand in zip(arm.inputs, operands):
@@ -322,14 +323,30 @@ class DifferentiableCond(Cond):
             for value, grad in zip(arm.outputs, grads):
                 sweep.send(value, grad)
             sweep.pull_back()
-            return [sweep.gradient_of(arm.inputs[position]) for position in positions]
+            ends = [arm.inputs[position] for position in positions]
+            return list(map(sweep.gradient_of, ends)), list(map(sweep.has_gradient, ends))
 
         if state.interpreter is None:
-            gradients = pull_back(arms[0] if read_number(predicate) else arms[1])
+            gradients, conditions = pull_back(arms[0] if read_number(predicate) else arms[1])
         else:
             branches = Branches(predicate, lambda: pull_back(arms[0]), lambda: pull_back(arms[1]))
-            gradients = branches.finish(*branches.outcomes)
-        return [None, *map(dict(zip(positions, gradients)).get, range(len(operands)))]
+            gradients, conditions = _finish_with_conditions(branches)
+        found = dict(zip(positions, map(perhaps, gradients, conditions)))
+        return [None, *map(found.get, range(len(operands)))]
+
+
+def _finish_with_conditions(branches: Branches) -> tuple[list[Tensor], list[Any]]:
+    """Record a branch whose arms each gave tensors and conditions. Each distinct pair of conditions is one result."""
+    (first, first_conditions), (second, second_conditions) = branches.outcomes
+    keys = list(zip(map(margin_of, first_conditions), map(margin_of, second_conditions)))
+    pairs = {key: pair for key, *pair in zip(keys, first_conditions, second_conditions) if key != (0, 0)}
+    flags = []
+    for arm, region in enumerate(branches.regions):
+        with region.recording():
+            flags.append([number(pair[arm], dtypes.bool) for pair in pairs.values()])
+    results = branches.finish([*first, *flags[0]], [*second, *flags[1]])
+    conditions = dict(zip(pairs, map(read_number, results[len(first) :])))
+    return results[: len(first)], [conditions.get(key, True) for key in keys]
 
 
 class DifferentiableLoop(Loop):
@@ -346,7 +363,8 @@ class DifferentiableLoop(Loop):
                 carried = way_back.step(steps_done, carried)[0]
         else:
             carried = record_loop(way_back.step, carried, way_back.count)[0]
-        gradients = {k: conform(gradient, inputs[k].shape) for k, gradient in zip(way_back.flowing, carried)}
+        ends = zip(way_back.flowing, carried, way_back.conditions(carried))
+        gradients = {k: perhaps(conform(gradient, inputs[k].shape), exists) for k, gradient, exists in ends}
         return [gradients.get(position) for position in range(len(inputs))]
 
 
@@ -354,6 +372,7 @@ class _WayBack:
     """The loop that is the derivative of another.
 
     It carries a gradient for each input in `flowing`, and then, for each stack in `ragged`, how much of it is left.
+    If the body has regions of its own, it also carries whether each gradient exists.
     """
 
     def __init__(self, grads: Any, wanted: Any, results: Any, inputs: Any, body: Graph, params: dict[str, Any]) -> None:
@@ -374,6 +393,16 @@ class _WayBack:
         # The stacks to which the steps added different numbers of rows.
         stacks = {*self.saved.values(), *self.seeded_stacks}
         self.ragged = sorted(k for k in stacks if not symbols_of(self.saving_body.outputs[k].shape[0]) <= set(outer))
+        self.carries_conditions = any(node.regions() for node in body.nodes)
+
+    def _is_seeded(self, position: int) -> bool:
+        return position < self.carry_count and self.grads[position] is not None
+
+    def conditions(self, carried: Sequence[Tensor]) -> list[Any]:
+        """Whether each gradient exists, if they are carried, or otherwise once the loop has ended."""
+        if self.carries_conditions:
+            return list(map(read_number, carried[len(self.flowing) + len(self.ragged) :]))
+        return [self._is_seeded(position) or self.count > 0 for position in self.flowing]
 
     def start(self) -> list[Tensor]:
         """The carries before the first step back."""
@@ -384,7 +413,11 @@ class _WayBack:
             return zeros_like(self.results[position]) if self.grads[position] is None else self.grads[position]
 
         gradients = list(map(first_gradient, self.flowing))
-        return gradients + [number(self.results[position].shape[0], dtypes.int64) for position in self.ragged]
+        heights = [number(self.results[position].shape[0], dtypes.int64) for position in self.ragged]
+        return [*gradients, *heights, *self._flags(map(self._is_seeded, self.flowing))]
+
+    def _flags(self, conditions: Iterable[Any]) -> list[Tensor]:
+        return [number(exists, dtypes.bool) for exists in conditions] if self.carries_conditions else []
 
     def step(self, steps_done: Any, carried: Sequence[Tensor]) -> tuple[list[Tensor], tuple[()]]:
         """A `LoopBody` that takes the gradients back through one step."""
@@ -412,12 +445,14 @@ class _WayBack:
         for value, tensor in zip(body.inputs[self.carry_count :], self.inputs[self.carry_count :]):
             sweep.know(value, tensor)
         sweep.restore()
-        for position, gradient in reversed(list(zip(self.flowing, carried))):
-            sweep.send((body.outputs if position < self.carry_count else body.inputs)[position], gradient)
+        conditions = self.conditions(carried) if self.carries_conditions else itertools.repeat(True)
+        for position, gradient, exists in reversed(list(zip(self.flowing, carried, conditions))):
+            sweep.send((body.outputs if position < self.carry_count else body.inputs)[position], gradient, exists)
         for position in self.seeded_stacks:
             sweep.send(body.outputs[position], emitted(self.grads, position))
         sweep.pull_back()
-        return [*(sweep.gradient_of(body.inputs[position]) for position in self.flowing), *starts.values()], ()
+        ends = [body.inputs[position] for position in self.flowing]
+        return [*map(sweep.gradient_of, ends), *starts.values(), *self._flags(map(sweep.has_gradient, ends))], ()
 
 
 cond = DifferentiableCond("cond")

@@ -100,6 +100,7 @@ def _are_independent(tensors: Sequence[Tensor]) -> bool:
 
 
 def _continue_backward(seeds: Sequence[Any], retain_graph: bool) -> None:
+    seeds = [(edge, gradient) for edge, gradient in seeds if gradient is not None]
     with setting(grad_enabled=any(gradient._node is not None for _, gradient in seeds)), backward_pass():
         run_backward(seeds, None, True, retain_graph)
 
@@ -138,13 +139,20 @@ class Call:
         for known in list(self.tracer.tensors.values()):
             gradient = known.stand_in._grad
             if gradient is not UNREAD and gradient is not known.gradient:
-                self.statements.append(f"{known.name}._grad = {self.results.expression(gradient)}")
+                self.statements.append(f"{known.name}._grad = {self._gradient(gradient)}")
         # Giving a gradient to a new tensor may reveal further ones, so the list can grow during the loop.
         for tensor in self.results.with_gradients:
             name = self.results.expression(tensor)
-            self.statements.append(f"{name}._grad = {self.results.expression(tensor._grad)}")
+            self.statements.append(f"{name}._grad = {self._gradient(tensor._grad)}")
             if tensor.retains_grad:
                 self.statements.append(f"{name}.retain_grad()")
+
+    def _gradient(self, gradient: Tensor | None) -> str:
+        """An expression for a `.grad`, which is `None` on the runs that gave it nothing."""
+        expression = self.results.expression(gradient)
+        if gradient is None or gradient._exists is True:
+            return expression
+        return f"({expression} if {self.results.expression(gradient._exists)} else None)"
 
     def _continue_backward(self) -> None:
         """Pass what an inner `backward()` sent to computed inputs on to the tape outside."""
@@ -152,7 +160,7 @@ class Call:
         for known in list(self.tracer.tensors.values()):
             if isinstance(known.entrance, HistoryEntrance) and known.entrance.beyond._grad is not None:
                 edge = self.source.assign(f"({known.name}._node, {known.name}._output_index)")
-                seeds.append(f"({edge}, {self.results.expression(known.entrance.beyond._grad)})")
+                seeds.append(f"({edge}, {self._gradient(known.entrance.beyond._grad)})")
                 is_released |= known.entrance.is_released
         if seeds:
             self.statements.append(self.source.call(_continue_backward, as_tuple(seeds), repr(not is_released)))

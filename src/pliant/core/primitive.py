@@ -95,7 +95,10 @@ class Primitive:
     def backward(
         self, grads: Sequence[Any], wanted: Sequence[bool], results: Sequence[Any], inputs: Sequence[Any], **params: Any
     ) -> Sequence[Any]:
-        """The gradients of all wanted inputs. Override it instead of `derivative` to share work between them."""
+        """The gradients of all wanted inputs. Override it instead of `derivative` to share work between them.
+
+        One that exists only on some runs is given as `autograd.presence.perhaps` makes it.
+        """
         return [
             self.derivative(position, grads[0], results[0], *inputs, **params) if is_wanted else None
             for position, is_wanted in enumerate(wanted)

@@ -55,6 +55,8 @@ class Tensor(TensorMethods):
 
     # A wrapper, such as a jagged tensor, has no data of its own and gives each primitive its meaning in `_apply`.
     _is_wrapper = False
+    # For a `.grad` in a trace: the condition on which it would not be `None` in eager code. See `autograd.presence`.
+    _exists: Any = True
     __array_priority__ = 1000
 
     dtype: DType

@@ -109,8 +109,9 @@ class Region(Tracer):
         for capture in self.captures.values():
             if capture.stand_in is tensor:
                 with self.parent.recording():
+                    gradient = self.parent.gradient_of(capture.original)
                     # Reading makes a sparse gradient dense, which must happen outside for a write here to reach it.
-                    return capture.original.grad
+                    return capture.original.grad if gradient is not None and gradient._is_wrapper else gradient
         return tensor._grad
 
     def refuse_autograd_changes(self) -> None:

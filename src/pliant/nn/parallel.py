@@ -9,6 +9,7 @@ from typing import Any
 import pliant
 from pliant import distributed
 from pliant.autograd.completion import after_backward
+from pliant.autograd.engine import possible_grad
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn.modules.module import Module
@@ -144,10 +145,11 @@ class DistributedDataParallel(Module):
 
 
 def _average_gradients(parameters: list[Tensor]) -> None:
-    gradients = [parameter.grad for parameter in parameters]
+    gradients = list(map(possible_grad, parameters))
     parts = [pliant.zeros_like(x) if gradient is None else gradient for x, gradient in zip(parameters, gradients)]
     # A parameter that no rank has used keeps `None`, so that optimizers skip it as they would in one process.
-    is_used = pliant.tensor([gradient is not None for gradient in gradients], dtype=parameters[0].dtype)
+    conditions = [gradient is not None and gradient._exists for gradient in gradients]
+    is_used = pliant.tensor(conditions, dtype=parameters[0].dtype)
     joined = pliant.cat([*(part.reshape(-1) for part in parts), is_used])
     distributed.all_reduce(joined, distributed.ReduceOp.AVG)
     *averages, shares = joined.split([*(x.numel() for x in parameters), len(parameters)])
@@ -159,5 +161,7 @@ def _average_gradients(parameters: list[Tensor]) -> None:
                     "of backward(create_graph=True)"
                 )
             gradient.copy_(average.view(parameter.shape))
+            if gradient._exists is not True:
+                gradient._exists = (shares[position] != 0).item()
         elif shares[position] != 0:
             parameter.grad = average.view(parameter.shape).clone()

@@ -63,8 +63,7 @@ def _thawed_leaf(tensor: Tensor) -> Node:
 
 
 def _get_grad(self: Tensor) -> Tensor | None:
-    gradient = engine.get_grad(self._unwrap())
-    return None if gradient is None else self._rewrap(gradient)
+    return engine.get_grad(self)
 
 
 def _set_grad(self: Tensor, gradient: Tensor | None) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import pliant
-from pliant.autograd.engine import stored_grad
+from pliant.autograd.engine import possible_grad, stored_grad
 from pliant.autograd.grad_mode import enable_grad, no_grad
 from pliant.autograd.large_calls import compiled_when_large, elements
 from pliant.autograd.mutation import write_rows
@@ -20,10 +20,12 @@ from pliant.core.number import SymFloat
 from pliant.core.state import state as modes
 from pliant.core.tensor import Tensor
 from pliant.optim.optimizer import Optimizer, Parameters
+from pliant.primitives.creation import number
 from pliant.primitives.indexing import gather
 
-# A parameter, the distinct rows that its gradient holds or `None` for all, that gradient, and its state.
-Entry = tuple[Tensor, Tensor | None, Any, dict[str, Tensor]]
+# A parameter, the distinct rows that its gradient holds or `None` for all, that gradient, the condition on which it
+# exists, and the parameter's state.
+Entry = tuple[Tensor, Tensor | None, Any, Any, dict[str, Tensor]]
 
 # An eager step updates this many parameters in one call. More would save little, and take longer to compile.
 _PARAMETERS_AT_ONCE = 8
@@ -137,24 +139,25 @@ class ElementwiseOptimizer(Optimizer):
         stored = stored_grad(parameter._unwrap())
         if stored is None:
             return None
+        state = self._state_of(parameter, options, self.state)
         if isinstance(stored, RowGradient) and self._skips_unused(options):
-            return parameter, *stored.summed(), self._state_of(parameter, options, self.state)
-        return parameter, None, parameter.grad, self._state_of(parameter, options, self.state)
+            return parameter, *stored.summed(), stored._exists, state
+        return parameter, None, possible_grad(parameter), stored._exists, state
 
 
 @compiled_when_large(work=lambda update, entries, settings: 2 * elements([entry[2] for entry in entries]))
 def _step(update: Callable[..., Tensor], entries: list[Entry], settings: dict[str, Any]) -> None:
     options = Options(settings)
-    for parameter, rows, grad, stored in entries:
+    for parameter, rows, grad, exists, stored in entries:
         grad = -grad if options.has("maximize") else grad
         state: dict[str, Any] = {name: _read(tensor, rows) for name, tensor in stored.items() if name != "step"}
         if "step" in stored:
-            state["step"] = _scalar(stored["step"].add_(1))
+            state["step"] = _scalar(stored["step"].add_(1 * exists))
         value = update(_read(parameter, rows), _as_real(grad), state, options)
         for name, tensor in stored.items():
             if name != "step":
-                _write(tensor, rows, state[name])
-        _write(parameter, rows, value)
+                _write(tensor, rows, state[name], exists)
+        _write(parameter, rows, value, exists)
 
 
 def _as_real(tensor: Tensor) -> Tensor:
@@ -169,7 +172,9 @@ def _read(tensor: Tensor, rows: Tensor | None) -> Tensor:
     return _as_real(tensor if rows is None else gather(tensor, rows))
 
 
-def _write(target: Tensor, rows: Tensor | None, value: Tensor) -> None:
+def _write(target: Tensor, rows: Tensor | None, value: Tensor, exists: Any) -> None:
+    if exists is not True:
+        value = value.where(number(exists, dtypes.bool), _read(target, rows))
     value = pliant.view_as_complex(value) if target.dtype.is_complex else value
     if rows is None:
         target.copy_(value)

@@ -250,7 +250,8 @@ SymInt.__rlshift__ = _frozen_operator(lambda count, value: value << count)  # ty
 SymInt.__rrshift__ = _frozen_operator(lambda count, value: value >> count)  # type: ignore[attr-defined]
 
 
-def _margin_of(condition: Any) -> Size:
+def margin_of(condition: Any) -> Size:
+    """The margin of a plain or symbolic bool. That of `True` is 0."""
     return condition.margin if isinstance(condition, SymBool) else int(bool(condition)) - 1
 
 
@@ -274,12 +275,12 @@ class SymBool:
     def __and__(self, other: Any) -> Any:
         if not isinstance(other, bool):
             return self.as_int() & other
-        return other and self if type(other) is bool else _condition(arithmetic.minimum(self.margin, _margin_of(other)))
+        return other and self if type(other) is bool else _condition(arithmetic.minimum(self.margin, margin_of(other)))
 
     def __or__(self, other: Any) -> Any:
         if not isinstance(other, bool):
             return self.as_int() | other
-        return other or self if type(other) is bool else _condition(arithmetic.maximum(self.margin, _margin_of(other)))
+        return other or self if type(other) is bool else _condition(arithmetic.maximum(self.margin, margin_of(other)))
 
     __rand__ = __and__
     __ror__ = __or__
@@ -406,7 +407,7 @@ def as_template(text: str) -> str:
 
 def _require(condition: Any, failure: Failure) -> None:
     scope = current_scope()
-    margin = scope.simplify(_margin_of(condition))
+    margin = scope.simplify(margin_of(condition))
     holds = scope.decide(margin)
     if holds:
         return

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 import pliant
+from pliant.autograd.engine import possible_grad
 from pliant.autograd.grad_mode import no_grad
 from pliant.core.tensor import Tensor
 from pliant.ops.statistics import vector_norm
@@ -18,7 +19,7 @@ def _listed(tensors: Tensors) -> list[Tensor]:
 
 
 def _gradients(parameters: Tensors) -> list[Tensor]:
-    return [parameter.grad for parameter in _listed(parameters) if parameter.grad is not None]
+    return [gradient for gradient in map(possible_grad, _listed(parameters)) if gradient is not None]
 
 
 @no_grad()
