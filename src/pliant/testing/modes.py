@@ -24,12 +24,12 @@ def _from_outside(program: Any, is_counted: bool = True) -> Runner:
 
 def runner(mode: str, function: Callable[..., Any], example: Sequence[Any]) -> Runner:
     """`function` in one of `MODES`. Each imports what it needs, so that `assert_close` alone loads no compiler."""
-    from pliant import capture
+    from pliant.capture.compiled import compile
 
     if mode == "compile":
-        return _from_outside(capture.compile(function))
+        return _from_outside(compile(function))
     if mode == "compile_backward":
-        program = capture.compile(lambda arguments, seeds: differentiate(function, arguments, seeds))
+        program = compile(lambda arguments, seeds: differentiate(function, arguments, seeds))
         return Runner(program, program)
     if mode == "lazy":
         from pliant.capture.lazy_mode import lazy
