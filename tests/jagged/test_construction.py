@@ -61,7 +61,8 @@ def test_nested_names_agree_with_pytorch():
 def test_padding_has_a_gradient(x):
     padding = pliant.tensor(1.0, requires_grad=True)
     x.to_padded(padding).sum().backward()
-    assert padding.grad == 4
+    jagged.ops.jagged_to_padded_dense(x.values(), [x.offsets()], [2], padding).sum().backward()
+    assert padding.grad == 4 + 2
 
 
 @ENGINES

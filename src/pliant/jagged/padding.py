@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -34,23 +35,32 @@ class Layout:
 
     def __init__(self, batch: Any, offsets: Sequence[Tensor], widths: Sequence[Any], total: Any) -> None:
         self.shape = (batch, *widths)
-        counts = [*(vector.shape[0] - 1 for vector in offsets[1:]), total]
-        # For each place its entry, and for each entry its place.
-        self.entries = self.places = iota(length=batch)
-        for vector, width, count in zip(offsets, widths, counts):
-            self._descend(vector, width, count)
+        self._offsets, self._total = offsets, total
 
-    def _descend(self, offsets: Tensor, width: Any, count: Any) -> None:
-        rows = reshape(self.entries, shape=(self.entries.shape[0], 1))
-        # The row `NOWHERE` starts and stops at the first offset, so it is empty.
-        entries = gather(offsets, rows.clamp(min=0)) + iota(length=width)
-        entries = entries.where(entries < gather(offsets, rows + 1), NOWHERE)
-        self.entries = reshape(entries, shape=(math.prod(entries.shape),))
-        covering = between(0, offsets, count)
-        segments = segment_ids(covering, total=count)
-        parents = gather(between(NOWHERE, self.places, NOWHERE), segments)
-        positions = iota(length=count) - gather(covering, segments)
-        self.places = (parents * width + positions).where((parents >= 0) & (positions < width), NOWHERE)
+    @functools.cached_property
+    def entries(self) -> Tensor:
+        """For each place, the entry that it holds, or `NOWHERE`."""
+        entries = iota(length=self.shape[0])
+        for offsets, width in zip(self._offsets, self.shape[1:]):
+            rows = reshape(entries, shape=(entries.shape[0], 1))
+            # The row `NOWHERE` starts and stops at the first offset, so it is empty.
+            inner = gather(offsets, rows.clamp(min=0)) + iota(length=width)
+            inner = inner.where(inner < gather(offsets, rows + 1), NOWHERE)
+            entries = reshape(inner, shape=(math.prod(inner.shape),))
+        return entries
+
+    @functools.cached_property
+    def places(self) -> Tensor:
+        """For each entry, its place, or `NOWHERE`."""
+        places = iota(length=self.shape[0])
+        counts = [*(offsets.shape[0] - 1 for offsets in self._offsets[1:]), self._total]
+        for offsets, width, count in zip(self._offsets, self.shape[1:], counts):
+            covering = between(0, offsets, count)
+            segments = segment_ids(covering, total=count)
+            parents = gather(between(NOWHERE, places, NOWHERE), segments)
+            positions = iota(length=count) - gather(covering, segments)
+            places = (parents * width + positions).where((parents >= 0) & (positions < width), NOWHERE)
+        return places
 
     def flattened(self, dense: Tensor) -> Tensor:
         """A padded tensor as a matrix with a row for each place."""
@@ -60,10 +70,6 @@ class Layout:
         """The padded form of `values`, `flattened`. `fuses` says that arithmetic on it follows."""
         matrix = reshape(values, shape=(values.shape[0], math.prod(values.shape[1:])))
         return relocate(matrix, number(0, values.dtype).fill_(padding), self.entries, self.places, fuses=fuses)
-
-    def padded(self, values: Tensor, padding: Any) -> Tensor:
-        """The padded form of `values`."""
-        return reshape(self.pad(values, padding), shape=(*self.shape, *values.shape[1:]))
 
     def unpad(self, dense: Tensor, fuses: bool = False) -> Tensor:
         """The values that a padded tensor holds. An entry that has no place is 0."""
@@ -90,4 +96,7 @@ def to_padded(values: Tensor, packing: Packing, rank: int, padding: Any, length:
         for depth, level in enumerate(levels)
     ]
     layout = Layout(root.total(), [level.offsets() for level in levels], widths, values.shape[0])
-    return reordered(layout.padded(values, padding), sorting_order([*axes, *packing.dense_axes(rank)])).contiguous()
+    # A gather, unlike `Layout.pad`, needs no `places`, which halves the cost in eager code. `NOWHERE` reads the filler.
+    filler = full(shape=(1, *values.shape[1:]), value=0, dtype=values.dtype).fill_(padding)
+    padded = gather(concatenate(filler, values, axis=0), reshape(layout.entries - NOWHERE, shape=layout.shape))
+    return reordered(padded, sorting_order([*axes, *packing.dense_axes(rank)])).contiguous()

@@ -48,7 +48,8 @@ def _joint_layout(op: str, values: Tensor, offsets: Offsets, dense: Tensor) -> L
 
 
 def _padded(op: str, values: Tensor, offsets: Offsets, widths: Sequence[Any], padding: Any) -> Tensor:
-    return _layout(op, offsets, widths, values.shape[0]).padded(values, padding)
+    layout = _layout(op, offsets, widths, values.shape[0])
+    return reshape(layout.pad(values, padding), shape=(*layout.shape, *values.shape[1:]))
 
 
 def jagged_to_padded_dense(
