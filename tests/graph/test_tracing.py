@@ -87,8 +87,9 @@ def test_a_failed_requirement_shows_floats_among_its_other_values():
         return [x]
 
     graph = trace(function, np.ones(3))
-    with pytest.raises(RuntimeError, match=r"^'the sum' of 4 values is 12\.0, \{above\} 10$"):
-        interpret(graph, [np.full(4, 3.0)])
+    for each in (graph, trace(lambda T, x: replay(graph, [x]), np.ones(3))):
+        with pytest.raises(RuntimeError, match=r"^'the sum' of 4 values is 12\.0, \{above\} 10$"):
+            interpret(each, [np.full(4, 3.0)])
 
 
 def test_catching_a_failed_requirement_guards_on_its_failure():

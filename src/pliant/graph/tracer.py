@@ -35,7 +35,7 @@ from pliant.primitives.creation import full, literal, number
 from pliant.primitives.views import detach, refine, reshape
 from pliant.sizes import SymBool, SymInt, as_template
 from pliant.sizes.expression import Expression, Size, Symbol, symbols_of
-from pliant.sizes.scope import Failure, Scope, using_scope
+from pliant.sizes.scope import Failure, Scope, describe, using_scope
 from pliant.sizes.symbolic import DataDependentError, unwrap, wrap
 
 # How many earlier calls, alike but for their sizes, a new one is compared with. It keeps a long unrolled loop linear.
@@ -322,6 +322,8 @@ class Tracer(Scope):
         """Record a guard or a requirement."""
         if failure is not None and SymFloat in map(type, failure.values):
             _ensure_showing_floats(SymBool(margin), failure)
+            # The check can no longer fail. It stays for the fact, without floats that a replay could not read.
+            failure = Failure(failure.error, f"expected {describe(margin)}")
         self.run(check, (), check_parameters(margin, failure))
 
     def formats_values(self) -> bool:
