@@ -10,8 +10,8 @@ import pytest
 
 import pliant
 from pliant import nn
-from pliant.autograd import large_calls, op_programs
-from pliant.autograd.large_calls import compiled_when_large
+from pliant.eager import large_calls, op_programs
+from pliant.eager.large_calls import compiled_when_large
 from pliant.nn import functional as F
 from pliant.testing import assert_close
 

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from pliant.autograd.large_calls import compiled_when_large, elements
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
+from pliant.eager.large_calls import compiled_when_large, elements
 from pliant.jagged.dispatch import rule, unsupported
 from pliant.jagged.levels import Level
 from pliant.jagged.packing import Packing, joint_packing

@@ -7,10 +7,10 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from pliant.autograd.large_calls import compiled_when_large
 from pliant.core.dtypes import BOOLEAN, COMPLEX, INTEGER
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
+from pliant.eager.large_calls import compiled_when_large
 from pliant.ops.arguments import expect_tensor
 from pliant.ops.in_place import has_in_place_form
 from pliant.ops.promotion import Operand, align, as_tensor_of, elementwise, promote, refuse_kinds

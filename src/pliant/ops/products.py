@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from pliant.autograd.large_calls import compiled_when_large
 from pliant.core import dtypes
 from pliant.core.dtypes import DType, computation_dtype, promote_types
 from pliant.core.tensor import Tensor
+from pliant.eager.large_calls import compiled_when_large
 from pliant.ops.arguments import axis_of, expect_tensor
 from pliant.ops.in_place import has_in_place_form
 from pliant.ops.promotion import broadcast_into, broadcast_shape, kind_of_number, refuse_kinds

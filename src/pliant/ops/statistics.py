@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from pliant.autograd.large_calls import compiled_when_large
 from pliant.core import dtypes
 from pliant.core.dtypes import BOOLEAN, COMPLEX, INTEGER, DType
 from pliant.core.tensor import Tensor
+from pliant.eager.large_calls import compiled_when_large
 from pliant.ops.arguments import (
     Dims,
     axes_of,

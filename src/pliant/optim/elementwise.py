@@ -12,13 +12,13 @@ from typing import Any
 import pliant
 from pliant.autograd.engine import possible_grad, stored_grad
 from pliant.autograd.grad_mode import enable_grad, no_grad
-from pliant.autograd.large_calls import compiled_when_large, elements
 from pliant.autograd.mutation import write_rows
 from pliant.autograd.row_gradient import RowGradient
 from pliant.core import dtypes
 from pliant.core.number import SymFloat
 from pliant.core.state import state as modes
 from pliant.core.tensor import Tensor
+from pliant.eager.large_calls import compiled_when_large, elements
 from pliant.optim.optimizer import Optimizer, Parameters
 from pliant.primitives.creation import number
 from pliant.primitives.indexing import gather

@@ -6,10 +6,10 @@ import functools
 import math
 from typing import Any
 
-from pliant.autograd.large_calls import compiled_when_large
 from pliant.core.dtypes import BOOLEAN, COMPLEX, DType, computation_dtype
 from pliant.core.location import warn
 from pliant.core.tensor import Tensor
+from pliant.eager.large_calls import compiled_when_large
 from pliant.nn.functional.operands import along, as_float, as_float_or_complex, expect_choice, expect_rank, matching
 from pliant.ops.arguments import axis_of, expect_tensor
 from pliant.ops.creation import arange

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from pliant.autograd.large_calls import compiled_when_large
 from pliant.core import dtypes
 from pliant.core.tensor import Tensor
+from pliant.eager.large_calls import compiled_when_large
 from pliant.nn.functional.operands import along, as_float
 from pliant.nn.functional.spatial import Ints, Slide, per_axis, per_dimension, spatial_sizes
 from pliant.nn.functional.window_reductions import (

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from pliant.autograd.large_calls import compiled_when_large, elements
 from pliant.core import dtypes
 from pliant.core.tensor import Tensor
+from pliant.eager.large_calls import compiled_when_large, elements
 from pliant.jagged.products import tiled_attention
 from pliant.nn.functional.dropouts import dropout
 from pliant.ops.arguments import expect_tensor

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from pliant.autograd.large_calls import compiled_when_large
 from pliant.core import dtypes
 from pliant.core.location import warn
 from pliant.core.tensor import Tensor
+from pliant.eager.large_calls import compiled_when_large
 from pliant.nn.functional.loss_reduction import reduced, reduction_of
 from pliant.nn.functional.operands import along, as_float, as_indices, expect_rank, floats, matching
 from pliant.nn.functional.projections import linear
@@ -24,7 +24,6 @@ from pliant.primitives.reductions import reduce_max, reduce_sum
 from pliant.primitives.transcendental import exp, log
 from pliant.primitives.views import detach
 from pliant.sizes import require, require_equal, require_shape
-from pliant.sizes.symbolic import recordable
 
 # `binary_cross_entropy` takes no logarithm to be lower than this, so that a confident mistake has a finite loss.
 _LOWEST_LOG = -100.0
@@ -59,7 +58,7 @@ def _class_targets(op: str, input: Tensor, target: Tensor, axis: int, ignore_ind
     is_ignored = target == ignore_index
     is_valid = is_ignored | ((target >= 0) & (target < classes))
     template = op + ": target {} is out of bounds for {} classes"
-    ensure(is_valid, template, target, values=(recordable(classes),), error=IndexError)
+    ensure(is_valid, template, target, values=(classes,), error=IndexError)
     return target, is_ignored
 
 

@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from pliant.autograd.large_calls import compiled_when_large, elements
 from pliant.core import dtypes
 from pliant.core.dtypes import computation_dtype
 from pliant.core.tensor import Tensor
+from pliant.eager.large_calls import compiled_when_large, elements
 from pliant.nn.functional.operands import along, expect_choice, expect_rank, matching
 from pliant.nn.functional.spatial import Ints, Slide, per_axis, slides, spatial_sizes
 from pliant.ops.arguments import size_of

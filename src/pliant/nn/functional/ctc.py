@@ -11,11 +11,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from pliant.autograd.large_calls import compiled_when_large, loop_work
 from pliant.capture.control_flow import counted_loop
 from pliant.core import dtypes
 from pliant.core.number import read_number
 from pliant.core.tensor import Tensor
+from pliant.eager.large_calls import compiled_when_large, loop_work
 from pliant.nn.functional.loss_reduction import reduced, reduction_of
 from pliant.nn.functional.operands import as_float, expect_rank
 from pliant.nn.functional.padding import pad

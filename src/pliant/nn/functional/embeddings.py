@@ -7,13 +7,13 @@ from typing import Any
 
 from pliant import jagged
 from pliant.autograd import no_grad
-from pliant.autograd.large_calls import compiled_when_large, elements
 from pliant.autograd.mutation import write_rows
 from pliant.autograd.row_gradient import look_up_rows
 from pliant.core import dtypes
 from pliant.core.location import warn
 from pliant.core.number import read_number
 from pliant.core.tensor import Tensor
+from pliant.eager.large_calls import compiled_when_large, elements
 from pliant.nn.functional.operands import as_float, as_indices, expect_choice, expect_rank, matching
 from pliant.nn.functional.padding import pad
 from pliant.ops.arguments import expect_tensor

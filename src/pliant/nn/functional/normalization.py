@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from pliant.autograd import no_grad
-from pliant.autograd.large_calls import compiled_when_large
 from pliant.core.dtypes import computation_dtype, float_limits
 from pliant.core.tensor import Tensor
+from pliant.eager.large_calls import compiled_when_large
 from pliant.nn.functional.operands import along, as_float, as_float_or_complex, expect_rank, matching
 from pliant.nn.functional.padding import pad
 from pliant.ops.arguments import expect_tensor, sizes_of

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from pliant.autograd.large_calls import compiled_when_large
 from pliant.core.tensor import Tensor
+from pliant.eager.large_calls import compiled_when_large
 from pliant.nn.functional.operands import expect_rank, matching
 from pliant.ops.promotion import broadcast_shape
 from pliant.primitives.elementwise import convert

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from pliant.autograd.large_calls import compiled_when_large
 from pliant.core.dtypes import DType, int64
 from pliant.core.location import warn
 from pliant.core.tensor import Tensor
+from pliant.eager.large_calls import compiled_when_large
 from pliant.nn.functional.loss_reduction import reduced, reduction_of
 from pliant.nn.functional.operands import floats
 from pliant.ops.arguments import expect_tensor

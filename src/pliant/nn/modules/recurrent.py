@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from pliant.autograd.large_calls import compiled_when_large, loop_work
 from pliant.capture.control_flow import counted_loop
 from pliant.core.tensor import Tensor
+from pliant.eager.large_calls import compiled_when_large, loop_work
 from pliant.jagged.recurrence import scan_rows
 from pliant.nn import functional as F
 from pliant.nn.functional.operands import expect_choice, expect_rank

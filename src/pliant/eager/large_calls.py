@@ -59,7 +59,7 @@ def compiled_when_large(function: Any = None, /, *, work: Callable[..., int] | N
     @functools.cache
     def programs() -> Any:
         # The compiler is loaded by the first large call.
-        from pliant.autograd.op_programs import OpPrograms
+        from pliant.eager.op_programs import OpPrograms
 
         return OpPrograms(function)
 

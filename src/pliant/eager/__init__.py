@@ -1,0 +1,1 @@
+"""Large uncompiled calls of an op, run as machine code that is made from its one definition."""
