@@ -138,6 +138,13 @@ def has_except_clause(code: CodeType) -> bool:
     )
 
 
+@functools.lru_cache(maxsize=1024)
+def may_look_into_lists(code: CodeType) -> bool:
+    """Whether `code` does more with a value than pass it on."""
+    looks = ("BINARY_S", "CALL", "COMPARE", "CONTAINS", "FORMAT", "GET_", "JUMP_IF", "MATCH", "POP_JUMP", "UNARY_NOT")
+    return any(name.startswith((*looks, "LIST_EXTEND", "UNPACK")) for name in _Instructions(code).names)
+
+
 def is_raise(code: CodeType, offset: int) -> bool:
     """Whether the instruction at `offset` is that of a `raise` or an `assert`."""
     return dis.opname[code.co_code[offset]] == "RAISE_VARARGS"

@@ -11,11 +11,12 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pliant.capture.bytecode import nested_code
+from pliant.capture.bytecode import may_look_into_lists, nested_code
 from pliant.capture.rewriting.functions import rewritten
+from pliant.capture.rewriting.lists import are_any_runs, leads_to_run
 from pliant.capture.rewriting.syntax import RUNTIME
 from pliant.capture.user_code import is_users_code, is_users_file, is_users_function
-from pliant.core.state import state
+from pliant.core.state import setting, state
 
 
 def _stack(frame: types.FrameType) -> list[types.FrameType]:
@@ -35,6 +36,8 @@ class Executed:
         self.rewritten: set[types.FunctionType] = set()
         self.environment_variables: set[str] = set()
         self.constructed: dict[int, Any] = {}  # the plain objects whose `__init__` ran, by identity
+        # Code that was not rewritten, and could reach a list whose length only rewritten code knows.
+        self.misled: types.CodeType | None = None
         self._generated: set[int] = set()
         self._depth = 0
 
@@ -82,6 +85,11 @@ class Executed:
             made = frame.f_locals[code.co_varnames[0]]
             if type(made).__new__ is object.__new__ and not hasattr(type(made), "__del__"):
                 self.constructed[id(made)] = made
+        if are_any_runs() and RUNTIME not in code.co_freevars and may_look_into_lists(code):
+            named = [frame.f_globals.get(name) for name in code.co_names]
+            with setting(watcher=None):
+                if leads_to_run([*frame.f_locals.values(), *named], code.co_names):
+                    self.misled = code
         if (id(code), id(frame.f_globals)) in self.code or id(code) in self._generated:
             return
         if RUNTIME in code.co_freevars:

@@ -28,6 +28,7 @@ from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
 from pliant.core.watching import watching
 from pliant.graph.ir import Graph
+from pliant.graph.region_tracer import CaptureError
 from pliant.graph.size_nodes import GuardMiss
 
 
@@ -117,6 +118,12 @@ class Trace:
             finally:
                 self.objects.roll_back(lambda: self._environment(Source()).slots_read)
             self.grad_enabled = state.grad_enabled
+        if (code := self.executed.misled) is not None:
+            raise CaptureError(
+                f"{code.co_name} ({Location(code.co_filename, code.co_firstlineno)}) is not rewritten, and may "
+                "read a list that a captured loop or branch has filled; make it a plain function or method, or stack "
+                "the list first"
+            )
 
     def _environment(self, source: Source) -> Environment:
         environment = Environment(source, self.tracer, self.objects, self.executed)

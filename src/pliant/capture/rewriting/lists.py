@@ -2,13 +2,14 @@
 
 Such a list is still the user's own list. One of its entries, a `Run`, stands for all the items that a captured loop
 or branch appended. Rewritten code hands lists to `stack`, `cat`, `len` and the like through the functions here. Before
-any other code sees one, `expand` freezes its length and puts the items themselves in place.
+it passes one to any other code, `expand` freezes its length and puts the items themselves in place. If code that was
+not rewritten finds one by itself, as a property or a generator can, the trace is given up.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from pliant.autograd.region_aliases import link
@@ -114,6 +115,17 @@ def are_any_runs() -> bool:
 def has_run(value: Any) -> bool:
     """Whether `value` is a list of unknown length."""
     return type(value) is list and are_any_runs() and any(isinstance(item, Run) for item in value)
+
+
+def leads_to_run(value: Any, names: Collection[str], depth: int = 4) -> bool:
+    """Whether a list of unknown length is in `value`, or under attributes of it that have one of `names`."""
+    if has_run(value) or not depth or isinstance(value, Tensor):
+        return has_run(value)
+    if isinstance(value, tuple | list | dict):
+        parts = list(value.values() if isinstance(value, dict) else value)
+    else:
+        parts = [part for name, part in getattr(value, "__dict__", {}).items() if name in names]
+    return any(leads_to_run(part, names, depth - 1) for part in parts)
 
 
 def length(items: list[Any]) -> Any:

@@ -13,11 +13,21 @@ from typing import Any
 
 from pliant.autograd.regions import CarryMismatch
 from pliant.capture.region_values import ChangesType
+from pliant.capture.rewriting import lists
 from pliant.capture.rewriting.branches import branch, truth
 from pliant.capture.rewriting.carrying import LoopCapture
 from pliant.capture.rewriting.failures import capturing, follow_example, located
-from pliant.capture.rewriting.iterables import StepIterator, Steps, as_steps, lose_place, may_read_ahead
-from pliant.sizes import SymBool, is_symbolic, sym_not
+from pliant.capture.rewriting.iterables import (
+    CollectionIterator,
+    StepIterator,
+    Steps,
+    as_steps,
+    lose_place,
+    may_read_ahead,
+)
+from pliant.capture.rewriting.lists import has_run
+from pliant.graph.region_tracer import CaptureError
+from pliant.sizes import SymBool, is_symbolic, prove, sym_not
 from pliant.sizes.prover import depends_on_data
 from pliant.sizes.symbolic import DataDependentError
 
@@ -25,6 +35,8 @@ from pliant.sizes.symbolic import DataDependentError
 _ATTEMPT_LIMIT = 3
 # How many steps over a Python collection become branches of their own after a symbolic `break`.
 _UNROLL_LIMIT = 1000
+
+_GROWS = "a captured branch or loop appends to a list that is being looped over; write a `while` with an index"
 
 Thunk = Callable[[], Any]
 
@@ -68,6 +80,7 @@ def while_loop(test: Thunk, body: Thunk, dead: Thunk) -> None:
 
 def for_loop(iterable: Any, body: Callable[[Any], None], is_stopped: Thunk, dead: Thunk) -> None:
     """A `for` statement. `is_stopped` reads the flag that `break` sets."""
+    length = lists.length(iterable) if has_run(iterable) else None
     steps = as_steps(iterable)
     if steps is None:
         _unroll(iterable, body, is_stopped, dead)
@@ -75,6 +88,8 @@ def for_loop(iterable: Any, body: Callable[[Any], None], is_stopped: Thunk, dead
         lose_place(steps)
     elif isinstance(steps, StepIterator):
         steps.skip(taken)
+    if length is not None and not prove(lists.length(iterable) == length):
+        raise CaptureError(_GROWS)
 
 
 def _unroll(items: Any, body: Callable[[Any], None], is_stopped: Thunk, dead: Thunk) -> None:
@@ -82,6 +97,8 @@ def _unroll(items: Any, body: Callable[[Any], None], is_stopped: Thunk, dead: Th
     for position, item in enumerate(items):
         has_read_ahead |= is_symbolic(goes)
         branch(goes, functools.partial(body, item), lambda: None, dead)
+        if _is_over_run(items):
+            raise CaptureError(_GROWS)
         goes = sym_not(truth(is_stopped()))
         if is_symbolic(goes) and (position >= _UNROLL_LIMIT or not may_read_ahead(items)):
             goes = bool(goes)
@@ -89,6 +106,10 @@ def _unroll(items: Any, body: Callable[[Any], None], is_stopped: Thunk, dead: Th
             break
     if has_read_ahead:
         lose_place(items)
+
+
+def _is_over_run(items: Any) -> bool:
+    return any(map(_is_over_run, items.sources)) if isinstance(items, CollectionIterator) else has_run(items)
 
 
 def _run_steps(steps: Steps, body: Callable[[Any], None], is_stopped: Thunk, dead: Thunk) -> Any:

@@ -43,6 +43,8 @@ _OPS = {
     if callable(getattr(module, name))
 }
 
+_NESTS = (list, tuple, dict, type({}.values()), type({}.items()))
+
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -60,9 +62,9 @@ def plain(value: Any, depth: int = 3) -> Any:
         return value.frozen()
     if has_run(value):
         expand(value)
-    if depth and are_any_runs() and type(value) in (list, tuple, dict):
+    if depth and are_any_runs() and type(value) in _NESTS:
         for part in value.values() if type(value) is dict else value:
-            if type(part) in (list, tuple, dict):
+            if type(part) in _NESTS:
                 plain(part, depth - 1)
     return value
 

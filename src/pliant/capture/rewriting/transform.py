@@ -58,6 +58,11 @@ def _can_defer(*nodes: ast.AST) -> bool:
     return not contains(nodes, ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await)
 
 
+def _plain(node: ast.expr) -> ast.expr:
+    """`node`, for a use that needs the length of a list."""
+    return placed(call("plain", node), node)
+
+
 def _message_part(part: ast.expr) -> ast.expr:
     if not isinstance(part, ast.FormattedValue):
         return part
@@ -145,7 +150,12 @@ class _Transformer(ast.NodeTransformer):
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
         self.generic_visit(node)
         if any(isinstance(target, ast.Tuple | ast.List) for target in node.targets):
-            node.value = placed(call("plain", node.value), node)
+            node.value = _plain(node.value)
+        return node
+
+    def visit_Match(self, node: ast.Match) -> ast.AST:
+        self.generic_visit(node)
+        node.subject = _plain(node.subject)
         return node
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
@@ -197,6 +207,8 @@ class _Transformer(ast.NodeTransformer):
         if len(node.ops) == 1:
             self.generic_visit(node)
             name = _COMPARISONS.get(type(node.ops[0]))
+            if isinstance(node.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE):
+                node.left, node.comparators = _plain(node.left), [_plain(node.comparators[0])]
             return node if name is None else call(name, node.left, node.comparators[0])
         if not _can_defer(*node.comparators[1:]):
             return self.generic_visit(node)
@@ -220,15 +232,20 @@ class _Transformer(ast.NodeTransformer):
         node.value = placed(call("indexable", node.value), node.value)
         return node
 
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.AST:
+        self.generic_visit(node)
+        node.value = _plain(node.value)
+        return node
+
     def visit_Starred(self, node: ast.Starred) -> ast.AST:
         self.generic_visit(node)
         if isinstance(node.ctx, ast.Load):
-            node.value = placed(call("plain", node.value), node)
+            node.value = _plain(node.value)
         return node
 
     def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
         self.generic_visit(node)
-        node.iter = placed(call("plain", node.iter), node.iter)
+        node.iter = _plain(node.iter)
         return node
 
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
