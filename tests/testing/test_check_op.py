@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import pliant
+from pliant.sizes import is_symbolic
 from pliant.testing import assert_close, check_op
 
 REAL = [np.random.default_rng(n).uniform(0.5, 2, (n, 3)) for n in (4, 0, 1, 7)]
@@ -70,7 +71,7 @@ def test_a_frozen_size(mode, message):
 
 def test_a_mode_that_disagrees_with_eager():
     def two_faced(x):
-        return x * (2 if type(x.shape[0]) is int else 3)
+        return x * (3 if is_symbolic(x.shape[0]) else 2)
 
     with pytest.raises(
         AssertionError, match=r"mode compile, sample 0 .* against eager mode: element \(0,\) is 3.0, but 2"
@@ -80,7 +81,7 @@ def test_a_mode_that_disagrees_with_eager():
 
 def test_a_mode_that_gives_another_dtype():
     with pytest.raises(AssertionError, match="against eager mode: the dtype is float32, but float64"):
-        check_op(lambda x: x if type(x.shape[0]) is int else x.float(), np.ones(2), modes=["compile"])
+        check_op(lambda x: x.float() if is_symbolic(x.shape[0]) else x, np.ones(2), modes=["compile"])
 
 
 def test_expected_gradients_and_inputs_left_out():
