@@ -118,9 +118,9 @@ class Trace:
             finally:
                 self.objects.roll_back(lambda: self._environment(Source()).slots_read)
             self.grad_enabled = state.grad_enabled
-        if (code := self.executed.misled) is not None:
+        if (misled := self.executed.misled) is not None:
             raise CaptureError(
-                f"{code.co_name} ({Location(code.co_filename, code.co_firstlineno)}) is not rewritten, and may "
+                f"{misled.co_name} ({Location(misled.co_filename, misled.co_firstlineno)}) is not rewritten, and may "
                 "read a list that a captured loop or branch has filled; make it a plain function or method, or stack "
                 "the list first"
             )

@@ -43,7 +43,7 @@ _OPS = {
     if callable(getattr(module, name))
 }
 
-_NESTS = (list, tuple, dict, type({}.values()), type({}.items()))
+_NESTS: tuple[type, ...] = (list, tuple, dict, type({}.values()), type({}.items()))
 
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {}
 
