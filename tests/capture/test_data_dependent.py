@@ -41,7 +41,8 @@ def on_every_count(function, compiles=1):
 
 def while_tracing(function, *arguments):
     seen = []
-    pliant.compile(lambda *inputs: seen.append(function(*inputs)))(*arguments)
+    with pytest.warns(UserWarning, match="only while the function is being traced"):
+        pliant.compile(lambda *inputs: seen.append(function(*inputs)))(*arguments)
     return seen[0]
 
 

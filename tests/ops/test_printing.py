@@ -64,5 +64,6 @@ def test_format_takes_a_0d_tensor_as_its_number():
 
 def test_a_traced_tensor_shows_its_symbolic_shape():
     seen = []
-    pliant.compile(lambda x: seen.append(repr(x.sum(0))) or x)(pliant.ones(2, 3))
+    with pytest.warns(UserWarning, match="only while the function is being traced"):
+        pliant.compile(lambda x: seen.append(repr(x.sum(0))) or x)(pliant.ones(2, 3))
     assert seen == ["tensor(..., size=(s1,), dtype=pliant.float32)"]

@@ -135,7 +135,8 @@ def test_the_three_questions():
         assert prove(m > 1)
         with pytest.raises(ValueError, match="6 is not 4"):
             require(n == 4, "{} is not 4", n, error=ValueError)
-    assert [failure is None for _, failure in scope.checks] == [False, True]
+    # A requirement, the guard of a branch, and a guard for whoever catches the error.
+    assert [failure is None for _, failure in scope.checks] == [False, True, True]
 
 
 def test_a_bound_is_not_the_operator_applied_to_bounds():
