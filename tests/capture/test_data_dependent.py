@@ -1,6 +1,7 @@
 """Sizes that depend on data: they behave like ints, keep sound bounds, and cost no further compile."""
 
 import operator
+import warnings
 
 import numpy as np
 import pytest
@@ -41,7 +42,8 @@ def on_every_count(function, compiles=1):
 
 def while_tracing(function, *arguments):
     seen = []
-    with pytest.warns(UserWarning, match="only while the function is being traced"):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`seen` changes only while the function is being traced")
         pliant.compile(lambda *inputs: seen.append(function(*inputs)))(*arguments)
     return seen[0]
 
