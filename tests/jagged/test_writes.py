@@ -1,6 +1,7 @@
 """Writes through the parts of a jagged tensor, products that are not finite, and draws from rows."""
 
 import math
+import weakref
 
 import pytest
 
@@ -55,6 +56,22 @@ def write_through_other_views(x):
     return scores @ x + windows[..., 0]
 
 
+def write_after_a_change_of_shape(x):
+    last = x[:, -1]
+    last.unsqueeze_(1).mul_(3)
+    x.add_(1)
+    return x * last
+
+
+def write_through_data(x):
+    early = x.data
+    tail, hidden = x[:, 1:], early[:, 1:]
+    early.mul_(2)
+    x.add_(1)
+    early.add_(1)
+    return tail + hidden
+
+
 def lazily(function):
     def run(*arguments):
         with pliant.lazy():
@@ -65,6 +82,7 @@ def lazily(function):
 
 WRITES_TO_PARTS = [add_to_tail, scale_last, write_twice]
 READS_OF_PARTS = [write_to_the_whole, write_to_overlapping_parts, write_out_of_sight, write_through_other_views]
+READS_OF_PARTS += [write_after_a_change_of_shape, write_through_data]
 
 
 @pytest.mark.parametrize("wrap", [lambda function: function, pliant.compile, lazily], ids=["eager", "compiled", "lazy"])
@@ -104,6 +122,19 @@ def test_a_slice_leaves_nothing_behind():
     assert part.tolist() == [[4]]
     del part
     assert not x.values()._storage.on_write
+
+
+def test_a_detached_slice_lets_go_of_the_tape():
+    weight = pliant.ones(1, requires_grad=True)
+    hidden = (jagged.from_list([[0.0, 0.0], [0.0]]) * weight).exp()
+    saved, whole = weakref.ref(hidden.values()._data), hidden * weight
+    last, whole = whole[:, -1].detach(), whole.detach()
+    del hidden
+    assert saved() is None
+    whole += 1
+    assert last.tolist() == [2, 2]
+    last += 1
+    assert whole.tolist() == [[2, 3], [3]]
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,25 @@ class Storage:
         self.strides: tuple[Any, ...] | None = None
 
 
+class DataStorage(Storage):
+    """The memory of an eager `.data`. It has counters of its own, and the hooks of the tensor that it came from."""
+
+    __slots__ = ("_origin",)
+
+    def __init__(self, origin: Storage) -> None:
+        self._origin: Storage = origin._origin if isinstance(origin, DataStorage) else origin
+        self.writes = self.version = 0
+        self.strides = None
+
+    @property
+    def on_write(self) -> tuple[Callable[[], None], ...]:
+        return self._origin.on_write
+
+    @on_write.setter
+    def on_write(self, hooks: tuple[Callable[[], None], ...]) -> None:
+        self._origin.on_write = hooks
+
+
 class View:
     """How a tensor was made from its parent. Replaying it brings the tensor up to date after a write."""
 

@@ -6,6 +6,7 @@ copy that is kept equal to the whole: a write to either is repeated on the other
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,13 +28,22 @@ def _attach(storage: Storage, hook: Any) -> None:
         storage.on_write += (hook,)
 
 
+def _before_reshaping(tensor: Tensor, former: Tensor | None) -> Tensor:
+    """`tensor` as it was when its `_former` was `former`, which is before any later `unsqueeze_` or the like."""
+    while tensor._former is not former and tensor._former is not None:
+        tensor = tensor._former
+    return tensor
+
+
 class Part:
     """The hook on the storage of a copy of `whole[indices]`."""
 
     def __init__(self, values: Tensor, whole: Tensor, indices: Sequence[Tensor], may_overlap: bool) -> None:
-        self.whole, self.indices, self.may_overlap = whole, indices, may_overlap
+        self._whole, self._former = whole, whole._former
+        self.indices, self.may_overlap = indices, may_overlap
         # The storage holds this object, so strong references would keep the copy until the collector runs.
-        self._values, self._storage = weakref.ref(values), weakref.ref(values._storage)
+        self._values = weakref.ref(values, functools.partial(Part._drop_history, weakref.ref(self)))
+        self._storage = weakref.ref(values._storage)
         self._data, self._node = values._data, values._node
         self._is_tracked = state.grad_enabled or whole._node is None
         self._is_busy = False
@@ -41,10 +51,21 @@ class Part:
         known = (hook for hook in whole._storage.on_write if isinstance(hook, _Parts))
         (next(known, None) or _Parts(whole._storage)).add(self)
 
+    @property
+    def whole(self) -> Tensor:
+        """The tensor that the copy was taken from."""
+        return _before_reshaping(self._whole, self._former)
+
+    @staticmethod
+    def _drop_history(reference: weakref.ref[Part], _: object) -> None:
+        """If only a `detach()` of the copy is left, it must not keep the tape alive."""
+        if (part := reference()) is not None and type(part.whole._data) is np.ndarray:
+            part._whole, part._former, part._node = part.whole._alias(), None, None
+
     def _copy(self) -> Tensor:
         values = self._values()
         if values is not None:
-            return values
+            return _before_reshaping(values, None)
         # An eager `detach()` keeps the memory alive, but not the tensor that it came from.
         if type(self._data) is not np.ndarray:
             raise RuntimeError("this write cannot reach a detached slice of a jagged tensor; clone() the slice first")

@@ -9,7 +9,7 @@ from typing import Any
 from pliant.autograd import engine, hooks
 from pliant.core.dispatch import current
 from pliant.core.state import state
-from pliant.core.storage import Storage
+from pliant.core.storage import DataStorage
 from pliant.core.tape import Leaf, Node, TensorType
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_tensor
@@ -87,8 +87,7 @@ def _get_data(self: Tensor) -> Tensor:
     # Saved tensors do not notice a write through `.data`, as in PyTorch.
     dense = result._unwrap()
     if dense._view is None:
-        hooks, dense._storage = dense._storage.on_write, Storage()
-        dense._storage.on_write = hooks
+        dense._storage = DataStorage(dense._storage)
     else:
         dense._view.is_versioned = False
     return result
