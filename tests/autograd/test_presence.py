@@ -63,7 +63,33 @@ def looked_up_rows(layers, x):
     return y.sum()
 
 
-MODELS = [one_arm, both_arms, nested_arms, experts, loop, arm_in_loop, looked_up_rows]
+def guarded_root(layers, x):
+    # The derivative of each root is infinite exactly when its arm is skipped.
+    y = layers[0](x)
+    scale = (y.square().sum() * (x.sum() > 0)).sqrt()
+    if scale > 0:
+        y = y / scale
+    total = y.sum()
+    for step in range(x.shape[0]):
+        length = (layers[1](total * x[step]).square().sum() * (x[step, 0] > 0)).sqrt()
+        if length > 0:
+            total = total / length
+    return total
+
+
+def one_of_two_results(layers, x):
+    first, second = layers[0].bias * 2, layers[1].bias * 2
+    if x[:1].sum() > 0:
+        first, second = first.sin(), layers[2](second)
+    for step in range(x.shape[0]):
+        if x[step, 0] > 0:
+            first, second = first.tanh(), second * layers[3].weight[0]
+    if x.sum() > 2:
+        first = first * second
+    return first.sum()
+
+
+MODELS = [one_arm, both_arms, nested_arms, experts, loop, arm_in_loop, looked_up_rows, guarded_root, one_of_two_results]
 BATCHES = [[1, 2, -1], [-1, -2], [], [3], [-1], [2, -3, 4, 1], []]
 
 
@@ -136,3 +162,23 @@ def test_an_optimizer_of_the_users_sees_none():
     assert_same(seen, train(torch, loop, make_optimizer=decaying)[0])
     # One program for the batches with steps, and one for those without.
     assert compiled.compile_count == 2
+
+
+def shrink(parameter):
+    parameter.data.mul_(0.9)
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        lambda parameter: parameter.register_hook(lambda gradient: gradient + 1),
+        lambda parameter: parameter.register_post_accumulate_grad_hook(shrink),
+    ],
+)
+def test_hooks_do_not_act_on_a_gradient_that_is_absent(register):
+    def hooked(T, parameters):
+        for parameter in parameters:
+            register(parameter)
+        return adamw(T, parameters)
+
+    assert_same(train(pliant, one_arm, "step", hooked)[0], train(torch, one_arm, make_optimizer=hooked)[0])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,11 +11,12 @@ from typing import Any
 from pliant.autograd import anomalies
 from pliant.autograd.completion import backward_pass
 from pliant.autograd.mutation import write
-from pliant.autograd.presence import Conditions, Perhaps, perhaps
+from pliant.autograd.presence import Conditions, Perhaps, perhaps, pull_back_possible, taken_apart, zero_unless
 from pliant.autograd.row_gradient import RowGradient, look_up_rows
 from pliant.core.dispatch import current
 from pliant.core.dtypes import computation_dtype
 from pliant.core.locks import fork_safe_lock
+from pliant.core.primitive import Primitive
 from pliant.core.state import setting, state
 from pliant.core.tape import Leaf, Node, PrimitiveNode, TensorType, reachable
 from pliant.core.tensor import Tensor
@@ -25,7 +27,8 @@ from pliant.primitives.views import reshape, take_slice
 from pliant.sizes import prove, require, require_shape
 
 Edge = tuple[Node, int]
-# The key in `Node.hooks` of the functions that are called with a leaf once its `.grad` has been updated.
+# The key in `Node.hooks` of the functions that are called once a leaf's `.grad` has been updated. They get the leaf,
+# and the condition on which the gradient that was added exists.
 AFTER_ACCUMULATION = -1
 
 # Threads may run backward passes into the same leaves, and adding to a `.grad` takes several steps. A trace adds to
@@ -86,7 +89,7 @@ def run_backward(
     """
     walk = _Walk(targets, accumulate, retain_graph, is_raw)
     walk.run(seeds, floor)
-    totals = [(walk.total_at(*edge), walk.conditions.get(edge[0], True)) for edge in targets or ()]
+    totals = [(walk.total_at(*edge), walk.conditions.get(edge, True)) for edge in targets or ()]
     return [perhaps(total, exists) if is_raw and total is not None else total for total, exists in totals]
 
 
@@ -105,7 +108,7 @@ class _Walk:
         self.routes: dict[Node, list[bool]] = {}
         # What each node's outputs have received so far. A visit leaves only the gradients of targets.
         self.totals: dict[Node, list[Tensor | None]] = {}
-        self.conditions: Conditions[Node] = Conditions()
+        self.conditions: Conditions[Edge] = Conditions()
         # The edges whose total is memory that nothing else refers to.
         self.owned: set[Edge] = set()
         self.create_graph = state.grad_enabled
@@ -147,13 +150,12 @@ class _Walk:
         """Whether a gradient may stay sparse, since nothing on its way from here reads it."""
         return self.may_send_rows and isinstance(node, Leaf) and not _hooks(node, position)
 
-    def send(self, edge: Edge, gradient: Any, exists: Any = True) -> None:
+    def send(self, edge: Edge, gradient: Any) -> None:
         """Add to the total of `edge`."""
         node, position = edge
-        if type(gradient) is Perhaps:
-            gradient, exists = gradient.gradient, gradient.exists & exists
-        if self.conditions or exists is not True:
-            self.conditions.arrived(node, exists, node not in self.totals)
+        if self.conditions or type(gradient) is Perhaps:
+            gradient, exists = taken_apart(gradient)
+            self.conditions.arrived(edge, exists, self.total_at(node, position) is None)
         if type(gradient) is not RowGradient:
             gradient = fit_gradient(gradient, node.outputs[position])
         elif not self.takes_rows(node, position):
@@ -195,38 +197,44 @@ class _Walk:
                 node.expect_whole_gradient(position, grads)
             if gradient is None:
                 continue
+            exists = self.conditions.get((node, position), True)
             for hook in hooks:
                 grads[position] = None
                 with self.lending([gradient], grads):
                     replacement = hook(gradient)
-                grads[position] = gradient = gradient if replacement is None else replacement
+                grads[position] = gradient = zero_unless(exists, gradient if replacement is None else replacement)
             if position in retained and (self.accumulate or not isinstance(node, Leaf)):
-                _store_retained(node, retained[position](), gradient, self.conditions.get(node, True))
+                _store_retained(node, retained[position](), gradient, exists)
         if targets:
             self.totals[node] = [gradient if k in targets else None for k, gradient in enumerate(grads)]
 
     def pull_back(self, node: Any, grads: list[Any], wanted: list[bool]) -> None:
         """Send the gradients of a node's outputs along its `wanted` edges."""
-        edges = node.edges
         primitive = node.primitive if type(node) is PrimitiveNode else None
-        backward = anomalies.checked_backward if self.is_watched else type(node).backward
-        gradients: Sequence[Tensor | None]
         if primitive is take_slice and self.may_add_in_place:
-            self.send_slice(edges[0], grads[0], node.params)
+            self.send_slice(node.edges[0], grads[0], node.params)
             return
-        if primitive is look_up_rows and self.takes_rows(*edges[0]):
-            gradients = [RowGradient.of_lookup(node, grads[0])]
-        elif primitive is None and isinstance(node, UserNode):
-            with self.lending(grads):
-                gradients = backward(node, grads, wanted)
+        if self.conditions:
+            conditions = [self.conditions.get((node, position), True) for position in range(len(grads))]
+            derive = functools.partial(self.derive, node, primitive, wanted)
+            gradients: Sequence[Any] = pull_back_possible(primitive, derive, grads, conditions)
         else:
-            gradients = backward(node, grads, wanted)
-        exists = self.conditions.get(node, True)
-        for edge, gradient, is_wanted in zip(edges, gradients, wanted):
+            gradients = self.derive(node, primitive, wanted, grads)
+        for edge, gradient, is_wanted in zip(node.edges, gradients, wanted):
             if is_wanted and gradient is not None:
-                self.send(edge, gradient, exists)
+                self.send(edge, gradient)
         if not self.retain_graph:
             node.release()
+
+    def derive(self, node: Any, primitive: Primitive | None, wanted: list[bool], grads: list[Any]) -> Sequence[Any]:
+        """The gradients of a node's inputs, from those of its outputs."""
+        if primitive is look_up_rows and self.takes_rows(*node.edges[0]):
+            return [RowGradient.of_lookup(node, grads[0])]
+        backward = anomalies.checked_backward if self.is_watched else type(node).backward
+        if primitive is None and isinstance(node, UserNode):
+            with self.lending(grads):
+                return backward(node, grads, wanted)
+        return backward(node, grads, wanted)
 
     @contextlib.contextmanager
     def lending(self, lent: Sequence[Tensor | None], *others: list[Tensor | None]) -> Iterator[None]:
@@ -253,7 +261,7 @@ class _Walk:
                 storage.on_write = tuple(hook for hook in storage.on_write if hook is not separate)
 
 
-def _hooks(node: Node, key: int) -> list[Callable[[Tensor], Any]]:
+def _hooks(node: Node, key: int) -> list[Callable[..., Any]]:
     # A copy, since a hook may remove itself.
     return list(node.hooks.get(key, {}).values()) if node.hooks else []
 
@@ -267,7 +275,7 @@ def _store_retained(node: Node, tensor: Tensor | None, gradient: Tensor, exists:
         else:
             _add_to_grad(tensor, gradient, exists)
         for hook in _hooks(node, AFTER_ACCUMULATION) if node.hooks else ():
-            hook(tensor)
+            hook(tensor, exists)
 
 
 def stored_grad(tensor: Tensor) -> Tensor | None:

@@ -75,5 +75,14 @@ def after_accumulation(tensor: Tensor, hook: Callable[[Tensor], None]) -> Remova
     op, dense, wrapping = "register_post_accumulate_grad_hook", current(tensor._unwrap()), wrapping_of(tensor)
     if dense._node is not None and not isinstance(dense._node, Leaf):
         raise RuntimeError(f"{op}: only a leaf accumulates gradients; use register_hook() on a computed tensor")
-    call = hook if wrapping is None else lambda leaf: hook(wrapping._rewrap(leaf))
+
+    def call(leaf: Tensor, exists: Any) -> None:
+        if exists:
+            hook(leaf if wrapping is None else wrapping._rewrap(leaf))
+
     return _register(op, dense, AFTER_ACCUMULATION, call)
+
+
+def after_possible_accumulation(leaf: Tensor, hook: Callable[[], None]) -> RemovableHandle:
+    """`after_accumulation` without its guard: it also calls `hook` on the runs of a program that add nothing."""
+    return _register("register_post_accumulate_grad_hook", leaf, AFTER_ACCUMULATION, lambda leaf, exists: hook())

@@ -3,14 +3,24 @@
 Eager code gives no gradient to what only an untaken arm uses, or a loop of no steps, and an optimizer then leaves
 that parameter alone. One program serves all runs, so it computes zeros there, beside a condition that says whether
 the gradient exists. The condition may err towards existing, which is never worse than the zeros alone.
+
+Where a gradient does not exist it must hold zeros, since it may be added to one that does.
 """
 
 from __future__ import annotations
 
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from pliant.core import dtypes
+from pliant.core.primitive import Primitive
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
+from pliant.primitives.creation import number
+from pliant.primitives.elementwise import where
+from pliant.primitives.indexing import Gather
 
 Key = TypeVar("Key")
 
@@ -32,6 +42,37 @@ def perhaps(gradient: Tensor, exists: Any) -> Any:
 def taken_apart(gradient: Tensor | Perhaps) -> tuple[Tensor, Any]:
     """The tensor of a gradient, and the condition on which it exists."""
     return gradient if isinstance(gradient, Perhaps) else (gradient, True)
+
+
+def zero_unless(exists: Any, gradient: Any) -> Any:
+    """What a derivative or a hook gave, or zeros if the gradient that it was given does not exist."""
+    if exists is True:
+        return gradient
+    if isinstance(gradient, Perhaps):
+        return Perhaps(zero_unless(exists, gradient.gradient), gradient.exists)
+    return where(number(exists, dtypes.bool), gradient, number(0, gradient.dtype))
+
+
+def pull_back_possible(
+    primitive: Primitive | None,
+    backward: Callable[[list[Any]], Sequence[Any]],
+    grads: list[Tensor | None],
+    conditions: Sequence[Any],
+) -> list[Any]:
+    """`backward(grads)`, where each of `grads` exists on a condition. `primitive` is `None` for other kinds of node."""
+    exists = functools.reduce(operator.or_, (c for grad, c in zip(grads, conditions) if grad is not None))
+    given: list[Any] = grads
+    if primitive is not None and primitive.takes_conditions:
+        given = [None if grad is None else Perhaps(grad, condition) for grad, condition in zip(grads, conditions)]
+    gradients = list(backward(given))
+    for position, gradient in enumerate(gradients):
+        if gradient is not None and exists is not True:
+            # A derivative that reads values may multiply the zeros by infinity. That of a gather reads only indices.
+            if primitive is None or (primitive.reads(position, len(gradients)) and not isinstance(primitive, Gather)):
+                gradient = zero_unless(exists, gradient)
+            gradient, own_condition = taken_apart(gradient)
+            gradients[position] = Perhaps(gradient, own_condition & exists)
+    return gradients
 
 
 class Conditions(dict[Key, Any], Generic[Key]):

@@ -9,12 +9,11 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from pliant.autograd.engine import add_gradients, fit_gradient
-from pliant.autograd.presence import Conditions, taken_apart
+from pliant.autograd.presence import Conditions, pull_back_possible, taken_apart
 from pliant.core import dtypes
 from pliant.core.primitive import RESULT, Primitive
 from pliant.core.state import setting
@@ -115,11 +114,11 @@ class Sweep(Replay):
         for node in reversed(nodes):
             self.step(node)
 
-    def send(self, value: Value, gradient: Any, exists: Any = True) -> None:
+    def send(self, value: Value, gradient: Any) -> None:
         """Add to the gradient of `value`."""
         if gradient is not None and value in self.reached:
-            gradient, own_condition = taken_apart(gradient)
-            self.conditions.arrived(value, own_condition & exists, value not in self.grads)
+            gradient, exists = taken_apart(gradient)
+            self.conditions.arrived(value, exists, value not in self.grads)
             target = self.type_of(value)
             gradient = conform(fit_gradient(gradient, target), target.shape)
             self.grads[value] = add_gradients(self.grads[value], gradient) if value in self.grads else gradient
@@ -135,8 +134,8 @@ class Sweep(Replay):
     def pull_back(self) -> None:
         """Take the gradients that have been sent so far back to the inputs."""
         for node in reversed(self.graph.nodes):
-            exists = functools.reduce(operator.or_, map(self.has_gradient, node.outputs), False)
-            if exists is False:
+            conditions = list(map(self.has_gradient, node.outputs))
+            if all(exists is False for exists in conditions):
                 continue
             grads = [self.grads.pop(value, None) for value in node.outputs]
             results, inputs = (
@@ -145,10 +144,10 @@ class Sweep(Replay):
             )
             params = {name: map_sizes(param, self.size) for name, param in node.params.items()}
             wanted = [value in self.reached for value in node.inputs]
+            derive = functools.partial(node.primitive.backward, wanted=wanted, results=results, inputs=inputs, **params)
             with setting(location=node.location):
-                gradients = node.primitive.backward(grads, wanted, results, inputs, **params)
-                for value, gradient in zip(node.inputs, gradients):
-                    self.send(value, gradient, exists)
+                for value, gradient in zip(node.inputs, pull_back_possible(node.primitive, derive, grads, conditions)):
+                    self.send(value, gradient)
 
 
 def _values_to_save(body: Graph, carry_count: int, active: set[Value]) -> list[Value]:

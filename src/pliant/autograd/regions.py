@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from pliant.autograd.mutation import write
-from pliant.autograd.presence import perhaps
+from pliant.autograd.presence import Perhaps, perhaps, taken_apart
 from pliant.autograd.region_aliases import Condition, doubt, link, link_results, refuse_writes_to_parts, sources
 from pliant.autograd.region_sweep import Sweep, active_results, active_values, conform, reached_values, with_saved
 from pliant.core import dtypes
@@ -304,6 +304,8 @@ def _link_loop(
 class DifferentiableCond(Cond):
     """The derivative computes again what it reads of the arm that was taken."""
 
+    takes_conditions = True
+
     def reads(self, position: int, count: int) -> Collection[int]:
         return range(count)
 
@@ -352,6 +354,8 @@ def _finish_with_conditions(branches: Branches) -> tuple[list[Tensor], list[Any]
 class DifferentiableLoop(Loop):
     """The derivative runs the steps backwards. It carries the carries' gradients and the captured tensors' totals."""
 
+    takes_conditions = True
+
     def reads(self, position: int, count: int) -> Collection[int]:
         return (*range(count), RESULT)
 
@@ -376,7 +380,8 @@ class _WayBack:
     """
 
     def __init__(self, grads: Any, wanted: Any, results: Any, inputs: Any, body: Graph, params: dict[str, Any]) -> None:
-        self.grads, self.inputs, self.body, self.sizes = grads, inputs, body, params["sizes"]
+        self.grads, self.exist = zip(*((None, False) if grad is None else taken_apart(grad) for grad in grads))
+        self.inputs, self.body, self.sizes = inputs, body, params["sizes"]
         self.carry_count = carry_count = params["carry_count"]
         active = active_values(body, wanted, carry_count)
         seeded = [grad is not None for grad in grads]
@@ -395,14 +400,14 @@ class _WayBack:
         self.ragged = sorted(k for k in stacks if not symbols_of(self.saving_body.outputs[k].shape[0]) <= set(outer))
         self.carries_conditions = any(node.regions() for node in body.nodes)
 
-    def _is_seeded(self, position: int) -> bool:
-        return position < self.carry_count and self.grads[position] is not None
+    def _is_seeded(self, position: int) -> Any:
+        return position < self.carry_count and self.exist[position]
 
     def conditions(self, carried: Sequence[Tensor]) -> list[Any]:
         """Whether each gradient exists, if they are carried, or otherwise once the loop has ended."""
         if self.carries_conditions:
             return list(map(read_number, carried[len(self.flowing) + len(self.ragged) :]))
-        return [self._is_seeded(position) or self.count > 0 for position in self.flowing]
+        return [self._is_seeded(position) | (self.count > 0) for position in self.flowing]
 
     def start(self) -> list[Tensor]:
         """The carries before the first step back."""
@@ -447,9 +452,11 @@ class _WayBack:
         sweep.restore()
         conditions = self.conditions(carried) if self.carries_conditions else itertools.repeat(True)
         for position, gradient, exists in reversed(list(zip(self.flowing, carried, conditions))):
-            sweep.send((body.outputs if position < self.carry_count else body.inputs)[position], gradient, exists)
+            value = (body.outputs if position < self.carry_count else body.inputs)[position]
+            sweep.send(value, Perhaps(gradient, exists))
         for position in self.seeded_stacks:
-            sweep.send(body.outputs[position], emitted(self.grads, position))
+            exists = self.exist[position] if self.carries_conditions else True
+            sweep.send(body.outputs[position], Perhaps(emitted(self.grads, position), exists))
         sweep.pull_back()
         ends = [body.inputs[position] for position in self.flowing]
         return [*map(sweep.gradient_of, ends), *starts.values(), *self._flags(map(sweep.has_gradient, ends))], ()

@@ -46,6 +46,8 @@ class Primitive:
     has_many_results = False
     # Whether the results equal the first inputs, so that the call and its regions matter only to autograd.
     only_for_gradients = False
+    # Whether `backward` accepts gradients that exist only on some runs, as `autograd.presence.Perhaps`.
+    takes_conditions = False
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -10,6 +10,7 @@ import pliant
 from pliant import distributed
 from pliant.autograd.completion import after_backward
 from pliant.autograd.engine import possible_grad
+from pliant.autograd.hooks import after_possible_accumulation
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn.modules.module import Module
@@ -75,7 +76,7 @@ class DistributedDataParallel(Module):
             if parameter.dtype.is_inexact:
                 # A frozen parameter takes no hook, but keeps one until it is unfrozen.
                 is_trained = parameter.requires_grad
-                parameter.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
+                after_possible_accumulation(parameter.requires_grad_(), self._on_gradient)
                 parameter.requires_grad_(is_trained)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -109,7 +110,7 @@ class DistributedDataParallel(Module):
                         "model on every rank"
                     )
 
-    def _on_gradient(self, parameter: Tensor) -> None:
+    def _on_gradient(self) -> None:
         after_backward(self._synchronize)
 
     def _synchronize(self) -> None:
