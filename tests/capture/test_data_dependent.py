@@ -6,9 +6,9 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from capture.agreement import agrees, assert_same
 
 import pliant
-from pliant.testing import assert_close
 
 COUNTS = (3, 0, 1, 6, 2)
 
@@ -16,24 +16,6 @@ COUNTS = (3, 0, 1, 6, 2)
 def mask_with(count, shape=(3, 2), seed=0):
     size = int(np.prod(shape))
     return pliant.from_numpy(np.random.default_rng([seed, count]).permutation(size).reshape(shape) < count)
-
-
-def assert_same(got, want):
-    if isinstance(want, tuple | list):
-        assert len(got) == len(want)
-        for pair in zip(got, want):
-            assert_same(*pair)
-    elif isinstance(want, pliant.Tensor):
-        assert_close(got, want)
-    else:
-        assert got == want and type(got) is type(want)
-
-
-def agrees(function, samples, compiles=1):
-    compiled = pliant.compile(function)
-    for sample in samples:
-        assert_same(compiled(*sample), function(*sample))
-    assert compiled.compile_count == compiles
 
 
 def on_every_count(function, compiles=1):

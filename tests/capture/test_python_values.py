@@ -3,6 +3,7 @@
 import collections
 import configparser
 import contextvars
+import functools
 import logging
 import math
 import operator
@@ -13,6 +14,7 @@ import weakref
 
 import numpy as np
 import pytest
+from capture.agreement import agrees
 
 import pliant
 from pliant import RecompileWarning
@@ -57,8 +59,14 @@ def attribute_getter():
     return lambda: get(owner), lambda value: setattr(owner.inner, "scale", value)
 
 
+def cached_function():
+    settings = functools.cache(Plain)
+    return lambda: settings().scale, lambda value: setattr(settings(), "scale", value)
+
+
 @pytest.mark.parametrize(
-    "make", [chain_map, config_parser, context_variable, thread_local, weak_reference, attribute_getter]
+    "make",
+    [chain_map, config_parser, context_variable, thread_local, weak_reference, attribute_getter, cached_function],
 )
 def test_a_setting_in_a_library_object_is_watched(make):
     read, write = make()
@@ -130,9 +138,12 @@ def test_a_number_as_text_is_its_value(compile):
     def function(x, layer):
         return f"layer{layer}", str(x.shape[0]), f"{x.sum().item()} {x.shape[0] > 2}"
 
-    compiled = compile(function)
-    for arguments in ((pliant.ones(2), 0), (pliant.ones(3), 1)):
-        assert compiled(*arguments) == function(*arguments)
+    agrees(function, [(pliant.ones(2), 0), (pliant.ones(3), 1)], compiles=2, wrap=compile)
+
+
+def test_text_is_only_shown_if_the_function_itself_is_a_loggers():
+    layers = types.SimpleNamespace(info={"layer0": 2, "layer1": 3})
+    agrees(lambda layer: layers.info.get(f"layer{layer}", 0), [(0,), (1,)], compiles=2)
 
 
 @pytest.mark.parametrize("compile", [pliant.compile, pliant.jit.script])
@@ -140,6 +151,7 @@ def test_a_number_that_is_only_shown_stays_symbolic(compile, capsys):
     def function(x):
         print(x.shape[0], f"rows: {x.shape[0]}", "sum: " + str(x.sum().item()))
         logging.getLogger(__name__).debug(f"{x.shape[0]} rows")
+        logging.getLogger(__name__).log(logging.DEBUG, f"{x.shape[0]} rows")
         return x
 
     compiled = compile(function)
@@ -166,10 +178,7 @@ def test_the_larger_of_two_floats_treats_nan_as_python_does():
 
 
 def test_a_loop_over_unbind_compiles_once():
-    compiled = pliant.compile(lambda x: pliant.stack([row * 2 for row in x.unbind()]))
-    for size in (2, 3):
-        assert_close(compiled(pliant.ones(size, 2)), pliant.full((size, 2), 2.0))
-    assert compiled.compile_count == 1
+    agrees(lambda x: pliant.stack([row * 2 for row in x.unbind()]), [(pliant.ones(size, 2),) for size in (2, 3)])
 
 
 @pytest.mark.parametrize("pairs", [enumerate, lambda x: zip(range(3), [1.0, 2.0, 3.0])])

@@ -214,6 +214,35 @@ def test_a_value_that_is_read_in_a_roundabout_way_is_watched(make):
     assert compiled.compile_count == 2
 
 
+class Dataset:
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+
+@pytest.mark.parametrize("hold", [lambda rows: rows, Dataset])
+def test_len_watches_only_the_length(hold):
+    rows = [[0], [1]]
+    data = hold(rows)
+    compiled = pliant.compile(lambda: len(data))
+    assert compiled() == 2
+    rows[0] = [2]
+    assert (compiled(), compiled.compile_count) == (2, 1)
+    rows.append([3])
+    assert compiled() == 3
+
+
+def test_another_use_beside_len_watches_the_entries():
+    data, reduce = Dataset([1, 2]), sum
+    functions = [lambda: sum(data.rows) + len(data) - 2, lambda: (reduce or len)(data.rows)]
+    functions = list(map(pliant.compile, functions))
+    assert [function() for function in functions] == [3, 3]
+    data.rows[0] = 5
+    assert [function() for function in functions] == [7, 7]
+
+
 def test_modes_are_watched():
     weight = pliant.ones(1, requires_grad=True)
     compiled = pliant.compile(lambda: (weight * 2, pliant.ones(1)))

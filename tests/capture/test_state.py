@@ -1,7 +1,9 @@
 """Python state outside modules that a compiled function changes ends up as it does in eager mode."""
 
 import collections
+import dataclasses
 import functools
+import json
 import random
 import threading
 import types
@@ -11,6 +13,7 @@ import pytest
 
 import pliant
 from pliant import nn
+from pliant.capture.snapshot import Snapshot
 from pliant.testing import assert_close
 
 STEP = 0
@@ -145,6 +148,50 @@ def array_that_counts():
     return step, counts.tolist
 
 
+def list_that_is_only_measured():
+    seen = []
+
+    def step(x):
+        seen.append(None)
+        return x * len(seen)
+
+    return step, lambda: seen
+
+
+def counter_that_must_be_a_real_int():
+    state = types.SimpleNamespace(steps=0)
+
+    def step(x):
+        state.steps += 1
+        return x * int(json.dumps(state.steps))
+
+    return step, lambda: state.steps
+
+
+def slot_of_a_frozen_object():
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class State:
+        last: object
+
+    state = State(None)
+    return lambda x: object.__setattr__(state, "last", x * 2), lambda: state.last
+
+
+def counter_beside_a_cached_tensor():
+    state, table = types.SimpleNamespace(steps=0), functools.lru_cache(pliant.arange)
+
+    def step(x):
+        state.steps += 1
+        return x.sum() + table(3) * state.steps
+
+    return step, lambda: table(3)
+
+
+def entries_that_are_taken_in_order():
+    waiting = {"first": 1, "second": 2, "third": 3, "fourth": 4, "fifth": 5}
+    return lambda x: x * waiting.pop(next(iter(waiting))), lambda: waiting
+
+
 @pytest.mark.parametrize(
     ("make", "compiles"),
     [
@@ -159,6 +206,11 @@ def array_that_counts():
         (window_of_results, 4),
         (list_that_is_used_up, 4),
         (array_that_counts, 4),
+        (list_that_is_only_measured, 4),
+        (counter_that_must_be_a_real_int, 4),
+        (slot_of_a_frozen_object, 2),
+        (counter_beside_a_cached_tensor, 1),
+        (entries_that_are_taken_in_order, 4),
     ],
 )
 @pytest.mark.filterwarnings("error")
@@ -178,6 +230,62 @@ def test_a_trace_alone_changes_nothing():
     pliant.compile(step).explain(pliant.ones(2))
     counts, (cache,) = observe()
     assert (counts, cache.shape) == ({"steps": 0}, (0,))
+
+
+def test_a_trace_that_raises_changes_nothing():
+    state = types.SimpleNamespace(steps=0, waiting={"first": 1, "second": 2}, scales=[1, 2])
+    before = repr(state)
+
+    @pliant.compile
+    def step(x):
+        state.steps += 1
+        state.last = x * state.waiting.pop("first") * state.scales.pop()
+        return x[5]
+
+    with pytest.raises(IndexError):
+        step(pliant.ones(1))
+    assert repr(state) == before
+
+
+class Scaler:
+    def __init__(self):
+        self.factor, self.callback = 2, self.scale
+
+    def scale(self):
+        return self.factor
+
+
+def test_an_object_is_made_again_unless_a_cache_holds_it():
+    shared = functools.cache(Scaler)
+    compiled = pliant.compile(lambda: (Scaler(), shared()))
+    (first, cached), (second, _) = compiled(), compiled()
+    first.factor = 3
+    assert (first.callback(), second.callback()) == (3, 2)
+    assert cached is shared()
+
+
+def test_the_items_of_a_dataset_are_not_searched():
+    snapshot = Snapshot(is_complete=False)
+    snapshot.include(([[{"token": 0} for _ in range(100)] for _ in range(100)], "dataset"))
+    assert len(snapshot.holders) == 1 + 100
+
+
+def test_a_program_on_another_thread_does_not_assign_into_a_trace():
+    state = types.SimpleNamespace()
+    assign = pliant.compile(lambda x: state.__setattr__("last", x))
+    assign(pliant.zeros(1))
+    thread = threading.Thread(target=assign, args=(pliant.zeros(1),))
+
+    @pliant.compile
+    def function(x):
+        state.last = x * 2
+        thread.start()
+        thread.join(0.1)
+
+    function(pliant.ones(1))
+    thread.join()
+    function(pliant.full((1,), 3.0))
+    assert state.last.item() == 6
 
 
 def test_an_assignment_of_the_old_value_is_not_lost():

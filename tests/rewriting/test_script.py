@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+from capture.agreement import agrees
 
 import pliant
 from pliant import nn
@@ -14,11 +15,8 @@ def sample(*shape):
     return pliant.tensor(np.random.default_rng(sum(shape)).standard_normal(shape), dtype=pliant.float32)
 
 
-def assert_agrees(function, lengths, compiles, make=lambda n: (sample(n, 3),), wrap=None):
-    scripted = (wrap or pliant.jit.script)(function)
-    for n in lengths:
-        pliant.testing.assert_close(scripted(*make(n)), function(*make(n)))
-    assert scripted.compile_count == compiles
+def assert_agrees(function, lengths, compiles, wrap=pliant.jit.script):
+    agrees(function, [(sample(n, 3),) for n in lengths], compiles, wrap)
 
 
 class Recurrence(nn.Module):

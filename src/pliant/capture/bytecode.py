@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import enum
 import functools
 from collections.abc import Iterator
 from types import CodeType
@@ -13,6 +14,7 @@ from pliant.core.location import Location
 _MUTATORS = frozenset({"add", "append", "appendleft", "clear", "extend", "insert", "update"})
 _REFLECTIONS = frozenset({"__dict__", "asdict", "astuple", "attrgetter", "getattr", "globals", "replace", "vars"})
 _STORES = frozenset(f"{verb}_{place}" for verb in ("STORE", "DELETE") for place in ("ATTR", "DEREF", "GLOBAL"))
+_VARIABLE_LOADS = frozenset({"LOAD_DEREF", "LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_GLOBAL"})
 _IGNORED = frozenset({"EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL"})
 # The names that different versions of Python have for one instruction.
 _SYNONYMS = {
@@ -32,22 +34,29 @@ class Step(NamedTuple):
     key: Any
 
 
+class Use(enum.Enum):
+    """What code does with a value that it loads."""
+
+    UPDATE = enum.auto()  # it only changes it, as by `+= 1` or `.append(...)`, so that no result depends on it
+    LENGTH = enum.auto()  # it only takes its `len`
+    ANY = enum.auto()
+
+
 class Path(NamedTuple):
     """A variable and the constant steps that follow it, such as `config.sizes["hidden"]`."""
 
     is_global: bool
     name: str
     steps: tuple[Step, ...]
-    # Whether the value at the end is only changed, as by `+= 1` or `.append(...)`, so that no result depends on it.
-    is_only_updated: bool
+    use: Use  # of the value at the end
     location: Location
 
 
 class Reads(NamedTuple):
-    """What one code object reads. `attributes` has the names read from any object, with `is_only_updated` for each."""
+    """What one code object reads. `attributes` has the names read from any object, with the use of each."""
 
     paths: list[Path]
-    attributes: list[tuple[str, bool]]
+    attributes: list[tuple[str, Use]]
     strings: list[str]
     imports: list[str]
     # The functions, such as `vars`, with which it can read attributes that it does not name.
@@ -62,6 +71,10 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from nested_code(constant)
+
+
+def _start_of(instruction: dis.Instruction) -> Any:
+    return instruction.positions and (instruction.positions.lineno, instruction.positions.col_offset)
 
 
 class _Instructions:
@@ -107,6 +120,17 @@ class _Instructions:
             else:
                 return tuple(steps), False
         return tuple(steps), True
+
+    def measured(self) -> Iterator[int]:
+        """For each `len(variable.attribute...)`, the positions of its variable and of its last attribute."""
+        for start, each in enumerate(self.all):
+            if self.are(start, "LOAD_GLOBAL") and each.argval == "len" and self.names[start + 1] in _VARIABLE_LOADS:
+                end = start + 2
+                while self.are(end, "LOAD_ATTR"):
+                    end += 1
+                # The call begins elsewhere if `len` is only a part of what is called, or an argument.
+                if self.are(end, "CALL") and _start_of(self.all[end]) == _start_of(each) and self.all[end].arg == 1:
+                    yield from (start + 1, end - 1)
 
     def name_an_attribute(self, position: int) -> bool:
         """Whether the arguments that start at `position` are a variable's path, a constant, and at most one more."""
@@ -161,19 +185,20 @@ def reads_of(code: CodeType, file: str) -> Reads:
     """What `code` may read when it runs. Equal code from another `file` has other locations."""
     instructions = _Instructions(code)
     reads = Reads([], [], [value for value in code.co_consts if isinstance(value, str)], [], [], [])
+    measured = set(instructions.measured())
     for position, (name, instruction) in enumerate(zip(instructions.names, instructions.all)):
+        use = Use.LENGTH if position in measured else Use.ANY
         is_reflection = name in ("LOAD_GLOBAL", "LOAD_ATTR") and instruction.argval in _REFLECTIONS
         if is_reflection and not (instruction.argval == "getattr" and instructions.name_an_attribute(position + 1)):
             reads.reflections.append(instruction.argval)
         if name == "LOAD_GLOBAL" or (name == "LOAD_DEREF" and instruction.argval in code.co_freevars):
             line = (instruction.positions and instruction.positions.lineno) or code.co_firstlineno
             steps, is_only_updated = instructions.follow(position + 1)
-            reads.paths.append(
-                Path(name == "LOAD_GLOBAL", instruction.argval, steps, is_only_updated, Location(file, line))
-            )
+            use = Use.UPDATE if is_only_updated else use
+            reads.paths.append(Path(name == "LOAD_GLOBAL", instruction.argval, steps, use, Location(file, line)))
         elif name == "LOAD_ATTR":
             is_only_updated = instructions.is_augmented(position) or instructions.only_update(position + 1)
-            reads.attributes.append((instruction.argval, is_only_updated))
+            reads.attributes.append((instruction.argval, Use.UPDATE if is_only_updated else use))
         elif name == "IMPORT_NAME":
             reads.imports.append(instruction.argval)
         elif name in _STORES:

@@ -16,20 +16,17 @@ from typing import Any
 
 from pliant.capture.bytecode import tests_type_of_number
 from pliant.capture.explaining import Explanation, explanation, users_traceback
-from pliant.capture.program import Program, Trace, Varying
+from pliant.capture.program import Program, Trace, Varying, tracing_lock
 from pliant.capture.source import Miss
 from pliant.capture.statistics import count
 from pliant.core import journal
 from pliant.core.location import Location, user_location
-from pliant.core.locks import fork_safe_lock
 from pliant.core.state import setting, state
 from pliant.core.watching import Watched
+from pliant.graph.region_tracer import CaptureError
 from pliant.graph.size_nodes import GuardMiss
 from pliant.sizes.scope import using_scope
 from pliant.sizes.symbolic import DataDependentError
-
-# Modules hold traced values while they are being traced, so one thread traces at a time.
-tracing_lock = fork_safe_lock()
 
 _COMPILES_BEFORE_WARNING = 8
 # Beyond this many variants, the one that has gone unused longest is dropped, along with what it keeps alive.
@@ -170,11 +167,19 @@ class CompiledFunction:
             return None
 
     def _trace(self, args: Any, kwargs: Any, rewrites: bool = False) -> Trace:
-        for _ in range(_MOST_PASSES):
-            journal.rewind()
-            trace = Trace(self.__wrapped__, args, kwargs, self._varying, rewrites)
-            if not self._varying.learn_from_trace(trace):
+        journal.rewind()
+        trace = Trace(self.__wrapped__, args, kwargs, self._varying, rewrites)
+        for _ in range(_MOST_PASSES - 1):
+            if (varying := self._varying.extended_by(trace)) is None:
                 break
+            journal.rewind()
+            try:
+                trace = Trace(self.__wrapped__, args, kwargs, varying, rewrites)
+            except (CaptureError, DataDependentError):
+                raise
+            except Exception:
+                break  # the code needs real numbers, as `json.dumps` does, so the state stays guarded
+            self._varying = varying
         return trace
 
     def _run_eagerly(self, miss: Miss, args: Any, kwargs: Any) -> Any:

@@ -100,7 +100,7 @@ def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried
 @contextlib.contextmanager
 def _without_assignments(op: str, *functions: Callable[..., Any]) -> Iterator[None]:
     """Warn if the functions assign anything outside themselves, which would then happen whether or not they run."""
-    before = RegionState(*functions)
+    before = RegionState(*functions, is_complete=False)
     yield
     for holder in before.holders:
         for key in holder.changes().keys() - {WHOLE}:

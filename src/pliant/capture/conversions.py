@@ -21,7 +21,7 @@ _CONVERSIONS = frozenset(
 # The functions that lie between a request for text and the question whether to show a value.
 _FORMATTERS = frozenset({"__format__", "__str__", "formats_values", "is_users_text", "shows_value"})
 # Calls that show text to a person, so that no result depends on it.
-_DISPLAYS = frozenset({"critical", "debug", "error", "exception", "info", "print", "warn", "warning"})
+_DISPLAYS = frozenset({"critical", "debug", "error", "exception", "info", "log", "print", "warn", "warning"})
 
 
 def _frames() -> Iterator[FrameType]:
@@ -74,10 +74,11 @@ def _users_of(code: CodeType, offset: int) -> frozenset[str]:
     instructions = [each for each in dis.get_instructions(code) if each.positions and None not in each.positions]
     start, end = _span(next(itertools.islice(code.co_positions(), offset // 2, None)))
     around = [each for each in instructions if _span(each.positions)[0] <= start and end <= _span(each.positions)[1]]
-    # The name of a function begins where its call does.
-    calls = {_span(each.positions)[0] for each in around if each.opname.startswith("CALL")}
-    names = {each.argval for each in instructions if each.opcode in dis.hasname and _span(each.positions)[0] in calls}
-    return frozenset(names | {"raise" for each in around if each.opname == "RAISE_VARARGS"})
+    # A function's name is the last of those that begin where its call does, as `info` is in `self.logger.info(...)`.
+    named = [each for each in instructions if each.opcode in dis.hasname and _span(each.positions)[1] <= end]
+    names = {_span(each.positions)[0]: each.argval for each in named}
+    called = {names.get(_span(each.positions)[0], "") for each in around if each.opname.startswith("CALL")}
+    return frozenset(called | {"raise" for each in around if each.opname == "RAISE_VARARGS"})
 
 
 def _span(positions: Any) -> tuple[tuple[int, int], tuple[int, int]]:

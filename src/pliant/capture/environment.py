@@ -24,13 +24,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pliant.capture.bytecode import Path, Step, reads_of
+from pliant.capture.bytecode import Path, Step, Use, reads_of
 from pliant.capture.executed import Executed
 from pliant.capture.inputs import ProgramTracer, brief, is_traced, tags_of
 from pliant.capture.object_state import ObjectState, SlotKey, tables_of
-from pliant.capture.snapshot import WHOLE, fetch
+from pliant.capture.snapshot import CACHED_FUNCTION, WHOLE, cached_results, fetch
 from pliant.capture.source import Miss, Source
-from pliant.capture.structures import MISSING, is_same, slot_names
+from pliant.capture.structures import MISSING, are_identical, is_same, slot_names
 from pliant.capture.user_code import is_plain_object, is_users_class, is_users_function, is_users_module
 from pliant.core.location import Location
 from pliant.core.number import SymFloat
@@ -40,6 +40,7 @@ from pliant.sizes import SymBool, SymInt
 
 _ATOMS = (type(None), int, float, complex, str, bytes, np.generic, SymInt, SymBool, SymFloat)
 _TALLIES = (int, float, str, list, dict, set, collections.deque)
+_SIZED = (tuple, list, dict, set, collections.OrderedDict, collections.defaultdict, collections.Counter)
 _CONTAINERS = (list, dict, set, collections.deque, bytearray, array.array, types.MappingProxyType, MappingView)
 # Where the collections of the standard library that users subclass keep their entries.
 _ENTRY_ATTRIBUTES = ("data", "maps", "_sections", "_defaults")
@@ -58,7 +59,7 @@ class _Place(NamedTuple):
 
 def _have_same_entries(container: Any, known: Sequence[Any]) -> bool:
     entries = _entries(container)
-    return len(entries) == len(known) and all(map(is_same, entries, known))
+    return are_identical(entries, known) or is_same(tuple(entries), tuple(known))
 
 
 def _entries(container: Any) -> list[Any]:
@@ -88,8 +89,8 @@ class Environment:
         self._seen: dict[int, Any] = {}
         self._pending: list[tuple[Any, str, Location | None]] = []
         self._functions_found: set[int] = set()
-        # Each attribute name that the code mentions, and whether it only ever updates that attribute.
-        self._attributes: dict[str, bool] = {}
+        # Each attribute name that the code mentions, and what it does with that attribute.
+        self._attributes: dict[str, Use] = {}
         self._stores: set[str] = set()
         self._reflections: set[str] = set()
         # Whether the code may have asked for an attribute that is not there.
@@ -99,8 +100,8 @@ class Environment:
             self._stores.update(reads.stores)
             self._reflections.update(reads.reflections)
             self._probes |= not {"AttributeError", "getattr", "hasattr"}.isdisjoint(code.co_names)
-            for name, is_only_updated in (*reads.attributes, *((string, False) for string in reads.strings)):
-                self._attributes[name] = is_only_updated and self._attributes.get(name, True)
+            for name, use in (*reads.attributes, *((string, Use.ANY) for string in reads.strings)):
+                self._attributes[name] = use if self._attributes.get(name, use) is use else Use.ANY
 
     def guard(self, function: Any) -> None:
         """Guard all that the call of `function` read."""
@@ -137,7 +138,7 @@ class Environment:
         paths = [path for path in reads.paths if path.is_global]
         if "globals" in reads.reflections:
             location = Location(code.co_filename, code.co_firstlineno)
-            paths += [Path(True, name, (), False, location) for name in reads.strings]
+            paths += [Path(True, name, (), Use.ANY, location) for name in reads.strings]
         for path in paths:
             if path.name in variables:
                 self._follow(variables, path)
@@ -175,10 +176,18 @@ class Environment:
             self._source.guard(f"next({first_call}, False)", miss)
         return True
 
-    def _use(self, place: _Place, label: str, location: Location | None) -> None:
-        """Guard the value in a place, and whatever can be read from it."""
-        if self._guard(place, label, location):
-            self._pending.append((place.value, label, location))
+    def _use(self, place: _Place, label: str, location: Location | None, use: Use = Use.ANY) -> None:
+        """Guard the value in a place, and whatever such a use can read from it."""
+        if (use is Use.UPDATE and self._is_tally(place)) or not self._guard(place, label, location):
+            return
+        value = place.value
+        is_sized = type(value) in _SIZED or (type(value) is np.ndarray and value.ndim > 0)
+        if use is Use.LENGTH and is_sized and id(value) not in self._written_containers:
+            self.slots_read.add((id(value), WHOLE))
+            miss = Miss(f"the length of {label} is no longer {len(value)}", location)
+            self._source.guard(f"len({self._source.constant(value)}) == {len(value)}", miss)
+        else:
+            self._pending.append((value, label, location))
 
     def _is_tally(self, place: _Place) -> bool:
         """Whether the program does not depend on a value that the code only updates."""
@@ -206,8 +215,7 @@ class Environment:
                 return
             place = found
             label += f".{step.key}" if step.is_attribute else f"[{step.key!r}]"
-        if not (path.is_only_updated and self._is_tally(place)):
-            self._use(place, label, path.location)
+        self._use(place, label, path.location, path.use)
 
     def _step(self, owner: Any, step: Step) -> _Place | None:
         """Where a step leads, if it runs no code of the user's."""
@@ -296,6 +304,10 @@ class Environment:
             self._use(_Place(value, None, expression, value.get(MISSING)), label, location)
         elif isinstance(value, weakref.ref):
             self._pending.append((value(), label, location))
+        elif isinstance(value, CACHED_FUNCTION) and value.cache_info().currsize <= _LONGEST_WRITTEN_OUT:
+            # It may hand out an object that holds settings.
+            self._pending += [(each, f"{label}()", location) for each in cached_results(value) if is_plain_object(each)]
+            self._object(value, label, location)
         elif isinstance(value, operator.attrgetter):
             self._name_attributes(".".join(value.__reduce__()[1]).split("."), label, location)
         elif isinstance(value, Watched):
@@ -311,8 +323,8 @@ class Environment:
 
     def _name_attributes(self, names: list[str], label: str, location: Location | None) -> None:
         """Watch attributes that the code reads without naming them, also on the objects that have been searched."""
-        if any(self._attributes.get(name) is not False for name in names):
-            self._attributes.update(dict.fromkeys(names, False))
+        if any(self._attributes.get(name) is not Use.ANY for name in names):
+            self._attributes.update(dict.fromkeys(names, Use.ANY))
             self._pending += [(value, f"an operand of {label}", location) for value in self._seen.values()]
             self._seen = {}
 
@@ -378,14 +390,17 @@ class Environment:
         inherited = [name for base in kind.__mro__ if is_users and is_users_class(base) for name in vars(base)]
         is_open = is_plain and bool(self._reflections - {"globals"})
         for name in dict.fromkeys([*stored, *inherited]):
-            is_read = name in self._attributes or _is_read_by_library(owner, name)
+            use = self._attributes.get(name)
+            is_read_by_library = _is_read_by_library(owner, name)
+            is_read = use is not None or is_read_by_library
             may_be_read = is_open and name in stored and not name.startswith("__")
             place = self._plain_attribute(owner, name) if is_read or may_be_read or name in self._stores else None
             if place is None:
                 continue
             if is_read or (may_be_read and not isinstance(place.value, types.ModuleType)):
-                if not (self._attributes.get(name) and self._is_tally(place)):
-                    self._use(place, f"{label}.{name}", location)
+                if use is None or (use is Use.LENGTH and (may_be_read or is_read_by_library)):
+                    use = Use.ANY
+                self._use(place, f"{label}.{name}", location, use)
             elif _is_blank(place.value) and (id(place.container), name) not in self._written:
                 # An assignment of the value that was there already cannot be seen, so it is not repeated.
                 self._guard(place, f"{label}.{name}", location)
@@ -403,7 +418,7 @@ class Environment:
             for name, member in list(vars(base).items()):
                 function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
                 has_run = id(getattr(function, "__code__", None)) in self._ran
-                if has_run or (self._attributes.get(name) is False and not name.startswith("__")):
+                if has_run or (self._attributes.get(name) in (Use.LENGTH, Use.ANY) and not name.startswith("__")):
                     # One that a subclass overrides is reached through `super()`.
                     owner = base if has_run and inspect.getattr_static(kind, name) is not member else kind
                     self._class_attribute(owner, name, f"{owner.__name__}.{name}", location)

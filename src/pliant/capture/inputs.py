@@ -6,6 +6,7 @@ and fetches the real value on each call.
 
 from __future__ import annotations
 
+import types
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from pliant.capture.conversions import conversion_by_user, is_users_text
 from pliant.capture.overlap import Neighbours, overlap
 from pliant.capture.snapshot import fetch
 from pliant.capture.source import Miss, Source
-from pliant.capture.structures import Layout, is_container, items_if_laid_out, take_apart
+from pliant.capture.structures import Layout, are_identical, is_container, items_if_laid_out, slot_names, take_apart
 from pliant.capture.user_code import is_users_class
 from pliant.core import dtypes
 from pliant.core.dispatch import refresh
@@ -116,7 +117,7 @@ class ContainerInput:
     def is_changed(self) -> bool:
         """Whether the trace changed its copy."""
         layout, items = take_apart(self.copy)
-        return layout != self.layout or any(new is not old for new, old in zip(items, self.items))
+        return layout != self.layout or not are_identical(items, self.items)
 
 
 class Decision(NamedTuple):
@@ -397,6 +398,17 @@ def is_traced(value: Any) -> bool:
     if isinstance(value, Tensor):
         return type(value._unwrap()._data) is not np.ndarray
     return isinstance(value, SymInt | SymBool | SymFloat)
+
+
+def holds_traced(value: Any, seen: set[int]) -> bool:
+    """Whether there are traced values among the items and attributes of `value`, other than in what has been `seen`."""
+    if isinstance(value, Tensor | SymInt | SymBool | SymFloat):
+        return is_traced(value)
+    is_opaque = isinstance(value, type | types.ModuleType | types.FunctionType) or id(value) in seen
+    if is_opaque or not (is_container(value) or hasattr(value, "__dict__") or slot_names(type(value))):
+        return False
+    seen.add(id(value))
+    return any(holds_traced(item, seen) for item in take_apart(value)[1])
 
 
 def tags_of(tensor: Tensor) -> dict[str, Any]:

@@ -16,8 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pliant.capture.bytecode import reads_of
-from pliant.capture.inputs import ProgramTracer
+from pliant.capture.inputs import ProgramTracer, holds_traced
 from pliant.capture.snapshot import (
+    ATOMS,
+    CACHED_FUNCTION,
     WHOLE,
     Attributes,
     Holder,
@@ -27,6 +29,7 @@ from pliant.capture.snapshot import (
     Slot,
     Snapshot,
     Variables,
+    cached_results,
     store,
 )
 from pliant.capture.structures import MISSING
@@ -41,8 +44,6 @@ SlotKey = tuple[int, Any]
 # The slots that are fetched on each call, as arguments are, instead of being guarded, with their containers.
 RunTimeSlots = dict[SlotKey, Any]
 
-# The items of a longer container are taken to be data that is only read.
-_LONGEST_SEARCHED = 1000
 # What lets code assign a variable or an attribute that it does not name.
 _REFLECTIVE_WRITERS = frozenset({"__dict__", "__setattr__", "delattr", "globals", "setattr", "vars"})
 # Stands for `numpy.random`, which is loaded only if the user's code mentions it.
@@ -84,7 +85,7 @@ class ObjectState(Snapshot):
     """The watcher of one trace."""
 
     def __init__(self, tracer: ProgramTracer, run_time_slots: RunTimeSlots) -> None:
-        super().__init__()
+        super().__init__(is_complete=False)
         self.reads: dict[tuple[int, str], tuple[Watched, Location]] = {}
         # The slots that hold stand-ins during the trace, each with its container and its own value.
         self.admitted: dict[SlotKey, tuple[Any, Any]] = {}
@@ -102,6 +103,7 @@ class ObjectState(Snapshot):
         self._touched: dict[int, Watched] = {}
         self._written: dict[tuple[int, str], Watched] = {}
         self._holders: dict[int, Holder] = {}  # by the identity of the target
+        self._caches: list[tuple[Any, int]] = []  # each cached function, and how often it had run before
         # The variables and attributes that the code mentions, those that it loads, and those that it assigns.
         self._names: set[str] = {"__wrapped__"}
         self._loaded: set[str] = set()
@@ -146,7 +148,7 @@ class ObjectState(Snapshot):
             return
         name = kind.__name__ if attribute is None else f"{kind.__name__}.{attribute[1]}"
         if not isinstance(value, dict | list):
-            if attribute is not None and not isinstance(value, Tensor | Watched | int | float | str | None):
+            if attribute is not None and not isinstance(value, Tensor | Watched):
                 yield from self._once_mentioned(attribute[1], value, name)
             return
         if id(value) in self.module_containers:
@@ -160,7 +162,7 @@ class ObjectState(Snapshot):
         for key, item in list(holder.before.items()):
             if (id(value), key) in self._run_time_slots or (has_run_time_floats and _is_float(item)):
                 self._admit(holder, key, f"{kind.__name__}'s {key}" if isinstance(value, dict) else holder.name_of(key))
-            else:
+            elif type(item) not in ATOMS:
                 yield from self._hold_for_module(item, kind, attribute or (id(value), key))
 
     def _register(self, holder: Holder) -> None:
@@ -206,6 +208,8 @@ class ObjectState(Snapshot):
             yield from self._hold(Variables(variables))
 
     def _visit(self, value: Any, name: str) -> Leads:
+        if isinstance(value, CACHED_FUNCTION):
+            self._caches.append((value, value.cache_info().misses))
         if value is random:
             yield random.random, "random"
         elif value is np:
@@ -214,14 +218,16 @@ class ObjectState(Snapshot):
             yield np.random.mtrand._rand, "numpy.random"
         elif isinstance(value, types.ModuleType) and is_users_module(value):
             yield from self._visit_globals(vars(value))
-        elif not isinstance(value, Watched) and not (isinstance(value, tuple) and len(value) > _LONGEST_SEARCHED):
+        elif not isinstance(value, Watched):
             yield from super()._visit(value, name)
 
     def _hold(self, holder: Holder) -> Leads:
         self._register(holder)
         target = holder.target
-        is_named = isinstance(holder, Variables | Attributes) and not isinstance(target, types.CellType)
-        for key, value in list(holder.before.items()) if is_named or len(holder.before) <= _LONGEST_SEARCHED else ():
+        is_named = holder.has_names and not isinstance(target, types.CellType)
+        if not (holder.has_names or self._searches(target, holder.before.values())):
+            return
+        for key, value in list(holder.before.items()):
             # A region that is open would take a stand-in that arrives now for something that it assigned.
             if (id(target), key) in self._run_time_slots and state.interpreter is self._tracer:
                 self._admit(holder, key, holder.name_of(key))
@@ -259,10 +265,20 @@ class ObjectState(Snapshot):
                     self.evolving[id(slot.holder.target), slot.key] = slot.holder.target
         for (_, key), (container, value) in self.admitted.items():
             store(container, key, value)
+        self._settle_caches()
+
+    def _settle_caches(self) -> None:
+        """Empty the caches that the trace has left its own values in. What the others hold is not the trace's."""
+        for function, misses in self._caches:
+            results = cached_results(function)
+            if function.cache_info().misses != misses and holds_traced(results, set(self.reached)):
+                function.cache_clear()
+            else:
+                self.reached.update((id(each), each) for each in results)
 
     def _may_have_written(self, slot: Slot) -> bool:
         """False for a variable or an attribute that an import, a library or another thread must have changed."""
-        if id(slot.holder.target) in self.module_containers or not isinstance(slot.holder, Variables | Attributes):
+        if id(slot.holder.target) in self.module_containers or not slot.holder.has_names:
             return True
         # A descriptor, such as a cached property, may assign the attribute that is loaded.
         is_cached = isinstance(slot.holder, Attributes) and slot.before is MISSING and slot.key in self._loaded

@@ -24,12 +24,16 @@ from pliant.capture.source import Miss, Source, as_tuple
 from pliant.capture.structures import MISSING, take_apart
 from pliant.core import dtypes
 from pliant.core.location import Location, warn
+from pliant.core.locks import fork_safe_lock
 from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
 from pliant.core.watching import watching
 from pliant.graph.ir import Graph
 from pliant.graph.region_tracer import CaptureError
 from pliant.graph.size_nodes import GuardMiss
+
+# A trace works on the real objects, so one thread traces at a time, and meanwhile no program assigns to them.
+tracing_lock = fork_safe_lock()
 
 
 @dataclass(eq=False)
@@ -68,13 +72,11 @@ class Varying:
     # The code that changed some of the slots, with its globals. Through it a later trace finds them from the start.
     code: dict[tuple[int, int], tuple[types.CodeType, dict[str, Any]]] = field(default_factory=dict)
 
-    def learn_from_trace(self, trace: Trace) -> bool:
-        """Take in the slots that a trace both read and replaced. Return whether any of them is news."""
+    def extended_by(self, trace: Trace) -> Varying | None:
+        """A copy with the slots that a trace both read and replaced, or `None` if none of them is news."""
         if trace.objects.evolving.keys() <= self.slots.keys():
-            return False
-        self.slots.update(trace.objects.evolving)
-        self.code.update(trace.executed.code)
-        return True
+            return None
+        return Varying(self.slots | trace.objects.evolving, self.variables, self.code | trace.executed.code)
 
     def learn_from_miss(self, program: Program, miss: Miss) -> None:
         """A tensor, or a module's float such as a temperature, that has been replaced once is likely to be again."""
@@ -161,7 +163,9 @@ class Trace:
             may_catch = any(has_except_clause(code) for code, _ in self.executed.code.values())
             call = Call(self.tracer, results, may_catch)
             returned = results.expression(self.result)
-            effects = [self._state_write(write, results) for write in self.objects.writes]
+            effects = [f"    {self._state_write(write, results)}" for write in self.objects.writes]
+            if effects:
+                effects.insert(0, f"with {source.constant(tracing_lock)}:")
             effects += self._argument_writes(results)
             graph = call.close()
         environment = self._environment(source)

@@ -36,8 +36,8 @@ class _ReadsBeforeWrites:
 class RegionState(Snapshot):
     """Everything mutable of the user's that can be reached from `roots`, and from the globals that they name."""
 
-    def __init__(self, *roots: Any) -> None:
-        super().__init__()
+    def __init__(self, *roots: Any, is_complete: bool = True) -> None:
+        super().__init__(is_complete)
         self._globals: set[tuple[int, str]] = set()
         self.include(*((root, "") for root in roots))
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from pliant.capture.inputs import ProgramTracer, is_traced, tags_of
+from pliant.capture.inputs import ProgramTracer, holds_traced, tags_of
 from pliant.capture.source import Source, as_tuple
-from pliant.capture.structures import is_container, slot_names, take_apart
+from pliant.capture.structures import is_container, take_apart
 from pliant.core import dtypes
 from pliant.core.dispatch import apply, current
 from pliant.core.number import SymFloat
@@ -79,7 +79,9 @@ class Results:
             return self._statement(source.call(collections.deque, self._items(value), repr(value.maxlen)))
         if type(value) in (set, bytearray, np.ndarray):
             return self._statement(f"{source.constant(value)}.copy()")
-        if not (is_container(value) or id(value) in self._constructed or self._holds_traced(value, set())):
+        if type(value) is types.MethodType and id(value.__self__) in self._constructed:
+            return source.call(types.MethodType, source.constant(value.__func__), self.expression(value.__self__))
+        if not (is_container(value) or id(value) in self._constructed or holds_traced(value, set())):
             return source.constant(value)
         layout, items = take_apart(value)
         if layout.kind is tuple:
@@ -99,16 +101,6 @@ class Results:
         name = self.source.variable()
         self._container_lines.append(f"{name} = {expression}")
         return name
-
-    def _holds_traced(self, value: Any, seen: set[int]) -> bool:
-        """Whether `value` is an object of the user's that has traced values inside."""
-        if isinstance(value, (Tensor, *_NUMBERS)):
-            return is_traced(value)
-        is_opaque = isinstance(value, type | types.ModuleType | types.FunctionType) or id(value) in seen
-        if is_opaque or not (is_container(value) or hasattr(value, "__dict__") or slot_names(type(value))):
-            return False
-        seen.add(id(value))
-        return any(self._holds_traced(item, seen) for item in take_apart(value)[1])
 
     def _number(self, value: Any) -> str:
         if isinstance(value, SymFloat):

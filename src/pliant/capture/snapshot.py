@@ -2,7 +2,7 @@
 
 Traced code runs at other times than the program does, and maybe more than once. So whatever it changes has to be put
 back, and to become something that the program does. `object_state` arranges that for a whole trace, and
-`rewriting.region_state` for an arm or a loop body.
+`region_state` for an arm or a loop body.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import array
 import contextvars
 import functools
+import gc
 import pickle
 import random
 import sys
@@ -22,7 +23,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pliant.capture.structures import MISSING, is_same, slot_names
+from pliant.capture.structures import MISSING, are_identical, is_same, slot_names
 from pliant.capture.user_code import is_plain_object, is_users_class, is_users_function
 from pliant.core.tensor import Tensor
 from pliant.core.watching import Watched
@@ -30,8 +31,17 @@ from pliant.core.watching import Watched
 # The key that stands for all the contents of a container.
 WHOLE: Any = object()
 
+# The commonest types of values that lead nowhere.
+ATOMS = frozenset({bool, int, float, str, type(None)})
+
 # Arrays are compared by their bytes, and larger ones than this are taken to be data that is only read.
 _ARRAY_BYTES_LIMIT = 1 << 20
+
+# The items of a longer container are taken to be such data too. The lengths of nested containers multiply.
+_MOST_ITEMS = 2000
+
+# The type of a function under `functools.cache` or `functools.lru_cache`.
+CACHED_FUNCTION: Any = type(functools.cache(abs))
 
 # Values that a search goes on to, each with an expression for it.
 Leads = Iterator[tuple[Any, str]]
@@ -59,10 +69,19 @@ def store(container: Any, key: Any, value: Any) -> None:
         container[key] = value
     else:
         name = "cell_contents" if isinstance(container, types.CellType) else key
+        # The user's own `__setattr__` has had its say while tracing, and that of a frozen class would refuse.
+        assign: Any = setattr if isinstance(container, (type, threading.local)) else object.__setattr__
         if value is not MISSING:
-            setattr(container, name, value)
+            assign(container, name, value)
         elif fetch(container, key) is not MISSING:
             delattr(container, name)
+
+
+def cached_results(function: Any) -> list[Any]:
+    """What a cached function has remembered, among a few other objects. Only the garbage collector can tell."""
+    parts = [part for part in gc.get_referents(function) if part is not vars(function)]
+    entries = [entry for part in parts if type(part) is dict for entry in part.values()]
+    return [each for each in (*parts, *entries) if not isinstance(each, type | types.FunctionType)]
 
 
 def _refill(container: Any, items: Collection[Any]) -> None:
@@ -78,6 +97,8 @@ def _refill(container: Any, items: Collection[Any]) -> None:
 
 class Holder:
     """A dict, and its entries at the start. Subclasses see other mutable things as values under keys."""
+
+    has_names = False  # whether the keys are variables or attributes
 
     def __init__(self, target: Any, name: str) -> None:
         self.target = target
@@ -95,16 +116,26 @@ class Holder:
     def changes(self) -> dict[Any, Any]:
         """The values that differ from those at the start."""
         before, now = self.before, self.contents()
+        if are_identical(now.values(), before.values()) and list(now) == list(before):
+            return {}
         pairs = ((key, now.get(key, MISSING)) for key in {**before, **now})
         return {key: value for key, value in pairs if not is_same(value, before.get(key, MISSING))}
 
     def undo(self, key: Any) -> None:
         """Undo one of the changes. Other keys are left alone, since another thread may be reading them."""
-        store(self.target, key, self.before.values() if key is WHOLE else self.before.get(key, MISSING))
+        target, before = self.target, self.before
+        was_removed = isinstance(target, dict) and key in before and key not in target
+        store(target, key, before.values() if key is WHOLE else before.get(key, MISSING))
+        if was_removed and not self.has_names and before.keys() <= target.keys():
+            # The last of the removed entries is back, but not yet in its place.
+            for each in before:
+                target[each] = target.pop(each)
 
 
 class Variables(Holder):
     """A cell or a dict of globals. With `keys`, only the variables of those names."""
+
+    has_names = True
 
     def __init__(self, target: Any, keys: Collection[str] | None = None) -> None:
         self.keys = keys
@@ -121,6 +152,8 @@ class Variables(Holder):
 
 class Attributes(Holder):
     """An object's `__dict__`, or an object that keeps its attributes in some other way."""
+
+    has_names = True
 
     def contents(self) -> dict[Any, Any]:
         target = self.target
@@ -196,13 +229,19 @@ class Slot(NamedTuple):
 
 
 class Snapshot:
-    """Everything mutable of the user's that can be reached from some values, other than through globals."""
+    """Everything mutable of the user's that can be reached from some values, other than through globals.
 
-    def __init__(self) -> None:
+    Unless it `is_complete`, it leaves out what lies inside the items of large containers.
+    """
+
+    def __init__(self, is_complete: bool) -> None:
         self.holders: list[Holder] = []
         self.iterators: list[str] = []
         self.tensors: list[Tensor] = []
         self.reached: dict[int, Any] = {}  # by identity
+        self._is_complete = is_complete
+        # For each item of a container, by identity, the product of the lengths of the containers around it.
+        self._crowds: dict[int, int] = {}
 
     def include(self, *roots: tuple[Any, str]) -> None:
         """Remember the state of some values, each with an expression for it, and of what they lead to."""
@@ -211,13 +250,23 @@ class Snapshot:
             value, name = pending.popleft()
             if isinstance(value, Tensor):
                 self.tensors.append(value)
-            elif id(value) not in self.reached and not isinstance(value, int | float | str):
+            elif id(value) not in self.reached and type(value) not in ATOMS:
                 self.reached[id(value)] = value
                 pending.extend(self._visit(value, name))
 
     def _hold(self, holder: Holder) -> Leads:
         self.holders.append(holder)
-        return ((value, holder.name_of(key)) for key, value in holder.before.items())
+        if holder.has_names or self._searches(holder.target, holder.before.values()):
+            yield from ((item, holder.name_of(key)) for key, item in holder.before.items() if type(item) not in ATOMS)
+
+    def _searches(self, container: Any, items: Collection[Any]) -> bool:
+        """Whether the search goes on to the items of a container."""
+        if self._is_complete:
+            return True
+        crowd = self._crowds.get(id(container), 1) * len(items)
+        if crowd <= _MOST_ITEMS:
+            self._crowds.update(dict.fromkeys(map(id, items), crowd))
+        return crowd <= _MOST_ITEMS
 
     def _visit(self, value: Any, name: str) -> Leads:
         """Remember the state of `value`, and yield what it leads to."""
@@ -234,7 +283,8 @@ class Snapshot:
         elif isinstance(value, contextvars.ContextVar):
             yield value.get(None), name
         elif isinstance(value, tuple):
-            yield from ((item, f"{name}[{position}]") for position, item in enumerate(value))
+            if self._searches(value, value):
+                yield from ((item, f"{name}[{position}]") for position, item in enumerate(value))
         elif isinstance(value, Iterator):
             self.iterators.append(name)
         elif isinstance(value, types.CellType):

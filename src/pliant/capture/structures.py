@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import operator
 import os
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,6 +49,11 @@ def is_same(value: Any, known: Any) -> bool:
         # As text, NaN equals itself and the two zeros differ.
         return repr(value) == repr(known)
     return issubclass(kind, _VALUE_TYPES) and value == known
+
+
+def are_identical(values: Collection[Any], known: Collection[Any]) -> bool:
+    """Whether two collections hold the very same objects in the same order. It is much faster than `is_same`."""
+    return len(values) == len(known) and all(map(operator.is_, values, known))
 
 
 def slot_names(kind: type) -> list[str]:
