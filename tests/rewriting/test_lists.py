@@ -67,3 +67,18 @@ def test_any_use_gives_eagers_answer(name):
 def test_script_refuses_a_use_that_it_cannot_see(name):
     with pytest.raises(CaptureError, match="list that"):
         pliant.jit.script(REFUSED[name])(pliant.ones(3))
+
+
+def test_an_arm_may_fill_a_list_of_its_own():
+    def function(x):
+        total = x.sum()
+        if total > 0:
+            items = [total]
+            for position in range(x.shape[0]):
+                items.append(x[position] * 2)
+            total = pliant.stack(items).sum()
+        return total
+
+    scripted = pliant.jit.script(function)
+    assert [scripted(x).item() for x in (pliant.ones(3), -pliant.ones(2), pliant.ones(1))] == [9, -2, 3]
+    assert scripted.compile_count == 1

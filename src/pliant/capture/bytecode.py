@@ -165,6 +165,8 @@ def has_except_clause(code: CodeType) -> bool:
 @functools.lru_cache(maxsize=1024)
 def may_look_into_lists(code: CodeType) -> bool:
     """Whether `code` does more with a value than pass it on."""
+    if code.co_names == ("_tuple_new",):
+        return False  # the generated constructor of a named tuple, such as those in which capture keeps variables
     looks = ("BINARY_S", "CALL", "COMPARE", "CONTAINS", "FORMAT", "GET_", "JUMP_IF", "MATCH", "POP_JUMP", "UNARY_NOT")
     return any(name.startswith((*looks, "LIST_EXTEND", "UNPACK")) for name in _Instructions(code).names)
 
