@@ -354,3 +354,58 @@ def test_a_draw_from_another_librarys_generator_runs_uncompiled(make):
     compiled = pliant.compile(lambda x: x * draw())
     with pytest.warns(pliant.RecompileWarning, match="draws from"):
         assert [compiled(pliant.ones((), dtype=pliant.float64)).item() for _ in range(3)] == want
+
+
+def move_first_to_end(table):
+    table.move_to_end(next(iter(table)))
+
+
+def pop_first_and_insert(table):
+    key = next(iter(table))
+    table[key] = table.pop(key)
+
+
+def delete_and_assign(table):
+    del table["a"]
+    table["a"] = 1.0
+
+
+@pytest.mark.parametrize("is_in_module", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "reorder"),
+    [(collections.OrderedDict, move_first_to_end), (dict, pop_first_and_insert), (dict, delete_and_assign)],
+)
+def test_moving_the_keys_of_a_dict_is_repeated(kind, reorder, is_in_module):
+    def history(wrap):
+        owner = nn.Module() if is_in_module else types.SimpleNamespace()
+        owner.table = kind(a=1.0, b=2.0, c=3.0)
+
+        @wrap
+        def scale(x):
+            reorder(owner.table)
+            return x * next(iter(owner.table.values()))
+
+        seen = []
+        for call in range(5):
+            seen.append((scale(pliant.ones(1)).item(), list(owner.table.items())))
+            owner.table["c"] = 3.0 + call // 2
+        return seen
+
+    assert history(pliant.compile) == history(lambda function: function)
+
+
+def test_moving_a_key_keeps_later_changes_to_the_others():
+    table = {"a": 1.0, "b": 2.0}
+
+    @pliant.compile
+    def scale(x):
+        first = table["a"]
+        del table["a"]
+        table["a"] = first
+        return x * first
+
+    scale(pliant.ones(1))
+    table.clear()
+    table.update(a=1.0, b=5.0)
+    scale(pliant.ones(1))
+    assert list(table.items()) == [("b", 5.0), ("a", 1.0)]

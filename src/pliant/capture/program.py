@@ -19,7 +19,7 @@ from pliant.capture.inputs import ProgramTracer, tags_of
 from pliant.capture.object_state import ObjectState, RunTimeSlots, SlotKey, Write
 from pliant.capture.results import Results
 from pliant.capture.rewriting import rewrite
-from pliant.capture.snapshot import store
+from pliant.capture.snapshot import WHOLE, store
 from pliant.capture.source import Miss, Source, as_tuple
 from pliant.capture.structures import MISSING, take_apart
 from pliant.core import dtypes
@@ -220,7 +220,7 @@ class Trace:
     def _state_write(self, write: Write, results: Results) -> str:
         container, key = self.source.constant(write.container), self.source.constant(write.key)
         value = results.expression(write.value)
-        if isinstance(write.container, dict) and write.value is not MISSING:
+        if isinstance(write.container, dict) and write.key is not WHOLE and write.value is not MISSING:
             return f"{container}[{key}] = {value}"
         return self.source.call(store, container, key, value)
 

@@ -17,7 +17,7 @@ import sys
 import threading
 import types
 import weakref
-from collections import ChainMap, UserDict, UserList, deque
+from collections import ChainMap, OrderedDict, UserDict, UserList, deque
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -87,6 +87,10 @@ def cached_results(function: Any) -> list[Any]:
 def _refill(container: Any, items: Collection[Any]) -> None:
     if isinstance(container, np.ndarray):
         container[...] = np.frombuffer(b"".join(items), container.dtype).reshape(container.shape)
+    elif isinstance(container, dict):
+        container.clear()
+        for key, value in items:
+            container[key] = value
     elif isinstance(container, set | deque):
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(items)
@@ -107,25 +111,31 @@ class Holder:
 
     def contents(self) -> dict[Any, Any]:
         """What it holds now."""
-        return dict(dict.items(self.target))
+        # An `OrderedDict` keeps its order apart from that of the dict under it.
+        return dict((OrderedDict if isinstance(self.target, OrderedDict) else dict).items(self.target))
 
     def name_of(self, key: Any) -> str:
         """An expression for the value under `key`."""
         return self.name if key is WHOLE else f"{self.name}[{repr(key) if isinstance(key, str | int) else '...'}]"
 
     def changes(self) -> dict[Any, Any]:
-        """The values that differ from those at the start."""
+        """The values that differ from those at the start. A dict whose keys have moved has changed as a whole."""
         before, now = self.before, self.contents()
         if are_identical(now.values(), before.values()) and list(now) == list(before):
             return {}
+        if not self.has_names and list(now) != [key for key in {**before, **now} if key in now]:
+            return {WHOLE: tuple(now.items())}
         pairs = ((key, now.get(key, MISSING)) for key in {**before, **now})
         return {key: value for key, value in pairs if not is_same(value, before.get(key, MISSING))}
 
     def undo(self, key: Any) -> None:
         """Undo one of the changes. Other keys are left alone, since another thread may be reading them."""
         target, before = self.target, self.before
+        if key is WHOLE:
+            store(target, key, before.items() if isinstance(target, dict) else before.values())
+            return
         was_removed = isinstance(target, dict) and key in before and key not in target
-        store(target, key, before.values() if key is WHOLE else before.get(key, MISSING))
+        store(target, key, before.get(key, MISSING))
         if was_removed and not self.has_names and before.keys() <= target.keys():
             # The last of the removed entries is back, but not yet in its place.
             for each in before:
