@@ -12,7 +12,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pliant.core import dtypes
 from pliant.core.primitive import Primitive
@@ -75,7 +75,7 @@ def pull_back_possible(
     return gradients
 
 
-class Conditions(dict[Key, Any], Generic[Key]):
+class Conditions(dict[Key, Any]):
     """For each place that collects gradients and may have received none, the condition on which it has."""
 
     def arrived(self, key: Key, exists: Any, is_first: bool) -> None:

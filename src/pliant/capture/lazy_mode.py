@@ -36,7 +36,7 @@ from pliant.primitives.creation import full, literal
 from pliant.primitives.elementwise import convert
 from pliant.sizes import SymBool, SymInt, prove
 from pliant.sizes.arithmetic import substitute
-from pliant.sizes.expression import Size, Symbol, symbols_of
+from pliant.sizes.expression import Size, Symbol, oldest_first, symbols_of
 from pliant.sizes.scope import current_scope, using_scope
 from pliant.sizes.symbolic import unwrap, wrap
 
@@ -59,7 +59,7 @@ class _Fingerprint:
         self._bounds: list[Any] = []
 
     def size(self, size: Size) -> Size:
-        for symbol in sorted(symbols_of(size) - self._symbols.keys(), key=lambda symbol: symbol.order):
+        for symbol in oldest_first(symbols_of(size) - self._symbols.keys()):
             position = len(self._symbols)
             self._symbols[symbol] = _placeholders.setdefault(position, Symbol(f"n{position}", lower=None))
             self._bounds.append((position, map_sizes((symbol.lower, symbol.upper), self.size)))

@@ -65,7 +65,11 @@ class View:
     @property
     def parent(self) -> Tensor:
         """The tensor that the view was made from, as it was before any later in-place change of its shape."""
-        parent = self._parent
-        while parent._former is not self._former and parent._former is not None:
-            parent = parent._former
-        return parent
+        return before_reshaping(self._parent, self._former)
+
+
+def before_reshaping(tensor: Tensor, former: Tensor | None) -> Tensor:
+    """`tensor` as it was when its `_former` was `former`, which is before any later `unsqueeze_` or the like."""
+    while tensor._former is not former and tensor._former is not None:
+        tensor = tensor._former
+    return tensor

@@ -12,7 +12,7 @@ from pliant.primitives.checks import ensure
 from pliant.primitives.creation import iota
 from pliant.primitives.elementwise import cast, convert
 from pliant.primitives.segments import segment_offsets, starts_of, stops_of
-from pliant.sizes import require, require_equal, shown
+from pliant.sizes import require, require_shape, shown
 
 
 def expect_tensor(op: str, name: str, tensor: Any, *ranks: int) -> None:
@@ -29,9 +29,8 @@ def expect_tensor(op: str, name: str, tensor: Any, *ranks: int) -> None:
 def expect_shape(op: str, name: str, tensor: Tensor, shape: Sequence[Any]) -> None:
     """Require a dense tensor of `shape`."""
     expect_tensor(op, name, tensor, len(shape))
-    template = f"{op}: {name} must have shape {{}} to fit the other arguments, but has shape {{}}"
-    for size, expected in zip(tensor.shape, shape):
-        require_equal(size, expected, template, tuple(shape), tuple(tensor.shape))
+    template = f"{op}: {name} must have shape {{1}} to fit the other arguments, but has shape {{0}}"
+    require_shape(tensor.shape, shape, template)
 
 
 def as_size(op: str, name: str, size: Any) -> Any:

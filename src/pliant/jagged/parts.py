@@ -16,7 +16,7 @@ import numpy as np
 from pliant.autograd.mutation import write
 from pliant.core.dispatch import current
 from pliant.core.state import setting, state
-from pliant.core.storage import Storage
+from pliant.core.storage import Storage, before_reshaping
 from pliant.core.tape import Leaf
 from pliant.core.tensor import Tensor, from_array
 from pliant.primitives.indexing import gather, scatter
@@ -26,13 +26,6 @@ def _attach(storage: Storage, hook: Any) -> None:
     """Add a hook, or put it back: a traced write removes them all."""
     if hook not in storage.on_write:
         storage.on_write += (hook,)
-
-
-def _before_reshaping(tensor: Tensor, former: Tensor | None) -> Tensor:
-    """`tensor` as it was when its `_former` was `former`, which is before any later `unsqueeze_` or the like."""
-    while tensor._former is not former and tensor._former is not None:
-        tensor = tensor._former
-    return tensor
 
 
 class Part:
@@ -54,7 +47,7 @@ class Part:
     @property
     def whole(self) -> Tensor:
         """The tensor that the copy was taken from."""
-        return _before_reshaping(self._whole, self._former)
+        return before_reshaping(self._whole, self._former)
 
     @staticmethod
     def _drop_history(reference: weakref.ref[Part], _: object) -> None:
@@ -65,7 +58,7 @@ class Part:
     def _copy(self) -> Tensor:
         values = self._values()
         if values is not None:
-            return _before_reshaping(values, None)
+            return before_reshaping(values, None)
         # An eager `detach()` keeps the memory alive, but not the tensor that it came from.
         if type(self._data) is not np.ndarray:
             raise RuntimeError("this write cannot reach a detached slice of a jagged tensor; clone() the slice first")
