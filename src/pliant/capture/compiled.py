@@ -14,10 +14,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from pliant.capture.boundary.source import Miss
 from pliant.capture.bytecode import tests_type_of_number
 from pliant.capture.explaining import Explanation, explanation, users_traceback
 from pliant.capture.program import Program, Trace, Varying, tracing_lock
-from pliant.capture.source import Miss
 from pliant.capture.statistics import count
 from pliant.core import journal
 from pliant.core.location import Location, user_location

@@ -24,14 +24,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pliant.capture.boundary.source import Miss, Source
 from pliant.capture.bytecode import Path, Step, Use, reads_of
 from pliant.capture.executed import Executed
-from pliant.capture.inputs import ProgramTracer, brief, is_traced, tags_of
 from pliant.capture.object_state import ObjectState, SlotKey, tables_of
 from pliant.capture.snapshot import CACHED_FUNCTION, WHOLE, cached_results, fetch
-from pliant.capture.source import Miss, Source
 from pliant.capture.structures import MISSING, are_identical, is_same, slot_names
 from pliant.capture.user_code import is_plain_object, is_users_class, is_users_function, is_users_module
+from pliant.capture.values import CallTracer, brief, is_traced, tags_of
 from pliant.core.location import Location
 from pliant.core.number import SymFloat
 from pliant.core.tensor import Tensor
@@ -74,7 +74,7 @@ def _is_blank(value: Any) -> bool:
 class Environment:
     """Writes to `source` the guards for what one trace read, on the values that are there now."""
 
-    def __init__(self, source: Source, tracer: ProgramTracer, objects: ObjectState, executed: Executed) -> None:
+    def __init__(self, source: Source, tracer: CallTracer, objects: ObjectState, executed: Executed) -> None:
         self.watched: dict[str, Location | None] = {}
         # The variables and entries on which the trace may depend. The key is `WHOLE` where it may on any.
         self.slots_read: set[SlotKey] = set()

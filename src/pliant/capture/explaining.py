@@ -6,9 +6,9 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from types import TracebackType
 
+from pliant.capture.boundary.source import Miss
 from pliant.capture.bytecode import is_raise
 from pliant.capture.program import Program
-from pliant.capture.source import Miss
 from pliant.capture.user_code import is_users_file
 from pliant.core.location import is_internal
 from pliant.graph.ir import Graph

@@ -19,8 +19,8 @@ import numpy as np
 
 from pliant.autograd.graph_derivative import symbols_needed
 from pliant.backends.cpu.executable import Executable
+from pliant.capture.boundary.overlap import Footprint, is_writable
 from pliant.capture.conversions import is_users_text
-from pliant.capture.overlap import Footprint, is_writable
 from pliant.capture.statistics import count
 from pliant.core import dtypes
 from pliant.core.dispatch import evaluate

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pliant.capture.bytecode import reads_of
-from pliant.capture.inputs import ProgramTracer, holds_traced
 from pliant.capture.snapshot import (
     ATOMS,
     CACHED_FUNCTION,
@@ -34,6 +33,7 @@ from pliant.capture.snapshot import (
 )
 from pliant.capture.structures import MISSING
 from pliant.capture.user_code import is_users_module
+from pliant.capture.values import CallTracer, holds_traced
 from pliant.core.location import Location, user_location
 from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
@@ -84,7 +84,7 @@ def _is_float(value: Any) -> bool:
 class ObjectState(Snapshot):
     """The watcher of one trace."""
 
-    def __init__(self, tracer: ProgramTracer, run_time_slots: RunTimeSlots) -> None:
+    def __init__(self, tracer: CallTracer, run_time_slots: RunTimeSlots) -> None:
         super().__init__(is_complete=False)
         self.reads: dict[tuple[int, str], tuple[Watched, Location]] = {}
         # The slots that hold stand-ins during the trace, each with its container and its own value.

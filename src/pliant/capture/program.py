@@ -11,17 +11,16 @@ from typing import Any
 
 from pliant.autograd.anomalies import is_anomaly_check_nan_enabled
 from pliant.backends.cpu.executable import Executable
+from pliant.capture.boundary.calling import Call
+from pliant.capture.boundary.source import Miss, Source, as_tuple
 from pliant.capture.bytecode import has_except_clause
-from pliant.capture.calling import Call
 from pliant.capture.environment import Environment
 from pliant.capture.executed import Executed
-from pliant.capture.inputs import ProgramTracer, tags_of
 from pliant.capture.object_state import ObjectState, RunTimeSlots, SlotKey, Write
-from pliant.capture.results import Results
 from pliant.capture.rewriting import rewrite
 from pliant.capture.snapshot import WHOLE, store
-from pliant.capture.source import Miss, Source, as_tuple
 from pliant.capture.structures import MISSING, take_apart
+from pliant.capture.values import CallResults, CallTracer, tags_of
 from pliant.core import dtypes
 from pliant.core.location import Location, warn
 from pliant.core.locks import fork_safe_lock
@@ -102,7 +101,7 @@ class Trace:
     ) -> None:
         self.function = function
         self.source = Source()
-        self.tracer = ProgramTracer(self.source)
+        self.tracer = CallTracer(self.source)
         self.objects = ObjectState(self.tracer, varying.slots)
         self.executed = Executed(self.objects.entering)
         self._guard_modes()
@@ -159,7 +158,7 @@ class Trace:
         """The program that does what the call did."""
         source = self.source
         with self.tracer.recording():
-            results = Results(self.tracer, self.objects.reached, self.executed.constructed)
+            results = CallResults(self.tracer, self.objects.reached, self.executed.constructed)
             may_catch = any(has_except_clause(code) for code, _ in self.executed.code.values())
             call = Call(self.tracer, results, may_catch)
             returned = results.expression(self.result)
@@ -217,14 +216,14 @@ class Trace:
             miss = Miss("it changes a container that it is passed and also reaches in another way", needs_eager=True)
             source.guard(f"{source.constant(others)}.keys().isdisjoint({identities})", miss)
 
-    def _state_write(self, write: Write, results: Results) -> str:
+    def _state_write(self, write: Write, results: CallResults) -> str:
         container, key = self.source.constant(write.container), self.source.constant(write.key)
         value = results.expression(write.value)
         if isinstance(write.container, dict) and write.key is not WHOLE and write.value is not MISSING:
             return f"{container}[{key}] = {value}"
         return self.source.call(store, container, key, value)
 
-    def _argument_writes(self, results: Results) -> list[str]:
+    def _argument_writes(self, results: CallResults) -> list[str]:
         """Statements that change the caller's containers, and its tensors' attributes, as the trace changed copies."""
         statements = []
         for known in self.tracer.containers.values():

@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from pliant.capture.boundary.source import Miss
 from pliant.capture.compiled import CompiledFunction
 from pliant.capture.program import Program
-from pliant.capture.source import Miss
 from pliant.capture.structures import map_leaves
 from pliant.core.tensor import Tensor
 

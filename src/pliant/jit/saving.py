@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from pliant.capture.boundary.inputs import UNREAD, TensorInput
 from pliant.capture.compiled import compiled_function_of
-from pliant.capture.inputs import UNREAD, TensorInput
 from pliant.capture.program import Trace, Varying, argument_labels, tracing_lock
 from pliant.capture.rewriting import rewrite
 from pliant.core import dtypes

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from pliant.capture.boundary.source import Miss
 from pliant.capture.compiled import public_form
 from pliant.capture.program import Program, Trace
-from pliant.capture.source import Miss
 from pliant.jit.examples import Example, ExampleKeeper
 
 __all__ = ["trace"]

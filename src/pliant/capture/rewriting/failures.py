@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from pliant.capture.bytecode import is_raise
-from pliant.capture.inputs import ProgramTracer
 from pliant.capture.rewriting.lists import ListIsRead
+from pliant.capture.values import CallTracer
 from pliant.core.location import is_internal, user_location
 from pliant.core.state import state
 from pliant.graph.region_tracer import CaptureError
@@ -159,4 +159,4 @@ def follow_example(condition: Any, error: BaseException, construct: str) -> bool
 
 def _is_from_data(condition: Any) -> bool:
     tracer = state.interpreter
-    return isinstance(tracer, ProgramTracer) and tracer.is_from_data(condition.margin)
+    return isinstance(tracer, CallTracer) and tracer.is_from_data(condition.margin)

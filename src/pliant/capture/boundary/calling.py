@@ -12,11 +12,11 @@ from pliant.autograd.engine import run_backward
 from pliant.autograd.graph_derivative import GraphDerivative
 from pliant.autograd.mutation import record_write, root_of
 from pliant.backends.cpu.executable import Executable
-from pliant.capture.aliasing import overlap_only_as_known
-from pliant.capture.inputs import UNREAD, HistoryEntrance, LeafEntrance, ProgramTracer, TensorInput
-from pliant.capture.overlap import Footprint, is_writable, overlap
-from pliant.capture.results import Results
-from pliant.capture.source import Miss, as_tuple
+from pliant.capture.boundary.aliasing import overlap_only_as_known
+from pliant.capture.boundary.inputs import UNREAD, HistoryEntrance, LeafEntrance, ProgramTracer, TensorInput
+from pliant.capture.boundary.overlap import Footprint, is_writable, overlap
+from pliant.capture.boundary.results import Results
+from pliant.capture.boundary.source import Miss, as_tuple
 from pliant.core.state import setting
 from pliant.core.tape import Leaf, Node, reachable
 from pliant.core.tensor import Tensor, from_array

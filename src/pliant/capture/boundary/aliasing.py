@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from pliant.autograd.mutation import root_of, write
-from pliant.capture.overlap import overlap
+from pliant.capture.boundary.overlap import overlap
 from pliant.core.tensor import Tensor
 from pliant.primitives.creation import full
 from pliant.primitives.views import concatenate

@@ -6,34 +6,25 @@ and fetches the real value on each call.
 
 from __future__ import annotations
 
-import types
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from pliant.capture.aliasing import pass_on_write, share_history, share_whole_elements, shared_positions
-from pliant.capture.conversions import conversion_by_user, is_users_text
-from pliant.capture.overlap import Neighbours, overlap
-from pliant.capture.snapshot import fetch
-from pliant.capture.source import Miss, Source
-from pliant.capture.structures import Layout, are_identical, is_container, items_if_laid_out, slot_names, take_apart
-from pliant.capture.user_code import is_users_class
+from pliant.capture.boundary.aliasing import pass_on_write, share_history, share_whole_elements, shared_positions
+from pliant.capture.boundary.overlap import Neighbours, overlap
+from pliant.capture.boundary.source import Miss, Source
 from pliant.core import dtypes
 from pliant.core.dispatch import refresh
-from pliant.core.location import Location
 from pliant.core.number import SymFloat
-from pliant.core.state import setting, state
+from pliant.core.state import setting
 from pliant.core.storage import Storage
 from pliant.core.tape import Leaf, Node
 from pliant.core.tensor import Tensor, escaped
-from pliant.graph.ir import Value, live_nodes
+from pliant.graph.ir import Value
 from pliant.graph.tracer import Capture, Tracer
-from pliant.sizes import SymBool, SymInt
-from pliant.sizes.expression import Expression, Size
-from pliant.sizes.prover import depends_on_data
-from pliant.sizes.scope import Failure
+from pliant.sizes.expression import Size
 
 # The `.grad` of a stand-in until the trace reads or assigns it. Only a read needs a guard.
 UNREAD: Any = object()
@@ -104,32 +95,6 @@ class TensorInput:
         return self.stand_in._storage.writes > 0
 
 
-@dataclass
-class ContainerInput:
-    """A container among the arguments, and the copy of it that the trace got."""
-
-    name: str
-    copy: Any
-    layout: Layout
-    items: list[Any]
-
-    @property
-    def is_changed(self) -> bool:
-        """Whether the trace changed its copy."""
-        layout, items = take_apart(self.copy)
-        return layout != self.layout or not are_identical(items, self.items)
-
-
-class Decision(NamedTuple):
-    """A guard that the user's own code caused, by branching on a symbolic value or by freezing one."""
-
-    location: Location
-    is_branch: bool
-    # Whether a function, such as `max`, asked rather than a statement.
-    is_in_call: bool
-    is_from_data: bool
-
-
 class ProgramTracer(Tracer):
     """A tracer whose inputs come from a Python call."""
 
@@ -143,49 +108,20 @@ class ProgramTracer(Tracer):
         # For a written input and another that overlaps it, where they do.
         self.aliases: dict[tuple[TensorInput, TensorInput], Tensor] = {}
         self.has_mixed_aliases = False
-        self.variables: dict[tuple[int, str], Tensor] = {}  # those that are fetched, by their container's identity
-        self.decisions: list[Decision] = []
         self._by_storage: dict[Storage, TensorInput] = {}
         self._is_passing_on = False
         self.integers: list[str] = []
         self.symbol_labels: dict[str, str] = {}  # what each symbol that a call binds stands for, by its name
-        self.containers: dict[int, ContainerInput] = {}  # by the identity of the original
-        self._unfinished: set[int] = set()
         self.wrappers: list[tuple[Tensor, str]] = []
-        self.static_arguments: list[tuple[Any, str]] = []
 
-    def admit(self, value: Any, expression: str, label: str) -> Any:
-        """The stand-in for `value`, which `expression` fetches on each call."""
-        name = self.source.assign(expression)
-        if isinstance(value, Tensor):
-            return (
-                self._admit_wrapper(value, name, label) if value._is_wrapper else self._admit_dense(value, name, label)
-            )
-        # A container that is inside itself is taken there as any other object is.
-        if is_container(value) and id(value) not in self._unfinished:
-            return self._admit_container(value, name, label)
-        kind = type(value)
-        if kind is int or issubclass(kind, np.signedinteger):
-            if -(2**62) < value < 2**62:
-                return self._admit_integer(value, name, label)
-        elif kind in (float, complex) or issubclass(kind, np.inexact):
-            return self._admit_float(value, name, label)
-        remedy = "; pass a tensor in place of an array" if isinstance(value, np.ndarray) else ""
-        self.source.guard_same(name, value, Miss(f"{label} is no longer {brief(value)}{remedy}"))
-        self.static_arguments.append((value, label))
-        return value
+    def admit_tensor(self, tensor: Tensor, name: str, label: str, shape: Sequence[Size] | None = None) -> Tensor:
+        """The stand-in for the tensor that the variable `name` holds on each call. Without `shape`, sizes are free."""
+        if tensor._is_wrapper:
+            return self._admit_wrapper(tensor, name, label)
+        return self._admit_dense(tensor, name, label, shape)
 
-    def admit_variable(self, container: Any, key: Any) -> None:
-        """Fetch the tensor in a global or a closure variable on each call. The code sees the tensor itself."""
-        tensor = fetch(container, key)
-        if type(tensor) is Tensor and id(tensor) not in self.captures:
-            source, shape = self.source, tensor._data.shape
-            name = source.assign(source.fetch(container, key))
-            self._admit_dense(tensor, name, key, shape)
-            source.guard(f"{name}._data.shape == {shape}", Miss(f"{key} no longer has shape {shape}"))
-            self.variables[id(container), key] = tensor
-
-    def _admit_integer(self, value: Any, name: str, label: str) -> Any:
+    def admit_integer(self, value: Any, name: str, label: str) -> Any:
+        """The symbol for the int that the variable `name` holds on each call."""
         condition = f"type({name}) is {self.source.constant(type(value))} and {-(2**62)} < {name} < {2**62}"
         self.source.guard(condition, Miss(f"{label} is no longer an int"))
         self.integers.append(name if type(value) is int else f"int({name})")
@@ -193,7 +129,8 @@ class ProgramTracer(Tracer):
         self.symbol_labels[str(size.expression)] = label
         return size
 
-    def _admit_float(self, value: Any, name: str, label: str) -> SymFloat:
+    def admit_float(self, value: Any, name: str, label: str) -> SymFloat:
+        """The symbol for the float or complex number that the variable `name` holds on each call."""
         kind = type(value)
         self.source.guard(
             f"type({name}) is {self.source.constant(kind)}", Miss(f"{label} is no longer a {kind.__name__}")
@@ -203,31 +140,6 @@ class ProgramTracer(Tracer):
         self.arrays[tensor._data] = self.source.call(np.array, name, self.source.constant(dtype.numpy))
         return SymFloat(tensor)
 
-    def _admit_container(self, container: Any, name: str, label: str) -> Any:
-        source = self.source
-        if id(container) in self.containers:
-            known = self.containers[id(container)]
-            source.guard(f"{name} is {known.name}", Miss(f"{label} is no longer passed twice"))
-            return known.copy
-        layout, items = take_apart(container)
-        if is_users_class(layout.kind):
-            self.static_arguments.append((layout.kind, label))
-        miss = Miss(f"{label} is no longer a {layout.kind.__name__} with the same {len(items)} entries")
-        if isinstance(container, tuple | list) and not layout.kind.__dictoffset__:
-            source.guard(f"type({name}) is {source.constant(layout.kind)} and len({name}) == {len(items)}", miss)
-            names = source.unpack(name, len(items))
-        else:
-            fetched = source.assign(source.call(items_if_laid_out, name, source.constant(layout)))
-            source.guard(f"{fetched} is not None", miss)
-            names = source.unpack(fetched, len(items))
-        self._unfinished.add(id(container))
-        items = [self.admit(item, each, label + step) for item, each, step in zip(items, names, layout.labels())]
-        self._unfinished.remove(id(container))
-        copy = layout.build(items)
-        if not isinstance(container, tuple):
-            self.containers[id(container)] = ContainerInput(name, copy, layout, items)
-        return copy
-
     def _admit_wrapper(self, tensor: Tensor, name: str, label: str) -> Tensor:
         source = self.source
         parts, structure = tensor._flatten()
@@ -236,7 +148,7 @@ class ProgramTracer(Tracer):
         fetched, fetched_structure = source.unpack(f"{name}._flatten()", 2)
         source.guard(f"{fetched_structure} == {source.constant(structure)} and len({fetched}) == {len(parts)}", miss)
         names = source.unpack(fetched, len(parts))
-        stand_ins = [self.admit(part, each, f"a part of {label}") for part, each in zip(parts, names)]
+        stand_ins = [self.admit_tensor(part, each, f"a part of {label}") for part, each in zip(parts, names)]
         stand_in = structure.unflatten(stand_ins)
         self.wrappers.append((stand_in, name))
         return stand_in
@@ -271,7 +183,6 @@ class ProgramTracer(Tracer):
             self.symbol_labels.update((str(size), f"size {axis} of {label}") for axis, size in enumerate(shape))
         stand_in = self._enter(super().capture(tensor, shape), label, name, array, is_captured=False)
         stand_in.__class__ = kind
-        vars(stand_in).update(tags_of(tensor))
         if not is_contiguous:
             self.integers += [f"{array}.strides[{axis}] // {data.itemsize}" for axis in range(data.ndim)]
             stand_in._storage.strides = tuple(self.add_size_input(step // data.itemsize) for step in data.strides)
@@ -349,7 +260,7 @@ class ProgramTracer(Tracer):
 
     def adopt(self, tensor: Tensor) -> Tensor:
         stand_in = super().adopt(tensor)
-        if stand_in is tensor or any(tensor is fetched for fetched in self.variables.values()):
+        if stand_in is tensor or not self.is_fixed(tensor):
             return stand_in
         if not (known := self.tensors[stand_in]).is_captured:
             miss = Miss(
@@ -360,21 +271,9 @@ class ProgramTracer(Tracer):
             self.source.guard(f"{known.name} is {self.source.constant(tensor)}", miss)
         return stand_in
 
-    def record_check(self, margin: Expression, failure: Failure | None) -> None:
-        super().record_check(margin, failure)
-        if failure is None and (conversion := conversion_by_user()):
-            self.decisions.append(Decision(self.location(), *conversion, self.is_from_data(margin)))
-
-    def formats_values(self) -> bool:
-        return is_users_text(in_region=state.interpreter is not self)
-
-    def is_from_data(self, size: Expression) -> bool:
-        """Whether `size` depends on the elements of tensors, and not just on sizes and on numbers that were passed."""
-        if not depends_on_data(size):
-            return False
-        nodes = live_nodes(self.graph.nodes, [Value((size,), dtypes.bool)], keep_effects=False)
-        inputs = {value for node in nodes for value in node.inputs}
-        return any(known.value in inputs for known in self.tensors.values())
+    def is_fixed(self, tensor: Tensor) -> bool:
+        """Whether code that uses a tensor from outside directly means this very object on every call."""
+        return True
 
     def gradient_of(self, tensor: Tensor) -> Tensor | None:
         if tensor._grad is UNREAD:
@@ -391,33 +290,3 @@ class ProgramTracer(Tracer):
                 gradient = self._admit_dense(gradient, name, label, known.value.shape)
             tensor._grad = known.gradient = gradient
         return tensor._grad
-
-
-def is_traced(value: Any) -> bool:
-    """Whether `value` is a tensor or a number that exists only in a trace."""
-    if isinstance(value, Tensor):
-        return type(value._unwrap()._data) is not np.ndarray
-    return isinstance(value, SymInt | SymBool | SymFloat)
-
-
-def holds_traced(value: Any, seen: set[int]) -> bool:
-    """Whether there are traced values among the items and attributes of `value`, other than in what has been `seen`."""
-    if isinstance(value, Tensor | SymInt | SymBool | SymFloat):
-        return is_traced(value)
-    is_opaque = isinstance(value, type | types.ModuleType | types.FunctionType) or id(value) in seen
-    if is_opaque or not (is_container(value) or hasattr(value, "__dict__") or slot_names(type(value))):
-        return False
-    seen.add(id(value))
-    return any(holds_traced(item, seen) for item in take_apart(value)[1])
-
-
-def tags_of(tensor: Tensor) -> dict[str, Any]:
-    """The attributes that the user has set on a dense tensor."""
-    return {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
-
-
-def brief(value: Any) -> str:
-    """A value in a few words, for the reason of a recompile."""
-    if value is None or type(value) in (bool, int, float, complex, str, dtypes.DType):
-        return repr(value)[:60]
-    return f"the same {type(value).__name__}"

@@ -3,15 +3,10 @@
 from __future__ import annotations
 
 import collections
-import types
-from collections.abc import Collection, Mapping
 from typing import Any
 
-import numpy as np
-
-from pliant.capture.inputs import ProgramTracer, holds_traced, tags_of
-from pliant.capture.source import Source, as_tuple
-from pliant.capture.structures import is_container, take_apart
+from pliant.capture.boundary.inputs import ProgramTracer
+from pliant.capture.boundary.source import Source, as_tuple
 from pliant.core import dtypes
 from pliant.core.dispatch import apply, current
 from pliant.core.number import SymFloat
@@ -34,7 +29,7 @@ class Results:
     In that code `output_3` is the tensor for the graph's fourth output, or the array if it stands for a number.
     """
 
-    def __init__(self, tracer: ProgramTracer, existing: Mapping[int, Any], constructed: Collection[int]) -> None:
+    def __init__(self, tracer: ProgramTracer) -> None:
         self.tracer = tracer
         self.source: Source = tracer.source
         self.outputs: list[Tensor] = []
@@ -46,9 +41,6 @@ class Results:
         self._container_lines: list[str] = []
         # By identity: the objects that have an expression already. Holding them keeps identities apart.
         self._known: dict[int, tuple[Any, str]] = {id(copy): (copy, name) for copy, name in tracer.wrappers}
-        self._known.update({id(each.copy): (each.copy, each.name) for each in tracer.containers.values()})
-        self._existing = {**existing, **{id(value): value for value, _ in tracer.static_arguments}}
-        self._constructed = constructed
 
     def add_output(self, tensor: Tensor) -> str:
         """Make `tensor` an output of the graph."""
@@ -70,29 +62,7 @@ class Results:
             return self._statement(source.call(structure.unflatten, self._items(parts)))
         if isinstance(value, _NUMBERS):
             return self._number(value)
-        if type(value) is slice:
-            return source.call(slice, *map(self.expression, (value.start, value.stop, value.step)))
-        if id(value) in self._existing:
-            return source.constant(value)
-        # What the trace made and its caller could change is made again by each call.
-        if type(value) is collections.deque:
-            return self._statement(source.call(collections.deque, self._items(value), repr(value.maxlen)))
-        if type(value) in (set, bytearray, np.ndarray):
-            return self._statement(f"{source.constant(value)}.copy()")
-        if type(value) is types.MethodType and id(value.__self__) in self._constructed:
-            return source.call(types.MethodType, source.constant(value.__func__), self.expression(value.__self__))
-        if not (is_container(value) or id(value) in self._constructed or holds_traced(value, set())):
-            return source.constant(value)
-        layout, items = take_apart(value)
-        if layout.kind is tuple:
-            return self._items(items)
-        if isinstance(value, tuple | list | dict):
-            return self._statement(source.call(layout.build, self._items(items)))
-        # An object gets its name before its attributes, which may lead back to it.
-        name = self._statement(source.call(layout.kind.__new__, source.constant(layout.kind)))
-        self._known[id(value)] = (value, name)
-        self._container_lines.append(source.call(layout.fill, name, self._items(items)))
-        return name
+        return source.constant(value)
 
     def _items(self, items: Any) -> str:
         return as_tuple(map(self.expression, items))
@@ -121,8 +91,6 @@ class Results:
                 self.new_leaves.append(tensor)
             if isinstance(tensor._node, Leaf) or tensor.retains_grad:
                 self.with_gradients.append(tensor)
-            for key, tag in tags_of(tensor).items():
-                self._container_lines.append(f"{self._tensors[tensor]}.__dict__[{key!r}] = {self.expression(tag)}")
         return self._tensors[tensor]
 
     def finish(self) -> list[str]:
