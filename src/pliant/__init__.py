@@ -35,7 +35,8 @@ _NAMES = {
     ),
     "pliant.compat.version": ("__version__",),
     "pliant.core.dtypes": (
-        *("bool", "uint8", "int8", "int16", "int32", "int64"),
+        *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+        *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
         *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
         *("dtype", "get_default_dtype", "promote_types", "set_default_dtype"),
     ),

@@ -18,8 +18,8 @@ def test_dlpack_shares_memory_both_ways(name):
     assert (ours.dtype.name, ours.stride(), ours.tolist()) == (name, theirs.stride(), theirs.tolist())
     for back in (torch.from_dlpack(ours), torch.from_dlpack(pliant.utils.dlpack.to_dlpack(ours))):
         assert (back.dtype, back.data_ptr(), back.stride()) == (theirs.dtype, theirs.data_ptr(), theirs.stride())
-    ours.zero_()
-    assert not theirs.any()
+    ours.fill_(1)
+    assert theirs.tolist() == [[1] * 3] * 3
 
 
 def test_a_capsule_keeps_its_memory_alive_and_is_used_once():
@@ -35,6 +35,15 @@ def test_a_capsule_keeps_its_memory_alive_and_is_used_once():
 def test_pending_conjugation_and_negation_are_resolved():
     z = torch.tensor([1 + 2j]).conj()
     assert (pliant.from_dlpack(z).item(), pliant.from_dlpack(z.imag).item()) == (1 - 2j, -2)
+
+
+def test_copy_false_shares_memory_or_raises():
+    z = torch.tensor([1 + 2j])
+    assert pliant.from_dlpack(z, copy=False).data_ptr() == z.data_ptr()
+    assert pliant.from_dlpack(pliant.from_dlpack(z), copy=False).data_ptr() == z.data_ptr()
+    for source in (z.conj(), z.conj().imag, pliant.from_numpy(np.arange(3.0)[::-1])):
+        with pytest.raises(BufferError, match="leave out copy=False"):
+            pliant.from_dlpack(source, copy=False)
 
 
 def test_reversed_and_read_only_memory_is_exported_as_a_copy():

@@ -10,7 +10,9 @@ import torch
 import pliant
 from pliant.core.dtypes import BY_NAME
 
-OPERANDS = [*itertools.product(BY_NAME, ([3, 1], 2)), *((None, number) for number in (True, 3, 2.5, 2 + 1j))]
+# PyTorch has almost no arithmetic on the dtypes that only store. `test_storage_dtypes.py` checks those.
+DTYPES = [name for name in BY_NAME if not name.startswith(("float8", "uint16", "uint32", "uint64"))]
+OPERANDS = [*itertools.product(DTYPES, ([3, 1], 2)), *((None, number) for number in (True, 3, 2.5, 2 + 1j))]
 BINARY = "add sub mul div floor_divide remainder fmod pow eq lt bitwise_and bitwise_left_shift copysign xlogy clamp_min"
 BINARY_ON_TENSORS = "maximum fmax atan2 hypot logaddexp logical_and"
 UNARY = """abs neg sign sgn square sqrt rsqrt reciprocal exp sigmoid erf logit floor round frac deg2rad isnan

@@ -63,8 +63,7 @@ def test_numpys_random_state_and_other_arrays_that_no_tensor_could_hold():
     state, swapped = pliant.load(io.BytesIO(saved([generator.get_state(), np.arange(3, dtype=">f4")])))
     resumed.set_state(state)
     assert (resumed.rand(), swapped.tolist()) == (generator.rand(), [0, 1, 2])
-    with pytest.raises(RuntimeError, match="'ids' has dtype uint32"):
-        pliant.load(io.BytesIO(safetensors.numpy.save({"ids": np.ones(1, np.uint32)})))
+    assert pliant.load(io.BytesIO(safetensors.numpy.save({"ids": np.ones(1, np.uint32)})))["ids"].dtype is pliant.uint32
 
 
 @pytest.mark.parametrize("value", [np.ma.array([1], mask=[True]), http.HTTPStatus.OK, np.array(["a"]), range(2)])

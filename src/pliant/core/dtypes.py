@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -26,7 +26,7 @@ class DType:
         self.is_floating_point = kind == FLOATING
         self.is_complex = kind == COMPLEX
         self.is_inexact = kind >= FLOATING
-        self.is_signed = kind != BOOLEAN and not name.startswith("u")
+        self.is_signed = kind != BOOLEAN and not name.startswith("u") and not name.endswith("fnu")
         if type(self) is DType:
             self.numpy = np.dtype(name)
         BY_NAME[name] = self
@@ -39,15 +39,15 @@ class DType:
         """The narrowest complex dtype that holds this one."""
         return complex128 if self in (float64, complex128) else complex64
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[str], DType], tuple[str]]:
         return _named, (self.name,)
 
     def __repr__(self) -> str:
         return f"pliant.{self.name}"
 
 
-class _BFloat16(DType):
-    """The one dtype that NumPy lacks. `ml_dtypes`, which has it, is slow to import, so that waits for its first use."""
+class _BeyondNumpy(DType):
+    """A dtype that NumPy lacks. `ml_dtypes`, which has it, is slow to import, so that waits for its first use."""
 
     __slots__ = ()
 
@@ -55,7 +55,7 @@ class _BFloat16(DType):
     def numpy(self) -> np.dtype:
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(getattr(ml_dtypes, self.name))
 
 
 class _ByNumpy(dict[np.dtype, DType]):
@@ -73,12 +73,20 @@ BY_NAME: dict[str, DType] = {}
 
 bool = DType("bool", BOOLEAN, 1)
 uint8 = DType("uint8", INTEGER, 1)
+uint16 = DType("uint16", INTEGER, 2)
+uint32 = DType("uint32", INTEGER, 4)
+uint64 = DType("uint64", INTEGER, 8)
 int8 = DType("int8", INTEGER, 1)
 int16 = DType("int16", INTEGER, 2)
 int32 = DType("int32", INTEGER, 4)
 int64 = DType("int64", INTEGER, 8)
+float8_e4m3fn = _BeyondNumpy("float8_e4m3fn", FLOATING, 1)
+float8_e4m3fnuz = _BeyondNumpy("float8_e4m3fnuz", FLOATING, 1)
+float8_e5m2 = _BeyondNumpy("float8_e5m2", FLOATING, 1)
+float8_e5m2fnuz = _BeyondNumpy("float8_e5m2fnuz", FLOATING, 1)
+float8_e8m0fnu = _BeyondNumpy("float8_e8m0fnu", FLOATING, 1)
 float16 = DType("float16", FLOATING, 2)
-bfloat16 = _BFloat16("bfloat16", FLOATING, 2)
+bfloat16 = _BeyondNumpy("bfloat16", FLOATING, 2)
 float32 = DType("float32", FLOATING, 4)
 float64 = DType("float64", FLOATING, 8)
 complex64 = DType("complex64", COMPLEX, 8)
@@ -101,8 +109,8 @@ def get_default_dtype() -> DType:
 def set_default_dtype(dtype: DType) -> None:
     """Choose the dtype that Python floats and the factories use."""
     global _default
-    if not isinstance(dtype, DType) or not dtype.is_floating_point:
-        raise TypeError(f"set_default_dtype: expected a floating-point dtype, got {dtype!r}")
+    if not isinstance(dtype, DType) or not dtype.is_floating_point or dtype.itemsize == 1:
+        raise TypeError(f"set_default_dtype: expected a floating-point dtype of 16 bits or more, got {dtype!r}")
     _default = dtype
 
 
@@ -120,9 +128,9 @@ def from_numpy_dtype(numpy_dtype: np.dtype) -> DType:
         raise TypeError(f"NumPy's {numpy_dtype} has no Pliant dtype; convert it to one of {names}") from None
 
 
-def float_limits(dtype: DType) -> Any:
+def float_limits(dtype: DType) -> np.finfo:
     """NumPy's `finfo` for a floating-point or complex dtype."""
-    if dtype is not bfloat16:
+    if type(dtype) is DType:
         return np.finfo(dtype.numpy)
     import ml_dtypes
 
@@ -130,8 +138,8 @@ def float_limits(dtype: DType) -> Any:
 
 
 def computation_dtype(dtype: DType) -> DType:
-    """The dtype in which arithmetic on `dtype` is done: 16-bit floats are stored narrow and computed in float32."""
-    return float32 if dtype is float16 or dtype is bfloat16 else dtype
+    """The dtype in which arithmetic on `dtype` is done: 8 and 16-bit floats are computed in float32."""
+    return float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
 @functools.cache
@@ -143,7 +151,10 @@ def promote_types(type1: DType, type2: DType) -> DType:
     if higher is lower or higher.kind != lower.kind:
         return higher
     if higher.kind == INTEGER:
-        return BY_NUMPY[np.promote_types(higher.numpy, lower.numpy)]
+        both = BY_NUMPY[np.promote_types(higher.numpy, lower.numpy)]
+        if both.kind != INTEGER:
+            raise RuntimeError(f"no dtype holds both {type1} and {type2}; convert one of them with .to(dtype) first")
+        return both
     return float64 if float64 in (higher, lower) else float32
 
 

@@ -204,6 +204,16 @@ def _tensor(
     return from_data(array, counters).requires_grad_(requires_grad is True)
 
 
+def _tensor_of_bytes(
+    block: Any, offset: Any, shape: Any, strides: Any, requires_grad: Any, hooks: Any, dtype: Any, flags: Any = None
+) -> Tensor:
+    """A tensor of a dtype that has no class of storage."""
+    if not isinstance(block, _Block) or not isinstance(dtype, DType) or dtype is dtypes.bool:
+        raise ValueError("a tensor is described wrongly")
+    typed = _Block(block.elements.view(dtype.numpy), block.counters)
+    return _tensor(typed, offset, shape, strides, requires_grad, hooks, flags)
+
+
 def _parameter(data: Any, requires_grad: Any, hooks: Any, attributes: Any = None) -> Tensor:
     return Parameter(data, requires_grad is True)
 
@@ -225,6 +235,8 @@ _TENSOR = Maker(_tensor)
 _NAMES = {
     "torch._utils._rebuild_tensor": _TENSOR,
     "torch._utils._rebuild_tensor_v2": _TENSOR,
+    "torch._utils._rebuild_tensor_v3": Maker(_tensor_of_bytes),
+    "torch.storage.UntypedStorage": dtypes.uint8,
     "torch._utils._rebuild_parameter": Maker(_parameter),
     "torch._utils._rebuild_parameter_with_state": Maker(_parameter),
     "torch._tensor._rebuild_from_type_v2": Maker(_with_attributes),

@@ -23,6 +23,9 @@ from pliant.sizes import require
 TYPE_NAMES = {
     dtypes.bool: "Bool",
     dtypes.uint8: "Byte",
+    dtypes.uint16: "UInt16",
+    dtypes.uint32: "UInt32",
+    dtypes.uint64: "UInt64",
     dtypes.int8: "Char",
     dtypes.int16: "Short",
     dtypes.int32: "Int",
@@ -33,6 +36,7 @@ TYPE_NAMES = {
     dtypes.float64: "Double",
     dtypes.complex64: "ComplexFloat",
     dtypes.complex128: "ComplexDouble",
+    **{dtype: name.capitalize() for name, dtype in dtypes.BY_NAME.items() if name.startswith("float8")},
 }
 
 

@@ -91,11 +91,14 @@ def tensor(data: Any, *, dtype: Any = None, device: Any = None, requires_grad: b
     if isinstance(data, Tensor):
         return cast(data.detach(), dtype=dtype_of("tensor", dtype, data.dtype)).requires_grad_(requires_grad)
     leaves = _leaves(data)
-    # An array is converted by NumPy, which also knows dtypes that Pliant lacks, such as uint16.
+    # An array is converted by NumPy, which also knows dtypes that Pliant lacks, such as longdouble.
     is_numeric_array = isinstance(data, np.ndarray) and data.dtype.kind in "biufc"
     dtype = dtype_of("tensor", dtype, None if dtype and is_numeric_array else _inferred_dtype(leaves))
     if any(issubclass(kind, Tensor | SymFloat | SymInt | SymBool) for kind in set(map(type, leaves))):
         return _assembled(data, dtype).requires_grad_(requires_grad)
+    if dtype.is_floating_point and dtype.itemsize == 1:
+        # NumPy would round to these in its own way.
+        return cast(tensor(data, dtype=dtypes.float32), dtype=dtype).requires_grad_(requires_grad)
     try:
         array = np.array(data, dtype.numpy, order="C")
     except OverflowError:

@@ -1,6 +1,6 @@
 """Share memory with other array libraries through DLPack.
 
-NumPy makes and takes the capsules. It has no bfloat16, so that travels as int16, relabelled inside the capsule.
+NumPy makes and takes the capsules. The floats that it lacks travel as integers, relabelled inside the capsule.
 """
 
 from __future__ import annotations
@@ -19,7 +19,16 @@ from pliant.ops.creation import from_numpy
 __all__ = ["from_dlpack", "to_dlpack"]
 
 _CPU = (1, 0)
-_INTEGER_CODE, _BFLOAT_CODE = 0, 4
+_INTEGER_CODE = 0
+_CODES = {
+    dtypes.bfloat16: 4,
+    dtypes.float8_e4m3fn: 10,
+    dtypes.float8_e4m3fnuz: 11,
+    dtypes.float8_e5m2: 12,
+    dtypes.float8_e5m2fnuz: 13,
+    dtypes.float8_e8m0fnu: 14,
+}
+_RELABELLED = {(code, 8 * dtype.itemsize): dtype for dtype, code in _CODES.items()}
 
 
 class _Description(ctypes.Structure):
@@ -64,29 +73,32 @@ class _Offer:
         return self.capsule
 
 
-def _capsule_of(source: Any) -> Any:
+def _capsule_of(source: Any, may_copy: bool) -> Any:
     # PyTorch keeps a pending conjugation or negation in a flag, which a capsule has no place for.
     if hasattr(source, "resolve_neg"):
-        source = source.resolve_conj().resolve_neg()
+        resolved = source.resolve_conj().resolve_neg()
+        if resolved is not source and not may_copy:
+            raise BufferError("from_dlpack: a pending conjugation or negation needs a copy; leave out copy=False")
+        source = resolved
     if not hasattr(source, "__dlpack__"):
         return source
     try:
-        return source.__dlpack__(max_version=(1, 0))
-    except TypeError:
+        return source.__dlpack__(max_version=(1, 0), copy=None if may_copy else False)
+    except TypeError:  # The first version of the protocol has no options, and never copies.
         return source.__dlpack__()
 
 
 def from_dlpack(ext_tensor: Any, *, device: Any = None, copy: bool | None = None) -> Tensor:
     """A tensor over the memory of another library's array, or of a DLPack capsule."""
     expect_cpu("from_dlpack", device)
-    capsule = _capsule_of(ext_tensor)
+    capsule = _capsule_of(ext_tensor, may_copy=copy is not False)
     description = _description_in(capsule)
-    is_bfloat16 = (description.code, description.bits) == (_BFLOAT_CODE, 16)
-    if is_bfloat16:
+    dtype = _RELABELLED.get((description.code, description.bits))
+    if dtype:
         description.code = _INTEGER_CODE
     offer: Any = _Offer(capsule)
     array = np.from_dlpack(offer)
-    tensor = from_numpy(array.view(dtypes.bfloat16.numpy) if is_bfloat16 else array)
+    tensor = from_numpy(array.view(dtype.numpy) if dtype else array)
     return tensor.clone() if copy else tensor
 
 
@@ -108,11 +120,11 @@ def __dlpack__(
         if copy is False:
             raise BufferError("DLPack: a read-only or reversed tensor is exported as a copy; leave out copy=False")
         array = array.copy()
-    is_bfloat16 = self.dtype is dtypes.bfloat16
-    array = array.view(np.int16) if is_bfloat16 else array
+    code = _CODES.get(self.dtype)
+    array = array.view(f"i{array.itemsize}") if code else array
     capsule = array.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
-    if is_bfloat16:
-        _description_in(capsule).code = _BFLOAT_CODE
+    if code:
+        _description_in(capsule).code = code
     return capsule
 
 

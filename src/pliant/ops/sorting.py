@@ -36,6 +36,9 @@ class ValuesAndIndices(NamedTuple):
 def comparable(op: str, input: Tensor) -> Tensor:
     """The elements of `input`, without history, in a dtype that the sorting primitives take."""
     refuse_kinds(op, input.dtype, dtypes.COMPLEX)
+    if input.dtype is dtypes.uint64:
+        # Flipping the top bit keeps the order of the numbers that int64 cannot hold.
+        return convert(input, dtypes.int64) ^ -(2**63)
     return convert(input.detach(), computation_dtype(input.dtype) if input.dtype.is_inexact else dtypes.int64)
 
 
@@ -138,7 +141,7 @@ def places_in(boundaries: Tensor, values: Tensor, right: bool) -> Tensor:
 def _in_common_dtype(op: str, *operands: Operand) -> list[Tensor]:
     dtype = common_dtype(op, *operands)
     # Integers go straight to int64, where a number that is too large for the tensor's own dtype keeps its value.
-    dtype = dtype if dtype.is_inexact else dtypes.int64
+    dtype = dtype if dtype.is_inexact or dtype is dtypes.uint64 else dtypes.int64
     return [comparable(op, as_tensor_of(operand, dtype)) for operand in operands]
 
 

@@ -24,7 +24,7 @@ class Full(SizedPrimitive):
         return TensorType(shape, dtype)
 
     def evaluate(self, *, shape: tuple[int, ...], value: Any, dtype: DType) -> np.ndarray:
-        element = np.asarray(value).astype(dtype.numpy)
+        element = scalar.converted(np.asarray(value), dtype.numpy)
         return np.full(shape, element) if shape else element
 
     def element(self, index: Index, *, shape: Index, value: Any, dtype: DType) -> Any:

@@ -267,11 +267,8 @@ class Cast(Primitive):
         return TensorType(x.shape, dtype)
 
     def evaluate(self, x: np.ndarray, *, dtype: DType) -> np.ndarray:
-        if x.dtype.kind == "V" and dtype.kind == dtypes.INTEGER:
-            # This is bfloat16, whose own conversion treats numbers that are out of range unlike the other dtypes'.
-            x = x.astype(np.float32)
         drops_imaginary = x.dtype.kind == "c" and dtype.kind in (dtypes.INTEGER, dtypes.FLOATING)
-        return (x.real if drops_imaginary else x).astype(dtype.numpy, order="C")
+        return scalar.converted(x.real if drops_imaginary else x, dtype.numpy)
 
     def derivative(self, position: int, grad: Any, result: Any, x: Any, *, dtype: DType) -> Any:
         return grad

@@ -11,6 +11,7 @@ from pliant.scalar.expression import (
     search,
 )
 from pliant.scalar.pairs import Element, Pair, cast, literal, select
+from pliant.scalar.rounding import converted
 
 __all__ = [
     "Element",
@@ -20,6 +21,7 @@ __all__ = [
     "bitcast",
     "cast",
     "constant",
+    "converted",
     "from_size",
     "literal",
     "operation",

@@ -23,6 +23,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from pliant.scalar.rounding import converted
 from pliant.sizes.arithmetic import recombine, substitute
 from pliant.sizes.expression import Atom, Binary, Size, Symbol, atoms_of, symbols_of
 
@@ -152,7 +153,7 @@ def make(op: str, dtype: np.dtype, operands: tuple[Scalar, ...] = (), payload: A
 def constant(value: Any, dtype: np.dtype) -> Scalar:
     """`value` rounded or wrapped to `dtype`."""
     with np.errstate(all="ignore"):
-        return make("constant", dtype, (), np.asarray(value).astype(dtype).item())
+        return make("constant", dtype, (), converted(np.asarray(value), dtype).item())
 
 
 def from_size(size: Size) -> Scalar:

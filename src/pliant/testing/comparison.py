@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from pliant.core import dtypes
 from pliant.core.number import read_array
 from pliant.core.tensor import Tensor
 
 # Relative and absolute, as in PyTorch. Other dtypes must match exactly.
 _TOLERANCES = {
+    **{name: (0.0, 0.0) for name in dtypes.BY_NAME if name.startswith("float8")},
     "float16": (1e-3, 1e-5),
     "bfloat16": (1.6e-2, 1e-5),
     "float32": (1.3e-6, 1e-5),

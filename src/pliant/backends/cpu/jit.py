@@ -10,12 +10,16 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from pliant.backends.cpu import code_cache
 from pliant.backends.cpu.builder import Module
 from pliant.backends.cpu.llvm import binding, lock, once
+from pliant.backends.cpu.narrow_floats import float16_helpers
 from pliant.backends.cpu.target import Target, host_target
+
+if TYPE_CHECKING:
+    from llvmlite.binding import LLJIT, ModulePassManager, ModuleRef, ResourceTracker, TargetMachine
 
 
 def _digest_of(*packages: str) -> str:
@@ -34,7 +38,7 @@ _GENERATOR = _digest_of("backends", "compiler", "scalar", "sizes")
 class Library:
     """Loaded code. It is freed with this object, so keep the object while the code may run."""
 
-    def __init__(self, engine: Any, tracker: Any) -> None:
+    def __init__(self, engine: LLJIT, tracker: ResourceTracker) -> None:
         self._engine = engine
         self._tracker = tracker
         # At exit, a daemon thread may still be running the code.
@@ -105,14 +109,14 @@ def _versions() -> str:
         return f"Pliant {_GENERATOR}, llvmlite {sys.modules['llvmlite'].__version__}, LLVM {llvm.llvm_version_info}"
 
 
-def _unload(engine: Any, tracker: Any) -> None:
+def _unload(engine: LLJIT, tracker: ResourceTracker) -> None:
     with lock:
         tracker.close()
         engine.close()
 
 
 @once
-def _machine(target: Target) -> Any:
+def _machine(target: Target) -> TargetMachine:
     with binding() as llvm:
         if target.triple != llvm.get_process_triple():
             # These take ten megabytes, and serve only to look at code for other processors.
@@ -124,23 +128,28 @@ def _machine(target: Target) -> Any:
 
 
 @contextmanager
-def _optimized(text: str, target: Target) -> Iterator[Any]:
+def _optimized(text: str, target: Target) -> Iterator[ModuleRef]:
     with binding() as llvm, ExitStack() as cleanup:
         machine = _machine(target)
         # The global context keeps every type and constant that it has ever seen.
         context = cleanup.enter_context(llvm.create_context())
         header = f'target datalayout = "{machine.target_data}" target triple = "{target.triple}" '
-        module = cleanup.enter_context(llvm.parse_assembly(header + text, context))
+        helpers = "" if target.converts_float16 or "half" not in text else float16_helpers()
+        module = cleanup.enter_context(llvm.parse_assembly(header + text + helpers, context))
         module.verify()  # Invalid IR can hang the optimiser.
         options = cleanup.enter_context(llvm.create_pipeline_tuning_options(speed_level=2))
         pass_builder = cleanup.enter_context(llvm.create_pass_builder(machine, options))
+        _passes().run(module, pass_builder)
+        yield module
+
+
+@once
+def _passes() -> ModulePassManager:
+    """One manager serves every module, since closing one frees nothing."""
+    with binding() as llvm:
         passes = llvm.create_new_module_pass_manager()
-        # The manager's own `close` frees nothing.
-        cleanup.callback(passes.detach)
-        cleanup.callback(llvm.NewPassManager._dispose, passes)
         # The code is vectorised and unrolled already, so tidying is all that pays.
         passes.add_sroa_pass()
         passes.add_instruction_combine_pass()
         passes.add_simplify_cfg_pass()
-        passes.run(module, pass_builder)
-        yield module
+        return passes

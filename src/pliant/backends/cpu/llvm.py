@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, ParamSpec, TypeVar
+from types import ModuleType
+from typing import ParamSpec, TypeVar
 
 from pliant.core.locks import fork_safe_lock
 
@@ -36,7 +37,7 @@ def once(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Res
 
 
 @once
-def _initialized() -> Any:
+def _initialized() -> ModuleType:
     import llvmlite.binding
 
     llvmlite.binding.initialize_native_target()
@@ -45,7 +46,7 @@ def _initialized() -> Any:
 
 
 @contextmanager
-def binding() -> Iterator[Any]:
+def binding() -> Iterator[ModuleType]:
     """Hold the lock and yield `llvmlite.binding`. Close its objects before leaving."""
     with lock:
         yield _initialized()

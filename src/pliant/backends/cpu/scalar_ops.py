@@ -1,6 +1,6 @@
 """The instructions for each op of a scalar expression, on values of any number of lanes.
 
-A 16-bit float is held as its bits and widened for arithmetic. A bool is one bit in registers and one byte in memory.
+A narrow float is held as its bits and widened for arithmetic. A bool is one bit in registers and one byte in memory.
 """
 
 from __future__ import annotations
@@ -9,8 +9,10 @@ import math
 
 import numpy as np
 
-from pliant.backends.cpu.builder import F16, F32, F64, I1, I8, I16, I32, Function, Type, Value
+from pliant.backends.cpu import narrow_floats
+from pliant.backends.cpu.builder import F32, F64, I1, I8, I32, I64, Function, Type, Value
 from pliant.backends.cpu.vector_math import apply_function
+from pliant.scalar.rounding import converted, is_narrow_float
 
 _FLOAT_TYPES = {"float32": F32, "float64": F64}
 _COMPARISONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<="}
@@ -35,11 +37,6 @@ _ON_BOOLEANS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and
 _FLOAT32 = np.dtype(np.float32)
 
 
-def _is_narrow_float(dtype: np.dtype) -> bool:
-    """Whether `dtype` is float16 or bfloat16."""
-    return dtype.itemsize == 2 and dtype.kind not in "iu"
-
-
 def register_type(dtype: np.dtype) -> Type:
     """The type of one lane of a value."""
     return I1 if dtype.kind == "b" else _FLOAT_TYPES.get(dtype.name) or Type(f"i{8 * dtype.itemsize}")
@@ -52,8 +49,9 @@ def memory_type(dtype: np.dtype) -> Type:
 
 def constant(function: Function, number: float, dtype: np.dtype) -> Value:
     """A constant of `dtype`."""
-    bits = np.asarray(number).astype(dtype).view(np.int16).item() if _is_narrow_float(dtype) else number
-    return function.constant(register_type(dtype), bits)
+    if is_narrow_float(dtype):
+        number = converted(np.asarray(number), dtype).view(f"i{dtype.itemsize}").item()
+    return function.constant(register_type(dtype), number)
 
 
 def identity(function: Function, combiner: str, dtype: np.dtype) -> Value:
@@ -72,19 +70,14 @@ def identity(function: Function, combiner: str, dtype: np.dtype) -> Value:
 def convert(value: Value, source: np.dtype, target: np.dtype) -> Value:
     """`value` converted from one dtype to another."""
     function = value.function
-    if _is_narrow_float(source):
-        if source.name == "float16":
-            wide = function.cast(function.bitcast(value, F16), F32)
-        else:
-            wide = function.bitcast(function.cast(value, I32, signed=False) << 16, F32)
-        return convert(wide, _FLOAT32, target)
-    if _is_narrow_float(target):
-        wide = convert(value, source, _FLOAT32)
-        if target.name == "float16":
-            return function.bitcast(function.cast(wide, F16), I16)
-        bits = function.bitcast(wide, I32)
-        nearest_even = function.binary("lshr", bits + 0x7FFF + ((bits >> 16) & 1), 16)
-        return function.cast(function.select(wide != wide, function.constant(I32, 0x7FC0), nearest_even), I16)
+    if is_narrow_float(source):
+        return convert(narrow_floats.widen(value, source), _FLOAT32, target)
+    if is_narrow_float(target):
+        return narrow_floats.narrow(convert(value, source, _FLOAT32), target)
+    if source.kind == "f" and target.kind == "u" and target.itemsize >= 4:
+        # A negative number wraps, as it does in NumPy.
+        signed, unsigned = function.cast(value, I64), function.cast(value, I64, signed=False)
+        return function.cast(function.select(value < 0, signed, unsigned), register_type(target))
     if source.kind == "f" and target.kind in "iu" and target.itemsize < 4:
         # Through a wider integer, so that a value out of range wraps as it does in NumPy.
         return function.cast(function.cast(value, I32), register_type(target))
@@ -94,7 +87,7 @@ def convert(value: Value, source: np.dtype, target: np.dtype) -> Value:
 def operate(op: str, dtype: np.dtype, *operands: Value) -> Value:
     """Apply an op to operands of `dtype`."""
     function = operands[0].function
-    if _is_narrow_float(dtype):
+    if is_narrow_float(dtype):
         result = operate(op, _FLOAT32, *(convert(operand, dtype, _FLOAT32) for operand in operands))
         return result if op in _COMPARISONS else convert(result, _FLOAT32, dtype)
     if dtype.kind == "b":

@@ -34,7 +34,13 @@ class Target:
         """Whether x86 intrinsics exist here. Another target's intrinsic aborts the process."""
         return self.triple.startswith("x86_64")
 
+    @property
+    def converts_float16(self) -> bool:
+        """Whether there are instructions between float16 and float32. Old x86 and plain virtual machines lack them."""
+        return not self.is_x86 or "+f16c" in self.features.split(",") or self in (AVX2, AVX512)
 
+
+SSE2 = Target("x86_64-unknown-linux-gnu", "x86-64", "", 16, 16, False)
 AVX2 = Target("x86_64-unknown-linux-gnu", "x86-64-v3", "", 32, 16, False)
 AVX512 = Target("x86_64-unknown-linux-gnu", "x86-64-v4", "", 64, 32, True)
 NEON = Target("aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32, False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-from pliant.core.dtypes import DType, computation_dtype, int64
+from pliant.core.dtypes import DType, computation_dtype, int64, uint16, uint32, uint64
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_tensor
 from pliant.ops.promotion import promote
@@ -52,8 +52,11 @@ def matching(op: str, name: str, tensor: Tensor, dtype: DType) -> Tensor:
 
 
 def as_indices(op: str, name: str, tensor: Tensor, also: DType | None = None) -> Tensor:
-    """Indices as int64. PyTorch lets some ops take one narrower dtype, which is `also`."""
-    if expect_tensor(op, tensor, name).dtype not in (int64, also):
+    """Indices as int64. PyTorch lets some ops take one narrower dtype, which is `also`.
+
+    Data sets store token ids in the wider unsigned dtypes, so every op takes those.
+    """
+    if expect_tensor(op, tensor, name).dtype not in (int64, also, uint16, uint32, uint64):
         raise RuntimeError(f"{op}: '{name}' must hold int64 indices, not {tensor.dtype}; convert it with .long()")
     return convert(tensor, int64)
 
