@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
 COVERAGE_NOTE = "docs/coverage.md lists which of PyTorch's names Pliant has"
 
 # Both sides are relative to `pliant`.
 ALIASES = {
+    "_dynamo": "compat.dynamo",
+    "_dynamo.config": "compat.compiler_switches",
+    "_inductor": "compat.dynamo",
+    "_inductor.config": "compat.compiler_switches",
     "accelerator": "compat.accelerator",
     "amp": "compat.amp",
     "backends.cuda": "compat.cuda_switches",
     "backends.cudnn": "compat.cudnn_switches",
     "backends.mps": "compat.accelerator",
+    "compiler": "compat.compiler",
+    "compiler.config": "compat.compiler_switches",
     "cuda": "compat.cuda",
     "cuda.amp": "compat.cuda_amp",
     "mps": "compat.accelerator",
@@ -46,17 +51,15 @@ class AliasFinder:
     def __init__(self, target_of: Callable[[str], str | None]) -> None:
         self.target_of = target_of
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        own = self.target_of(name)
-        loader: Any = self
-        return None if own is None else ModuleSpec(name, loader, loader_state=own)
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        return None if self.target_of(name) is None else ModuleSpec(name, self)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
-    def exec_module(self, module: Any) -> None:
+    def exec_module(self, module: ModuleType) -> None:
         # Returning the module from `create_module` would let the import system overwrite its `__spec__`.
-        sys.modules[module.__name__] = importlib.import_module(module.__spec__.loader_state)
+        sys.modules[module.__name__] = importlib.import_module(str(self.target_of(module.__name__)))
 
 
 def _target_of(name: str) -> str | None:

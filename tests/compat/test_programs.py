@@ -44,7 +44,14 @@ def test_a_program_learns_as_under_pytorch(reference, flags):
 
 @pytest.mark.parametrize(
     "line",
-    ["torch.vulkan", "import torch.ao.quantization", "from torch.nn import Missing", "torch.ones(1).to_sparse()"],
+    [
+        "torch.vulkan",
+        "import torch.nnn",
+        "from torch.nn import Missing",
+        "torch.ones(1).q_scale()",
+        "import torch.onnx; torch.onnx.export(None)",
+        "from torch.utils.tensorboard import SummaryWriter; SummaryWriter()",
+    ],
 )
 def test_a_missing_name_points_to_the_coverage_page(tmp_path, line):
     (tmp_path / "script.py").write_text(f"import torch\n{line}\n")
@@ -53,6 +60,32 @@ def test_a_missing_name_points_to_the_coverage_page(tmp_path, line):
     assert "stands for Pliant, which lacks this name" in finished.stderr
     assert finished.stderr.count("docs/coverage.md") == 1
     assert "runpy" not in finished.stderr
+
+
+UNUSED_IMPORTS = """
+import torch.onnx
+import torch.ao.quantization.fx as fx
+import torch._dynamo
+import torch._inductor.config as config
+from torch import hub
+from torch.compiler import is_compiling
+from torch.nn.attention.flex_attention import flex_attention
+from torch.utils._triton import has_triton
+from torch.utils.tensorboard import SummaryWriter
+
+def log(writer: SummaryWriter | None = None): ...
+
+torch._dynamo.config.suppress_errors = config.triton.cudagraphs = True
+torch._dynamo.reset()
+print(hasattr(torch.onnx, "export"), is_compiling(), "fusion" in dir(torch.compiler))
+print(torch.compiler.compile(lambda x: x + torch.compiler.is_compiling())(torch.ones(())).item())
+"""
+
+
+def test_modules_that_pliant_lacks_can_be_imported(tmp_path):
+    (tmp_path / "script.py").write_text(UNUSED_IMPORTS)
+    finished = run(tmp_path / "script.py")
+    assert finished.stdout.splitlines() == ["False False False", "2.0"], finished.stderr
 
 
 WITH_CHILDREN = """

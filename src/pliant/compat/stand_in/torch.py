@@ -6,9 +6,11 @@ processes that it starts afresh.
 
 import importlib.util
 import sys
+from types import ModuleType
 
 import pliant
 from pliant._aliases import AliasFinder
+from pliant.compat.missing_modules import MissingModuleFinder
 
 
 def _own_path(name: str) -> str | None:
@@ -18,5 +20,18 @@ def _own_path(name: str) -> str | None:
     return own if root == "torch" and (own in sys.modules or importlib.util.find_spec(own)) else None
 
 
-sys.meta_path.insert(0, AliasFinder(_own_path))
+class _StandInFinder(AliasFinder):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        name, own = module.__name__, sys.modules[module.__name__]
+        # PyTorch has packages where Pliant has plain modules, and only what has a path is searched for submodules.
+        vars(own).setdefault("__path__", [])
+        # Importing a submodule by its second name would again replace a function of that name, as `weight_norm` is.
+        for attribute, value in vars(own).copy().items():
+            if callable(value) and (submodule := sys.modules.get(f"{own.__name__}.{attribute}")):
+                sys.modules[f"{name}.{attribute}"] = submodule
+
+
+sys.meta_path.insert(0, _StandInFinder(_own_path))
+sys.meta_path.append(MissingModuleFinder())
 sys.modules[__name__] = pliant
