@@ -16,15 +16,18 @@ from typing import Any
 
 import numpy as np
 
+from pliant.core.contract import COUNT, COUNTS, FLAG, SIZES, TEXT, Conditions, Signature, optional
 from pliant.core.primitive import RESULT, Primitive, TensorType
 from pliant.core.state import setting, state
 from pliant.core.tape import Node, PrimitiveNode
 from pliant.core.tensor import Tensor
 from pliant.graph.interpreter import replay
+from pliant.graph.ir import Graph
 from pliant.graph.region_tracer import Region
-from pliant.graph.regions import seen_from_outside
+from pliant.graph.regions import REGION, seen_from_outside
 from pliant.graph.size_nodes import check
 from pliant.graph.tracer import Tracer
+from pliant.graph.verify import kinds_of
 from pliant.primitives.creation import zeros_like
 from pliant.sizes.symbolic import unwrap, wrap
 
@@ -44,8 +47,30 @@ class CustomGradient(Primitive):
     given, and any other gets zero.
     """
 
+    signature = Signature(
+        "a*",
+        backward=optional(REGION),
+        sizes=SIZES,
+        reads_results=FLAG,
+        positions=COUNTS,
+        output_count=COUNT,
+        captured_count=COUNT,
+        refused=COUNTS,
+        reason=TEXT,
+    )
     has_many_results = True
     only_for_gradients = True
+
+    def requires(
+        self, *inputs: TensorType, backward: Graph | None, output_count: int, captured_count: int, **params: Any
+    ) -> Conditions:
+        yield output_count + captured_count <= len(inputs)
+        yield all(position < len(inputs) for position in (*params["positions"], *params["refused"]))
+        yield len(params["positions"]) == (0 if backward is None else len(backward.outputs))
+        if backward is not None:
+            # The region is replayed, which compares its inputs' sizes with those that it gets.
+            operands = inputs[:output_count] * (1 + params["reads_results"]) + inputs[len(inputs) - captured_count :]
+            yield kinds_of(backward.inputs) == kinds_of(operands) and len(backward.size_inputs) == len(params["sizes"])
 
     def infer(self, *operands: TensorType, output_count: int, **params: Any) -> Any:
         return operands[:output_count]

@@ -1,10 +1,24 @@
-"""The base of all primitives: one definition holds an op's type rule, evaluation, derivative and element."""
+"""The base of all primitives: one definition holds an op's contract, evaluation, derivative and element.
+
+| Part of the contract | Where a primitive states it |
+| --- | --- |
+| Its operands' dtypes and its parameters' types | `signature` |
+| What must hold of their sizes, and of their elements | `requires`, `requires_of_elements` |
+| Its results' types | `infer` |
+| Whether it can fail even so | `can_fail` |
+| What it aliases | Nothing, unless it is a `ViewPrimitive` |
+| What it means on jagged rows | `jagged_rule` |
+
+Every primitive is tested against these, on operands that are made from them. Its name and its signature are also part
+of the format of saved programs.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
+from pliant.core.contract import Conditions, Signature
 from pliant.core.dispatch import apply
 from pliant.core.dtypes import DType
 from pliant.core.tape import RESULT, TensorType
@@ -36,10 +50,12 @@ class Primitive:
 
     registry: ClassVar[dict[str, Primitive]] = {}
 
+    # Without one, a primitive can be neither saved nor loaded.
+    signature: Signature | None = None
+    # The name of the rule in `pliant.jagged` that gives it a meaning on jagged rows. Without one it refuses them.
+    jagged_rule: str | None = None
     is_view = False
     is_differentiable = True
-    # Whether a call matters even if nothing uses its results, as a check does.
-    has_effect = False
     # Whether other processes take part in each call, so that two equal calls are still two. See `core.journal`.
     is_collective = False
     # Whether `infer`, `evaluate` and the call give a tuple of results, of any length, instead of one.
@@ -58,6 +74,18 @@ class Primitive:
 
     def __repr__(self) -> str:
         return self.name
+
+    def requires(self, *inputs: TensorType, **params: object) -> Conditions:
+        """What must hold of the sizes of operands and parameters that fit the signature."""
+        yield from ()
+
+    def requires_of_elements(self, *inputs: Tensor, **params: object) -> Iterator[Tensor]:
+        """Boolean tensors that must be true everywhere, as for indices in range. It is written in primitives."""
+        yield from ()
+
+    def can_fail(self, **params: object) -> bool:
+        """Whether a call that meets all requirements may still raise. It then runs even if its results are unused."""
+        return False
 
     def infer(self, *inputs: Any, **params: Any) -> Any:
         """The `TensorType` of the result, from those of the inputs."""

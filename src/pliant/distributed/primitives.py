@@ -20,7 +20,6 @@ class Collective(Primitive):
     """A primitive of one tensor that every rank calls together."""
 
     is_differentiable = False
-    has_effect = True
     is_collective = True
 
     def __call__(self, tensor: Tensor, **params: Any) -> Any:

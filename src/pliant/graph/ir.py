@@ -127,6 +127,8 @@ def live_nodes(nodes: list[Node], outputs: list[Value], keep_effects: bool = Tru
 
 
 def has_effect(node: Node) -> bool:
-    """Whether `node` must run even if nothing uses its results."""
+    """Whether `node` must run even if nothing uses its results: it may raise, or other processes wait for it."""
+    if node.primitive.is_collective or node.primitive.can_fail(**node.params):
+        return True
     regions = [] if node.primitive.only_for_gradients else node.regions()
-    return node.primitive.has_effect or any(has_effect(inner) for region in regions for inner in region.nodes)
+    return any(has_effect(inner) for region in regions for inner in region.nodes)

@@ -15,16 +15,36 @@ from typing import Any
 
 import numpy as np
 
-from pliant.core.primitive import Primitive, TensorType
+from pliant.core.contract import COUNT, FLAG, SIZE, SIZES, Conditions, Signature, instance_of, optional
+from pliant.core.primitive import Index, Primitive, TensorType
 from pliant.graph.interpreter import interpret
 from pliant.graph.ir import Graph
 from pliant.sizes.arithmetic import maximum, substitute
 from pliant.sizes.expression import Size, Symbol, symbols_of
+from pliant.sizes.scope import equality_margin
 
 
 def seen_from_outside(size: Size, outer: Mapping[Symbol, Size]) -> Size | None:
     """A region's `size` in terms of the graph around it, or `None` if only the region knows it."""
     return substitute(size, outer) if symbols_of(size) <= outer.keys() else None
+
+
+REGION = instance_of(Graph)
+
+
+def _enters(region: Graph, inputs: Sequence[TensorType], symbols: Sequence[Symbol], sizes: Index) -> Conditions:
+    """The region takes operands of these sizes, and its `symbols` may have these values. `verify` checks the rest."""
+    outer = dict(zip(symbols, sizes))
+    for value, operand in zip(region.inputs, inputs):
+        for declared, size in zip(value.shape, operand.shape):
+            if isinstance(declared, Symbol):
+                outer.setdefault(declared, size)
+            expected = seen_from_outside(declared, outer)
+            yield False if expected is None else equality_margin(size, expected)
+    for symbol, size in outer.items():
+        for bound, sign in ((symbol.lower, 1), (symbol.upper, -1)):
+            if bound is not None and (limit := seen_from_outside(bound, outer)) is not None:
+                yield (size - limit) * sign
 
 
 class Cond(Primitive):
@@ -34,7 +54,14 @@ class Cond(Primitive):
     not agree, or that a region defines, is a new symbol of the node.
     """
 
+    signature = Signature("ba*", if_true=REGION, if_false=REGION, sizes=SIZES)
     has_many_results = True
+
+    def requires(
+        self, predicate: TensorType, *inputs: TensorType, if_true: Graph, if_false: Graph, sizes: Index
+    ) -> Conditions:
+        for arm in (if_true, if_false):
+            yield from _enters(arm, inputs, arm.size_inputs, sizes)
 
     def infer(
         self, *inputs: TensorType, if_true: Graph, if_false: Graph, sizes: tuple[Size, ...]
@@ -73,7 +100,12 @@ class Loop(Primitive):
     length is a new symbol of the node, unless it can be told before the loop starts.
     """
 
+    signature = Signature("a*", body=REGION, carry_count=COUNT, sizes=SIZES, limit=optional(SIZE), is_conditional=FLAG)
     has_many_results = True
+
+    def requires(self, *inputs: TensorType, body: Graph, sizes: Index, limit: Size | None, **_: object) -> Conditions:
+        yield 0 if limit is None else limit
+        yield from _enters(body, inputs, body.size_inputs[1:], sizes)
 
     def infer(
         self,

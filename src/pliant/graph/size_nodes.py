@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from pliant.core.contract import SIZE, Conditions, Signature
 from pliant.core.location import Location
-from pliant.core.primitive import Primitive
+from pliant.core.primitive import Primitive, TensorType
+from pliant.primitives.checks import FAILURE, can_fill
 from pliant.sizes.expression import Size
 from pliant.sizes.scope import Failure, describe
 
@@ -24,8 +26,12 @@ class GuardMiss(Exception):
 class Item(Primitive):
     """Give the symbol that the node defines the value of a 0-d int64 tensor."""
 
+    signature = Signature("i")
     is_differentiable = False
     has_many_results = True
+
+    def requires(self, value: TensorType) -> Conditions:
+        yield not value.shape
 
     def infer(self, value: Any) -> tuple[()]:
         return ()
@@ -37,9 +43,15 @@ class Item(Primitive):
 class Check(Primitive):
     """Stop unless `margin >= 0`: with `error` for a requirement, or with a `GuardMiss` if `error` is `None`."""
 
+    signature = Signature("", margin=SIZE, **FAILURE)
     is_differentiable = False
-    has_effect = True
     has_many_results = True
+
+    def requires(self, *, template: str, values: tuple[object, ...], **_: object) -> Conditions:
+        yield can_fill(template, len(values))
+
+    def can_fail(self, **_: object) -> bool:
+        return True
 
     def infer(self, **params: Any) -> tuple[()]:
         return ()

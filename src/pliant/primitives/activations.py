@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pliant.core.contract import FLOATING_KIND, REAL_KINDS, Signature
 from pliant.primitives.elementwise import Elementwise, zero_where
 from pliant.primitives.transcendental import sigmoid
 from pliant.scalar import operation
@@ -18,12 +19,14 @@ def _log_sigmoid_element(x: Any) -> Any:
 # The derivative reads the result, which the next layer keeps anyway, so no mask is stored.
 relu = Elementwise(
     "relu",
+    Signature("T", REAL_KINDS),
     lambda x: np.maximum(x, 0),
     lambda grad, result: zero_where(result <= 0, grad),
     element=lambda x: operation("maximum", x, 0),
 )
 log_sigmoid = Elementwise(
     "log_sigmoid",
+    Signature("T", FLOATING_KIND),
     lambda x: np.minimum(x, 0) - np.log1p(np.exp(-np.abs(x))),
     lambda grad, x: grad * sigmoid(-x),
     element=_log_sigmoid_element,

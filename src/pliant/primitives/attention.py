@@ -17,13 +17,23 @@ from typing import Any
 import numpy as np
 
 from pliant.core.blas import single_threaded_blas
+from pliant.core.contract import FLAG, FLOATING_KIND, Conditions, Signature, same_sizes
 from pliant.core.number import read_number
 from pliant.core.primitive import RESULT, Primitive, TensorType
+from pliant.core.tensor import Tensor
 from pliant.primitives.block_products import segment_matmul
 from pliant.primitives.creation import iota, number, zeros_like
 from pliant.primitives.elementwise import where, zero_where
 from pliant.primitives.indexing import gather
-from pliant.primitives.segments import lengths_of, segment_ids, segment_offsets, segment_reduce, spread
+from pliant.primitives.segments import (
+    cuts,
+    is_offset_vector,
+    lengths_of,
+    segment_ids,
+    segment_offsets,
+    segment_reduce,
+    spread,
+)
 
 # A tile is some queries of one row against all the keys that they see. It has about this many scores.
 _TILE_SCORES = 1 << 20
@@ -90,9 +100,25 @@ class _Pairs:
         return scores.exp()
 
 
-class AttentionForward(Primitive):
+class _Attention(Primitive):
+    def requires(self, *inputs: TensorType, causal: bool) -> Conditions:
+        yield from (len(x.shape) == rank for x, rank in zip(inputs, (3, 3, 3, 1, 1, 0)))
+        query, key, value, query_offsets, key_offsets, _, *results = (x.shape for x in inputs)
+        yield from is_offset_vector(inputs[3])
+        yield from same_sizes((*query[1:], *key[:2], *query_offsets), (*key[1:], *value[:2], *key_offsets))
+        for shape, expected in zip(results, ((*query[:2], value[2]), query[:2], (*query[:2], value[2]))):
+            yield from same_sizes(shape, expected)
+
+    def requires_of_elements(self, *inputs: Tensor, causal: bool) -> Iterator[Tensor]:
+        query, key, _, query_offsets, key_offsets = inputs[:5]
+        yield from cuts(query_offsets, query.shape[0])
+        yield from cuts(key_offsets, key.shape[0])
+
+
+class AttentionForward(_Attention):
     """Gives `output[Tq, H, Dv]` and `logsumexp[Tq, H]`."""
 
+    signature = Signature("TTTiiT", FLOATING_KIND, causal=FLAG)
     has_many_results = True
 
     def infer(self, query: TensorType, key: TensorType, value: TensorType, *_: TensorType, causal: bool) -> Any:
@@ -126,9 +152,10 @@ class AttentionForward(Primitive):
         return grad_query, grad_key, grad_value, None, None, None
 
 
-class AttentionBackward(Primitive):
+class AttentionBackward(_Attention):
     """Also takes `output`, `logsumexp` and `grad_output`. Gives the gradients of query, key and value."""
 
+    signature = Signature("TTTiiTTTT", FLOATING_KIND, causal=FLAG)
     has_many_results = True
 
     def infer(self, *inputs: TensorType, causal: bool) -> Any:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pliant.core import dtypes
 from pliant.core.blas import single_threaded_blas
+from pliant.core.contract import SIZE, Conditions, Signature
 from pliant.core.primitive import Primitive, TensorType
 from pliant.core.tensor import Tensor
 from pliant.primitives.creation import full
@@ -17,6 +18,7 @@ from pliant.primitives.elementwise import conjugate
 from pliant.primitives.segments import starts_of
 from pliant.primitives.views import reshape
 from pliant.sizes.expression import Size
+from pliant.sizes.scope import equality_margin
 
 
 class Blocks(NamedTuple):
@@ -45,12 +47,34 @@ def _block(flat: np.ndarray, place: Blocks, *shape: int) -> np.ndarray:
     return np.ndarray(shape, flat.dtype, flat, place.start * flat.itemsize, strides)
 
 
+def _lies_inside(place: Blocks, heads: int, rows: Tensor, columns: Tensor, length: int) -> Tensor:
+    """For each block, whether it is empty or ends inside a vector of `length`."""
+    last = place.start + place.head * (heads - 1) + place.row * (rows - 1) + place.column * (columns - 1)
+    return (last >= 0) & (last < length) | (rows.minimum(columns).clamp(max=heads) == 0)
+
+
 class BlockMatmul(Primitive):
     """A vector of length `total` that holds each product in its block, and zeros between the blocks.
 
     After the two flat operands come the fields of their `Blocks` and of the result's, and then the rows, the depth
     and the columns of each product. The caller has checked that every block lies inside its vector.
     """
+
+    signature = Signature("TT" + "i" * 15, heads=SIZE, total=SIZE)
+
+    def requires(self, *inputs: TensorType, heads: Size, total: Size) -> Conditions:
+        yield from (len(x.shape) == 1 for x in inputs)
+        yield heads
+        yield from (equality_margin(vector.shape[0], inputs[2].shape[0]) for vector in inputs[3:])
+
+    def requires_of_elements(
+        self, left: Tensor, right: Tensor, *description: Tensor, heads: int, total: int
+    ) -> Iterator[Tensor]:
+        in_left, in_right, in_result, (rows, depth, columns) = _split(description)
+        yield from (vector >= 0 for vector in description)
+        yield _lies_inside(in_left, heads, rows, depth, left.shape[0])
+        yield _lies_inside(in_right, heads, depth, columns, right.shape[0])
+        yield _lies_inside(in_result, heads, rows, columns, total)
 
     def infer(self, left: TensorType, *others: TensorType, heads: Size, total: Size) -> TensorType:
         return TensorType((total,), left.dtype)

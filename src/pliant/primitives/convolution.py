@@ -18,9 +18,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pliant.core.blas import single_threaded_blas
+from pliant.core.contract import SIZE, SIZES, Conditions, ParameterType, Signature, same_sizes
 from pliant.core.primitive import Index, Primitive, TensorType
 from pliant.primitives.elementwise import conjugate
-from pliant.sizes.expression import Size
+from pliant.sizes.arithmetic import remainder
+from pliant.sizes.expression import Size, product
+from pliant.sizes.scope import equality_margin
 
 # NumPy unfolds about this many elements at a time.
 _BLOCK_ELEMENTS = 1 << 19
@@ -83,6 +86,25 @@ def _by_group(filters: np.ndarray, groups: int) -> np.ndarray:
     return filters.reshape(groups, len(filters) // groups, filters.shape[1])
 
 
+_WINDOW: dict[str, ParameterType] = {
+    "kernel": SIZES,
+    "stride": SIZES,
+    "padding": SIZES,
+    "dilation": SIZES,
+    "groups": SIZE,
+}
+
+
+def _convolved(image: Index, filters: Index, response: Index, window: Window) -> Conditions:
+    """These shapes are those of the one sum."""
+    yield from (len(image) == 5, len(filters) == 2, len(response) == 5)
+    yield from (len(each) == 3 for each in (window.kernel, window.stride, window.padding, window.dilation))
+    yield from (size - 1 for size in (window.groups, *window.kernel, *window.stride, *window.dilation))
+    yield from same_sizes((image[0], filters[0]), response[:2])
+    yield from same_sizes((remainder(filters[0], window.groups), remainder(image[1], window.groups)), (0, 0))
+    yield equality_margin(filters[1] * window.groups, image[1] * product(window.kernel))
+
+
 class _Bilinear(Primitive):
     def reads(self, position: int, count: int) -> Collection[int]:
         return (1 - position,)
@@ -90,6 +112,13 @@ class _Bilinear(Primitive):
 
 class Convolution(_Bilinear):
     """The response, of spatial `size`, of an image to the filters."""
+
+    signature = Signature("TT", size=SIZES, **_WINDOW)
+    jagged_rule = "convolution"
+
+    def requires(self, image: TensorType, filters: TensorType, *, size: Index, **window: object) -> Conditions:
+        response = (*image.shape[:1], *filters.shape[:1], *size)
+        yield from _convolved(image.shape, filters.shape, response, Window(**window))
 
     def infer(self, image: TensorType, filters: TensorType, *, size: Index, **window: Any) -> TensorType:
         return TensorType((image.shape[0], filters.shape[0], *size), image.dtype)
@@ -115,6 +144,12 @@ class Convolution(_Bilinear):
 class TransposedConvolution(_Bilinear):
     """The image in which each element of a response has spread its filter. `size` is its shape after the batch."""
 
+    signature = Signature("TT", size=SIZES, **_WINDOW)
+    jagged_rule = "convolution"
+
+    def requires(self, response: TensorType, filters: TensorType, *, size: Index, **window: object) -> Conditions:
+        yield from _convolved((*response.shape[:1], *size), filters.shape, response.shape, Window(**window))
+
     def infer(self, response: TensorType, filters: TensorType, *, size: Index, **window: Any) -> TensorType:
         return TensorType((response.shape[0], *size), response.dtype)
 
@@ -138,6 +173,11 @@ class TransposedConvolution(_Bilinear):
 
 class ConvolutionFilters(_Bilinear):
     """For each filter, the sum of an image's patches of `depth` elements, weighted by that filter's response."""
+
+    signature = Signature("TT", depth=SIZE, **_WINDOW)
+
+    def requires(self, image: TensorType, response: TensorType, *, depth: Size, **window: object) -> Conditions:
+        yield from _convolved(image.shape, (*response.shape[1:2], depth), response.shape, Window(**window))
 
     def infer(self, image: TensorType, response: TensorType, *, depth: Size, **window: Any) -> TensorType:
         return TensorType((response.shape[1], depth), image.dtype)

@@ -8,6 +8,7 @@ import numpy as np
 
 from pliant import scalar
 from pliant.core import dtypes
+from pliant.core.contract import ARRAY, DTYPE, NUMBER, SIZE, SIZES, Signature
 from pliant.core.dispatch import apply
 from pliant.core.dtypes import DType
 from pliant.core.primitive import Index, Primitive, TensorType
@@ -18,6 +19,8 @@ from pliant.sizes.expression import Expression, Size
 class Full(SizedPrimitive):
     """A tensor whose elements are all `value`: a Python number, or a size."""
 
+    signature = Signature("", shape=SIZES, value=NUMBER, dtype=DTYPE)
+    jagged_rule = "full"
     is_differentiable = False
 
     def infer(self, *, shape: Index, value: Any, dtype: DType) -> TensorType:
@@ -36,6 +39,8 @@ class Full(SizedPrimitive):
 class Iota(SizedPrimitive):
     """The int64 vector 0, 1, ..., length - 1."""
 
+    signature = Signature("", length=SIZE)
+    jagged_rule = "iota"
     is_differentiable = False
 
     def infer(self, *, length: Size) -> TensorType:
@@ -51,6 +56,7 @@ class Iota(SizedPrimitive):
 class Literal(Primitive):
     """A copy of `array`, which nothing else may change. It is how `tensor([...])` enters a graph."""
 
+    signature = Signature("", array=ARRAY)
     is_differentiable = False
 
     def infer(self, *, array: np.ndarray) -> TensorType:

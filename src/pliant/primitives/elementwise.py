@@ -15,6 +15,18 @@ import numpy as np
 
 from pliant import scalar
 from pliant.core import dtypes
+from pliant.core.contract import (
+    BIT_KINDS,
+    COMPLEX_KIND,
+    DTYPE,
+    FLOATING_KIND,
+    INEXACT_KINDS,
+    NUMERIC_KINDS,
+    REAL_KINDS,
+    Conditions,
+    Signature,
+    spreads_to,
+)
 from pliant.core.dtypes import DType
 from pliant.core.primitive import RESULT, Index, Operand, Primitive, TensorType
 from pliant.primitives.creation import number
@@ -29,6 +41,12 @@ def broadcast_shape(*shapes: Index) -> Index:
     rank = max(map(len, shapes))
     padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
     return tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*padded))
+
+
+def are_broadcast(*inputs: TensorType) -> Conditions:
+    """The sizes that meet in an elementwise result are equal, or the literal 1."""
+    for x in inputs:
+        yield from spreads_to(x.shape, broadcast_shape(*(each.shape for each in inputs)))
 
 
 def broadcast_element(operand: Operand, index: Index) -> Any:
@@ -48,9 +66,12 @@ class Elementwise(Primitive):
     unless `fuses`.
     """
 
+    jagged_rule = "elementwise"
+
     def __init__(
         self,
         name: str,
+        signature: Signature,
         evaluate: Callable[..., Any],
         *derivatives: Callable[..., Any] | None,
         element: Callable[..., Any] | None = None,
@@ -59,6 +80,7 @@ class Elementwise(Primitive):
         fuses: bool = True,
     ) -> None:
         super().__init__(name)
+        self.signature = signature
         self.evaluate = evaluate  # type: ignore[method-assign]
         self.is_differentiable = bool(derivatives)
         self._derivatives = derivatives
@@ -67,6 +89,9 @@ class Elementwise(Primitive):
         self._on_pairs = self._on_scalars if on_pairs is True else on_pairs
         self._result_dtype = dtype
         self._fuses = fuses
+
+    def requires(self, *inputs: TensorType) -> Conditions:
+        yield from are_broadcast(*inputs)
 
     def infer(self, *inputs: TensorType) -> TensorType:
         dtype = inputs[-1].dtype
@@ -117,11 +142,22 @@ def _passed(grad: Any) -> Any:
     return grad
 
 
-add = Elementwise("add", np.add, _passed, _passed, element=operator.add, on_pairs=True)
-subtract = Elementwise("subtract", np.subtract, _passed, lambda grad: -grad, element=operator.sub, on_pairs=True)
-negate = Elementwise("negate", np.negative, lambda grad: -grad, element=operator.neg, on_pairs=True)
+add = Elementwise("add", Signature("TT"), np.add, _passed, _passed, element=operator.add, on_pairs=True)
+subtract = Elementwise(
+    "subtract",
+    Signature("TT", NUMERIC_KINDS),
+    np.subtract,
+    _passed,
+    lambda grad: -grad,
+    element=operator.sub,
+    on_pairs=True,
+)
+negate = Elementwise(
+    "negate", Signature("T", NUMERIC_KINDS), np.negative, lambda grad: -grad, element=operator.neg, on_pairs=True
+)
 multiply = Elementwise(
     "multiply",
+    Signature("TT"),
     np.multiply,
     lambda grad, y: grad * conjugate(y),
     lambda grad, x: grad * conjugate(x),
@@ -130,6 +166,7 @@ multiply = Elementwise(
 )
 divide = Elementwise(
     "divide",
+    Signature("TT", INEXACT_KINDS),
     np.divide,
     lambda grad, y: grad / conjugate(y),
     lambda grad, x, y: -grad * conjugate(x / y / y),
@@ -137,9 +174,9 @@ divide = Elementwise(
     on_pairs=True,
 )
 # These two take integers, and the divisor has been checked. They round down, as Python's `//` and `%` do.
-floor_divide = Elementwise("floor_divide", np.floor_divide)
-remainder = Elementwise("remainder", np.remainder)
-fmod = Elementwise("fmod", np.fmod, _passed, lambda grad, x, y: -grad * trunc(x / y))
+floor_divide = Elementwise("floor_divide", Signature("TT", REAL_KINDS), np.floor_divide)
+remainder = Elementwise("remainder", Signature("TT", REAL_KINDS), np.remainder)
+fmod = Elementwise("fmod", Signature("TT", REAL_KINDS), np.fmod, _passed, lambda grad, x, y: -grad * trunc(x / y))
 
 
 def _flat(grad: Any) -> Any:
@@ -154,13 +191,19 @@ def direction(z: Any, length: Any) -> Any:
 
 sign = Elementwise(
     "sign",
+    Signature("T"),
     lambda x: np.subtract(x > 0, x < 0, dtype=x.dtype),
     _flat,
     element=lambda x: scalar.cast(x > 0, x.dtype) - scalar.cast(x < 0, x.dtype),
 )
-absolute = Elementwise("absolute", np.abs, lambda grad, x: grad * sign(x))
+absolute = Elementwise("absolute", Signature("T", REAL_KINDS), np.abs, lambda grad, x: grad * sign(x))
 magnitude = Elementwise(
-    "magnitude", np.abs, lambda grad, x, result: grad * direction(x, result), on_pairs=abs, dtype=DType.to_real
+    "magnitude",
+    Signature("T", COMPLEX_KIND),
+    np.abs,
+    lambda grad, x, result: grad * direction(x, result),
+    on_pairs=abs,
+    dtype=DType.to_real,
 )
 
 
@@ -171,12 +214,14 @@ def _share(grad: Any, loses: Any, ties: Any) -> Any:
 # Both give NaN if either operand is NaN.
 maximum = Elementwise(
     "maximum",
+    Signature("TT", REAL_KINDS),
     np.maximum,
     lambda grad, x, y: _share(grad, x < y, x == y),
     lambda grad, x, y: _share(grad, y < x, x == y),
 )
 minimum = Elementwise(
     "minimum",
+    Signature("TT", REAL_KINDS),
     np.minimum,
     lambda grad, x, y: _share(grad, x > y, x == y),
     lambda grad, x, y: _share(grad, y > x, x == y),
@@ -184,6 +229,7 @@ minimum = Elementwise(
 # The same values as those two, but a tie gives `x` the whole gradient.
 at_least = Elementwise(
     "at_least",
+    Signature("TT", REAL_KINDS),
     np.maximum,
     lambda grad, x, y: zero_where(~(x >= y), grad),
     lambda grad, x, y: zero_where(~(x < y), grad),
@@ -191,30 +237,39 @@ at_least = Elementwise(
 )
 at_most = Elementwise(
     "at_most",
+    Signature("TT", REAL_KINDS),
     np.minimum,
     lambda grad, x, y: zero_where(~(x <= y), grad),
     lambda grad, x, y: zero_where(~(x > y), grad),
     element=functools.partial(scalar.operation, "minimum"),
 )
 
-floor = Elementwise("floor", np.floor, _flat)
-ceil = Elementwise("ceil", np.ceil, _flat)
-trunc: Elementwise = Elementwise("trunc", np.trunc, _flat)
-round_to_even = Elementwise("round", np.rint, _flat)
-copysign = Elementwise("copysign", np.copysign, lambda grad, x, result: grad * zero_where(x == 0, result / x), _flat)
+floor = Elementwise("floor", Signature("T", REAL_KINDS), np.floor, _flat)
+ceil = Elementwise("ceil", Signature("T", REAL_KINDS), np.ceil, _flat)
+trunc: Elementwise = Elementwise("trunc", Signature("T", REAL_KINDS), np.trunc, _flat)
+round_to_even = Elementwise("round", Signature("T", REAL_KINDS), np.rint, _flat)
+copysign = Elementwise(
+    "copysign",
+    Signature("TT", FLOATING_KIND),
+    np.copysign,
+    lambda grad, x, result: grad * zero_where(x == 0, result / x),
+    _flat,
+)
 
-equal = Elementwise("equal", np.equal, element=lambda x, y: x.equals(y), on_pairs=True, dtype=_boolean)
-not_equal = Elementwise("not_equal", np.not_equal, element=lambda x, y: x.differs(y), on_pairs=True, dtype=_boolean)
-less = Elementwise("less", np.less, dtype=_boolean)
-less_equal = Elementwise("less_equal", np.less_equal, dtype=_boolean)
+equal = Elementwise("equal", Signature("TT"), np.equal, element=lambda x, y: x.equals(y), on_pairs=True, dtype=_boolean)
+not_equal = Elementwise(
+    "not_equal", Signature("TT"), np.not_equal, element=lambda x, y: x.differs(y), on_pairs=True, dtype=_boolean
+)
+less = Elementwise("less", Signature("TT", REAL_KINDS), np.less, dtype=_boolean)
+less_equal = Elementwise("less_equal", Signature("TT", REAL_KINDS), np.less_equal, dtype=_boolean)
 
-bitwise_and = Elementwise("and", np.bitwise_and)
-bitwise_or = Elementwise("or", np.bitwise_or)
-bitwise_xor = Elementwise("xor", np.bitwise_xor)
-bitwise_not = Elementwise("not", np.invert, element=operator.invert)
+bitwise_and = Elementwise("and", Signature("TT", BIT_KINDS), np.bitwise_and)
+bitwise_or = Elementwise("or", Signature("TT", BIT_KINDS), np.bitwise_or)
+bitwise_xor = Elementwise("xor", Signature("TT", BIT_KINDS), np.bitwise_xor)
+bitwise_not = Elementwise("not", Signature("T", BIT_KINDS), np.invert, element=operator.invert)
 # A count that is negative or beyond the width shifts everything out.
-shift_left = Elementwise("shift_left", np.left_shift)
-shift_right = Elementwise("shift_right", np.right_shift)
+shift_left = Elementwise("shift_left", Signature("TT", BIT_KINDS), np.left_shift)
+shift_right = Elementwise("shift_right", Signature("TT", BIT_KINDS), np.right_shift)
 
 
 def _select(condition: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -230,6 +285,7 @@ def _select(condition: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 where: Elementwise = Elementwise(
     "where",
+    Signature("bTT"),
     _select,
     None,
     lambda grad, x: where(x, grad, number(0, grad.dtype)),
@@ -247,12 +303,19 @@ def _join_parts(real: np.ndarray, imaginary: np.ndarray) -> np.ndarray:
 
 
 make_complex = Elementwise(
-    "complex", _join_parts, lambda grad: grad.real, lambda grad: grad.imag, element=Pair, dtype=DType.to_complex
+    "complex",
+    Signature("TT", FLOATING_KIND),
+    _join_parts,
+    lambda grad: grad.real,
+    lambda grad: grad.imag,
+    element=Pair,
+    dtype=DType.to_complex,
 )
-conj = Elementwise("conj", np.conjugate, conjugate, on_pairs=lambda z: Pair(z.real, -z.imag))
+conj = Elementwise("conj", Signature("T"), np.conjugate, conjugate, on_pairs=lambda z: Pair(z.real, -z.imag))
 # A copy, as a cast to a real dtype is for the real part. The derivatives of the views `.real` and `.imag` scatter.
 imaginary_part = Elementwise(
     "imaginary_part",
+    Signature("T", COMPLEX_KIND),
     lambda z: z.imag.copy(),
     lambda grad: make_complex(number(0, grad.dtype), grad),
     on_pairs=lambda z: z.imag,
@@ -262,6 +325,9 @@ imaginary_part = Elementwise(
 
 class Cast(Primitive):
     """Conversion to `dtype`, always into new memory. It is also the copy."""
+
+    signature = Signature("T", dtype=DTYPE)
+    jagged_rule = "on_values"
 
     def infer(self, x: TensorType, *, dtype: DType) -> TensorType:
         return TensorType(x.shape, dtype)
@@ -280,7 +346,12 @@ class Cast(Primitive):
 class Bitcast(Primitive):
     """The same bits as another real dtype of the same width."""
 
+    signature = Signature("T", REAL_KINDS, dtype=DTYPE)
+    jagged_rule = "on_values"
     is_differentiable = False
+
+    def requires(self, x: TensorType, *, dtype: DType) -> Conditions:
+        yield dtype.itemsize == x.dtype.itemsize and not dtype.is_complex
 
     def infer(self, x: TensorType, *, dtype: DType) -> TensorType:
         return TensorType(x.shape, dtype)
@@ -296,7 +367,9 @@ cast = Cast("cast")
 bitcast = Bitcast("bitcast")
 
 # The elements of `y` with the history of `x`: what a write leaves behind when autograd does not see it.
-overwrite = Elementwise("overwrite", lambda x, y: y.copy(), _passed, None, element=lambda x, y: y, on_pairs=True)
+overwrite = Elementwise(
+    "overwrite", Signature("TT"), lambda x, y: y.copy(), _passed, None, element=lambda x, y: y, on_pairs=True
+)
 
 
 def copy(x: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pliant.core.blas import single_threaded_blas
+from pliant.core.contract import FLAG, INEXACT_KINDS, TEXT, Conditions, Signature, optional, same_sizes
 from pliant.core.primitive import RESULT, Primitive, TensorType
 from pliant.primitives.creation import iota, zeros_like
 from pliant.primitives.elementwise import conjugate, convert, zero_where
@@ -18,6 +19,7 @@ from pliant.primitives.products import swap_last
 from pliant.primitives.views import expand, take_slice
 from pliant.sizes import prove
 from pliant.sizes.arithmetic import minimum
+from pliant.sizes.scope import equality_margin
 
 
 class LinAlgError(RuntimeError):
@@ -75,7 +77,13 @@ def _lapack(op: str, routine: Callable[..., Any], *arrays: np.ndarray, **options
 class MatrixFunction(Primitive):
     """A function of the matrices in the last two axes. Its derivatives read what `saved` lists."""
 
+    signature = Signature("T", INEXACT_KINDS)
+    jagged_rule = "matrix_function"
     saved: ClassVar[tuple[int, ...]] = (0, RESULT)
+
+    def requires(self, a: TensorType, **_: object) -> Conditions:
+        yield len(a.shape) >= 2
+        yield equality_margin(*a.shape[-2:])
 
     def reads(self, position: int, count: int) -> Collection[int]:
         return self.saved
@@ -83,6 +91,15 @@ class MatrixFunction(Primitive):
 
 class Solve(MatrixFunction):
     """`X` with `A @ X == B`, for equal batch axes. A singular `A` raises in the name of `op`, or without one is NaN."""
+
+    signature = Signature("TT", INEXACT_KINDS, op=optional(TEXT))
+
+    def requires(self, a: TensorType, b: TensorType, *, op: str | None) -> Conditions:
+        yield from super().requires(a)
+        yield from same_sizes(a.shape[:-1], b.shape[:-1])
+
+    def can_fail(self, *, op: str | None) -> bool:
+        return op is not None
 
     def infer(self, a: TensorType, b: TensorType, *, op: str | None) -> TensorType:
         return b
@@ -123,10 +140,12 @@ def _adjugate(a: np.ndarray) -> np.ndarray:
     determinants = np.linalg.det(a)[..., None, None]
     if determinants.all():
         return determinants * np.linalg.inv(a)
-    left, values, right = np.linalg.svd(a)
+    # Only derivatives use this, and they give NaN where LAPACK would raise.
+    is_finite = np.isfinite(a).all((-2, -1), keepdims=True)
+    left, values, right = np.linalg.svd(np.where(is_finite, a, 0))
     others = np.where(np.eye(a.shape[-1], dtype=bool), 1, values[..., None, :]).prod(-1)
     rotation = (np.linalg.det(left) * np.linalg.det(right))[..., None, None]
-    return rotation * ((left * others[..., None, :]) @ right).conj().mT
+    return np.where(is_finite, rotation * ((left * others[..., None, :]) @ right).conj().mT, np.nan)
 
 
 class Adjugate(MatrixFunction):
@@ -168,7 +187,11 @@ def _hermitian_from_lower(x: Any) -> Any:
 class Cholesky(MatrixFunction):
     """The lower or `upper` factor of a Hermitian matrix, from that triangle. The gradient is spread over both."""
 
+    signature = Signature("T", INEXACT_KINDS, upper=FLAG)
     saved = (RESULT,)
+
+    def can_fail(self, **_: object) -> bool:
+        return True
 
     def infer(self, a: TensorType, *, upper: bool) -> TensorType:
         return a
@@ -200,6 +223,10 @@ class Orthogonalization(MatrixFunction):
     saved = (RESULT,)
     has_many_results = True
 
+    def requires(self, a: TensorType) -> Conditions:
+        yield len(a.shape) >= 2
+        yield a.shape[-2] - a.shape[-1]
+
     def infer(self, a: TensorType) -> tuple[TensorType, ...]:
         return a, TensorType((*a.shape[:-2], a.shape[-1], a.shape[-1]), a.dtype)
 
@@ -220,6 +247,9 @@ class HermitianEigensystem(MatrixFunction):
     saved = (RESULT,)
     has_many_results = True
 
+    def can_fail(self, **_: object) -> bool:
+        return True
+
     def infer(self, a: TensorType) -> tuple[TensorType, ...]:
         return TensorType(a.shape[:-1], a.dtype.to_real()), a
 
@@ -237,8 +267,15 @@ class HermitianEigensystem(MatrixFunction):
 class SingularSystem(MatrixFunction):
     """`U`, `S` and `Vh` of the singular value decomposition. The vectors that `is_full` adds pass no gradient."""
 
+    signature = Signature("T", INEXACT_KINDS, is_full=FLAG)
     saved = (RESULT,)
     has_many_results = True
+
+    def requires(self, a: TensorType, *, is_full: bool) -> Conditions:
+        yield len(a.shape) >= 2
+
+    def can_fail(self, **_: object) -> bool:
+        return True
 
     def infer(self, a: TensorType, *, is_full: bool) -> tuple[TensorType, ...]:
         *batch, rows, columns = a.shape

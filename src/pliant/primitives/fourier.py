@@ -11,12 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from pliant.core.contract import COMPLEX_KIND, COUNTS, FLAG, FLOATING_KIND, SIZE, Conditions, OneOf, Signature, are_axes
 from pliant.core.primitive import Primitive, TensorType
+from pliant.core.types import Axes
 from pliant.primitives.creation import full, iota
+from pliant.primitives.segments import OverSegments
 from pliant.primitives.views import replaced, reshape, update_slice
 from pliant.sizes.arithmetic import floor_divide
+from pliant.sizes.expression import Size
+from pliant.sizes.scope import equality_margin
 
-Axes = tuple[int, ...]
+_POWER = OneOf(0, 0.5, 1)
 
 
 def _run(name: str, x: np.ndarray, axes: Axes, power: float, lengths: list[int] | None = None) -> np.ndarray:
@@ -26,8 +31,17 @@ def _run(name: str, x: np.ndarray, axes: Axes, power: float, lengths: list[int] 
     return getattr(scipy.fft, name)(x, lengths, axes, {0: undivided, 0.5: "ortho", 1: divided}[power])
 
 
-class ComplexTransform(Primitive):
+class _Transform(Primitive):
+    def requires(self, x: TensorType, *, axes: Axes, **_: object) -> Conditions:
+        yield len(axes) > 0 and are_axes(axes, x)
+        yield from (x.shape[axis] - 1 for axis in axes)
+
+
+class ComplexTransform(_Transform):
     """From complex to complex. The exponent is positive if `inverse`."""
+
+    signature = Signature("T", COMPLEX_KIND, axes=COUNTS, power=_POWER, inverse=FLAG)
+    jagged_rule = "fft"
 
     def infer(self, x: TensorType, **params: Any) -> TensorType:
         return x
@@ -39,8 +53,11 @@ class ComplexTransform(Primitive):
         return fft(grad, inverse=not inverse, **params)
 
 
-class RealTransform(Primitive):
+class RealTransform(_Transform):
     """From a real signal to the non-negative frequencies along the last of `axes`."""
+
+    signature = Signature("T", FLOATING_KIND, axes=COUNTS, power=_POWER)
+    jagged_rule = "rfft"
 
     def infer(self, x: TensorType, *, axes: Axes, power: float) -> TensorType:
         return TensorType(replaced(x.shape, axes[-1], floor_divide(x.shape[axes[-1]], 2) + 1), x.dtype.to_complex())
@@ -54,8 +71,16 @@ class RealTransform(Primitive):
         return fft(spectrum, axes=axes, power=power, inverse=True)
 
 
-class InverseRealTransform(Primitive):
+class InverseRealTransform(_Transform):
     """From `length // 2 + 1` frequencies along the last of `axes` to a real signal of `length` points."""
+
+    signature = Signature("T", COMPLEX_KIND, axes=COUNTS, power=_POWER, length=SIZE)
+    jagged_rule = "irfft"
+
+    def requires(self, x: TensorType, *, axes: Axes, power: float, length: Size) -> Conditions:
+        yield from super().requires(x, axes=axes)
+        yield length - 1
+        yield equality_margin(x.shape[axes[-1]], floor_divide(length, 2) + 1)
 
     def infer(self, x: TensorType, *, axes: Axes, power: float, length: Any) -> TensorType:
         return TensorType(replaced(x.shape, axes[-1], length), x.dtype.to_real())
@@ -73,8 +98,10 @@ class InverseRealTransform(Primitive):
         return rfft(grad, axes=axes, power=power) * (1 + is_mirrored)
 
 
-class SegmentTransform(Primitive):
+class SegmentTransform(OverSegments):
     """`ComplexTransform` of each segment along the first axis. See `segments` for what `offsets` are."""
+
+    signature = Signature("Ti", COMPLEX_KIND, power=_POWER, inverse=FLAG)
 
     def infer(self, x: TensorType, offsets: TensorType, **params: Any) -> TensorType:
         return x

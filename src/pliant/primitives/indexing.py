@@ -6,17 +6,29 @@ range: `checks.ensure` has run on those that come from a user.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from pliant import scalar
 from pliant.core import dtypes
+from pliant.core.contract import SIZE, Conditions, OneOf, Signature, have_ranks, same_sizes
 from pliant.core.primitive import Index, Operand, Primitive, TensorType, UpdatePrimitive
+from pliant.core.tensor import Tensor
 from pliant.primitives.creation import number, zeros_like
-from pliant.primitives.elementwise import broadcast_element, broadcast_shape, cast, conjugate, where, zero_where
+from pliant.primitives.elementwise import (
+    are_broadcast,
+    broadcast_element,
+    broadcast_shape,
+    cast,
+    conjugate,
+    where,
+    zero_where,
+)
+from pliant.sizes import sym_min
 from pliant.sizes.expression import Size
 
 COMBINERS = {"add": np.add, "multiply": np.multiply, "minimum": np.minimum, "maximum": np.maximum}
@@ -36,8 +48,26 @@ def _row_numbers(shape: tuple[int, ...], indices: Sequence[np.ndarray]) -> np.nd
     return np.asarray(rows)
 
 
+def indices_in_range(x: Tensor, indices: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Each of `indices` lies inside its axis of `x`, unless they select no elements."""
+    sizes = (*x.shape[len(indices) :], *(size for index in indices for size in index.shape))
+    selects_nothing = number(functools.reduce(sym_min, sizes, 1), dtypes.int64) == 0
+    for size, index in zip(x.shape, indices):
+        yield (index >= 0) & (index < size) | selects_nothing
+
+
 class Gather(Primitive):
     """`x[indices]`: the shape of the indices, then the axes of `x` that they leave."""
+
+    signature = Signature("Tii*")
+    jagged_rule = "gather"
+
+    def requires(self, x: TensorType, *indices: TensorType) -> Conditions:
+        yield len(indices) <= len(x.shape)
+        yield from are_broadcast(*indices)
+
+    def requires_of_elements(self, x: Tensor, *indices: Tensor) -> Iterator[Tensor]:
+        yield from indices_in_range(x, indices)
 
     def infer(self, x: TensorType, *indices: TensorType) -> TensorType:
         return TensorType(broadcast_shape(*(index.shape for index in indices)) + x.shape[len(indices) :], x.dtype)
@@ -61,6 +91,16 @@ class Gather(Primitive):
 
 class Scatter(UpdatePrimitive):
     """A copy of `base` with `update`, which has the shape of `base[indices]`, combined in there."""
+
+    signature = Signature("TTii*", combiner=OneOf("replace", *COMBINERS))
+    jagged_rule = "scatter"
+
+    def requires(self, base: TensorType, update: TensorType, *indices: TensorType, combiner: str) -> Conditions:
+        yield from gather.requires(base, *indices)
+        yield from same_sizes(update.shape, gather.infer(base, *indices).shape)
+
+    def requires_of_elements(self, base: Tensor, update: Tensor, *indices: Tensor, combiner: str) -> Iterator[Tensor]:
+        yield from indices_in_range(base, indices)
 
     def evaluate(self, base: np.ndarray, update: np.ndarray, *indices: np.ndarray, combiner: str) -> np.ndarray:
         result = base.copy()
@@ -99,6 +139,8 @@ class Scatter(UpdatePrimitive):
 
 class ScatterReduce(Scatter):
     """A scatter that multiplies, or keeps an extreme. It stands apart because its derivative reads the values."""
+
+    signature = Signature("TTii*", combiner=OneOf("multiply", "minimum", "maximum"))
 
     def reads(self, position: int, count: int) -> Collection[int]:
         return range(count)
@@ -148,7 +190,15 @@ def _products_of_others(base: Any, update: Any, indices: Sequence[Any]) -> tuple
 class TruePositions(Primitive):
     """The positions, in order, at which a boolean vector is true. `count` is how many there are."""
 
+    signature = Signature("b", count=SIZE)
     is_differentiable = False
+
+    def requires(self, mask: TensorType, *, count: Size) -> Conditions:
+        yield have_ranks([mask], 1)
+        yield mask.shape[0] - count
+
+    def requires_of_elements(self, mask: Tensor, *, count: int) -> Iterator[Tensor]:
+        yield mask.sum() == count
 
     def infer(self, mask: TensorType, *, count: Size) -> TensorType:
         return TensorType((count,), dtypes.int64)

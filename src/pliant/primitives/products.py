@@ -10,6 +10,7 @@ import numpy as np
 
 from pliant import scalar
 from pliant.core.blas import single_threaded_blas
+from pliant.core.contract import Conditions, Signature, same_sizes
 from pliant.core.primitive import Index, Operand, Primitive, TensorType
 from pliant.primitives.elementwise import conjugate
 from pliant.primitives.views import permute, reshape
@@ -38,6 +39,14 @@ def _for_blas(matrices: np.ndarray) -> np.ndarray:
 
 class Matmul(Primitive):
     """`[..., M, K] @ [..., K, N]` with equal batch axes, or `[..., M, K] @ [K, N]`. Never on 16-bit floats."""
+
+    signature = Signature("TT")
+    jagged_rule = "matmul"
+
+    def requires(self, left: TensorType, right: TensorType) -> Conditions:
+        yield len(left.shape) >= 2 and len(right.shape) >= 2
+        batch = left.shape[:-2] if len(right.shape) > 2 else ()
+        yield from same_sizes((*batch, left.shape[-1]), right.shape[:-1])
 
     def infer(self, left: TensorType, right: TensorType) -> TensorType:
         return TensorType((*left.shape[:-1], right.shape[-1]), left.dtype)

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from pliant import scalar
+from pliant.core import dtypes
+from pliant.core.contract import DTYPE, SIZES, Conditions, Signature
 from pliant.core.dtypes import DType
 from pliant.core.primitive import Index, Operand, TensorType
 from pliant.primitives.sized import SizedPrimitive
@@ -55,7 +57,12 @@ def _unsigned(dtype: DType) -> np.dtype:
 class RandomBits(SizedPrimitive):
     """Uniformly random int64 elements, or at most 2**32 int32 ones, decided by the 0-d int64 `state`."""
 
+    signature = Signature("i", shape=SIZES, dtype=DTYPE)
+    jagged_rule = "random_bits"
     is_differentiable = False
+
+    def requires(self, state: TensorType, *, shape: Index, dtype: DType) -> Conditions:
+        yield not state.shape and dtype in (dtypes.int32, dtypes.int64)
 
     def infer(self, state: TensorType, *, shape: Index, dtype: DType) -> TensorType:
         return TensorType(shape, dtype)

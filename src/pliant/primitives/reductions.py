@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from pliant import scalar
+from pliant.core.contract import COUNTS, REAL_KINDS, Conditions, Signature, are_axes
 from pliant.core.primitive import RESULT, Index, Operand, Primitive, TensorType
+from pliant.core.types import Axes
 from pliant.primitives.elementwise import cast, conjugate
 from pliant.primitives.indexing import COMBINERS
 from pliant.primitives.scans import as_lines, running_product, shifted
@@ -39,9 +41,15 @@ class Reduction(Primitive):
     The dtype is the input's, and never a 16-bit float.
     """
 
+    signature = Signature("T", axes=COUNTS)
+    jagged_rule = "reduction"
+
     def __init__(self, name: str, combiner: str) -> None:
         super().__init__(name)
         self.combiner = combiner
+
+    def requires(self, x: TensorType, *, axes: Axes) -> Conditions:
+        yield are_axes(axes, x)
 
     def infer(self, x: TensorType, *, axes: tuple[int, ...]) -> TensorType:
         return TensorType(tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)), x.dtype)
@@ -102,6 +110,8 @@ class Extremum(Reduction):
 
     Over no elements it is the far end of the dtype's range.
     """
+
+    signature = Signature("T", REAL_KINDS, axes=COUNTS)
 
     def reads(self, position: int, count: int) -> Collection[int]:
         return (0, RESULT)

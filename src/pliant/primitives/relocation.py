@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 
 from pliant import scalar
 from pliant.core import dtypes
+from pliant.core.contract import FLAG, Conditions, Signature, have_ranks, same_sizes
 from pliant.core.primitive import Index, Operand, Primitive, TensorType
+from pliant.core.tensor import Tensor
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import zero_where
 from pliant.scalar.pairs import from_parts, parts_of
@@ -26,6 +28,20 @@ class Relocate(Primitive):
 
     With `fuses`, it runs inside the arithmetic around it. Alone it is faster without, as it then copies whole runs.
     """
+
+    signature = Signature("TTii", fuses=FLAG)
+
+    def requires(
+        self, x: TensorType, filler: TensorType, sources: TensorType, targets: TensorType, *, fuses: bool
+    ) -> Conditions:
+        yield have_ranks([x, filler, sources], 2, 0, 1)
+        yield from same_sizes(targets.shape, x.shape[:1])
+
+    def requires_of_elements(
+        self, x: Tensor, filler: Tensor, sources: Tensor, targets: Tensor, *, fuses: bool
+    ) -> Iterator[Tensor]:
+        yield (sources >= NOWHERE) & (sources < x.shape[0])
+        yield (targets >= NOWHERE) & (targets < sources.shape[0])
 
     def infer(
         self, x: TensorType, filler: TensorType, sources: TensorType, targets: TensorType, *, fuses: bool

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from pliant.core import dtypes
+from pliant.core.contract import FLAG, Conditions, Signature, have_ranks, same_sizes
 from pliant.core.primitive import RESULT, Primitive, TensorType
 from pliant.primitives.creation import full
 from pliant.primitives.elementwise import conjugate
@@ -49,9 +50,15 @@ def as_lines(x: Any, axis: int) -> Any:
 class Scan(Primitive):
     """Each element combined with all before it, or with `reverse` all after it."""
 
+    signature = Signature("T", reverse=FLAG)
+    jagged_rule = "scan"
+
     def __init__(self, name: str, combine: np.ufunc) -> None:
         super().__init__(name)
         self._combine = combine
+
+    def requires(self, x: TensorType, *, reverse: bool) -> Conditions:
+        yield have_ranks([x], 3)
 
     def infer(self, x: TensorType, *, reverse: bool) -> TensorType:
         return x
@@ -89,6 +96,13 @@ class Recurrence(Primitive):
 
     A factor of zero restarts it, even after a total that is infinite or NaN.
     """
+
+    signature = Signature("TT", reverse=FLAG)
+    jagged_rule = "scan"
+
+    def requires(self, factors: TensorType, terms: TensorType, *, reverse: bool) -> Conditions:
+        yield have_ranks([factors], 3)
+        yield from same_sizes(factors.shape, terms.shape)
 
     def infer(self, factors: TensorType, terms: TensorType, *, reverse: bool) -> TensorType:
         return terms

@@ -5,22 +5,25 @@ Offsets are int64, start at 0, never decrease, and end at the length of that axi
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 
 from pliant import scalar
 from pliant.core import dtypes
+from pliant.core.contract import FLAG, REAL_KINDS, SIZE, Conditions, OneOf, Signature, have_ranks, same_sizes
 from pliant.core.primitive import RESULT, Index, Operand, Primitive, TensorType
+from pliant.core.tensor import Tensor
 from pliant.primitives.creation import full
 from pliant.primitives.elementwise import cast, convert
-from pliant.primitives.indexing import COMBINERS, gather
+from pliant.primitives.indexing import COMBINERS, gather, indices_in_range
 from pliant.primitives.reductions import identity_of
 from pliant.primitives.scans import as_lines, running_sum
 from pliant.primitives.views import concatenate, reshape, take_slice
 from pliant.scalar.pairs import from_parts, parts_of
 from pliant.sizes.expression import Size, Symbol
+from pliant.sizes.scope import equality_margin
 
 
 def starts_of(offsets: Any) -> Any:
@@ -44,10 +47,41 @@ def segment_offsets(lengths: Any) -> Any:
     return reshape(running_sum(as_lines(steps, 0), reverse=False), shape=tuple(steps.shape))
 
 
+def is_offset_vector(offsets: TensorType) -> Conditions:
+    """Offsets are a vector, with one entry more than there are segments."""
+    yield have_ranks([offsets], 1)
+    yield offsets.shape[0] - 1
+
+
+def cuts(offsets: Tensor, total: int) -> Iterator[Tensor]:
+    """`offsets` cut `total` positions into segments."""
+    for place, end in ((0, 0), (offsets.shape[0] - 1, total)):
+        yield take_slice(offsets, axis=0, start=place, length=1, step=1) == end
+    yield starts_of(offsets) <= stops_of(offsets)
+
+
+class OverSegments(Primitive):
+    """A primitive of a tensor and of the offsets that cut its first axis."""
+
+    def requires(self, x: TensorType, offsets: TensorType, **_: object) -> Conditions:
+        yield len(x.shape) > 0
+        yield from is_offset_vector(offsets)
+
+    def requires_of_elements(self, x: Tensor, offsets: Tensor, **_: object) -> Iterator[Tensor]:
+        yield from cuts(offsets, x.shape[0])
+
+
 class SegmentIds(Primitive):
     """For each of the `total` positions, the segment that holds it."""
 
+    signature = Signature("i", total=SIZE)
     is_differentiable = False
+
+    def requires(self, offsets: TensorType, *, total: Size) -> Conditions:
+        yield from is_offset_vector(offsets)
+
+    def requires_of_elements(self, offsets: Tensor, *, total: int) -> Iterator[Tensor]:
+        yield from cuts(offsets, total)
 
     def infer(self, offsets: TensorType, *, total: Size) -> TensorType:
         return TensorType((total,), dtypes.int64)
@@ -56,7 +90,7 @@ class SegmentIds(Primitive):
         return np.repeat(np.arange(len(offsets) - 1, dtype=np.int64), offsets[1:] - offsets[:-1])
 
 
-class SegmentReduce(Primitive):
+class SegmentReduce(OverSegments):
     """The entries of each segment combined into one. An empty segment gives the identity of `combiner`."""
 
     def infer(self, x: TensorType, offsets: TensorType, *, combiner: str) -> TensorType:
@@ -80,6 +114,16 @@ class SegmentReduce(Primitive):
 
 class Spread(Primitive):
     """`per_segment[ids]`, where `ids` are those of `offsets`. Unlike a gather's, its derivative needs no scatter."""
+
+    signature = Signature("Tii")
+
+    def requires(self, per_segment: TensorType, ids: TensorType, offsets: TensorType) -> Conditions:
+        yield len(per_segment.shape) > 0 and have_ranks([ids, offsets], 1, 1)
+        yield equality_margin(per_segment.shape[0] + 1, offsets.shape[0])
+
+    def requires_of_elements(self, per_segment: Tensor, ids: Tensor, offsets: Tensor) -> Iterator[Tensor]:
+        yield from indices_in_range(per_segment, [ids])
+        yield from cuts(offsets, ids.shape[0])
 
     def infer(self, per_segment: TensorType, ids: TensorType, offsets: TensorType) -> TensorType:
         return gather.infer(per_segment, ids)
@@ -105,6 +149,8 @@ def spread(per_segment: Any, offsets: Any, total: Any) -> Any:
 class SegmentSum(SegmentReduce):
     """`SegmentReduce` with the combiner `add`."""
 
+    signature = Signature("Ti", combiner=OneOf("add"))
+
     def reads(self, position: int, count: int) -> Collection[int]:
         return (1,)
 
@@ -114,6 +160,8 @@ class SegmentSum(SegmentReduce):
 
 class SegmentExtremum(SegmentReduce):
     """`SegmentReduce` with the combiner `maximum` or `minimum`. Equal winners share the gradient."""
+
+    signature = Signature("Ti", REAL_KINDS, combiner=OneOf("maximum", "minimum"))
 
     def reads(self, position: int, count: int) -> Collection[int]:
         return (0, 1, RESULT)
@@ -127,7 +175,12 @@ class SegmentExtremum(SegmentReduce):
 class SegmentRunningMaximum(Primitive):
     """The running maximum along the first axis, or back along it, which restarts wherever `ids` changes."""
 
+    signature = Signature("Ti", REAL_KINDS, reverse=FLAG)
     is_differentiable = False
+
+    def requires(self, x: TensorType, ids: TensorType, *, reverse: bool) -> Conditions:
+        yield len(x.shape) > 0
+        yield from same_sizes(x.shape[:1], ids.shape)
 
     def infer(self, x: TensorType, ids: TensorType, *, reverse: bool) -> TensorType:
         return x

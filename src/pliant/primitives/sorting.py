@@ -8,6 +8,7 @@ import numpy as np
 
 from pliant import scalar
 from pliant.core import dtypes
+from pliant.core.contract import FLAG, REAL_KINDS, SIZE, Conditions, Signature, have_ranks, spreads_to
 from pliant.core.primitive import Index, Operand, Primitive, TensorType
 from pliant.primitives.elementwise import broadcast_element
 from pliant.sizes.expression import Size
@@ -19,7 +20,13 @@ class Argsort(Primitive):
     The sort is stable in both directions: equal elements keep their order.
     """
 
+    signature = Signature("T", REAL_KINDS, count=SIZE, descending=FLAG)
+    jagged_rule = "argsort"
     is_differentiable = False
+
+    def requires(self, rows: TensorType, *, count: Size, descending: bool) -> Conditions:
+        yield have_ranks([rows], 2)
+        yield rows.shape[1] - count
 
     def infer(self, rows: TensorType, *, count: Size, descending: bool) -> TensorType:
         return TensorType((rows.shape[0], count), dtypes.int64)
@@ -53,7 +60,11 @@ def _ordered_integers(values: np.ndarray) -> np.ndarray:
 class ArgsortRows(Primitive):
     """The stable order of the rows of a real matrix, which compare as words do in a dictionary."""
 
+    signature = Signature("T", REAL_KINDS)
     is_differentiable = False
+
+    def requires(self, rows: TensorType) -> Conditions:
+        yield have_ranks([rows], 2)
 
     def infer(self, rows: TensorType) -> TensorType:
         return TensorType(rows.shape[:1], dtypes.int64)
@@ -69,7 +80,13 @@ class SearchSorted(Primitive):
     Both are matrices of one dtype. `rows` has as many rows as `values`, or the literal 1. NaN goes after everything.
     """
 
+    signature = Signature("TT", REAL_KINDS, right=FLAG)
+    jagged_rule = "search_sorted"
     is_differentiable = False
+
+    def requires(self, rows: TensorType, values: TensorType, *, right: bool) -> Conditions:
+        yield have_ranks([rows, values], 2, 2)
+        yield from spreads_to(rows.shape[:1], values.shape[:1])
 
     def infer(self, rows: TensorType, values: TensorType, *, right: bool) -> TensorType:
         return TensorType(values.shape, dtypes.int64)

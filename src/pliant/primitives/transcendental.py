@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pliant.core.contract import COUNT, FLOATING_KIND, INEXACT_KINDS, Signature
 from pliant.core.primitive import Primitive, TensorType
 from pliant.primitives import complex_functions
 from pliant.primitives.elementwise import Elementwise, conjugate, zero_where
@@ -21,7 +22,9 @@ def _special(name: str) -> Callable[..., Any]:
 
 def _analytic(name: str, evaluate: Callable[..., Any], derivative: Callable[..., Any]) -> Elementwise:
     """A function of one real or complex value."""
-    return Elementwise(name, evaluate, derivative, on_pairs=getattr(complex_functions, name))
+    return Elementwise(
+        name, Signature("T", INEXACT_KINDS), evaluate, derivative, on_pairs=getattr(complex_functions, name)
+    )
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
@@ -61,9 +64,20 @@ def _power_by_exponent(grad: Any, x: Any, y: Any, result: Any) -> Any:
 
 
 sqrt = _analytic("sqrt", np.sqrt, lambda grad, result: grad / conjugate(2 * result))
-power = Elementwise("pow", np.power, _power_by_base, _power_by_exponent, on_pairs=complex_functions.power)
+power = Elementwise(
+    "pow",
+    Signature("TT", INEXACT_KINDS),
+    np.power,
+    _power_by_base,
+    _power_by_exponent,
+    on_pairs=complex_functions.power,
+)
 hypot = Elementwise(
-    "hypot", np.hypot, lambda grad, x, result: grad * (x / result), lambda grad, y, result: grad * (y / result)
+    "hypot",
+    Signature("TT", FLOATING_KIND),
+    np.hypot,
+    lambda grad, x, result: grad * (x / result),
+    lambda grad, y, result: grad * (y / result),
 )
 
 exp = _analytic("exp", np.exp, lambda grad, result: grad * conjugate(result))
@@ -90,6 +104,7 @@ def _over_squared_length(numerator: Any, x: Any, y: Any) -> Any:
 
 atan2 = Elementwise(
     "atan2",
+    Signature("TT", FLOATING_KIND),
     np.arctan2,
     lambda grad, x, y: grad * _over_squared_length(y, x, y),
     lambda grad, x, y: -grad * _over_squared_length(x, x, y),
@@ -102,11 +117,22 @@ asinh = _analytic("asinh", np.arcsinh, lambda grad, x: grad / conjugate(sqrt(x *
 acosh = _analytic("acosh", np.arccosh, lambda grad, x: grad / conjugate(sqrt(x + 1) * sqrt(x - 1)))
 atanh = _analytic("atanh", np.arctanh, lambda grad, x: grad / conjugate(1 - x * x))
 
-erf = Elementwise("erf", _special("erf"), lambda grad, x: grad * (2 / math.sqrt(math.pi) * exp(-(x * x))))
-erfc = Elementwise("erfc", _special("erfc"), lambda grad, x: grad * (-2 / math.sqrt(math.pi) * exp(-(x * x))))
-lgamma = Elementwise("lgamma", _lgamma, lambda grad, x: grad * polygamma(x, order=0))
+erf = Elementwise(
+    "erf",
+    Signature("T", FLOATING_KIND),
+    _special("erf"),
+    lambda grad, x: grad * (2 / math.sqrt(math.pi) * exp(-(x * x))),
+)
+erfc = Elementwise(
+    "erfc",
+    Signature("T", FLOATING_KIND),
+    _special("erfc"),
+    lambda grad, x: grad * (-2 / math.sqrt(math.pi) * exp(-(x * x))),
+)
+lgamma = Elementwise("lgamma", Signature("T", FLOATING_KIND), _lgamma, lambda grad, x: grad * polygamma(x, order=0))
 erfinv = Elementwise(
     "erfinv",
+    Signature("T", FLOATING_KIND),
     _special("erfinv"),
     lambda grad, result: grad * (math.sqrt(math.pi) / 2 * exp(result * result)),
     fuses=False,
@@ -115,6 +141,9 @@ erfinv = Elementwise(
 
 class Polygamma(Primitive):
     """Derivative number `order + 1` of `lgamma`."""
+
+    signature = Signature("T", FLOATING_KIND, order=COUNT)
+    jagged_rule = "on_values"
 
     def infer(self, x: TensorType, *, order: int) -> TensorType:
         return x

@@ -9,8 +9,25 @@ from typing import Any
 import numpy as np
 
 from pliant import scalar
+from pliant.core.contract import (
+    COMPLEX_KIND,
+    COUNT,
+    COUNTS,
+    FLOATING_KIND,
+    SIZE,
+    SIZES,
+    Conditions,
+    OneOf,
+    Signature,
+    are_axes,
+    same_sizes,
+    spreads_to,
+    stays_inside,
+    tuple_of,
+)
 from pliant.core.layout import Decide, contiguous_strides, reshaped_strides
 from pliant.core.primitive import Index, Operand, Primitive, TensorType, UpdatePrimitive, ViewPrimitive
+from pliant.core.types import Axes
 from pliant.primitives.creation import iota, zeros_like
 from pliant.primitives.elementwise import broadcast_element, copy
 from pliant.primitives.indexing import Scatter, scatter
@@ -18,6 +35,7 @@ from pliant.primitives.sized import SizedPrimitive
 from pliant.scalar import Pair
 from pliant.sizes.arithmetic import flatten_index, unflatten_index
 from pliant.sizes.expression import Size, product
+from pliant.sizes.scope import equality_margin
 
 Shape = tuple[Any, ...]
 
@@ -29,6 +47,12 @@ def replaced(items: Shape, axis: int, item: Any) -> Shape:
 
 class Reshape(SizedPrimitive, ViewPrimitive):
     """The same elements, in row-major order, under another shape."""
+
+    signature = Signature("T", shape=SIZES)
+    jagged_rule = "reshape"
+
+    def requires(self, x: TensorType, *, shape: Index) -> Conditions:
+        yield equality_margin(product(x.shape), product(shape))
 
     def infer(self, x: TensorType, *, shape: Index) -> TensorType:
         return TensorType(shape, x.dtype)
@@ -76,6 +100,11 @@ def with_rank(x: Any, rank: int) -> Any:
 class Refine(ViewPrimitive):
     """The input itself, under sizes that checks have shown to equal its own."""
 
+    signature = Signature("T", shape=SIZES)
+
+    def requires(self, x: TensorType, *, shape: Index) -> Conditions:
+        yield from same_sizes(x.shape, shape)
+
     def infer(self, x: TensorType, *, shape: Index) -> TensorType:
         return TensorType(shape, x.dtype)
 
@@ -98,6 +127,8 @@ class Refine(ViewPrimitive):
 class Detach(ViewPrimitive):
     """The input itself, without its history."""
 
+    signature = Signature("T")
+    jagged_rule = "on_values"
     is_differentiable = False
 
     def infer(self, x: TensorType) -> TensorType:
@@ -129,6 +160,12 @@ def reordered(x: Any, axes: Sequence[int]) -> Any:
 class Permute(ViewPrimitive):
     """Axis `i` of the result is axis `axes[i]` of the input."""
 
+    signature = Signature("T", axes=COUNTS)
+    jagged_rule = "permute"
+
+    def requires(self, x: TensorType, *, axes: Axes) -> Conditions:
+        yield sorted(axes) == list(range(len(x.shape)))
+
     def infer(self, x: TensorType, *, axes: tuple[int, ...]) -> TensorType:
         return TensorType(tuple(x.shape[axis] for axis in axes), x.dtype)
 
@@ -151,7 +188,12 @@ class Permute(ViewPrimitive):
 class Expand(SizedPrimitive, ViewPrimitive):
     """The input repeated along new leading axes, and along axes whose size is the literal 1."""
 
+    signature = Signature("T", shape=SIZES)
+    jagged_rule = "expand"
     is_invertible = False
+
+    def requires(self, x: TensorType, *, shape: Index) -> Conditions:
+        yield from spreads_to(x.shape, shape)
 
     def infer(self, x: TensorType, *, shape: Index) -> TensorType:
         return TensorType(shape, x.dtype)
@@ -180,6 +222,14 @@ def _slice_key(axis: int, start: int, length: int, step: int) -> tuple[slice, ..
 class Slice(SizedPrimitive, ViewPrimitive):
     """`length` entries along `axis`, all in range: the one at `start`, and each `step`-th after it."""
 
+    signature = Signature("T", axis=COUNT, start=SIZE, length=SIZE, step=SIZE)
+    jagged_rule = "slice"
+
+    def requires(self, x: TensorType, *, axis: int, start: Size, length: Size, step: Size) -> Conditions:
+        yield are_axes([axis], x)
+        yield step - 1
+        yield from stays_inside(x.shape[axis], start, [step], [length])
+
     def infer(self, x: TensorType, *, axis: int, start: Size, length: Size, step: Size) -> TensorType:
         return TensorType(replaced(x.shape, axis, length), x.dtype)
 
@@ -201,6 +251,16 @@ class Slice(SizedPrimitive, ViewPrimitive):
 
 class UpdateSlice(UpdatePrimitive):
     """A copy of `base` in which a slice is replaced by `update`, or has it added."""
+
+    signature = Signature("TT", axis=COUNT, start=SIZE, step=SIZE, combiner=OneOf("replace", "add"))
+    jagged_rule = "update_slice"
+
+    def requires(
+        self, base: TensorType, update: TensorType, *, axis: int, start: Size, step: Size, **_: object
+    ) -> Conditions:
+        yield are_axes([axis], base) and are_axes([axis], update)
+        yield from same_sizes(replaced(base.shape, axis, 0), replaced(update.shape, axis, 0))
+        yield from take_slice.requires(base, axis=axis, start=start, length=update.shape[axis], step=step)
 
     def evaluate(self, base: np.ndarray, update: np.ndarray, *, axis: int, start: int, step: int, combiner: str) -> Any:
         result = base.copy()
@@ -224,7 +284,15 @@ class Affine(SizedPrimitive, ViewPrimitive):
     Diagonals, sliding windows and reversals are such views. Every position that it reaches is in range.
     """
 
+    signature = Signature("T", shape=SIZES, origin=SIZES, steps=tuple_of(SIZES))
+    jagged_rule = "affine"
     is_invertible = False
+
+    def requires(self, x: TensorType, *, shape: Index, origin: Index, steps: tuple[Index, ...]) -> Conditions:
+        yield len(steps) == len(shape)
+        yield from (len(vector) == len(x.shape) for vector in (origin, *steps))
+        for axis, size in enumerate(x.shape):
+            yield from stays_inside(size, origin[axis], [vector[axis] for vector in steps], shape)
 
     def infer(self, x: TensorType, *, shape: Index, origin: Index, steps: tuple[Index, ...]) -> TensorType:
         return TensorType(shape, x.dtype)
@@ -262,6 +330,9 @@ def scatter_through(base: Any, update: Any, positions: Any, combiner: str, primi
 class AsReal(ViewPrimitive):
     """Complex elements as a last axis of two reals."""
 
+    signature = Signature("T", COMPLEX_KIND)
+    jagged_rule = "on_values"
+
     def infer(self, x: TensorType) -> TensorType:
         return TensorType((*x.shape, 2), x.dtype.to_real())
 
@@ -287,6 +358,13 @@ class AsReal(ViewPrimitive):
 class AsComplex(ViewPrimitive):
     """A last axis of two adjacent reals as complex elements."""
 
+    signature = Signature("T", FLOATING_KIND)
+    jagged_rule = "on_values"
+
+    def requires(self, x: TensorType) -> Conditions:
+        yield x.dtype.to_complex().to_real() is x.dtype
+        yield from same_sizes(x.shape[-1:], [2])
+
     def infer(self, x: TensorType) -> TensorType:
         return TensorType(x.shape[:-1], x.dtype.to_complex())
 
@@ -309,6 +387,14 @@ class AsComplex(ViewPrimitive):
 
 class Concatenate(Primitive):
     """The inputs, one after another along `axis`. Compiled code writes each straight into its part of the result."""
+
+    signature = Signature("TT*", axis=COUNT)
+    jagged_rule = "concatenate"
+
+    def requires(self, *inputs: TensorType, axis: int) -> Conditions:
+        for x in inputs:
+            yield are_axes([axis], x)
+            yield from same_sizes(replaced(x.shape, axis, 0), replaced(inputs[0].shape, axis, 0))
 
     def infer(self, *inputs: TensorType, axis: int) -> TensorType:
         return TensorType(replaced(inputs[0].shape, axis, sum(x.shape[axis] for x in inputs)), inputs[0].dtype)

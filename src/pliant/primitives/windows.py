@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from pliant import scalar
+from pliant.core.contract import COUNT, NUMBER, SIZE, Conditions, Signature, are_axes
 from pliant.core.primitive import Index, Operand, Primitive, TensorType
 from pliant.primitives.views import replaced
 from pliant.scalar.pairs import from_parts, parts_of
@@ -62,6 +63,13 @@ def _read_if_inside(operand: Operand, index: Index, axes: tuple[int, ...], fill:
 class Windows(Primitive):
     """`count` windows of `taps` taps along `axis`: [taps, ..., count, ...]. A tap outside the input holds `fill`."""
 
+    signature = Signature("T", axis=COUNT, taps=SIZE, count=SIZE, fill=NUMBER, stride=SIZE, padding=SIZE, dilation=SIZE)
+    jagged_rule = "windows"
+
+    def requires(self, x: TensorType, *, axis: int, stride: Size, dilation: Size, **_: object) -> Conditions:
+        yield are_axes([axis], x)
+        yield from (stride - 1, dilation - 1)
+
     def infer(self, x: TensorType, *, axis: int, taps: Size, count: Size, **_: Any) -> TensorType:
         return TensorType((taps, *replaced(x.shape, axis, count)), x.dtype)
 
@@ -83,6 +91,13 @@ class Windows(Primitive):
 
 class OverlapAdd(Primitive):
     """For each of `length` positions along `axis`, the sum of the taps that lie there."""
+
+    signature = Signature("T", axis=COUNT, length=SIZE, stride=SIZE, padding=SIZE, dilation=SIZE)
+    jagged_rule = "overlap_add"
+
+    def requires(self, taps: TensorType, *, axis: int, stride: Size, dilation: Size, **_: object) -> Conditions:
+        yield are_axes([axis + 1], taps)
+        yield from (stride - 1, dilation - 1)
 
     def infer(self, taps: TensorType, *, axis: int, length: Size, **_: Any) -> TensorType:
         return TensorType(replaced(taps.shape[1:], axis, length), taps.dtype)

@@ -16,7 +16,6 @@ from pliant.core import dtypes
 from pliant.core.location import Location
 from pliant.core.primitive import Primitive
 from pliant.graph.ir import Graph, Node, Value, shapes_of, sizes_in
-from pliant.graph.saved.signatures import SIGNATURES
 from pliant.graph.verify import MalformedGraph
 from pliant.sizes.expression import (
     Atom,
@@ -155,7 +154,7 @@ class _Encoder:
                 params[key] = self.param(_printable(param) if key == "values" else param)
             except TypeError as error:
                 raise TypeError(f"the parameter {key!r} of {name}, at {node.location}, is {error}") from None
-        if name not in SIGNATURES:
+        if node.primitive.signature is None:
             raise TypeError(f"{name}, at {node.location}, is not one of the format's primitives")
         return {
             "op": name,
@@ -264,7 +263,7 @@ class _Decoder:
                 "grad": bool(grad_enabled),
                 "at": [str(file), int(line)],
             }:
-                if name not in SIGNATURES:
+                if name not in Primitive.registry or Primitive.registry[name].signature is None:
                     raise MalformedGraph(f"it uses the primitive {name!r:.60}, which this release does not have")
                 return Node(
                     Primitive.registry[name],
