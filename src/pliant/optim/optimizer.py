@@ -110,6 +110,8 @@ class Optimizer(Watched):
         for group, loaded in zip(self.param_groups, groups):
             group.update(loaded)
         _load_in_place(self.state, states)
+        # This is where an optimizer that is written for PyTorch brings the states of its older releases up to date.
+        self.__setstate__({"state": self.state, "param_groups": self.param_groups})
 
     def _complete_states(self, groups: list[dict[str, Any]], states: dict[Any, Any]) -> None:
         """Check `states`, and add what the parameters of `groups` should have before their first step."""

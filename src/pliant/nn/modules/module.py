@@ -17,7 +17,7 @@ from pliant.core.tensor import Tensor
 from pliant.core.watching import Watched, report_write
 from pliant.nn.modules.hooks import HookHandle, Hooks
 from pliant.nn.modules.shared_memory import move_to_shared_memory
-from pliant.nn.modules.state_loading import IncompatibleKeys, load_state
+from pliant.nn.modules.state_loading import EXTRA_STATE, IncompatibleKeys, load_state, planned_writes
 from pliant.nn.parameter import Buffer, Parameter
 from pliant.ops.creation import zeros
 
@@ -35,6 +35,8 @@ class Module(Watched):
     _modules: dict[str, Any]
     _non_persistent_buffers_set: frozenset[str]
     _hooks_around_calls: Hooks
+    # What `_load_from_state_dict` is told about the class that saved a state dict.
+    _version: int = 1
     # Entries that a state dict may lack.
     _optional_state: ClassVar[tuple[str, ...]] = ()
 
@@ -360,24 +362,86 @@ class Module(Watched):
         skipped = self._non_persistent_buffers_set
         return {name: tensor for name, tensor in tensors.items() if tensor is not None and name not in skipped}
 
-    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
-        """The parameters and persistent buffers by dotted name. They share memory with the module's own."""
-        destination = OrderedDict() if destination is None else destination
+    def register_state_dict_pre_hook(self, hook: Callable[..., object]) -> HookHandle:
+        """Call `hook(module, prefix, keep_vars)` before `state_dict` reads this module."""
+        return HookHandle(self, "before_saving", hook, False)
+
+    def register_state_dict_post_hook(self, hook: Callable[..., object]) -> HookHandle:
+        """Call `hook(module, state_dict, prefix, local_metadata)` after `state_dict` has read this module's tree."""
+        return HookHandle(self, "after_saving", hook, False)
+
+    _register_state_dict_hook = register_state_dict_post_hook
+
+    def register_load_state_dict_pre_hook(self, hook: Callable[..., object]) -> HookHandle:
+        """Call `hook` with the module and the arguments of `_load_from_state_dict`, before this module is loaded."""
+        return HookHandle(self, "before_loading", hook, False)
+
+    def _register_load_state_dict_pre_hook(self, hook: Callable[..., object], with_module: bool = False) -> HookHandle:
+        return HookHandle(self, "before_loading" if with_module else "before_loading_without_module", hook, False)
+
+    def register_load_state_dict_post_hook(self, hook: Callable[..., object]) -> HookHandle:
+        """Call `hook(module, incompatible_keys)` after this module's tree is loaded. It may change those lists."""
+        return HookHandle(self, "after_loading", hook, False)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """Add the state of this module itself, without its submodules. A subclass may extend this."""
         for name, tensor in self._persistent_tensors().items():
             destination[prefix + name] = tensor if keep_vars else tensor.detach()
         if hasattr(self, "get_extra_state"):
-            destination[prefix + "_extra_state"] = self.get_extra_state()
+            destination[prefix + EXTRA_STATE] = self.get_extra_state()
+
+    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
+        """The parameters and persistent buffers by dotted name. They share memory with the module's own."""
+        if destination is None:
+            destination = OrderedDict()
+            destination._metadata = OrderedDict()
+        metadata = {"version": self._version}
+        if hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]] = metadata
+        for hook in self._hooks_around_calls.at("before_saving"):
+            hook.function(self, prefix, keep_vars)
+        self._save_to_state_dict(destination, prefix, keep_vars)
         for name, module in self._modules.items():
             if module is not None:
                 module.state_dict(destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
+        for hook in self._hooks_around_calls.at("after_saving"):
+            replaced = hook.function(self, destination, prefix, metadata)
+            destination = destination if replaced is None else replaced
         return destination
+
+    def _adapts_loaded_state(self) -> bool:
+        """Whether loading this module runs code of its own."""
+        is_overridden = getattr(self._load_from_state_dict, "__func__", None) is not Module._load_from_state_dict
+        return is_overridden or any(hook.moment.startswith("before_loading") for hook in self._hooks_around_calls)
+
+    @no_grad()
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Load the state of this module itself, without its submodules. A subclass may extend this."""
+        arguments = state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        for hook in self._hooks_around_calls:
+            if hook.moment.startswith("before_loading"):
+                hook.function(*((self, *arguments) if hook.moment == "before_loading" else arguments))
+        keys = IncompatibleKeys(missing_keys, unexpected_keys) if strict else IncompatibleKeys([], [])
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        for write in planned_writes(self, state_dict, prefix, assign, keys, error_msgs):
+            write()
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> IncompatibleKeys:
         """Copy in the tensors of `state_dict`, or with `assign` adopt them. If any does not fit, none is loaded.
 
-        With `strict`, the keys must be exactly those of `state_dict()`.
+        With `strict`, the keys must be exactly those of `state_dict()`. What a loading hook or an override of
+        `_load_from_state_dict` may read is loaded before that runs, whether or not the rest fits.
         """
         return load_state(self, state_dict, strict, assign)
 
