@@ -15,16 +15,20 @@ of the format of saved programs.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+import numpy as np
 
 from pliant.core.contract import Conditions, Signature
 from pliant.core.dispatch import apply
 from pliant.core.dtypes import DType
 from pliant.core.tape import RESULT, TensorType
+from pliant.core.types import Params, Shape
 from pliant.sizes.expression import Size
 
 if TYPE_CHECKING:
+    from pliant.core.layout import Decide
     from pliant.core.tensor import Tensor
 
 Index = tuple[Size, ...]
@@ -69,7 +73,7 @@ class Primitive:
         self.name = name
         Primitive.registry[name] = self
 
-    def __call__(self, *inputs: Tensor, **params: Any) -> Any:
+    def __call__(self, *inputs: Tensor, **params: object) -> Any:
         return apply(self, inputs, params)
 
     def __repr__(self) -> str:
@@ -87,20 +91,20 @@ class Primitive:
         """Whether a call that meets all requirements may still raise. It then runs even if its results are unused."""
         return False
 
-    def infer(self, *inputs: Any, **params: Any) -> Any:
+    def infer(self, *inputs: TensorType, **params: object) -> Any:
         """The `TensorType` of the result, from those of the inputs."""
         raise NotImplementedError
 
-    def result_types(self, inputs: Iterable[Any], params: Mapping[str, Any]) -> Sequence[TensorType]:
+    def result_types(self, inputs: Iterable[TensorType], params: Params) -> Sequence[TensorType]:
         """What `infer` gives, as a sequence even if there is one result."""
         types = self.infer(*inputs, **params)
         return types if self.has_many_results else (types,)
 
-    def evaluate(self, *arrays: Any, **params: Any) -> Any:
+    def evaluate(self, *arrays: np.ndarray, **params: object) -> Any:
         """The result, from NumPy arrays. Only a view primitive may return memory that an input owns."""
         raise NotImplementedError
 
-    def evaluate_in_place(self, *arrays: Any, **params: Any) -> bool:
+    def evaluate_in_place(self, *arrays: np.ndarray, **params: object) -> bool:
         """Put the result in the first array, which overlaps no other, and say so. Or change nothing, and say no."""
         return False
 
@@ -111,11 +115,13 @@ class Primitive:
         """
         return ()
 
-    def saves(self, position: int, count: int, params: Mapping[str, Any]) -> Collection[int]:
+    def saves(self, position: int, count: int, params: Params) -> Collection[int]:
         """What the tape keeps: `reads`, unless the parameters show that less will do."""
         return self.reads(position, count)
 
-    def derivative(self, position: int, grad: Any, result: Any, *inputs: Any, **params: Any) -> Any:
+    def derivative(
+        self, position: int, grad: Tensor, result: Tensor | TensorType, *inputs: Tensor | TensorType, **params: object
+    ) -> Tensor | None:
         """The gradient of input `position`, written in primitives, or `None` for zero.
 
         The engine sums it over broadcast axes and converts it to the input's dtype.
@@ -123,7 +129,12 @@ class Primitive:
         raise NotImplementedError(f"{self.name} has no derivative")
 
     def backward(
-        self, grads: Sequence[Any], wanted: Sequence[bool], results: Sequence[Any], inputs: Sequence[Any], **params: Any
+        self,
+        grads: Sequence[Any],
+        wanted: Sequence[bool],
+        results: Sequence[Any],
+        inputs: Sequence[Any],
+        **params: object,
     ) -> Sequence[Any]:
         """The gradients of all wanted inputs. Override it instead of `derivative` to share work between them.
 
@@ -134,14 +145,14 @@ class Primitive:
             for position, is_wanted in enumerate(wanted)
         ]
 
-    def has_element(self, *inputs: Any, **params: Any) -> bool:
+    def has_element(self, *inputs: TensorType, **params: object) -> bool:
         """Whether `element` is defined for inputs of these types.
 
         If it is not, compiled code runs a native routine, or else calls back into `evaluate`.
         """
         return type(self).element is not Primitive.element
 
-    def element(self, index: Index, *inputs: Any, **params: Any) -> Any:
+    def element(self, index: Index, *inputs: Operand, **params: object) -> Any:
         """The element of the result at `index`, as a scalar expression. It may read inputs only in range."""
         raise NotImplementedError
 
@@ -153,11 +164,11 @@ class ViewPrimitive(Primitive):
     # Whether the view's elements are all distinct and `write_back` is defined.
     is_invertible = True
 
-    def strides(self, shape: tuple[Any, ...], strides: tuple[Any, ...], decide: Any, /, **params: Any) -> Any:
+    def strides(self, shape: Shape, strides: Shape, decide: Decide, /, **params: object) -> Shape:
         """The result's strides, in elements, from the input's shape and strides. `decide` compares sizes."""
         raise NotImplementedError
 
-    def write_back(self, base: Any, value: Any, **params: Any) -> Any:
+    def write_back(self, base: Tensor, value: Tensor, **params: object) -> Tensor:
         """A copy of `base` in which the part that this view shows is `value`."""
         raise NotImplementedError
 
@@ -169,9 +180,9 @@ class UpdatePrimitive(Primitive):
     destination arrive in row-major order. Compiled code updates in place when the first input is dead.
     """
 
-    def infer(self, *inputs: Any, **params: Any) -> Any:
+    def infer(self, *inputs: TensorType, **params: object) -> TensorType:
         return inputs[0]
 
-    def destination(self, index: Index, *inputs: Any, **params: Any) -> Index:
+    def destination(self, index: Index, *inputs: Operand, **params: object) -> Index:
         """Where in the result the second input's element at `index` goes."""
         raise NotImplementedError

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from pliant.core.contract import FLOATING_KIND, REAL_KINDS, Signature
 from pliant.primitives.elementwise import Elementwise, zero_where
 from pliant.primitives.transcendental import sigmoid
-from pliant.scalar import operation
+from pliant.scalar import Scalar, operation
 
 
-def _log_sigmoid_element(x: Any) -> Any:
+def _log_sigmoid_element(x: Scalar) -> Scalar:
     return operation("minimum", x, 0) - operation("log1p", operation("exp", -abs(x)))
 
 

@@ -12,7 +12,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -21,6 +20,7 @@ from pliant.core.contract import FLAG, FLOATING_KIND, Conditions, Signature, sam
 from pliant.core.number import read_number
 from pliant.core.primitive import RESULT, Primitive, TensorType
 from pliant.core.tensor import Tensor
+from pliant.core.types import Gradients
 from pliant.primitives.block_products import segment_matmul
 from pliant.primitives.creation import iota, number, zeros_like
 from pliant.primitives.elementwise import where, zero_where
@@ -41,7 +41,12 @@ _FEWEST_QUERIES = 16
 
 
 def _tiles(
-    query: np.ndarray, key: np.ndarray, query_offsets: np.ndarray, key_offsets: np.ndarray, scale: Any, causal: bool
+    query: np.ndarray,
+    key: np.ndarray,
+    query_offsets: np.ndarray,
+    key_offsets: np.ndarray,
+    scale: np.ndarray,
+    causal: bool,
 ) -> Iterator[tuple[slice, slice, np.ndarray]]:
     """The queries, the keys and the `[H, queries, keys]` scores of each tile."""
     rows = zip(itertools.pairwise(query_offsets.tolist()), itertools.pairwise(key_offsets.tolist()))
@@ -69,7 +74,7 @@ def _weights(scores: np.ndarray, reference: np.ndarray) -> np.ndarray:
 class _Pairs:
     """The plain definition: every pair of a query and a key of one row, in the order of the queries."""
 
-    def __init__(self, query: Any, key: Any, query_offsets: Any, key_offsets: Any) -> None:
+    def __init__(self, query: Tensor, key: Tensor, query_offsets: Tensor, key_offsets: Tensor) -> None:
         self.lengths = lengths_of(query_offsets), lengths_of(key_offsets)
         offsets = segment_offsets(self.lengths[0] * self.lengths[1])
         self.offsets = {"qd": query_offsets, "kd": key_offsets, "qk": offsets}
@@ -77,18 +82,18 @@ class _Pairs:
         self.by_query = segment_offsets(spread(self.lengths[1], query_offsets, query.shape[0]))
         self.queries = segment_ids(self.by_query, total=self.totals["qk"])
 
-    def product(self, formula: str, left: Any, right: Any) -> Any:
+    def product(self, formula: str, left: Tensor, right: Tensor) -> Tensor:
         """A product within each row, in the notation of `einsum`."""
         letters = tuple(formula.replace("->", ",").split(","))
         offsets = (self.offsets[pair] for pair in letters)
         total = self.totals[letters[2]]
         return segment_matmul(left, right, *offsets, *self.lengths, letters=letters, jagged="qk", total=total)
 
-    def sum_over_keys(self, pairs: Any) -> Any:
+    def sum_over_keys(self, pairs: Tensor) -> Tensor:
         """One number for each query and head."""
         return segment_reduce(pairs, self.by_query, "add")
 
-    def weights(self, query: Any, key: Any, scale: Any, logsumexp: Any, causal: bool) -> Any:
+    def weights(self, query: Tensor, key: Tensor, scale: Tensor, logsumexp: Tensor, causal: bool) -> Tensor:
         """The softmax of the scores."""
         reference = zero_where(logsumexp == -math.inf, logsumexp)
         scores = self.product("qd,kd->qk", query, key) * scale - gather(reference, self.queries)
@@ -121,10 +126,14 @@ class AttentionForward(_Attention):
     signature = Signature("TTTiiT", FLOATING_KIND, causal=FLAG)
     has_many_results = True
 
-    def infer(self, query: TensorType, key: TensorType, value: TensorType, *_: TensorType, causal: bool) -> Any:
+    def infer(
+        self, query: TensorType, key: TensorType, value: TensorType, *_: TensorType, causal: bool
+    ) -> tuple[TensorType, ...]:
         return TensorType((*query.shape[:2], value.shape[2]), query.dtype), TensorType(query.shape[:2], query.dtype)
 
-    def evaluate(self, query: np.ndarray, key: np.ndarray, value: np.ndarray, *rest: np.ndarray, causal: bool) -> Any:
+    def evaluate(
+        self, query: np.ndarray, key: np.ndarray, value: np.ndarray, *rest: np.ndarray, causal: bool
+    ) -> tuple[np.ndarray, ...]:
         output = np.zeros((*query.shape[:2], value.shape[2]), query.dtype)
         logsumexp = np.full(query.shape[:2], -np.inf, query.dtype)
         with single_threaded_blas():
@@ -140,7 +149,15 @@ class AttentionForward(_Attention):
     def reads(self, position: int, count: int) -> Collection[int]:
         return (*range(count), RESULT)
 
-    def backward(self, grads: Any, wanted: Any, results: Any, inputs: Any, *, causal: bool) -> Sequence[Any]:
+    def backward(
+        self,
+        grads: Gradients,
+        wanted: Sequence[bool],
+        results: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        *,
+        causal: bool,
+    ) -> Gradients:
         grad_output = zeros_like(results[0]) if grads[0] is None else grads[0]
         grad_query, grad_key, grad_value = attention_backward(*inputs, *results, grad_output, causal=causal)
         if grads[1] is not None:
@@ -158,10 +175,10 @@ class AttentionBackward(_Attention):
     signature = Signature("TTTiiTTTT", FLOATING_KIND, causal=FLAG)
     has_many_results = True
 
-    def infer(self, *inputs: TensorType, causal: bool) -> Any:
+    def infer(self, *inputs: TensorType, causal: bool) -> tuple[TensorType, ...]:
         return inputs[:3]
 
-    def evaluate(self, *arrays: np.ndarray, causal: bool) -> Any:
+    def evaluate(self, *arrays: np.ndarray, causal: bool) -> tuple[np.ndarray, ...]:
         query, key, value, query_offsets, key_offsets, scale, output, logsumexp, grad_output = arrays
         grad_query, grad_key, grad_value = (np.zeros(array.shape, array.dtype) for array in arrays[:3])
         baselines = (grad_output * output).sum(2)
@@ -178,7 +195,15 @@ class AttentionBackward(_Attention):
     def reads(self, position: int, count: int) -> Collection[int]:
         return range(count)
 
-    def backward(self, grads: Any, wanted: Any, results: Any, inputs: Any, *, causal: bool) -> Sequence[Any]:
+    def backward(
+        self,
+        grads: Gradients,
+        wanted: Sequence[bool],
+        results: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        *,
+        causal: bool,
+    ) -> Gradients:
         query, key, value, query_offsets, key_offsets, scale, output, logsumexp, grad_output = inputs
         for_query, for_key, for_value = (zeros_like(x) if grad is None else grad for grad, x in zip(grads, inputs))
         pairs = _Pairs(query, key, query_offsets, key_offsets)

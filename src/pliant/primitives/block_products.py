@@ -93,7 +93,9 @@ class BlockMatmul(Primitive):
     def reads(self, position: int, count: int) -> Collection[int]:
         return (1 - position, *range(2, count))
 
-    def derivative(self, position: int, grad: Any, result: Any, *inputs: Any, heads: Any, total: Any) -> Any:
+    def derivative(
+        self, position: int, grad: Tensor, result: TensorType, *inputs: Tensor, heads: int, total: int
+    ) -> Tensor:
         in_left, in_right, in_result, (rows, depth, columns) = _split(inputs[2:])
         other = conjugate(inputs[1 - position])
         if position == 0:
@@ -107,7 +109,11 @@ block_matmul = BlockMatmul("block_matmul")
 
 
 def multiply_blocks(
-    operands: Sequence[Tensor], blocks: Sequence[Blocks], sizes: Sequence[Any], heads: Any, shape: Sequence[Any]
+    operands: Sequence[Tensor],
+    blocks: Sequence[Blocks],
+    sizes: Sequence[Tensor | int],
+    heads: int,
+    shape: Sequence[int],
 ) -> Tensor:
     """`block_matmul` on two tensors of any shape, taken in row-major order, for a result of `shape`.
 
@@ -124,8 +130,8 @@ def multiply_blocks(
 
 
 def segment_matmul(
-    left: Tensor, right: Tensor, *vectors: Tensor, letters: Sequence[str], jagged: str, total: Any
-) -> Any:
+    left: Tensor, right: Tensor, *vectors: Tensor, letters: Sequence[str], jagged: str, total: int
+) -> Tensor:
     """The product of `left` and `right` in each row of a batch and each head.
 
     `letters` names the two matrix axes of left, right and result as `einsum` would, and the letter that the

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 import string
-from typing import Any
 
 import numpy as np
 
 from pliant.core.contract import NUMBER, TEXT, Conditions, ParameterType, Signature, spreads_to, tuple_of
 from pliant.core.primitive import Primitive, TensorType
+from pliant.core.tensor import Tensor
 from pliant.sizes.symbolic import recordable
 
 
@@ -55,11 +55,11 @@ class Ensure(Primitive):
     def can_fail(self, **_: object) -> bool:
         return True
 
-    def infer(self, *inputs: Any, **params: Any) -> tuple[()]:
+    def infer(self, *inputs: TensorType, **params: object) -> tuple[()]:
         return ()
 
     def evaluate(
-        self, holds: np.ndarray, *details: np.ndarray, error: type[Exception], template: str, values: tuple[Any, ...]
+        self, holds: np.ndarray, *details: np.ndarray, error: type[Exception], template: str, values: tuple[object, ...]
     ) -> tuple[()]:
         if not holds.all():
             first = np.unravel_index(holds.argmin(), holds.shape)
@@ -72,7 +72,11 @@ ensure_all = Ensure("ensure")
 
 
 def ensure(
-    holds: Any, template: str, *details: Any, values: tuple[Any, ...] = (), error: type[Exception] = RuntimeError
+    holds: Tensor,
+    template: str,
+    *details: Tensor,
+    values: tuple[object, ...] = (),
+    error: type[Exception] = RuntimeError,
 ) -> None:
     """Raise `error`, now or when the compiled program runs, unless the boolean tensor `holds` is true everywhere.
 

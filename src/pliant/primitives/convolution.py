@@ -20,6 +20,7 @@ import numpy as np
 from pliant.core.blas import single_threaded_blas
 from pliant.core.contract import SIZE, SIZES, Conditions, ParameterType, Signature, same_sizes
 from pliant.core.primitive import Index, Primitive, TensorType
+from pliant.core.tensor import Tensor
 from pliant.primitives.elementwise import conjugate
 from pliant.sizes.arithmetic import remainder
 from pliant.sizes.expression import Size, product
@@ -120,7 +121,7 @@ class Convolution(_Bilinear):
         response = (*image.shape[:1], *filters.shape[:1], *size)
         yield from _convolved(image.shape, filters.shape, response, Window(**window))
 
-    def infer(self, image: TensorType, filters: TensorType, *, size: Index, **window: Any) -> TensorType:
+    def infer(self, image: TensorType, filters: TensorType, *, size: Index, **window: object) -> TensorType:
         return TensorType((image.shape[0], filters.shape[0], *size), image.dtype)
 
     def evaluate(self, image: np.ndarray, filters: np.ndarray, *, size: tuple[int, ...], **window: Any) -> np.ndarray:
@@ -135,7 +136,9 @@ class Convolution(_Bilinear):
                     )
         return response
 
-    def derivative(self, position: int, grad: Any, result: Any, image: Any, filters: Any, **params: Any) -> Any:
+    def derivative(
+        self, position: int, grad: Tensor, result: TensorType, image: Tensor, filters: Tensor, **params: object
+    ) -> Tensor:
         if position == 0:
             return transposed_convolution(grad, conjugate(filters), **_window(params), size=tuple(image.shape[1:]))
         return convolution_filters(conjugate(image), grad, **_window(params), depth=filters.shape[1])
@@ -150,10 +153,12 @@ class TransposedConvolution(_Bilinear):
     def requires(self, response: TensorType, filters: TensorType, *, size: Index, **window: object) -> Conditions:
         yield from _convolved((*response.shape[:1], *size), filters.shape, response.shape, Window(**window))
 
-    def infer(self, response: TensorType, filters: TensorType, *, size: Index, **window: Any) -> TensorType:
+    def infer(self, response: TensorType, filters: TensorType, *, size: Index, **window: object) -> TensorType:
         return TensorType((response.shape[0], *size), response.dtype)
 
-    def evaluate(self, response: np.ndarray, filters: np.ndarray, *, size: tuple[int, ...], **window: Any) -> Any:
+    def evaluate(
+        self, response: np.ndarray, filters: np.ndarray, *, size: tuple[int, ...], **window: Any
+    ) -> np.ndarray:
         image = np.empty((len(response), *size), response.dtype)
         unfolding = _Unfolding(Window(**window), image.shape, response.shape[2:])
         matrices = _by_group(filters, window["groups"]).swapaxes(1, 2)
@@ -165,7 +170,9 @@ class TransposedConvolution(_Bilinear):
                 image[batch] = padded[unfolding.inside]
         return image
 
-    def derivative(self, position: int, grad: Any, result: Any, response: Any, filters: Any, **params: Any) -> Any:
+    def derivative(
+        self, position: int, grad: Tensor, result: TensorType, response: Tensor, filters: Tensor, **params: object
+    ) -> Tensor:
         if position == 0:
             return convolution(grad, conjugate(filters), **_window(params), size=tuple(response.shape[2:]))
         return convolution_filters(grad, conjugate(response), **_window(params), depth=filters.shape[1])
@@ -179,7 +186,7 @@ class ConvolutionFilters(_Bilinear):
     def requires(self, image: TensorType, response: TensorType, *, depth: Size, **window: object) -> Conditions:
         yield from _convolved(image.shape, (*response.shape[1:2], depth), response.shape, Window(**window))
 
-    def infer(self, image: TensorType, response: TensorType, *, depth: Size, **window: Any) -> TensorType:
+    def infer(self, image: TensorType, response: TensorType, *, depth: Size, **window: object) -> TensorType:
         return TensorType((response.shape[1], depth), image.dtype)
 
     def evaluate(self, image: np.ndarray, response: np.ndarray, *, depth: int, **window: Any) -> np.ndarray:
@@ -194,7 +201,9 @@ class ConvolutionFilters(_Bilinear):
                     matrices += weights @ patches.swapaxes(1, 2)
         return filters
 
-    def derivative(self, position: int, grad: Any, result: Any, image: Any, response: Any, **params: Any) -> Any:
+    def derivative(
+        self, position: int, grad: Tensor, result: TensorType, image: Tensor, response: Tensor, **params: object
+    ) -> Tensor:
         if position == 0:
             return transposed_convolution(conjugate(response), grad, **_window(params), size=tuple(image.shape[1:]))
         return convolution(conjugate(image), grad, **_window(params), size=tuple(response.shape[2:]))
@@ -213,7 +222,7 @@ def _side_by_side(matrices: np.ndarray) -> np.ndarray:
     return matrices.transpose(1, 2, 0, 3).reshape(groups, rows, images * positions)
 
 
-def _window(params: dict[str, Any]) -> dict[str, Any]:
+def _window(params: dict[str, object]) -> dict[str, object]:
     return {name: params[name] for name in Window._fields}
 
 

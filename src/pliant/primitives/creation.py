@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from pliant import scalar
@@ -12,7 +10,11 @@ from pliant.core.contract import ARRAY, DTYPE, NUMBER, SIZE, SIZES, Signature
 from pliant.core.dispatch import apply
 from pliant.core.dtypes import DType
 from pliant.core.primitive import Index, Primitive, TensorType
+from pliant.core.tensor import Tensor
+from pliant.core.types import Number
 from pliant.primitives.sized import SizedPrimitive
+from pliant.scalar import Element
+from pliant.sizes import SymBool, SymInt
 from pliant.sizes.expression import Expression, Size
 
 
@@ -23,14 +25,14 @@ class Full(SizedPrimitive):
     jagged_rule = "full"
     is_differentiable = False
 
-    def infer(self, *, shape: Index, value: Any, dtype: DType) -> TensorType:
+    def infer(self, *, shape: Index, value: Number | Expression, dtype: DType) -> TensorType:
         return TensorType(shape, dtype)
 
-    def evaluate(self, *, shape: tuple[int, ...], value: Any, dtype: DType) -> np.ndarray:
+    def evaluate(self, *, shape: tuple[int, ...], value: Number | Expression, dtype: DType) -> np.ndarray:
         element = scalar.converted(np.asarray(value), dtype.numpy)
         return np.full(shape, element) if shape else element
 
-    def element(self, index: Index, *, shape: Index, value: Any, dtype: DType) -> Any:
+    def element(self, index: Index, *, shape: Index, value: Number | Expression, dtype: DType) -> Element:
         if isinstance(value, Expression):
             return scalar.cast(scalar.from_size(value), dtype.numpy)
         return scalar.literal(value, dtype.numpy)
@@ -49,7 +51,7 @@ class Iota(SizedPrimitive):
     def evaluate(self, *, length: int) -> np.ndarray:
         return np.arange(length, dtype=np.int64)
 
-    def element(self, index: Index, *, length: Size) -> Any:
+    def element(self, index: Index, *, length: Size) -> Element:
         return scalar.from_size(index[0])
 
 
@@ -71,12 +73,12 @@ iota = Iota("iota")
 literal = Literal("literal")
 
 
-def zeros_like(described: Any) -> Any:
+def zeros_like(described: Tensor | TensorType) -> Tensor:
     """Zeros of the shape and dtype of a tensor, or of its description."""
     return full(shape=tuple(described.shape), value=0, dtype=described.dtype)
 
 
-def number(value: Any, dtype: DType) -> Any:
+def number(value: Number | SymInt | SymBool, dtype: DType) -> Tensor:
     """A 0-d tensor from a Python number or a size."""
     params = {"shape": (), "value": value, "dtype": dtype}
     return apply(full, (), params) if type(value) in (float, int) else full(**params)

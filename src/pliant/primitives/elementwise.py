@@ -29,8 +29,9 @@ from pliant.core.contract import (
 )
 from pliant.core.dtypes import DType
 from pliant.core.primitive import RESULT, Index, Operand, Primitive, TensorType
+from pliant.core.tensor import Tensor
 from pliant.primitives.creation import number
-from pliant.scalar import Pair
+from pliant.scalar import Element, Pair
 
 _MANY_BRANCHES = 1024
 _POSITIONS = {"x": 0, "y": 1, "z": 2, "result": RESULT}
@@ -73,9 +74,9 @@ class Elementwise(Primitive):
         name: str,
         signature: Signature,
         evaluate: Callable[..., Any],
-        *derivatives: Callable[..., Any] | None,
-        element: Callable[..., Any] | None = None,
-        on_pairs: Callable[..., Any] | bool = False,
+        *derivatives: Callable[..., Tensor] | None,
+        element: Callable[..., Element] | None = None,
+        on_pairs: Callable[..., Element] | bool = False,
         dtype: Callable[[DType], DType] | None = None,
         fuses: bool = True,
     ) -> None:
@@ -108,19 +109,21 @@ class Elementwise(Primitive):
     def reads(self, position: int, count: int) -> Collection[int]:
         return self._reads[position]
 
-    def derivative(self, position: int, grad: Any, result: Any, *inputs: Any) -> Any:
+    def derivative(self, position: int, grad: Tensor, result: Tensor, *inputs: Tensor) -> Tensor | None:
         rule = self._derivatives[position]
-        return rule and rule(grad, *(result if read == RESULT else inputs[read] for read in self._reads[position]))
+        if rule is None:
+            return None
+        return rule(grad, *(result if read == RESULT else inputs[read] for read in self._reads[position]))
 
     def has_element(self, *inputs: TensorType) -> bool:
         return self._fuses and (bool(self._on_pairs) or not inputs[-1].dtype.is_complex)
 
-    def element(self, index: Index, *inputs: Operand) -> Any:
+    def element(self, index: Index, *inputs: Operand) -> Element:
         function: Any = self._on_pairs if inputs[-1].dtype.is_complex else self._on_scalars
         return function(*(broadcast_element(operand, index) for operand in inputs))
 
 
-def _positions_read_by(rule: Callable[..., Any]) -> Sequence[int]:
+def _positions_read_by(rule: Callable[..., Tensor]) -> Sequence[int]:
     return [_POSITIONS[name] for name in rule.__code__.co_varnames[1 : rule.__code__.co_argcount]]
 
 
@@ -128,17 +131,17 @@ def _boolean(dtype: DType) -> DType:
     return dtypes.bool
 
 
-def conjugate(x: Any) -> Any:
+def conjugate(x: Tensor) -> Tensor:
     """The complex conjugate. The gradient of a holomorphic `f` is `grad * conjugate(f'(x))`."""
     return conj(x) if x.dtype.is_complex else x
 
 
-def zero_where(condition: Any, x: Any) -> Any:
+def zero_where(condition: Tensor, x: Tensor) -> Tensor:
     """`x`, with zero wherever `condition` holds, even if `x` is NaN there."""
     return where(condition, number(0, x.dtype), x)
 
 
-def _passed(grad: Any) -> Any:
+def _passed(grad: Tensor) -> Tensor:
     return grad
 
 
@@ -179,11 +182,11 @@ remainder = Elementwise("remainder", Signature("TT", REAL_KINDS), np.remainder)
 fmod = Elementwise("fmod", Signature("TT", REAL_KINDS), np.fmod, _passed, lambda grad, x, y: -grad * trunc(x / y))
 
 
-def _flat(grad: Any) -> Any:
+def _flat(grad: Tensor) -> Tensor:
     return zero_where(number(True, dtypes.bool), grad)
 
 
-def direction(z: Any, length: Any) -> Any:
+def direction(z: Tensor, length: Tensor) -> Tensor:
     """A complex value divided by its magnitude, and zero for zero."""
     is_zero = length == 0
     return zero_where(is_zero, z) / where(is_zero, number(1, length.dtype), length)
@@ -207,7 +210,7 @@ magnitude = Elementwise(
 )
 
 
-def _share(grad: Any, loses: Any, ties: Any) -> Any:
+def _share(grad: Tensor, loses: Tensor, ties: Tensor) -> Tensor:
     return zero_where(loses, where(ties, grad / 2, grad))
 
 
@@ -336,10 +339,10 @@ class Cast(Primitive):
         drops_imaginary = x.dtype.kind == "c" and dtype.kind in (dtypes.INTEGER, dtypes.FLOATING)
         return scalar.converted(x.real if drops_imaginary else x, dtype.numpy)
 
-    def derivative(self, position: int, grad: Any, result: Any, x: Any, *, dtype: DType) -> Any:
+    def derivative(self, position: int, grad: Tensor, result: TensorType, x: TensorType, *, dtype: DType) -> Tensor:
         return grad
 
-    def element(self, index: Index, x: Operand, *, dtype: DType) -> Any:
+    def element(self, index: Index, x: Operand, *, dtype: DType) -> Element:
         return scalar.cast(x[index], dtype.numpy)
 
 
@@ -359,7 +362,7 @@ class Bitcast(Primitive):
     def evaluate(self, x: np.ndarray, *, dtype: DType) -> np.ndarray:
         return x.copy().view(dtype.numpy)
 
-    def element(self, index: Index, x: Operand, *, dtype: DType) -> Any:
+    def element(self, index: Index, x: Operand, *, dtype: DType) -> Element:
         return scalar.bitcast(x[index], dtype.numpy)
 
 
@@ -372,16 +375,16 @@ overwrite = Elementwise(
 )
 
 
-def copy(x: Any) -> Any:
+def copy(x: Tensor) -> Tensor:
     """`x` in new, contiguous memory."""
     return cast(x, dtype=x.dtype)
 
 
-def convert(x: Any, dtype: DType) -> Any:
+def convert(x: Tensor, dtype: DType) -> Tensor:
     """`x` itself if it has `dtype` already, else a converted copy."""
     return x if x.dtype is dtype else cast(x, dtype=dtype)
 
 
-def split_complex(z: Any) -> tuple[Any, Any]:
+def split_complex(z: Tensor) -> tuple[Tensor, Tensor]:
     """The real and imaginary parts of `z`, each in memory of its own."""
     return cast(z, dtype=z.dtype.to_real()), imaginary_part(z)

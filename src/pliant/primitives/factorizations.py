@@ -13,6 +13,8 @@ import numpy as np
 from pliant.core.blas import single_threaded_blas
 from pliant.core.contract import FLAG, INEXACT_KINDS, TEXT, Conditions, Signature, optional, same_sizes
 from pliant.core.primitive import RESULT, Primitive, TensorType
+from pliant.core.tensor import Tensor
+from pliant.core.types import Gradients
 from pliant.primitives.creation import iota, zeros_like
 from pliant.primitives.elementwise import conjugate, convert, zero_where
 from pliant.primitives.products import swap_last
@@ -26,47 +28,47 @@ class LinAlgError(RuntimeError):
     """A matrix is singular, is not positive definite, or has defeated an iterative method."""
 
 
-def adjoint(x: Any) -> Any:
+def adjoint(x: Tensor) -> Tensor:
     """The conjugate transpose of each matrix."""
     return swap_last(conjugate(x))
 
 
-def _on_diagonal(size: Any) -> Any:
+def _on_diagonal(size: int) -> Tensor:
     return iota(length=size).unsqueeze(1) == iota(length=size)
 
 
-def identity_like(x: Any) -> Any:
+def identity_like(x: Tensor) -> Tensor:
     """An identity matrix for each square matrix of `x`."""
     return expand(convert(_on_diagonal(x.shape[-1]), x.dtype), shape=tuple(x.shape))
 
 
-def _inverse_adjoint(x: Any) -> Any:
+def _inverse_adjoint(x: Tensor) -> Tensor:
     return solve(adjoint(x), identity_like(x), op=None)
 
 
-def _divided_from_right(x: Any, divisor: Any) -> Any:
+def _divided_from_right(x: Tensor, divisor: Tensor) -> Tensor:
     return swap_last(solve(swap_last(divisor), swap_last(x), op=None))
 
 
-def _per_matrix(x: Any) -> Any:
+def _per_matrix(x: Tensor) -> Tensor:
     return x.unsqueeze(-1).unsqueeze(-1)
 
 
-def _skew(x: Any) -> Any:
+def _skew(x: Tensor) -> Tensor:
     return x - adjoint(x)
 
 
-def _over_gaps(x: Any, values: Any) -> Any:
+def _over_gaps(x: Tensor, values: Tensor) -> Tensor:
     """`x[i, j] / (values[j] - values[i])`, with zero on the diagonal."""
     on_diagonal = _on_diagonal(values.shape[-1])
     return zero_where(on_diagonal, x) / (values.unsqueeze(-2) - values.unsqueeze(-1) + on_diagonal)
 
 
-def _which(failed: Any) -> str:
+def _which(failed: np.ndarray | np.bool_) -> str:
     return f"matrix {tuple(np.argwhere(failed)[0].tolist())} of the batch" if failed.ndim else "the matrix"
 
 
-def _lapack(op: str, routine: Callable[..., Any], *arrays: np.ndarray, **options: Any) -> Any:
+def _lapack(op: str, routine: Callable[..., Any], *arrays: np.ndarray, **options: object) -> Any:
     try:
         with single_threaded_blas():
             return routine(*arrays, **options)
@@ -116,7 +118,15 @@ class Solve(MatrixFunction):
             regular = np.where(is_singular, np.eye(a.shape[-1], dtype=a.dtype), a)
             return np.where(is_singular, np.nan, np.linalg.solve(regular, b))
 
-    def backward(self, grads: Any, wanted: Any, results: Any, inputs: Any, *, op: str | None) -> Sequence[Any]:
+    def backward(
+        self,
+        grads: Sequence[Tensor],
+        wanted: Sequence[bool],
+        results: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        *,
+        op: str | None,
+    ) -> Gradients:
         grad_b = solve(adjoint(inputs[0]), grads[0], op=None)
         return -grad_b @ adjoint(results[0]) if wanted[0] else None, grad_b
 
@@ -132,7 +142,7 @@ class Determinant(MatrixFunction):
     def evaluate(self, a: np.ndarray) -> np.ndarray:
         return _lapack("det", np.linalg.det, a)
 
-    def derivative(self, position: int, grad: Any, result: Any, a: Any) -> Any:
+    def derivative(self, position: int, grad: Tensor, result: TensorType, a: Tensor) -> Tensor:
         return _per_matrix(grad) * adjoint(adjugate(a))
 
 
@@ -157,7 +167,7 @@ class Adjugate(MatrixFunction):
     def evaluate(self, a: np.ndarray) -> np.ndarray:
         return _lapack("det", _adjugate, a)
 
-    def derivative(self, position: int, grad: Any, result: Any, a: Any) -> Any:
+    def derivative(self, position: int, grad: Tensor, result: Tensor, a: Tensor) -> Tensor:
         inverse = solve(adjoint(a), identity_like(a), op="the second derivative of linalg.det")
         return (grad * conjugate(result)).sum((-2, -1), keepdim=True) * inverse - adjoint(result) @ grad @ inverse
 
@@ -170,17 +180,19 @@ class LogDeterminant(MatrixFunction):
     def infer(self, a: TensorType) -> tuple[TensorType, ...]:
         return TensorType(a.shape[:-2], a.dtype), TensorType(a.shape[:-2], a.dtype.to_real())
 
-    def evaluate(self, a: np.ndarray) -> Any:
+    def evaluate(self, a: np.ndarray) -> tuple[np.ndarray, ...]:
         return _lapack("slogdet", np.linalg.slogdet, a)
 
-    def backward(self, grads: Any, wanted: Any, results: Any, inputs: Any) -> Sequence[Any]:
+    def backward(
+        self, grads: Gradients, wanted: Sequence[bool], results: Sequence[Tensor], inputs: Sequence[Tensor]
+    ) -> Gradients:
         scale = zeros_like(results[1]) if grads[1] is None else grads[1]
         if grads[0] is not None and results[0].dtype.is_complex:
             scale = scale - 1j * (conjugate(grads[0]) * results[0]).imag
         return (_per_matrix(scale) * _inverse_adjoint(inputs[0]),)
 
 
-def _hermitian_from_lower(x: Any) -> Any:
+def _hermitian_from_lower(x: Tensor) -> Tensor:
     return x.tril() + adjoint(x.tril(-1))
 
 
@@ -210,7 +222,7 @@ class Cholesky(MatrixFunction):
             )
         return factor
 
-    def derivative(self, position: int, grad: Any, result: Any, a: Any, *, upper: bool) -> Any:
+    def derivative(self, position: int, grad: Tensor, result: Tensor, a: TensorType, *, upper: bool) -> Tensor:
         if upper:
             grad, result = adjoint(grad), adjoint(result)
         middle = _hermitian_from_lower(adjoint(result) @ grad) / 2
@@ -230,10 +242,12 @@ class Orthogonalization(MatrixFunction):
     def infer(self, a: TensorType) -> tuple[TensorType, ...]:
         return a, TensorType((*a.shape[:-2], a.shape[-1], a.shape[-1]), a.dtype)
 
-    def evaluate(self, a: np.ndarray) -> Any:
+    def evaluate(self, a: np.ndarray) -> tuple[np.ndarray, ...]:
         return _lapack("qr", np.linalg.qr, a)
 
-    def backward(self, grads: Any, wanted: Any, results: Any, inputs: Any) -> Sequence[Any]:
+    def backward(
+        self, grads: Gradients, wanted: Sequence[bool], results: Sequence[Tensor], inputs: Sequence[Tensor]
+    ) -> Gradients:
         q, r = results
         grad_q, grad_r = (zeros_like(result) if grad is None else grad for grad, result in zip(grads, results))
         mixed = grad_r @ adjoint(r) - adjoint(q) @ grad_q
@@ -253,10 +267,12 @@ class HermitianEigensystem(MatrixFunction):
     def infer(self, a: TensorType) -> tuple[TensorType, ...]:
         return TensorType(a.shape[:-1], a.dtype.to_real()), a
 
-    def evaluate(self, a: np.ndarray) -> Any:
+    def evaluate(self, a: np.ndarray) -> tuple[np.ndarray, ...]:
         return _lapack("eigh", np.linalg.eigh, a)
 
-    def backward(self, grads: Any, wanted: Any, results: Any, inputs: Any) -> Sequence[Any]:
+    def backward(
+        self, grads: Gradients, wanted: Sequence[bool], results: Sequence[Tensor], inputs: Sequence[Tensor]
+    ) -> Gradients:
         values, vectors = results
         left = 0 if grads[0] is None else vectors * grads[0].unsqueeze(-2)
         if grads[1] is not None:
@@ -286,16 +302,24 @@ class SingularSystem(MatrixFunction):
             TensorType((*batch, columns if is_full else rank, columns), a.dtype),
         )
 
-    def evaluate(self, a: np.ndarray, *, is_full: bool) -> Any:
+    def evaluate(self, a: np.ndarray, *, is_full: bool) -> tuple[np.ndarray, ...]:
         # LAPACK may never return from a matrix that holds an infinity.
         if not np.isfinite(a).all():
             raise LinAlgError(f"linalg.svd: {_which(~np.isfinite(a).all((-2, -1)))} holds NaN or infinity")
         return _lapack("svd", np.linalg.svd, a, full_matrices=is_full)
 
-    def backward(self, grads: Any, wanted: Any, results: Any, inputs: Any, *, is_full: bool) -> Sequence[Any]:
+    def backward(
+        self,
+        grads: Gradients,
+        wanted: Sequence[bool],
+        results: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        *,
+        is_full: bool,
+    ) -> Gradients:
         values = results[1]
 
-        def leading(vectors: Any) -> Any:
+        def leading(vectors: Tensor) -> Tensor:
             return take_slice(vectors, axis=vectors.ndim - 1, start=0, length=values.shape[-1], step=1)
 
         left, right = leading(results[0]), leading(adjoint(results[2]))
@@ -307,7 +331,7 @@ class SingularSystem(MatrixFunction):
         return (total,)
 
 
-def _through_vectors(vectors: Any, grad: Any, values: Any) -> Any:
+def _through_vectors(vectors: Tensor, grad: Tensor, values: Tensor) -> Tensor:
     """What the gradient of one side's singular vectors adds, before it meets the other side's vectors."""
     scale, inside = values.unsqueeze(-2), adjoint(vectors) @ grad
     middle = _over_gaps(_skew(inside), values * values) * scale

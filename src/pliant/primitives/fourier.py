@@ -7,12 +7,12 @@ Each transforms distinct `axes`, none of them empty, and divides by the number o
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 
 from pliant.core.contract import COMPLEX_KIND, COUNTS, FLAG, FLOATING_KIND, SIZE, Conditions, OneOf, Signature, are_axes
 from pliant.core.primitive import Primitive, TensorType
+from pliant.core.tensor import Tensor
 from pliant.core.types import Axes
 from pliant.primitives.creation import full, iota
 from pliant.primitives.segments import OverSegments
@@ -43,13 +43,15 @@ class ComplexTransform(_Transform):
     signature = Signature("T", COMPLEX_KIND, axes=COUNTS, power=_POWER, inverse=FLAG)
     jagged_rule = "fft"
 
-    def infer(self, x: TensorType, **params: Any) -> TensorType:
+    def infer(self, x: TensorType, **params: object) -> TensorType:
         return x
 
     def evaluate(self, x: np.ndarray, *, axes: Axes, power: float, inverse: bool) -> np.ndarray:
         return _run("ifftn" if inverse else "fftn", x, axes, power)
 
-    def derivative(self, position: int, grad: Any, result: Any, x: Any, *, inverse: bool, **params: Any) -> Any:
+    def derivative(
+        self, position: int, grad: Tensor, result: TensorType, x: TensorType, *, inverse: bool, **params: object
+    ) -> Tensor:
         return fft(grad, inverse=not inverse, **params)
 
 
@@ -65,7 +67,9 @@ class RealTransform(_Transform):
     def evaluate(self, x: np.ndarray, *, axes: Axes, power: float) -> np.ndarray:
         return _run("rfftn", x, axes, power)
 
-    def derivative(self, position: int, grad: Any, result: Any, x: Any, *, axes: Axes, power: float) -> Any:
+    def derivative(
+        self, position: int, grad: Tensor, result: TensorType, x: TensorType, *, axes: Axes, power: float
+    ) -> Tensor:
         zeros = full(shape=tuple(x.shape), value=0, dtype=grad.dtype)
         spectrum = update_slice(zeros, grad, axis=axes[-1], start=0, step=1, combiner="replace")
         return fft(spectrum, axes=axes, power=power, inverse=True)
@@ -82,15 +86,15 @@ class InverseRealTransform(_Transform):
         yield length - 1
         yield equality_margin(x.shape[axes[-1]], floor_divide(length, 2) + 1)
 
-    def infer(self, x: TensorType, *, axes: Axes, power: float, length: Any) -> TensorType:
+    def infer(self, x: TensorType, *, axes: Axes, power: float, length: Size) -> TensorType:
         return TensorType(replaced(x.shape, axes[-1], length), x.dtype.to_real())
 
     def evaluate(self, x: np.ndarray, *, axes: Axes, power: float, length: int) -> np.ndarray:
         return _run("irfftn", x, axes, power, [*(x.shape[axis] for axis in axes[:-1]), length])
 
     def derivative(
-        self, position: int, grad: Any, result: Any, x: Any, *, axes: Axes, power: float, length: Any
-    ) -> Any:
+        self, position: int, grad: Tensor, result: TensorType, x: TensorType, *, axes: Axes, power: float, length: int
+    ) -> Tensor:
         count = x.shape[axes[-1]]
         frequency = reshape(iota(length=count), shape=(count,) + (1,) * (len(x.shape) - 1 - axes[-1]))
         # A frequency strictly between zero and half the sampling rate also stands for its mirror image.
@@ -103,7 +107,7 @@ class SegmentTransform(OverSegments):
 
     signature = Signature("Ti", COMPLEX_KIND, power=_POWER, inverse=FLAG)
 
-    def infer(self, x: TensorType, offsets: TensorType, **params: Any) -> TensorType:
+    def infer(self, x: TensorType, offsets: TensorType, **params: object) -> TensorType:
         return x
 
     def evaluate(self, x: np.ndarray, offsets: np.ndarray, *, power: float, inverse: bool) -> np.ndarray:
@@ -117,8 +121,18 @@ class SegmentTransform(OverSegments):
     def reads(self, position: int, count: int) -> Collection[int]:
         return (1,)
 
-    def derivative(self, position: int, grad: Any, result: Any, x: Any, offsets: Any, **params: Any) -> Any:
-        return segment_fft(grad, offsets, power=params["power"], inverse=not params["inverse"])
+    def derivative(
+        self,
+        position: int,
+        grad: Tensor,
+        result: TensorType,
+        x: TensorType,
+        offsets: Tensor,
+        *,
+        power: float,
+        inverse: bool,
+    ) -> Tensor:
+        return segment_fft(grad, offsets, power=power, inverse=not inverse)
 
 
 fft = ComplexTransform("fft")

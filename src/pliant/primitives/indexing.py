@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from pliant.core import dtypes
 from pliant.core.contract import SIZE, Conditions, OneOf, Signature, have_ranks, same_sizes
 from pliant.core.primitive import Index, Operand, Primitive, TensorType, UpdatePrimitive
 from pliant.core.tensor import Tensor
+from pliant.core.types import Gradients
 from pliant.primitives.creation import number, zeros_like
 from pliant.primitives.elementwise import (
     are_broadcast,
@@ -28,6 +28,7 @@ from pliant.primitives.elementwise import (
     where,
     zero_where,
 )
+from pliant.scalar import Element
 from pliant.sizes import sym_min
 from pliant.sizes.expression import Size
 
@@ -82,10 +83,10 @@ class Gather(Primitive):
     def reads(self, position: int, count: int) -> Collection[int]:
         return range(1, count)
 
-    def derivative(self, position: int, grad: Any, result: Any, x: Any, *indices: Any) -> Any:
+    def derivative(self, position: int, grad: Tensor, result: TensorType, x: TensorType, *indices: Tensor) -> Tensor:
         return scatter(zeros_like(x), grad, *indices, combiner="add")
 
-    def element(self, index: Index, x: Operand, *indices: Operand) -> Any:
+    def element(self, index: Index, x: Operand, *indices: Operand) -> Element:
         return x[_looked_up(index, indices)]
 
 
@@ -125,8 +126,15 @@ class Scatter(UpdatePrimitive):
         return range(2, count)
 
     def derivative(
-        self, position: int, grad: Any, result: Any, base: Any, update: Any, *indices: Any, combiner: str
-    ) -> Any:
+        self,
+        position: int,
+        grad: Tensor,
+        result: TensorType,
+        base: TensorType,
+        update: TensorType,
+        *indices: Tensor,
+        combiner: str,
+    ) -> Tensor:
         if combiner not in ("replace", "add"):
             raise NotImplementedError(f"scatter has no derivative for the combiner {combiner!r}; use scatter_reduce")
         if position == 1:
@@ -145,16 +153,24 @@ class ScatterReduce(Scatter):
     def reads(self, position: int, count: int) -> Collection[int]:
         return range(count)
 
-    def backward(self, grads: Any, wanted: Any, results: Any, inputs: Any, **params: Any) -> list[Any]:
+    def backward(
+        self,
+        grads: Sequence[Tensor],
+        wanted: Sequence[bool],
+        results: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        *,
+        combiner: str,
+    ) -> Gradients:
         base, update, *indices = inputs
-        if params["combiner"] == "multiply":
+        if combiner == "multiply":
             for_base, for_update = map(conjugate, _products_of_others(base, update, indices))
         else:
-            for_base, for_update = _shares_of_winners(base, update, indices, params["combiner"])
+            for_base, for_update = _shares_of_winners(base, update, indices, combiner)
         return [grads[0] * for_base, gather(grads[0], *indices) * for_update, *(None for _ in indices)]
 
 
-def _shares_of_winners(base: Any, update: Any, indices: Sequence[Any], combiner: str) -> tuple[Any, Any]:
+def _shares_of_winners(base: Tensor, update: Tensor, indices: Sequence[Tensor], combiner: str) -> tuple[Tensor, Tensor]:
     """For each element, 1 over the number of those that tie for its destination if it is one of them, else 0."""
     result = scatter_reduce(base, update, *indices, combiner=combiner)
     base_wins = cast(base == result, dtype=base.dtype)
@@ -163,7 +179,7 @@ def _shares_of_winners(base: Any, update: Any, indices: Sequence[Any], combiner:
     return base_wins / winners, update_wins / gather(winners, *indices)
 
 
-def _products_of_others(base: Any, update: Any, indices: Sequence[Any]) -> tuple[Any, Any]:
+def _products_of_others(base: Tensor, update: Tensor, indices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """For each factor, the product of the others with its destination.
 
     Zero factors are kept out of the division. One other zero enters as itself, so that this has a true derivative too.
@@ -180,7 +196,7 @@ def _products_of_others(base: Any, update: Any, indices: Sequence[Any]) -> tuple
         scatter(*counts, *indices, combiner="add"),
     )
 
-    def others(own: int, product: Any, zero_sum: Any, zero_count: Any) -> Any:
+    def others(own: int, product: Tensor, zero_sum: Tensor, zero_count: Tensor) -> Tensor:
         remaining = zero_count - counts[own]
         return product / divisors[own] * where(remaining == 0, one, zero_where(remaining > 1, zero_sum - zeros[own]))
 

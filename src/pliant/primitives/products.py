@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 
@@ -12,20 +11,22 @@ from pliant import scalar
 from pliant.core.blas import single_threaded_blas
 from pliant.core.contract import Conditions, Signature, same_sizes
 from pliant.core.primitive import Index, Operand, Primitive, TensorType
+from pliant.core.tensor import Tensor
 from pliant.primitives.elementwise import conjugate
 from pliant.primitives.views import permute, reshape
+from pliant.scalar import Element
 from pliant.sizes.expression import Symbol
 
 # Below this many multiplications BLAS stays on one thread by itself.
 _THREADED_WORK = 8192
 
 
-def swap_last(x: Any) -> Any:
+def swap_last(x: Tensor) -> Tensor:
     """`x` with its last two axes exchanged."""
     return permute(x, axes=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 
-def as_rows(x: Any) -> Any:
+def as_rows(x: Tensor) -> Tensor:
     """`x` as a matrix, with all axes but the last merged."""
     return x if x.ndim == 2 else reshape(x, shape=(math.prod(x.shape[:-1]), x.shape[-1]))
 
@@ -63,7 +64,7 @@ class Matmul(Primitive):
     def reads(self, position: int, count: int) -> Collection[int]:
         return (1 - position,)
 
-    def derivative(self, position: int, grad: Any, result: Any, left: Any, right: Any) -> Any:
+    def derivative(self, position: int, grad: Tensor, result: TensorType, left: Tensor, right: Tensor) -> Tensor:
         if position == 0:
             return matmul(grad, swap_last(conjugate(right)))
         if len(right.shape) == 2:
@@ -74,7 +75,7 @@ class Matmul(Primitive):
         # Floating-point products run on the backend's tiled routine.
         return not left.dtype.is_inexact
 
-    def element(self, index: Index, left: Operand, right: Operand) -> Any:
+    def element(self, index: Index, left: Operand, right: Operand) -> Element:
         inner = Symbol("k", 0, left.shape[-1] - 1)
         term = left[(*index[:-1], inner)] * right[(*index[: len(right.shape) - 2], inner, index[-1])]
         return scalar.reduce_over("add", inner, term)

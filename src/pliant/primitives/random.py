@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,23 +18,27 @@ from pliant.core.contract import DTYPE, SIZES, Conditions, Signature
 from pliant.core.dtypes import DType
 from pliant.core.primitive import Index, Operand, TensorType
 from pliant.primitives.sized import SizedPrimitive
+from pliant.scalar import Element, Scalar
+from pliant.sizes.expression import Size
 
 # 2**64 divided by the golden ratio. It is odd, so a state that advances by it repeats only after 2**64 draws.
 STATE_INCREMENT = 0x9E3779B97F4A7C15
+
+_Bits = TypeVar("_Bits", np.ndarray, Scalar)
 
 _UINT32, _UINT64 = np.dtype(np.uint32), np.dtype(np.uint64)
 # Few enough positions for the mixer's many passes to stay in the cache.
 _BLOCK_LENGTH = 1 << 15
 
 
-def _mix_64(bits: Any) -> Any:
+def _mix_64(bits: _Bits) -> _Bits:
     """The output function of SplitMix64 (Steele, Lea and Flood, 2014)."""
     bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
     bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
     return bits ^ (bits >> 31)
 
 
-def _mix_32(bits: Any, key: Any) -> Any:
+def _mix_32(bits: _Bits, key: _Bits) -> _Bits:
     """Wellons's three-round mixer. The key enters between rounds, so that no stream is a shift of another."""
     bits = (bits ^ (bits >> 17)) * 0xED5AD4BB + key
     bits = (bits ^ (bits >> 11)) * 0xAC4C1B51
@@ -42,7 +46,7 @@ def _mix_32(bits: Any, key: Any) -> Any:
     return bits ^ (bits >> 14)
 
 
-def _hashed(state: Any, position: Any, convert: Callable[[Any, np.dtype], Any]) -> Any:
+def _hashed(state: _Bits, position: _Bits, convert: Callable[[_Bits, np.dtype], _Bits]) -> _Bits:
     """Bits as wide as the unsigned `position`. Most vector units multiply 32-bit lanes several times faster."""
     key = _mix_64(convert(state, _UINT64))
     if position.dtype == _UINT64:
@@ -74,8 +78,8 @@ class RandomBits(SizedPrimitive):
             block[:] = _hashed(state[()], block, lambda value, unsigned: value.astype(unsigned))
         return bits.view(dtype.numpy).reshape(shape)
 
-    def element(self, index: Index, state: Operand, *, shape: Index, dtype: DType) -> Any:
-        position: Any = 0
+    def element(self, index: Index, state: Operand, *, shape: Index, dtype: DType) -> Element:
+        position: Size = 0
         for size, coordinate in zip(shape, index):
             position = position * size + coordinate
         bits = _hashed(state[()], scalar.cast(scalar.from_size(position), _unsigned(dtype)), scalar.cast)

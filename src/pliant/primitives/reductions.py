@@ -5,18 +5,19 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 
 from pliant import scalar
 from pliant.core.contract import COUNTS, REAL_KINDS, Conditions, Signature, are_axes
 from pliant.core.primitive import RESULT, Index, Operand, Primitive, TensorType
-from pliant.core.types import Axes
+from pliant.core.tensor import Tensor
+from pliant.core.types import Axes, Number
 from pliant.primitives.elementwise import cast, conjugate
 from pliant.primitives.indexing import COMBINERS
 from pliant.primitives.scans import as_lines, running_product, shifted
 from pliant.primitives.views import expand, replaced, reshape
+from pliant.scalar import Element
 from pliant.scalar.pairs import from_parts, parts_of
 from pliant.sizes.expression import Size, Symbol
 
@@ -25,7 +26,7 @@ _LONGEST_PLAIN_SUM = 2048
 
 
 @functools.cache
-def identity_of(combiner: str, dtype: np.dtype) -> Any:
+def identity_of(combiner: str, dtype: np.dtype) -> Number:
     """What combining no elements gives."""
     if combiner in ("add", "multiply"):
         return int(combiner == "multiply")
@@ -61,10 +62,10 @@ class Reduction(Primitive):
     def has_element(self, x: TensorType, *, axes: tuple[int, ...]) -> bool:
         return self.combiner == "add" or not x.dtype.is_complex
 
-    def element(self, index: Index, x: Operand, *, axes: tuple[int, ...]) -> Any:
+    def element(self, index: Index, x: Operand, *, axes: tuple[int, ...]) -> Element:
         return self.combine_range(index, x, axes, 0, x.shape[axes[0]]) if axes else x[index]
 
-    def combine_range(self, index: Index, x: Operand, axes: tuple[int, ...], start: Size, stop: Size) -> Any:
+    def combine_range(self, index: Index, x: Operand, axes: tuple[int, ...], start: Size, stop: Size) -> Element:
         """The element at `index` if the first of `axes` ran only from `start` to `stop`."""
         variable = Symbol("r", start, stop - 1)
         term = self.element(replaced(index, axes[0], variable), x, axes=axes[1:])
@@ -79,7 +80,9 @@ class Sum(Reduction):
             return np.add.reduce(x, axes, np.promote_types(x.dtype, np.float64), keepdims=True).astype(x.dtype)
         return np.add.reduce(x, axes, x.dtype, keepdims=True)
 
-    def derivative(self, position: int, grad: Any, result: Any, x: Any, *, axes: tuple[int, ...]) -> Any:
+    def derivative(
+        self, position: int, grad: Tensor, result: TensorType, x: TensorType, *, axes: tuple[int, ...]
+    ) -> Tensor:
         return expand(grad, shape=tuple(x.shape))
 
 
@@ -98,7 +101,9 @@ class Product(Reduction):
     def reads(self, position: int, count: int) -> Collection[int]:
         return (0,)
 
-    def derivative(self, position: int, grad: Any, result: Any, x: Any, *, axes: tuple[int, ...]) -> Any:
+    def derivative(
+        self, position: int, grad: Tensor, result: TensorType, x: Tensor, *, axes: tuple[int, ...]
+    ) -> Tensor:
         # The product of the other elements, without dividing by this one, which may be zero.
         lines = as_lines(x, *axes)
         before, after = (shifted(running_product(lines, reverse=way), 1, way) for way in (False, True))
@@ -116,7 +121,7 @@ class Extremum(Reduction):
     def reads(self, position: int, count: int) -> Collection[int]:
         return (0, RESULT)
 
-    def derivative(self, position: int, grad: Any, result: Any, x: Any, *, axes: tuple[int, ...]) -> Any:
+    def derivative(self, position: int, grad: Tensor, result: Tensor, x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
         wins = cast((x == result) | (x != x), dtype=grad.dtype)
         return grad / reduce_sum(wins, axes=axes) * wins
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from pliant.core.primitive import Index, Operand, Primitive, TensorType
 from pliant.core.tensor import Tensor
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import zero_where
+from pliant.scalar import Element
 from pliant.scalar.pairs import from_parts, parts_of
 from pliant.sizes.expression import Symbol
 
@@ -60,7 +60,7 @@ class Relocate(Primitive):
     def reads(self, position: int, count: int) -> Collection[int]:
         return (2, 3)
 
-    def derivative(self, position: int, grad: Any, result: Any, *inputs: Any, fuses: bool) -> Any:
+    def derivative(self, position: int, grad: Tensor, result: TensorType, *inputs: Tensor, fuses: bool) -> Tensor:
         _, _, sources, targets = inputs
         if position == 1:
             return zero_where((sources != NOWHERE).unsqueeze(1), grad)
@@ -71,7 +71,7 @@ class Relocate(Primitive):
 
     def element(
         self, index: Index, x: Operand, filler: Operand, sources: Operand, targets: Operand, *, fuses: bool
-    ) -> Any:
+    ) -> Element:
         source = sources[index[:1]]
         # `x` may have no rows, so none is safe to read in place of `NOWHERE`. A loop of one pass or none reads only
         # a real source, and the maximum of one number is that number, to the sign of a zero.

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import numpy as np
 
 from pliant.core import dtypes
 from pliant.core.contract import FLAG, Conditions, Signature, have_ranks, same_sizes
 from pliant.core.primitive import RESULT, Primitive, TensorType
+from pliant.core.tensor import Tensor
+from pliant.core.types import Gradients, Number
 from pliant.primitives.creation import full
 from pliant.primitives.elementwise import conjugate
 from pliant.primitives.views import concatenate, replaced, reshape, take_slice
@@ -34,14 +35,14 @@ def _doubling_reaches(x: np.ndarray) -> list[int]:
     return [1 << step for step in range(max(x.shape[1] - 1, 0).bit_length())]
 
 
-def shifted(x: Any, first: Any, reverse: bool = False) -> Any:
+def shifted(x: Tensor, first: Number, reverse: bool = False) -> Tensor:
     """Each element replaced by the one that a scan meets just before it, or by `first` if there is none."""
     edge = full(shape=replaced(tuple(x.shape), 1, 1), value=first, dtype=x.dtype)
     joined = concatenate(x, edge, axis=1) if reverse else concatenate(edge, x, axis=1)
     return take_slice(joined, axis=1, start=int(reverse), length=x.shape[1], step=1)
 
 
-def as_lines(x: Any, axis: int) -> Any:
+def as_lines(x: Tensor, axis: int) -> Tensor:
     """`x` as `[outer, length, inner]`, with `axis` in the middle. A 0-d tensor is one line of one element."""
     shape = tuple(x.shape) or (1,)
     return reshape(x, shape=(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])))
@@ -71,7 +72,7 @@ class Scan(Primitive):
 class RunningSum(Scan):
     """The running sum."""
 
-    def derivative(self, position: int, grad: Any, result: Any, x: Any, *, reverse: bool) -> Any:
+    def derivative(self, position: int, grad: Tensor, result: TensorType, x: TensorType, *, reverse: bool) -> Tensor:
         return running_sum(grad, reverse=not reverse)
 
 
@@ -81,7 +82,7 @@ class RunningProduct(Scan):
     def reads(self, position: int, count: int) -> Collection[int]:
         return (0, RESULT)
 
-    def derivative(self, position: int, grad: Any, result: Any, x: Any, *, reverse: bool) -> Any:
+    def derivative(self, position: int, grad: Tensor, result: Tensor, x: Tensor, *, reverse: bool) -> Tensor:
         return _adjoint(x, grad, reverse) * conjugate(shifted(result, 1, reverse))
 
 
@@ -121,9 +122,14 @@ class Recurrence(Primitive):
         return (0, RESULT) if position == 0 else (0,)
 
     def backward(
-        self, grads: Sequence[Any], wanted: Sequence[bool], results: Sequence[Any], inputs: Sequence[Any], **params: Any
-    ) -> Sequence[Any]:
-        reverse = params["reverse"]
+        self,
+        grads: Sequence[Tensor],
+        wanted: Sequence[bool],
+        results: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        *,
+        reverse: bool,
+    ) -> Gradients:
         adjoint = _adjoint(inputs[0], grads[0], reverse)
         return adjoint * conjugate(shifted(results[0], 0, reverse)) if wanted[0] else None, adjoint
 
@@ -136,7 +142,7 @@ def _absorbing_product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return product
 
 
-def _adjoint(factors: Any, grad: Any, reverse: bool) -> Any:
+def _adjoint(factors: Tensor, grad: Tensor, reverse: bool) -> Tensor:
     """The gradient of each running total, counting its effect on all later ones."""
     return recurrence(conjugate(shifted(factors, 0, not reverse)), grad, reverse=not reverse)
 

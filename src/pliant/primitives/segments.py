@@ -6,7 +6,6 @@ Offsets are int64, start at 0, never decrease, and end at the length of that axi
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -21,27 +20,28 @@ from pliant.primitives.indexing import COMBINERS, gather, indices_in_range
 from pliant.primitives.reductions import identity_of
 from pliant.primitives.scans import as_lines, running_sum
 from pliant.primitives.views import concatenate, reshape, take_slice
+from pliant.scalar import Element
 from pliant.scalar.pairs import from_parts, parts_of
 from pliant.sizes.expression import Size, Symbol
 from pliant.sizes.scope import equality_margin
 
 
-def starts_of(offsets: Any) -> Any:
+def starts_of(offsets: Tensor) -> Tensor:
     """Where each segment starts."""
     return take_slice(offsets, axis=0, start=0, length=offsets.shape[0] - 1, step=1)
 
 
-def stops_of(offsets: Any) -> Any:
+def stops_of(offsets: Tensor) -> Tensor:
     """Where each segment ends."""
     return take_slice(offsets, axis=0, start=1, length=offsets.shape[0] - 1, step=1)
 
 
-def lengths_of(offsets: Any) -> Any:
+def lengths_of(offsets: Tensor) -> Tensor:
     """The length of each segment."""
     return stops_of(offsets) - starts_of(offsets)
 
 
-def segment_offsets(lengths: Any) -> Any:
+def segment_offsets(lengths: Tensor) -> Tensor:
     """The offsets of segments that have these lengths."""
     steps = concatenate(full(shape=(1,), value=0, dtype=dtypes.int64), lengths, axis=0)
     return reshape(running_sum(as_lines(steps, 0), reverse=False), shape=tuple(steps.shape))
@@ -106,7 +106,7 @@ class SegmentReduce(OverSegments):
     def has_element(self, x: TensorType, offsets: TensorType, *, combiner: str) -> bool:
         return combiner == "add" or not x.dtype.is_complex
 
-    def element(self, index: Index, x: Operand, offsets: Operand, *, combiner: str) -> Any:
+    def element(self, index: Index, x: Operand, offsets: Operand, *, combiner: str) -> Element:
         start, stop = (scalar.as_index(offsets[(index[0] + step,)]) for step in (0, 1))
         entry = Symbol("r", start, stop - 1)
         return from_parts(*(scalar.reduce_over(combiner, entry, part) for part in parts_of(x[(entry, *index[1:])])))
@@ -134,14 +134,16 @@ class Spread(Primitive):
     def reads(self, position: int, count: int) -> Collection[int]:
         return (2,)
 
-    def derivative(self, position: int, grad: Any, result: Any, per_segment: Any, ids: Any, offsets: Any) -> Any:
+    def derivative(
+        self, position: int, grad: Tensor, result: TensorType, per_segment: TensorType, ids: TensorType, offsets: Tensor
+    ) -> Tensor:
         return segment_reduce(convert(grad, dtypes.computation_dtype(grad.dtype)), offsets, "add")
 
-    def element(self, index: Index, per_segment: Operand, ids: Operand, offsets: Operand) -> Any:
+    def element(self, index: Index, per_segment: Operand, ids: Operand, offsets: Operand) -> Element:
         return gather.element(index, per_segment, ids)
 
 
-def spread(per_segment: Any, offsets: Any, total: Any) -> Any:
+def spread(per_segment: Tensor, offsets: Tensor, total: int) -> Tensor:
     """Each entry of `per_segment`, repeated at every position of its segment."""
     return _spread(per_segment, segment_ids(offsets, total=total), offsets)
 
@@ -154,7 +156,9 @@ class SegmentSum(SegmentReduce):
     def reads(self, position: int, count: int) -> Collection[int]:
         return (1,)
 
-    def derivative(self, position: int, grad: Any, result: Any, x: Any, offsets: Any, *, combiner: str) -> Any:
+    def derivative(
+        self, position: int, grad: Tensor, result: TensorType, x: TensorType, offsets: Tensor, *, combiner: str
+    ) -> Tensor:
         return spread(grad, offsets, x.shape[0])
 
 
@@ -166,7 +170,9 @@ class SegmentExtremum(SegmentReduce):
     def reads(self, position: int, count: int) -> Collection[int]:
         return (0, 1, RESULT)
 
-    def derivative(self, position: int, grad: Any, result: Any, x: Any, offsets: Any, *, combiner: str) -> Any:
+    def derivative(
+        self, position: int, grad: Tensor, result: Tensor, x: Tensor, offsets: Tensor, *, combiner: str
+    ) -> Tensor:
         wins = cast((x == spread(result, offsets, x.shape[0])) | (x != x), dtype=grad.dtype)
         winners = spread(segment_reduce(wins, offsets, "add"), offsets, x.shape[0])
         return spread(grad, offsets, x.shape[0]) / winners * wins
@@ -204,6 +210,6 @@ _segment_sum = SegmentSum("segment_sum")
 _segment_extremum = SegmentExtremum("segment_extremum")
 
 
-def segment_reduce(x: Any, offsets: Any, combiner: str) -> Any:
+def segment_reduce(x: Tensor, offsets: Tensor, combiner: str) -> Tensor:
     """The sum (`add`), `maximum` or `minimum` of each segment."""
     return (_segment_sum if combiner == "add" else _segment_extremum)(x, offsets, combiner=combiner)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from pliant import scalar
@@ -11,6 +9,7 @@ from pliant.core import dtypes
 from pliant.core.contract import FLAG, REAL_KINDS, SIZE, Conditions, Signature, have_ranks, spreads_to
 from pliant.core.primitive import Index, Operand, Primitive, TensorType
 from pliant.primitives.elementwise import broadcast_element
+from pliant.scalar import Element, Scalar
 from pliant.sizes.expression import Size
 
 
@@ -104,10 +103,10 @@ class SearchSorted(Primitive):
                 counts = np.where(probed <= values if right else probed < values, candidates, counts)
         return np.where(np.isnan(values), length, counts) if values.dtype.kind == "f" else counts
 
-    def element(self, index: Index, rows: Operand, values: Operand, *, right: bool) -> Any:
+    def element(self, index: Index, rows: Operand, values: Operand, *, right: bool) -> Element:
         value = values[index]
 
-        def is_beyond(position: Size) -> Any:
+        def is_beyond(position: Size) -> Scalar:
             probed = broadcast_element(rows, (index[0], position))
             is_before = probed <= value if right else probed < value
             return ~is_before & value.equals(value) if values.dtype.is_inexact else ~is_before

@@ -5,22 +5,22 @@ from __future__ import annotations
 import importlib
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from pliant.core.contract import COUNT, FLOATING_KIND, INEXACT_KINDS, Signature
 from pliant.core.primitive import Primitive, TensorType
+from pliant.core.tensor import Tensor
 from pliant.primitives import complex_functions
 from pliant.primitives.elementwise import Elementwise, conjugate, zero_where
 
 
-def _special(name: str) -> Callable[..., Any]:
+def _special(name: str) -> Callable[..., np.ndarray]:
     # SciPy takes long to import, and most programs never need it.
     return lambda *arrays: getattr(importlib.import_module("scipy.special"), name)(*arrays)
 
 
-def _analytic(name: str, evaluate: Callable[..., Any], derivative: Callable[..., Any]) -> Elementwise:
+def _analytic(name: str, evaluate: Callable[..., np.ndarray], derivative: Callable[..., Tensor]) -> Elementwise:
     """A function of one real or complex value."""
     return Elementwise(
         name, Signature("T", INEXACT_KINDS), evaluate, derivative, on_pairs=getattr(complex_functions, name)
@@ -54,11 +54,11 @@ def _lgamma(x: np.ndarray) -> np.ndarray:
     return np.where(x == -np.inf, np.inf, _special("gammaln")(x))
 
 
-def _power_by_base(grad: Any, x: Any, y: Any) -> Any:
+def _power_by_base(grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return grad * conjugate(zero_where(y == 0, y * power(x, y - 1)))
 
 
-def _power_by_exponent(grad: Any, x: Any, y: Any, result: Any) -> Any:
+def _power_by_exponent(grad: Tensor, x: Tensor, y: Tensor, result: Tensor) -> Tensor:
     is_flat = (x == 0) & ((y.imag == 0) & (y.real >= 0) if y.dtype.is_complex else y >= 0)
     return grad * conjugate(zero_where(is_flat, result * log(x)))
 
@@ -97,7 +97,7 @@ acos = _analytic("acos", np.arccos, lambda grad, x: -grad / conjugate(sqrt(1 - x
 atan = _analytic("atan", np.arctan, lambda grad, x: grad / conjugate(1 + x * x))
 
 
-def _over_squared_length(numerator: Any, x: Any, y: Any) -> Any:
+def _over_squared_length(numerator: Tensor, x: Tensor, y: Tensor) -> Tensor:
     squared = x * x + y * y
     return zero_where(squared == 0, numerator / squared)
 
@@ -154,7 +154,7 @@ class Polygamma(Primitive):
     def reads(self, position: int, count: int) -> tuple[int, ...]:
         return (0,)
 
-    def derivative(self, position: int, grad: Any, result: Any, x: Any, *, order: int) -> Any:
+    def derivative(self, position: int, grad: Tensor, result: TensorType, x: Tensor, *, order: int) -> Tensor:
         return grad * polygamma(x, order=order + 1)
 
 

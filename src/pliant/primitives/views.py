@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from types import EllipsisType
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -27,20 +28,21 @@ from pliant.core.contract import (
 )
 from pliant.core.layout import Decide, contiguous_strides, reshaped_strides
 from pliant.core.primitive import Index, Operand, Primitive, TensorType, UpdatePrimitive, ViewPrimitive
-from pliant.core.types import Axes
+from pliant.core.tensor import Tensor
+from pliant.core.types import Axes, Gradients, Shape
 from pliant.primitives.creation import iota, zeros_like
 from pliant.primitives.elementwise import broadcast_element, copy
 from pliant.primitives.indexing import Scatter, scatter
 from pliant.primitives.sized import SizedPrimitive
-from pliant.scalar import Pair
+from pliant.scalar import Element, Pair
 from pliant.sizes.arithmetic import flatten_index, unflatten_index
 from pliant.sizes.expression import Size, product
 from pliant.sizes.scope import equality_margin
 
-Shape = tuple[Any, ...]
+Item = TypeVar("Item")
 
 
-def replaced(items: Shape, axis: int, item: Any) -> Shape:
+def replaced(items: tuple[Item, ...], axis: int, item: Item) -> tuple[Item, ...]:
     """`items` with the one at `axis` replaced."""
     return (*items[:axis], item, *items[axis + 1 :])
 
@@ -60,16 +62,16 @@ class Reshape(SizedPrimitive, ViewPrimitive):
     def evaluate(self, x: np.ndarray, *, shape: Shape) -> np.ndarray:
         return x.reshape(shape)
 
-    def derivative(self, position: int, grad: Any, result: Any, x: Any, *, shape: Shape) -> Any:
+    def derivative(self, position: int, grad: Tensor, result: TensorType, x: TensorType, *, shape: Shape) -> Tensor:
         return reshape(grad, shape=tuple(x.shape))
 
     def strides(self, old: Shape, strides: Shape, decide: Decide, /, *, shape: Shape) -> Shape:
         return reshaped_strides(old, strides, shape, decide) or contiguous_strides(shape)
 
-    def write_back(self, base: Any, value: Any, *, shape: Shape) -> Any:
+    def write_back(self, base: Tensor, value: Tensor, *, shape: Shape) -> Tensor:
         return reshape(value, shape=tuple(base.shape))
 
-    def element(self, index: Index, x: Operand, *, shape: Index) -> Any:
+    def element(self, index: Index, x: Operand, *, shape: Index) -> Element:
         # Axes are matched in the smallest groups of equal extent, so that untouched axes need no division.
         source: list[Size] = [0] * len(x.shape)
         old = [axis for axis, size in enumerate(x.shape) if size != 1]
@@ -92,7 +94,7 @@ def _first_group(old: list[Size], new: list[Size]) -> tuple[int, int]:
     return len(old), len(new)
 
 
-def with_rank(x: Any, rank: int) -> Any:
+def with_rank(x: Tensor, rank: int) -> Tensor:
     """`x` with axes of size 1 appended."""
     return x if x.ndim == rank else reshape(x, shape=(*x.shape, *(1,) * (rank - x.ndim)))
 
@@ -111,16 +113,16 @@ class Refine(ViewPrimitive):
     def evaluate(self, x: np.ndarray, *, shape: Shape) -> np.ndarray:
         return x
 
-    def derivative(self, position: int, grad: Any, result: Any, x: Any, *, shape: Shape) -> Any:
+    def derivative(self, position: int, grad: Tensor, result: TensorType, x: TensorType, *, shape: Shape) -> Tensor:
         return grad
 
     def strides(self, old: Shape, strides: Shape, decide: Decide, /, *, shape: Shape) -> Shape:
         return strides
 
-    def write_back(self, base: Any, value: Any, *, shape: Shape) -> Any:
+    def write_back(self, base: Tensor, value: Tensor, *, shape: Shape) -> Tensor:
         return value
 
-    def element(self, index: Index, x: Operand, *, shape: Index) -> Any:
+    def element(self, index: Index, x: Operand, *, shape: Index) -> Element:
         return x[index]
 
 
@@ -140,19 +142,19 @@ class Detach(ViewPrimitive):
     def strides(self, shape: Shape, strides: Shape, decide: Decide, /) -> Shape:
         return strides
 
-    def write_back(self, base: Any, value: Any) -> Any:
+    def write_back(self, base: Tensor, value: Tensor) -> Tensor:
         return value
 
-    def element(self, index: Index, x: Operand) -> Any:
+    def element(self, index: Index, x: Operand) -> Element:
         return x[index]
 
 
-def sorting_order(items: Sequence[Any]) -> tuple[int, ...]:
+def sorting_order(items: Sequence[int]) -> tuple[int, ...]:
     """The positions of `items` in ascending order. For a permutation, that is its inverse."""
     return tuple(sorted(range(len(items)), key=items.__getitem__))
 
 
-def reordered(x: Any, axes: Sequence[int]) -> Any:
+def reordered(x: Tensor, axes: Sequence[int]) -> Tensor:
     """`permute`, unless that changes nothing."""
     return x if list(axes) == sorted(axes) else permute(x, axes=tuple(axes))
 
@@ -172,16 +174,18 @@ class Permute(ViewPrimitive):
     def evaluate(self, x: np.ndarray, *, axes: tuple[int, ...]) -> np.ndarray:
         return x.transpose(axes)
 
-    def derivative(self, position: int, grad: Any, result: Any, x: Any, *, axes: tuple[int, ...]) -> Any:
+    def derivative(
+        self, position: int, grad: Tensor, result: TensorType, x: TensorType, *, axes: tuple[int, ...]
+    ) -> Tensor:
         return permute(grad, axes=sorting_order(axes))
 
     def strides(self, shape: Shape, strides: Shape, decide: Decide, /, *, axes: tuple[int, ...]) -> Shape:
         return tuple(strides[axis] for axis in axes)
 
-    def write_back(self, base: Any, value: Any, *, axes: tuple[int, ...]) -> Any:
+    def write_back(self, base: Tensor, value: Tensor, *, axes: tuple[int, ...]) -> Tensor:
         return permute(value, axes=sorting_order(axes))
 
-    def element(self, index: Index, x: Operand, *, axes: tuple[int, ...]) -> Any:
+    def element(self, index: Index, x: Operand, *, axes: tuple[int, ...]) -> Element:
         return x[[index[axis] for axis in sorting_order(axes)]]
 
 
@@ -204,14 +208,14 @@ class Expand(SizedPrimitive, ViewPrimitive):
             result.flags.writeable = True
         return result
 
-    def derivative(self, position: int, grad: Any, result: Any, x: Any, *, shape: Shape) -> Any:
+    def derivative(self, position: int, grad: Tensor, result: TensorType, x: TensorType, *, shape: Shape) -> Tensor:
         return grad
 
     def strides(self, old: Shape, strides: Shape, decide: Decide, /, *, shape: Shape) -> Shape:
         kept = (0 if type(size) is int and size == 1 else stride for size, stride in zip(old, strides))
         return (0,) * (len(shape) - len(old)) + tuple(kept)
 
-    def element(self, index: Index, x: Operand, *, shape: Index) -> Any:
+    def element(self, index: Index, x: Operand, *, shape: Index) -> Element:
         return broadcast_element(x, index)
 
 
@@ -236,16 +240,16 @@ class Slice(SizedPrimitive, ViewPrimitive):
     def evaluate(self, x: np.ndarray, *, axis: int, start: int, length: int, step: int) -> np.ndarray:
         return x[_slice_key(axis, start, length, step)]
 
-    def derivative(self, position: int, grad: Any, result: Any, x: Any, **params: Any) -> Any:
+    def derivative(self, position: int, grad: Tensor, result: TensorType, x: TensorType, **params: int) -> Tensor:
         return self.write_back(zeros_like(x), grad, **params)
 
-    def strides(self, shape: Shape, strides: Shape, decide: Decide, /, *, axis: int, step: Any, **_: Any) -> Shape:
+    def strides(self, shape: Shape, strides: Shape, decide: Decide, /, *, axis: int, step: int, **_: object) -> Shape:
         return replaced(strides, axis, strides[axis] * step)
 
-    def write_back(self, base: Any, value: Any, *, axis: int, start: Any, length: Any, step: Any) -> Any:
+    def write_back(self, base: Tensor, value: Tensor, *, axis: int, start: int, length: int, step: int) -> Tensor:
         return update_slice(base, value, axis=axis, start=start, step=step, combiner="replace")
 
-    def element(self, index: Index, x: Operand, *, axis: int, start: Size, length: Size, step: Size) -> Any:
+    def element(self, index: Index, x: Operand, *, axis: int, start: Size, length: Size, step: Size) -> Element:
         return x[replaced(index, axis, start + index[axis] * step)]
 
 
@@ -262,20 +266,26 @@ class UpdateSlice(UpdatePrimitive):
         yield from same_sizes(replaced(base.shape, axis, 0), replaced(update.shape, axis, 0))
         yield from take_slice.requires(base, axis=axis, start=start, length=update.shape[axis], step=step)
 
-    def evaluate(self, base: np.ndarray, update: np.ndarray, *, axis: int, start: int, step: int, combiner: str) -> Any:
+    def evaluate(
+        self, base: np.ndarray, update: np.ndarray, *, axis: int, start: int, step: int, combiner: str
+    ) -> np.ndarray:
         result = base.copy()
         key = _slice_key(axis, start, update.shape[axis], step)
         result[key] = update if combiner == "replace" else result[key] + update
         return result
 
-    def derivative(self, position: int, grad: Any, result: Any, base: Any, update: Any, **params: Any) -> Any:
+    def derivative(
+        self, position: int, grad: Tensor, result: TensorType, base: TensorType, update: TensorType, **params: Any
+    ) -> Tensor:
         if position == 0:
             return update_slice(grad, zeros_like(update), **params) if params["combiner"] == "replace" else grad
         axis = params["axis"]
         return take_slice(grad, axis=axis, start=params["start"], length=update.shape[axis], step=params["step"])
 
-    def destination(self, index: Index, base: Operand, update: Operand, **params: Any) -> Index:
-        return replaced(index, params["axis"], params["start"] + index[params["axis"]] * params["step"])
+    def destination(
+        self, index: Index, base: Operand, update: Operand, *, axis: int, start: Size, step: Size, **_: object
+    ) -> Index:
+        return replaced(index, axis, start + index[axis] * step)
 
 
 class Affine(SizedPrimitive, ViewPrimitive):
@@ -301,27 +311,29 @@ class Affine(SizedPrimitive, ViewPrimitive):
         if 0 in shape:
             return np.empty(shape, x.dtype)
         # NumPy cannot restride a dtype that it does not define itself, such as bfloat16, but it can its bytes.
-        key: Any = (*(slice(start, None) for start in origin), ...)
+        key: tuple[slice | EllipsisType, ...] = (*(slice(start, None) for start in origin), ...)
         corner = x[key].view(f"V{x.itemsize}")
         strides = self.strides(x.shape, x.strides, bool, steps=steps)
         return np.lib.stride_tricks.as_strided(corner, shape, strides).view(x.dtype)
 
-    def derivative(self, position: int, grad: Any, result: Any, x: Any, **params: Any) -> Any:
+    def derivative(self, position: int, grad: Tensor, result: TensorType, x: TensorType, **params: object) -> Tensor:
         return scatter_through(zeros_like(x), grad, affine(positions_of(x.shape), **params), "add")
 
-    def strides(self, old: Shape, strides: Shape, decide: Decide, /, *, steps: tuple[Shape, ...], **_: Any) -> Shape:
+    def strides(self, old: Shape, strides: Shape, decide: Decide, /, *, steps: tuple[Shape, ...], **_: object) -> Shape:
         return tuple(sum(step * stride for step, stride in zip(vector, strides)) for vector in steps)
 
-    def element(self, index: Index, x: Operand, *, shape: Index, origin: Index, steps: tuple[Index, ...]) -> Any:
+    def element(self, index: Index, x: Operand, *, shape: Index, origin: Index, steps: tuple[Index, ...]) -> Element:
         return x[[sum((i * step[axis] for i, step in zip(index, steps)), start) for axis, start in enumerate(origin)]]
 
 
-def positions_of(shape: Shape) -> Any:
+def positions_of(shape: Shape) -> Tensor:
     """A tensor of `shape` that holds each element's position in row-major order."""
     return reshape(iota(length=math.prod(shape)), shape=tuple(shape))
 
 
-def scatter_through(base: Any, update: Any, positions: Any, combiner: str, primitive: Scatter = scatter) -> Any:
+def scatter_through(
+    base: Tensor, update: Tensor, positions: Tensor, combiner: str, primitive: Scatter = scatter
+) -> Tensor:
     """A copy of `base` with `update` combined in at the row-major `positions`."""
     flat = reshape(base, shape=(math.prod(base.shape),))
     return reshape(primitive(flat, update, positions, combiner=combiner), shape=tuple(base.shape))
@@ -339,16 +351,16 @@ class AsReal(ViewPrimitive):
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         return x[..., None].view(x.real.dtype)
 
-    def derivative(self, position: int, grad: Any, result: Any, x: Any) -> Any:
+    def derivative(self, position: int, grad: Tensor, result: TensorType, x: TensorType) -> Tensor:
         return as_complex(copy(grad))
 
     def strides(self, shape: Shape, strides: Shape, decide: Decide, /) -> Shape:
         return (*(2 * stride for stride in strides), 1)
 
-    def write_back(self, base: Any, value: Any) -> Any:
+    def write_back(self, base: Tensor, value: Tensor) -> Tensor:
         return as_complex(copy(value))
 
-    def element(self, index: Index, x: Operand) -> Any:
+    def element(self, index: Index, x: Operand) -> Element:
         pair = x[index[:-1]]
         if isinstance(index[-1], int):
             return pair.imag if index[-1] else pair.real
@@ -372,16 +384,16 @@ class AsComplex(ViewPrimitive):
         adjacent = x if x.strides[-1] == x.itemsize else np.ascontiguousarray(x)
         return adjacent.view(np.promote_types(x.dtype, np.complex64))[..., 0]
 
-    def derivative(self, position: int, grad: Any, result: Any, x: Any) -> Any:
+    def derivative(self, position: int, grad: Tensor, result: TensorType, x: TensorType) -> Tensor:
         return as_real(grad)
 
     def strides(self, shape: Shape, strides: Shape, decide: Decide, /) -> Shape:
         return tuple(stride // 2 for stride in strides[:-1])
 
-    def write_back(self, base: Any, value: Any) -> Any:
+    def write_back(self, base: Tensor, value: Tensor) -> Tensor:
         return as_real(value)
 
-    def element(self, index: Index, x: Operand) -> Any:
+    def element(self, index: Index, x: Operand) -> Element:
         return Pair(x[(*index, 0)], x[(*index, 1)])
 
 
@@ -402,7 +414,15 @@ class Concatenate(Primitive):
     def evaluate(self, *arrays: np.ndarray, axis: int) -> np.ndarray:
         return np.concatenate(arrays, axis)
 
-    def backward(self, grads: Any, wanted: Any, results: Any, inputs: Any, *, axis: int) -> list[Any]:
+    def backward(
+        self,
+        grads: Sequence[Tensor],
+        wanted: Sequence[bool],
+        results: Sequence[Tensor],
+        inputs: Sequence[TensorType],
+        *,
+        axis: int,
+    ) -> Gradients:
         gradients, start = [], 0
         for x, is_wanted in zip(inputs, wanted):
             length = x.shape[axis]

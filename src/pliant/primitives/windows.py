@@ -8,14 +8,16 @@ along the axis is zero.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from pliant import scalar
 from pliant.core.contract import COUNT, NUMBER, SIZE, Conditions, Signature, are_axes
 from pliant.core.primitive import Index, Operand, Primitive, TensorType
+from pliant.core.tensor import Tensor
+from pliant.core.types import Number
 from pliant.primitives.views import replaced
+from pliant.scalar import Element, Scalar
 from pliant.scalar.pairs import from_parts, parts_of
 from pliant.sizes.arithmetic import floor_divide, maximum, minimum, remainder
 from pliant.sizes.expression import Size, Symbol
@@ -24,7 +26,7 @@ from pliant.sizes.prover import is_nonnegative
 
 def _progressions(
     axis: int, taps: int, count: int, length: int, stride: int, padding: int, dilation: int
-) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...]]]:
+) -> Iterator[tuple[tuple[int | slice, ...], tuple[slice, ...]]]:
     """Pairs of keys, into the windows and into the plain array, that together cover every tap inside the bounds.
 
     There is one for each tap or one for each window, whichever makes fewer.
@@ -41,7 +43,9 @@ def _progressions(
             yield (*before, fixed, run) if by_tap else (*before, run, fixed), (*before, positions)
 
 
-def _read_if_inside(operand: Operand, index: Index, axes: tuple[int, ...], fill: Any, *conditions: Any) -> Any:
+def _read_if_inside(
+    operand: Operand, index: Index, axes: tuple[int, ...], fill: Number, *conditions: Scalar
+) -> Element:
     """The element at `index`, or `fill` if that is out of range along one of `axes` or a condition fails."""
     tests = list(conditions)
     for axis in axes:
@@ -70,21 +74,23 @@ class Windows(Primitive):
         yield are_axes([axis], x)
         yield from (stride - 1, dilation - 1)
 
-    def infer(self, x: TensorType, *, axis: int, taps: Size, count: Size, **_: Any) -> TensorType:
+    def infer(self, x: TensorType, *, axis: int, taps: Size, count: Size, **_: object) -> TensorType:
         return TensorType((taps, *replaced(x.shape, axis, count)), x.dtype)
 
-    def evaluate(self, x: np.ndarray, *, axis: int, taps: int, count: int, fill: Any, **steps: int) -> np.ndarray:
+    def evaluate(self, x: np.ndarray, *, axis: int, taps: int, count: int, fill: Number, **steps: int) -> np.ndarray:
         result = np.full((taps, *replaced(x.shape, axis, count)), fill, x.dtype)
         paired = np.moveaxis(result, 0, axis)
         for in_windows, in_plain in _progressions(axis, taps, count, x.shape[axis], **steps):
             paired[in_windows] = x[in_plain]
         return result
 
-    def derivative(self, position: int, grad: Any, result: Any, x: Any, *, axis: int, **params: Any) -> Any:
+    def derivative(
+        self, position: int, grad: Tensor, result: TensorType, x: TensorType, *, axis: int, **params: object
+    ) -> Tensor:
         steps = {name: params[name] for name in ("stride", "padding", "dilation")}
         return overlap_add(grad, axis=axis, length=x.shape[axis], **steps)
 
-    def element(self, index: Index, x: Operand, *, axis: int, fill: Any, **params: Any) -> Any:
+    def element(self, index: Index, x: Operand, *, axis: int, fill: Number, **params: Size) -> Element:
         position = index[axis + 1] * params["stride"] - params["padding"] + index[0] * params["dilation"]
         return _read_if_inside(x, replaced(index[1:], axis, position), (axis,), fill)
 
@@ -99,7 +105,7 @@ class OverlapAdd(Primitive):
         yield are_axes([axis + 1], taps)
         yield from (stride - 1, dilation - 1)
 
-    def infer(self, taps: TensorType, *, axis: int, length: Size, **_: Any) -> TensorType:
+    def infer(self, taps: TensorType, *, axis: int, length: Size, **_: object) -> TensorType:
         return TensorType(replaced(taps.shape[1:], axis, length), taps.dtype)
 
     def evaluate(self, taps: np.ndarray, *, axis: int, length: int, **steps: int) -> np.ndarray:
@@ -109,10 +115,14 @@ class OverlapAdd(Primitive):
             result[in_plain] += paired[in_windows]
         return result
 
-    def derivative(self, position: int, grad: Any, result: Any, taps: Any, *, length: Any, **params: Any) -> Any:
+    def derivative(
+        self, position: int, grad: Tensor, result: TensorType, taps: TensorType, *, length: int, **params: int
+    ) -> Tensor:
         return windows(grad, taps=taps.shape[0], count=taps.shape[params["axis"] + 1], fill=0, **params)
 
-    def element(self, index: Index, taps: Operand, *, axis: int, stride: Size, dilation: Size, **params: Any) -> Any:
+    def element(
+        self, index: Index, taps: Operand, *, axis: int, stride: Size, dilation: Size, **params: Size
+    ) -> Element:
         # Go back from the last window that starts at or before this position, as far as a window can reach.
         position = index[axis] + params["padding"]
         back = Symbol("r", 0, floor_divide((taps.shape[0] - 1) * dilation, stride))
