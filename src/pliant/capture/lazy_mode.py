@@ -111,7 +111,7 @@ class Recorder(Tracer):
         self.graph = Graph()
         self.children = []
         self.producers = {}
-        self.facts = []
+        self.facts.clear()
         self._forget()
         self._recorded.clear()
         self._arrays: dict[Value, np.ndarray] = {}
