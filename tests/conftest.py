@@ -8,5 +8,10 @@ if "PLIANT_CACHE_DIR" not in os.environ:
 
 from hypothesis import settings
 
+from pliant.compiler import pipeline
+from pliant.compiler.verify import verify
+
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
+
+pipeline.observers.append(verify)

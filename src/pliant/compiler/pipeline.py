@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from pliant.compiler.dead_stores import drop_dead_stores
 from pliant.compiler.epilogues import attach_epilogues
@@ -19,30 +19,50 @@ from pliant.graph.size_nodes import check, check_parameters
 from pliant.sizes.expression import Size, Symbol
 from pliant.sizes.scope import equality_margin
 
+# Each is called after every pass, with its name and the program. The tests add `verify`.
+observers: list[Callable[[str, Program], None]] = []
+
 
 def compile_graph(graph: Graph, updates: Mapping[int, int], has_routine: HasRoutine) -> Program:
     """The program for `graph`. `updates` maps an output's position to that of the input which it overwrites."""
     program = Program(size_inputs=graph.size_inputs)
+    for name in _run_passes(graph, updates, has_routine, program):
+        for observe in observers:
+            observe(name, program)
+    return program
+
+
+def _run_passes(graph: Graph, updates: Mapping[int, int], has_routine: HasRoutine, program: Program) -> Iterator[str]:
+    """Build `program`, and yield the name of each pass once it has run."""
     simplified, leading_checks = simplify(graph)
     _bind_input_sizes(program, graph)
     program.body.steps += [Check(node.params["margin"], node, is_guard=True) for node in leading_checks]
     lower(simplified, updates, has_routine, program)
-
-    final_values = set(program.updates.values())
+    yield "lowering"
+    blocks, final_values = list(all_blocks(program.body)), set(program.updates.values())
     drop_dead_stores(program.body, program.results)
-    for block in all_blocks(program.body):
+    yield "dead_stores"
+    for block in blocks:
         fuse(block, final_values)
     drop_dead_stores(program.body, program.results)
-    for block in all_blocks(program.body):
+    yield "fusion"
+    for block in blocks:
         attach_epilogues(block, final_values)
+    yield "epilogues"
     commit_updates(program)
-    for block in all_blocks(program.body):
+    for block in blocks:
         # A loop gives its carries new values, so their old ones may be overwritten even if they are results.
         reuse_dead_buffers(block, program.results - block.carried)
+    yield "in_place"
+    for block in blocks:
         block.steps = [normalize_loops(step) if isinstance(step, Kernel) else step for step in block.steps]
+    yield "loops"
+    for block in blocks:
         form_launches(block)
+    yield "launches"
+    for block in blocks:
         plan_memory(block, set(program.outputs))
-    return program
+    yield "memory"
 
 
 def _bind_input_sizes(program: Program, graph: Graph) -> None:

@@ -86,7 +86,6 @@ def _recover_from_fork() -> None:
 def build() -> Module:
     """Write the allocator."""
     module = Module()
-    module.external_global("state")
     module.global_bytes("entries", _ENTRY_BYTES * _MAX_CACHED_BLOCKS)
     _write_lock(module)
     _write_remove(module)
@@ -99,7 +98,7 @@ def build() -> Module:
 
 
 def _field(function: Function, name: str) -> Value:
-    return function.offset(function.symbol("state"), getattr(_State, name).offset)
+    return function.offset(function.external("state"), getattr(_State, name).offset)
 
 
 def _read(function: Function, name: str) -> Value:

@@ -76,7 +76,6 @@ def runner(data: np.ndarray) -> Callable[[Any, list[Any], tuple[int, ...]], Any]
 def build() -> Module:
     """Write the library."""
     module = Module()
-    module.external_global("PyArray_Type")
     write_steps(module)
     for write in (_write_bind, _write_undo, _write_free_output, _write_wrap, _write_run):
         write(module)
@@ -105,7 +104,7 @@ def _write_bind(module: Module) -> None:
         array = function.call("PyList_GetItem", POINTER, arrays, position)
         with function.when(array == 0):
             function.return_(tables.PYTHON_ERROR)
-        expect(function.call("PyObject_IsInstance", I32, array, function.symbol("PyArray_Type")) == 1)
+        expect(function.call("PyObject_IsInstance", I32, array, function.external("PyArray_Type")) == 1)
         function.store(_field(function, POINTER, array, _ARRAY_DATA), cursor.slot())
         dtype = _field(function, POINTER, array, _ARRAY_DTYPE)
         expect(function.cast(_field(function, I8, dtype, _DTYPE_KIND), I64) == cursor.word())
@@ -173,7 +172,7 @@ def _write_wrap(module: Module) -> None:
         memory = function.load(POINTER, slot)
         function.call("Py_IncRef", VOID, dtype)
         layout = function.cast(rank, I32), shape, null, memory, function.constant(I32, _WRITEABLE), null
-        array = made(function.call("PyArray_NewFromDescr", POINTER, function.symbol("PyArray_Type"), dtype, *layout))
+        array = made(function.call("PyArray_NewFromDescr", POINTER, function.external("PyArray_Type"), dtype, *layout))
         function.call("PyList_SetItem", I32, outputs, position, array)
         owner = made(function.call("PyCapsule_New", POINTER, memory, null, function.symbol("free_output")))
         function.store(null, slot)

@@ -75,6 +75,10 @@ def _default_thread_count() -> int:
         if not setting.isdecimal() or int(setting) < 1:
             raise ValueError(f"PLIANT_NUM_THREADS must be a positive integer or unset, got {setting!r}")
         return int(setting)
+    # This one is OpenMP's, which lists a count for each level of nesting and ignores a bad value.
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if outermost.isdecimal() and int(outermost) > 0:
+        return int(outermost)
     processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([processors, *container_limits(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))])
 
@@ -117,7 +121,6 @@ def build(target: Target) -> Module:
     module.global_bytes("pool", _POOL_BYTES)
     module.global_bytes("seats", _SEAT_BYTES * MAX_THREADS)
     module.global_bytes("lockers", _LOCKER_BYTES * _LOCKERS)
-    module.external_global("pliant_thread_count")
     _write_now(module)
     _write_new_scratch(module)
     _write_spin(module, target)
@@ -266,7 +269,7 @@ def _write_run(module: Module) -> None:
     """Run one launch, on the pool if that is useful and the pool is free, and otherwise on the caller."""
     function = module.function("run", VOID, [POINTER, POINTER, I64, POINTER])
     task, arguments, count, scratch = function.arguments
-    wanted = function.minimum(count, function.atomic_load(I64, function.symbol("pliant_thread_count")))
+    wanted = function.minimum(count, function.atomic_load(I64, function.external("pliant_thread_count")))
     owned = _pool(function, _OWNED)
     is_useful = (wanted > 1) & (count <= _MAX_SHARED_COUNT)
     with function.when(is_useful), function.when(function.compare_exchange(owned, 0, 1)):

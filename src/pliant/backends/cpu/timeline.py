@@ -105,8 +105,7 @@ def now(function: Function) -> Value:
 @contextlib.contextmanager
 def timed(function: Function, program: Value, table: Value) -> Iterator[None]:
     """Emit code that logs how long the code emitted inside takes, if recording is on."""
-    function.module.external_global("pliant_timeline")
-    is_on, count, events = (function.offset(function.symbol("pliant_timeline"), word, I64) for word in range(3))
+    is_on, count, events = (function.offset(function.external("pliant_timeline"), word, I64) for word in range(3))
     start = function.variable(0)
     with function.when(function.load(I64, is_on) != 0):
         start.set(now(function))

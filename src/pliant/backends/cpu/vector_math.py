@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pliant.backends.cpu import polynomials
-from pliant.backends.cpu.builder import F32, F64, I1, I32, Operand, Value
+from pliant.backends.cpu.builder import F32, F64, I1, I32, Function, Operand, Value
 from pliant.backends.cpu.polynomials import evaluate
 
 # The largest error measured, rounded up, in units in the last place, for float32 and float64 on a processor with
@@ -113,8 +113,8 @@ def _call_library(name: str, *operands: Value) -> Value:
     if type.lanes == 1:
         return caller.call(symbol, type, *operands)
     looping = f"lanes.{name}.{type.suffix}"
-    if looping not in caller.module.functions:
-        function = caller.module.function(looping, type, [type] * len(operands))
+    if looping not in caller.helpers:
+        function = caller.helpers[looping] = Function(looping, type, [type] * len(operands))
         slots = [function.variable(argument).slot for argument in function.arguments]
         with function.loop(0, type.lanes) as lane:
             places = [function.offset(slot, lane, type.element) for slot in slots]

@@ -194,6 +194,16 @@ class Writer:
             self.add(Kernel(formula.variables, tuple(stores), self.location))
         formula.parts = tuple(parts)
 
+    def own_buffers(self, formulas: Sequence[Formula]) -> list[Buffer]:
+        """A different buffer of the current block for each tensor, which may be given away."""
+        buffers: list[Buffer] = []
+        for formula in formulas:
+            buffer = formula.whole_buffer()
+            if buffer is None or buffer not in self.block.owned or buffer in buffers:
+                buffer = self.copy(formula)
+            buffers.append(buffer)
+        return buffers
+
     def view(self, formula: Formula) -> Strided:
         """A tensor as a view of a buffer, for which it is copied if need be."""
         return formula.strided() or whole(self.copy(formula))

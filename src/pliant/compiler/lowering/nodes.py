@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from pliant.compiler.cost import arithmetic_cost
-from pliant.compiler.kernel_ir import Assign, Buffer, Call, Check, Program
+from pliant.compiler.kernel_ir import Assign, Call, Check, Program
 from pliant.compiler.lowering.demand import Demand
 from pliant.compiler.lowering.formulas import Formula, Reader, Writer, is_in_memory, whole
 from pliant.compiler.lowering.products import lower_matmul
@@ -40,7 +40,7 @@ def lower(graph: Graph, updates: Mapping[int, int], has_routine: HasRoutine, pro
     writer = Writer(program.body)
     program.inputs = [writer.buffer(value.shape, value.dtype, is_borrowed=True) for value in graph.inputs]
     lowering = Lowering(writer, program, has_routine, graph)
-    buffers = lowering.own_buffers(lowering.run([writer.read(buffer) for buffer in program.inputs]))
+    buffers = writer.own_buffers(lowering.run([writer.read(buffer) for buffer in program.inputs]))
     program.outputs = [buffer for position, buffer in enumerate(buffers) if position not in updates]
     program.output_shapes = [value.shape for position, value in enumerate(graph.outputs) if position not in updates]
     program.updates = {program.inputs[target]: buffers[position] for position, target in updates.items()}
@@ -57,9 +57,8 @@ class Lowering:
         self.demand = Demand(graph, self._needs_memory)
         self.formulas: dict[Value, Formula] = {}
 
-    def for_region(self, graph: Graph) -> Lowering:
-        """The lowering of a region of this graph."""
-        return Lowering(self.writer, self.program, self.has_routine, graph)
+    def _region(self, graph: Graph, inputs: Sequence[Formula]) -> list[Formula]:
+        return Lowering(self.writer, self.program, self.has_routine, graph).run(inputs)
 
     def run(self, inputs: Sequence[Formula]) -> list[Formula]:
         """Lower every node, and return the outputs."""
@@ -73,16 +72,6 @@ class Lowering:
                 if self.demand.last_use[value] == position:
                     self.formulas.pop(value, None)
         return [self.formulas[value] for value in self.graph.outputs]
-
-    def own_buffers(self, formulas: Sequence[Formula]) -> list[Buffer]:
-        """A different buffer of the current block for each tensor, which may be given away."""
-        buffers: list[Buffer] = []
-        for formula in formulas:
-            buffer = formula.whole_buffer()
-            if buffer is None or buffer not in self.writer.block.owned or buffer in buffers:
-                buffer = self.writer.copy(formula)
-            buffers.append(buffer)
-        return buffers
 
     def _needs_memory(self, node: Node) -> bool:
         """Whether a node reads its operands from buffers instead of through their formulas."""
@@ -104,9 +93,9 @@ class Lowering:
             self._ensure(node, operands[0])
             return ()
         if isinstance(primitive, Cond):
-            return lower_cond(self, node, operands)
+            return lower_cond(writer, self._region, node, operands)
         if isinstance(primitive, Loop):
-            return lower_loop(self, node, operands)
+            return lower_loop(writer, self._region, node, operands)
         if primitive is literal:
             return [self._literal(node)]
         if primitive is views.concatenate:

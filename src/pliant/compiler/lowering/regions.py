@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from pliant.compiler.kernel_ir import Append, Assign, Block, Branch, Buffer, Move, Repeat
-from pliant.compiler.lowering.formulas import Formula
-from pliant.graph.ir import Node
+from pliant.compiler.lowering.formulas import Formula, Writer
+from pliant.graph.ir import Graph, Node
 from pliant.sizes.arithmetic import minimum
 from pliant.sizes.expression import Size, Symbol, product
 
-if TYPE_CHECKING:
-    from pliant.compiler.lowering.nodes import Lowering
+# Lowers a graph on some inputs into the writer's current block, and gives its outputs.
+LowerGraph = Callable[[Graph, Sequence[Formula]], list[Formula]]
 
 
 def _defined_sizes(node: Node, shapes: Sequence[Sequence[Size]]) -> dict[Symbol, Size]:
@@ -27,24 +26,22 @@ def _borrowed(operands: Sequence[Formula]) -> list[Formula]:
     return [replace(operand) for operand in operands]
 
 
-def lower_cond(outer: Lowering, node: Node, operands: Sequence[Formula]) -> list[Formula]:
+def lower_cond(writer: Writer, lower: LowerGraph, node: Node, operands: Sequence[Formula]) -> list[Formula]:
     """Two blocks that fill the same results."""
-    writer = outer.writer
     results = tuple(writer.buffer(value.shape, value.dtype) for value in node.outputs)
     arms = Block(), Block()
     for block, graph in zip(arms, (node.params["if_true"], node.params["if_false"])):
         with writer.inside(block):
-            inner = outer.for_region(graph)
-            outputs = inner.run(_borrowed(operands[1:]))
-            writer.add(Move(results, tuple(inner.own_buffers(outputs))))
+            outputs = lower(graph, _borrowed(operands[1:]))
+            writer.add(Move(results, tuple(writer.own_buffers(outputs))))
             writer.add(Assign(_defined_sizes(node, [output.shape for output in outputs])))
     writer.add(Branch(operands[0].as_margin(), arms, results))
     return [writer.read(buffer) for buffer in results]
 
 
-def lower_loop(outer: Lowering, node: Node, operands: Sequence[Formula]) -> list[Formula]:
+def lower_loop(writer: Writer, lower: LowerGraph, node: Node, operands: Sequence[Formula]) -> list[Formula]:
     """A block that owns the carries, so that it may update them in place, and appends to the stacks."""
-    writer, graph, count = outer.writer, node.params["body"], node.params["carry_count"]
+    graph, count = node.params["body"], node.params["carry_count"]
     carries = [writer.buffer(value.shape, value.dtype) for value in graph.inputs[:count]]
     stacks = [writer.buffer(value.shape, value.dtype) for value in node.outputs[count:]]
     step_count, heights = Symbol("steps"), [Symbol("height") for _ in stacks]
@@ -65,14 +62,13 @@ def lower_loop(outer: Lowering, node: Node, operands: Sequence[Formula]) -> list
     body = Block(owned=set(carries), carried=set(carries))
     with writer.inside(body):
         writer.add(Assign({graph.size_inputs[0]: step_count}))
-        inner = outer.for_region(graph)
-        outputs = inner.run([*map(writer.read, carries), *_borrowed(operands[count:])])
+        outputs = lower(graph, [*map(writer.read, carries), *_borrowed(operands[count:])])
         grown: dict[Symbol, Size] = {}
         for stack, height, emitted in zip(stacks, heights, outputs[count:]):
             used = height * product(emitted.shape[1:]) * len(emitted.parts)
             writer.add(Append(stack, used, emitted.whole_buffer() or writer.copy(emitted)))
             grown[height] = height + emitted.shape[0]
-        writer.add(Move(tuple(carries), tuple(inner.own_buffers(outputs[:count]))))
+        writer.add(Move(tuple(carries), tuple(writer.own_buffers(outputs[:count]))))
         writer.add(Assign({step_count: step_count + 1, **grown, **carried_sizes(outputs)}))
 
     margin: Size = 0 if node.params["limit"] is None else node.params["limit"] - 1 - step_count

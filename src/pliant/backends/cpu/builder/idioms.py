@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from pliant.backends.cpu.builder.function import Function
+from pliant.backends.cpu.builder.function import Function, Value
 from pliant.backends.cpu.builder.types import I64, Type
-from pliant.backends.cpu.builder.values import Value
 
 # Records: runs of 8-byte words, each an integer or a pointer
 

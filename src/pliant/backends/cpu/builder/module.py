@@ -16,14 +16,13 @@ class Module:
 
     def __init__(self) -> None:
         self.functions: dict[str, Function] = {}
-        self._declarations: dict[str, str] = {}
         self._globals: dict[str, str] = {}
 
     def function(self, name: str, result: Type, parameters: Sequence[Type], *, exported: bool = False) -> Function:
         """Start a function."""
         if name in self.functions:
             raise ValueError(f"the module already has a function named {name!r}")
-        function = Function(self, name, result, parameters, exported)
+        function = Function(name, result, parameters, exported)
         self.functions[name] = function
         return function
 
@@ -32,11 +31,6 @@ class Module:
         del self.functions[function.name]
         signature = f"{twin.result} ({listed(argument.type for argument in twin.arguments)})"
         self._globals[function.name] = f"@{function.name} = alias {signature}, ptr @{twin.name}"
-
-    def declare(self, name: str, result: Type, parameters: Sequence[Type]) -> None:
-        """Declare a function. Harmless if repeated, or if the module defines it too."""
-        if name not in self._declarations:
-            self._declarations[name] = f"declare {result} @{name}({listed(parameters)})"
 
     def global_bytes(self, name: str, size: int) -> None:
         """Define `size` zeroed, writable bytes, which `Function.symbol` points to."""
@@ -47,14 +41,13 @@ class Module:
         pointers = listed(f"ptr @{function.name}" for function in functions)
         self._globals[name] = f"@{name} = private constant [{len(functions)} x ptr] [{pointers}]"
 
-    def external_global(self, name: str) -> None:
-        """Declare data that the process or an import defines."""
-        self._globals[name] = f"@{name} = external global i8"
-
     def text(self) -> str:
         """Return the module as LLVM IR."""
+        helpers = {name: helper for function in self.functions.values() for name, helper in function.helpers.items()}
+        functions = self.functions | helpers
+        declared = {name: line for function in functions.values() for name, line in function.declarations.items()}
         parts = list(self._globals.values())
-        parts += [line for name, line in self._declarations.items() if name not in self.functions]
-        parts += [function.text() for function in self.functions.values()]
+        parts += [line for name, line in declared.items() if name not in functions and name not in self._globals]
+        parts += [function.text() for function in functions.values()]
         parts.append(f"attributes #0 = {{ {_ATTRIBUTES} }}\n")
         return "\n".join(parts)

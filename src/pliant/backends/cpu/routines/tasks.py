@@ -37,8 +37,7 @@ def borrowed(size: Value) -> Iterator[Value]:
 def useful_threads(most: Value) -> Value:
     """Return how many threads there are for work that can keep `most` of them busy: at least one."""
     function = most.function
-    function.module.external_global("pliant_thread_count")
-    available = function.atomic_load(I64, function.symbol("pliant_thread_count"))
+    available = function.atomic_load(I64, function.external("pliant_thread_count"))
     return function.maximum(function.minimum(available, most), 1)
 
 

@@ -77,7 +77,7 @@ class Task:
 
     def __init__(self, module: Module, element: Type, target: Target, ranks: Sequence[int]) -> None:
         self.function = function = begin_task(module)
-        self.tiles = Tiles(function, element, target)
+        self.tiles = Tiles(module, function, element, target)
         launch, self._index, self._scratch = function.arguments
         self._launch = _Launch(*load_words(launch, [POINTER, POINTER, I64, I64, POINTER]))
         self.round_index = self._launch.round_index

@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from pliant.backends.cpu.builder import I1, I32, I64, POINTER, VOID, Function, Operand, Type, Value
+from pliant.backends.cpu.builder import I1, I32, I64, POINTER, VOID, Function, Module, Operand, Type, Value
 from pliant.backends.cpu.builder.idioms import blocks, round_up, transposed
 from pliant.backends.cpu.routines.attention.lookahead import Lookahead, fetching
 from pliant.backends.cpu.target import Target
@@ -72,7 +72,8 @@ class Packed:
 class Tiles:
     """Emits the steps in a task's function, as calls to functions that it defines once."""
 
-    def __init__(self, function: Function, element: Type, target: Target) -> None:
+    def __init__(self, module: Module, function: Function, element: Type, target: Target) -> None:
+        self.module = module
         self.function = function
         self.element = element
         self.lanes = target.lanes(element)
@@ -148,7 +149,7 @@ class Tiles:
             function.store(function.select(visible, function.load(self.vector, place), -math.inf), place)
 
     def _write_multiply(self, name: str, *left_strides: int) -> None:
-        function = self.function.module.function(name, VOID, [*[POINTER] * 4, *[I64] * 3, I1])
+        function = self.module.function(name, VOID, [*[POINTER] * 4, *[I64] * 3, I1])
         result_data, left_data, right_data, lookahead, rows, columns, depth, accumulate = function.arguments
         result, right = Matrix(self.element, result_data, PANEL), Matrix(self.element, right_data, PANEL)
         left = Matrix(self.element, left_data, *left_strides)
@@ -188,7 +189,7 @@ class Tiles:
         return [variable.get() for variable in itertools.chain(*sums)]
 
     def _write_clear(self) -> None:
-        function = self.function.module.function("clear", VOID, [POINTER, I64, I64, I64])
+        function = self.module.function("clear", VOID, [POINTER, I64, I64, I64])
         packed, (rows, columns) = Packed(self.element, *function.arguments[:2]), function.arguments[2:]
         with function.loop(0, columns, PANEL) as column:
             panel = packed.panel(column)
@@ -196,7 +197,7 @@ class Tiles:
                 function.store(function.constant(self.element.vector(PANEL), 0), panel.at(row))
 
     def _write_pack(self) -> None:
-        function = self.function.module.function("pack", VOID, [POINTER, I64, POINTER, *[I64] * 5, self.element])
+        function = self.module.function("pack", VOID, [POINTER, I64, POINTER, *[I64] * 5, self.element])
         packed, source = Packed(self.element, *function.arguments[:2]), Matrix(self.element, *function.arguments[2:5])
         rows, columns, padded_rows, factor = function.arguments[5:]
         with function.when(function.arguments[4] == 1):
@@ -213,7 +214,7 @@ class Tiles:
         self.clear(packed.part(rows), (padded_rows - rows, columns))
 
     def _write_unpack(self) -> None:
-        function = self.function.module.function("unpack", VOID, [*[POINTER, I64] * 3, I64, I64, I1])
+        function = self.module.function("unpack", VOID, [*[POINTER, I64] * 3, I64, I64, I1])
         result, factors = (Matrix(self.element, *function.arguments[start : start + 2]) for start in (0, 4))
         packed = Packed(self.element, *function.arguments[2:4])
         rows, columns, accumulate = function.arguments[6:]
@@ -236,7 +237,7 @@ class Tiles:
             yield self.vector, whole, function.lane_mask(columns - whole, self.lanes)
 
     def _write_transpose(self) -> None:
-        function = self.function.module.function("transpose", VOID, [POINTER, POINTER, I64, I64, I64])
+        function = self.module.function("transpose", VOID, [POINTER, POINTER, I64, I64, I64])
         result, packed = (
             Matrix(self.element, function.arguments[0], PANEL),
             Packed(self.element, *function.arguments[1:3]),
