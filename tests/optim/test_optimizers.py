@@ -17,7 +17,14 @@ CONFIGURATIONS = [
     ("Adadelta", {"rho": 0.8, "weight_decay": 0.1}),
     ("RMSprop", {}),
     ("RMSprop", {"alpha": 0.7, "momentum": 0.5, "centered": True, "weight_decay": 0.1}),
+    ("Adamax", {"weight_decay": 0.1, "maximize": True}),
+    ("RAdam", {"betas": (0.8, 0.7), "weight_decay": 0.1, "decoupled_weight_decay": True}),
+    ("Rprop", {"step_sizes": (0.03, 0.12)}),
+    ("NAdam", {"weight_decay": 0.1, "momentum_decay": 0.5}),
+    ("ASGD", {"lambd": 0.1, "t0": 2, "weight_decay": 0.1}),
 ]
+# These keep a rate or a product of momenta in float32, and round it at other points than PyTorch does.
+SINGLE_PRECISION = ("NAdam", "ASGD")
 configurations = pytest.mark.parametrize(("name", "options"), CONFIGURATIONS, ids=str)
 
 
@@ -28,6 +35,7 @@ class Problem:
         rng = np.random.default_rng(0)
         arrays = rng.normal(size=(2, 3)), rng.normal(size=3) + 1j * rng.normal(size=3), np.ones(2)
         self.T = T
+        self.tolerance = 1e-6 if name in SINGLE_PRECISION else 1e-10
         self.parameters = real, complex_, unused = [T.nn.Parameter(T.tensor(array)) for array in arrays]
         groups = [{"params": [real, unused]}, {"params": complex_, "lr": 0.05}]
         self.optimizer = getattr(T.optim, name)(groups, lr=0.1, **options)
@@ -45,7 +53,7 @@ class Problem:
 
     def assert_like(self, other):
         for ours, theirs in zip(self.parameters, other.parameters):
-            np.testing.assert_allclose(ours.detach().numpy(), theirs.detach().numpy(), rtol=1e-10, atol=1e-12)
+            np.testing.assert_allclose(ours.detach().numpy(), theirs.detach().numpy(), self.tolerance, atol=1e-12)
 
 
 @configurations
@@ -53,7 +61,7 @@ def test_trajectory_is_pytorchs(name, options):
     Problem(pliant, name, options).run(5).assert_like(Problem(torch, name, options).run(5))
 
 
-@pytest.mark.parametrize(("name", "options"), [CONFIGURATIONS[index] for index in (2, 4, 5, 6, 8)], ids=str)
+@pytest.mark.parametrize(("name", "options"), [CONFIGURATIONS[index] for index in (2, 4, 5, 6, 8, 12, 14)], ids=str)
 def test_compiled_step_compiles_once_through_changes_of_rate_and_loading(name, options):
     ours = Problem(pliant, name, options)
     step = pliant.compile(ours.step)

@@ -1,6 +1,6 @@
 """Layers, losses and containers from which models are built. `functional` has them as plain functions."""
 
-from typing import Any as _Any
+from types import ModuleType as _ModuleType
 
 from pliant._aliases import aliased_submodule as _aliased_submodule
 from pliant.nn import attention as attention
@@ -13,10 +13,13 @@ from pliant.nn.modules import *  # noqa: F403
 from pliant.nn.parallel import DataParallel as DataParallel
 from pliant.nn.parameter import Buffer as Buffer
 from pliant.nn.parameter import Parameter as Parameter
+from pliant.nn.parameter import UninitializedBuffer as UninitializedBuffer
+from pliant.nn.parameter import UninitializedParameter as UninitializedParameter
 
 __all__ = ["Buffer", "DataParallel", "Parameter", "attention", "functional", "init", "parallel", "utils"]
+__all__ += ["UninitializedBuffer", "UninitializedParameter"]
 __all__ += _modules.__all__
 
 
-def __getattr__(name: str) -> _Any:
+def __getattr__(name: str) -> _ModuleType:
     return _aliased_submodule(__name__, name)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from pliant.core.tensor import Tensor
-from pliant.optim.elementwise import ElementwiseOptimizer, Options
+from pliant.optim.elementwise import ElementwiseOptimizer, Numbers, Options, State
 from pliant.optim.optimizer import Parameters
 
 __all__ = ["Adadelta"]
@@ -35,11 +33,11 @@ class Adadelta(ElementwiseOptimizer):
             params, **numbers, maximize=maximize, capturable=capturable, foreach=foreach, differentiable=differentiable
         )
 
-    def _first_state(self, options: Options, present: dict[str, Any]) -> dict[str, float]:
+    def _first_state(self, options: Options, present: State) -> dict[str, float]:
         return dict.fromkeys(["step", "square_avg", "acc_delta"], 0.0)
 
     @staticmethod
-    def _update(value: Tensor, grad: Tensor, state: dict[str, Any], options: Options) -> Tensor:
+    def _update(value: Tensor, grad: Tensor, state: State, numbers: Numbers, options: Options) -> Tensor:
         rho, eps = options["rho"], options["eps"]
         if options.has("weight_decay"):
             grad = grad + value * options["weight_decay"]

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from pliant.core.tensor import Tensor
-from pliant.optim.elementwise import ElementwiseOptimizer, Options
+from pliant.optim.elementwise import ElementwiseOptimizer, Numbers, Options, State
 from pliant.optim.optimizer import Parameters
 
 __all__ = ["Adagrad"]
@@ -40,16 +38,16 @@ class Adagrad(ElementwiseOptimizer):
             params, **numbers, foreach=foreach, maximize=maximize, differentiable=differentiable, fused=fused
         )
 
-    def _first_state(self, options: Options, present: dict[str, Any]) -> dict[str, float]:
+    def _first_state(self, options: Options, present: State) -> dict[str, float]:
         return {"step": 0.0, "sum": options.group["initial_accumulator_value"]}
 
     def _skips_unused(self, options: Options) -> bool:
         return not options.has("weight_decay")
 
     @staticmethod
-    def _update(value: Tensor, grad: Tensor, state: dict[str, Any], options: Options) -> Tensor:
+    def _update(value: Tensor, grad: Tensor, state: State, numbers: Numbers, options: Options) -> Tensor:
         if options.has("weight_decay"):
             grad = grad + value * options["weight_decay"]
         total = state["sum"] = state["sum"] + grad * grad
-        lr = options["lr"] / (1 + (state["step"] - 1) * options["lr_decay"])
+        lr = options["lr"] / (1 + (numbers["step"] - 1) * options["lr_decay"])
         return value - grad * lr / (total.sqrt() + options["eps"])

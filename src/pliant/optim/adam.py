@@ -6,10 +6,25 @@ from collections.abc import Mapping
 from typing import Any
 
 from pliant.core.tensor import Tensor
-from pliant.optim.elementwise import ElementwiseOptimizer, Options
+from pliant.optim.elementwise import ElementwiseOptimizer, Numbers, Options, State
 from pliant.optim.optimizer import Parameters
 
 __all__ = ["Adam", "AdamW"]
+
+
+def decayed(value: Tensor, grad: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    """A parameter and its gradient, with weight decay applied to the one or the other."""
+    if options.has("decoupled_weight_decay"):
+        return value * (1 - options["lr"] * options["weight_decay"]), grad
+    return value, grad + value * options["weight_decay"] if options.has("weight_decay") else grad
+
+
+def advance_moments(grad: Tensor, state: State, options: Options) -> tuple[Tensor, Tensor]:
+    """Add a gradient to the running means of gradients and of their squares, and return those."""
+    beta1, beta2 = options["betas", 0], options["betas", 1]
+    state["exp_avg"] = state["exp_avg"] + (grad - state["exp_avg"]) * (1 - beta1)
+    state["exp_avg_sq"] = state["exp_avg_sq"] * beta2 + grad * (1 - beta2) * grad
+    return state["exp_avg"], state["exp_avg_sq"]
 
 
 class Adam(ElementwiseOptimizer):
@@ -32,12 +47,10 @@ class Adam(ElementwiseOptimizer):
         decoupled_weight_decay: bool = False,
     ) -> None:
         self._refuse_negative(lr=lr, eps=eps, weight_decay=weight_decay)
-        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-            raise ValueError(f"{type(self).__name__}: betas must be two numbers, at least 0 and below 1, not {betas}")
         super().__init__(
             params,
             lr=lr,
-            betas=tuple(betas),
+            betas=self._checked_betas(betas),
             eps=eps,
             weight_decay=weight_decay,
             amsgrad=amsgrad,
@@ -49,24 +62,20 @@ class Adam(ElementwiseOptimizer):
             decoupled_weight_decay=decoupled_weight_decay,
         )
 
-    def _first_state(self, options: Options, present: dict[str, Any]) -> dict[str, float]:
+    def _first_state(self, options: Options, present: State) -> dict[str, float]:
         peak = ["max_exp_avg_sq"] if options.has("amsgrad") else []
         return dict.fromkeys(["step", "exp_avg", "exp_avg_sq", *peak], 0.0)
 
     @staticmethod
-    def _update(value: Tensor, grad: Tensor, state: dict[str, Any], options: Options) -> Tensor:
+    def _update(value: Tensor, grad: Tensor, state: State, numbers: Numbers, options: Options) -> Tensor:
         lr, beta1, beta2 = options["lr"], options["betas", 0], options["betas", 1]
-        if options.has("decoupled_weight_decay"):
-            value = value * (1 - lr * options["weight_decay"])
-        elif options.has("weight_decay"):
-            grad = grad + value * options["weight_decay"]
-        mean = state["exp_avg"] = state["exp_avg"] + (grad - state["exp_avg"]) * (1 - beta1)
-        square = state["exp_avg_sq"] = state["exp_avg_sq"] * beta2 + grad * (1 - beta2) * grad
+        value, grad = decayed(value, grad, options)
+        mean, square = advance_moments(grad, state, options)
         if options.has("amsgrad"):
             square = state["max_exp_avg_sq"] = state["max_exp_avg_sq"].maximum(square)
         # Both averages start from zero, and dividing by `1 - beta**step` takes that bias out.
-        spread = square.sqrt() * (1 - beta2 ** state["step"]) ** -0.5 + options["eps"]
-        return value - mean * (lr / (1 - beta1 ** state["step"])) / spread
+        spread = square.sqrt() * (1 - beta2 ** numbers["step"]) ** -0.5 + options["eps"]
+        return value - mean * (lr / (1 - beta1 ** numbers["step"])) / spread
 
 
 class AdamW(Adam):

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from pliant.core.tensor import Tensor
-from pliant.optim.elementwise import ElementwiseOptimizer, Options
+from pliant.optim.elementwise import ElementwiseOptimizer, Numbers, Options, State
 from pliant.optim.optimizer import Parameters
 
 __all__ = ["RMSprop"]
@@ -40,12 +38,12 @@ class RMSprop(ElementwiseOptimizer):
             differentiable=differentiable,
         )
 
-    def _first_state(self, options: Options, present: dict[str, Any]) -> dict[str, float]:
+    def _first_state(self, options: Options, present: State) -> dict[str, float]:
         optional = {"momentum_buffer": options.has("momentum"), "grad_avg": options.has("centered")}
         return dict.fromkeys(["step", "square_avg", *filter(optional.get, optional)], 0.0)
 
     @staticmethod
-    def _update(value: Tensor, grad: Tensor, state: dict[str, Any], options: Options) -> Tensor:
+    def _update(value: Tensor, grad: Tensor, state: State, numbers: Numbers, options: Options) -> Tensor:
         alpha = options["alpha"]
         if options.has("weight_decay"):
             grad = grad + value * options["weight_decay"]

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from pliant.core.tensor import Tensor
-from pliant.optim.elementwise import ElementwiseOptimizer, Options
+from pliant.optim.elementwise import ElementwiseOptimizer, Numbers, Options, State
 from pliant.optim.optimizer import Parameters
 
 __all__ = ["SGD"]
@@ -44,7 +42,7 @@ class SGD(ElementwiseOptimizer):
             fused=fused,
         )
 
-    def _first_state(self, options: Options, present: dict[str, Any]) -> dict[str, float]:
+    def _first_state(self, options: Options, present: State) -> dict[str, float]:
         if not options.has("momentum"):
             return {}
         # Dampening spares the first gradient, so only then does the step count matter.
@@ -55,11 +53,11 @@ class SGD(ElementwiseOptimizer):
         return not (options.has("momentum") or options.has("weight_decay"))
 
     @staticmethod
-    def _update(value: Tensor, grad: Tensor, state: dict[str, Any], options: Options) -> Tensor:
+    def _update(value: Tensor, grad: Tensor, state: State, numbers: Numbers, options: Options) -> Tensor:
         if options.has("weight_decay"):
             grad = grad + value * options["weight_decay"]
         if options.has("momentum"):
-            fresh = grad * (1 - options["dampening"] * (state["step"] > 1)) if options.has("dampening") else grad
+            fresh = grad * (1 - options["dampening"] * (numbers["step"] > 1)) if options.has("dampening") else grad
             velocity = state["momentum_buffer"] = state["momentum_buffer"] * options["momentum"] + fresh
             grad = grad + velocity * options["momentum"] if options.has("nesterov") else velocity
         return value - grad * options["lr"]

@@ -33,6 +33,7 @@ from pliant.nn.modules.activation import (
     Tanhshrink,
     Threshold,
 )
+from pliant.nn.modules.adaptive import AdaptiveLogSoftmaxWithLoss
 from pliant.nn.modules.attention import MultiheadAttention
 from pliant.nn.modules.batch_norm import (
     BatchNorm1d,
@@ -47,6 +48,21 @@ from pliant.nn.modules.convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1
 from pliant.nn.modules.distance import CosineSimilarity, PairwiseDistance
 from pliant.nn.modules.dropout import AlphaDropout, Dropout, Dropout1d, Dropout2d, Dropout3d, FeatureAlphaDropout
 from pliant.nn.modules.embedding import Embedding, EmbeddingBag
+from pliant.nn.modules.lazy import (
+    LazyBatchNorm1d,
+    LazyBatchNorm2d,
+    LazyBatchNorm3d,
+    LazyConv1d,
+    LazyConv2d,
+    LazyConv3d,
+    LazyConvTranspose1d,
+    LazyConvTranspose2d,
+    LazyConvTranspose3d,
+    LazyInstanceNorm1d,
+    LazyInstanceNorm2d,
+    LazyInstanceNorm3d,
+    LazyLinear,
+)
 from pliant.nn.modules.linear import Bilinear, Identity, Linear
 from pliant.nn.modules.loss import (
     BCELoss,
@@ -126,6 +142,7 @@ from pliant.nn.modules.rearranging import (
     UpsamplingNearest2d,
 )
 from pliant.nn.modules.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNBase, RNNCell, RNNCellBase
+from pliant.nn.modules.sync_batch_norm import SyncBatchNorm
 from pliant.nn.modules.transformer import (
     Transformer,
     TransformerDecoder,
@@ -146,6 +163,7 @@ __all__ = [
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
     "AdaptiveAvgPool3d",
+    "AdaptiveLogSoftmaxWithLoss",
     "AdaptiveMaxPool1d",
     "AdaptiveMaxPool2d",
     "AdaptiveMaxPool3d",
@@ -207,6 +225,19 @@ __all__ = [
     "LPPool3d",
     "LSTMCell",
     "LayerNorm",
+    "LazyBatchNorm1d",
+    "LazyBatchNorm2d",
+    "LazyBatchNorm3d",
+    "LazyConv1d",
+    "LazyConv2d",
+    "LazyConv3d",
+    "LazyConvTranspose1d",
+    "LazyConvTranspose2d",
+    "LazyConvTranspose3d",
+    "LazyInstanceNorm1d",
+    "LazyInstanceNorm2d",
+    "LazyInstanceNorm3d",
+    "LazyLinear",
     "LeakyReLU",
     "Linear",
     "LinearCrossEntropyLoss",
@@ -261,6 +292,7 @@ __all__ = [
     "Softplus",
     "Softshrink",
     "Softsign",
+    "SyncBatchNorm",
     "Tanh",
     "Tanhshrink",
     "Threshold",

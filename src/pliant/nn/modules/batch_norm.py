@@ -12,9 +12,10 @@ from pliant.nn.modules.normalization import AffineNorm
 
 
 class _RunningNorm(AffineNorm):
-    _ranks: ClassVar[tuple[int, int]]  # of an input, the lowest and the highest
+    _ranks: ClassVar[tuple[int, int | None]]  # of an input, the lowest and the highest
     # Many published weights are older than this counter.
     _optional_state = ("num_batches_tracked",)
+    _version = 2
 
     def __init__(
         self,
@@ -67,6 +68,11 @@ class _BatchNorm(_RunningNorm):
         mean, variance = (None, None) if is_frozen else (self.running_mean, self.running_var)
         from_batch = self.training or mean is None
         momentum = 0.0 if momentum is None else momentum
+        return self._normalize(input, mean, variance, from_batch, momentum)
+
+    def _normalize(
+        self, input: Tensor, mean: Tensor | None, variance: Tensor | None, from_batch: bool, momentum: float
+    ) -> Tensor:
         return F.batch_norm(input, mean, variance, self.weight, self.bias, from_batch, momentum, self.eps)
 
 
