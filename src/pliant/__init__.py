@@ -11,7 +11,7 @@ from pliant.ops.methods import public_functions as _public_functions
 
 _SUBMODULES = (
     *("autograd", "backends", "distributed", "distributions", "fft", "interop", "jagged", "jit"),
-    *("linalg", "nested", "nn", "optim", "special", "testing", "utils"),
+    *("linalg", "nested", "nn", "optim", "sparse", "special", "testing", "utils"),
 )
 
 # The public names that are not ops, by the module that defines them. Each loads on first use.

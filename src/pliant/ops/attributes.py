@@ -26,7 +26,7 @@ def dim(self: Tensor) -> int:
 
 def numel(input: Tensor) -> Any:
     """The number of elements."""
-    return expect_tensor("numel", input)._unwrap().shape.numel()
+    return input.numel() if expect_tensor("numel", input)._is_wrapper else input.shape.numel()
 
 
 def nelement(self: Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""Where and how a tensor is stored, for code that asks. It is always in the CPU's memory, with strides."""
+"""Where and how a tensor is stored, for code that asks. It is always in the CPU's memory."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ CPU = Device("cpu")
 
 layout = property(lambda self: strided, doc="How the elements are stored.")
 is_cpu = property(lambda self: True, doc="Whether the elements are in the CPU's memory, as they always are.")
-is_sparse = property(lambda self: False, doc="Whether only some elements are stored. Pliant has no such tensors.")
+is_sparse = property(lambda self: False, doc="Whether this is a sparse tensor in the COO layout.")
 is_nested = property(lambda self: False, doc="Whether a dimension is jagged.")
 is_cuda = property(lambda self: False, doc="Whether the elements are in a GPU's memory, as they never are.")
 

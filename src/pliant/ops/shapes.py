@@ -46,7 +46,7 @@ def _is_placeholder(size: Any) -> bool:
     return prove(size == -1) or (not prove(size >= 0) and not depends_on_data(unwrap(size)) and bool(size == -1))
 
 
-def _resolved(op: str, old: Sequence[Any], new: tuple[Any, ...]) -> tuple[Any, ...]:
+def resolved(op: str, old: Sequence[Any], new: tuple[Any, ...]) -> tuple[Any, ...]:
     """`new` with its -1 worked out, checked to hold as many elements as `old`."""
     template, shapes = op + ": shape {} is invalid for input of shape {}", (new, tuple(old))
     inferred = [axis for axis, size in enumerate(new) if _is_placeholder(size)]
@@ -91,7 +91,7 @@ def _reshaped(op: str, input: Tensor, shape: tuple[Any, ...], may_copy: bool) ->
 def _reshaped_to(op: str, input: Tensor, sizes: tuple[Any, ...], may_copy: bool) -> Tensor:
     """`_reshaped` for sizes as a user gives them."""
     if not (input._is_wrapper or any(map(is_jagged, sizes))):
-        return _reshaped(op, input, _resolved(op, input.shape, sizes), may_copy)
+        return _reshaped(op, input, resolved(op, input.shape, sizes), may_copy)
     # Here a -1 may stand for a jagged size, which only the jagged rule can work out.
     sizes = tuple(-1 if _is_placeholder(size) else size for size in sizes)
     given = [size for size in sizes if type(size) is not int or size != -1]
@@ -146,7 +146,7 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[Any]) -> Tensor:
         raise RuntimeError("unflatten: sizes must be non-empty")
     if any(map(is_jagged, (shape[axis], *parts))):
         return _reshaped_to("unflatten", input, shape[:axis] + parts + shape[axis + 1 :], True)
-    parts = _resolved("unflatten", shape[axis : axis + 1], parts)
+    parts = resolved("unflatten", shape[axis : axis + 1], parts)
     return primitive.reshape(input, shape=shape[:axis] + parts + shape[axis + 1 :])
 
 
