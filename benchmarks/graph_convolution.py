@@ -62,7 +62,9 @@ def main() -> None:
     for name, default in {"nodes": 100_000, "edges": 1_000_000, "features": 64, "hidden": 64, "classes": 16}.items():
         parser.add_argument("--" + name, type=int, default=default)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--need", type=float, default=2.0, help="exit with 1 if compiled Pliant is not this much faster")
+    parser.add_argument(
+        "--need", type=float, default=2.0, help="exit with 1 if compiled Pliant is not this much faster"
+    )
     add_clock_option(parser)
     options = parse_options(parser)
     warnings.filterwarnings("ignore", "Sparse")

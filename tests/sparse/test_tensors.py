@@ -71,6 +71,18 @@ def test_copies(duplicate):
         assert_close(duplicate(x).to_dense(), x.to_dense())
 
 
+def test_the_gradient_of_a_leaf_counts_a_repeated_place_once():
+    x, weight = repeated(requires_grad=True), pliant.tensor([[1.0], [2], [3]])
+    (x @ weight).sum().backward()
+    (direct,) = pliant.autograd.grad((x @ weight).sum(), x)
+    assert x.grad.is_sparse
+    assert x.grad.to_dense().tolist() == direct.to_dense().tolist() == [[1, 0, 0], [0, 0, 3]]
+    (passed,) = pliant.autograd.grad(x * 2, x, pliant.ones(2, 3))
+    assert passed.to_dense().tolist() == [[2, 0, 0], [0, 0, 2]]
+    computed = repeated() * pliant.ones((), requires_grad=True)
+    assert pliant.autograd.grad((computed @ weight).sum(), computed)[0].to_dense().tolist() == [[1, 0, 0], [0, 0, 3]]
+
+
 @pytest.mark.parametrize("layout", [pliant.sparse_coo, pliant.sparse_csr])
 def test_arguments_and_results_compile_once(layout):
     function = pliant.compile(lambda a, x: (a @ x, (a * 2).t()))

@@ -294,7 +294,7 @@ def possible_grad(tensor: Tensor) -> Tensor | None:
     if isinstance(gradient, RowGradient):
         gradient, exists = gradient.dense(), gradient._exists
         _set_grad_if(dense, gradient, exists)
-    return None if gradient is None else tensor._rewrap(gradient)
+    return None if gradient is None else tensor._wrap_gradient(gradient)
 
 
 def get_grad(tensor: Tensor) -> Tensor | None:
@@ -369,7 +369,7 @@ def _seed(op: str, output: Tensor, gradient: Tensor | None) -> Tensor:
     require_shape(gradient.shape, output.shape, template)
     if gradient.dtype.is_complex != output.dtype.is_complex:
         raise RuntimeError(f"{op}: the gradient has dtype {gradient.dtype} and the output has dtype {output.dtype}")
-    return output._align(gradient)
+    return output._align_gradient(gradient)
 
 
 def backward(
@@ -430,5 +430,5 @@ def grad(
                 f"grad: the differentiated tensor at index {position} appears to not have been used in the graph; "
                 "pass allow_unused=True to get None for it"
             )
-        results.append(None if gradient is None else tensor._rewrap(gradient))
+        results.append(None if gradient is None else tensor._wrap_gradient(gradient))
     return tuple(results) if names is None else dict(zip(names, results))

@@ -99,7 +99,7 @@ class _Call:
         for position, (wrapping, output_type) in self.output_types.items():
             grad = given.get(position)
             grad = zeros_like(output_type) if grad is None and ctx._materializes else grad
-            arguments[position] = None if grad is None else _wrapped(wrapping, grad)
+            arguments[position] = grad if grad is None or wrapping is None else wrapping._wrap_gradient(grad)
         returned = self.function.backward(ctx, *arguments)
         returned = returned if isinstance(returned, tuple) else (returned,)
         count = len(self.is_tensor)
@@ -120,7 +120,7 @@ class _Call:
 
     def _fitted(self, position: int, gradient: Tensor, target: TensorType) -> Tensor:
         wrapping = self.inputs[position]
-        gradient = gradient if wrapping is None else wrapping._align(gradient)
+        gradient = gradient if wrapping is None else wrapping._align_gradient(gradient)
         template = "{} returned an invalid gradient at index {}: got shape {}, but expected shape {}"
         values = self.name, position, tuple(gradient.shape), tuple(target.shape)
         require(gradient.ndim >= len(target.shape), template, *values)

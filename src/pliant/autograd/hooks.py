@@ -55,7 +55,7 @@ def on_gradient(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Remo
     wrapping = wrapping_of(tensor)
 
     def call(dense: Tensor) -> Tensor | None:
-        gradient = dense if wrapping is None else wrapping._rewrap(dense)
+        gradient = dense if wrapping is None else wrapping._wrap_gradient(dense)
         replacement = hook(gradient)
         if replacement is None:
             return None
@@ -64,7 +64,7 @@ def on_gradient(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Remo
         if replacement.dtype is not gradient.dtype:
             raise RuntimeError(f"register_hook: a hook changed a {gradient.dtype} gradient to {replacement.dtype}")
         require_shape(gradient.shape, replacement.shape, "register_hook: a hook changed a gradient of shape {} to {}")
-        return gradient._align(replacement)
+        return replacement if wrapping is None else wrapping._align_gradient(replacement)
 
     dense = current(tensor._unwrap())
     return _register("register_hook", dense, dense._output_index, call)

@@ -126,6 +126,14 @@ class Tensor(TensorMethods):
         """The elements of `other`, which has this tensor's shape, laid out as those of `self._unwrap()` are."""
         return other
 
+    def _wrap_gradient(self, dense: Tensor) -> Tensor:
+        """`_rewrap` for a gradient. It differs where several stored elements add up to one, as sparse entries may."""
+        return self._rewrap(dense)
+
+    def _align_gradient(self, other: Tensor) -> Tensor:
+        """`_align` for a gradient."""
+        return self._align(other)
+
     def _count(self, axes: Sequence[int]) -> Any:
         """How many elements a reduction over `axes` combines. A wrapper may give a tensor, with those axes kept."""
         shape = self.shape

@@ -73,7 +73,7 @@ def _set_grad(self: Tensor, gradient: Tensor | None) -> None:
         if gradient.dtype is not self.dtype:
             raise RuntimeError(f"grad: cannot give a {self.dtype} tensor a gradient of dtype {gradient.dtype}")
         require_shape(self.shape, gradient.shape, "grad: cannot give a tensor of shape {} a gradient of shape {}")
-        gradient = self._align(gradient)
+        gradient = self._align_gradient(gradient)
     engine.set_grad(self._unwrap(), gradient)
 
 

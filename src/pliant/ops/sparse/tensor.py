@@ -193,6 +193,15 @@ class SparseTensor(Tensor):
         """The row of each entry of a CSC tensor."""
         return self._plain_indices("row_indices", Layout.sparse_csc)
 
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        """Choose whether gradients are computed. A new leaf is coalesced, so that its `.grad` can be written to."""
+        if requires_grad and not self.requires_grad and self._maker is state.interpreter:
+            canonical = coalesced(self)
+            self._entries, self._pattern = canonical._entries, canonical._pattern
+        return Tensor.requires_grad_(self, requires_grad)
+
+    requires_grad = property(lambda self: self._entries.requires_grad, requires_grad_)  # type: ignore[arg-type]
+
     def item(self) -> object:
         """The value of a tensor of one element."""
         return densified(self).item()
