@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer, Truncation
+from tokenizers import Tokenizer
 
 import pliant
 import pliant.nn.functional as F
@@ -92,10 +92,12 @@ def load(name):
     model, stored = SentenceEncoder(config), load_file(weights_path)
     names = {key: ".".join(STORED_NAMES.get(part, part) for part in key.split(".")) for key in model.state_dict()}
     model.load_state_dict({key: pliant.from_numpy(stored[name]) for key, name in names.items()})
-    tokenizer = Tokenizer.from_file(str(tokenizer_path))
-    tokenizer.padding = None
-    tokenizer.truncation = Truncation(min(MOST_TOKENS, config["max_position_embeddings"]))
-    return pliant.compile(model.eval()), tokenizer.compile()
+    longest = min(MOST_TOKENS, config["max_position_embeddings"])
+    truncation = {"max_length": longest, "direction": "Right", "strategy": "LongestFirst", "stride": 0}
+    settings = json.loads(tokenizer_path.read_text(encoding="utf-8")) | {"padding": None, "truncation": truncation}
+    tokenizer = Tokenizer.from_str(json.dumps(settings))
+    # From release 1 of tokenizers on, only a compiled one encodes.
+    return pliant.compile(model.eval()), tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 @pliant.no_grad()
@@ -109,13 +111,14 @@ def main(arguments=None):
     """Embed a file, save the embeddings if asked to, and show the paragraphs nearest to a query."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("file", type=Path, help="plain text, with blank lines between paragraphs")
+    parser.add_argument("--encoding", default="utf-8", help="of the file, such as cp1252 (default: %(default)s)")
     parser.add_argument("--lines", action="store_true", help="take each line as a paragraph")
     parser.add_argument("--model", default=MODEL, help=f"a name on Hugging Face, or a folder with {', '.join(FILES)}")
     parser.add_argument("--output", type=Path, help="a .npy file for the embeddings, one row for each paragraph")
     parser.add_argument("--query", help="what to look for; by default, the first paragraph")
     options = parser.parse_args(arguments)
     try:
-        paragraphs = split_paragraphs(read_text(options.file), options.lines)
+        paragraphs = split_paragraphs(read_text(options.file, options.encoding), options.lines)
     except UnusableFile as error:
         sys.exit(str(error))
     if not paragraphs:

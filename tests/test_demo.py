@@ -21,16 +21,26 @@ WRAPPED = "\n\n".join(paragraph.replace(", ", ",\n") for paragraph in PARAGRAPHS
         WRAPPED.encode(),
         WRAPPED.encode("utf-8-sig"),
         WRAPPED.replace("\n", "\r\n").encode(),
-        WRAPPED.replace("\n", "\r\n").encode("utf-16"),
+        WRAPPED.replace("\n", "\r").encode(),
         WRAPPED.replace("\n\n", "\n \t\n\n").encode(),
         "\n".join(PARAGRAPHS).encode(),
-        ("\r\n".join(PARAGRAPHS) + "\r\n\r\n").encode("utf-16"),
+        ("\r\n".join(PARAGRAPHS) + "\r\n\r\n").encode(),
     ],
-    ids=["plain", "bom", "crlf", "utf-16", "blank-lines-with-spaces", "one-a-line", "one-a-line-utf-16"],
+    ids=["plain", "bom", "crlf", "cr", "blank-lines-with-spaces", "one-a-line", "one-a-line-crlf"],
 )
 def test_every_way_of_saving_gives_the_same_paragraphs(tmp_path, content):
     (tmp_path / "text.txt").write_bytes(content)
     assert read_paragraphs(tmp_path / "text.txt", 512) == PARAGRAPHS
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "mac-roman", "utf-16", "utf-16-le"])
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding):
+    (tmp_path / "text.txt").write_text(WRAPPED, encoding)
+    with pytest.raises(UnusableFile, match=r"not utf-8 text.*--encoding"):
+        read_paragraphs(tmp_path / "text.txt", 512)
+    assert read_paragraphs(tmp_path / "text.txt", 512, encoding) == PARAGRAPHS
+    with pytest.raises(UnusableFile, match="no text encoding called 'zip'"):
+        read_paragraphs(tmp_path / "text.txt", 512, "zip")
 
 
 def test_a_long_paragraph_is_cut_and_nothing_is_lost(tmp_path):

@@ -70,7 +70,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("separator", "encoding", "flags"),
-    [("\n\n", "utf-8", []), ("\r\n \r\n", "utf-16", []), ("\n", "utf-8-sig", ["--lines"])],
+    [("\n\n", "utf-8", []), ("\r\n \r\n", "utf-16", ["--encoding", "utf-16"]), ("\n", "utf-8-sig", ["--lines"])],
 )
 def test_each_paragraph_gets_the_reference_embedding(checkpoint, tmp_path, capsys, separator, encoding, flags):
     folder, expected = checkpoint

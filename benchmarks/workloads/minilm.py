@@ -1,11 +1,13 @@
 """The pretrained sentence encoder all-MiniLM-L6-v2: on jagged batches in Pliant, and on padded ones in its peers."""
 
 import importlib
+import json
+from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer, Truncation
+from tokenizers import Tokenizer
 
 from workloads import data
 
@@ -16,9 +18,11 @@ WIDTH, HEADS, LAYERS = 384, 12, 6
 
 def batches(rng, size, by_length):
     """Token ids, positions and offsets of real paragraphs, `size` at a time."""
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    tokenizer.padding, tokenizer.truncation = None, Truncation(data.MAX_LEN)
-    encode = tokenizer.compile().encode
+    settings = json.loads(Path(hf_hub_download(MODEL, "tokenizer.json")).read_text("utf-8"))
+    settings["truncation"]["max_length"] = data.MAX_LEN
+    tokenizer = Tokenizer.from_str(json.dumps(settings | {"padding": None}))
+    # From release 1 of tokenizers on, only a compiled one encodes.
+    encode = (tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer).encode
     texts = rng.permutation(data.paragraphs())[: min(16 * size + 64, 512)]
     rows = [encode(str(text)).ids for text in texts]
     if by_length:

@@ -13,6 +13,7 @@ import sys
 from types import ModuleType, TracebackType
 
 from pliant._aliases import COVERAGE_NOTE
+from pliant.distributed.transport import launch_variables
 
 __all__: list[str] = []
 
@@ -48,6 +49,7 @@ def _main(arguments: list[str]) -> int:
     if not is_module:
         # As for `python script.py`, the script's folder takes the place of the working one.
         sys.path[: not sys.flags.safe_path] = [os.path.dirname(os.path.realpath(sys.argv[0]))]
+    os.environ.update(launch_variables())
     sys.path.insert(0, _STAND_IN)
     importlib.import_module("torch")
     # Programs read the first entry to find their own files.

@@ -137,6 +137,17 @@ def test_the_count_is_read_and_set_without_llvm():
     assert output.split() == [b"5", b"2", b"False"]
 
 
+@pytest.mark.parametrize(("own", "openmp", "count"), [("", "3", 3), ("", "7,2", 7), ("5", "3", 5), ("", "", None)])
+def test_omp_num_threads_counts_unless_our_own_variable_is_set(monkeypatch, own, openmp, count):
+    def count_with(own, openmp):
+        monkeypatch.setenv("PLIANT_NUM_THREADS", own)
+        monkeypatch.setenv("OMP_NUM_THREADS", openmp)
+        monkeypatch.setattr(threads, "_thread_count", ctypes.c_int64(0))
+        return threads.get_num_threads()
+
+    assert count_with(own, openmp) == (count or count_with("", "not a number"))
+
+
 def test_bad_counts_raise(monkeypatch):
     with pytest.raises(RuntimeError, match="positive"):
         threads.set_num_threads(0)

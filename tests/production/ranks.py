@@ -3,6 +3,7 @@
 import copy
 import sys
 import warnings
+from unittest import mock
 
 import pliant
 from pliant import distributed, nn
@@ -270,6 +271,14 @@ def mismatches():
         message = raised(distributed.all_reduce, pliant.ones(RANK + 1))
         assert "float32[1]" in message and "float32[2]" in message
         assert "weight: pliant.float32[2, 1]" in raised(DistributedDataParallel, nn.Linear(1, RANK + 1))
+
+
+def messages_in_pieces():
+    with mock.patch.object(distributed.transport, "_LARGEST_MESSAGE", 20):
+        collectives()
+        texts = [None] * SIZE
+        distributed.all_gather_object(texts, "rank" * 50 * RANK)
+    assert texts == ["rank" * 50 * rank for rank in range(SIZE)]
 
 
 def one_rank_raises():

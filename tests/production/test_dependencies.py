@@ -8,7 +8,6 @@ import pytest
 
 import pliant
 from pliant.core.blas import single_threaded_blas
-from pliant.demo.corpus import read_paragraphs
 from pliant.testing import assert_close
 
 
@@ -42,7 +41,7 @@ def test_every_kind_of_dtype_is_saved_shared_and_computed(tmp_path, dtype):
     assert_close(pliant.compile(lambda x: x * x + x)(x), x * x + x)
 
 
-def test_an_encoding_is_recognised(tmp_path):
-    texts = [f"Le café numéro {n} ouvre à neuf heures, et la boulangère ferme dès midi." for n in range(9)]
-    (tmp_path / "text.txt").write_bytes("\n\n".join(texts).encode("utf-16"))
-    assert read_paragraphs(tmp_path / "text.txt", 512) == texts
+def test_a_system_without_fork_is_named():
+    program = "import os; del os.register_at_fork; import pliant"
+    error = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr.splitlines()[-1]
+    assert error.startswith("ImportError") and "Windows" in error and "WSL" in error

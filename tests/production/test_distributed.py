@@ -23,7 +23,7 @@ SCENARIOS = (
         "mismatches",
     ),
     *("equal_calls_are_not_merged", "a_branch_holds_a_collective", "a_failed_check_is_explained"),
-    "a_call_runs_uncompiled",
+    *("a_call_runs_uncompiled", "messages_in_pieces"),
 )
 # The ranks talk over shared memory and loopback only.
 LAUNCHER = [
@@ -60,6 +60,13 @@ def test_a_failure_on_one_rank_ends_the_job(scenario, message):
     job = run(2, PROGRAM, scenario)
     assert job.returncode != 0
     assert message in job.stderr
+
+
+def test_a_script_for_torchrun_finds_its_place_under_a_launcher_only(tmp_path):
+    names = ["RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"]
+    (tmp_path / "script.py").write_text(f"import os; os.write(1, b'%a\\n' % [os.environ.get(x) for x in {names}])")
+    found = [sorted(run(ranks, "-m", "pliant.run", tmp_path / "script.py").stdout.splitlines()) for ranks in (1, 2)]
+    assert found == [[str([None] * 4)], ["['0', '0', '2', '2']", "['1', '1', '2', '2']"]]
 
 
 def test_a_launch_without_mpi4py_is_refused():

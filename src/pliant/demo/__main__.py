@@ -113,12 +113,13 @@ def unigram_loss(training: list[str], held_out: list[str], vocabulary_size: int)
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m pliant.demo", description=__doc__)
     parser.add_argument("file", nargs="?", type=Path, help="a text file (default: the Python language reference)")
+    parser.add_argument("--encoding", default="utf-8", help="of the file, such as cp1252 (default: %(default)s)")
     parser.add_argument("--seconds", type=float, default=55, help="how long to train at most (default: %(default)s)")
     arguments = parser.parse_args()
     if not arguments.seconds > 0:
         parser.error("--seconds must be positive")
     try:
-        paragraphs = read_paragraphs(arguments.file, LONGEST)
+        paragraphs = read_paragraphs(arguments.file, LONGEST, arguments.encoding)
     except UnusableFile as error:
         sys.exit(f"pliant.demo: {error}")
 

@@ -4,8 +4,6 @@ import re
 import textwrap
 from pathlib import Path
 
-import charset_normalizer
-
 # With more lines than this between blank ones, on average, a file is taken to have one paragraph a line.
 _MOST_LINES = 20
 _FEWEST_PARAGRAPHS = 2
@@ -15,19 +13,24 @@ class UnusableFile(Exception):
     """A file that there is nothing to learn from. The message is one line."""
 
 
-def read_text(path: Path | None) -> str:
-    """The text of a file in any common encoding, or without a file that of the Python language reference."""
+def read_text(path: Path | None, encoding: str = "utf-8") -> str:
+    """The text of a file, or without a file that of the Python language reference."""
     if path is None:
         from pydoc_data.topics import topics
 
         return "\n\n".join(topics.values())
+    remedy = "name its encoding, as in --encoding cp1252 or --encoding utf-16, or save it as UTF-8 text"
     try:
-        decoded = charset_normalizer.from_path(path).best()
+        text = path.read_text(encoding)
     except OSError as error:
         raise UnusableFile(f"cannot read {path}: {error.strerror}; give the path of a text file") from None
-    if decoded is None or "\0" in str(decoded):
-        raise UnusableFile(f"{path} is a binary file; give a plain text file")
-    return str(decoded).lstrip("\ufeff")
+    except LookupError:
+        raise UnusableFile(f"there is no text encoding called {encoding!r}; try utf-8, cp1252 or utf-16") from None
+    except UnicodeError as error:
+        raise UnusableFile(f"{path} is binary, or is not {encoding} text ({error}); {remedy}") from None
+    if "\0" in text:
+        raise UnusableFile(f"{path} is binary, or is not {encoding} text (it has zero bytes); {remedy}")
+    return text.removeprefix("\ufeff")
 
 
 def split_paragraphs(text: str, by_line: bool = False) -> list[str]:
@@ -37,9 +40,9 @@ def split_paragraphs(text: str, by_line: bool = False) -> list[str]:
     return [" ".join(block.split()) for block in blocks if block.strip()]
 
 
-def read_paragraphs(path: Path | None, longest: int) -> list[str]:
+def read_paragraphs(path: Path | None, longest: int, encoding: str = "utf-8") -> list[str]:
     """The distinct paragraphs of a file. One of more than `longest` characters is cut between words."""
-    text = read_text(path)
+    text = read_text(path, encoding)
     blocks = split_paragraphs(text)
     if len(blocks) < _FEWEST_PARAGRAPHS or len(text.splitlines()) > _MOST_LINES * len(blocks):
         blocks = split_paragraphs(text, by_line=True)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import atexit
 import os
+import pickle
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,8 +15,15 @@ import numpy as np
 from pliant.backends.cpu.threads import get_num_threads, set_num_threads
 from pliant.core import journal
 
-# Where the launchers of MPICH, Open MPI and Slurm put the number of processes.
-_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+# What PyTorch's launcher tells a process, and where the launchers of Open MPI, MPICH and Slurm put the same.
+_LAUNCH_VARIABLES = {
+    "RANK": ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"),
+    "WORLD_SIZE": ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"),
+    "LOCAL_RANK": ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"),
+    "LOCAL_WORLD_SIZE": ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"),
+}
+# Before its version 4, which Open MPI lacks, MPI counts in 32 bits. A larger message goes in pieces.
+_LARGEST_MESSAGE = 2**30
 _EXIT = "the end of the program"
 # The launcher forwards output in its own time, and drops what it has not read when the job is aborted.
 _SECONDS_TO_FORWARD_OUTPUT = 0.2
@@ -62,10 +71,11 @@ class MpiJob(OneProcess):
 
     def _share_processors(self) -> None:
         neighbours = self._world.Split_type(self._mpi.COMM_TYPE_SHARED)
-        if "PLIANT_NUM_THREADS" not in os.environ and hasattr(os, "sched_getaffinity"):
+        if hasattr(os, "sched_getaffinity"):
             own = os.sched_getaffinity(0)
             sharing = sum(not own.isdisjoint(other) for other in neighbours.allgather(own))
-            set_num_threads(min(get_num_threads(), max(1, len(own) // sharing)))
+            if not (os.environ.get("PLIANT_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS")):
+                set_num_threads(min(get_num_threads(), max(1, len(own) // sharing)))
         neighbours.Free()
 
     def _abort(self, *exception: Any) -> None:
@@ -98,30 +108,63 @@ class MpiJob(OneProcess):
 
     def all_reduce(self, array: np.ndarray, op: str) -> np.ndarray:
         result = np.empty(array.shape, array.dtype)
-        self._world.Allreduce(np.ascontiguousarray(array).reshape(-1), result.reshape(-1), getattr(self._mpi, op))
+        for own, combined in zip(_pieces(np.ascontiguousarray(array)), _pieces(result)):
+            self._world.Allreduce(own, combined, getattr(self._mpi, op))
         return result
 
     def broadcast(self, array: np.ndarray, source: int) -> np.ndarray:
         result = array.copy()
-        self._world.Bcast(_bytes_of(result), source)
+        self._broadcast_into(result, source)
         return result
+
+    def _broadcast_into(self, array: np.ndarray, source: int) -> None:
+        for piece in _pieces(_bytes_of(array)):
+            self._world.Bcast(piece, source)
 
     def all_gather(self, array: np.ndarray) -> np.ndarray:
         result = np.empty((self.size, *array.shape), array.dtype)
-        self._world.Allgather(_bytes_of(np.ascontiguousarray(array)), _bytes_of(result))
+        result[self.rank] = array
+        if result.nbytes <= _LARGEST_MESSAGE:
+            self._world.Allgather(self._mpi.IN_PLACE, _bytes_of(result))
+        else:
+            for source in range(self.size):
+                self._broadcast_into(result[source : source + 1], source)
         return result
 
     def all_gather_object(self, value: Any) -> list[Any]:
-        return self._world.allgather(value)
+        own = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        values = []
+        for source, length in enumerate(self._world.allgather(len(own))):
+            values.append(np.frombuffer(bytearray(own) if source == self.rank else bytearray(length), np.uint8))
+            self._broadcast_into(values[-1], source)
+        return [pickle.loads(pickled.data) for pickled in values]
+
+
+def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
+    """Views that make up a contiguous array, each small enough for one message."""
+    elements, step = array.reshape(-1), _LARGEST_MESSAGE // array.itemsize
+    return (elements[start : start + step] for start in range(0, elements.size, step))
 
 
 def _bytes_of(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1).view(np.uint8)
 
 
+def launch_variables() -> dict[str, str]:
+    """The environment variables that PyTorch's launcher would have set. Without a launcher there are none."""
+    found = {
+        name: values[0]
+        for name, sources in _LAUNCH_VARIABLES.items()
+        if (values := [os.environ[source] for source in sources if source in os.environ])
+    }
+    # Programs take `RANK` to mean that they are distributed, which a lone task of Slurm is not meant to be.
+    is_launched = "LOCAL_WORLD_SIZE" in found or int(found.get("WORLD_SIZE", 1)) > 1
+    return found if is_launched else {}
+
+
 def join_job() -> OneProcess:
     """The job that this process belongs to. Call it once."""
-    launched = max(int(os.environ.get(name, 1)) for name in _SIZE_VARIABLES)
+    launched = int(launch_variables().get("WORLD_SIZE", 1))
     if launched == 1 and "PMIX_RANK" not in os.environ:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise RuntimeError("init_process_group: WORLD_SIZE is set, but not by MPI; start the program with mpiexec")
