@@ -38,11 +38,15 @@ __all__ = [
     "fftn",
     "fftshift",
     "hfft",
+    "hfft2",
+    "hfftn",
     "ifft",
     "ifft2",
     "ifftn",
     "ifftshift",
     "ihfft",
+    "ihfft2",
+    "ihfftn",
     "irfft",
     "irfft2",
     "irfftn",
@@ -189,6 +193,26 @@ def hfft(input: Tensor, n: int | None = None, dim: int = -1, norm: str | None = 
 def ihfft(input: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
     """The inverse of `hfft`."""
     return _from_real("ihfft", input, [n], dim, norm, inverse=True)
+
+
+def hfft2(input: Tensor, s: _Lengths = None, dim: Dims = (-2, -1), norm: str | None = None) -> Tensor:
+    """`hfft` along two dimensions, of which the last is the halved one."""
+    return _to_real("hfft2", input, s, dim, norm, inverse=False)
+
+
+def ihfft2(input: Tensor, s: _Lengths = None, dim: Dims = (-2, -1), norm: str | None = None) -> Tensor:
+    """The inverse of `hfft2`."""
+    return _from_real("ihfft2", input, s, dim, norm, inverse=True)
+
+
+def hfftn(input: Tensor, s: _Lengths = None, dim: Dims = None, norm: str | None = None) -> Tensor:
+    """`hfft` along several dimensions, of which the last is the halved one."""
+    return _to_real("hfftn", input, s, dim, norm, inverse=False)
+
+
+def ihfftn(input: Tensor, s: _Lengths = None, dim: Dims = None, norm: str | None = None) -> Tensor:
+    """The inverse of `hfftn`."""
+    return _from_real("ihfftn", input, s, dim, norm, inverse=True)
 
 
 def fftshift(input: Tensor, dim: Dims = None) -> Tensor:

@@ -1,10 +1,11 @@
-"""Linear algebra on matrices and on batches of them. Everything is differentiable, and compiles for any size."""
+"""Linear algebra on matrices and on batches of them. Everything compiles once for all sizes."""
 
 from pliant.ops.keywords import accept_other_keywords
 from pliant.ops.linear_algebra import (
     cholesky,
     cross,
     det,
+    diagonal,
     eigh,
     eigvalsh,
     matrix_norm,
@@ -20,6 +21,22 @@ from pliant.ops.linear_algebra import (
 )
 from pliant.ops.linear_algebra import inverse as inv
 from pliant.ops.linear_algebra import linalg_norm as norm
+from pliant.ops.matrices.elimination import (
+    cholesky_ex,
+    inv_ex,
+    ldl_factor,
+    ldl_factor_ex,
+    ldl_solve,
+    lu_factor,
+    lu_factor_ex,
+    solve_ex,
+)
+from pliant.ops.matrices.elimination import linalg_lu as lu
+from pliant.ops.matrices.elimination import linalg_lu_solve as lu_solve
+from pliant.ops.matrices.reflections import householder_product
+from pliant.ops.matrices.spectra import cond, eig, eigvals, lstsq, matrix_exp, matrix_rank
+from pliant.ops.matrices.tensor_equations import linalg_vander as vander
+from pliant.ops.matrices.tensor_equations import multi_dot, tensorinv, tensorsolve
 from pliant.ops.products import matmul
 from pliant.ops.statistics import vector_norm
 from pliant.primitives.factorizations import LinAlgError
@@ -27,22 +44,44 @@ from pliant.primitives.factorizations import LinAlgError
 __all__ = [
     "LinAlgError",
     "cholesky",
+    "cholesky_ex",
+    "cond",
     "cross",
     "det",
+    "diagonal",
+    "eig",
     "eigh",
+    "eigvals",
     "eigvalsh",
+    "householder_product",
     "inv",
+    "inv_ex",
+    "ldl_factor",
+    "ldl_factor_ex",
+    "ldl_solve",
+    "lstsq",
+    "lu",
+    "lu_factor",
+    "lu_factor_ex",
+    "lu_solve",
     "matmul",
+    "matrix_exp",
     "matrix_norm",
     "matrix_power",
+    "matrix_rank",
+    "multi_dot",
     "norm",
     "pinv",
     "qr",
     "slogdet",
     "solve",
+    "solve_ex",
     "solve_triangular",
     "svd",
     "svdvals",
+    "tensorinv",
+    "tensorsolve",
+    "vander",
     "vecdot",
     "vector_norm",
 ]

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from pliant.core import dtypes
 from pliant.core.dtypes import BOOLEAN, COMPLEX
 from pliant.core.tensor import Tensor
+from pliant.eager.large_calls import compiled_when_large
 from pliant.ops.arguments import Dims, axes_of, expect_tensor, one_axis_of, require_nonempty
 from pliant.ops.arithmetic import maximum, minimum
 from pliant.ops.promotion import refuse_kinds
-from pliant.ops.reductions import drop_axes, widened
+from pliant.ops.reductions import drop_axes, temporary_work, widened
 from pliant.ops.shapes import positions_along
 from pliant.ops.sorting import ValuesAndIndices
 from pliant.primitives.creation import number
@@ -82,24 +83,27 @@ def _position(op: str, reduction: Reduction, input: Tensor, dim: int | None, kee
     return drop_axes(_located(op, reduction, input, axes)[1], axes, keepdim)
 
 
+@compiled_when_large(work=temporary_work)
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The position of the first largest element along `dim`, or in the flattened input. NaN counts as largest."""
     return _position("argmax", reduce_max, input, dim, keepdim)
 
 
+@compiled_when_large(work=temporary_work)
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The position of the first smallest element along `dim`, or in the flattened input. NaN counts as smallest."""
     return _position("argmin", reduce_min, input, dim, keepdim)
 
 
-def _chosen(op: str, reduction: Reduction, input: Tensor, dim: int, keepdim: bool) -> ValuesAndIndices:
-    axes = one_axis_of(op, input, dim)
+@compiled_when_large(work=temporary_work)
+def _chosen(op: str, input: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    axes, reduction = one_axis_of(op, input, dim), reduce_max if op == "max" else reduce_min
     extreme, first, positions = _located(op, reduction, input, axes)
     if input.dtype.is_inexact:
         # The whole gradient goes to the element that the index names.
         winner = zero_where(positions != first, widened(input, input.dtype))
         extreme = overwrite(reduce_sum(winner, axes=axes), extreme)
-    return ValuesAndIndices(convert(drop_axes(extreme, axes, keepdim), input.dtype), drop_axes(first, axes, keepdim))
+    return convert(drop_axes(extreme, axes, keepdim), input.dtype), drop_axes(first, axes, keepdim)
 
 
 def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
@@ -108,7 +112,7 @@ def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor 
         return maximum(input, dim if other is None else other)
     if dim is None:
         return _extremum("max", reduce_max, input, None, keepdim)
-    return _chosen("max", reduce_max, input, dim, keepdim)
+    return ValuesAndIndices(*_chosen("max", input, dim, keepdim))
 
 
 def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
@@ -117,7 +121,7 @@ def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor 
         return minimum(input, dim if other is None else other)
     if dim is None:
         return _extremum("min", reduce_min, input, None, keepdim)
-    return _chosen("min", reduce_min, input, dim, keepdim)
+    return ValuesAndIndices(*_chosen("min", input, dim, keepdim))
 
 
 def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> MinAndMax:

@@ -26,8 +26,7 @@ from pliant.ops.scalars import assigned_value
 from pliant.ops.shapes import flattened, positions_along, select, slice_along, unsqueeze
 from pliant.primitives import indexing as primitive
 from pliant.primitives.checks import ensure
-from pliant.primitives.elementwise import cast, convert, copy, floor_divide, remainder, where
-from pliant.primitives.reductions import reduce_sum
+from pliant.primitives.elementwise import convert, copy, floor_divide, remainder, where
 from pliant.primitives.sized import is_jagged
 from pliant.primitives.views import reordered, reshape, sorting_order
 from pliant.sizes import prove, require, require_shape
@@ -76,8 +75,7 @@ def true_positions(mask: Tensor, least: Any = 0) -> Tensor:
     Their number is a size that depends on data. One mask gives the same size each time it is used.
     """
     shape = mask.shape
-    total = reduce_sum(cast(mask, dtype=dtypes.int64), axes=tuple(range(len(shape))))
-    count = read_number(reshape(total, shape=()) if shape else total, least, shape.numel())
+    count = read_number(mask.sum(), least, shape.numel())
     return primitive.true_positions(flattened(mask), count=count)
 
 

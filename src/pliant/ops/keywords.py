@@ -27,6 +27,7 @@ ALIASES = {
     "concatenate": "cat",
     "divide": "div",
     "fix": "trunc",
+    "ger": "outer",
     "greater": "gt",
     "greater_equal": "ge",
     "less": "lt",
@@ -36,8 +37,13 @@ ALIASES = {
     "ndimension": "dim",
     "negative": "neg",
     "not_equal": "ne",
+    "row_stack": "vstack",
     "subtract": "sub",
     "swapdims": "transpose",
+    "trapz": "trapezoid",
+    "unsafe_chunk": "chunk",
+    "unsafe_split": "split",
+    "unsafe_split_with_sizes": "split_with_sizes",
 }
 
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}

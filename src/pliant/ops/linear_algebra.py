@@ -7,19 +7,18 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from pliant.core import dtypes
 from pliant.core.tensor import Tensor
 from pliant.ops import products
 from pliant.ops.arguments import Dims, axes_of, axis_of, dtype_of, expect_tensor, listed
-from pliant.ops.promotion import as_tensor_of, broadcast_into, broadcast_shape
-from pliant.ops.shapes import resized
+from pliant.ops.promotion import Operand, as_tensor_of, broadcast_into, broadcast_shape
+from pliant.ops.shapes import positions_along, resized
 from pliant.ops.statistics import vector_norm
 from pliant.primitives import factorizations as primitive
 from pliant.primitives.elementwise import conjugate, convert, copy
 from pliant.primitives.factorizations import adjoint, identity_like
 from pliant.primitives.products import swap_last
+from pliant.primitives.views import concatenate
 from pliant.sizes import require_equal, shown, sym_max, sym_min
 
 __all__ = ["cholesky_solve", "det", "inverse", "logdet", "matrix_power", "norm", "slogdet"]
@@ -64,7 +63,7 @@ def _require_square(op: str, shape: tuple[Any, ...]) -> None:
     require_equal(shape[-2], shape[-1], op + ": expected square matrices, but got shape {}", shape)
 
 
-def _matrices(op: str, x: Tensor) -> Tensor:
+def expect_matrices(op: str, x: Tensor) -> Tensor:
     """`x`, which must be matrices that LAPACK takes."""
     _shape_of_matrices(op, x)
     if x.dtype.to_real() not in (dtypes.float32, dtypes.float64):
@@ -72,64 +71,76 @@ def _matrices(op: str, x: Tensor) -> Tensor:
     return x
 
 
-def _square(op: str, x: Tensor) -> Tensor:
-    _require_square(op, tuple(_matrices(op, x).shape))
+def expect_square(op: str, x: Tensor) -> Tensor:
+    """`x`, which must be square matrices that LAPACK takes."""
+    _require_square(op, tuple(expect_matrices(op, x).shape))
     return x
 
 
-def _solve(op: str, a: Tensor, b: Tensor, left: bool = True) -> Tensor:
-    if _square(op, a).dtype is not _matrices(op, b).dtype:
+def solve_matrices(op: str, a: Tensor, b: Tensor, left: bool = True, raises: bool = True) -> Tensor:
+    """`X` with `a @ X == b`, or with `X @ a == b` unless `left`. Unless it `raises`, a singular `a` gives NaN."""
+    if expect_square(op, a).dtype is not expect_matrices(op, b).dtype:
         raise RuntimeError(f"{op}: the operands have dtypes {a.dtype} and {b.dtype}; convert one with .to()")
     template = op + ": shapes {} and {} do not fit the equation " + ("A @ X = B" if left else "X @ A = B")
     require_equal(a.shape[-1], b.shape[-2 if left else -1], template, tuple(a.shape), tuple(b.shape))
     batch = broadcast_shape(op, a.shape[:-2], b.shape[:-2])
     a, b = (broadcast_into(op, x, (*batch, *x.shape[-2:])) for x in (a, b))
-    return primitive.solve(a, b, op=op) if left else swap_last(primitive.solve(swap_last(a), swap_last(b), op=op))
+    name = op if raises else None
+    return primitive.solve(a, b, op=name) if left else swap_last(primitive.solve(swap_last(a), swap_last(b), op=name))
+
+
+def solve_systems(op: str, A: Tensor, B: Tensor, left: bool, raises: bool) -> Tensor:
+    """`solve_matrices`, for a `B` that may also be a vector, or one for each matrix."""
+    A, B = expect_square(op, A), expect_tensor(op, B, "B")
+    if not (B.ndim == 1 or (B.ndim == A.ndim - 1 and tuple(B.shape) == tuple(A.shape[:-1]))):
+        return solve_matrices(op, A, B, left, raises)
+    if not left:
+        raise RuntimeError(f"{op}: with left=False, B must be a matrix; pass B.unsqueeze(-2)")
+    return solve_matrices(op, A, B.unsqueeze(-1), raises=raises).squeeze(-1)
 
 
 def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
     """`X` with `A @ X == B`, or with `X @ A == B` unless `left`. `B` may be a vector, or one for each matrix."""
-    A, B = _square("linalg.solve", A), expect_tensor("linalg.solve", B, "B")
-    if not (B.ndim == 1 or (B.ndim == A.ndim - 1 and tuple(B.shape) == tuple(A.shape[:-1]))):
-        return _solve("linalg.solve", A, B, left)
-    if not left:
-        raise RuntimeError("linalg.solve: with left=False, B must be a matrix; pass B.unsqueeze(-2)")
-    return _solve("linalg.solve", A, B.unsqueeze(-1)).squeeze(-1)
+    return solve_systems("linalg.solve", A, B, left, raises=True)
 
 
 def solve_triangular(
     input: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Tensor:
     """Like `solve`, reading only one triangle of `input`, and with `unitriangular` taking its diagonal for ones."""
-    _square("linalg.solve_triangular", input)
+    expect_square("linalg.solve_triangular", input)
     triangle = input.triu(int(unitriangular)) if upper else input.tril(-int(unitriangular))
-    return _solve("linalg.solve_triangular", triangle + identity_like(input) if unitriangular else triangle, B, left)
+    return solve_matrices(
+        "linalg.solve_triangular", triangle + identity_like(input) if unitriangular else triangle, B, left
+    )
 
 
 def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
     """`X` with `A @ X == input`, from the Cholesky factor `input2` of `A`."""
-    lower = (adjoint(_square("cholesky_solve", input2)) if upper else _square("cholesky_solve", input2)).tril()
-    return _solve("cholesky_solve", adjoint(lower), _solve("cholesky_solve", lower, input))
+    lower = (
+        adjoint(expect_square("cholesky_solve", input2)) if upper else expect_square("cholesky_solve", input2)
+    ).tril()
+    return solve_matrices("cholesky_solve", adjoint(lower), solve_matrices("cholesky_solve", lower, input))
 
 
 def inverse(input: Tensor) -> Tensor:
     """The inverse of each matrix."""
-    return primitive.solve(_square("linalg.inv", input), identity_like(input), op="linalg.inv")
+    return primitive.solve(expect_square("linalg.inv", input), identity_like(input), op="linalg.inv")
 
 
 def det(input: Tensor) -> Tensor:
     """The determinant of each matrix."""
-    return primitive.determinant(_square("linalg.det", input))
+    return primitive.determinant(expect_square("linalg.det", input))
 
 
 def slogdet(input: Tensor) -> SignAndLogarithm:
     """The determinant's sign, or direction if complex, and the logarithm of its magnitude."""
-    return SignAndLogarithm(*primitive.log_determinant(_square("linalg.slogdet", input)))
+    return SignAndLogarithm(*primitive.log_determinant(expect_square("linalg.slogdet", input)))
 
 
 def logdet(input: Tensor) -> Tensor:
     """The logarithm of the determinant, which is NaN for a negative one."""
-    sign, logarithm = primitive.log_determinant(_square("logdet", input))
+    sign, logarithm = primitive.log_determinant(expect_square("logdet", input))
     return logarithm + sign.log() if sign.dtype.is_complex else logarithm.masked_fill(sign < 0, math.nan)
 
 
@@ -147,23 +158,33 @@ def matrix_power(input: Tensor, n: int) -> Tensor:
 
 def cholesky(input: Tensor, *, upper: bool = False) -> Tensor:
     """The lower triangular `L` with `L @ L.mH == input`, or its adjoint if `upper`."""
-    return primitive.cholesky(_square("linalg.cholesky", input), upper=bool(upper))
+    return primitive.cholesky(expect_square("linalg.cholesky", input), upper=bool(upper))
 
 
 def qr(A: Tensor, mode: str = "reduced") -> OrthogonalFactors:
-    """`Q` with orthonormal columns and upper triangular `R`. In mode "r", `Q` is empty."""
-    if mode not in ("reduced", "r"):
-        raise NotImplementedError(f"linalg.qr: mode must be 'reduced' or 'r', not {mode!r}; svd() gives a full basis")
-    rank = sym_min(*_matrices("linalg.qr", A).shape[-2:])
-    q = primitive.qr(A.narrow(-1, 0, rank))[0]
+    """`Q` with orthonormal columns and upper triangular `R`. In mode "r", `Q` is empty, and in "complete" square."""
+    if mode not in ("reduced", "r", "complete"):
+        raise RuntimeError(f"linalg.qr: mode must be 'reduced', 'complete' or 'r', not {mode!r}")
+    rank = sym_min(*expect_matrices("linalg.qr", A).shape[-2:])
+    columns = A.narrow(-1, 0, rank)
+    q = _completed_basis(columns) if mode == "complete" else primitive.qr(columns)[0]
     return OrthogonalFactors(A.new_zeros(0) if mode == "r" else q, (adjoint(q) @ A).triu())
+
+
+def _completed_basis(columns: Tensor) -> Tensor:
+    """`Q` with LAPACK's further columns. These turn only as much as it takes to stay orthogonal to the others."""
+    last, rank = columns.ndim - 1, columns.shape[-1]
+    others = primitive.qr(resized(columns.detach(), last, columns.shape[-2]))[0][..., rank:]
+    q, r = primitive.qr(concatenate(columns, others, axis=last))
+    signs = r.detach().diagonal(0, -2, -1).real.sign().masked_fill(positions_along(q, last) < rank, 1)
+    return q * signs.unsqueeze(-2)
 
 
 def eigh(input: Tensor, UPLO: str = "L") -> Eigensystem:
     """The ascending eigenvalues and the eigenvectors of a Hermitian matrix, from its lower or upper triangle."""
     if UPLO.upper() not in ("L", "U"):
         raise RuntimeError(f"linalg.eigh: UPLO must be 'L' or 'U', not {UPLO!r}")
-    _square("linalg.eigh", input)
+    expect_square("linalg.eigh", input)
     return Eigensystem(*primitive.eigh(input if UPLO.upper() == "L" else adjoint(input)))
 
 
@@ -174,12 +195,21 @@ def eigvalsh(input: Tensor, UPLO: str = "L") -> Tensor:
 
 def svd(A: Tensor, full_matrices: bool = True) -> SingularSystem:
     """The singular value decomposition, with the values in descending order."""
-    return SingularSystem(*primitive.svd(_matrices("linalg.svd", A), is_full=bool(full_matrices)))
+    return SingularSystem(*primitive.svd(expect_matrices("linalg.svd", A), is_full=bool(full_matrices)))
 
 
 def svdvals(A: Tensor) -> Tensor:
     """The singular values, in descending order."""
     return svd(A, full_matrices=False).S
+
+
+def is_negligible(values: Tensor, matrices: Tensor, atol: Operand | None, rtol: Operand | None) -> Tensor:
+    """Which singular values are at most `max(atol, rtol * largest)`. With neither, `rtol` is the rounding error."""
+    least = as_tensor_of(0 if atol is None else atol, values.dtype)
+    if rtol is None:
+        rounding = float(dtypes.float_limits(values.dtype).eps) * sym_max(*matrices.shape[-2:])
+        rtol = as_tensor_of(rounding, values.dtype).masked_fill(least > 0, 0)
+    return values <= (values.amax(-1, initial=0) * rtol).clamp(min=least).unsqueeze(-1)
 
 
 def pinv(A: Tensor, rcond: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None) -> Tensor:
@@ -190,14 +220,10 @@ def pinv(A: Tensor, rcond: Any = None, hermitian: bool = False, *, atol: Any = N
     if rcond is not None and not (atol is None and rtol is None):
         raise TypeError("linalg.pinv: pass either 'rcond', or 'atol' and 'rtol'")
     if hermitian:
-        below = _square("linalg.pinv", A).tril(-1)
+        below = expect_square("linalg.pinv", A).tril(-1)
         A = below + adjoint(below) + A.diagonal(0, -2, -1).real.diag_embed()
-    left, values, right = svd(_matrices("linalg.pinv", A).detach(), full_matrices=False)
-    atol, rtol = as_tensor_of(0 if atol is None else atol, values.dtype), rcond if rtol is None else rtol
-    if rtol is None:
-        rounding = float(np.finfo(values.dtype.numpy).eps) * sym_max(*A.shape[-2:])
-        rtol = as_tensor_of(rounding, values.dtype).masked_fill(atol > 0, 0)
-    is_zero = values <= (values[..., :1].sum(-1) * rtol).clamp(min=atol).unsqueeze(-1)
+    left, values, right = svd(expect_matrices("linalg.pinv", A).detach(), full_matrices=False)
+    is_zero = is_negligible(values, A, atol, rcond if rtol is None else rtol)
     left, right = left.masked_fill(is_zero.unsqueeze(-2), 0), adjoint(right).masked_fill(is_zero.unsqueeze(-2), 0)
     # The result is `C @ inv(R @ A @ C) @ R` for any bases `C` and `R` of the row and column spaces. These ones are
     # made with constant singular vectors, so that no derivative divides by the gaps between singular values.
@@ -210,6 +236,11 @@ def pinv(A: Tensor, rcond: Any = None, hermitian: bool = False, *, atol: Any = N
 def cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
     """The cross product of 3-vectors along `dim`."""
     return products.cross(input, other, dim)
+
+
+def diagonal(A: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    """A view of a diagonal of each matrix."""
+    return expect_tensor("linalg.diagonal", A, "A").diagonal(offset, dim1, dim2)
 
 
 def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:

@@ -26,12 +26,42 @@ from pliant.ops import arithmetic, complex_parts, creation, logic, products
 from pliant.ops.in_place import in_place
 from pliant.ops.keywords import ALIASES, public_form
 from pliant.ops.placement import CPU
+from pliant.ops.pointwise import special
 from pliant.ops.promotion import kind_of_number
+from pliant.ops.shaping import copies
 
 _ONLY_FUNCTIONS = {
     *("empty_like", "full_like", "ones_like", "rand_like", "randint_like", "randn_like", "zeros_like"),
     *("bucketize", "rsub", "std_mean", "var_mean", "view_as_complex", "view_as_real"),
+    *("combinations", "fill", "gradient", "histogramdd"),
+    *(name for name in copies.__all__ if name.endswith("_copy") and name != "narrow_copy"),
 }
+
+# The in-place forms that PyTorch also has as functions.
+_IN_PLACE_FUNCTIONS = (
+    *("abs", "acos", "acosh", "addmv", "asin", "asinh", "atan", "atanh", "ceil", "clamp", "clamp_max", "clamp_min"),
+    *(
+        "cos",
+        "cosh",
+        "deg2rad",
+        "erf",
+        "erfc",
+        "exp",
+        "exp2",
+        "expm1",
+        "fill",
+        "gcd",
+        "i0",
+        "lcm",
+        "sinc",
+        "floor",
+        "frac",
+        "index_put",
+        "ldexp",
+    ),
+    *("log", "log10", "log1p", "log2", "logit", "nan_to_num", "neg", "rad2deg", "reciprocal", "round", "rsqrt"),
+    *("sigmoid", "sin", "sinh", "sqrt", "square", "tan", "tanh", "trunc", "xlogy"),
+)
 
 _ARITHMETIC = {
     "add": arithmetic.add,
@@ -67,6 +97,11 @@ def _where(self: Tensor, condition: Tensor, other: Any) -> Tensor:
     return logic.where(condition, self, other)
 
 
+def _polygamma(self: Tensor, n: int) -> Tensor:
+    """Derivative number `n` of `digamma`."""
+    return special.polygamma(n, self)
+
+
 def _part(get: Callable[[Tensor], Tensor]) -> property:
     def assign(self: Tensor, value: Any) -> None:
         get(self).copy_(value)
@@ -84,7 +119,10 @@ def _operators() -> Iterator[tuple[str, Any]]:
         yield f"__{name}__", _operator(function)
     yield from {"__neg__": arithmetic.neg, "__abs__": arithmetic.abs, "__invert__": logic.bitwise_not}.items()
     yield "__pos__", arithmetic.positive
+    yield "__div__", _operator(arithmetic.div)
+    yield "__rdiv__", _operator(arithmetic.div, reflected=True)
     yield "where", _where
+    yield "polygamma", _polygamma
     yield "device", property(lambda self: CPU, doc="Where the elements are stored.")
     yield "real", _part(complex_parts.real)
     yield "imag", _part(complex_parts.imag)
@@ -109,9 +147,9 @@ def _members(module: ModuleType) -> Iterator[tuple[str, Any]]:
 
 
 def op_modules() -> list[ModuleType]:
-    """Every other module of this package."""
-    names = [found.name for found in pkgutil.iter_modules(ops.__path__) if found.name != "methods"]
-    return [importlib.import_module(f"{ops.__name__}.{name}") for name in names]
+    """Every other module of this package and of its families."""
+    found = pkgutil.walk_packages(ops.__path__, f"{ops.__name__}.")
+    return [importlib.import_module(module.name) for module in found if not module.ispkg and module.name != __name__]
 
 
 def _with_other_spellings(members: dict[str, Any], prefix: str, takes_out: bool) -> dict[str, Any]:
@@ -128,7 +166,8 @@ def _with_other_spellings(members: dict[str, Any], prefix: str, takes_out: bool)
 def public_functions() -> dict[str, Any]:
     """Everything that this package gives the `pliant` namespace, by name."""
     exported = {name: getattr(module, name) for module in op_modules() for name in getattr(module, "__all__", ())}
-    return _with_other_spellings(exported, "", takes_out=True)
+    in_place_forms = {f"{name}_": in_place(exported[name], name) for name in _IN_PLACE_FUNCTIONS}
+    return _with_other_spellings(exported | in_place_forms, "", takes_out=True)
 
 
 def tensor_members() -> dict[str, Any]:

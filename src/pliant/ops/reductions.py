@@ -7,6 +7,7 @@ from typing import Any
 from pliant.core import dtypes
 from pliant.core.dtypes import DType, computation_dtype
 from pliant.core.tensor import Tensor
+from pliant.eager.large_calls import compiled_when_large, elements
 from pliant.ops.arguments import Dims, axes_of, dtype_of, expect_inexact, expect_tensor
 from pliant.primitives.elementwise import convert, copy, zero_where
 from pliant.primitives.reductions import reduce_product, reduce_sum
@@ -18,6 +19,26 @@ __all__ = ["all", "any", "count_nonzero", "mean", "nanmean", "nansum", "prod", "
 def widened(input: Tensor, dtype: DType) -> Tensor:
     """`input` rounded to `dtype`, in the dtype that a reduction of that computes in."""
     return convert(convert(input, dtype), computation_dtype(dtype))
+
+
+def temporary_work(*args: object, **kwargs: object) -> int:
+    """The size of a call that NumPy does quickly, and that is compiled only to spare temporaries of megabytes."""
+    return elements((*args, *kwargs.values())) // 32
+
+
+def _widening_work(reduction: str, input: Tensor, dtype: DType, axes: tuple[int, ...]) -> int:
+    return 0 if computation_dtype(dtype) is input.dtype else temporary_work(input)
+
+
+@compiled_when_large(work=_widening_work)
+def _reduced(reduction: str, input: Tensor, dtype: DType, axes: tuple[int, ...]) -> Tensor:
+    """The "sum" or "product" of the widened input. A program widens each element as it reads it."""
+    if reduction == "sum":
+        return reduce_sum(widened(input, dtype), axes=axes)
+    product = widened(input, dtype) if axes else copy(widened(input, dtype))
+    for axis in reversed(axes):
+        product = reduce_product(product, axes=(axis,))
+    return product
 
 
 def drop_axes(reduced: Tensor, axes: tuple[int, ...], keepdim: bool) -> Tensor:
@@ -36,31 +57,30 @@ def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = 
     """The sum over `dim`, or over everything. Integers and booleans sum as int64."""
     axes = axes_of("sum", dim, expect_tensor("sum", input).ndim)
     dtype = total_dtype("sum", input, dtype)
-    return convert(drop_axes(reduce_sum(widened(input, dtype), axes=axes), axes, keepdim), dtype)
+    return convert(drop_axes(_reduced("sum", input, dtype, axes), axes, keepdim), dtype)
 
 
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """The mean over `dim`, or over everything. The mean of no elements is NaN."""
     axes = axes_of("mean", dim, expect_tensor("mean", input).ndim)
     dtype = expect_inexact("mean", dtype_of("mean", dtype, input.dtype))
-    return convert(drop_axes(reduce_sum(widened(input, dtype), axes=axes) / input._count(axes), axes, keepdim), dtype)
+    return convert(drop_axes(_reduced("sum", input, dtype, axes) / input._count(axes), axes, keepdim), dtype)
 
 
 def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """The product over `dim`, or over everything. Integers and booleans multiply as int64."""
     axes = axes_of("prod", dim, expect_tensor("prod", input).ndim)
     dtype = total_dtype("prod", input, dtype)
-    product = widened(input, dtype) if axes else copy(widened(input, dtype))
-    for axis in reversed(axes):
-        product = reduce_product(product, axes=(axis,))
-    return convert(drop_axes(product, axes, keepdim), dtype)
+    return convert(drop_axes(_reduced("product", input, dtype, axes), axes, keepdim), dtype)
 
 
+@compiled_when_large(work=temporary_work)
 def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """The sum of the elements that are not NaN."""
     return sum(zero_where(expect_tensor("nansum", input) != input, input), dim, keepdim, dtype=dtype)
 
 
+@compiled_when_large(work=temporary_work)
 def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """The mean of the elements that are not NaN."""
     expect_inexact("nanmean", expect_tensor("nanmean", input).dtype)
@@ -68,6 +88,7 @@ def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: An
     return convert(nansum(widened(input, dtype), dim, keepdim) / sum(input == input, dim, keepdim), dtype)
 
 
+@compiled_when_large(work=temporary_work)
 def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
     """How many elements over `dim`, or in all, are nonzero."""
     return sum(convert(expect_tensor("count_nonzero", input), dtypes.bool), dim)

@@ -19,7 +19,7 @@ from pliant.ops.arguments import (
     require_nonempty,
 )
 from pliant.ops.promotion import inexact, refuse_kinds
-from pliant.ops.reductions import drop_axes, widened
+from pliant.ops.reductions import drop_axes, mean, temporary_work, widened
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import convert, sign, where, zero_where
 from pliant.primitives.reductions import reduce_max, reduce_min, reduce_sum
@@ -28,6 +28,10 @@ from pliant.primitives.views import detach
 from pliant.sizes import sym_max
 
 __all__ = ["dist", "log_softmax", "logsumexp", "softmax", "std", "std_mean", "var", "var_mean"]
+
+# Doubles between this and its reciprocal can be squared and summed. Dividing by `_UNIT` brings any larger one there.
+_SAFE = 2.0**400
+_UNIT = 2.0**650
 
 
 def _below_peak(op: str, input: Tensor, dim: int, dtype: Any) -> tuple[Tensor, tuple[int, ...], DType]:
@@ -74,10 +78,27 @@ def _power_flat_at_zero(x: Tensor, exponent: Any) -> Tensor:
     return zero_where(is_zero, where(is_zero, number(1, x.dtype), x) ** exponent)
 
 
+def _in_double(x: Tensor) -> Tensor:
+    return convert(x, dtypes.promote_types(x.dtype, dtypes.float64))
+
+
+def _fit_for_squaring(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
+    """`x` in double precision, in a unit in which its squares neither overflow nor vanish, and that unit if not 1.
+
+    Any narrower value fits as it is. The unit is a power of two, so nothing is rounded, and it cancels, so it is
+    detached.
+    """
+    if x.dtype.to_real() is not dtypes.float64:
+        return _in_double(x), None
+    peak = reduce_max(abs(detach(x)), axes=axes)
+    unit = number(1, peak.dtype).masked_fill(peak > _SAFE, _UNIT).masked_fill(peak < 1 / _SAFE, 1 / _UNIT)
+    return x * (1 / unit), unit
+
+
 def _spread(
-    op: str, input: Tensor, dim: Any, unbiased: Any, keepdim: bool, correction: Any, take_root: bool
-) -> tuple[Tensor, Tensor]:
-    """The variance or its root, and the mean. It takes two passes, since a difference of two sums would cancel."""
+    op: str, input: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool, correction: float | None, take_root: bool
+) -> Tensor:
+    """The variance or its root. The mean takes a pass of its own, since a difference of two sums would cancel."""
     expect_inexact(op, expect_tensor(op, input).dtype)
     if type(dim) is bool:
         dim, unbiased = None, dim
@@ -86,14 +107,18 @@ def _spread(
     if correction is None:
         correction = 1 if unbiased is None or unbiased else 0
     axes = axes_of(op, dim, input.ndim)
-    x, count = widened(input, input.dtype), input._count(axes)
-    mean = reduce_sum(x, axes=axes) / count
+    x, unit = _fit_for_squaring(input, axes) if take_root else (_in_double(input), None)
+    count = input._count(axes)
     freedom = (count - correction).clamp(min=0) if isinstance(count, Tensor) else sym_max(count - correction, 0)
-    spread = reduce_sum(_squared_magnitude(x - mean), axes=axes) / freedom
+    spread = reduce_sum(_squared_magnitude(x - reduce_sum(x, axes=axes) / count), axes=axes) / freedom
     if take_root:
         spread = _power_flat_at_zero(spread, 0.5)
-    spread, mean = drop_axes(spread, axes, keepdim), drop_axes(mean, axes, keepdim)
-    return convert(spread, input.dtype.to_real()), convert(mean, input.dtype)
+    return convert(drop_axes(spread if unit is None else spread * unit, axes, keepdim), input.dtype.to_real())
+
+
+def _mean_beside_spread(input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    wide = dtypes.promote_types(input.dtype, dtypes.float64)
+    return convert(mean(input, None if type(dim) is bool else dim, keepdim, dtype=wide), input.dtype)
 
 
 @compiled_when_large
@@ -101,7 +126,7 @@ def var(
     input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
 ) -> Tensor:
     """The variance over `dim`, or over everything. It divides by the count less `correction`, which defaults to 1."""
-    return _spread("var", input, dim, unbiased, keepdim, correction, take_root=False)[0]
+    return _spread("var", input, dim, unbiased, keepdim, correction, take_root=False)
 
 
 @compiled_when_large
@@ -109,37 +134,48 @@ def std(
     input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
 ) -> Tensor:
     """The standard deviation, which is the square root of `var`."""
-    return _spread("std", input, dim, unbiased, keepdim, correction, take_root=True)[0]
+    return _spread("std", input, dim, unbiased, keepdim, correction, take_root=True)
 
 
 def var_mean(
     input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
 ) -> tuple[Tensor, Tensor]:
     """`var` and `mean` together."""
-    return _spread("var_mean", input, dim, unbiased, keepdim, correction, take_root=False)
+    return var(input, dim, unbiased, keepdim, correction=correction), _mean_beside_spread(input, dim, keepdim)
 
 
 def std_mean(
     input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
 ) -> tuple[Tensor, Tensor]:
     """`std` and `mean` together."""
-    return _spread("std_mean", input, dim, unbiased, keepdim, correction, take_root=True)
+    return std(input, dim, unbiased, keepdim, correction=correction), _mean_beside_spread(input, dim, keepdim)
 
 
-def _norm(x: Tensor, order: Any, axes: tuple[int, ...]) -> Tensor:
-    if order == 2:
-        return _power_flat_at_zero(reduce_sum(_squared_magnitude(x), axes=axes), 0.5)
+@compiled_when_large(work=temporary_work)
+def _euclidean_norm(x: Tensor, dtype: DType, axes: tuple[int, ...]) -> Tensor:
+    x, unit = _fit_for_squaring(convert(x, dtype), axes)
+    norm = _power_flat_at_zero(reduce_sum(_squared_magnitude(x), axes=axes), 0.5)
+    return convert(norm if unit is None else norm * unit, dtype.to_real())
+
+
+def _norm(x: Tensor, order: float, axes: tuple[int, ...]) -> Tensor:
     lengths = abs(x)
+    extreme = reduce_max if order > 0 else reduce_min
     if abs(order) == math.inf:
-        return (reduce_max if order > 0 else reduce_min)(lengths, axes=axes)
+        return extreme(lengths, axes=axes)
     if order in (0, 1):
         return reduce_sum(lengths if order else sign(lengths) + convert(lengths != lengths, lengths.dtype), axes=axes)
+    if 0 < order < 1:
+        return _power_flat_at_zero(reduce_sum(_power_flat_at_zero(lengths, order), axes=axes), 1 / order)
+    # In units of the element that weighs most, no power exceeds 1. The unit cancels, so it is detached.
+    unit = extreme(detach(lengths), axes=axes)
+    unit = unit.where((unit > 0) & (unit < math.inf), 1)
+    lengths = lengths / unit
     if order > 0:
-        powers = lengths**order if order > 1 else _power_flat_at_zero(lengths, order)
-        return _power_flat_at_zero(reduce_sum(powers, axes=axes), 1 / order)
+        return _power_flat_at_zero(reduce_sum(lengths**order, axes=axes), 1 / order) * unit
     is_zero = lengths == 0
     total = reduce_sum(where(is_zero, number(1, lengths.dtype), lengths) ** order, axes=axes)
-    return zero_where(reduce_sum(is_zero, axes=axes), total ** (1 / order))
+    return zero_where(reduce_sum(is_zero, axes=axes), total ** (1 / order) * unit)
 
 
 def vector_norm(x: Tensor, ord: Any = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
@@ -152,7 +188,8 @@ def vector_norm(x: Tensor, ord: Any = 2, dim: Dims = None, keepdim: bool = False
     if order < 0 or order == math.inf:
         for axis in axes:
             require_nonempty("vector_norm", x, axis, RuntimeError)
-    return convert(drop_axes(_norm(widened(x, dtype), order, axes), axes, keepdim), dtype.to_real())
+    norm = _euclidean_norm(x, dtype, axes) if order == 2 else _norm(widened(x, dtype), order, axes)
+    return convert(drop_axes(norm, axes, keepdim), dtype.to_real())
 
 
 def dist(input: Tensor, other: Tensor, p: Any = 2) -> Tensor:

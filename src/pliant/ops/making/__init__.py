@@ -1,0 +1,1 @@
+"""Ops that make tensors: from data, from a rule, or at random."""
