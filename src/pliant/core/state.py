@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from pliant.core.location import Location
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from pliant.core.tape import Node
     from pliant.core.tensor import Tensor
     from pliant.core.watching import Watcher
+
+_Result = TypeVar("_Result")
 
 
 class Interpreter(Protocol):
@@ -77,9 +79,16 @@ class _State(threading.local):
     watcher: Watcher | None = None
     # While source is being rewritten: gives the version of a function that captures control flow.
     rewriter: Callable[[Any], Any] | None = None
+    # While Python is being captured: gives the version of a callable whose loads, stores and effects are logged.
+    follower: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None
 
 
 state = _State()
+
+
+def followed(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """What to call in place of a user's function that the framework has found by itself, such as a hook."""
+    return function if state.follower is None else state.follower(function)
 
 
 @contextlib.contextmanager
