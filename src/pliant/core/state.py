@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 if TYPE_CHECKING:
+    from pliant.core.dtypes import DType
     from pliant.core.location import Location
     from pliant.core.primitive import Primitive
     from pliant.core.storage import Storage
@@ -67,6 +68,12 @@ class Interpreter(Protocol):
 class _State(threading.local):
     interpreter: Interpreter | None = None
     grad_enabled = True
+    # The dtype in which products run under autocast, or `None`.
+    autocast: DType | None = None
+    # The device of new tensors.
+    default_device = "cpu"
+    # Whether primitives only infer their types, as factories do for the meta device.
+    infers_only = False
     # Memory that is about to be written anyway, so the next primitive that reads it first may put its result there.
     donated: Storage | None = None
     # Called with each new node of the tape. Anomaly detection uses it to note the forward line.
