@@ -167,7 +167,6 @@ def test_a_row_that_is_too_short_is_named(engine, x):
         (lambda x: x.sum(0), NotImplementedError, "vary along dimension 0"),
         (lambda x: x.cumsum(0), NotImplementedError, "to_padded"),
         (lambda x: pliant.fft.fft(x), RuntimeError, "data points.*row 1"),
-        (lambda x: pliant.ones(3) / x.shape[1], NotImplementedError, r"use lengths\(\)"),
         (lambda x: pliant.nn.functional.max_pool1d(x[::2, None], x[::2].size(1)), NotImplementedError, "adaptive"),
         (lambda x: pliant.arange(x.shape[1]).max(), RuntimeError, "is empty.*row 1"),
         (lambda x: x.stride(), NotImplementedError, "needs a dense tensor"),

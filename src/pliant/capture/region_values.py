@@ -47,8 +47,8 @@ def truth(value: Any) -> Any:
         require(dense.shape.numel() == 1, template, tuple(dense.shape))
         return read_number(reshape(dense if dense.dtype is dtypes.bool else dense != 0, shape=()))
     if isinstance(value, SymBool):
-        return sym_not(sym_not(value))  # which is a plain bool where the scope knows the answer
-    return value != 0 if isinstance(value, SymInt | SymFloat) else bool(value)
+        return value.for_branch()
+    return truth(value != 0) if isinstance(value, SymInt | SymFloat) else bool(value)
 
 
 def kind_of(value: Any) -> type | None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy import ndarray
 
+from pliant.core.batch_axes import pass_on
 from pliant.core.state import setting, state
 from pliant.core.storage import View
 from pliant.core.tape import PrimitiveNode
@@ -43,9 +44,12 @@ def evaluate(primitive: Primitive, arrays: Sequence[ndarray], params: Mapping[st
 
 def apply(primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, Any]) -> Any:
     """Give `primitive` to the current interpreter, and record it on the tape if a gradient may be asked for."""
+    marked = None
     for tensor in inputs:
         if tensor._is_wrapper:
             return tensor._apply(primitive, inputs, params)
+        if tensor._batch:
+            marked = inputs
     interpreter = state.interpreter
     if interpreter is not None:
         inputs = [interpreter.adopt(tensor) for tensor in inputs]
@@ -81,6 +85,8 @@ def apply(primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, A
         outputs = (make(results[0]),)
     if needs_grad and state.grad_enabled and primitive.is_differentiable:
         PrimitiveNode(primitive, inputs, params, outputs).attach(outputs)
+    if marked is not None:
+        pass_on(primitive, marked, params, outputs)
     return outputs if primitive.has_many_results else outputs[0]
 
 

@@ -46,7 +46,8 @@ def peek_array(tensor: Tensor) -> np.ndarray | None:
 
 def _operator(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[SymFloat, Any], Any]:
     def method(self: SymFloat, other: Any) -> Any:
-        if not isinstance(other, int | float | complex | np.number):
+        # A number that differs from row to row answers for itself.
+        if not isinstance(other, int | float | complex | np.number) or hasattr(other, "_apply"):
             return NotImplemented
         left, right = (other, self.tensor) if reflected else (self.tensor, other)
         if function in (operator.truediv, operator.floordiv, operator.mod):

@@ -15,6 +15,7 @@ from pliant.core.tape import Node
 from pliant.sizes.symbolic import wrap
 
 if TYPE_CHECKING:
+    from pliant.core.batch_axes import BatchAxis
     from pliant.core.methods import TensorMethods
     from pliant.core.primitive import Primitive
 else:
@@ -55,6 +56,8 @@ class Tensor(TensorMethods):
 
     # A wrapper, such as a jagged tensor, has no data of its own and gives each primitive its meaning in `_apply`.
     _is_wrapper = False
+    # The axes of a dense tensor that came from the batch of a jagged one. See `core.batch_axes`.
+    _batch: tuple[BatchAxis, ...] = ()
     # For a `.grad` in a trace: the condition on which it would not be `None` in eager code. See `autograd.presence`.
     _exists: Any = True
     __array_priority__ = 1000

@@ -16,6 +16,7 @@ import numpy as np
 from pliant.autograd.graph_derivative import GraphDerivative
 from pliant.backends.cpu.executable import Executable
 from pliant.core import dtypes
+from pliant.core.batch_axes import BatchAxis
 from pliant.core.dispatch import current, refresh
 from pliant.core.layout import Assumptions, is_contiguous
 from pliant.core.locks import fork_safe_lock
@@ -26,8 +27,9 @@ from pliant.core.tensor import Size, Tensor, from_array
 from pliant.graph.size_nodes import GuardMiss
 from pliant.graph.tracer import Tracer
 from pliant.primitives.views import permute
+from pliant.sizes import BatchSize
 
-_STATIC_TYPES = frozenset((NoneType, bool, int, str, dtypes.DType, FunctionType))
+_STATIC_TYPES = frozenset((NoneType, bool, int, BatchSize, str, dtypes.DType, FunctionType))
 _SEQUENCE_TYPES = frozenset((tuple, list, Size))
 # An op that branches on sizes or floats needs several programs for a signature. One that freezes them would never stop.
 _MOST_VARIANTS = 8
@@ -80,7 +82,11 @@ class _Call:
     def _describe_dense(self, tensor: Tensor) -> tuple[Any, ...]:
         if tensor._view is not None:
             refresh(tensor)
-        array, order = tensor._data, None
+        array, order, batch = (
+            tensor._data,
+            None,
+            tensor._batch and tuple(known for known in tensor._batch if known.is_alone),
+        )
         if type(array) is not np.ndarray or not array.size:
             raise _Unsupported
         if not array.flags.c_contiguous:
@@ -89,7 +95,7 @@ class _Call:
         self.inputs.append(tensor)
         self.arrays.append(array)
         sizes = tuple(map((1).__eq__, array.shape)) if 1 in array.shape else array.ndim
-        return Tensor, tensor.dtype, sizes, order, self._grad_enabled and tensor._node is not None
+        return Tensor, tensor.dtype, sizes, batch, order, self._grad_enabled and tensor._node is not None
 
     def can_write(self, positions: Iterable[int]) -> bool:
         """Whether a program may overwrite these inputs: each is contiguous, and shares memory with no other."""
@@ -145,10 +151,12 @@ class _Trace:
         if kind is float:
             return SymFloat(self._add_input())
         if kind is Tensor:
-            *_, order, needs_grad = rest
+            *_, batch, order, needs_grad = rest
             tensor = self._add_input()
             tensor._node = Leaf(tensor) if needs_grad else None
-            return tensor if order is None else permute(tensor, axes=tuple(map(order.index, range(len(order)))))
+            tensor = tensor if order is None else permute(tensor, axes=tuple(map(order.index, range(len(order)))))
+            tensor._batch = batch
+            return tensor
         if kind is dict:
             return dict(zip(rest[0], map(self._stand_in, rest[1:])))
         if kind in _SEQUENCE_TYPES:
@@ -178,9 +186,15 @@ class _Trace:
             raise _Unsupported
         self.outputs.append(dense)
         if not value._is_wrapper:
-            return lambda outputs, wrappers: next(outputs)
+            batch = tuple(known for known in value._batch if known.is_alone)
+            return lambda outputs, wrappers: _marked(next(outputs), batch) if batch else next(outputs)
         position = list(map(_rows_of, self._wrappers)).index(_rows_of(value))
         return lambda outputs, wrappers: wrappers[position]._rewrap(next(outputs))
+
+
+def _marked(tensor: Tensor, batch: tuple[BatchAxis, ...]) -> Tensor:
+    tensor._batch = batch
+    return tensor
 
 
 def _rows_of(wrapper: Tensor) -> tuple[Any, ...]:

@@ -59,7 +59,7 @@ def _grouped(op: str, values: Tensor, offsets: Tensor) -> Tensor:
     ensure(offsets[0] == 0, op + ": the offsets must start at 0, not at {}", offsets[0], error=ValueError)
     template = op + ": the rows hold {} entries in all, but the values have {}"
     ensure(offsets[-1] == total, template, offsets[-1], values=(total,), error=ValueError)
-    level = Level(Level(None, total=offsets.shape[0] - 1), offsets=offsets, total=total)
+    level = Level(Level(None, total=offsets.shape[0] - 1, is_batch=True), offsets=offsets, total=total)
     if not isinstance(values, JaggedTensor):
         return JaggedTensor(values, Packing(level, (0, 1)))
     packing = values._packing
@@ -147,7 +147,7 @@ def from_padded(padded: Tensor, lengths: Any = None, *, mask: Tensor | None = No
     if not isinstance(padded, Tensor) or padded._is_wrapper or padded.ndim < 2:
         raise ValueError("from_padded: expected a dense tensor of shape (B, L, ...)")
     batch, width = padded.shape[:2]
-    root = Level(None, total=batch)
+    root = Level(None, total=batch, is_batch=True)
     if isinstance(lengths, Tensor) and lengths.dtype is dtypes.bool:
         mask = lengths
     if mask is not None:

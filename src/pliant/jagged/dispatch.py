@@ -3,32 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
 
-Rule = TypeVar("Rule", bound=Callable[..., Any])
+Rule = TypeVar("Rule", bound=Callable[..., object])
 
-_rules: dict[Any, Callable[..., Any]] = {}
+_rules: dict[str | None, Callable[..., object]] = {}
 
 
-def rule(*keys: Primitive | type[Primitive]) -> Callable[[Rule], Rule]:
-    """Register `function(primitive, *inputs, **params)` for some primitives, or for whole classes of them."""
+def rule(name: str) -> Callable[[Rule], Rule]:
+    """Register `function(primitive, *inputs, **params)` for the primitives whose `jagged_rule` is `name`."""
 
     def register(function: Rule) -> Rule:
-        _rules.update(dict.fromkeys(keys, function))
+        _rules[name] = function
         return function
 
     return register
 
 
-def apply_rule(primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, Any]) -> Any:
+def apply_rule(primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, object]) -> object:
     """The result of `primitive` on each row alone."""
-    for key in (primitive, *type(primitive).__mro__):
-        if key in _rules:
-            return _rules[key](primitive, *inputs, **params)
-    raise unsupported(primitive.name, "this op has no meaning for jagged tensors")
+    if primitive.jagged_rule is None:
+        raise unsupported(primitive.name, "this op has no meaning for jagged tensors")
+    return _rules[primitive.jagged_rule](primitive, *inputs, **params)
 
 
 def unsupported(op: str, reason: str) -> NotImplementedError:

@@ -9,10 +9,9 @@ from pliant.core.tensor import Tensor
 from pliant.jagged.dispatch import rule, unsupported
 from pliant.jagged.elementwise import broadcast_packing
 from pliant.jagged.tensor import pack_fully, wrap
-from pliant.primitives.factorizations import MatrixFunction
 
 
-@rule(MatrixFunction)
+@rule("matrix_function")
 def _matrix_function(primitive: Primitive, *inputs: Tensor, **params: Any) -> Any:
     rank = inputs[0].ndim
     packing = broadcast_packing(inputs, rank)

@@ -19,7 +19,7 @@ def _along_dense(primitive: Primitive, x: JaggedTensor, axes: Axes, **params: An
     return x._rewrap(primitive(x._values, axes=tuple(1 + dense.index(axis) for axis in axes), **params))
 
 
-@rule(fft)
+@rule("fft")
 def _complex(primitive: Primitive, x: JaggedTensor, *, axes: Axes, **params: Any) -> Tensor:
     if x._packing.axes[0] in axes:
         raise unsupported("fft", "a transform cannot run across the rows of a jagged tensor")
@@ -30,7 +30,7 @@ def _complex(primitive: Primitive, x: JaggedTensor, *, axes: Axes, **params: Any
     return _along_dense(fft, x, dense, **params) if dense else x
 
 
-@rule(rfft)
+@rule("rfft")
 def _from_real(primitive: Primitive, x: JaggedTensor, *, axes: Axes, power: float) -> Tensor:
     if not any(is_packed(x, axis) for axis in axes):
         return _along_dense(rfft, x, axes, power=power)
@@ -38,7 +38,7 @@ def _from_real(primitive: Primitive, x: JaggedTensor, *, axes: Axes, power: floa
     return copy(take_slice(spectrum, axis=axes[-1], start=0, length=x.shape[axes[-1]] // 2 + 1, step=1))
 
 
-@rule(irfft)
+@rule("irfft")
 def _to_real(primitive: Primitive, x: JaggedTensor, *, axes: Axes, power: float, length: Any) -> Tensor:
     if not any(is_packed(x, axis) for axis in axes):
         return _along_dense(irfft, x, axes, power=power, length=length)

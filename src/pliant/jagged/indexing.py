@@ -14,20 +14,20 @@ from pliant.core.tensor import Tensor
 from pliant.jagged.dispatch import rule, unsupported
 from pliant.jagged.elementwise import broadcast_packing
 from pliant.jagged.levels import unify
-from pliant.jagged.packing import Packing, joint_packing
+from pliant.jagged.packing import Packing, joint_packing, with_batch
 from pliant.jagged.parts import part_of
 from pliant.jagged.selection import select_rows, slice_rows
 from pliant.jagged.size import JaggedSize
 from pliant.jagged.tensor import JaggedTensor, is_packed, pack, wrap
 from pliant.primitives import views
-from pliant.primitives.checks import ensure, ensure_all
+from pliant.primitives.checks import ensure
 from pliant.primitives.creation import iota
 from pliant.primitives.elementwise import where
 from pliant.primitives.indexing import Scatter, gather, scatter
 from pliant.primitives.views import with_rank
 
 
-@rule(ensure_all)
+@rule("ensure")
 def _ensure(primitive: Primitive, *inputs: Tensor, **params: Any) -> Any:
     rank = max(x.ndim for x in inputs)
     packing = broadcast_packing(inputs, rank)
@@ -49,6 +49,14 @@ def _located(x: JaggedTensor, coordinates: Sequence[Tensor | None], entries: Ten
     return entries
 
 
+def _as_rows(x: Tensor, indexing: Packing, count: int) -> Tensor:
+    """Dense `x`, packed by its batch if that is none of the `count` axes that indices without a batch choose along."""
+    rows = with_batch(indexing.outer(1), [x], x.ndim, apart_from=range(count))
+    if indexing.axes[0] is not None or rows.axes[0] is None:
+        return x
+    return JaggedTensor(x.movedim(rows.axes[0], 0), rows)
+
+
 def _result_packing(x: Tensor, indices: Sequence[Tensor], rank: int) -> Packing | None:
     """The levels of the result: those of the indices, and those of `x` that they leave."""
     count, packings = len(indices), []
@@ -59,7 +67,7 @@ def _result_packing(x: Tensor, indices: Sequence[Tensor], rank: int) -> Packing 
     return joint_packing(packings) if packings else None
 
 
-@rule(gather)
+@rule("gather")
 def gather_with(read: Callable[..., Tensor], x: Tensor, *indices: Tensor) -> Tensor:
     """The rule for `gather`. `read` takes from the values: it is that primitive, or `part_of` for a view."""
     count, rank = len(indices), max(index.ndim for index in indices)
@@ -67,6 +75,8 @@ def gather_with(read: Callable[..., Tensor], x: Tensor, *indices: Tensor) -> Ten
         if rank > 1:
             raise unsupported("index", "the rows of a jagged tensor can be chosen only by a vector")
         return select_rows(x, indices[0], read) if rank else x[indices[0].item()]
+    if x._batch:
+        x = _as_rows(x, broadcast_packing(indices, rank), count)
     packing = _result_packing(x, indices, rank)
     if packing is not None:
         # The indices see only their own axes, so to them the other levels are hidden.
@@ -95,7 +105,7 @@ def gather_with(read: Callable[..., Tensor], x: Tensor, *indices: Tensor) -> Ten
     return values if packing is None else wrap(values, packing)
 
 
-@rule(views.take_slice)
+@rule("slice")
 def _slice(primitive: Primitive, x: Any, *, axis: int, start: Any, length: Any, step: Any) -> Tensor:
     if is_packed(x, axis):
         return slice_rows(x, axis, start, length, step)
@@ -138,13 +148,13 @@ def _for_each_row(base: Tensor, *operands: Tensor) -> Tensor:
     return JaggedTensor(views.expand(base, shape=(root.total(), *base.shape)), Packing(root, (None,)))
 
 
-@rule(Scatter)
+@rule("scatter")
 def _scatter(primitive: Scatter, base: Tensor, update: Tensor, *indices: Tensor, combiner: str) -> Tensor:
     base = _for_each_row(base, update, *indices)
     return scatter_through(base, update, gather(positions_like(base), *indices), combiner, primitive)
 
 
-@rule(views.update_slice)
+@rule("update_slice")
 def _update_slice(primitive: Primitive, base: Tensor, update: Tensor, *, combiner: str, **where: Any) -> Tensor:
     base = _for_each_row(base, update)
     positions = views.take_slice(positions_like(base), length=update.shape[where["axis"]], **where)

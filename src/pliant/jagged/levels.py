@@ -47,7 +47,7 @@ class Level:
     """One level. It never changes, and computes its tensors when they are first needed.
 
     Give it `offsets` that have been checked, a function for its `lengths`, or the `width` that all its rows have.
-    The root has only a `total`.
+    The root has only a `total`. It `is_batch` if the user knows it as the batch of a jagged tensor.
     """
 
     def __init__(
@@ -59,10 +59,12 @@ class Level:
         width: Any = None,
         total: Any = None,
         origin: Level | None = None,
+        is_batch: bool = False,
     ) -> None:
         self.outer: tuple[Level, ...] = () if parent is None else parent.chain
         self.depth = len(self.outer)
         self.width = width
+        self.is_batch = is_batch
         self._offsets, self._lengths, self._total, self._origin = offsets, lengths, total, origin
         self._predecessor: Level | None = None
         self.is_eager = state.interpreter is None

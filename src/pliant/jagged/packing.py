@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from pliant.core.tensor import Tensor
 from pliant.jagged.dispatch import unsupported
 from pliant.jagged.levels import Level, unify
-from pliant.jagged.size import JaggedSize, level_of_size
-from pliant.sizes import prove
+from pliant.jagged.size import JaggedSize, is_one, level_of_size, seem_equal
+from pliant.sizes import is_batch, require_equal
 
 
 class Packing(NamedTuple):
@@ -91,19 +92,44 @@ def joint_packing(packings: Iterable[Packing]) -> Packing:
     return result
 
 
-def packing_for(shape: Sequence[Any], known: Packing | None = None) -> Packing:
-    """A packing for a shape with jagged sizes, from the levels that are `known`.
+def with_batch(
+    packing: Packing, operands: Sequence[Tensor], rank: int, shape: Sequence[int] = (), apart_from: Collection[int] = ()
+) -> Packing:
+    """`packing`, with a hidden batch shown at the axis that came from one in the dense `operands` or in `shape`.
 
-    Without those, the batch is shown only if its size stands where it does in `(B, ...)` or in `(j, B, features)`.
+    They broadcast to `rank` dimensions. If no axis did, or several, it stays hidden: each row then gets all of every
+    operand, and takes its own part of an axis once that meets the batch of a jagged tensor.
     """
+    root = packing.level.chain[0]
+    if packing.axes[0] is not None or not root.is_batch:
+        return packing
+    marked = {known.axis + rank - x.ndim for x in operands for known in x._batch if known.is_alone}
+    marked.update(axis for axis, size in enumerate(shape) if is_batch(size))
+    axes = sorted(marked.difference(packing.axes, apart_from))
+    shapes = [shape, *(x.shape for x in operands)] if axes else []
+    wide = [a for a in axes if not all(len(own) < rank - a or is_one(own[a - rank]) for own in shapes)]
+    if axes and not wide:
+        # In a batch of one row, any of these axes will do.
+        return packing.showing(0, axes[0]) if seem_equal(root.total(), 1) else packing
+    if len(wide) != 1:
+        return packing
+    # A batch of one row broadcasts along another operand's axis, which is then not its own.
+    sizes = [x.shape[known.axis] for x in operands for known in x._batch if known.axis + rank - x.ndim == wide[0]]
+    sizes += [size for size in shape[wide[0] : wide[0] + 1] if is_batch(size)]
+    if all(map(is_one, sizes)):
+        return packing
+    size = next(size for size in sizes if not is_one(size))
+    template = "a jagged size has a value for each of {} rows, but meets a batch of {}"
+    require_equal(root.total(), size, template, root.total(), size)
+    return packing.showing(0, wide[0])
+
+
+def packing_for(shape: Sequence[int], known: Packing | None = None, operands: Sequence[Tensor] = ()) -> Packing:
+    """A packing for a shape with jagged sizes, from the levels that are `known` and the `operands` that fill it."""
     jagged = [(axis, size) for axis, size in enumerate(shape) if isinstance(size, JaggedSize)]
     jagged.sort(key=lambda pair: pair[1].level.depth)
-    if known is None:
-        root = jagged[0][1].level.outer[0]
-        batch = int(isinstance(shape[0], JaggedSize) and len(shape) > 2)
-        is_shown = not isinstance(shape[batch], JaggedSize) and prove(shape[batch] == root.total())
-        known = Packing(root, (batch if is_shown else None,))
-    packing = known
+    known = known or Packing(jagged[0][1].level.outer[0], (None,))
+    packing = with_batch(known, operands, len(shape), shape, apart_from=[axis for axis, _ in jagged])
     for axis, size in jagged:
         if axis in packing.axes:
             continue

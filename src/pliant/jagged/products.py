@@ -11,7 +11,7 @@ from pliant.core.tensor import Tensor
 from pliant.eager.large_calls import compiled_when_large, elements
 from pliant.jagged.dispatch import rule, unsupported
 from pliant.jagged.levels import Level
-from pliant.jagged.packing import Packing, joint_packing
+from pliant.jagged.packing import Packing, joint_packing, with_batch
 from pliant.jagged.size import JaggedSize, level_of_size
 from pliant.jagged.tensor import JaggedTensor, pack_fully, packing_of, wrap
 from pliant.primitives.attention import attention_forward
@@ -27,7 +27,8 @@ def _outer_packing(op: str, operands: Sequence[Tensor], rank: int) -> Packing:
         return Packing(Level(None, total=operands[0].shape[0]), (0,))
     if any(packing.axes[0] in (rank - 2, rank - 1) for packing in packings):
         raise unsupported(op, "the batch of a jagged tensor cannot be a dimension of the matrices")
-    return joint_packing(packing.without(op, (rank - 2, rank - 1)) for packing in packings)
+    outer = joint_packing(packing.without(op, (rank - 2, rank - 1)) for packing in packings)
+    return with_batch(outer, operands, rank, apart_from=(rank - 2, rank - 1))
 
 
 def _with_heads(values: Tensor, trailing: int) -> Tensor:
@@ -40,13 +41,16 @@ def _without_heads(values: Tensor, heads: Sequence[Any]) -> Tensor:
     return values if len(heads) == 1 else reshape(values, shape=(values.shape[0], *heads, *values.shape[2:]))
 
 
-@rule(matmul)
+@rule("matmul")
 def _matmul(primitive: Primitive, left: Tensor, right: Tensor) -> Tensor:
     rank = left.ndim
     is_shared = right.ndim == 2 and not right._is_wrapper
     if isinstance(left, JaggedTensor) and is_shared and rank - 1 not in left._packing.axes:
         return JaggedTensor(matmul(left._values, right), left._packing)
     outer = _outer_packing("matmul", (left, right), rank)
+    if outer.axes[0] is None and with_batch(outer, [left], rank).axes[0] == rank - 2:
+        # Each row of the left matrix belongs to one row of the batch.
+        return matmul(left.unsqueeze(-2), right.unsqueeze(-3) if right.ndim > 2 else right).squeeze(-2)
     inner = left.shape[-1] if isinstance(left.shape[-1], JaggedSize) else right.shape[-2]
     sizes = {"m": left.shape[-2], "k": inner, "n": right.shape[-1]}
     jagged = "".join(letter for letter, size in sizes.items() if isinstance(size, JaggedSize))

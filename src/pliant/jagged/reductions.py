@@ -15,7 +15,7 @@ from pliant.primitives.segments import segment_reduce
 from pliant.primitives.views import reordered, reshape
 
 
-@rule(Reduction)
+@rule("reduction")
 def _reduce(primitive: Reduction, x: JaggedTensor, *, axes: tuple[int, ...]) -> Tensor:
     packing, rank = x._packing, x.ndim
     dense = packing.dense_axes(rank)

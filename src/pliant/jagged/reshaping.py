@@ -17,7 +17,7 @@ from pliant.jagged.dispatch import rule, unsupported
 from pliant.jagged.levels import Level
 from pliant.jagged.packing import Packing, packing_for
 from pliant.jagged.parts import sealed
-from pliant.jagged.size import JaggedSize, is_one
+from pliant.jagged.size import JaggedSize, is_one, seem_equal
 from pliant.jagged.tensor import JaggedTensor, pack, wrap
 from pliant.primitives import views
 from pliant.primitives.checks import ensure
@@ -25,7 +25,7 @@ from pliant.primitives.creation import full
 from pliant.primitives.indexing import scatter
 from pliant.primitives.segments import lengths_of
 from pliant.primitives.views import reordered, replaced
-from pliant.sizes import example, prove, require, require_equal, shown, sym_max, symbolic
+from pliant.sizes import is_batch, prove, require, require_equal, shown, sym_max, symbolic
 from pliant.sizes.arithmetic import exact_quotient
 from pliant.sizes.symbolic import unwrap
 
@@ -33,7 +33,7 @@ Shape = tuple[Any, ...]
 _MISFIT = "reshape: shape {} is invalid for input of shape {}"
 
 
-@rule(views.permute)
+@rule("permute")
 def _permute(primitive: Primitive, x: JaggedTensor, *, axes: tuple[int, ...]) -> Tensor:
     old_dense = x._packing.dense_axes(x.ndim)
     order = [0, *(1 + old_dense.index(axis) for axis in axes if axis in old_dense)]
@@ -58,7 +58,7 @@ def merge(x: Tensor, start: int, end: int) -> Tensor:
     for axis in later:
         packing = packing.extended(axis, shape[axis])
     if takes_batch:
-        level = Level(None, total=innermost.total())
+        level = Level(None, total=innermost.total(), is_batch=bool(later))
     else:
         parent = outer[-1][1]
         level = Level(parent, offsets=innermost.spans(parent.depth), total=innermost.total())
@@ -93,19 +93,14 @@ def _are_proved_equal(left: Any, right: Any) -> bool:
     return prove(left == right)
 
 
-def _seem_equal(left: Any, right: Any) -> bool:
-    """Whether two dense sizes are equal. One that is only so in the example is guarded."""
-    return prove(left == right) or (example(left) is not None and example(left) == example(right) and left == right)
-
-
 def _batch_axis(old: Shape, new: Shape, axis: int) -> int | None:
     """The axis of `new` that is axis `axis` of `old`, in two shapes that have equally many jagged axes."""
     segment = sum(other < axis for other in _jagged_axes(old))
     old_start = [-1, *_jagged_axes(old)][segment] + 1
     start, stop = [-1, *_jagged_axes(new), len(new)][segment : segment + 2]
     before = math.prod(old[old_start:axis])
-    for are_equal in (_are_proved_equal, _seem_equal):
-        for candidate in sorted(range(start + 1, stop), key=lambda candidate: candidate != axis):
+    for are_equal in (_are_proved_equal, seem_equal):
+        for candidate in sorted(range(start + 1, stop), key=lambda a: (not is_batch(new[a]), a != axis)):
             if are_equal(new[candidate], old[axis]) and are_equal(math.prod(new[start + 1 : candidate]), before):
                 return candidate
     return None
@@ -124,7 +119,7 @@ def _regrouped(x: JaggedTensor, new: Shape) -> Tensor | None:
             return None
     old_start = new_start = 0
     for old_axis, new_axis in [*sorted(moves.items()), (len(old), len(new))]:
-        if not _seem_equal(math.prod(old[old_start:old_axis]), math.prod(new[new_start:new_axis])):
+        if not seem_equal(math.prod(old[old_start:old_axis]), math.prod(new[new_start:new_axis])):
             return None
         old_start, new_start = old_axis + 1, new_axis + 1
     for own, size in sizes:
@@ -175,7 +170,7 @@ def _rearranged(x: Tensor, new: Shape) -> Tensor:
     root = new[jagged[0]].level.outer[0]
     if jagged[0] == 0:
         raise unsupported("reshape", f"shape {shown(new)} has no batch")
-    if not _seem_equal(new[0], root.total()):
+    if not seem_equal(new[0], root.total()):
         # `(B * H, j, D)`: each row is repeated, so the result has a batch and a jagged size of its own.
         return merge(views.reshape(x, shape=(root.total(), _quotient(new[0], root.total()), *new[1:])), 0, 1)
     packing = packing_for(new, Packing(root, (0,)))
@@ -217,7 +212,7 @@ def _merged(x: JaggedTensor, new: Shape, axis: int) -> Tensor:
     lowest = max((other + 1 for other in jagged if other < first), default=0)
     candidates = range(lowest, first + 1) if not leading else range(first, lowest - 1, -1)
     count = _dense_count(leading)
-    starts = (a for same in (_are_proved_equal, _seem_equal) for a in candidates if same(_dense_count(old[:a]), count))
+    starts = (a for same in (_are_proved_equal, seem_equal) for a in candidates if same(_dense_count(old[:a]), count))
     start = next(starts, None)
     if start is None or (batch is not None and start < batch < last):
         raise unsupported("reshape", f"shape {shown(new)} would mix the rows of shape {shown(old)}")
@@ -225,7 +220,7 @@ def _merged(x: JaggedTensor, new: Shape, axis: int) -> Tensor:
     if not isinstance(result.shape[start], JaggedSize):
         return _inferred(result, new, axis)
     after = _dense_count(result.shape[start + 1 :])
-    if _seem_equal(after, _dense_count(trailing)):
+    if seem_equal(after, _dense_count(trailing)):
         return views.reshape(result, shape=replaced(new, axis, result.shape[start]))
     if not _jagged_axes(trailing):
         size = result.shape[start] * after // _dense_count(trailing)
@@ -235,7 +230,7 @@ def _merged(x: JaggedTensor, new: Shape, axis: int) -> Tensor:
     return views.reshape(result, shape=replaced(new, axis, result.shape[start]))
 
 
-@rule(views.reshape)
+@rule("reshape")
 def _reshape(primitive: Primitive, x: Tensor, *, shape: Shape) -> Tensor:
     """One size in `shape` may be -1, or a product such as `B * j`."""
     old = tuple(x.shape)
@@ -253,7 +248,7 @@ def _reshape(primitive: Primitive, x: Tensor, *, shape: Shape) -> Tensor:
         is_product = size.factors and (size.level not in own_levels or (axis == 0 and x._packing.axes[0] == 0))
         factored = (*shape[:axis], *size.factors, *shape[axis + 1 :])
         is_complete = is_product and len(_jagged_axes(factored)) == len(own_levels)
-        if is_complete and _seem_equal(_dense_count(old), _dense_count(factored)):
+        if is_complete and seem_equal(_dense_count(old), _dense_count(factored)):
             return _merged(x, shape, axis)
     if unknown is not None:
         keeps_jagged = len(_jagged_axes(shape)) == len(own_levels)

@@ -19,7 +19,6 @@ from pliant.primitives.indexing import gather
 from pliant.primitives.products import as_rows, swap_last
 from pliant.primitives.scans import as_lines, recurrence, running_maximum, running_product, running_sum
 from pliant.primitives.segments import segment_running_maximum, stops_of
-from pliant.primitives.sorting import argsort, search_sorted
 from pliant.primitives.views import concatenate, detach, expand, reshape, take_slice
 
 
@@ -55,7 +54,7 @@ def row_products(values: Tensor, level: Level) -> Tensor:
     return gather(running, zero_where(level.lengths() == 0, stops_of(level.offsets())))
 
 
-@rule(running_sum, running_product, running_maximum, recurrence)
+@rule("scan")
 def _scan(primitive: Primitive, *inputs: Tensor, reverse: bool) -> Tensor:
     packing = broadcast_packing(inputs, 3)
     is_packed = 1 in packing.axes
@@ -70,7 +69,7 @@ def _scan(primitive: Primitive, *inputs: Tensor, reverse: bool) -> Tensor:
     return wrap(reshape(result, shape=tuple(operands[0].shape)), packing)
 
 
-@rule(argsort)
+@rule("argsort")
 def _argsort(primitive: Primitive, rows: JaggedTensor, *, count: Any, descending: bool) -> Tensor:
     if 1 not in rows._packing.axes:
         order = primitive(as_rows(rows._values), count=count, descending=descending)
@@ -90,7 +89,7 @@ def _argsort(primitive: Primitive, rows: JaggedTensor, *, count: Any, descending
     return copy(take_slice(result, axis=1, start=0, length=count, step=1))
 
 
-@rule(search_sorted)
+@rule("search_sorted")
 def _search_sorted(primitive: Primitive, rows: Tensor, values: Tensor, *, right: bool) -> Tensor:
     if rows._is_wrapper or not isinstance(values, JaggedTensor) or rows.shape[0] != 1:
         raise unsupported("searchsorted", "only the values can be jagged, and only against one sorted vector")

@@ -14,7 +14,7 @@ from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
 from pliant.jagged.dispatch import rule, unsupported
 from pliant.jagged.levels import Level
-from pliant.jagged.packing import Packing, joint_packing
+from pliant.jagged.packing import Packing, joint_packing, with_batch
 from pliant.jagged.parts import part_of
 from pliant.jagged.size import JaggedSize, is_one, level_of_size, per_row, size_of_level
 from pliant.jagged.tensor import JaggedTensor, pack_fully, packing_of, sources_of, wrap
@@ -52,7 +52,7 @@ def _nested_entries(packing: Packing, depth: int, level: Level, entries: Tensor)
 
 def select_rows(x: JaggedTensor, rows: Tensor, read: Callable[..., Tensor] = gather) -> Tensor:
     """The rows of the batch that an int64 vector names. They are in range. `read` is `gather` or `part_of`."""
-    entries, packing = _nested_entries(x._packing, 0, Level(None, total=rows.shape[0]), rows)
+    entries, packing = _nested_entries(x._packing, 0, Level(None, total=rows.shape[0], is_batch=True), rows)
     return JaggedTensor(read(x._values, entries), packing)
 
 
@@ -67,7 +67,7 @@ def _only_row(x: JaggedTensor, row: Any) -> Tensor:
         start = read_number(offsets[0], 0, old.total())
         total = read_number(offsets[-1] - offsets[0], 0, old.total() - start)
         if level is None:
-            level = Level(None, total=total)
+            level = Level(None, total=total, is_batch=any(inner.origin.depth > 1 for inner in packing.level.chain))
         elif old.origin.depth == 1:
             width = read_number(old.origin.lengths()[row], 0)
             level, total = Level(level, width=width), count * width
@@ -127,7 +127,7 @@ def select_where(x: JaggedTensor, axis: int, mask: Tensor) -> Tensor:
 
 def _stacked(chains: Sequence[Sequence[Level]], first: int, outer: Level | None) -> Level:
     """The levels from depth `first` on, with those of each chain after those of the one before."""
-    level = Level(None, total=sum(chain[first].total() for chain in chains))
+    level = Level(None, total=sum(chain[first].total() for chain in chains), is_batch=True)
     for levels in zip(*(chain[first + 1 :] for chain in chains)):
         anchor = levels[0].origin.depth - 1
         is_lifted = outer is None and all(each.origin.depth == anchor + 1 for each in levels)
@@ -142,15 +142,16 @@ def _joined_lengths(levels: Sequence[Level]) -> Tensor:
     return views.concatenate(*(level.lengths() for level in levels), axis=0)
 
 
-@rule(views.concatenate)
+@rule("concatenate")
 def _concatenate(primitive: Primitive, *inputs: Tensor, axis: int) -> Tensor:
     rank = inputs[0].ndim
     packings = [packing_of(x, rank) for x in inputs if isinstance(x, JaggedTensor)]
-    model = joint_packing(packings) if all(axis not in packing.axes for packing in packings) else None
-    if model is not None:
+    if all(axis not in packing.axes for packing in packings):
+        model = with_batch(joint_packing(packings), inputs, rank, apart_from=[axis])
         parts = (pack_fully(x, model, rank) for x in inputs)
         return wrap(primitive(*parts, axis=1 + model.dense_axes(rank).index(axis)), model)
     model = max((packing for packing in packings if axis in packing.axes), key=lambda packing: len(packing.axes))
+    model = with_batch(joint_packing([model, *(packing.outer(1) for packing in packings)]), inputs, rank)
     depth = model.axes.index(axis)
     inner_axes = model.axes[depth + 1 :]
     if depth and inner_axes and all(level.origin.depth <= depth for level in model.level.chain[depth + 1 :]):

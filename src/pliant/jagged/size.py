@@ -1,28 +1,46 @@
-"""`j`: the size of a jagged dimension. As a number it is the length of each row."""
+"""`j`: the size of a jagged dimension. As a number it is the length of each row.
+
+Arithmetic on it gives an int, a float or a bool that has a value for each row, and promotes as Python's would.
+"""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Complex, Real
 from typing import Any, NoReturn
 
 from pliant.core import dtypes
-from pliant.core.number import read_number
+from pliant.core.number import SymFloat, read_number
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
 from pliant.jagged.dispatch import apply_rule
 from pliant.jagged.levels import Level, unify
 from pliant.primitives.checks import ensure
 from pliant.primitives.creation import number
-from pliant.primitives.elementwise import convert, maximum, minimum
-from pliant.primitives.sized import is_jagged
-from pliant.sizes import SymBool, SymInt, prove
-from pliant.sizes.expression import Symbol
+from pliant.primitives.elementwise import cast, convert, maximum, minimum
+from pliant.sizes import SymBool, SymInt, as_batch, example, prove
 from pliant.sizes.scope import Failure
 from pliant.sizes.symbolic import recordable
 
+# A function of `operator`, which takes numbers and tensors alike.
+Operator = Callable[[Any, Any], Any]
+Method = Callable[[Any, Any], Any]
 
-def _rows_of(*operands: Any) -> Level:
+_DISAGREEMENT = (
+    "Python cannot branch on a jagged size here: the condition is false in row {} and true in others; use where() "
+    "or lengths()"
+)
+
+
+def _refuse(value: object) -> NoReturn:
+    raise RuntimeError(
+        f"the jagged size {value} differs from row to row, but this op needs one number for it; apply the op to "
+        "values(), to each row of unbind(), or to to_padded()"
+    )
+
+
+def _rows_of(*operands: object) -> Level:
     """The innermost of the levels for whose entries these sizes and conditions have a value."""
     levels = [operand.rows for operand in operands if isinstance(operand, JaggedSize | RowCondition)]
     innermost = max(levels, key=lambda level: level.depth)
@@ -31,7 +49,7 @@ def _rows_of(*operands: Any) -> Level:
     return innermost
 
 
-def per_row(value: Any, rows: Level) -> Tensor:
+def per_row(value: object, rows: Level) -> Tensor:
     """A size or a condition, jagged or not, as a tensor that broadcasts to one element for each entry of `rows`."""
     if isinstance(value, JaggedSize):
         return rows.inherit(value.level.lengths(), value.rows.depth)
@@ -40,14 +58,17 @@ def per_row(value: Any, rows: Level) -> Tensor:
     return number(value, dtypes.bool if isinstance(value, bool) else dtypes.int64)
 
 
-def _combined(function: Callable[[Any, Any], Any], left: Any, right: Any) -> tuple[Level, Callable[[], Tensor]]:
+def _combined(function: Operator, left: object, right: object) -> tuple[Level, Callable[[], Tensor]]:
     rows = _rows_of(left, right)
     return rows, lambda: function(per_row(left, rows), per_row(right, rows))
 
 
-def _integer_result(function: Callable[[Any, Any], Any], neutral: int | None, left: Any, right: Any) -> JaggedSize:
+def _integer_result(function: Operator, neutral: int | None, left: object, right: object) -> JaggedSize:
     rows, lengths = _combined(function, left, right)
-    unchanged = [size for size, other in ((left, right), (right, left)) if type(other) is int and other == neutral]
+    pairs = ((left, right), (right, left))
+    unchanged = [
+        size for size, other in pairs if isinstance(size, JaggedSize) and type(other) is int and other == neutral
+    ]
     result = JaggedSize(unchanged[0].level if unchanged else Level(rows, lengths=lengths))
     if function is operator.mul:
         result.factors = (*(getattr(left, "factors", ()) or (left,)), *(getattr(right, "factors", ()) or (right,)))
@@ -55,64 +76,83 @@ def _integer_result(function: Callable[[Any, Any], Any], neutral: int | None, le
 
 
 def _arithmetic(
-    function: Callable[[Any, Any], Any], neutral: int | None = None, is_integral: bool = True
-) -> tuple[Any, Any]:
-    def combine(left: Any, right: Any) -> Any:
-        if isinstance(left, Tensor) or isinstance(right, Tensor):
-            return NotImplemented
-        if not (is_integral and isinstance(left, int) and isinstance(right, int)):
-            return function(*(x.as_float() if isinstance(x, JaggedSize) else x for x in (left, right)))
-        return _integer_result(function, neutral, left, right)
+    function: Operator, neutral: int | None = None, on_floats: Operator | None = None
+) -> tuple[Method, Method]:
+    def combine(left: object, right: object) -> object:
+        if isinstance(left, int) and isinstance(right, int):
+            return _integer_result(function, neutral, left, right)
+        return _float_result(on_floats or function, left, right)
 
     return combine, lambda self, other: combine(other, self)
 
 
-def _comparison(function: Callable[[Any, Any], Any]) -> Any:
-    def compare(self: JaggedSize, other: Any) -> Any:
+def _float_result(function: Operator, left: object, right: object) -> object:
+    """Arithmetic on, or a comparison of, two numbers of which one at least differs from row to row."""
+    operands = [_as_float_tensor(operand) for operand in (left, right)]
+    if operands[0] is None or operands[1] is None:
+        return NotImplemented
+    result = function(*operands)
+    if result.dtype is not dtypes.bool:
+        return RowFloat(result)
+    return RowCondition(lambda: (result._packing.level, result._unwrap))
+
+
+def _as_float_tensor(value: object) -> Tensor | None:
+    if isinstance(value, SymFloat):
+        return value.tensor
+    if isinstance(value, Tensor) or not isinstance(value, Complex):
+        return None
+    return number(value, dtypes.float64 if isinstance(value, Real) else dtypes.complex128)
+
+
+def _on_floats(function: Operator) -> tuple[Method, Method]:
+    return lambda self, other: _float_result(function, self, other), lambda self, other: _float_result(
+        function, other, self
+    )
+
+
+def _comparison(function: Operator) -> Method:
+    def compare(self: JaggedSize, other: object) -> object:
         if not isinstance(other, int):
-            return function(self.as_float(), other) if isinstance(other, float) else NotImplemented
-        if isinstance(other, JaggedSize) and other.level is self.level:
-            return function(0, 0)
-        return RowCondition(lambda: _combined(function, self, other), function, (self, other))
+            return _float_result(function, self, other)
+        if isinstance(other, JaggedSize):
+            if other.level is self.level:
+                return function(0, 0)
+            return SizeComparison(function, self, other)
+        # A batch without rows has no length, and otherwise answers as an empty row would.
+        is_equality = function in (operator.eq, operator.ne)
+        without_rows = function is operator.ne if is_equality else prove(function(0, other))
+        return RowCondition(lambda: _combined(function, self, other), without_rows)
 
     return compare
 
 
 class JaggedSize(SymInt):
-    """An integer that differs from row to row. It owns its offsets.
-
-    Integer arithmetic gives another such size. Other arithmetic gives a 0-d tensor with a value for each row.
-    """
+    """An integer that differs from row to row. It owns its offsets."""
 
     __slots__ = ("factors", "level")
 
     def __init__(self, level: Level) -> None:
         self.level = level.origin
         # What was multiplied to give this size, if it is a product. In a new shape, that asks to merge dimensions.
-        self.factors: tuple[Any, ...] = ()
+        self.factors: tuple[object, ...] = ()
 
     @property
     def rows(self) -> Level:
         """The level that has one entry for each value of this size."""
         return self.level.parent
 
-    def _refuse(self) -> NoReturn:
-        raise RuntimeError(
-            f"the jagged size {self} differs from row to row, but this op needs one number for it; apply the op to "
-            "values(), to each row of unbind(), or to to_padded()"
-        )
-
     expression = property(_refuse)
     __index__ = __int__ = _refuse
 
-    def _apply(self, primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, Any]) -> Any:
+    def _apply(self, primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, object]) -> object:
         return apply_rule(primitive, inputs, params)
 
-    def as_float(self) -> Any:
-        """This size as a 0-d float64 tensor with a value for each row."""
-        return convert(number(self, dtypes.int64), dtypes.float64)
+    def as_float(self) -> RowFloat:
+        """This size as a float for each row."""
+        return RowFloat(number(self, dtypes.float64))
 
-    def require_equal(self, other: Any, failure: Failure) -> None:
+    def require_equal(self, other: object, failure: Failure) -> None:
         """Require that every row has the same length under both sizes."""
         if not isinstance(other, JaggedSize):
             (self == other).require(failure)
@@ -124,15 +164,23 @@ class JaggedSize(SymInt):
     __mul__, __rmul__ = _arithmetic(operator.mul, 1)
     __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv)
     __mod__, __rmod__ = _arithmetic(operator.mod)
-    __truediv__, __rtruediv__ = _arithmetic(operator.truediv, is_integral=False)
-    __pow__, __rpow__ = _arithmetic(operator.pow, is_integral=False)
+    __and__, __rand__ = _arithmetic(operator.and_)
+    __or__, __ror__ = _arithmetic(operator.or_)
+    __xor__, __rxor__ = _arithmetic(operator.xor)
+    __truediv__, __rtruediv__ = _on_floats(operator.truediv)
+    __rpow__ = _on_floats(operator.pow)[1]
     minimum, maximum = _arithmetic(minimum)[0], _arithmetic(maximum)[0]
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
     __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
 
-    def __abs__(self) -> Any:
-        return self.maximum(-self)
+    def __pow__(self, exponent: object) -> object:
+        if type(exponent) is int and exponent >= 0:
+            return _integer_result(operator.pow, 1, self, exponent)
+        return _float_result(operator.pow, self, exponent)
+
+    def __abs__(self) -> JaggedSize:
+        return _integer_result(maximum, None, self, -self)
 
     def __hash__(self) -> int:
         return hash(self.level)
@@ -144,28 +192,70 @@ class JaggedSize(SymInt):
         return format(repr(self), specification)
 
 
-def _logic(function: Callable[[Any, Any], Any]) -> Any:
-    def combine(self: RowCondition, other: Any) -> Any:
+class RowFloat(SymFloat):
+    """A float that differs from row to row, such as `j ** 0.5`. Its tensor is 0-d in each row."""
+
+    __slots__ = ()
+
+    __add__, __radd__ = _on_floats(operator.add)
+    __sub__, __rsub__ = _on_floats(operator.sub)
+    __mul__, __rmul__ = _on_floats(operator.mul)
+    __truediv__, __rtruediv__ = _on_floats(operator.truediv)
+    __floordiv__, __rfloordiv__ = _on_floats(operator.floordiv)
+    __mod__, __rmod__ = _on_floats(operator.mod)
+    __pow__, __rpow__ = _on_floats(operator.pow)
+    minimum, maximum = _on_floats(minimum)[0], _on_floats(maximum)[0]
+    __lt__, __gt__ = _on_floats(operator.lt)
+    __le__, __ge__ = _on_floats(operator.le)
+    __eq__, __ne__ = _on_floats(operator.eq)[0], _on_floats(operator.ne)[0]
+    __int__ = __float__ = __complex__ = __hash__ = _refuse
+
+    def is_integer(self) -> bool:
+        """Whether the number is whole, in each row."""
+        return self % 1 == 0
+
+    def __neg__(self) -> RowFloat:
+        return RowFloat(-self.tensor)
+
+    def __abs__(self) -> RowFloat:
+        return RowFloat(abs(self.tensor))
+
+    def _to_int(self, rounded: Tensor) -> JaggedSize:
+        ensure(abs(rounded) < 2.0**63, "cannot convert the float {} to an integer", rounded, error=ValueError)
+        lengths = cast(rounded._unwrap(), dtype=dtypes.int64)
+        return JaggedSize(Level(rounded._packing.level, lengths=lambda: lengths))
+
+    def __repr__(self) -> str:
+        return "<a float for each row>"
+
+    def __format__(self, specification: str) -> str:
+        return repr(self)
+
+
+def _logic(function: Operator) -> Method:
+    def combine(self: RowCondition, other: object) -> object:
         if type(other) is bool:
             return self if other is (function is operator.and_) else other
-        return RowCondition(lambda: _combined(function, self, other))
+        if not isinstance(other, bool):
+            return function(self.as_int(), other)
+        without_rows = other.without_rows if isinstance(other, RowCondition) else function is operator.and_
+        return RowCondition(lambda: _combined(function, self, other), function(self.without_rows, without_rows))
 
     return combine
 
 
 class RowCondition(SymBool):
-    """A condition on jagged sizes, which may hold in some rows only. It is never proved; `require` checks each row."""
+    """A condition on jagged sizes, which may hold in some rows only. It is never proved; `require` checks each row.
 
-    __slots__ = ("_define", "_operands", "_relation")
+    `without_rows` is the answer that a branch gets from a batch that has none.
+    """
 
-    def __init__(
-        self,
-        define: Callable[[], tuple[Level, Callable[[], Tensor]]],
-        relation: Callable[[Any, Any], Any] | None = None,
-        operands: tuple[Any, ...] = (),
-    ) -> None:
-        super().__init__(Symbol("a condition on each row", None, None))
-        self._define, self._relation, self._operands = define, relation, operands
+    __slots__ = ("_define", "without_rows")
+
+    def __init__(self, define: Callable[[], tuple[Level, Callable[[], Tensor]]], without_rows: bool = False) -> None:
+        self._define, self.without_rows = define, without_rows
+
+    margin = property(_refuse)
 
     @property
     def rows(self) -> Level:
@@ -176,11 +266,14 @@ class RowCondition(SymBool):
         """Whether it holds, for each row."""
         return self._define()[1]()
 
+    def _apply(self, primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, object]) -> object:
+        return apply_rule(primitive, inputs, params)
+
     def require(self, failure: Failure) -> None:
         """Raise `failure` for the first row in which the condition is false, with that row's sizes."""
         rows = self.rows
         details, fields = [rows.entries()], []
-        others: list[Any] = []
+        others: list[object] = []
         count = 1 + sum(isinstance(value, JaggedSize) for value in failure.values)
         for value in failure.values:
             if isinstance(value, JaggedSize):
@@ -188,11 +281,25 @@ class RowCondition(SymBool):
                 details.append(per_row(value, rows))
             else:
                 fields.append(f"{{{count + len(others)}}}")
-                others.append(value)
+                others.append(repr(value) if isinstance(value, RowFloat) else value)
         template = failure.template.format(*fields) + " (in row {0})"
         ensure(self.holds(), template, *details, values=tuple(others), error=failure.error)
 
-    def as_int(self) -> Any:
+    def is_certain(self) -> bool:
+        """Nothing is known of the lengths ahead of time."""
+        return False
+
+    def negated(self) -> RowCondition:
+        """The opposite condition, in each row."""
+        return RowCondition(lambda: (self.rows, lambda: ~self.holds()), not self.without_rows)
+
+    def for_branch(self) -> bool:
+        """The answer of all rows. It raises if they disagree."""
+        holds = self.holds()
+        ensure(holds == holds.any(), _DISAGREEMENT, self.rows.entries())
+        return read_number(holds.all() if self.without_rows else holds.any())
+
+    def as_int(self) -> JaggedSize:
         """1 in the rows where the condition holds, else 0."""
         return JaggedSize(Level(self.rows, lengths=lambda: convert(self.holds(), dtypes.int64)))
 
@@ -200,17 +307,7 @@ class RowCondition(SymBool):
     __or__ = __ror__ = _logic(operator.or_)
 
     def __bool__(self) -> bool:
-        """Sizes are equal if they are so in every row. Any other question needs one answer from all rows."""
-        if self._relation in (operator.eq, operator.ne):
-            return _are_equal(*self._operands) == (self._relation is operator.eq)
-        holds = self.holds()
-        if not read_number(holds.any()):
-            # A batch without rows answers as a row without entries would.
-            is_vacuous = self._relation is not None and not is_jagged(self._operands[1]) and holds.shape[0] == 0
-            return bool(is_vacuous and self._relation(0, self._operands[1]))  # type: ignore[misc]
-        template = "Python cannot branch on a jagged size here: the condition is false in row {} and true in others; "
-        ensure(holds, template + "use where() or lengths()", self.rows.entries())
-        return True
+        return bool(self.for_branch())
 
     def __repr__(self) -> str:
         return "<a condition on each row>"
@@ -219,32 +316,42 @@ class RowCondition(SymBool):
         return format(repr(self), specification)
 
 
-def _are_equal(size: JaggedSize, other: Any) -> bool:
-    if not isinstance(other, JaggedSize):
-        lengths = size.level.lengths()
-        return bool(lengths.shape[0] > 0) and bool(read_number((lengths == other).all()))
-    first, second = size.level, other.level
-    if first.depth != second.depth:
-        return False
-    pairs = zip(first.chain[1:], second.chain[1:])
-    return all(
-        bool(one.parent.total() == two.parent.total()) and bool(read_number((one.lengths() == two.lengths()).all()))
-        for one, two in pairs
-    )
+class SizeComparison(RowCondition):
+    """A comparison of two jagged sizes. Those of batches that have unlike numbers of rows are simply unequal."""
+
+    __slots__ = ("_levels", "_relation")
+
+    def __init__(self, relation: Operator, left: JaggedSize, right: JaggedSize) -> None:
+        super().__init__(lambda: _combined(relation, left, right), relation(0, 0))
+        self._relation, self._levels = relation, (left.level, right.level)
+
+    def for_branch(self) -> bool:
+        """The answer of all rows. It raises if they disagree."""
+        first, second = (level.chain[0].total() for level in self._levels)
+        if self._relation in (operator.eq, operator.ne) and first != second:
+            return self._relation is operator.ne
+        return super().for_branch()
 
 
-def size_of_level(level: Level) -> Any:
+def size_of_level(level: Level) -> int:
     """What a level shows in a shape."""
     if level.depth == 0:
-        return level.total()
+        return as_batch(level.total()) if level.is_batch else level.total()
     return JaggedSize(level) if level.width is None else level.width
 
 
-def level_of_size(size: Any, parent: Level) -> Level:
+def level_of_size(size: int, parent: Level) -> Level:
     """The level under `parent` whose rows have this size, which may be the same in all of them."""
     return size.level.under(parent) if isinstance(size, JaggedSize) else Level(parent, width=size)
 
 
-def is_one(size: Any) -> bool:
+def is_one(size: int) -> bool:
     """Whether `size` is certainly 1, and so broadcasts."""
     return size == 1 if type(size) is int else not isinstance(size, JaggedSize) and prove(size == 1)
+
+
+def seem_equal(left: int, right: int) -> bool:
+    """Whether two dense sizes are equal. One that is only so in the example is guarded."""
+    return prove(left == right) or (
+        example(left) is not None and example(left) == example(right) and bool(left == right)
+    )

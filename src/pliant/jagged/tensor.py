@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from pliant.core import dtypes
+from pliant.core.batch_axes import BatchAxis
 from pliant.core.primitive import Primitive
 from pliant.core.state import state
 from pliant.core.tensor import Size, Tensor
@@ -19,8 +19,8 @@ from pliant.jagged.packing import Packing
 from pliant.jagged.padding import to_padded
 from pliant.jagged.parts import is_copy
 from pliant.jagged.printing import text_of
-from pliant.jagged.size import JaggedSize, is_one, size_of_level
-from pliant.primitives.elementwise import cast, copy
+from pliant.jagged.size import is_one, size_of_level
+from pliant.primitives.elementwise import copy
 from pliant.primitives.indexing import gather
 from pliant.primitives.segments import lengths_of
 from pliant.primitives.views import expand, reordered, reshape, sorting_order, with_rank
@@ -76,22 +76,6 @@ class JaggedTensor(Tensor):
         """The number of elements. Without a batch dimension, as in `arange(j)`, it differs from row to row."""
         return (self.shape if self._packing.axes[0] is None else self._values.shape).numel()
 
-    def __floor__(self) -> JaggedSize:
-        return self._as_size(self.floor())
-
-    def __ceil__(self) -> JaggedSize:
-        return self._as_size(self.ceil())
-
-    def __trunc__(self) -> JaggedSize:
-        return self._as_size(self.trunc())
-
-    def _as_size(self, whole: Tensor) -> JaggedSize:
-        """Arithmetic such as `j * 0.7` gives a 0-d tensor with a value for each row, and rounding leads back."""
-        if self.ndim:
-            raise TypeError(f"only a 0-d tensor can be rounded to a size, but this one has shape {self.shape}")
-        lengths = cast(whole._unwrap(), dtype=dtypes.int64)
-        return JaggedSize(Level(self._packing.level, lengths=lambda: lengths))
-
     def values(self) -> Tensor:
         """The rows one after another, in shared memory: all entries first, and then the dense dimensions."""
         return self._values
@@ -102,7 +86,9 @@ class JaggedTensor(Tensor):
 
     def lengths(self, level: int = 0) -> Tensor:
         """The length of each row. With nested dimensions, `level` counts from the outermost."""
-        return copy(self._level("lengths", level).lengths())
+        own = self._level("lengths", level)
+        lengths = copy(own.lengths())
+        return wrap(lengths, Packing(own.parent, (0,))) if own.depth == 1 else lengths
 
     def _level(self, op: str, level: int) -> Level:
         levels = self._packing.level.chain[1:]
@@ -173,7 +159,7 @@ class Structure:
     def unflatten(self, tensors: Sequence[Tensor]) -> Tensor:
         """The inverse of `JaggedTensor._flatten`."""
         values, *offsets = tensors
-        level = Level(None, total=offsets[0].shape[0] - 1 if offsets else values.shape[0])
+        level = Level(None, total=offsets[0].shape[0] - 1 if offsets else values.shape[0], is_batch=True)
         for depth, (vector, origin_depth) in enumerate(zip(offsets, self.origin_depths), 1):
             parent = level.chain[origin_depth - 1]
             require_equal(parent.total(), vector.shape[0] - 1, "the levels of a jagged tensor do not fit together")
@@ -211,7 +197,10 @@ def sources_of(own: Packing, packing: Packing) -> Tensor | None:
     """For each entry of `packing`, the entry of `own` that meets it. `None` if they are the same entries."""
     levels, target = own.level.chain, packing.level
     if own.axes[0] not in (None, packing.axes[0]) and not is_one(levels[0].total()):
-        raise unsupported("jagged", f"dimension {own.axes[0]} is the batch of one tensor but not of the other")
+        raise NotImplementedError(
+            f"dimension {own.axes[0]} is the batch of one jagged tensor but not of the other; a new tensor has a "
+            "batch only where its shape has x.shape[0] of a jagged tensor"
+        )
     shared = 1
     while shared < min(len(levels), len(packing.axes)) and own.axes[shared] in (None, packing.axes[shared]):
         shared += 1
@@ -294,7 +283,11 @@ def wrap(values: Tensor, packing: Packing, dense_axes: Sequence[int] | None = No
     is_dense = packing.level.depth == 0 and packing.axes[0] is not None
     axes = [packing.axes[0] if is_dense else -1, *dense_axes]
     values = reordered(values, sorting_order(axes))
-    return values if is_dense else JaggedTensor(values, packing)
+    if not is_dense:
+        return JaggedTensor(values, packing)
+    if packing.level.is_batch:
+        values._batch = (BatchAxis(packing.axes[0]),)
+    return values
 
 
 def is_packed(x: Tensor, axis: int) -> bool:

@@ -20,12 +20,11 @@ from pliant.jagged.packing import Packing, packing_for
 from pliant.jagged.parts import part_of
 from pliant.jagged.size import JaggedSize, level_of_size
 from pliant.jagged.tensor import JaggedTensor, is_packed, pack, wrap
-from pliant.primitives.convolution import convolution, transposed_convolution
+from pliant.primitives.convolution import convolution
 from pliant.primitives.creation import full, iota, number
 from pliant.primitives.elementwise import maximum
 from pliant.primitives.indexing import gather, scatter
-from pliant.primitives.views import affine, expand, replaced, take_slice, with_rank
-from pliant.primitives.windows import overlap_add, windows
+from pliant.primitives.views import expand, replaced, take_slice, with_rank
 from pliant.sizes import prove
 
 
@@ -67,7 +66,7 @@ def _slid(
     return gather(result, target[1]), Packing(new, packing.axes)
 
 
-@rule(windows)
+@rule("windows")
 def _windows(primitive: Primitive, x: JaggedTensor, *, axis: int, count: Any, fill: Any, **slide: Any) -> Tensor:
     if is_packed(x, axis):
 
@@ -82,7 +81,7 @@ def _windows(primitive: Primitive, x: JaggedTensor, *, axis: int, count: Any, fi
     return wrap(values, packing.moved(lambda other: other + 1))
 
 
-@rule(overlap_add)
+@rule("overlap_add")
 def _overlap_add(primitive: Primitive, taps: JaggedTensor, *, axis: int, length: Any, **slide: Any) -> Tensor:
     if is_packed(taps, axis + 1):
 
@@ -97,7 +96,7 @@ def _overlap_add(primitive: Primitive, taps: JaggedTensor, *, axis: int, length:
     return wrap(values, packing.moved(lambda other: other - 1))
 
 
-@rule(convolution, transposed_convolution)
+@rule("convolution")
 def _convolution(primitive: Primitive, x: Tensor, filters: Tensor, *, size: tuple[Any, ...], **window: Any) -> Tensor:
     axes = [axis for axis, own in enumerate(x.shape) if isinstance(own, JaggedSize)]
     if filters._is_wrapper or not isinstance(x, JaggedTensor) or len(axes) != 1 or axes[0] < 2:
@@ -115,7 +114,7 @@ def _convolution(primitive: Primitive, x: Tensor, filters: Tensor, *, size: tupl
     return wrap(*_slid("convolution", x, axis, size[in_size], (primitive is not convolution, *slide), 0, run))
 
 
-@rule(affine)
+@rule("affine")
 def _affine(primitive: Primitive, x: Any, *, shape: tuple[Any, ...], origin: Any, steps: Any) -> Tensor:
     if not isinstance(x, JaggedTensor):
         raise unsupported("as_strided", "a view of a dense tensor cannot be jagged")

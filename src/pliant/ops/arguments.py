@@ -9,7 +9,7 @@ from typing import Any
 from pliant.core import dtypes
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
-from pliant.sizes import SymBool, SymInt, require
+from pliant.sizes import BatchSize, SymBool, SymInt, require
 
 Dims = int | Sequence[int] | None
 
@@ -98,7 +98,7 @@ def one_axis_of(op: str, input: Tensor, dim: int) -> tuple[int, ...]:
 
 def size_of(value: Any) -> Any:
     """An argument that stands for an integer, as a plain or symbolic int. Nothing is frozen."""
-    if type(value) is int or isinstance(value, SymInt):
+    if type(value) is int or isinstance(value, SymInt | BatchSize):
         return value
     if isinstance(value, SymBool):
         return value.as_int()

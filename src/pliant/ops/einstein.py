@@ -12,6 +12,7 @@ from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_tensor
 from pliant.ops.products import product
 from pliant.ops.promotion import broadcast_shape
+from pliant.primitives.sized import is_jagged
 from pliant.sizes import prove, require_equal
 
 __all__ = ["einsum"]
@@ -115,6 +116,9 @@ def _contract(left: _Term, right: _Term, needed: set[Label]) -> _Term:
     columns = [label for label in right.labels if label not in left.labels]
     batch_shape, row_shape, column_shape = left.sizes(batch), left.sizes(rows), right.sizes(columns)
     first, second = left.arranged(batch + rows + summed), right.arranged(batch + summed + columns)
+    if summed and any(map(is_jagged, column_shape)) and not any(map(is_jagged, row_shape)):
+        # The columns are merged into one axis, which the batch and the length of a jagged term cannot be.
+        return _contract(right, left, needed)
     if summed:
         depth = math.prod(left.sizes(summed))
         first = first.reshape([*batch_shape, math.prod(row_shape), depth] if batch else [*row_shape, depth])

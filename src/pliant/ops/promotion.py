@@ -17,7 +17,7 @@ from pliant.primitives.creation import number
 from pliant.primitives.elementwise import convert
 from pliant.primitives.sized import is_jagged
 from pliant.primitives.views import expand, reshape
-from pliant.sizes import SymInt, example, prove, require, require_equal, shown
+from pliant.sizes import SymInt, as_batch, example, is_batch, prove, require, require_equal, shown
 
 # What an elementwise op accepts: a tensor, or a Python, NumPy or symbolic number.
 Operand = Any
@@ -139,6 +139,8 @@ def broadcast_shape(op: str, *shapes: Sequence[Any]) -> tuple[Any, ...]:
             known = result[axis]
             if size is not known and not (type(size) is int and (size == 1 or (type(known) is int and size == known))):
                 result[axis] = _broadcast_size(op, known, size, shapes)
+                if (is_batch(size) or is_batch(known)) and prove(result[axis] == (size if is_batch(size) else known)):
+                    result[axis] = as_batch(result[axis])
     return tuple(result)
 
 

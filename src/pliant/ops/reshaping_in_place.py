@@ -28,11 +28,11 @@ def become(op: str, tensor: Tensor, make_view: Callable[[Tensor], Tensor]) -> Te
         state.interpreter.reshaping(tensor, op)
     # The views that were made from `tensor` find this in its place, and so keep their meaning.
     former = from_data(current(tensor)._data, tensor._storage)
-    former._view, former._former = tensor._view, tensor._former
+    former._view, former._former, former._batch = tensor._view, tensor._former, tensor._batch
     former._node, former._output_index = tensor._node, tensor._output_index
     with setting(grad_enabled=not is_leaf):
         view = make_view(former)
-    tensor._data, tensor._view, tensor._former = view._data, view._view, former
+    tensor._data, tensor._view, tensor._former, tensor._batch = view._data, view._view, former, view._batch
     tensor._storage.version += 1
     view._storage.version = tensor._storage.version
     tensor._storage = view._storage

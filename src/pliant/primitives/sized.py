@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from pliant.core.batch_axes import mark_sizes
 from pliant.core.dispatch import apply
 from pliant.core.primitive import Primitive
+from pliant.sizes import is_batch, without_origin
 
 
 def is_jagged(size: Any) -> bool:
@@ -18,7 +20,15 @@ class SizedPrimitive(Primitive):
 
     def __call__(self, *inputs: Any, **params: Any) -> Any:
         sizes = params["shape"] if "shape" in params else (params["length"], params.get("start", 0))
+        names_batch = False
         for size in (*sizes, params["value"]) if "value" in params else sizes:
-            if type(size) is not int and is_jagged(size):
-                return size._apply(self, inputs, params)
-        return apply(self, inputs, params)
+            if type(size) is not int:
+                if is_jagged(size):
+                    return size._apply(self, inputs, params)
+                names_batch |= is_batch(size)
+        if not names_batch or (inputs and inputs[0]._is_wrapper):
+            return apply(self, inputs, params)
+        result = apply(self, inputs, {name: without_origin(param) for name, param in params.items()})
+        if "axis" not in params:
+            mark_sizes(result, params["shape"] if "shape" in params else (params["length"],))
+        return result

@@ -5,10 +5,13 @@ them, from `expression.py` and `arithmetic.py`.
 """
 
 from pliant.sizes.symbolic import (
+    BatchSize,
     SymBool,
     SymInt,
+    as_batch,
     as_template,
     example,
+    is_batch,
     is_symbolic,
     prove,
     require,
@@ -20,13 +23,17 @@ from pliant.sizes.symbolic import (
     sym_min,
     sym_not,
     upper_bound,
+    without_origin,
 )
 
 __all__ = [
+    "BatchSize",
     "SymBool",
     "SymInt",
+    "as_batch",
     "as_template",
     "example",
+    "is_batch",
     "is_symbolic",
     "prove",
     "require",
@@ -38,4 +45,5 @@ __all__ = [
     "sym_min",
     "sym_not",
     "upper_bound",
+    "without_origin",
 ]

@@ -12,7 +12,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from pliant.sizes import arithmetic
 from pliant.sizes.expression import Expression, Size, Symbol
@@ -115,10 +115,11 @@ def shows_value(specification: str) -> bool:
 class SymInt:
     """An int whose value is known only when the program runs. `int()`, `float()` and `hash()` freeze it."""
 
-    __slots__ = ("expression",)
+    __slots__ = ("expression", "is_batch")
 
-    def __init__(self, expression: Expression) -> None:
+    def __init__(self, expression: Expression, is_batch: bool = False) -> None:
         self.expression = expression
+        self.is_batch = is_batch  # see `BatchSize`
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -250,6 +251,32 @@ SymInt.__rlshift__ = _frozen_operator(lambda count, value: value << count)  # ty
 SymInt.__rrshift__ = _frozen_operator(lambda count, value: value >> count)  # type: ignore[attr-defined]
 
 
+class BatchSize(int):
+    """The number of rows of a jagged tensor. An axis that is given this size is the batch; an equal int's is not."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return int, (int(self),)
+
+
+def as_batch(size: int) -> int:
+    """A plain or symbolic size, as the number of rows of a jagged tensor."""
+    return cast(int, SymInt(size.expression, is_batch=True)) if isinstance(size, SymInt) else BatchSize(size)
+
+
+def is_batch(size: object) -> bool:
+    """Whether `size` was read from the batch dimension of a jagged tensor. Arithmetic on it gives an ordinary size."""
+    return type(size) is BatchSize or (type(size) is SymInt and size.is_batch)
+
+
+def without_origin(value: object) -> object:
+    """`value` with a plain int for each `BatchSize`, also inside tuples."""
+    if isinstance(value, tuple):
+        return tuple(map(without_origin, value))
+    return int(value) if type(value) is BatchSize else value
+
+
 def margin_of(condition: Any) -> Size:
     """The margin of a plain or symbolic bool. That of `True` is 0."""
     return condition.margin if isinstance(condition, SymBool) else int(bool(condition)) - 1
@@ -289,6 +316,18 @@ class SymBool:
         """Check the condition. One about a jagged size overrides this to check each row."""
         _require(self, failure)
 
+    def is_certain(self) -> bool:
+        """Whether the condition is known to hold."""
+        return current_scope().decide(self.margin) is True
+
+    def negated(self) -> bool:
+        """The opposite condition."""
+        return _condition(-self.margin - 1)
+
+    def for_branch(self) -> bool:
+        """The one answer that a branch follows, plain if it is known. Rows of a jagged tensor must agree on it."""
+        return _condition(self.margin)
+
     def __bool__(self) -> bool:
         scope = current_scope()
         known = scope.decide(self.margin)
@@ -312,7 +351,11 @@ class SymBool:
 
 
 def _as_number(name: str) -> Callable[..., Any]:
-    return lambda self, *operands: getattr(SymInt, name)(SymInt(unwrap(self)), *operands)  # type: ignore[arg-type]
+    def method(self: SymBool, *operands: object) -> object:
+        size = self.as_int()
+        return getattr(size if isinstance(size, SymInt) else SymInt(size), name)(*operands)
+
+    return method
 
 
 # In arithmetic a bool is 0 or 1.
@@ -341,7 +384,7 @@ def is_symbolic(value: Any) -> bool:
 
 def prove(condition: Any) -> bool:
     """Whether `condition` is certain."""
-    return current_scope().decide(condition.margin) is True if isinstance(condition, SymBool) else bool(condition)
+    return condition.is_certain() if isinstance(condition, SymBool) else bool(condition)
 
 
 def example(size: Any) -> int | None:
@@ -364,7 +407,7 @@ def recordable(value: Any) -> Any:
     """`value` for an error message that a graph holds: jagged sizes, also inside shapes, are just their names."""
     if isinstance(value, tuple | list):
         return tuple(map(recordable, value))
-    return _Name(repr(value)) if _is_jagged(value) else value
+    return _Name(repr(value)) if _is_jagged(value) else without_origin(value)
 
 
 def require(condition: Any, template: str, *values: Any, error: type[Exception] = RuntimeError) -> None:
@@ -379,7 +422,7 @@ def require_equal(left: Any, right: Any, template: str, *values: Any, error: typ
     """`require(left == right, ...)` for two sizes that may be jagged."""
     if left is right or (type(left) is int and type(right) is int and left == right):
         return
-    if type(left) is int or (type(left) is SymInt and isinstance(right, SymInt)):
+    if type(left) in (int, BatchSize) or (type(left) is SymInt and isinstance(right, SymInt)):
         left, right = right, left
     failure = Failure(error, template, values)
     if isinstance(left, SymInt):
@@ -457,7 +500,7 @@ def _extreme(left: Any, right: Any, plain: Callable[..., Any], symbolic: Callabl
 
 def sym_not(condition: Any) -> Any:
     """`not condition`, without a guard."""
-    return _condition(-condition.margin - 1) if isinstance(condition, SymBool) else not condition
+    return condition.negated() if isinstance(condition, SymBool) else not condition
 
 
 def sym_ite(condition: Any, if_true: Any, if_false: Any) -> Any:
