@@ -267,7 +267,9 @@ def arange(
     require(step != 0, "arange: step must be nonzero")
     require((end - start) * step >= 0, "arange: the step {} leads away from the end, from {} to {}", step, start, end)
     if is_whole:
-        values = primitive.iota(length=-((start - end) // step))
+        # The size itself, unlike arithmetic on it, says whether it is the batch of a jagged tensor.
+        is_count = type(start) is type(step) is int and (start, step) == (0, 1)
+        values = primitive.iota(length=size_of(end) if is_count else -((start - end) // step))
     else:
         values = convert(primitive.iota(length=math.ceil((end - start) / step)), dtypes.float64)
         start, step = (x if dtype.is_inexact else math.trunc(x) for x in (start, step))
