@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from pliant.autograd import anomalies
@@ -18,6 +19,7 @@ from pliant.core.dtypes import computation_dtype
 from pliant.core.locks import fork_safe_lock
 from pliant.core.primitive import Primitive
 from pliant.core.state import setting, state
+from pliant.core.storage import Storage, WriteObserver
 from pliant.core.tape import Leaf, Node, PrimitiveNode, TensorType, reachable
 from pliant.core.tensor import Tensor
 from pliant.primitives.creation import full, zeros_like
@@ -243,22 +245,32 @@ class _Walk:
         A derivative such as that of `add` sends one tensor along several edges. So if that code is about to write
         to one, the totals and the `others` that share its memory are copied first.
         """
-        storages = {gradient._storage for gradient in lent if gradient is not None}
-
-        def separate() -> None:
-            with setting(grad_enabled=self.create_graph):
-                for grads in (*self.totals.values(), *others):
-                    grads[:] = [
-                        x if x is None or x._is_wrapper or x._storage not in storages else copy(x) for x in grads
-                    ]
-
-        for storage in storages:
-            storage.on_write += (separate,)
+        loan = _Loan({gradient._storage for gradient in lent if gradient is not None}, self, others)
+        for storage in loan.storages:
+            storage.add_observer(loan)
         try:
             yield
         finally:
-            for storage in storages:
-                storage.on_write = tuple(hook for hook in storage.on_write if hook is not separate)
+            for storage in loan.storages:
+                storage.remove_observer(loan)
+
+
+@dataclass(eq=False)
+class _Loan(WriteObserver):
+    """Gradients in these `storages` are with the user's code."""
+
+    is_settled_by_write = True
+
+    storages: set[Storage]
+    walk: _Walk
+    others: Sequence[list[Tensor | None]]
+
+    def before_write(self) -> None:
+        with setting(grad_enabled=self.walk.create_graph):
+            for grads in (*self.walk.totals.values(), *self.others):
+                grads[:] = [
+                    x if x is None or x._is_wrapper or x._storage not in self.storages else copy(x) for x in grads
+                ]
 
 
 def _hooks(node: Node, key: int) -> list[Callable[..., Any]]:

@@ -14,12 +14,12 @@ import numpy as np
 from pliant.core.dispatch import apply, current
 from pliant.core.layout import Assumptions, strides_of
 from pliant.core.state import setting, state
-from pliant.core.storage import View
-from pliant.core.tape import Leaf, Node
+from pliant.core.storage import DataStorage, View
+from pliant.core.tape import Leaf, Node, TensorType
 from pliant.core.tensor import Tensor, escaped
 from pliant.primitives.creation import zeros_like
 from pliant.primitives.indexing import scatter
-from pliant.primitives.views import as_complex, as_real, positions_of, scatter_through
+from pliant.primitives.views import as_complex, as_real, detach, positions_of, scatter_through
 from pliant.sizes import prove, require
 
 # A view without its tensors: the primitive and its parameters.
@@ -85,10 +85,14 @@ def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool 
             f"{op}: {'a view of ' if views else ''}a leaf tensor that requires grad is being used in an in-place "
             "operation; do it under no_grad(), or on a clone()"
         )
+    if state.grad_enabled and root._view is not None and root._view.hides_history:
+        raise RuntimeError(
+            f"{op}: a view was created in no_grad mode and is being modified inplace with grad mode enabled, which "
+            "its base's gradient would miss; make the view and write to it on the same side of the no_grad() block"
+        )
     if not allow_overlap:
         _refuse_overlap(target, op)
     node = WriteBackward(root, _steps(views), value) if is_recorded else None
-    hooks = target._storage.on_write
     if state.interpreter is not None and state.interpreter.defers_write(target, value):
         _write_traced(target, value)
     else:
@@ -97,8 +101,8 @@ def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool 
         root._set_history(node, 0)
     if state.interpreter is not None:
         state.interpreter.written(target._storage)
-    if hooks:
-        _report_write(hooks)
+    if target._storage.on_write:
+        target._storage.after_write()
 
 
 def write_rows(target: Tensor, rows: Tensor, value: Tensor, op: str) -> None:
@@ -108,14 +112,32 @@ def write_rows(target: Tensor, rows: Tensor, value: Tensor, op: str) -> None:
         return
     _refuse_overlap(target, op)
     _write_eager(target, value, op, rows._data)
-    _report_write(target._storage.on_write)
+    target._storage.after_write()
 
 
-def _report_write(hooks: Sequence[Any]) -> None:
-    """Tell those hooks of a storage that want to know that a write is complete."""
-    for hook in hooks:
-        if hasattr(hook, "after_write"):
-            hook.after_write()
+def rebind(tensor: Tensor, value: Tensor) -> None:
+    """Point a dense tensor at the memory of `value`. It keeps its history, and its views keep the old memory."""
+    interpreter = state.interpreter
+    value, tensor = current(value), current(tensor)
+    if tensor is value:
+        return
+    if interpreter is None and type(value._data) is not np.ndarray:
+        escaped(value)
+    former = tensor._step_aside() if interpreter is None else interpreter.rebinding(tensor)
+    tensor.dtype = value.dtype
+    if tensor._batch or value._batch:
+        tensor._batch = value._batch
+    if interpreter is None or type(value._data) is np.ndarray:
+        tensor._data, tensor._view = value._data, None
+        tensor._storage = DataStorage(value._storage, former._storage.version)
+    else:
+        view = detach(value)
+        keeps_history = tensor._node is not None and former.dtype is view.dtype and former.shape == view.shape
+        tensor._data = interpreter.overwrite(former, view) if keeps_history else view._data
+        tensor._view, tensor._storage = view._view, view._storage
+        interpreter.created(tensor)
+    if isinstance(tensor._node, Leaf):
+        tensor._node.outputs = [TensorType(tensor.shape, tensor.dtype)]
 
 
 def root_of(tensor: Tensor) -> Tensor:
@@ -152,8 +174,8 @@ def _write_eager(target: Tensor, value: Tensor, op: str, rows: Any = ...) -> Non
             escaped(tensor)
     if not target._data.flags.writeable:
         raise RuntimeError(f"{op}: this tensor shares the memory of a read-only array; clone() it first")
-    for confirm in target._storage.on_write:
-        confirm()
+    if target._storage.on_write:
+        target._storage.before_write()
     target._data[rows] = value._data
     target._storage.writes += 1
     target._storage.version += 1
@@ -162,9 +184,8 @@ def _write_eager(target: Tensor, value: Tensor, op: str, rows: Any = ...) -> Non
 def _write_traced(target: Tensor, value: Tensor) -> None:
     tracer, storage = state.interpreter, target._storage
     assert tracer is not None
-    for confirm in storage.on_write:
-        confirm()
-    storage.on_write = ()
+    storage.before_write()
+    storage.on_write = tuple(observer for observer in storage.on_write if not observer.is_settled_by_write)
     root, views = _ancestry(target, tracked_only=True)
     base, hidden_views = _ancestry(root, tracked_only=False)
     is_seen = state.grad_enabled

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pliant.core.storage import Storage
+from pliant.core.storage import Storage, WriteObserver
 from pliant.core.tensor import Tensor
 from pliant.graph.region_tracer import CaptureError
 from pliant.graph.tracer import Tracer
@@ -21,8 +21,10 @@ Condition = Callable[[], Any]
 
 
 @dataclass(eq=False)
-class _Link:
+class _Link(WriteObserver):
     """Where `condition` holds, a write to `memory` is also a write to `other`, which is not a view."""
+
+    is_settled_by_write = True
 
     memory: Storage
     other: Tensor
@@ -31,7 +33,7 @@ class _Link:
     # Whether `other` is the result of a region and `memory` its origin. If not, it is the reverse, or both are results.
     leads_to_result: bool
 
-    def __call__(self) -> None:
+    def before_write(self) -> None:
         self.follow((), {self.memory})
 
     def follow(self, path: Sequence[_Link], visited: set[Storage]) -> None:
@@ -98,13 +100,13 @@ def settle(tensor: Tensor) -> None:
 def link(tracer: Tracer, result: Tensor, other: Tensor, condition: Condition, is_origin: bool = True) -> None:
     """Note that, where `condition` holds, `result` shares memory with `other`: an older tensor, or another result."""
     result, other = _base(result), _base(other)
-    result._storage.on_write += (_Link(result._storage, other, condition, tracer, False),)
-    other._storage.on_write += (_Link(other._storage, result, condition, tracer, is_origin),)
+    result._storage.add_observer(_Link(result._storage, other, condition, tracer, False))
+    other._storage.add_observer(_Link(other._storage, result, condition, tracer, is_origin))
 
 
 def doubt(tracer: Tracer, tensor: Tensor, condition: Condition) -> None:
     """Note that, where `condition` holds, eager code would have written to `tensor`."""
-    _Link(Storage(), _base(tensor), condition, tracer, False)()
+    _Link(Storage(), _base(tensor), condition, tracer, False).before_write()
 
 
 def sources(tensor: Tensor) -> set[Storage]:
@@ -120,7 +122,7 @@ def sources(tensor: Tensor) -> set[Storage]:
 
 def _wholes(memory: Storage) -> list[Storage]:
     """The memory that this one is kept equal to a part of, as a slice of a jagged tensor is. See `jagged.parts`."""
-    return [hook.whole._storage for hook in memory.on_write if hasattr(hook, "whole")]
+    return [whole._storage for observer in memory.on_write if (whole := observer.whole) is not None]
 
 
 def refuse_writes_to_parts(written: Sequence[Tensor], used: Sequence[Tensor]) -> None:

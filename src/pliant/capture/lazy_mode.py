@@ -10,7 +10,9 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
+import sys
 import time
+import traceback
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -20,20 +22,21 @@ import numpy as np
 from pliant.autograd.graph_derivative import symbols_needed
 from pliant.backends.cpu.executable import Executable
 from pliant.capture.boundary.overlap import Footprint, is_writable
-from pliant.capture.conversions import is_users_text
 from pliant.capture.statistics import count
 from pliant.core import dtypes
 from pliant.core.dispatch import evaluate
+from pliant.core.location import is_internal
 from pliant.core.locks import fork_safe_lock
 from pliant.core.primitive import Primitive
 from pliant.core.state import setting, state
-from pliant.core.storage import Storage
+from pliant.core.storage import DataStorage, Storage
 from pliant.core.tensor import Tensor, escaped
 from pliant.graph.ir import Graph, Value, live_nodes, map_sizes, sizes_in
 from pliant.graph.size_nodes import item
 from pliant.graph.tracer import Tracer, parameter_key
 from pliant.primitives.creation import full, literal
 from pliant.primitives.elementwise import convert
+from pliant.primitives.views import detach
 from pliant.sizes import SymBool, SymInt, prove
 from pliant.sizes.arithmetic import substitute
 from pliant.sizes.expression import Size, Symbol, oldest_first, symbols_of
@@ -44,6 +47,8 @@ __all__ = ["lazy", "sync"]
 
 # A constant tensor of more elements is computed inside the program instead of being stored.
 _LARGEST_FILL = 2**16
+# The functions that lie between a request for text and the question whether to show a value.
+_FORMATTERS = frozenset({"__format__", "__str__", "formats_values", "shows_value"})
 _MOST_PROGRAMS = 256
 _programs: collections.OrderedDict[Any, Executable] = collections.OrderedDict()
 _programs_lock = fork_safe_lock()
@@ -167,6 +172,13 @@ class Recorder(Tracer):
         if tensor in self._homes:
             self.sync()
 
+    def rebinding(self, tensor: Tensor) -> Tensor:
+        former = tensor._step_aside()
+        self._pending.pop(id(tensor), None)
+        if tensor in self._homes:
+            self._homes[former] = self._homes.pop(tensor)
+        return former
+
     def value_of(self, tensor: Tensor) -> Value:
         data = tensor._data
         return self._input(data, data.shape) if type(data) is np.ndarray else super().value_of(tensor)
@@ -207,7 +219,9 @@ class Recorder(Tracer):
         return value if isinstance(value, int) else None
 
     def formats_values(self) -> bool:
-        return is_users_text()
+        # The user's code runs every time, so its text can show values. Pliant's own messages show the symbols.
+        codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+        return not is_internal(next(code for code in codes if code.co_name not in _FORMATTERS).co_filename)
 
     def as_float(self, size: Size) -> Any:
         return float(size) if isinstance(size, int) else super().as_float(size)
@@ -307,6 +321,11 @@ class Recorder(Tracer):
                     view.writes = -1  # so that it is recorded again when it is next used
                     return
             tensor._data = self._array_of(tensor)
+            if view is not None and view.primitive is detach:
+                # As in eager code, it must not keep the tape of its parent alive.
+                tensor._view = None
+                if not view.is_versioned:
+                    tensor._storage = DataStorage(tensor._storage)
         self._pending.pop(id(tensor), None)
 
     def close(self) -> None:

@@ -75,9 +75,9 @@ def apply(primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, A
     if primitive.is_view:
         parent = inputs[0]
         outputs = (make(results[0], parent._storage),)
-        is_tracked = primitive.is_differentiable and (not needs_grad or state.grad_enabled)
         # Eager memory is really shared, so there the parent is needed only for gradients.
-        if is_tracked or interpreter is not None:
+        if primitive.is_differentiable or interpreter is not None:
+            is_tracked = primitive.is_differentiable and (not needs_grad or state.grad_enabled)
             outputs[0]._view = View(parent, primitive, params, is_tracked)  # type: ignore[arg-type]
     elif primitive.has_many_results:
         outputs = tuple(map(make, results))

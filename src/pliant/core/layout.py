@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pliant.core.dispatch import current
+from pliant.core.storage import WriteObserver
 from pliant.core.tensor import Tensor
 from pliant.sizes import SymBool, sym_not
 from pliant.sizes.scope import current_scope
@@ -16,8 +17,10 @@ from pliant.sizes.scope import current_scope
 Decide = Callable[[Any], bool]
 
 
-class Assumptions:
-    """Answers about sizes that follow the example, and are guarded only if `confirm` is called."""
+class Assumptions(WriteObserver):
+    """Answers about sizes that follow the example, and are guarded only if the memory that they concern is written."""
+
+    is_settled_by_write = True
 
     def __init__(self) -> None:
         self.conditions: list[Any] = []
@@ -31,7 +34,7 @@ class Assumptions:
         self.conditions.append(condition if holds else sym_not(condition))
         return holds
 
-    def confirm(self) -> None:
+    def before_write(self) -> None:
         """Guard everything that was assumed."""
         if not all(self.conditions):
             raise RuntimeError("cannot tell whether this write reaches another tensor; write to a clone() instead")
@@ -40,7 +43,7 @@ class Assumptions:
         """Guard what was assumed if any of `tensors` is ever written: only then does view or copy matter."""
         if self.conditions:
             for tensor in tensors:
-                current(tensor._unwrap())._storage.on_write += (self.confirm,)
+                current(tensor._unwrap())._storage.add_observer(self)
 
 
 def contiguous_strides(shape: Sequence[Any]) -> tuple[Any, ...]:

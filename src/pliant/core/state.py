@@ -58,6 +58,9 @@ class Interpreter(Protocol):
     def reshaping(self, tensor: Tensor, op: str) -> None:
         """Told of each tensor whose shape is about to change in place. It may refuse."""
 
+    def rebinding(self, tensor: Tensor) -> Tensor:
+        """Told of each tensor that is about to be given other memory. It may refuse, or gives `_step_aside()`."""
+
     def overwrite(self, old: Tensor, new: Tensor) -> Any:
         """Data that has the elements of `new` and the history of `old`, for a write that autograd does not see."""
 

@@ -2,12 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pliant.core.primitive import ViewPrimitive
     from pliant.core.tensor import Tensor
+
+
+class WriteObserver:
+    """Something that has to know of the writes to a memory. Every write, in every mode, tells it in the same way."""
+
+    # Whether one write settles it for good, as it does a guard. A trace then forgets it.
+    is_settled_by_write = False
+
+    @property
+    def whole(self) -> Tensor | None:
+        """The tensor that the observed memory is kept equal to a part of, if there is one."""
+        return None
+
+    def before_write(self) -> None:
+        """Called while the old elements are still there. It may raise, to refuse the write."""
+
+    def after_write(self) -> None:
+        """Called when the write and its history are complete."""
 
 
 class Storage:
@@ -19,44 +37,96 @@ class Storage:
         # `writes` tells views that they are out of date. `version` tells saved tensors, and skips writes to `.data`.
         self.writes = 0
         self.version = 0
-        # Guards that matter only if this memory is written, such as those that made a reshape a view or a copy.
-        # One that has a method `after_write` is also told when the write is complete.
-        self.on_write: tuple[Callable[[], None], ...] = ()
+        self.on_write: tuple[WriteObserver, ...] = ()
         # While tracing, the strides of an input that is not contiguous.
-        self.strides: tuple[Any, ...] | None = None
+        self.strides: tuple[int, ...] | None = None
+
+    def add_observer(self, observer: WriteObserver) -> None:
+        """Tell `observer` of each write from now on."""
+        if observer not in self.on_write:
+            self.on_write += (observer,)
+
+    def remove_observer(self, observer: WriteObserver) -> None:
+        """Stop telling `observer`."""
+        self.on_write = tuple(other for other in self.on_write if other is not observer)
+
+    def before_write(self) -> None:
+        """Tell the observers that a write is about to happen."""
+        for observer in self.on_write:
+            observer.before_write()
+
+    def after_write(self) -> None:
+        """Tell the observers that a write is complete."""
+        for observer in self.on_write:
+            observer.after_write()
 
 
 class DataStorage(Storage):
-    """The memory of an eager `.data`. It has counters of its own, and the hooks of the tensor that it came from."""
+    """The memory of an eager `.data`. It has counters of its own, and the observers of the tensor that it came from."""
 
     __slots__ = ("_origin",)
 
-    def __init__(self, origin: Storage) -> None:
+    def __init__(self, origin: Storage, version: int = 0) -> None:
         self._origin: Storage = origin._origin if isinstance(origin, DataStorage) else origin
-        self.writes = self.version = 0
+        self.writes = 0
+        self.version = version
         self.strides = None
 
     @property
-    def on_write(self) -> tuple[Callable[[], None], ...]:
+    def on_write(self) -> tuple[WriteObserver, ...]:
         return self._origin.on_write
 
     @on_write.setter
-    def on_write(self, hooks: tuple[Callable[[], None], ...]) -> None:
-        self._origin.on_write = hooks
+    def on_write(self, observers: tuple[WriteObserver, ...]) -> None:
+        self._origin.on_write = observers
+
+
+class Change:
+    """The next change of a tensor's shape or memory, as by `unsqueeze_` or `.data =`.
+
+    What was made from the tensor before holds this, and afterwards finds here the tensor as it was. That is freed
+    with the last of them.
+    """
+
+    former: Tensor | None = None
+
+    def before(self, tensor: Tensor) -> Tensor:
+        """`tensor` as it was before this change."""
+        return tensor if self.former is None else self.former
+
+
+def next_change(tensor: Tensor) -> Change:
+    """The change that `tensor` has yet to undergo."""
+    change = tensor._change
+    if change is None:
+        change = tensor._change = Change()
+    return change
 
 
 class View:
     """How a tensor was made from its parent. Replaying it brings the tensor up to date after a write."""
 
-    __slots__ = ("_former", "_parent", "is_tracked", "is_versioned", "params", "parent_node", "primitive", "writes")
+    __slots__ = (
+        "_change",
+        "_parent",
+        "hides_history",
+        "is_tracked",
+        "is_versioned",
+        "params",
+        "parent_node",
+        "primitive",
+        "writes",
+    )
 
     def __init__(self, parent: Tensor, primitive: ViewPrimitive, params: Mapping[str, Any], is_tracked: bool) -> None:
         self._parent = parent
-        self._former = parent._former
+        self._change = parent._change or next_change(parent)
         self.primitive = primitive
         self.params = params
         # Whether gradients flow between the view and its parent. They do not through `detach`, for one.
         self.is_tracked = is_tracked
+        # Whether that is only because of `no_grad`, so that nobody has asked for a write to go unseen.
+        self.hides_history = not is_tracked and primitive.is_differentiable
         # Whether a write through the view outdates saved tensors. One through `.data` does not.
         self.is_versioned = True
         self.parent_node = parent._node
@@ -64,12 +134,5 @@ class View:
 
     @property
     def parent(self) -> Tensor:
-        """The tensor that the view was made from, as it was before any later in-place change of its shape."""
-        return before_reshaping(self._parent, self._former)
-
-
-def before_reshaping(tensor: Tensor, former: Tensor | None) -> Tensor:
-    """`tensor` as it was when its `_former` was `former`, which is before any later `unsqueeze_` or the like."""
-    while tensor._former is not former and tensor._former is not None:
-        tensor = tensor._former
-    return tensor
+        """The tensor that the view was made from, as it was before any later change of its shape or memory."""
+        return self._change.before(self._parent)

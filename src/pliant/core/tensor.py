@@ -10,7 +10,7 @@ import numpy as np
 
 from pliant.core.dtypes import BY_NUMPY, DType
 from pliant.core.state import state
-from pliant.core.storage import Storage, View
+from pliant.core.storage import Change, Storage, View
 from pliant.core.tape import Node
 from pliant.sizes.symbolic import wrap
 
@@ -44,8 +44,8 @@ class Tensor(TensorMethods):
     __slots__ = (
         "__dict__",
         "__weakref__",
+        "_change",
         "_data",
-        "_former",
         "_grad",
         "_node",
         "_output_index",
@@ -66,7 +66,7 @@ class Tensor(TensorMethods):
     _data: Any  # a NumPy array, or a value of the graph being traced
     _storage: Storage
     _view: View | None
-    _former: Tensor | None  # what this tensor was before an in-place change of its shape
+    _change: Change | None
     _node: Node | None  # `None` exactly when no gradient is required
     _output_index: int
     _grad: Tensor | None
@@ -94,12 +94,28 @@ class Tensor(TensorMethods):
             if state.interpreter is not None:
                 state.interpreter.created(self)
         self._storage = storage
-        self._view = self._former = self._node = self._grad = None
+        self._view = self._change = self._node = self._grad = None
         self._output_index = 0
 
     def _alias(self) -> Tensor:
         """The same data and counters, without history."""
         return from_data(self._data, self._storage)
+
+    def _twin(self) -> Tensor:
+        """Another tensor with the same data, counters and history."""
+        twin = self._alias()
+        twin._node, twin._output_index = self._node, self._output_index
+        return twin
+
+    def _step_aside(self) -> Tensor:
+        """Before a change of shape or memory: a twin that takes this tensor's place for the views made from it."""
+        former = self._twin()
+        former._view = self._view
+        if self._batch:
+            former._batch = self._batch
+        if self._change is not None:
+            self._change.former, self._change = former, None
+        return former
 
     def _set_history(self, node: Node | None, output_index: int) -> None:
         """Replace the history after a write. A retained gradient follows the tensor; hooks stay with the old value."""
@@ -158,7 +174,7 @@ def from_array(array: np.ndarray, storage: Storage | None = None) -> Tensor:
     tensor._data = array
     tensor.dtype = BY_NUMPY[array.dtype]
     tensor._storage = storage or Storage()
-    tensor._view = tensor._former = tensor._node = tensor._grad = None
+    tensor._view = tensor._change = tensor._node = tensor._grad = None
     tensor._output_index = 0
     return tensor
 

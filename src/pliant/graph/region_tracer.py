@@ -90,6 +90,7 @@ class Region(Tracer):
             if id(tensor) not in self._views:
                 with self.recording(), setting(grad_enabled=view.is_tracked):
                     self._views[id(tensor)] = tensor, apply(view.primitive, (view.parent,), view.params)
+                self._input_tensors.add(self._views[id(tensor)][1])
             return self._views[id(tensor)][1]
         if id(tensor) not in self.captures:
             # The declared shape must not rely on checks that the region makes only later.
@@ -104,6 +105,12 @@ class Region(Tracer):
         """Let an input have a history, which only the derivative of the whole node can follow."""
         stand_in._node = Leaf(stand_in) if is_leaf else Boundary((), (stand_in,))
         stand_in._node.hooks = copy.deepcopy(_REFUSAL)
+
+    def rebinding(self, tensor: Tensor) -> Tensor:
+        try:
+            return super().rebinding(tensor)
+        except DataDependentError as error:
+            raise CaptureError(*error.args) from None
 
     def gradient_of(self, tensor: Tensor) -> Tensor | None:
         for capture in self.captures.values():

@@ -70,6 +70,7 @@ class Tracer(Scope):
         self._names: dict[str, Iterator[int]] = parent._names if parent else {}
         self._recorded: dict[Any, list[Node]] = {}
         self._items: dict[Symbol, Node] = {}
+        self._input_tensors: set[Tensor] = set()
         self._example = Evaluation()
         self._evaluated_count = 0
 
@@ -91,7 +92,9 @@ class Tracer(Scope):
         self.producers[value] = None
         if example is not None:
             self._example.bind([value], [example])
-        return from_data(value)
+        tensor = from_data(value)
+        self._input_tensors.add(tensor)
+        return tensor
 
     def add_size_input(self, example: int | None = None, lower: Size | None = None) -> SymInt:
         """A new integer input of the graph."""
@@ -218,6 +221,14 @@ class Tracer(Scope):
             raise NotImplementedError(
                 f"{op}: compiled code cannot change the shape of a tensor that it did not make; use {op[:-1]}() instead"
             )
+
+    def rebinding(self, tensor: Tensor) -> Tensor:
+        """A graph can write the elements of its inputs, but not give them other memory."""
+        if tensor in self._input_tensors:
+            raise DataDependentError(
+                "a captured branch or loop assigns `.data` of a tensor from outside; write to it with `.data.copy_()`"
+            )
+        return tensor._step_aside()
 
     def overwrite(self, old: Tensor, new: Tensor) -> Value:
         """Record a write that gradients do not see."""

@@ -9,30 +9,24 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from pliant.autograd.mutation import write
 from pliant.core.dispatch import current
 from pliant.core.state import setting, state
-from pliant.core.storage import Storage, before_reshaping
+from pliant.core.storage import Change, Storage, WriteObserver, next_change
 from pliant.core.tape import Leaf
 from pliant.core.tensor import Tensor, from_array
 from pliant.primitives.indexing import gather, scatter
 
 
-def _attach(storage: Storage, hook: Any) -> None:
-    """Add a hook, or put it back: a traced write removes them all."""
-    if hook not in storage.on_write:
-        storage.on_write += (hook,)
-
-
-class Part:
+class Part(WriteObserver):
     """The hook on the storage of a copy of `whole[indices]`."""
 
     def __init__(self, values: Tensor, whole: Tensor, indices: Sequence[Tensor], may_overlap: bool) -> None:
-        self._whole, self._former = whole, whole._former
+        self._whole, self._change = whole, next_change(whole)
+        self._own_change = next_change(values)
         self.indices, self.may_overlap = indices, may_overlap
         # The storage holds this object, so strong references would keep the copy until the collector runs.
         self._values = weakref.ref(values, functools.partial(Part._drop_history, weakref.ref(self)))
@@ -40,31 +34,31 @@ class Part:
         self._data, self._node = values._data, values._node
         self._is_tracked = state.grad_enabled or whole._node is None
         self._is_busy = False
-        _attach(values._storage, self)
+        values._storage.add_observer(self)
         known = (hook for hook in whole._storage.on_write if isinstance(hook, _Parts))
         (next(known, None) or _Parts(whole._storage)).add(self)
 
     @property
     def whole(self) -> Tensor:
         """The tensor that the copy was taken from."""
-        return before_reshaping(self._whole, self._former)
+        return self._change.before(self._whole)
 
     @staticmethod
     def _drop_history(reference: weakref.ref[Part], _: object) -> None:
         """If only a `detach()` of the copy is left, it must not keep the tape alive."""
         if (part := reference()) is not None and type(part.whole._data) is np.ndarray:
-            part._whole, part._former, part._node = part.whole._alias(), None, None
+            part._whole, part._change, part._node = part.whole._alias(), Change(), None
 
     def _copy(self) -> Tensor:
         values = self._values()
         if values is not None:
-            return before_reshaping(values, None)
+            return self._own_change.before(values)
         # An eager `detach()` keeps the memory alive, but not the tensor that it came from.
         if type(self._data) is not np.ndarray:
             raise RuntimeError("this write cannot reach a detached slice of a jagged tensor; clone() the slice first")
         return from_array(self._data, self._storage())
 
-    def __call__(self) -> None:
+    def before_write(self) -> None:
         if self.may_overlap and not self._is_busy:
             raise RuntimeError(
                 "several elements of this part of a tensor may stand for one element of the whole; clone() it before "
@@ -92,12 +86,10 @@ class Part:
                 write(target, elements(), "a write through a slice of a jagged tensor")
         finally:
             self._is_busy = False
-            values = self._copy()
-            self._node = values._node
-            _attach(values._storage, self)
+            self._node = self._copy()._node
 
 
-class _Parts:
+class _Parts(WriteObserver):
     """The hook on the storage of a whole. It leaves with the last part, since a hook rules out the fastest writes."""
 
     def __init__(self, storage: Storage) -> None:
@@ -107,23 +99,19 @@ class _Parts:
     def add(self, part: Part) -> None:
         """Keep `part` up to date for as long as it is in use."""
         self._members[weakref.ref(part, self._remove)] = None
-        _attach(self._storage, self)
+        self._storage.add_observer(self)
 
     def _remove(self, member: weakref.ref[Part]) -> None:
         del self._members[member]
         if not self._members:
-            self._storage.on_write = tuple(hook for hook in self._storage.on_write if hook is not self)
+            self._storage.remove_observer(self)
 
     def _parts(self) -> list[Part]:
         return [part for member in list(self._members) if (part := member()) is not None]
 
-    def __call__(self) -> None:
-        """Nothing has to be settled before a write."""
-
     def after_write(self) -> None:
         """Bring each part up to date."""
         for part in self._parts():
-            _attach(self._storage, self)
             part.follow()
 
 
@@ -139,22 +127,26 @@ def keep_equal(values: Tensor, whole: Tensor, indices: Sequence[Tensor], may_ove
     return values
 
 
-def _refuse_write() -> None:
-    raise RuntimeError(
-        "this reshape of a jagged tensor had to move its elements, so a write would not reach the original; "
-        "write to that, or clone() this first"
-    )
+class _Seal(WriteObserver):
+    def before_write(self) -> None:
+        raise RuntimeError(
+            "this reshape of a jagged tensor had to move its elements, so a write would not reach the original; "
+            "write to that, or clone() this first"
+        )
+
+
+_SEAL = _Seal()
 
 
 def sealed(values: Tensor) -> Tensor:
     """Mark a copy that the dense op may or may not have made, so that a write to it raises instead of being lost."""
-    values._storage.on_write += (_refuse_write,)
+    values._storage.add_observer(_SEAL)
     return values
 
 
 def is_copy(storage: Storage) -> bool:
     """Whether this is the memory of a part or of a sealed copy."""
-    return any(hook is _refuse_write or isinstance(hook, Part) for hook in storage.on_write)
+    return any(hook is _SEAL or isinstance(hook, Part) for hook in storage.on_write)
 
 
 def part_in(storage: Storage) -> Part | None:
@@ -173,7 +165,7 @@ def can_repeat_later(targets: Sequence[Tensor], inputs: Sequence[Tensor]) -> boo
     """Whether a program with these `inputs` may write `targets`, and leave their parts to `repeat_writes`."""
     for storage in (target._storage for target in targets if target._storage.on_write):
         part, home = part_in(storage), home_of(storage)
-        if _refuse_write in storage.on_write or (part is not None and part.may_overlap):
+        if _SEAL in storage.on_write or (part is not None and part.may_overlap):
             return False
         if any(other._storage is not storage and home_of(other._storage) is home for other in inputs):
             return False
@@ -182,6 +174,5 @@ def can_repeat_later(targets: Sequence[Tensor], inputs: Sequence[Tensor]) -> boo
 
 def repeat_writes(targets: Sequence[Tensor]) -> None:
     """Bring up to date whatever is kept equal to the tensors that a program has written."""
-    for hook in (hook for target in targets for hook in target._storage.on_write):
-        if isinstance(hook, Part | _Parts):
-            hook.after_write()
+    for target in targets:
+        target._storage.after_write()

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pliant.autograd import engine, hooks
+from pliant.autograd.mutation import rebind
 from pliant.core.dispatch import current
 from pliant.core.state import state
 from pliant.core.storage import DataStorage
@@ -38,7 +39,7 @@ def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
     if not self.is_leaf:
         raise RuntimeError("requires_grad_: only a leaf can stop requiring grad; use detach() for a computed tensor")
     if dense._view is not None:
-        dense._view.is_tracked = False
+        dense._view.is_tracked = dense._view.hides_history = False
     if dense._node is None:
         dense._node = _thawed_leaf(dense)
     else:
@@ -95,15 +96,12 @@ def _get_data(self: Tensor) -> Tensor:
 
 def _set_data(self: Tensor, value: Tensor) -> None:
     expect_tensor("data", value, "data")
-    if state.interpreter is not None or self._is_wrapper or value._is_wrapper:
+    if self._is_wrapper or value._is_wrapper:
         require_shape(self.shape, value.shape, "data: here a tensor of shape {} cannot be given data of shape {}")
-        _get_data(self).copy_(value.detach())
-        return
-    if self._node is not None and not value.dtype.is_inexact:
+        value = self._align(value.to(self.dtype))
+    if self.requires_grad and not value.dtype.is_inexact:
         raise RuntimeError(f"data: a tensor that requires grad cannot be given data of dtype {value.dtype}")
-    self._data, self.dtype, self._storage, self._view = value._data, value.dtype, value._storage, None
-    if isinstance(self._node, Leaf):
-        self._node.outputs = [TensorType(self.shape, self.dtype)]
+    rebind(self._unwrap(), value)
 
 
 def _set_requires_grad(self: Tensor, value: bool) -> None:
@@ -145,6 +143,8 @@ def detach_(self: Tensor) -> Tensor:
         raise RuntimeError("detach_: a view cannot be detached in place; use detach() instead")
     if state.interpreter is not None and dense._node is not None:
         dense._data = views.detach(dense)._data
+    if dense._view is not None:
+        dense._view.hides_history = False
     dense._node, dense._output_index = None, 0
     return self
 

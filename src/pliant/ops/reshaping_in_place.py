@@ -8,7 +8,7 @@ from typing import Any
 from pliant.core.dispatch import current
 from pliant.core.state import setting, state
 from pliant.core.tape import Leaf
-from pliant.core.tensor import Size, Tensor, from_data
+from pliant.core.tensor import Size, Tensor
 from pliant.ops.arguments import Dims, expect_tensor, shape_of
 from pliant.ops.shapes import squeeze, t, transpose, unsqueeze
 from pliant.primitives.views import concatenate
@@ -26,13 +26,10 @@ def become(op: str, tensor: Tensor, make_view: Callable[[Tensor], Tensor]) -> Te
         )
     if state.interpreter is not None:
         state.interpreter.reshaping(tensor, op)
-    # The views that were made from `tensor` find this in its place, and so keep their meaning.
-    former = from_data(current(tensor)._data, tensor._storage)
-    former._view, former._former, former._batch = tensor._view, tensor._former, tensor._batch
-    former._node, former._output_index = tensor._node, tensor._output_index
+    former = current(tensor)._step_aside()
     with setting(grad_enabled=not is_leaf):
         view = make_view(former)
-    tensor._data, tensor._view, tensor._former, tensor._batch = view._data, view._view, former, view._batch
+    tensor._data, tensor._view, tensor._batch = view._data, view._view, view._batch
     tensor._storage.version += 1
     view._storage.version = tensor._storage.version
     tensor._storage = view._storage

@@ -127,7 +127,7 @@ class Call:
         for known in self.tracer.tensors.values():
             if known.is_written:
                 self.updates[len(self.results.outputs)] = known
-                self.results.add_output(known.stand_in)
+                self.results.add_output(known.memory)
         graph = self.tracer.finish(self.results.outputs)
         used = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
         used.update(known.value for known in self.updates.values())
@@ -255,7 +255,7 @@ class Call:
             used = {capture.original._storage for capture in region.captures.values()}
             written = {each.original._storage for each in region.captures.values() if each.stand_in._storage.writes}
             for target, other in self.tracer.aliases:
-                if target.stand_in._storage in written and other.stand_in._storage in used:
+                if target.memory._storage in written and other.memory._storage in used:
                     self.source.guard(f"not {self.source.call(overlap, target.array, other.array)}", _ALIASED_REGION)
 
     def _guard_histories(self, inputs: Sequence[TensorInput]) -> None:
@@ -331,7 +331,7 @@ class Call:
                 continue
             storage = self.source.assign(f"{known.name}._storage")
             self.source.add(f"{storage}.writes += 1")
-            if known.stand_in._storage.version:
+            if known.memory._storage.version:
                 self.source.add(f"{storage}.version += 1")
             if has_history[position]:
                 self.source.add(self.source.call(record_write, known.name, f"output_{position}"))

@@ -83,6 +83,13 @@ class TensorInput:
     # Whether the code wrote to it, as opposed to another input that shares its memory.
     is_target: bool = False
     is_aliased: bool = False
+    # The stand-in as it was when the trace first assigned its `.data`.
+    former: Tensor | None = None
+
+    @property
+    def memory(self) -> Tensor:
+        """What stands for the memory that the tensor came with."""
+        return self.stand_in if self.former is None else self.former
 
     @property
     def is_copied(self) -> bool:
@@ -92,7 +99,7 @@ class TensorInput:
     @property
     def is_written(self) -> bool:
         """Whether the trace changed its elements."""
-        return self.stand_in._storage.writes > 0
+        return self.memory._storage.writes > 0
 
 
 class ProgramTracer(Tracer):
@@ -221,6 +228,12 @@ class ProgramTracer(Tracer):
                 if other is not target:
                     self._pass_on(target, other)
 
+    def rebinding(self, tensor: Tensor) -> Tensor:
+        former = tensor._step_aside()
+        if (known := self.tensors.get(tensor)) is not None and known.former is None:
+            known.former = former
+        return former
+
     def _pass_on(self, target: TensorInput, other: TensorInput) -> None:
         source, arrays = self.source, (target.original._data, other.original._data)
         if not overlap(*arrays):
@@ -233,7 +246,7 @@ class ProgramTracer(Tracer):
             positions = self.add_input(other.value.shape, dtypes.int64, shared_positions(*arrays))
             self.arrays[positions._data] = source.call(shared_positions, target.array, other.array)
             self.aliases[target, other] = positions
-        is_recorded = target.stand_in._node is not target.entrance
+        is_recorded = target.memory._node is not target.entrance
         if is_recorded:
             is_recorded = share_history(target.original, other.original)
             miss = Miss(
@@ -244,7 +257,7 @@ class ProgramTracer(Tracer):
         self._is_passing_on = True
         try:
             with self.recording(), setting(grad_enabled=is_recorded):
-                pass_on_write(target.stand_in, other.stand_in, self.aliases[target, other])
+                pass_on_write(target.memory, other.memory, self.aliases[target, other])
         finally:
             self._is_passing_on = False
 

@@ -5,18 +5,21 @@ from __future__ import annotations
 import collections
 from typing import Any
 
-from pliant.capture.boundary.inputs import ProgramTracer
+from pliant.autograd.mutation import rebind
+from pliant.capture.boundary.inputs import ProgramTracer, TensorInput
 from pliant.capture.boundary.source import Source, as_tuple
 from pliant.core import dtypes
+from pliant.core.batch_axes import BatchAxis
 from pliant.core.dispatch import apply, current
 from pliant.core.number import SymFloat
 from pliant.core.primitive import Primitive
 from pliant.core.state import state
-from pliant.core.storage import Storage
+from pliant.core.storage import DataStorage, Storage
 from pliant.core.tape import Leaf
 from pliant.core.tensor import Tensor
 from pliant.jagged.parts import home_of, keep_equal, part_in
 from pliant.primitives.creation import number
+from pliant.primitives.views import detach
 from pliant.sizes import SymBool, SymInt
 from pliant.sizes.symbolic import unwrap
 
@@ -91,6 +94,9 @@ class Results:
                 self.new_leaves.append(tensor)
             if isinstance(tensor._node, Leaf) or tensor.retains_grad:
                 self.with_gradients.append(tensor)
+            if tensor._batch:
+                axes = as_tuple(self.source.call(BatchAxis, *map(self.expression, axis)) for axis in tensor._batch)
+                self._container_lines.append(f"{self._tensors[tensor]}._batch = {axes}")
         return self._tensors[tensor]
 
     def finish(self) -> list[str]:
@@ -98,12 +104,18 @@ class Results:
 
         A tensor that shares memory with an input or with another result is rebuilt as the same view of it.
         """
+        inputs = self.tracer.tensors.values()
+        moved = {known.name: self._dense(new) for known in inputs if (new := _new_memory(known)) is not None}
         sharers = collections.Counter(home_of(tensor._storage) for tensor in self._tensors)
         shared = {storage for storage, count in sharers.items() if count > 1}
-        shared.update(stand_in._storage for stand_in in self.tracer.tensors)
-        defined = {stand_in: known.name for stand_in, known in self.tracer.tensors.items()}
+        shared.update(known.memory._storage for known in inputs)
+        defined = {known.memory: known.name for known in inputs}
+        for known in inputs:
+            if known.former is not None and known.name not in moved:
+                defined[known.stand_in] = known.name
         for tensor, name in self._tensors.items():
             self._tensor_lines.append(f"{name} = {self._define(tensor, shared, defined)}")
+        self._tensor_lines += [self.source.call(rebind, name, memory) for name, memory in moved.items()]
         return self._tensor_lines + self._container_lines
 
     def _define(self, tensor: Tensor, shared: set[Storage], defined: dict[Tensor, str]) -> str:
@@ -136,6 +148,16 @@ class Results:
         return as_tuple(map(self._param, param)) if isinstance(param, tuple) else self.expression(param)
 
 
+def _new_memory(known: TensorInput) -> Tensor | None:
+    """What the `.data` of an input was last assigned, unless it has the memory that it came with."""
+    if known.former is None or (view := known.stand_in._view) is None:
+        return None
+    origin = view.parent
+    while origin._view is not None and origin._view.primitive is detach:
+        origin = origin._view.parent
+    return None if origin is known.former else detach(view.parent)
+
+
 def _view_of(parent: Tensor, primitive: Primitive, params: dict[str, Any], is_tracked: bool, is_versioned: bool) -> Any:
     grad_enabled, state.grad_enabled = state.grad_enabled, is_tracked
     try:
@@ -143,5 +165,5 @@ def _view_of(parent: Tensor, primitive: Primitive, params: dict[str, Any], is_tr
     finally:
         state.grad_enabled = grad_enabled
     if not is_versioned:
-        tensor._storage, tensor._view = Storage(), None
+        tensor._storage, tensor._view = DataStorage(tensor._storage), None
     return tensor
