@@ -1,5 +1,12 @@
 """FBGEMM's jagged operators, by their names and signatures. They take and give dense values and offsets."""
 
+from pliant.jagged.ops.buckets import (
+    block_bucketize_sparse_features,
+    block_bucketize_sparse_features_2d_weights,
+    block_bucketize_sparse_features_inference,
+    bucketize_sparse_features,
+    populate_bucketized_permute,
+)
 from pliant.jagged.ops.padding import (
     dense_to_jagged,
     jagged_1d_to_dense,
@@ -11,6 +18,20 @@ from pliant.jagged.ops.padding import (
     jagged_to_padded_dense,
     stacked_jagged_1d_to_dense,
     stacked_jagged_2d_to_dense,
+)
+from pliant.jagged.ops.permutes import (
+    invert_permute,
+    permute_1D_sparse_data,
+    permute_2D_sparse_data,
+    permute_2D_sparse_data_input1D,
+    permute_duplicate_pooled_embs,
+    permute_duplicate_pooled_embs_auto_grad,
+    permute_pooled_embs,
+    permute_pooled_embs_auto_grad,
+    permute_sequence_embeddings,
+    permute_sparse_data,
+    permute_sparse_features,
+    regroup_keyed_tensor,
 )
 from pliant.jagged.ops.products import (
     batched_dense_vec_jagged_2d_mul,
@@ -30,6 +51,9 @@ from pliant.jagged.ops.sums import (
     asynchronous_complete_cumsum,
     asynchronous_exclusive_cumsum,
     asynchronous_inclusive_cumsum,
+    lengths_range,
+    offsets_range,
+    segment_sum_csr,
 )
 
 __all__ = [
@@ -37,8 +61,13 @@ __all__ = [
     "asynchronous_exclusive_cumsum",
     "asynchronous_inclusive_cumsum",
     "batched_dense_vec_jagged_2d_mul",
+    "block_bucketize_sparse_features",
+    "block_bucketize_sparse_features_2d_weights",
+    "block_bucketize_sparse_features_inference",
+    "bucketize_sparse_features",
     "dense_to_jagged",
     "expand_into_jagged_permute",
+    "invert_permute",
     "jagged_1d_to_dense",
     "jagged_1d_to_truncated_values",
     "jagged_2d_to_dense",
@@ -53,7 +82,22 @@ __all__ = [
     "jagged_softmax",
     "jagged_to_padded_dense",
     "keyed_jagged_index_select_dim1",
+    "lengths_range",
     "masked_select_jagged_1d",
+    "offsets_range",
+    "permute_1D_sparse_data",
+    "permute_2D_sparse_data",
+    "permute_2D_sparse_data_input1D",
+    "permute_duplicate_pooled_embs",
+    "permute_duplicate_pooled_embs_auto_grad",
+    "permute_pooled_embs",
+    "permute_pooled_embs_auto_grad",
+    "permute_sequence_embeddings",
+    "permute_sparse_data",
+    "permute_sparse_features",
+    "populate_bucketized_permute",
+    "regroup_keyed_tensor",
+    "segment_sum_csr",
     "stacked_jagged_1d_to_dense",
     "stacked_jagged_2d_to_dense",
 ]

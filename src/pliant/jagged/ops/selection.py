@@ -24,7 +24,7 @@ from pliant.primitives.segments import lengths_of, segment_offsets, spread, star
 from pliant.sizes import require, sym_max
 
 
-def _runs(op: str, starts: Tensor, lengths: Tensor, name: str = "", total: Any = None) -> Tensor:
+def runs(op: str, starts: Tensor, lengths: Tensor, name: str = "", total: Any = None) -> Tensor:
     """The positions in runs that have these starts and lengths. `total`, the argument `name`, says how many."""
     offsets = offsets_of(op, lengths)
     if total is None:
@@ -36,7 +36,7 @@ def _runs(op: str, starts: Tensor, lengths: Tensor, name: str = "", total: Any =
     return spread(starts - starts_of(offsets), offsets, total) + iota(length=total)
 
 
-def _rows(op: str, values: Tensor, lengths: Tensor) -> Tensor:
+def row_offsets(op: str, values: Tensor, lengths: Tensor) -> Tensor:
     """The offsets of the rows of `values`."""
     expect_tensor(op, "the values", values)
     return offsets_of(op, integers(op, "the lengths", lengths), values.shape[0])
@@ -47,10 +47,10 @@ def jagged_index_select(
 ) -> list[Tensor]:
     """The values and the lengths of the rows at `indices`. `num_dense_output_rows` is the sum of those lengths."""
     op = "jagged_index_select"
-    offsets = _rows(op, values, lengths)
+    offsets = row_offsets(op, values, lengths)
     indices = checked_indices(op, "the indices", indices, lengths.shape[0])
     chosen = gather(lengths_of(offsets), indices)
-    positions = _runs(op, gather(offsets, indices), chosen, "num_dense_output_rows", num_dense_output_rows)
+    positions = runs(op, gather(offsets, indices), chosen, "num_dense_output_rows", num_dense_output_rows)
     return [gather(values, positions), convert(chosen, lengths.dtype)]
 
 
@@ -81,7 +81,7 @@ def keyed_jagged_index_select_dim1(
         iota(length=keys).unsqueeze(1) * batch_size + checked_indices(op, "the indices", indices, batch_size)
     ).flatten()
     chosen = gather(spans, rows)
-    positions = _runs(op, gather(offsets, rows), chosen, "selected_lengths_sum", selected_lengths_sum)
+    positions = runs(op, gather(offsets, rows), chosen, "selected_lengths_sum", selected_lengths_sum)
     results = [gather(values, positions), convert(chosen, lengths.dtype)]
     if weights is None:
         return results
@@ -101,27 +101,27 @@ def expand_into_jagged_permute(
     lengths, available = lengths_of(targets), gather(lengths_of(sources), rows)
     template = op + ": row {} has {} entries in the input, but {} in the output"
     ensure(lengths == available, template, rows, available, lengths, error=ValueError)
-    return convert(_runs(op, gather(sources, rows), lengths, "output_size", output_size), permute.dtype)
+    return convert(runs(op, gather(sources, rows), lengths, "output_size", output_size), permute.dtype)
 
 
 def jagged_slice(x_values: Tensor, x_lengths: Tensor, start: Tensor, slice_length: int) -> tuple[Tensor, Tensor]:
     """The values and the lengths of up to `slice_length` entries of each row `b`, from its entry `start[b]` on."""
     op = "jagged_slice"
-    offsets, start = _rows(op, x_values, x_lengths), integers(op, "start", start)
+    offsets, start = row_offsets(op, x_values, x_lengths), integers(op, "start", start)
     expect_shape(op, "start", start, x_lengths.shape)
     lengths = lengths_of(offsets)
     template = op + ": row {} has length {}, so a slice cannot start at {}"
     ensure((start >= 0) & (start <= lengths), template, iota(length=start.shape[0]), lengths, start)
     kept = (lengths - start).clamp(max=as_size(op, "slice_length", slice_length))
-    return gather(x_values, _runs(op, starts_of(offsets) + start, kept)), convert(kept, x_lengths.dtype)
+    return gather(x_values, runs(op, starts_of(offsets) + start, kept)), convert(kept, x_lengths.dtype)
 
 
 def jagged_1d_to_truncated_values(values: Tensor, lengths: Tensor, max_truncated_length: int) -> Tensor:
     """The values of the first `max_truncated_length` entries of each row."""
     op = "jagged_1d_to_truncated_values"
-    offsets = _rows(op, values, lengths)
+    offsets = row_offsets(op, values, lengths)
     kept = lengths_of(offsets).clamp(max=as_size(op, "max_truncated_length", max_truncated_length))
-    return gather(values, _runs(op, starts_of(offsets), kept))
+    return gather(values, runs(op, starts_of(offsets), kept))
 
 
 def masked_select_jagged_1d(
@@ -129,7 +129,7 @@ def masked_select_jagged_1d(
 ) -> tuple[Tensor, Tensor]:
     """The values where `mask` is true, and how many each row keeps. The mask's length is always checked."""
     op = "masked_select_jagged_1d"
-    offsets = _rows(op, values, lengths)
+    offsets = row_offsets(op, values, lengths)
     expect_shape(op, "the mask", mask, values.shape[:1])
     if mask.dtype is not dtypes.bool:
         raise TypeError(f"{op}: the mask must be boolean, not {mask.dtype}; convert it with bool()")
