@@ -103,25 +103,23 @@ def with_batch(
     root = packing.level.chain[0]
     if packing.axes[0] is not None or not root.is_batch:
         return packing
-    marked = {known.axis + rank - x.ndim for x in operands for known in x._batch if known.is_alone}
-    marked.update(axis for axis, size in enumerate(shape) if is_batch(size))
-    axes = sorted(marked.difference(packing.axes, apart_from))
-    shapes = [shape, *(x.shape for x in operands)] if axes else []
-    wide = [a for a in axes if not all(len(own) < rank - a or is_one(own[a - rank]) for own in shapes)]
-    if axes and not wide:
-        # In a batch of one row, any of these axes will do.
-        return packing.showing(0, axes[0]) if seem_equal(root.total(), 1) else packing
-    if len(wide) != 1:
+    marked = [
+        (known.axis + rank - x.ndim, x.shape[known.axis]) for x in operands for known in x._batch if known.is_alone
+    ]
+    marked += [(axis, size) for axis, size in enumerate(shape) if is_batch(size)]
+    marked = [(axis, size) for axis, size in marked if axis not in packing.axes and axis not in apart_from]
+    sizes = {axis: size for axis, size in marked if not is_one(size)}
+    if len(sizes) == 1:
+        ((axis, size),) = sizes.items()
+        template = "a jagged size has a value for each of {} rows, but meets a batch of {}"
+        require_equal(root.total(), size, template, root.total(), size)
+        return packing.showing(0, axis)
+    if sizes or not marked or not seem_equal(root.total(), 1):
         return packing
-    # A batch of one row broadcasts along another operand's axis, which is then not its own.
-    sizes = [x.shape[known.axis] for x in operands for known in x._batch if known.axis + rank - x.ndim == wide[0]]
-    sizes += [size for size in shape[wide[0] : wide[0] + 1] if is_batch(size)]
-    if all(map(is_one, sizes)):
-        return packing
-    size = next(size for size in sizes if not is_one(size))
-    template = "a jagged size has a value for each of {} rows, but meets a batch of {}"
-    require_equal(root.total(), size, template, root.total(), size)
-    return packing.showing(0, wide[0])
+    # A batch of one row is at any of its axes along which it is not broadcast.
+    shapes = [shape, *(x.shape for x in operands)]
+    narrow = (a for a, _ in marked if all(len(own) < rank - a or is_one(own[a - rank]) for own in shapes))
+    return packing.showing(0, min(narrow, default=None))
 
 
 def packing_for(shape: Sequence[int], known: Packing | None = None, operands: Sequence[Tensor] = ()) -> Packing:

@@ -16,6 +16,7 @@ from pliant.jagged.size import JaggedSize, level_of_size
 from pliant.jagged.tensor import JaggedTensor, pack_fully, packing_of, wrap
 from pliant.primitives.attention import attention_forward
 from pliant.primitives.block_products import segment_matmul
+from pliant.primitives.creation import number
 from pliant.primitives.products import matmul
 from pliant.primitives.views import reshape
 
@@ -97,6 +98,8 @@ def _attention(operands: list[Tensor], causal: bool) -> Tensor:
 def tiled_attention(query: Tensor, key: Tensor, value: Tensor, scale: Tensor, causal: bool) -> Tensor:
     """Attention on the tiled primitive. Each operand is `(*batch, length, features)`, and any length may be jagged."""
     rank = query.ndim
+    if scale._is_wrapper:
+        query, scale = query * scale, number(1, scale.dtype)
     outer = _outer_packing("scaled_dot_product_attention", (query, key, value), rank)
     length = value.shape[-2] if isinstance(value.shape[-2], JaggedSize) else key.shape[-2]
     queries, keys = (outer.extended(rank - 2, size) for size in (query.shape[-2], length))

@@ -24,7 +24,7 @@ from pliant.primitives.elementwise import copy
 from pliant.primitives.indexing import gather
 from pliant.primitives.segments import lengths_of
 from pliant.primitives.views import expand, reordered, reshape, sorting_order, with_rank
-from pliant.sizes import require_equal
+from pliant.sizes import require, require_equal
 
 
 class _DenseOnlyError(NotImplementedError, AttributeError):
@@ -75,6 +75,32 @@ class JaggedTensor(Tensor):
     def numel(self) -> Any:
         """The number of elements. Without a batch dimension, as in `arange(j)`, it differs from row to row."""
         return (self.shape if self._packing.axes[0] is None else self._values.shape).numel()
+
+    def _expect_batch(self, op: str) -> None:
+        """Refuse to leave the rows with a tensor that stands for one tensor in each of them."""
+        root = self._packing.level.chain[0]
+        if self._packing.axes[0] is None and root.is_batch:
+            template = (
+                op + ": this tensor of shape {} has other elements in each row, but none of its dimensions came from "
+                "the batch of a jagged tensor; for a dense tensor with an entry for each row, use x.lengths() in "
+                "place of j, and in a new shape use x.shape[0]"
+            )
+            require(root.total() == 1, template, tuple(self.shape))
+
+    def item(self) -> complex:
+        """The value of a tensor of one element, as a Python number."""
+        self._expect_batch("item")
+        return super().item()
+
+    def tolist(self) -> object:
+        """The elements as nested lists of Python numbers."""
+        self._expect_batch("tolist")
+        return super().tolist()
+
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        """It raises, since an array cannot be jagged."""
+        self._expect_batch("numpy")
+        return super().numpy(force=force)
 
     def values(self) -> Tensor:
         """The rows one after another, in shared memory: all entries first, and then the dense dimensions."""
