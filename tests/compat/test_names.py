@@ -127,9 +127,9 @@ def test_categorical_draws_in_proportion_and_compiles_once():
         shares = draw(weights).bincount() / 4000
         assert shares.tolist() == pytest.approx((weights / 4).tolist(), abs=0.03)
     assert draw.compile_count == 1
-    with pytest.raises(ValueError, match="non-negative"):
+    with pytest.raises(ValueError, match="probs must be in Simplex"):
         draw(pliant.tensor([2.0, -1.0]))
-    with pytest.raises(ValueError, match="3 is not one of the choices"):
+    with pytest.raises(ValueError, match=r"value must be in IntegerInterval.*but one is 3"):
         pliant.distributions.Categorical(pliant.ones(3)).log_prob(pliant.tensor(3))
 
 
