@@ -11,7 +11,7 @@ from pliant.ops.methods import public_functions as _public_functions
 
 _SUBMODULES = (
     *("autograd", "backends", "distributed", "distributions", "fft", "interop", "jagged", "jit"),
-    *("linalg", "nested", "nn", "optim", "sparse", "special", "testing", "utils"),
+    *("linalg", "masked", "nested", "nn", "optim", "signal", "sparse", "special", "testing", "utils"),
 )
 
 # The public names that are not ops, by the module that defines them. Each loads on first use.
@@ -43,7 +43,17 @@ _NAMES = {
     "pliant.core.tensor": ("Size", "Tensor"),
     "pliant.nn.functional": (
         *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
-        *("cosine_similarity", "pairwise_distance", "relu_"),
+        *("cosine_similarity", "pairwise_distance", "pdist", "bilinear", "rms_norm"),
+        *("relu_", "celu", "celu_", "selu", "selu_", "prelu", "rrelu", "rrelu_", "hardshrink"),
+        *("threshold", "threshold_", "max_pool1d_with_indices"),
+        *("avg_pool1d", "adaptive_avg_pool1d", "max_pool1d", "max_pool2d", "max_pool3d"),
+        *("channel_shuffle", "pixel_shuffle", "pixel_unshuffle"),
+    ),
+    "pliant.nn.functional.native": (
+        *("batch_norm", "group_norm", "instance_norm", "layer_norm"),
+        *("native_batch_norm", "native_group_norm", "native_layer_norm"),
+        *("alpha_dropout", "dropout", "embedding", "constant_pad_nd"),
+        *("grid_sampler", "grid_sampler_2d", "grid_sampler_3d"),
     ),
     "pliant.sizes": ("sym_max", "sym_min", "sym_not", "upper_bound"),
     "pliant.utils.serialization": ("load", "save"),

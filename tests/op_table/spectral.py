@@ -39,6 +39,17 @@ def istft(variant, frequencies, **kwargs):
     )
 
 
+def signal_windows(T, n):
+    options = {name: {} for name in ("bartlett", "blackman", "cosine", "hamming", "hann", "nuttall")}
+    options |= {"exponential": {"tau": 3}, "gaussian": {"std": 2}, "kaiser": {"beta": 5}}
+    options |= {"general_cosine": {"a": [0.4, 0.5, 0.1]}, "general_hamming": {"alpha": 0.6}}
+    return [
+        getattr(T.signal.windows, name)(n, sym=sym, dtype=T.float64, **options[name])
+        for name in options
+        for sym in (True, False)
+    ]
+
+
 OPS = [
     transform("fft"),
     transform("ifft", n=5, norm="ortho"),
@@ -54,6 +65,10 @@ OPS = [
     transform("irfftn", dim=(2, 1), norm="forward"),
     transform("hfft", n=7),
     transform("ihfft", REAL),
+    transform("hfft2", s=(3, 7)),
+    transform("hfftn", dim=(2, 1), norm="ortho"),
+    transform("ihfft2", REAL),
+    transform("ihfftn", REAL, norm="forward"),
     transform("fftshift", REAL + INTEGER, sizes=(6, 0, 1, 19)),
     transform("ifftshift", REAL + INTEGER, dim=-1),
     Op("fft.irfft", lambda make, n: (make(2, 5), n), variant="length", dtypes=COMPLEX, sizes=(6, 1, 9, 19)),
@@ -63,6 +78,8 @@ OPS = [
     window("hamming_window"),
     window("blackman_window"),
     window("bartlett_window"),
+    window("kaiser_window"),
+    Op("signal.windows.hann", lambda make, n: (n,), call=signal_windows, dtypes=("float64",)),
     stft("reflect"),
     stft("circular", COMPLEX, pad_mode="circular", normalized=True),
     stft("constant", pad_mode="constant", onesided=False),

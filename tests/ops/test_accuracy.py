@@ -82,3 +82,32 @@ def test_special_functions_keep_their_tails():
         results = run(lambda x: [function(x) for function in functions])(pliant.tensor(x))
         for function, result in zip(functions, results):
             np.testing.assert_allclose(result.numpy(), getattr(scipy.special, function.__name__)(x), rtol=1e-12)
+
+
+@pytest.mark.parametrize("run", [lambda f: f, pliant.compile])
+@pytest.mark.parametrize(
+    ("dtype", "exponents"), [("float32", (-120, -80, 80, 125)), ("float64", (-1000, -600, 600, 1020))]
+)
+def test_deviations_and_norms_scale_with_their_input(run, dtype, exponents):
+    measures = run(lambda x: pliant.stack([x.std(), pliant.std_mean(x)[0], x.norm(), x.norm(5), x.norm(-3)]))
+
+    def with_gradient(exponent):
+        x = pliant.from_numpy(np.ldexp(np.array([1.5, -0.25, 3, 2], dtype), exponent)).requires_grad_()
+        results = measures(x)
+        return np.ldexp(results.detach().numpy(), -exponent), pliant.autograd.grad(results.sum(), x)[0].numpy()
+
+    for exponent in exponents:
+        for got, want in zip(with_gradient(exponent), with_gradient(0)):
+            np.testing.assert_allclose(got, want, rtol=8 * np.finfo(dtype).eps)
+
+
+def test_a_variance_that_fits_is_finite():
+    x = pliant.tensor([1.5e19, -1.5e19] * 8)
+    assert x.var(correction=0).item() == pytest.approx(2.25e38)
+    assert pliant.var_mean(pliant.full((4,), 3e38)) == (0, pliant.tensor(3e38))
+    assert pliant.corrcoef(pliant.stack([x, x * -1e-44]))[0, 1] == -1
+
+
+def test_ldexp_reaches_results_whose_power_of_two_is_out_of_range():
+    x, exponents = np.array([1e-300, 1e300, 0, 3]), np.array([2000, -2000, 5000, -1074])
+    np.testing.assert_array_equal(pliant.ldexp(pliant.tensor(x), pliant.tensor(exponents)), np.ldexp(x, exponents))

@@ -20,6 +20,15 @@ NEEDING_ELEMENTS = {
     "max": lambda x, dim: x.max(dim).values,
     "argmin": lambda x, dim: x.argmin(dim, keepdim=True) * x,
     "std": lambda x, dim: x.std(dim),
+    "norm of order 3": lambda x, dim: x.norm(3, dim),
+    "quantile": lambda x, dim: x.quantile(0.3, dim),
+    "mode": lambda x, dim: x.mode(dim).values,
+    "trapezoid": lambda x, dim: pliant.trapezoid(x, x.cumsum(dim), dim=dim),
+    "gradient": lambda x, dim: pliant.gradient(x, dim=dim)[0],
+    "slice_scatter": lambda x, dim: x.slice_scatter(x.narrow(dim, 0, 1) * 2, dim, 1, 2),
+    "masked mean": lambda x, dim: pliant.masked.mean(x, dim, mask=x > x.amin(dim, keepdim=True)),
+    "bessel": lambda x, dim: pliant.special.i1e(x),
+    "matrix_exp": lambda x, dim: (x.unsqueeze(-1) * x.unsqueeze(-2)).matrix_exp(),
 }
 
 

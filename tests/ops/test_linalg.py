@@ -46,3 +46,32 @@ def test_istft_inverts_stft_at_any_length_with_one_compile():
     for signal in map(pliant.randn, (64, 9, 101)):
         assert_close(round_trip(signal), signal)
     assert round_trip.compile_count == 1
+
+
+@pytest.mark.parametrize("run", [lambda f: f, pliant.compile])
+def test_the_ex_forms_report_what_the_plain_ones_raise(run):
+    matrices = pliant.tensor(SINGULAR)
+    reports = run(lambda a: (linalg.inv_ex(a).info, linalg.lu_factor_ex(a).info, linalg.cholesky_ex(a).info))(matrices)
+    assert [info.tolist() for info in reports] == [[0, 3], [0, 3], [0, 2]]
+    assert run(lambda a: linalg.cond(a, 1))(matrices).tolist() == [9, np.inf]
+    for op in (linalg.lu_factor, lambda a: linalg.cholesky_ex(a, check_errors=True)):
+        with pytest.raises(linalg.LinAlgError):
+            run(op)(matrices)
+
+
+@pytest.mark.parametrize("run", [lambda f: f, pliant.compile])
+@pytest.mark.parametrize("pivot", [0, 4, -3])
+@pytest.mark.parametrize("solve", [linalg.lu_solve, linalg.ldl_solve])
+def test_pivots_out_of_range_raise(run, pivot, solve):
+    with pytest.raises(RuntimeError, match=f"the pivot {pivot}"):
+        run(solve)(pliant.eye(3), pliant.tensor([1, 2, pivot], dtype=pliant.int32), pliant.ones(3, 1))
+
+
+def test_a_complete_basis_has_the_derivative_of_the_reduced_one():
+    tall = np.random.default_rng(0).standard_normal((5, 2))
+    check_op(lambda a: (linalg.qr(a, "complete").Q[:, :2], linalg.qr(a, "complete").R), (tall,), order=2, modes=())
+
+
+def test_the_exponential_of_a_matrix_that_is_not_finite():
+    result = linalg.matrix_exp(pliant.tensor([[[np.inf, 1], [0, 1]], [[0, 1], [0, 0]]]))
+    assert result[0].isnan().all() and result[1].tolist() == [[1, 1], [0, 1]]

@@ -27,6 +27,8 @@ def seeded():
         (lambda x: x.normal_(1, 3), stats.norm(1, 3)),
         (lambda x: pliant.normal(x + 1, 3), stats.norm(1, 3)),
         (lambda x: x.exponential_(4), stats.expon(scale=0.25)),
+        (lambda x: x.log_normal_(1, 0.5), stats.lognorm(0.5, scale=np.e)),
+        (lambda x: x.cauchy_(1, 3), stats.cauchy(1, 3)),
     ],
 )
 def test_continuous_distributions(draw, distribution, dtype):
@@ -43,6 +45,7 @@ def test_continuous_distributions(draw, distribution, dtype):
         (lambda: pliant.empty(COUNT, dtype=pliant.bool).random_(), [0.5] * 2),
         (lambda: pliant.empty(COUNT).bernoulli_(0.3), [0.7, 0.3]),
         (lambda: pliant.full((COUNT,), 0.9).bernoulli(), [0.1, 0.9]),
+        (lambda: pliant.empty(COUNT, dtype=pliant.int64).geometric_(0.6).clamp(max=3) - 1, [0.6, 0.24, 0.16]),
         (lambda: pliant.tensor([1.0, 2, 7]).multinomial(COUNT, replacement=True), [0.1, 0.2, 0.7]),
         (lambda: pliant.tensor([1.0, 2, 7]).expand(COUNT, 3).multinomial(2)[:, 0], [0.1, 0.2, 0.7]),
         (lambda: pliant.randint(-(2**63), 2**63 - 1, (COUNT,)) >= 2**62, [0.75, 0.25]),

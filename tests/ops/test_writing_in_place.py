@@ -122,3 +122,14 @@ def test_out_compiles_once():
         compiled(pliant.ones(size), out)
         assert out.tolist() == [2] * size
     assert compiled.compile_count == 1
+
+
+@pytest.mark.parametrize("run", [lambda f: f, pliant.compile])
+def test_a_number_that_overflows_the_dtype_is_refused(run):
+    x, fill = pliant.zeros(2, dtype=pliant.float16), run(lambda x, value: x.fill_(value))
+    for fitting, overflowing in (((1.5, float("inf"), 2.5), 1e6), ((1, 2, 3), 70_000)):
+        for value in fitting:
+            fill(x, value)
+        with pytest.raises(RuntimeError, match="without overflow"):
+            fill(x, overflowing)
+        assert x.tolist() == [fitting[-1]] * 2

@@ -295,6 +295,31 @@ def exponential_(self: Tensor, lambd: Any = 1.0, *, generator: Source = None) ->
     return _fill("exponential_", self, _exponential("exponential_", _shape(self), self.dtype, generator) / lambd)
 
 
+def log_normal_(self: Tensor, mean: float = 1.0, std: float = 2.0, *, generator: Source = None) -> Tensor:
+    """Fill with values whose logarithms are normal, with this `mean` and `std`."""
+    _expect("log_normal_", std > 0, "std must be positive", std)
+    refuse_kinds("log_normal_", self.dtype, COMPLEX)
+    return _fill("log_normal_", self, (_normal("log_normal_", _shape(self), self.dtype, generator) * std + mean).exp())
+
+
+def cauchy_(self: Tensor, median: float = 0.0, sigma: float = 1.0, *, generator: Source = None) -> Tensor:
+    """Fill with Cauchy values, half of which lie within `sigma` of `median`."""
+    _expect("cauchy_", sigma > 0, "sigma must be positive", sigma)
+    refuse_kinds("cauchy_", self.dtype, COMPLEX)
+    shares = _uniform("cauchy_", _shape(self), computation_dtype(self.dtype), generator)
+    lowest, highest = limits_of(self.dtype)
+    # The tails are so heavy that a narrow dtype would soon overflow.
+    return _fill("cauchy_", self, (((shares - 0.5) * math.pi).tan() * sigma + median).clamp(lowest, highest))
+
+
+def geometric_(self: Tensor, p: float, *, generator: Source = None) -> Tensor:
+    """Fill with how many trials it takes to succeed, if each does with probability `p`."""
+    _expect("geometric_", (p > 0) & (p < 1), "p must lie strictly between 0 and 1", p)
+    refuse_kinds("geometric_", self.dtype, BOOLEAN, COMPLEX)
+    waits = _exponential("geometric_", _shape(self), dtypes.float64, generator)
+    return _fill("geometric_", self, (waits / -(-as_tensor_of(p, dtypes.float64)).log1p()).ceil())
+
+
 def bernoulli_(self: Tensor, p: Operand = 0.5, *, generator: Source = None) -> Tensor:
     """Fill with ones with probability `p`, which is a number or a tensor, and else zeros."""
     write(self, _trials("bernoulli_", self, p, generator), "bernoulli_")

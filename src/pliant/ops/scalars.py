@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from pliant.core.dtypes import BOOLEAN, INTEGER, DType, float_limits, int64
+from pliant.core.dtypes import BOOLEAN, DType, float64, float_limits, int64
 from pliant.core.number import SymFloat
 from pliant.core.tensor import Tensor
 from pliant.ops.promotion import Operand, as_tensor_of, common_dtype
+from pliant.primitives.checks import ensure
 from pliant.sizes import SymInt, require, shown
 
 
@@ -28,30 +29,34 @@ def limits_of(dtype: DType) -> tuple[Any, Any]:
 
 
 def require_fit(op: str, value: Operand, dtype: DType) -> None:
-    """Check that a real number does not overflow `dtype`. Any other operand passes.
-
-    A symbolic number is checked only against an integer dtype, where it would wrap around instead of becoming infinite.
-    """
+    """Check that a real number does not overflow `dtype`. Any other operand passes."""
     if isinstance(value, np.generic):
         value = value.item()
     if type(value) in (int, float):
         if dtype.kind == BOOLEAN or (dtype.is_inexact and not abs(value) < math.inf):
             return
-    elif dtype.kind != INTEGER or not _may_overflow(value, dtype):
+    elif not _may_overflow(value, dtype):
         return
     lowest, highest = limits_of(dtype)
+    template = f"{op}: the value {{}} cannot be converted to {dtype} without overflow; use a wider dtype"
+    if isinstance(value, SymFloat) and dtype.is_inexact:
+        size = abs(value.tensor)
+        ensure(~((size > highest) & (size < math.inf)), template, value.tensor)
+        return
     if not dtype.is_signed and isinstance(value, int):
         # An unsigned dtype takes a negative integer as its two's complement.
         lowest = -highest
     fits = (value >= lowest) & (value <= highest if dtype.is_inexact else value < highest + 1)
     if fits is not True:
-        template = f"{op}: the value {{}} cannot be converted to {dtype} without overflow; use a wider dtype"
         require(fits, template, value)
 
 
 def _may_overflow(value: Operand, dtype: DType) -> bool:
-    """Whether `value` is a symbolic number that may lie outside an integer dtype."""
-    return dtype is not int64 if type(value) is SymInt else isinstance(value, SymFloat) and isinstance(value, float)
+    """Whether `value` is a symbolic number that may lie outside `dtype`."""
+    if type(value) is SymInt:
+        return dtype.kind != BOOLEAN and limits_of(dtype)[1] < limits_of(int64)[1]
+    is_real = isinstance(value, SymFloat) and isinstance(value, float)
+    return is_real and dtype.kind != BOOLEAN and dtype.to_real() is not float64
 
 
 def scalar_tensor_of(op: str, value: Operand, dtype: DType) -> Tensor:

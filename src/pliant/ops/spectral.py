@@ -1,15 +1,12 @@
-"""The short-time Fourier transform, its inverse, and the windows that they use."""
+"""The short-time Fourier transform and its inverse."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
 from typing import Any
 
-from pliant.core import dtypes
 from pliant.core.dtypes import DType, computation_dtype
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import dtype_of, expect_cpu, expect_inexact, expect_tensor, shape_of, size_of
+from pliant.ops.arguments import expect_tensor, shape_of, size_of
 from pliant.ops.complex_parts import view_as_real
 from pliant.ops.shapes import part, placed, resized
 from pliant.primitives import fourier
@@ -19,7 +16,7 @@ from pliant.primitives.elementwise import convert
 from pliant.primitives.indexing import scatter
 from pliant.sizes import require, require_equal, require_shape, sym_min
 
-__all__ = ["bartlett_window", "blackman_window", "hamming_window", "hann_window", "istft", "stft"]
+__all__ = ["istft", "stft"]
 
 # A sample whose windows have less energy than this cannot be recovered.
 _LEAST_OVERLAP = 1e-11
@@ -141,64 +138,3 @@ def istft(
     signal, energy = (part(x, 0, start, kept) for x in (signal, energy))
     ensure(energy.abs() >= _LEAST_OVERLAP, "istft: the windows leave a sample uncovered; use a smaller hop_length")
     return placed(signal / energy, 0, 0, length).transpose(0, -1)
-
-
-def _window(
-    op: str,
-    profile: Callable[[Tensor], Tensor],
-    window_length: Any,
-    periodic: bool,
-    dtype: Any,
-    device: Any,
-    requires_grad: bool,
-) -> Tensor:
-    """Sample a `profile` over [0, 1]. A periodic window leaves out the end, and one of a single point is 1."""
-    expect_cpu(op, device)
-    dtype = expect_inexact(op, dtype_of(op, dtype, dtypes.get_default_dtype()))
-    (length,) = shape_of(op, [window_length])
-    values = profile(convert(iota(length=length), dtypes.float64) / (length if periodic else length - 1))
-    is_single = full(shape=(), value=length, dtype=dtypes.int64) == 1
-    return convert(values.masked_fill(is_single, 1), dtype).requires_grad_(requires_grad)
-
-
-def _cosine_sum(*weights: Any) -> Callable[[Tensor], Any]:
-    return lambda t: sum(weight * (2 * math.pi * order * t).cos() for order, weight in enumerate(weights))
-
-
-def hann_window(
-    window_length: int, periodic: bool = True, *, dtype: Any = None, device: Any = None, requires_grad: bool = False
-) -> Tensor:
-    """A raised cosine that falls to zero."""
-    return _window("hann_window", _cosine_sum(0.5, -0.5), window_length, periodic, dtype, device, requires_grad)
-
-
-def hamming_window(
-    window_length: int,
-    periodic: bool = True,
-    alpha: float = 0.54,
-    beta: float = 0.46,
-    *,
-    dtype: Any = None,
-    device: Any = None,
-    requires_grad: bool = False,
-) -> Tensor:
-    """The raised cosine `alpha - beta * cos`."""
-    return _window("hamming_window", _cosine_sum(alpha, -beta), window_length, periodic, dtype, device, requires_grad)
-
-
-def blackman_window(
-    window_length: int, periodic: bool = True, *, dtype: Any = None, device: Any = None, requires_grad: bool = False
-) -> Tensor:
-    """A sum of three cosines, with low side lobes."""
-    return _window(
-        "blackman_window", _cosine_sum(0.42, -0.5, 0.08), window_length, periodic, dtype, device, requires_grad
-    )
-
-
-def bartlett_window(
-    window_length: int, periodic: bool = True, *, dtype: Any = None, device: Any = None, requires_grad: bool = False
-) -> Tensor:
-    """A triangle."""
-    return _window(
-        "bartlett_window", lambda t: 1 - (2 * t - 1).abs(), window_length, periodic, dtype, device, requires_grad
-    )

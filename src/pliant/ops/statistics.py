@@ -12,12 +12,14 @@ from pliant.eager.large_calls import compiled_when_large
 from pliant.ops.arguments import (
     Dims,
     axes_of,
+    axis_of,
     dtype_of,
     expect_inexact,
     expect_tensor,
     one_axis_of,
     require_nonempty,
 )
+from pliant.ops.in_place import has_in_place_form
 from pliant.ops.promotion import inexact, refuse_kinds
 from pliant.ops.reductions import drop_axes, mean, temporary_work, widened
 from pliant.primitives.creation import number
@@ -25,9 +27,9 @@ from pliant.primitives.elementwise import convert, sign, where, zero_where
 from pliant.primitives.reductions import reduce_max, reduce_min, reduce_sum
 from pliant.primitives.transcendental import exp, log
 from pliant.primitives.views import detach
-from pliant.sizes import sym_max
+from pliant.sizes import require, shown, sym_max
 
-__all__ = ["dist", "log_softmax", "logsumexp", "softmax", "std", "std_mean", "var", "var_mean"]
+__all__ = ["dist", "log_softmax", "logsumexp", "renorm", "softmax", "std", "std_mean", "var", "var_mean"]
 
 # Doubles between this and its reciprocal can be squared and summed. Dividing by `_UNIT` brings any larger one there.
 _SAFE = 2.0**400
@@ -190,6 +192,18 @@ def vector_norm(x: Tensor, ord: Any = 2, dim: Dims = None, keepdim: bool = False
             require_nonempty("vector_norm", x, axis, RuntimeError)
     norm = _euclidean_norm(x, dtype, axes) if order == 2 else _norm(widened(x, dtype), order, axes)
     return convert(drop_axes(norm, axes, keepdim), dtype.to_real())
+
+
+@has_in_place_form
+def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    """`input` with each entry along `dim` scaled down until its norm of order `p` is at most `maxnorm`."""
+    if expect_tensor("renorm", input).ndim < 2:
+        raise RuntimeError(f"renorm: expected at least 2 dimensions, but got shape {shown(input.shape)}")
+    require((p > 0) & (maxnorm >= 0), "renorm: expected p > 0 and maxnorm >= 0, but got {} and {}", p, maxnorm)
+    kept, x = axis_of("renorm", dim, input.ndim), widened(input, expect_inexact("renorm", input.dtype))
+    norms = vector_norm(x, p, [axis for axis in range(x.ndim) if axis != kept], keepdim=True)
+    fits = norms <= maxnorm
+    return convert(x * (maxnorm / (norms.masked_fill(fits, 1) + 1e-7)).masked_fill(fits, 1), input.dtype)
 
 
 def dist(input: Tensor, other: Tensor, p: Any = 2) -> Tensor:

@@ -1,0 +1,5 @@
+"""Signal processing."""
+
+from pliant.signal import windows
+
+__all__ = ["windows"]
