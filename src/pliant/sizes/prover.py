@@ -5,7 +5,8 @@ The prover is sound and incomplete: `True` is a proof, and `False` only means th
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 
 from pliant.sizes.expression import (
     Atom,
@@ -25,20 +26,84 @@ from pliant.sizes.expression import (
 _STEP_LIMIT = 400
 
 
-def is_nonnegative(size: Size, facts: Sequence[Expression] = ()) -> bool:
-    """Whether `size >= 0` follows from the symbols' own bounds and from `facts`, each known to be `>= 0`."""
+class Facts:
+    """Sizes that are known to be `>= 0`, filed so that a step of a proof meets only those that bear on it."""
+
+    def __init__(self, facts: Iterable[Expression] = ()) -> None:
+        self._all: list[Expression] = []
+        # For the terms of a fact that are not constant, the least value that their sum can have.
+        self._least: dict[Size, int] = {}
+        self._bounds: dict[tuple[Atom, bool], list[Size]] = {}
+        for fact in facts:
+            self.add(fact)
+
+    def __iter__(self) -> Iterator[Expression]:
+        return iter(self._all)
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def clear(self) -> None:
+        """Forget every fact."""
+        for filed in (self._all, self._least, self._bounds):
+            filed.clear()
+
+    def add(self, fact: Expression) -> None:
+        """File `fact` under its terms, and as a bound of its youngest atom if it can be solved for that."""
+        self._all.append(fact)
+        constant = _constant_of(fact)
+        self._least[fact - constant] = max(-constant, self._least.get(fact - constant, -constant))
+        atom, coefficient, rest = _split_on_youngest(fact)
+        if isinstance(coefficient, int):
+            if abs(coefficient) == 1:
+                self._bounds.setdefault((atom, coefficient > 0), []).append(-rest * coefficient)
+            elif isinstance(rest, int):
+                bound = -(rest // coefficient) if coefficient > 0 else rest // -coefficient
+                self._bounds.setdefault((atom, coefficient > 0), []).append(bound)
+
+    def state(self, size: Expression) -> bool:
+        """Whether `size` is one of the facts, or exceeds one by a constant."""
+        if not self._all:
+            return False
+        constant = _constant_of(size)
+        least = self._least.get(size - constant)
+        return least is not None and least + constant >= 0
+
+    def bounds(self, atom: Atom, lower: bool) -> Sequence[Size]:
+        """The lower or upper bounds that the facts give `atom`."""
+        return self._bounds.get((atom, lower), ())
+
+
+_NO_FACTS = Facts()
+
+
+def _constant_of(size: Expression) -> int:
+    monomial, factor = size.terms[-1]
+    return 0 if monomial else factor
+
+
+@functools.lru_cache(maxsize=16384)
+def _split_on_youngest(size: Expression) -> tuple[Atom, Size, Size]:
+    atom = atoms_of(size)[0]
+    return atom, *split_on(size, atom)
+
+
+def is_nonnegative(size: Size, facts: Facts = _NO_FACTS) -> bool:
+    """Whether `size >= 0` follows from the symbols' own bounds and from `facts`."""
     if isinstance(size, int):
         return size >= 0
     if size.known_nonnegative is None:
-        size.known_nonnegative = _Search(()).proves(size)
+        size.known_nonnegative = _Search(_NO_FACTS).proves(size)
     if size.known_nonnegative or not facts:
         return size.known_nonnegative
     return _Search(facts).proves(size)
 
 
 class _Search:
-    def __init__(self, facts: Sequence[Expression]) -> None:
+    def __init__(self, facts: Facts) -> None:
         self.facts = facts
+        # Case splits lead to the same goal by many ways.
+        self.answers: dict[Expression, bool] = {}
         self.steps_left = _STEP_LIMIT
 
     def proves(self, size: Size) -> bool:
@@ -46,14 +111,13 @@ class _Search:
             return size >= 0
         if size.known_nonnegative:
             return True
-        self.steps_left -= 1
-        if self.steps_left < 0:
-            return False
-        for fact in self.facts:
-            if fact.symbols == size.symbols and isinstance(slack := size - fact, int) and slack >= 0:
-                return True
-        atom = atoms_of(size)[0]
-        coefficient, rest = split_on(size, atom)
+        if size not in self.answers:
+            self.steps_left -= 1
+            self.answers[size] = self.facts.state(size) or (self.steps_left >= 0 and self._eliminates_youngest(size))
+        return self.answers[size]
+
+    def _eliminates_youngest(self, size: Expression) -> bool:
+        atom, coefficient, rest = _split_on_youngest(size)
         if self.proves(coefficient):
             return self._proves_with(atom, coefficient, rest, rising=True)
         if self.proves(-coefficient):
@@ -77,13 +141,7 @@ class _Search:
 
     def _bounds(self, atom: Atom, lower: bool) -> Iterator[Size]:
         """Lower or upper bounds of `atom` that mention only older atoms."""
-        for fact in self.facts:
-            if atom.symbols <= fact.symbols and atoms_of(fact)[0] is atom:
-                coefficient, rest = split_on(fact, atom)
-                if coefficient == (1 if lower else -1):
-                    yield -rest if lower else rest
-                elif isinstance(coefficient, int) and isinstance(rest, int) and (coefficient > 0) == lower:
-                    yield -(rest // coefficient) if lower else rest // -coefficient
+        yield from self.facts.bounds(atom, lower)
         if isinstance(atom, Symbol):
             bound = atom.lower if lower else atom.upper
             if bound is not None:

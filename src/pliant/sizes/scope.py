@@ -28,7 +28,7 @@ from pliant.sizes.expression import (
     symbols_of,
     terms_of,
 )
-from pliant.sizes.prover import is_nonnegative
+from pliant.sizes.prover import Facts, is_nonnegative
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Scope:
 
     def __init__(self, parent: Scope | None = None) -> None:
         self.replacements: dict[Atom, Size] = dict(parent.replacements) if parent else {}
-        self.facts: list[Expression] = list(parent.facts) if parent else []
+        self.facts: Facts = Facts(parent.facts if parent else ())
         self._simplified: dict[Expression, Size] = {}
         self._decided: dict[Expression, bool | None] = {}
 
@@ -134,7 +134,7 @@ class Scope:
                     return
                 break
         is_tight = is_nonnegative(-margin, self.facts)
-        self.facts.append(margin)
+        self.facts.add(margin)
         self._forget()
         if is_tight:
             self._solve(margin)
@@ -148,7 +148,7 @@ class Scope:
             return
         # What was known about the atom now has to be known about its replacement.
         inherited: list[Size] = [fact for fact in self.facts if atom.symbols <= fact.symbols]
-        self.facts = [fact for fact in self.facts if fact not in inherited]
+        self.facts = Facts(fact for fact in self.facts if not atom.symbols <= fact.symbols)
         if isinstance(atom, Symbol):
             inherited += [atom - atom.lower] if atom.lower is not None else []
             inherited += [atom.upper - atom] if atom.upper is not None else []
