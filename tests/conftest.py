@@ -15,3 +15,8 @@ settings.register_profile("repeatable", derandomize=True, deadline=None, databas
 settings.load_profile("repeatable")
 
 pipeline.observers.append(verify)
+
+
+def pytest_configure(config):
+    # Users get a warning and the right result when the compiler fails on an eager op. A test fails.
+    config.addinivalue_line("filterwarnings", "error::pliant.eager.CompilerFaultWarning")

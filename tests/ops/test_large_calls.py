@@ -10,7 +10,7 @@ import pytest
 
 import pliant
 from pliant import nn
-from pliant.eager import large_calls, op_programs
+from pliant.eager import CompilerFaultWarning, large_calls, op_programs
 from pliant.eager.large_calls import compiled_when_large
 from pliant.nn import functional as F
 from pliant.testing import assert_close
@@ -140,7 +140,7 @@ def test_what_a_program_cannot_repeat_is_left_to_the_definition(runs):
     assert not pliant.equal(noise(x), noise(x))
     for _ in range(2):
         with warnings.catch_warnings(record=True, action="always") as warned:
-            F.mse_loss(x, x[0])
+            F.mse_loss(x, x[0], reduction="none")
         assert [warning.filename for warning in warned] == [__file__]
     assert not runs
 
@@ -224,3 +224,20 @@ print(*(name for name in ("llvmlite", "ml_dtypes", "scipy") if name in sys.modul
 """
     result = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, check=True)
     assert not result.stdout.strip()
+
+
+@pytest.mark.parametrize("stage", ["_Trace", "Executable"])
+def test_a_fault_of_the_compiler_is_reported_and_costs_only_speed(stage, monkeypatch):
+    def crash(*args):
+        raise KeyError("a bug")
+
+    monkeypatch.setattr(op_programs, stage, crash)
+    x = pliant.ones(large_calls.LARGE)
+    with pytest.warns(CompilerFaultWarning, match="(?s)doubled: the compiler failed.*KeyError: 'a bug'"):
+        assert compiled_when_large(doubled)(x).sum().item() == 2 * len(x)
+    with pytest.raises(CompilerFaultWarning):
+        compiled_when_large(doubled)(x)
+
+
+def doubled(x):
+    return x + x

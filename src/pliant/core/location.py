@@ -48,8 +48,8 @@ def user_location() -> Location:
     return NOWHERE if frame is None else Location(frame.f_code.co_filename, frame.f_lineno)
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Issue a warning at the user's line, however many of the framework's calls lie in between."""
     if state.warning_observer is not None:
         state.warning_observer()
-    warnings.warn(message, stacklevel=_user_frame()[1])
+    warnings.warn(message, category, stacklevel=_user_frame()[1])

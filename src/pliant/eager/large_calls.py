@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, overload
+from typing import TypeVar, overload
 
 import numpy as np
 
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 # The work, in elements, from which a call is compiled. Small models and most tests stay below it, and need no compiler.
 LARGE = 2**13
@@ -23,15 +23,17 @@ LARGE = 2**13
 _STEP_WORK = 2**8
 
 
-def elements(values: Iterable[Any]) -> int:
+def elements(values: Iterable[object]) -> int:
     """How many elements the eager tensors among `values` have, through tuples, lists and dicts."""
     count = 0
     for value in values:
         if isinstance(value, Tensor):
             data = value._unwrap()._data if value._is_wrapper else value._data
             count += data.size if type(data) is np.ndarray else 0
-        elif type(value) in (tuple, list, dict):
-            count += elements(value.values() if type(value) is dict else value)
+        elif type(value) is tuple or type(value) is list:
+            count += elements(value)
+        elif type(value) is dict:
+            count += elements(value.values())
     return count
 
 
@@ -45,7 +47,9 @@ def loop_work(sequence: Tensor) -> int:
 def compiled_when_large(function: Function, /) -> Function: ...
 @overload
 def compiled_when_large(*, work: Callable[..., int]) -> Callable[[Function], Function]: ...
-def compiled_when_large(function: Any = None, /, *, work: Callable[..., int] | None = None) -> Any:
+def compiled_when_large(
+    function: Callable[..., object] | None = None, /, *, work: Callable[..., int] | None = None
+) -> Callable[..., object]:
     """Mark an op whose large eager calls are worth compiling.
 
     The op may depend only on its arguments, and warn only through `core.location.warn`. `work`, called with those
@@ -57,14 +61,14 @@ def compiled_when_large(function: Any = None, /, *, work: Callable[..., int] | N
         return functools.partial(compiled_when_large, work=work)
 
     @functools.cache
-    def programs() -> Any:
+    def programs() -> Callable[[tuple[object, ...], dict[str, object]], object]:
         # The compiler is loaded by the first large call.
         from pliant.eager.op_programs import OpPrograms
 
         return OpPrograms(function)
 
     @functools.wraps(function)
-    def op(*args: Any, **kwargs: Any) -> Any:
+    def op(*args: object, **kwargs: object) -> object:
         if state.interpreter is not None or state.node_observer is not None:
             return function(*args, **kwargs)
         size = work(*args, **kwargs) if work else elements((*args, *kwargs.values()) if kwargs else args)

@@ -2,12 +2,14 @@
 
 A signature holds dtypes, ranks, which sizes are 1, the order of the axes in memory, who needs a gradient, jagged
 structure, and every other argument but floats, which are read at run time. A program that raises has changed nothing,
-so after any failure the op itself runs, and raises eager's exception if there is one.
+so after any failure the op itself runs, and raises eager's exception if there is one. If there is none, and the call
+is not one that programs are known to leave alone, the fault is the compiler's, and a warning says so.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import traceback
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import FunctionType, NoneType
 from typing import Any
 
@@ -19,15 +21,18 @@ from pliant.core import dtypes
 from pliant.core.batch_axes import BatchAxis
 from pliant.core.dispatch import current, refresh
 from pliant.core.layout import Assumptions, is_contiguous
+from pliant.core.location import warn
 from pliant.core.locks import fork_safe_lock
 from pliant.core.number import SymFloat
 from pliant.core.state import setting, state
-from pliant.core.tape import Leaf
 from pliant.core.tensor import Size, Tensor, from_array
+from pliant.eager import CompilerFaultWarning
+from pliant.graph.region_tracer import Boundary
 from pliant.graph.size_nodes import GuardMiss
 from pliant.graph.tracer import Tracer
 from pliant.primitives.views import permute
 from pliant.sizes import BatchSize
+from pliant.sizes.symbolic import DataDependentError
 
 _STATIC_TYPES = frozenset((NoneType, bool, int, BatchSize, str, dtypes.DType, FunctionType))
 _SEQUENCE_TYPES = frozenset((tuple, list, Size))
@@ -35,6 +40,7 @@ _SEQUENCE_TYPES = frozenset((tuple, list, Size))
 _MOST_VARIANTS = 8
 # An int argument that changes with every call would never stop either. Beyond both limits the op itself runs.
 _MOST_SIGNATURES = 256
+_FRAMES_SHOWN = 4
 
 _tracing = fork_safe_lock()
 
@@ -51,14 +57,14 @@ def _refuse_warning() -> None:
 class _Call:
     """The arguments of one call, split into its signature and what a program reads at run time."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         self.inputs: list[Tensor] = []
         self.arrays: list[np.ndarray] = []  # the elements of each input, contiguous
         self.wrappers: list[Tensor] = []
         self._grad_enabled = state.grad_enabled
         self.signature = self._describe(args), self._describe(kwargs)
 
-    def _describe(self, value: Any) -> tuple[Any, ...]:
+    def _describe(self, value: Any) -> tuple[object, ...]:
         """The signature of an argument, which starts with its type."""
         kind = type(value)
         if kind in _STATIC_TYPES:
@@ -79,7 +85,7 @@ class _Call:
         self.inputs.append(from_array(self.arrays[-1]))
         return (float,)
 
-    def _describe_dense(self, tensor: Tensor) -> tuple[Any, ...]:
+    def _describe_dense(self, tensor: Tensor) -> tuple[object, ...]:
         if tensor._view is not None:
             refresh(tensor)
         array, order, batch = (
@@ -127,7 +133,7 @@ def _in_memory_order(tensor: Tensor) -> tuple[Tensor, tuple[int, ...] | None]:
 class _Trace:
     """One call of an op, recorded with a symbol for each size."""
 
-    def __init__(self, function: Callable[..., Any], call: _Call) -> None:
+    def __init__(self, function: Callable[..., object], call: _Call) -> None:
         self.tracer = Tracer()
         self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
@@ -153,7 +159,8 @@ class _Trace:
         if kind is Tensor:
             *_, batch, order, needs_grad = rest
             tensor = self._add_input()
-            tensor._node = Leaf(tensor) if needs_grad else None
+            # Not a leaf, which would refuse a write that the real tensor may allow.
+            tensor._node = Boundary((), (tensor,)) if needs_grad else None
             tensor = tensor if order is None else permute(tensor, axes=tuple(map(order.index, range(len(order)))))
             tensor._batch = batch
             return tensor
@@ -170,7 +177,7 @@ class _Trace:
         self.inputs.append(self.tracer.add_input(shape, example.dtype, example._data))
         return self.inputs[-1]
 
-    def _returned(self, value: Any) -> Callable[[Iterator[Tensor], Sequence[Tensor]], Any]:
+    def _returned(self, value: object) -> Callable[[Iterator[Tensor], Sequence[Tensor]], object]:
         """A function that makes the like of `value` from a call's outputs and its jagged arguments."""
         if value is None:
             return lambda outputs, wrappers: None
@@ -188,7 +195,10 @@ class _Trace:
         if not value._is_wrapper:
             batch = tuple(known for known in value._batch if known.is_alone)
             return lambda outputs, wrappers: _marked(next(outputs), batch) if batch else next(outputs)
-        position = list(map(_rows_of, self._wrappers)).index(_rows_of(value))
+        given = list(map(_rows_of, self._wrappers))
+        if _rows_of(value) not in given:
+            raise _Unsupported
+        position = given.index(_rows_of(value))
         return lambda outputs, wrappers: wrappers[position]._rewrap(next(outputs))
 
 
@@ -197,7 +207,7 @@ def _marked(tensor: Tensor, batch: tuple[BatchAxis, ...]) -> Tensor:
     return tensor
 
 
-def _rows_of(wrapper: Tensor) -> tuple[Any, ...]:
+def _rows_of(wrapper: Tensor) -> tuple[object, ...]:
     """What a traced jagged tensor is besides its values."""
     (_, *offsets), structure = wrapper._flatten()
     return structure, *(vector._data for vector in offsets)
@@ -220,7 +230,7 @@ class _Program:
         else:
             self._executable = Executable(graph, trace.updates)
 
-    def __call__(self, call: _Call) -> Any:
+    def __call__(self, call: _Call) -> object:
         inputs, arrays = call.inputs, call.arrays
         if self._written and not call.can_write(self._written):
             raise _Unsupported
@@ -238,14 +248,14 @@ class _Program:
 class OpPrograms:
     """The programs of one op."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         self.function = function
-        self.programs: dict[Any, list[_Program]] = {}
+        self.programs: dict[Hashable, list[_Program]] = {}
         # The signatures for which no further program is made.
-        self._closed: set[Any] = set()
+        self._closed: set[Hashable] = set()
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        untraceable = None
+    def __call__(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        untraceable = fault = None
         try:
             call = _Call(args, kwargs)
             key = call.signature, dtypes.get_default_dtype()
@@ -259,15 +269,21 @@ class OpPrograms:
                 program = self._compile(key, call)
                 untraceable = None
                 return program(call)
-        except Exception:
-            pass  # nothing has changed, and the op raises below if the fault is in the call
+        except (_Unsupported, DataDependentError, MemoryError):
+            pass
+        except Exception as error:
+            # Nothing has changed, and the op raises below if the fault is in the call.
+            fault = "".join(traceback.format_exception(error, limit=-_FRAMES_SHOWN))
         result = self.function(*args, **kwargs)
         # Only now is it clear that the trace did not fail for a fault in these very arguments.
         if untraceable is not None:
             self._closed.add(untraceable)
+        if fault is not None:
+            message = f"{self.function.__name__}: the compiler failed on this call, which ran uncompiled instead"
+            warn(f"{message}. The result is right; please report this bug:\n{fault}", CompilerFaultWarning)
         return result
 
-    def _compile(self, key: Any, call: _Call) -> _Program:
+    def _compile(self, key: Hashable, call: _Call) -> _Program:
         with _tracing:
             name = self.function.__name__.title().replace("_", "")
             program = _Program(_Trace(self.function, call), name)
