@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pliant.core import dtypes
+from pliant.core.contract import Conditions
 from pliant.core.number import read_number
-from pliant.core.primitive import Primitive
+from pliant.core.primitive import Primitive, TensorType
 from pliant.core.tape import PrimitiveNode, already_released
 from pliant.core.tensor import Size, Tensor
 from pliant.primitives.creation import full, iota
@@ -19,8 +20,15 @@ from pliant.primitives.sorting import argsort
 from pliant.primitives.views import concatenate, reshape
 from pliant.sizes import require_equal
 
-# `gather` of the rows of a matrix, by a name that asks the engine for a `RowGradient` where one will do.
-look_up_rows = Gather("look_up_rows")
+
+class LookUpRows(Gather):
+    """`gather` of the rows of a matrix, by a name that asks the engine for a `RowGradient` where one will do."""
+
+    def requires(self, table: TensorType, *indices: TensorType) -> Conditions:
+        yield len(table.shape) == 2 and len(indices) == 1
+
+
+look_up_rows = LookUpRows("look_up_rows")
 
 
 class RowGradient(Tensor):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pliant.core import journal
+from pliant.core.contract import COUNT, TEXT, Signature
 from pliant.core.primitive import Primitive, TensorType
 from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor, from_array
@@ -58,6 +59,8 @@ class Collective(Primitive):
 class AllReduce(Collective):
     """Every rank's tensor, combined element by element."""
 
+    signature = Signature("T", op=TEXT)
+
     def exchange(self, job: OneProcess, array: np.ndarray, op: str) -> np.ndarray:
         return job.all_reduce(array, op)
 
@@ -65,12 +68,16 @@ class AllReduce(Collective):
 class Broadcast(Collective):
     """The tensor of rank `source`."""
 
+    signature = Signature("T", source=COUNT)
+
     def exchange(self, job: OneProcess, array: np.ndarray, source: int) -> np.ndarray:
         return job.broadcast(array, source)
 
 
 class AllGather(Collective):
     """The tensors of all `count` ranks, stacked."""
+
+    signature = Signature("T", count=COUNT)
 
     def infer(self, tensor: TensorType, count: int) -> TensorType:
         return TensorType((count, *tensor.shape), tensor.dtype)
@@ -83,6 +90,8 @@ class AllGather(Collective):
 
 class Barrier(Collective):
     """Its input, once every rank has arrived."""
+
+    signature = Signature("T")
 
     def exchange(self, job: OneProcess, array: np.ndarray) -> np.ndarray:
         return array.copy()

@@ -7,6 +7,7 @@ which are graphs among its parameters.
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +18,9 @@ from pliant.core.dtypes import DType
 from pliant.core.location import NOWHERE, Location
 from pliant.core.number import SymFloat
 from pliant.core.primitive import Primitive, TensorType
+from pliant.graph.size_nodes import check
 from pliant.sizes.expression import Expression, Size, Symbol
+from pliant.sizes.scope import describe
 
 
 @dataclass(eq=False, slots=True)
@@ -47,6 +50,8 @@ class Node:
     # Whether autograd was on, which decides whether gradients flow through the node when the graph is replayed.
     grad_enabled: bool = True
     location: Location = NOWHERE
+    # Whether it stands inside a `checkpoint`, so that a derivative computes its results again instead of keeping them.
+    is_recomputed: bool = False
 
     def sizes(self) -> Iterator[Expression]:
         """Every size expression in the node's parameters and result types."""
@@ -72,9 +77,7 @@ class Graph:
     outputs: list[Value] = field(default_factory=list)
 
     def __str__(self) -> str:
-        from pliant.graph.printing import format_graph
-
-        return format_graph(self)
+        return _format_graph(self)
 
 
 def sizes_in(param: Any) -> Iterator[Expression]:
@@ -132,3 +135,49 @@ def has_effect(node: Node) -> bool:
         return True
     regions = [] if node.primitive.only_for_gradients else node.regions()
     return any(has_effect(inner) for region in regions for inner in region.nodes)
+
+
+# Graphs as text.
+
+
+def _format_graph(graph: Graph) -> str:
+    """One line for each node, with regions indented under the node that owns them."""
+    names: dict[Value, str] = {}
+
+    def declare(value: Value) -> str:
+        names[value] = f"%{len(names)}"
+        return f"{names[value]}: {value.dtype.name}[{', '.join(map(str, value.shape))}]"
+
+    lines = [f"graph({', '.join([*map(declare, graph.inputs), *map(str, graph.size_inputs)])}):"]
+    for node in graph.nodes:
+        call = _format_call(node, [names[value] for value in node.inputs])
+        results = [*map(declare, node.outputs)] or [_with_bound(symbol) for symbol in node.defines]
+        lines.append(f"  {', '.join(results)} = {call}" if results else f"  {call}")
+        for name, param in node.params.items():
+            if isinstance(param, Graph):
+                lines.append(textwrap.indent(f"{name} = {param}", "    "))
+    lines.append(f"  return {', '.join(names[value] for value in graph.outputs)}".rstrip())
+    return "\n".join(lines)
+
+
+def _with_bound(symbol: Symbol) -> str:
+    return str(symbol) if symbol.upper is None else f"{symbol}<={symbol.upper}"
+
+
+def _format_call(node: Node, inputs: list[str]) -> str:
+    if node.primitive is check:
+        return f"{'guard' if node.params['error'] is None else 'require'}({describe(node.params['margin'])})"
+    # The result's type shows `shape` and `dtype` already, and an error's text is too long for a listing.
+    hidden = ("shape", "dtype", "template", "values")
+    params = [
+        f"{name}={_format_param(param)}"
+        for name, param in node.params.items()
+        if name not in hidden and not isinstance(param, Graph)
+    ]
+    return f"{node.primitive.name}({', '.join(inputs + params)})"
+
+
+def _format_param(param: object) -> str:
+    if isinstance(param, np.ndarray):
+        return str(param.tolist()) if param.size <= 8 else "..."
+    return param.__name__ if isinstance(param, type) else str(param)

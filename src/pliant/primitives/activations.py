@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from pliant.core.contract import FLOATING_KIND, REAL_KINDS, Signature
+from pliant.core.contract import FLOATING_KIND, REAL_NUMERIC_KINDS, Signature
 from pliant.primitives.elementwise import Elementwise, zero_where
 from pliant.primitives.transcendental import sigmoid
 from pliant.scalar import Scalar, operation
@@ -17,7 +17,7 @@ def _log_sigmoid_element(x: Scalar) -> Scalar:
 # The derivative reads the result, which the next layer keeps anyway, so no mask is stored.
 relu = Elementwise(
     "relu",
-    Signature("T", REAL_KINDS),
+    Signature("T", REAL_NUMERIC_KINDS),
     lambda x: np.maximum(x, 0),
     lambda grad, result: zero_where(result <= 0, grad),
     element=lambda x: operation("maximum", x, 0),

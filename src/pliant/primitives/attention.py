@@ -33,6 +33,7 @@ from pliant.primitives.segments import (
     segment_offsets,
     segment_reduce,
     spread,
+    starts_of,
 )
 
 # A tile is some queries of one row against all the keys that they see. It has about this many scores.
@@ -98,7 +99,7 @@ class _Pairs:
         reference = zero_where(logsumexp == -math.inf, logsumexp)
         scores = self.product("qd,kd->qk", query, key) * scale - gather(reference, self.queries)
         if causal:
-            row_starts = spread(self.offsets["qd"], self.offsets["qk"], self.totals["qk"])
+            row_starts = spread(starts_of(self.offsets["qd"]), self.offsets["qk"], self.totals["qk"])
             key_positions = iota(length=self.totals["qk"]) - gather(self.by_query, self.queries)
             is_hidden = (key_positions > self.queries - row_starts).unsqueeze(1)
             scores = where(is_hidden, number(-math.inf, scores.dtype), scores)

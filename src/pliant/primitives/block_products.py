@@ -15,8 +15,8 @@ from pliant.core.primitive import Primitive, TensorType
 from pliant.core.tensor import Tensor
 from pliant.primitives.creation import full
 from pliant.primitives.elementwise import conjugate
-from pliant.primitives.segments import starts_of
-from pliant.primitives.views import reshape
+from pliant.primitives.segments import starts_of, stops_of
+from pliant.primitives.views import concatenate, reshape
 from pliant.sizes.expression import Size
 from pliant.sizes.scope import equality_margin
 
@@ -47,7 +47,7 @@ def _block(flat: np.ndarray, place: Blocks, *shape: int) -> np.ndarray:
     return np.ndarray(shape, flat.dtype, flat, place.start * flat.itemsize, strides)
 
 
-def _lies_inside(place: Blocks, heads: int, rows: Tensor, columns: Tensor, length: int) -> Tensor:
+def _lies_inside(place: Blocks, heads: int, rows: Tensor, columns: Tensor, length: Tensor | int) -> Tensor:
     """For each block, whether it is empty or ends inside a vector of `length`."""
     last = place.start + place.head * (heads - 1) + place.row * (rows - 1) + place.column * (columns - 1)
     return (last >= 0) & (last < length) | (rows.minimum(columns).clamp(max=heads) == 0)
@@ -74,7 +74,10 @@ class BlockMatmul(Primitive):
         yield from (vector >= 0 for vector in description)
         yield _lies_inside(in_left, heads, rows, depth, left.shape[0])
         yield _lies_inside(in_right, heads, depth, columns, right.shape[0])
-        yield _lies_inside(in_result, heads, rows, columns, total)
+        # Each block of the result has the stretch up to the next one to itself.
+        ends = concatenate(in_result.start, full(shape=(1,), value=total, dtype=dtypes.int64), axis=0)
+        yield in_result.start <= stops_of(ends)
+        yield _lies_inside(in_result, heads, rows, columns, stops_of(ends))
 
     def infer(self, left: TensorType, *others: TensorType, heads: Size, total: Size) -> TensorType:
         return TensorType((total,), left.dtype)

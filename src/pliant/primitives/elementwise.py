@@ -21,17 +21,20 @@ from pliant.core.contract import (
     DTYPE,
     FLOATING_KIND,
     INEXACT_KINDS,
+    INTEGER_KIND,
     NUMERIC_KINDS,
     REAL_KINDS,
+    REAL_NUMERIC_KINDS,
     Conditions,
     Signature,
+    same_sizes,
     spreads_to,
 )
 from pliant.core.dtypes import DType
 from pliant.core.primitive import RESULT, Index, Operand, Primitive, TensorType
 from pliant.core.tensor import Tensor
 from pliant.primitives.creation import number
-from pliant.scalar import Element, Pair
+from pliant.scalar import Element, Pair, Scalar
 
 _MANY_BRANCHES = 1024
 _POSITIONS = {"x": 0, "y": 1, "z": 2, "result": RESULT}
@@ -176,10 +179,26 @@ divide = Elementwise(
     element=operator.truediv,
     on_pairs=True,
 )
+
+
+def _left_over(op: str) -> Callable[[Scalar, Scalar], Scalar]:
+    """The element of a remainder. Like NumPy's, that of integers is 0 for a divisor of 0."""
+    return lambda x, y: (
+        scalar.operation(op, x, y) if x.dtype.kind == "f" else scalar.select(y.equals(0), y, scalar.operation(op, x, y))
+    )
+
+
 # These two take integers, and the divisor has been checked. They round down, as Python's `//` and `%` do.
-floor_divide = Elementwise("floor_divide", Signature("TT", REAL_KINDS), np.floor_divide)
-remainder = Elementwise("remainder", Signature("TT", REAL_KINDS), np.remainder)
-fmod = Elementwise("fmod", Signature("TT", REAL_KINDS), np.fmod, _passed, lambda grad, x, y: -grad * trunc(x / y))
+floor_divide = Elementwise("floor_divide", Signature("TT", INTEGER_KIND), np.floor_divide)
+remainder = Elementwise("remainder", Signature("TT", INTEGER_KIND), np.remainder, element=_left_over("remainder"))
+fmod = Elementwise(
+    "fmod",
+    Signature("TT", REAL_NUMERIC_KINDS),
+    np.fmod,
+    _passed,
+    lambda grad, x, y: -grad * trunc(x / y),
+    element=_left_over("fmod"),
+)
 
 
 def _flat(grad: Tensor) -> Tensor:
@@ -194,7 +213,7 @@ def direction(z: Tensor, length: Tensor) -> Tensor:
 
 sign = Elementwise(
     "sign",
-    Signature("T"),
+    Signature("T", REAL_NUMERIC_KINDS),
     lambda x: np.subtract(x > 0, x < 0, dtype=x.dtype),
     _flat,
     element=lambda x: scalar.cast(x > 0, x.dtype) - scalar.cast(x < 0, x.dtype),
@@ -247,10 +266,10 @@ at_most = Elementwise(
     element=functools.partial(scalar.operation, "minimum"),
 )
 
-floor = Elementwise("floor", Signature("T", REAL_KINDS), np.floor, _flat)
-ceil = Elementwise("ceil", Signature("T", REAL_KINDS), np.ceil, _flat)
-trunc: Elementwise = Elementwise("trunc", Signature("T", REAL_KINDS), np.trunc, _flat)
-round_to_even = Elementwise("round", Signature("T", REAL_KINDS), np.rint, _flat)
+floor = Elementwise("floor", Signature("T", FLOATING_KIND), np.floor, _flat)
+ceil = Elementwise("ceil", Signature("T", FLOATING_KIND), np.ceil, _flat)
+trunc: Elementwise = Elementwise("trunc", Signature("T", FLOATING_KIND), np.trunc, _flat)
+round_to_even = Elementwise("round", Signature("T", FLOATING_KIND), np.rint, _flat)
 copysign = Elementwise(
     "copysign",
     Signature("TT", FLOATING_KIND),
@@ -271,8 +290,8 @@ bitwise_or = Elementwise("or", Signature("TT", BIT_KINDS), np.bitwise_or)
 bitwise_xor = Elementwise("xor", Signature("TT", BIT_KINDS), np.bitwise_xor)
 bitwise_not = Elementwise("not", Signature("T", BIT_KINDS), np.invert, element=operator.invert)
 # A count that is negative or beyond the width shifts everything out.
-shift_left = Elementwise("shift_left", Signature("TT", BIT_KINDS), np.left_shift)
-shift_right = Elementwise("shift_right", Signature("TT", BIT_KINDS), np.right_shift)
+shift_left = Elementwise("shift_left", Signature("TT", INTEGER_KIND), np.left_shift)
+shift_right = Elementwise("shift_right", Signature("TT", INTEGER_KIND), np.right_shift)
 
 
 def _select(condition: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -314,7 +333,9 @@ make_complex = Elementwise(
     element=Pair,
     dtype=DType.to_complex,
 )
-conj = Elementwise("conj", Signature("T"), np.conjugate, conjugate, on_pairs=lambda z: Pair(z.real, -z.imag))
+conj = Elementwise(
+    "conj", Signature("T", COMPLEX_KIND), np.conjugate, conjugate, on_pairs=lambda z: Pair(z.real, -z.imag)
+)
 # A copy, as a cast to a real dtype is for the real part. The derivatives of the views `.real` and `.imag` scatter.
 imaginary_part = Elementwise(
     "imaginary_part",
@@ -354,7 +375,7 @@ class Bitcast(Primitive):
     is_differentiable = False
 
     def requires(self, x: TensorType, *, dtype: DType) -> Conditions:
-        yield dtype.itemsize == x.dtype.itemsize and not dtype.is_complex
+        yield dtype.itemsize == x.dtype.itemsize and not dtype.is_complex and dtypes.bool not in (dtype, x.dtype)
 
     def infer(self, x: TensorType, *, dtype: DType) -> TensorType:
         return TensorType(x.shape, dtype)
@@ -369,9 +390,22 @@ class Bitcast(Primitive):
 cast = Cast("cast")
 bitcast = Bitcast("bitcast")
 
-# The elements of `y` with the history of `x`: what a write leaves behind when autograd does not see it.
-overwrite = Elementwise(
-    "overwrite", Signature("TT"), lambda x, y: y.copy(), _passed, None, element=lambda x, y: y, on_pairs=True
+
+class Overwrite(Elementwise):
+    """The elements of `y` with the history of `x`: what a write leaves behind when autograd does not see it."""
+
+    def requires(self, x: TensorType, y: TensorType) -> Conditions:
+        yield from same_sizes(x.shape, y.shape)
+
+
+overwrite = Overwrite(
+    "overwrite",
+    Signature("TT"),
+    lambda x, y: y.copy(),
+    _passed,
+    None,
+    element=lambda x, y: y,
+    on_pairs=True,
 )
 
 

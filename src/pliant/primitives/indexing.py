@@ -74,6 +74,8 @@ class Gather(Primitive):
         return TensorType(broadcast_shape(*(index.shape for index in indices)) + x.shape[len(indices) :], x.dtype)
 
     def evaluate(self, x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+        if not x.size:
+            return np.empty(np.broadcast_shapes(*(index.shape for index in indices)) + x.shape[len(indices) :], x.dtype)
         if x.flags.c_contiguous:
             merged = x.reshape(math.prod(x.shape[: len(indices)]), *x.shape[len(indices) :])
             return merged.take(_row_numbers(x.shape, indices), axis=0)
@@ -109,11 +111,13 @@ class Scatter(UpdatePrimitive):
         return result
 
     def evaluate_in_place(self, base: np.ndarray, update: np.ndarray, *indices: np.ndarray, combiner: str) -> bool:
+        if not update.size:
+            return True
         if combiner == "replace":
             base[indices] = update
         elif not base.flags.c_contiguous:
             COMBINERS[combiner].at(base, indices, update)
-        elif update.size:
+        else:
             # `ufunc.at` has a fast path for vectors only.
             row_length = math.prod(base.shape[len(indices) :])
             positions = _row_numbers(base.shape, indices)

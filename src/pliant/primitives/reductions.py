@@ -98,6 +98,9 @@ def _plain_terms(x: np.ndarray, axes: tuple[int, ...]) -> int:
 class Product(Reduction):
     """The product along one axis, which is 1 over no elements."""
 
+    def requires(self, x: TensorType, *, axes: Axes) -> Conditions:
+        yield len(axes) == 1 and are_axes(axes, x)
+
     def reads(self, position: int, count: int) -> Collection[int]:
         return (0,)
 

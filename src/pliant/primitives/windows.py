@@ -72,7 +72,7 @@ class Windows(Primitive):
 
     def requires(self, x: TensorType, *, axis: int, stride: Size, dilation: Size, **_: object) -> Conditions:
         yield are_axes([axis], x)
-        yield from (stride - 1, dilation - 1)
+        yield from (size - 1 for size in (stride, dilation, x.shape[axis]))
 
     def infer(self, x: TensorType, *, axis: int, taps: Size, count: Size, **_: object) -> TensorType:
         return TensorType((taps, *replaced(x.shape, axis, count)), x.dtype)
@@ -103,7 +103,7 @@ class OverlapAdd(Primitive):
 
     def requires(self, taps: TensorType, *, axis: int, stride: Size, dilation: Size, **_: object) -> Conditions:
         yield are_axes([axis + 1], taps)
-        yield from (stride - 1, dilation - 1)
+        yield from (size - 1 for size in (stride, dilation, taps.shape[0], taps.shape[axis + 1]))
 
     def infer(self, taps: TensorType, *, axis: int, length: Size, **_: object) -> TensorType:
         return TensorType(replaced(taps.shape[1:], axis, length), taps.dtype)

@@ -106,6 +106,12 @@ def decode_graph(entry: Any, fetch: Callable[[str], np.ndarray]) -> Graph:
     return decoder.graph(entry)
 
 
+def _is_in_format(name: str) -> bool:
+    """Whether a file may name this primitive: its calls can be checked, and concern no other process."""
+    primitive = Primitive.registry.get(name)
+    return primitive is not None and primitive.signature is not None and not primitive.is_collective
+
+
 def _sizes_of(graph: Graph) -> Iterator[Expression]:
     yield from sizes_in((*graph.size_inputs, *shapes_of(graph.inputs)))
     for node in graph.nodes:
@@ -154,7 +160,7 @@ class _Encoder:
                 params[key] = self.param(_printable(param) if key == "values" else param)
             except TypeError as error:
                 raise TypeError(f"the parameter {key!r} of {name}, at {node.location}, is {error}") from None
-        if node.primitive.signature is None:
+        if not _is_in_format(name):
             raise TypeError(f"{name}, at {node.location}, is not one of the format's primitives")
         return {
             "op": name,
@@ -263,7 +269,7 @@ class _Decoder:
                 "grad": bool(grad_enabled),
                 "at": [str(file), int(line)],
             }:
-                if name not in Primitive.registry or Primitive.registry[name].signature is None:
+                if not _is_in_format(name):
                     raise MalformedGraph(f"it uses the primitive {name!r:.60}, which this release does not have")
                 return Node(
                     Primitive.registry[name],
