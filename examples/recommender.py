@@ -132,10 +132,11 @@ def histories_of(events: pd.DataFrame) -> tuple[list[np.ndarray], int]:
 
 
 def _moments(times: pd.Series) -> pd.Series:
-    """Numbers, or ISO dates. Other dates are refused, since 01/02/2024 has two readings."""
+    """Numbers, ISO dates, or dates that name their month. Others are refused, since 01/02/2024 has two readings."""
     numbers = pd.to_numeric(times, errors="coerce")
     is_numeric = numbers.head(1).notna().all()
-    moments = numbers if is_numeric else pd.to_datetime(times, errors="coerce", format="ISO8601", utc=True)
+    form = "mixed" if times.str.contains(r"[A-Za-z]{3}.*\d{4}\b").all() else "ISO8601"
+    moments = numbers if is_numeric else pd.to_datetime(times, errors="coerce", format=form, utc=True)
     _refuse(moments.isna(), times, "write all as plain numbers, or all like 2024-01-31")
     if times.str.fullmatch(r"\d{1,3}(\.\d{3})?").all() and not times.str.contains(".", regex=False).all():
         _refuse(times.str.contains(".", regex=False), times, "its point may mark thousands; write it without one")

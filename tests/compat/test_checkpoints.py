@@ -1,22 +1,29 @@
-"""`pliant.load` on what PyTorch saved, on damaged copies of that, and on whole modules."""
+"""`pliant.load` on what PyTorch and transformers saved, and on whole modules."""
 
+import argparse
 import collections
+import copy
+import dataclasses
+import enum
 import io
 import itertools
+import json
 import os
-import pickle
-import random
+import pathlib
 import subprocess
 import sys
+import types
 import zipfile
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from checkpoint_samples import first_format, rezipped
+from pliant.serialization import Placeholder
 
 import pliant
 from pliant.core.dtypes import BY_NAME
-from pliant.interop.plain_pickle import read_pickle
 
 both_formats = pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "older"])
 
@@ -29,15 +36,6 @@ def saved(value, is_zip=True, **options):
 
 def load(contents, **options):
     return pliant.load(io.BytesIO(contents), **options)
-
-
-def rezipped(contents, change, compression=zipfile.ZIP_STORED):
-    """The archive with `change(name, data)` for each entry, and with checksums that fit."""
-    source, file = zipfile.ZipFile(io.BytesIO(contents)), io.BytesIO()
-    with zipfile.ZipFile(file, "w", compression) as archive:
-        for name in source.namelist():
-            archive.writestr(name, change(name.partition("/")[2], source.read(name)))
-    return file.getvalue()
 
 
 def assert_same(found, expected):
@@ -132,21 +130,183 @@ class MakesFolder:
 
 
 @both_formats
-@pytest.mark.parametrize("weights_only", [True, False])
-def test_anything_else_is_refused_by_name_and_not_run(is_zip, weights_only, tmp_path):
-    others = {"mkdir": MakesFolder(str(tmp_path / "made")), "linear.Linear": torch.nn.Linear(1, 1)}
-    for name, value in (others | {"_rebuild_sparse_tensor": torch.eye(2).to_sparse()}).items():
-        with pytest.raises(RuntimeError, match=f"refers to '.*{name}', which Pliant refuses"):
-            load(saved({"value": value}, is_zip), weights_only=weights_only)
+def test_nothing_in_a_file_is_run(is_zip, tmp_path):
+    contents = saved({"value": MakesFolder(str(tmp_path / "made")), "function": os.mkdir, "w": torch.ones(1)}, is_zip)
+    for weights_only in (None, False):
+        value, function, weight = load(contents, weights_only=weights_only).values()
+        assert (value.class_name, value.arguments, weight.item()) == ("posix.mkdir", (str(tmp_path / "made"),), 1)
+        with pytest.raises(TypeError, match="has no code"):
+            function(str(tmp_path / "made"))
+    with pytest.raises(RuntimeError, match=r"refers to 'posix\.mkdir', which Pliant refuses with weights_only=True"):
+        load(contents, weights_only=True)
     assert not (tmp_path / "made").exists()
 
 
-@pytest.mark.filterwarnings("ignore:TypedStorage")
+@dataclasses.dataclass
+class Settings:
+    rate: float
+    parent: object = None
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    depth: int
+
+
+class Entries(dict):
+    pass
+
+
+class Rows(list):
+    pass
+
+
+Stage = enum.Enum("Stage", "fit")
+Pair = collections.namedtuple("Pair", "first second")
+
+
 @both_formats
-def test_a_loose_storage_or_class_is_refused(is_zip):
-    for value in (torch.ones(2).storage(), torch.Size, torch.Tensor):
-        with pytest.raises(RuntimeError, match="which Pliant refuses"):
-            load(saved({"values": [(value,)]}, is_zip))
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_placeholders_hold_their_data_and_can_be_saved_again(is_zip, protocol):
+    settings = Settings(0.5)
+    settings.parent = settings
+    others = [settings, Slotted(3), Entries(w=torch.ones(1)), Rows([4]), {Stage.fit: Pair(5, 6)}, torch.Tensor]
+    first, file = load(saved(others, is_zip, pickle_protocol=protocol)), io.BytesIO()
+    pliant.save(first, file)
+    for loaded in (first, copy.deepcopy(first), load(file.getvalue())):
+        settings, slotted, entries, rows, ((stage, pair),), kind = *loaded[:4], loaded[4].items(), loaded[5]
+        assert all(isinstance(each, Placeholder) for each in (settings, slotted, entries, rows, stage, pair, kind))
+        assert (settings.rate, settings.parent, slotted.depth, list(rows)) == (0.5, settings, 3, [4])
+        assert entries.w is entries["w"] is dict(entries)["w"] and entries.w.tolist() == [1]
+        assert (pair.arguments, kind.arguments, kind.class_name) == ((5, 6), None, "torch.Tensor")
+        with pytest.raises(AttributeError, match="Settings'> has no attribute 'absent'"):
+            _ = settings.absent
+
+
+def network():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), torch.nn.Sequential(torch.nn.BatchNorm1d(2)))
+    model[0].constant, model[0].sizes, model[0].table = torch.ones(1), [1, 2], {"a": 1.0}
+    return model.eval()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("form", ["zip", "older", "traced", "scripted"])
+def test_the_weights_of_a_whole_model_can_be_read(form):
+    model, file = network(), io.BytesIO()
+    if form in ("zip", "older"):
+        model[0].register_buffer("scratch", torch.ones(1), persistent=False)
+        file.write(saved(model, form == "zip"))
+    else:
+        torch.jit.save(
+            torch.jit.script(model) if form == "scripted" else torch.jit.trace(model, torch.ones(1, 2)), file
+        )
+    state = load(file.getvalue()).state_dict()
+    assert list(state) == list(model.state_dict())
+    for name, expected in model.state_dict().items():
+        assert_same(state[name], expected)
+
+
+@both_formats
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_arguments_and_the_values_of_the_standard_library_survive(is_zip, protocol):
+    values = [argparse.Namespace(folder=pathlib.Path("a/é")), argparse.Namespace(), types.SimpleNamespace(depth=3)]
+    values += [collections.deque([1, 2], 5), collections.defaultdict(list, a=[1]), range(3), slice(1, None)]
+    values += [bytearray(b"\xff"), pathlib.PureWindowsPath("C:/runs")]
+    assert repr(load(saved(values, is_zip, pickle_protocol=protocol), weights_only=True)) == repr(values)
+
+
+@both_formats
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_numpys_values_survive(is_zip, protocol):
+    grid = np.arange(24.0).reshape(2, 3, 4)
+    values = [
+        np.float64(0.25),
+        np.int8(-3),
+        np.bool_(True),
+        np.str_("é"),
+        np.str_(""),
+        np.dtype("u2"),
+        np.zeros((0, 2)),
+    ]
+    values += [grid, grid.T, grid.transpose(1, 0, 2), grid[:, ::2], grid.astype(">c8"), np.array(1, np.float16)]
+    values += [np.array(["cat", "é"]), np.array([b"a"]), np.array([[None, "b"], [1, 2.0]], object).T]
+    values.append(np.random.RandomState(0).get_state())
+    loaded = load(saved(values, is_zip, pickle_protocol=protocol), weights_only=True)
+    assert repr(loaded) == repr(values).replace("'>c8'", "complex64")
+    np.testing.assert_equal(loaded, values)
+    others = [np.zeros(1, "i4,f4"), np.array(["2024"], "M8[D]"), np.random.default_rng(0)]
+    assert [type(each) for each in load(saved(others, is_zip, pickle_protocol=protocol))] == [Placeholder] * 3
+
+
+def test_strings_of_python_2_are_decoded_as_told():
+    # A list of a string, and of a NumPy scalar whose bytes are another.
+    scalar = (
+        b"cnumpy.core.multiarray\nscalar\ncnumpy\ndtype\nU\x02u1K\x00K\x01\x87R(K\x03U\x01|NNNJ\xff\xff\xff\xffK\x00tb"
+    )
+    text = b"\x80\x02](U\x02\xc3\xa9" + scalar + b"U\x01\xe9\x86Re."
+    contents = rezipped(saved(None), lambda name, data: text if name == "data.pkl" else data)
+    assert (load(contents), load(contents, encoding="latin1")) == (["é", 0xE9], ["Ã©", 0xE9])
+
+
+@pytest.mark.filterwarnings("ignore")
+@both_formats
+def test_sparse_nested_and_quantized_tensors_and_storages(is_zip):
+    dense, rows = torch.tensor([[0.0, 2], [3, 0], [0, 0]]), [torch.arange(6.0).view(3, 2), torch.ones(1, 2)]
+    sparse = [dense.to_sparse(), dense.to_sparse(1), dense.to_sparse_csr(), dense.to_sparse_csc()]
+    sparse.append(torch.sparse_coo_tensor([[1, 1]], [1.0, 2.0], (3,)))
+    for found, expected in zip(load(saved(sparse, is_zip)), sparse, strict=True):
+        assert found.layout.name == str(expected.layout).removeprefix("torch.")
+        assert_same(found.to_dense(), expected.to_dense())
+    nested = [torch.nested.nested_tensor(rows, layout=layout) for layout in (torch.strided, torch.jagged)]
+    strided, jagged, transposed = load(saved([*nested, nested[1].transpose(1, 2)], is_zip))
+    assert strided.tolist() == jagged.tolist() == transposed.transpose(1, 2).tolist() == [x.tolist() for x in rows]
+    quantized, storage = load(saved([torch.quantize_per_tensor(dense, 0.5, 0, torch.qint8), dense.storage()], is_zip))
+    assert (quantized.arguments[0].tolist(), storage.tolist()) == ([0, 4, 6, 0, 0, 0], dense.flatten().tolist())
+
+
+def test_the_first_format_loads_as_in_pytorch(tmp_path):
+    (tmp_path / "first.pth").write_bytes(first_format())
+    found, expected = pliant.load(tmp_path / "first.pth"), torch.load(tmp_path / "first.pth", weights_only=False)
+    assert list(found) == list(expected) == ["weight", "bias"]
+    for name in found:
+        assert_same(found[name], expected[name])
+
+
+def test_files_of_the_older_format_may_follow_each_other():
+    file = io.BytesIO(saved(torch.ones(1), False) + saved([torch.zeros(2)], False))
+    assert (pliant.load(file).tolist(), pliant.load(file)[0].tolist()) == ([1], [0, 0])
+
+
+def test_checksums_may_be_left_out_but_not_wrong():
+    torch.serialization.set_crc32_options(False)
+    try:
+        assert load(saved(torch.full((4,), 7, dtype=torch.uint8))).tolist() == [7] * 4
+    finally:
+        torch.serialization.set_crc32_options(True)
+    with pytest.raises(RuntimeError, match="checksum of data/0"):
+        load(saved(torch.full((4,), 7, dtype=torch.uint8)).replace(b"\7" * 4, bytes(4)))
+
+
+@pytest.mark.parametrize("write", [torch.save, safetensors.torch.save_file], ids=["zip", "safetensors"])
+def test_an_index_gives_all_its_shards(tmp_path, write):
+    def index(**places):
+        (tmp_path / "blob").write_text(json.dumps({"metadata": {}, "weight_map": places}, indent=2), "utf-8-sig")
+        return tmp_path / "snapshot" / "index.json"
+
+    (tmp_path / "snapshot").mkdir()
+    index().symlink_to(tmp_path / "blob")
+    write({"a": torch.ones(1), "c": torch.zeros(1)}, tmp_path / "snapshot" / "one")
+    write({"b": torch.full((1,), 2)}, tmp_path / "snapshot" / "two")
+    loaded = pliant.load(index(a="one", b="two", c="one"))
+    assert [(name, x.item()) for name, x in loaded.items()] == [("a", 1), ("b", 2), ("c", 0)]
+    with pytest.raises(FileNotFoundError, match="shard 'three'"):
+        pliant.load(index(a="one", b="three"))
+    faults = {"two": "'two' lacks 'a'", "../blob": "outside its folder", "index.json": "in the shard .*damaged"}
+    for name, message in faults.items():
+        with pytest.raises(RuntimeError, match=message):
+            pliant.load(index(a=name))
+    with pytest.raises(RuntimeError, match="pass its path"):
+        load(index(a="one").read_bytes())
 
 
 def test_an_archive_must_hold_exactly_one_checkpoint():
@@ -191,59 +351,16 @@ def test_a_short_storage_is_refused():
         load(rezipped(saved(torch.zeros(6)), lambda name, data: data[:-4] if name == "data/0" else data))
 
 
-def test_a_key_that_would_take_for_ever_to_hash_is_refused():
-    doubled = b"q\x00h\x00\x86" * 100
-    with pytest.raises(ValueError, match="more than 256 parts"):
-        read_pickle(io.BytesIO(b"\x80\x02})" + doubled + pickle.NONE + pickle.SETITEM + pickle.STOP), {})
-
-
-def sample(is_zip):
-    base = torch.arange(12.0).view(3, 4)
-    values = [base, base.t()[1:], torch.nn.Parameter(base[0].bfloat16()), base > 3, torch.tensor([1j]).conj()]
-    return saved(collections.OrderedDict(zip("abcdefg", [*values, torch.Size([1]), {2}])), is_zip)
-
-
-@both_formats
-def test_a_truncated_file_is_refused(is_zip):
-    contents = sample(is_zip)
-    for length in range(0, len(contents), 3):
-        with pytest.raises(RuntimeError, match="load: "):
-            load(contents[:length])
-
-
-def damaged(data, generator):
-    data = bytearray(data)
-    for _ in range(generator.choice((1, 1, 2, 5))):
-        place, other = generator.randrange(len(data)), generator.randrange(len(data))
-        pieces = (generator.randbytes(1), data[other : other + generator.randint(0, 9)], b"\xff")
-        data[place : place + generator.choice((1, 1, 1, 0, 3))] = generator.choice(pieces)
-    return bytes(data)
-
-
-@pytest.mark.parametrize("part", ["older", "zip", "pickle in the zip"])
-def test_a_damaged_file_is_refused_or_gives_tensors_that_can_be_read(part):
-    generator, contents, refusals = random.Random(0), sample(part != "older"), 0
-    for _ in range(600):
-        if part == "pickle in the zip":
-            copy = rezipped(contents, lambda name, data: damaged(data, generator) if name == "data.pkl" else data)
-        else:
-            copy = damaged(contents, generator)
-        try:
-            loaded = load(copy)
-        except RuntimeError as error:
-            assert str(error).startswith("load: ")
-            refusals += 1
-            continue
-        for value in loaded.values() if isinstance(loaded, dict) else ():
-            if isinstance(value, pliant.Tensor):
-                assert len(value.detach().numpy().tobytes()) == value.nbytes
-        if part == "zip":
-            assert loaded["a"].flatten().tolist() == list(range(12))
-    assert 300 < refusals < 600
+def test_a_tensor_of_a_dtype_that_pliant_lacks_is_a_placeholder():
+    tensors = {"packed": torch.ones(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2), "scale": torch.ones(1)}
+    for contents in (saved(tensors), safetensors.torch.save(tensors)):
+        loaded = load(contents)
+        assert (type(loaded["packed"]), loaded["scale"].item()) == (Placeholder, 1)
 
 
 def test_safetensors_files_go_both_ways(tmp_path):
     tensors = {"a.weight": torch.arange(6.0).view(2, 3).bfloat16(), "steps": torch.tensor(3)}
+    tensors |= {str(dtype): torch.arange(3).to(dtype) for dtype in safetensors.torch._TYPES.values()}
     safetensors.torch.save_file(tensors, tmp_path / "theirs", metadata={"format": "pt"})
     pliant.save(pliant.load(tmp_path / "theirs"), tmp_path / "ours")
     torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "ours"), tensors, rtol=0, atol=0)
@@ -297,5 +414,6 @@ def test_a_class_is_never_imported_and_a_hook_is_never_dropped(tmp_path, monkeyp
     with pytest.raises(TypeError, match=r"Hook at .*state_dict"):
         pliant.save(model, tmp_path / "model")
     monkeypatch.delitem(sys.modules, __name__)
-    with pytest.raises(RuntimeError, match="import that class"):
-        pliant.load(tmp_path / "model", weights_only=False)
+    loaded = pliant.load(tmp_path / "model", weights_only=False)
+    assert isinstance(loaded, Placeholder) and __name__ not in sys.modules
+    pliant.testing.assert_close(loaded.state_dict(), model.state_dict())

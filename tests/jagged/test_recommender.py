@@ -1,6 +1,7 @@
 """The recommender example learns, scores as its definitions say, and reads or refuses users' files."""
 
 import math
+import re
 import runpy
 from pathlib import Path
 
@@ -46,6 +47,7 @@ FORMS = {
     "title": 'Ratings by userId movieId timestamp\n"Exported, 2024",,\n\n' + RATINGS,
     "empty rows and columns": ",,,,\n" + "".join(f",{line},\n,,,,\n" for line in RATINGS.splitlines()),
     "typed": RATINGS.replace("userId,movieId", "User ID,MOVIE_ID").replace(",", ", ").replace("Al", '"Al, Jr"'),
+    "months": re.sub(r"2024-01-0(\d)", r"\1 Jan 2024", RATINGS).replace("3 Jan", "1 Feb"),
     "joined": RATINGS.replace("Al,", "\ufeffuserId,movieId,timestamp\nAl,"),
 }
 

@@ -1,4 +1,4 @@
-"""Work beside PyTorch, which stays optional: call Pliant from a PyTorch model, and read PyTorch's checkpoints."""
+"""Work beside PyTorch, which stays optional: call Pliant from a PyTorch model."""
 
 from pliant.interop.torch_function import as_torch
 

@@ -28,7 +28,6 @@ from pliant.graph.ir import Value
 from pliant.graph.saved.encoding import decode_graph, pick, unknown
 from pliant.graph.saved.securing import secured
 from pliant.graph.verify import MalformedGraph
-from pliant.interop.checkpoints import is_checkpoint
 from pliant.jit import nesting
 from pliant.jit.examples import ExampleKeeper
 from pliant.nn.modules.module import Module
@@ -41,6 +40,7 @@ from pliant.sizes import require_equal, require_shape
 from pliant.sizes.expression import Symbol
 from pliant.utils import serialization
 from pliant.utils.files import File, read_all
+from pliant.utils.serialization.pytorch_files import is_checkpoint
 
 __all__ = ["load"]
 

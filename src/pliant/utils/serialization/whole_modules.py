@@ -12,12 +12,9 @@ from typing import Any
 import pliant
 from pliant import nn
 from pliant.ops.methods import public_functions
+from pliant.utils.serialization.limits import Refusal
 
 _vouched_for: list[Any] = []
-
-
-class Unavailable(Exception):
-    """A file names a class that this program has not defined, or has not vouched for."""
 
 
 def add_safe_globals(safe_globals: Iterable[Any]) -> None:
@@ -54,14 +51,12 @@ def _defined(name: str) -> Any:
     return found if isinstance(found, type) and issubclass(found, nn.Module) else None
 
 
-def class_named(name: str, allows_any: bool) -> type:
-    """The inverse of `name_of_class`."""
+def class_named(name: str, allows_any: bool) -> type | None:
+    """The inverse of `name_of_class`, or `None` if this program has not defined the class."""
     kind = _defined(name)
-    if kind is None:
-        raise Unavailable(f"load: the file holds a module of class {name[:200]}; import that class before loading")
-    if not (allows_any or name.startswith("pliant.nn:") or kind in _vouched_for):
-        raise Unavailable(
-            f"load: the file holds a module of class {name}; pass weights_only=False, or list the class in "
+    if not (kind is None or allows_any or name.startswith("pliant.nn:") or kind in _vouched_for):
+        raise Refusal(
+            f"the file holds a module of class {name}; pass weights_only=False, or list the class in "
             "serialization.safe_globals"
         )
     return kind
