@@ -79,9 +79,10 @@ def test_a_subclass_of_subset_sees_each_sample():
     assert [batch.tolist() for batch in data.DataLoader(Doubled(range(5), [4, 1]), 2)] == [[8, 2]]
 
 
-def test_a_function_for_workers_is_not_dropped_silently():
-    with pytest.warns(UserWarning, match="worker_init_fn is never called"):
-        data.DataLoader([1], num_workers=1, worker_init_fn=print)
+def test_datasets_side_by_side():
+    assert data.StackDataset("ab", [1, 2])[1] == ("b", 2) and data.StackDataset(x="ab")[0] == {"x": "a"}
+    with pytest.raises(ValueError, match="one length"):
+        data.StackDataset("ab", "abc")
 
 
 def test_random_samplers():

@@ -1,17 +1,19 @@
 """Datasets, and the loader that draws batches from them."""
 
 from pliant.utils.data.collate import default_collate, default_convert, jagged_collate
-from pliant.utils.data.dataloader import DataLoader, get_worker_info
+from pliant.utils.data.dataloader import DataLoader
 from pliant.utils.data.dataset import (
     ChainDataset,
     ConcatDataset,
     Dataset,
     IterableDataset,
+    StackDataset,
     Subset,
     TensorDataset,
     random_split,
 )
 from pliant.utils.data.distributed import DistributedSampler, TokenBalancedBatchSampler
+from pliant.utils.data.fetching import get_worker_info
 from pliant.utils.data.sampler import (
     BatchSampler,
     RandomSampler,
@@ -33,6 +35,7 @@ __all__ = [
     "RandomSampler",
     "Sampler",
     "SequentialSampler",
+    "StackDataset",
     "Subset",
     "SubsetRandomSampler",
     "TensorDataset",

@@ -6,12 +6,20 @@ import bisect
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import pliant
 from pliant.core.tensor import Tensor
 
 Sample = TypeVar("Sample", covariant=True)
+
+
+class Indexed(Protocol[Sample]):
+    """What serves as a dataset: anything with a length and a sample at each position."""
+
+    def __getitem__(self, index: int, /) -> Sample: ...
+
+    def __len__(self) -> int: ...
 
 
 class Dataset(Generic[Sample]):
@@ -71,6 +79,24 @@ class Subset(Dataset[Sample]):
 
     def __len__(self) -> int:
         return len(self.indices)
+
+
+class StackDataset(Dataset[tuple[object, ...] | dict[str, object]]):
+    """Datasets of one length, side by side. A sample is a tuple, or a dict if they are given by keyword."""
+
+    def __init__(self, *args: Indexed[object], **kwargs: Indexed[object]) -> None:
+        lengths = {len(dataset) for dataset in (*args, *kwargs.values())}
+        if bool(args) == bool(kwargs) or len(lengths) != 1:
+            raise ValueError(f"StackDataset: give datasets of one length, by position or by keyword; got {lengths}")
+        self.datasets, (self._length,) = args or kwargs, lengths
+
+    def __getitem__(self, index: int) -> tuple[object, ...] | dict[str, object]:
+        if isinstance(self.datasets, dict):
+            return {name: dataset[index] for name, dataset in self.datasets.items()}
+        return tuple(dataset[index] for dataset in self.datasets)
+
+    def __len__(self) -> int:
+        return self._length
 
 
 class ConcatDataset(Dataset[Sample]):
