@@ -10,7 +10,7 @@ from pliant._aliases import aliased_submodule as _aliased_submodule
 from pliant.ops.methods import public_functions as _public_functions
 
 _SUBMODULES = (
-    *("autograd", "backends", "distributed", "distributions", "fft", "interop", "jagged", "jit"),
+    *("autograd", "backends", "distributed", "distributions", "fft", "func", "interop", "jagged", "jit"),
     *("linalg", "masked", "nested", "nn", "optim", "signal", "sparse", "special", "testing", "utils"),
 )
 
@@ -41,6 +41,7 @@ _NAMES = {
         *("dtype", "get_default_dtype", "promote_types", "set_default_dtype"),
     ),
     "pliant.core.tensor": ("Size", "Tensor"),
+    "pliant.func": ("vmap",),
     "pliant.nn.functional": (
         *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
         *("cosine_similarity", "pairwise_distance", "pdist", "bilinear", "rms_norm"),

@@ -37,6 +37,7 @@ ALIASES = {
     "nn.modules.sparse": "nn.modules.embedding",
     "nn.modules.upsampling": "nn.modules.rearranging",
     "nn.modules.utils": "compat.module_utils",
+    "nn.utils.stateless": "func.modules",
     "nn.modules.channelshuffle": "nn.modules.rearranging",
     "nn.utils.convert_parameters": "nn.utils.vectors",
     "optim.adamax": "optim.adam_variants",

@@ -24,6 +24,18 @@ from pliant.primitives.indexing import gather
 from pliant.primitives.views import concatenate
 from pliant.sizes import is_symbolic, require, require_shape, shown
 
+__all__ = [
+    "sparse_compressed_tensor",
+    "sparse_coo",
+    "sparse_coo_tensor",
+    "sparse_csc",
+    "sparse_csc_tensor",
+    "sparse_csr",
+    "sparse_csr_tensor",
+]
+
+sparse_coo, sparse_csr, sparse_csc = Layout
+
 
 def _dense(op: str, name: str, data: object) -> Tensor:
     tensor = as_tensor(data)

@@ -18,6 +18,8 @@ from pliant.primitives.indexing import gather, scatter
 from pliant.primitives.products import as_rows, matmul, swap_last
 from pliant.primitives.views import reshape
 
+__all__ = ["hspmm", "smm", "spmm", "sspaddmm"]
+
 
 def weighted_rows(entries: Tensor, columns: Tensor, dense: Tensor) -> Tensor:
     """For each entry of a sparse matrix, the row of `dense` that it meets, times that entry."""
