@@ -269,7 +269,7 @@ def test_a_post_accumulate_hook_sees_the_total():
         (x * 2).register_post_accumulate_grad_hook(print)
 
 
-def test_hooks_under_compile_run_inside_and_refuse_outside():
+def test_hooks_under_compile_run_inside_and_outside():
     def loss(x):
         y = x * 3
         total = (y * y).sum()
@@ -280,8 +280,8 @@ def test_hooks_under_compile_run_inside_and_refuse_outside():
     x.register_hook(lambda grad: grad + 1)
     pliant.compile(lambda: loss(x).backward())()
     assert x.grad.tolist() == [181, 361]
-    with pytest.raises(RuntimeError, match=r"use an autograd\.Function"):
-        pliant.compile(loss)(x).backward()
+    pliant.compile(loss)(x).backward()
+    assert x.grad.tolist() == [362, 722]
 
 
 def with_a_size_learnt_later(x):
@@ -305,11 +305,16 @@ def with_an_unseen_write(x):
 @pytest.mark.parametrize(
     "function", [with_a_size_learnt_later, with_a_copy, with_an_unseen_write, lambda x: (x.mul_(2), x * 3)]
 )
-def test_a_gradient_between_two_results_of_a_compiled_call_is_refused(function):
-    inner, outer = pliant.compile(function)(leaf(1, 2) * 1)
-    inner.retain_grad()
-    with pytest.raises(RuntimeError, match="another result of the same call"):
+def test_the_gradient_of_a_compiled_result_includes_what_comes_through_another(function):
+    def gradients(callee):
+        x = leaf(1, 2)
+        inner, outer = callee(x * 1)
+        inner.retain_grad()
+        inner.register_hook(lambda grad: grad * grad)
         (inner.sum() + outer.sum()).backward()
+        return inner.grad.tolist(), x.grad.tolist()
+
+    assert gradients(pliant.compile(function)) == gradients(function)
 
 
 def rooted(x):

@@ -185,19 +185,19 @@ def test_a_backward_that_writes_to_its_gradient_changes_no_other(run):
     assert [gradient.tolist() for gradient in gradients] == [[10, 10], [2, 2]]
 
 
-def test_a_backward_that_freezes_a_size_is_traced_again_for_another():
+def test_a_backward_that_needs_a_size_adds_no_program():
     compiled = pliant.compile(function_with(lambda ctx, grad: grad * len(grad)))
     for x in (leaf(1, 2), leaf(1, 2, 3), leaf(3, 4)):
         assert autograd.grad(compiled(x).sum(), x)[0].tolist() == [len(x)] * len(x)
-    assert compiled.compile_count == 2
+    assert compiled.compile_count == 1
 
 
-def test_each_backward_program_makes_its_own_checks():
-    compiled = pliant.compile(lambda x, y: (function_with(lambda ctx, grad: y * 1)(x), y * 2))
-    compiled(leaf(1, 2), leaf(1, 2))[0].sum().backward()
-    first, second = compiled(leaf(*range(9)), leaf(1, 2))
-    with pytest.raises(RuntimeError, match="check the shapes that it returns"):
-        (first.sum() + second.sum()).backward()
+def test_the_gradient_that_a_compiled_backward_returns_is_checked_on_each_call():
+    wrong = function_with(lambda ctx, grad: (ctx.y * 1, None), lambda ctx, x, y: setattr(ctx, "y", y) or x * 1)
+    compiled = pliant.compile(lambda x, y: wrong(x, y))
+    compiled(leaf(1, 2), leaf(1, 2)).sum().backward()
+    with pytest.raises(RuntimeError, match="invalid gradient at index 0"):
+        compiled(leaf(*range(9)), leaf(1, 2)).sum().backward()
 
 
 def test_unused_outputs_get_zeros_or_none():
@@ -253,20 +253,18 @@ def test_once_differentiable(run):
         gradient.backward()
 
 
-def test_a_backward_that_cannot_be_traced_fails_only_when_it_is_needed():
-    compiled = pliant.compile(function_with(lambda ctx, grad: pliant.from_numpy(grad.detach().numpy())))
-    y = compiled(leaf(1, 2))
-    assert y.tolist() == [1, 2]
-    with pytest.raises(RuntimeError, match="CustomBackward cannot be differentiated from outside"):
-        y.sum().backward()
+def test_a_compiled_backward_may_call_numpy():
+    x = leaf(1, 2)
+    pliant.compile(function_with(lambda ctx, grad: pliant.from_numpy(3 * grad.numpy())))(x).sum().backward()
+    assert x.grad.tolist() == [3, 3]
 
 
 def test_the_kept_derivative_costs_nothing_when_the_program_runs(monkeypatch):
-    from pliant.autograd.custom_gradient import CustomGradient
+    from pliant.autograd.python_gradient import PythonGradient
 
-    monkeypatch.setattr(CustomGradient, "evaluate", None)
-    compiled = pliant.compile(lambda x, y: function_with(lambda ctx, g: g + y[2])(x))
-    assert_close(compiled(leaf(1), pliant.ones(3)), leaf(1))
+    monkeypatch.setattr(PythonGradient, "evaluate", None)
+    compiled = pliant.compile(function_with(lambda ctx, g: g[2]))
+    assert_close(compiled(leaf(1)), leaf(1))
     check_op(Exp.apply, *samples(2), modes=["compile"], finite_differences=False)
 
 

@@ -138,12 +138,12 @@ def test_a_parameter_made_during_the_first_call_is_trained():
     assert compiled.weight.grad.tolist() == [3, 3]
 
 
-def test_a_hook_from_inside_is_never_skipped_silently():
+def test_a_hook_from_inside_runs_for_a_gradient_from_outside():
     def function(x):
         hidden = x * 2
         result = hidden.sum()
         hidden.register_hook(lambda gradient: gradient * 10)
         return result
 
-    with pytest.raises(RuntimeError, match="hook"):
-        pliant.compile(function)(leaf(2)).backward()
+    x = leaf(2)
+    assert grad(pliant.compile(function)(x), x)[0].tolist() == [20, 20]

@@ -73,6 +73,36 @@ def test_writes_views_and_aliases_follow_eager():
     assert_close(run(pliant.lazy), run(contextlib.nullcontext))
 
 
+@pytest.mark.parametrize("size", [3, 2**19])
+def test_memory_that_numpy_shares_is_read_and_written_in_order(size):
+    def run(context):
+        buffer, owned, seen = np.zeros(size, "f"), pliant.zeros(3), []
+        borrowed, lent = pliant.from_numpy(buffer), owned.numpy()[1:]
+        with context():
+            kept = pliant.arange(3.0)[owned == 0]
+            window, head = kept.numpy(), borrowed[: kept.shape[0]]
+            for value in range(3):
+                buffer[:], lent[:], window[0] = value, -value, value
+                seen += [borrowed[pliant.arange(2) * 2], owned * 2, kept + head]
+                owned.add_(seen[-1])
+                borrowed[:3] += owned
+                kept.mul_(2)
+                seen.append(pliant.tensor([*lent, *buffer[:3], *window]))
+        return seen
+
+    assert_close(run(pliant.lazy), run(contextlib.nullcontext))
+
+
+def test_memory_that_numpy_no_longer_reaches_costs_no_sync():
+    x, y = pliant.from_numpy(np.ones(4).reshape(2, 2)), pliant.ones(2, 2)
+    assert y.numpy()[0].sum() == 2
+    before = pliant.stats().syncs
+    with pliant.lazy():
+        x.add_(y * 2)
+        y.add_(x * 2)
+    assert pliant.stats().syncs == before + 1 and y.sum() == 28
+
+
 def test_a_history_outlives_the_block():
     x = pliant.tensor([1.0, -1.0, 2.0], requires_grad=True)
     with pliant.lazy():

@@ -280,11 +280,11 @@ def test_hooks_change_values_and_gradients_as_in_pytorch(wrap):
     assert results(pliant, wrap) == pytest.approx(results(torch, lambda model: model), rel=1e-5)
 
 
-def test_backward_hook_of_a_compiled_module_refuses_a_backward_pass_from_outside():
-    layer = nn.Tanh()
-    layer.register_full_backward_hook(lambda module, grad_input, grad_output: None)
-    with pytest.raises(RuntimeError, match="cannot be given grad_output"):
-        pliant.compile(layer)(pliant.ones(1, requires_grad=True)).backward()
+def test_backward_hook_of_a_compiled_module_runs_in_a_backward_pass_from_outside():
+    layer, x = nn.Tanh(), pliant.ones(1, requires_grad=True)
+    layer.register_full_backward_hook(lambda module, grad_input, grad_output: (grad_output[0] * 7,))
+    pliant.compile(layer)(x).backward()
+    assert x.grad.item() == 7
 
 
 def test_hooks_run_after_an_error_and_without_input_gradients():

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pliant.autograd import anomalies
 from pliant.autograd.completion import backward_pass
 from pliant.autograd.mutation import write
-from pliant.autograd.presence import Conditions, Perhaps, perhaps, pull_back_possible, taken_apart, zero_unless
+from pliant.autograd.presence import Conditions, Gradient, Perhaps, perhaps, pull_back_possible, taken_apart
 from pliant.autograd.row_gradient import RowGradient, look_up_rows
 from pliant.core.dispatch import current
 from pliant.core.dtypes import computation_dtype
@@ -20,15 +20,15 @@ from pliant.core.locks import fork_safe_lock
 from pliant.core.primitive import Primitive
 from pliant.core.state import setting, state
 from pliant.core.storage import Storage, WriteObserver
-from pliant.core.tape import Leaf, Node, PrimitiveNode, TensorType, reachable
+from pliant.core.tape import Edge, Leaf, Node, PrimitiveNode, TensorType, reachable
 from pliant.core.tensor import Tensor
+from pliant.core.types import Gradients, Params
 from pliant.primitives.creation import full, zeros_like
 from pliant.primitives.elementwise import add, convert, copy
 from pliant.primitives.reductions import reduce_sum
 from pliant.primitives.views import reshape, take_slice
 from pliant.sizes import prove, require, require_shape
 
-Edge = tuple[Node, int]
 # The key in `Node.hooks` of the functions that are called once a leaf's `.grad` has been updated. They get the leaf,
 # and the condition on which the gradient that was added exists.
 AFTER_ACCUMULATION = -1
@@ -42,6 +42,50 @@ class UserNode(Node):
     """A node whose `backward` is the user's code, which may write to the gradients that it is given."""
 
     __slots__ = ()
+
+
+class Unfolded(NamedTuple):
+    """The nodes that take the place of a `CompoundNode` in one walk, oldest first, and the edge for each output."""
+
+    nodes: list[Node]
+    exits: list[Edge | None]
+
+
+class CompoundNode(Node):
+    """A node that stands for many. Its outputs may be computed from each other, and from only some of its inputs."""
+
+    __slots__ = ()
+
+    @property
+    def runs_python(self) -> bool:
+        """Whether some of the many call the user's code, so that it always has to be unfolded."""
+        raise NotImplementedError
+
+    def leading(self, wanted: Sequence[bool], targets: Collection[int]) -> Collection[int]:
+        """The outputs from which a gradient reaches a `wanted` edge or an output among `targets`."""
+        raise NotImplementedError
+
+    def unfold(
+        self, grads: Gradients, wanted: Sequence[bool], observed: Collection[int], targets: Collection[int]
+    ) -> Unfolded | None:
+        """Nodes that lead to the `wanted` edges and to `targets`, with a `Gate` at each of the `observed` outputs.
+
+        `None` says that `grads` are the whole gradients of those outputs already, and that `backward` will do.
+        """
+        raise NotImplementedError
+
+
+class Gate(Node):
+    """Inside an unfolded node: where the whole gradient of some outputs of the `owner` passes."""
+
+    __slots__ = ("owner", "positions")
+
+    def __init__(self, owner: Node, positions: Sequence[int]) -> None:
+        super().__init__((), ())
+        self.owner, self.positions = owner, positions
+
+    def backward(self, grads: Gradients, wanted: Sequence[bool]) -> Gradients:
+        return grads
 
 
 def fit_gradient(gradient: Tensor, target: TensorType) -> Tensor:
@@ -80,25 +124,44 @@ def run_backward(
     accumulate: bool,
     retain_graph: bool,
     floor: int = 0,
-    is_raw: bool = False,
-) -> list[Any]:
+) -> list[Gradient | None]:
     """Send each seed back from its edge, and return what reaches each target.
 
     Branches that lead to no target are pruned; without targets, nothing is. If `accumulate` is set, gradients are
     added to the `.grad` of the targets, or without targets to that of every leaf. Nodes whose `order` is below
-    `floor` are left to an outer walk: they may be targets, but neither they nor their hooks run. With
-    `is_raw`, what reaches a target may be a `RowGradient`, or a `Perhaps`.
+    `floor` are left to an outer walk: they may be targets, but neither they nor their hooks run.
     """
-    walk = _Walk(targets, accumulate, retain_graph, is_raw)
+    walk = _Walk(targets, accumulate, retain_graph)
     walk.run(seeds, floor)
-    totals = [(walk.total_at(*edge), walk.conditions.get(edge, True)) for edge in targets or ()]
-    return [perhaps(total, exists) if is_raw and total is not None else total for total, exists in totals]
+    return [walk.found[edge] if edge in walk.found else walk.gradient_at(edge) for edge in targets or ()]
+
+
+def pull_back_along(
+    routes: Mapping[Node, list[bool]],
+    seeds: Sequence[tuple[Edge, Tensor]],
+    ends: Sequence[Edge],
+    sparse_ends: Collection[Edge | None],
+) -> tuple[list[Gradient | None], list[Node]]:
+    """What reaches each of `ends` through the nodes of `routes`, youngest first, and those of the nodes that ran.
+
+    No hook runs and nothing is released. What reaches one of `sparse_ends` may be a `RowGradient`.
+    """
+    walk, visited = _Walk(None, accumulate=False, retain_graph=True), []
+    walk.sparse_ends = set(sparse_ends) if walk.is_plain else ()
+    for edge, seed in seeds:
+        walk.send(edge, seed)
+    for node, wanted in routes.items():
+        if node in walk.totals:
+            visited.append(node)
+            with setting(location=node.origin):
+                walk.pull_back(node, walk.totals.pop(node), wanted)
+    return list(map(walk.gradient_at, ends)), visited
 
 
 class _Walk:
     """One pass over the tape, from the youngest node to the oldest, so that each gradient is whole when it is used."""
 
-    def __init__(self, targets: Sequence[Edge] | None, accumulate: bool, retain_graph: bool, is_raw: bool) -> None:
+    def __init__(self, targets: Sequence[Edge] | None, accumulate: bool, retain_graph: bool) -> None:
         self.accumulate = accumulate
         self.retain_graph = retain_graph
         self.is_pruned = targets is not None
@@ -108,7 +171,12 @@ class _Walk:
             self.targets.setdefault(node, set()).add(position)
         # If the walk is pruned: the nodes through which a target can be reached, and along which of their edges.
         self.routes: dict[Node, list[bool]] = {}
-        # What each node's outputs have received so far. A visit leaves only the gradients of targets.
+        # For those of them that are compound, the outputs from which a target can be reached.
+        self.leading: dict[Node, Collection[int]] = {}
+        # The nodes that have yet to be visited, oldest first.
+        self.pending: list[Node] = []
+        self.found: dict[Edge, Gradient | None] = {}
+        # What each node's outputs have received so far.
         self.totals: dict[Node, list[Tensor | None]] = {}
         self.conditions: Conditions[Edge] = Conditions()
         # The edges whose total is memory that nothing else refers to.
@@ -116,16 +184,19 @@ class _Walk:
         self.create_graph = state.grad_enabled
         # Anomaly detection has to see every gradient, so it rules out both shortcuts.
         self.is_watched = anomalies.is_anomaly_enabled()
-        is_plain = not (self.create_graph or self.is_watched)
-        self.may_add_in_place = is_plain and state.interpreter is None
-        self.may_send_rows = is_plain and (accumulate or is_raw)
+        self.is_plain = not (self.create_graph or self.is_watched)
+        self.may_add_in_place = self.is_plain and state.interpreter is None
+        self.sparse_ends: Collection[Edge | None] = ()
 
     def run(self, seeds: Sequence[tuple[Edge, Tensor]], floor: int) -> None:
         """Visit every node from `floor` on that a gradient reaches."""
         nodes = [node for node in reachable((edge[0] for edge, _ in seeds), floor) if node.order >= floor]
+        self.pending = nodes
         for node in nodes if self.is_pruned else ():
             if True in (wanted := list(map(self.leads_to_target, node.edges))):
                 self.routes[node] = wanted
+            if isinstance(node, CompoundNode) and (node in self.routes or node in self.targets):
+                self.leading[node] = node.leading(wanted, self.targets.get(node, ()))
         for edge, seed in seeds:
             if not self.is_pruned or self.leads_to_target(edge):
                 self.send(edge, seed)
@@ -144,13 +215,25 @@ class _Walk:
         """What has reached one output of a node."""
         return self.totals[node][position] if node in self.totals else None
 
+    def gradient_at(self, edge: Edge) -> Gradient | None:
+        """`total_at`, with the condition on which it exists."""
+        total = self.total_at(*edge)
+        return None if total is None else perhaps(total, self.conditions.get(edge, True))
+
     def leads_to_target(self, edge: Edge | None) -> bool:
         """Whether `edge` is a target, or on the way to one."""
-        return edge is not None and (edge[0] in self.routes or edge[1] in self.targets.get(edge[0], ()))
+        if edge is None:
+            return False
+        node, position = edge
+        if node in self.leading:
+            return position in self.leading[node]
+        return node in self.routes or position in self.targets.get(node, ())
 
     def takes_rows(self, node: Node, position: int) -> bool:
         """Whether a gradient may stay sparse, since nothing on its way from here reads it."""
-        return self.may_send_rows and isinstance(node, Leaf) and not _hooks(node, position)
+        if self.accumulate:
+            return self.is_plain and isinstance(node, Leaf) and not _hooks(node, position)
+        return (node, position) in self.sparse_ends
 
     def send(self, edge: Edge, gradient: Any) -> None:
         """Add to the total of `edge`."""
@@ -168,7 +251,7 @@ class _Walk:
         total = grads[position]
         grads[position] = gradient if total is None else add_gradients(total, gradient)
 
-    def send_slice(self, edge: Edge, gradient: Tensor, params: Mapping[str, Any]) -> None:
+    def send_slice(self, edge: Edge, gradient: Tensor, params: Params) -> None:
         """Add into a part of the total. A loop that reads `x[step]` would otherwise take quadratic time."""
         node, position = edge
         grads = self.totals.setdefault(node, [None] * len(node.outputs))
@@ -182,33 +265,63 @@ class _Walk:
     def visit(self, node: Node) -> None:
         """Show the whole gradients of a node's outputs to whoever asked, and send them on."""
         grads = self.totals.pop(node)
-        if node.hooks or node.retained or node in self.targets:
-            self.observe(node, grads)
+        is_observed = node.hooks or node.retained or node in self.targets
         if self.is_pruned:
-            if node in self.routes:
-                self.pull_back(node, grads, self.routes.pop(node))
-        elif node.edges and True in (wanted := [edge is not None for edge in node.edges]):
+            wanted = self.routes.pop(node, None) or [False] * len(node.edges)
+        else:
+            wanted = [edge is not None for edge in node.edges]
+        if isinstance(node, CompoundNode):
+            if (is_observed or node.runs_python) and self.unfold(node, grads, wanted):
+                return
+        elif type(node) is Gate:
+            for observer, position in ((node, 0), *((node.owner, position) for position in node.positions)):
+                self.observe((observer, position), (node, 0), grads)
+            is_observed = False
+        if is_observed:
+            for position in range(len(grads)):
+                self.observe((node, position), (node, position), grads)
+            if all(grad is None for grad in grads):
+                return
+        if True in wanted:
             self.pull_back(node, grads, wanted)
 
-    def observe(self, node: Node, grads: list[Tensor | None]) -> None:
-        """Run the hooks, which may replace `grads`, fill in `.grad`, and keep the gradients of targets."""
-        targets, retained = self.targets.get(node, ()), node.retained or {}
-        for position, gradient in enumerate(grads):
-            hooks = _hooks(node, position) if node.hooks else ()
-            if hooks or position in targets or position in retained:
-                node.expect_whole_gradient(position, grads)
-            if gradient is None:
-                continue
-            exists = self.conditions.get((node, position), True)
-            for hook in hooks:
-                grads[position] = None
-                with self.lending([gradient], grads):
-                    replacement = hook(gradient)
-                grads[position] = gradient = zero_unless(exists, gradient if replacement is None else replacement)
-            if position in retained and (self.accumulate or not isinstance(node, Leaf)):
-                _store_retained(node, retained[position](), gradient, exists)
-        if targets:
-            self.totals[node] = [gradient if k in targets else None for k, gradient in enumerate(grads)]
+    def unfold(self, node: CompoundNode, grads: Gradients, wanted: list[bool]) -> bool:
+        """Go on through the parts of `node` instead of through the node, if that is needed."""
+        targets = self.targets.get(node, set())
+        observed = {*targets, *(node.retained or ()), *(key for key in node.hooks or () if _hooks(node, key))}
+        if (unfolded := node.unfold(grads, wanted, observed, targets if self.is_pruned else observed)) is None:
+            return False
+        self.pending += unfolded.nodes
+        self.routes.update((part, [edge is not None for edge in part.edges]) for part in unfolded.nodes)
+        for position, (grad, edge) in enumerate(zip(grads, unfolded.exits)):
+            if grad is not None and edge is not None:
+                exists = self.conditions.get((node, position), True)
+                self.send(edge, grad if exists is True else Perhaps(grad, exists))
+        return True
+
+    def is_present(self, edge: Edge, grads: list[Tensor | None]) -> bool:
+        """Whether the gradient of `edge`, one of `grads`, exists. The user's code must not run on one that does not."""
+        if not self.conditions.pop(edge, True):
+            grads[edge[1]] = None
+        return grads[edge[1]] is not None
+
+    def observe(self, observed: Edge, edge: Edge, grads: list[Tensor | None]) -> None:
+        """Show the gradient of `edge`, one of `grads`, to the hooks of `observed`, to its `.grad` and as a target."""
+        node, position = observed
+        hooks = _hooks(node, position) if node.hooks else ()
+        gradient = grads[edge[1]]
+        if gradient is None or (hooks and not self.is_present(edge, grads)):
+            return
+        for hook in hooks:
+            grads[edge[1]] = None
+            with self.lending([gradient], grads):
+                replacement = hook(gradient)
+            grads[edge[1]] = gradient = gradient if replacement is None else replacement
+        exists = self.conditions.get(edge, True)
+        if node.retained and position in node.retained and (self.accumulate or not isinstance(node, Leaf)):
+            _store_retained(node, node.retained[position](), gradient, exists)
+        if position in self.targets.get(node, ()):
+            self.found[observed] = perhaps(gradient, exists)
 
     def pull_back(self, node: Any, grads: list[Any], wanted: list[bool]) -> None:
         """Send the gradients of a node's outputs along its `wanted` edges."""
@@ -216,10 +329,14 @@ class _Walk:
         if primitive is take_slice and self.may_add_in_place:
             self.send_slice(node.edges[0], grads[0], node.params)
             return
-        if self.conditions:
+        if self.conditions and _runs_python(node, primitive):
+            if not [position for position in range(len(grads)) if self.is_present((node, position), grads)]:
+                return
+            gradients: Sequence[Gradient | None] = self.derive(node, primitive, wanted, grads)
+        elif self.conditions:
             conditions = [self.conditions.get((node, position), True) for position in range(len(grads))]
             derive = functools.partial(self.derive, node, primitive, wanted)
-            gradients: Sequence[Any] = pull_back_possible(primitive, derive, grads, conditions)
+            gradients = pull_back_possible(primitive, derive, grads, conditions)
         else:
             gradients = self.derive(node, primitive, wanted, grads)
         for edge, gradient, is_wanted in zip(node.edges, gradients, wanted):
@@ -233,7 +350,7 @@ class _Walk:
         if primitive is look_up_rows and self.takes_rows(*node.edges[0]):
             return [RowGradient.of_lookup(node, grads[0])]
         backward = anomalies.checked_backward if self.is_watched else type(node).backward
-        if primitive is None and isinstance(node, UserNode):
+        if _runs_python(node, primitive):
             with self.lending(grads):
                 return backward(node, grads, wanted)
         return backward(node, grads, wanted)
@@ -268,9 +385,18 @@ class _Loan(WriteObserver):
     def before_write(self) -> None:
         with setting(grad_enabled=self.walk.create_graph):
             for grads in (*self.walk.totals.values(), *self.others):
-                grads[:] = [
-                    x if x is None or x._is_wrapper or x._storage not in self.storages else copy(x) for x in grads
-                ]
+                grads[:] = [copy(x) if x is not None and self._is_lent(x) else x for x in grads]
+            for edge, found in self.walk.found.items():
+                if found is not None:
+                    gradient, exists = taken_apart(found)
+                    self.walk.found[edge] = perhaps(copy(gradient), exists) if self._is_lent(gradient) else found
+
+    def _is_lent(self, gradient: Tensor) -> bool:
+        return not gradient._is_wrapper and gradient._storage in self.storages
+
+
+def _runs_python(node: Node, primitive: Primitive | None) -> bool:
+    return isinstance(node, UserNode) if primitive is None else primitive.runs_python
 
 
 def _hooks(node: Node, key: int) -> list[Callable[..., Any]]:
@@ -402,7 +528,7 @@ def backward(
         targets = [_edge_of(tensor, "backward", "a tensor in `inputs`") for tensor in inputs]
         for tensor in inputs:
             tensor.retain_grad()
-    with setting(grad_enabled=bool(create_graph)), backward_pass():
+    with setting(grad_enabled=bool(create_graph), autocast=None), backward_pass():
         run_backward(seeds, targets, True, bool(create_graph if retain_graph is None else retain_graph))
 
 
@@ -431,16 +557,21 @@ def grad(
         raise ValueError("grad: materialize_grads=True needs allow_unused to be True, or left out")
     seeds = _seeds("grad", outputs, grad_outputs)
     targets = [_edge_of(tensor, "grad", "one of the differentiated tensors") for tensor in inputs]
-    with setting(grad_enabled=bool(create_graph)):
+    with setting(grad_enabled=bool(create_graph), autocast=None):
         gradients = run_backward(seeds, targets, False, bool(create_graph if retain_graph is None else retain_graph))
     results = []
-    for position, (tensor, gradient) in enumerate(zip(inputs, gradients)):
-        if gradient is None and materialize_grads:
-            gradient = zeros_like(tensor._unwrap()).requires_grad_(bool(create_graph))
-        if gradient is None and not allow_unused:
-            raise RuntimeError(
-                f"grad: the differentiated tensor at index {position} appears to not have been used in the graph; "
-                "pass allow_unused=True to get None for it"
+    for position, (tensor, possible) in enumerate(zip(inputs, gradients)):
+        gradient, exists = (None, False) if possible is None else taken_apart(possible)
+        if materialize_grads:
+            if gradient is None:
+                gradient = zeros_like(tensor._unwrap()).requires_grad_(bool(create_graph))
+        elif not allow_unused:
+            template = (
+                "grad: the differentiated tensor at index {} appears to not have been used in the graph; pass "
+                "allow_unused=True to get None for it"
             )
+            require(exists, template, position)
+        elif not exists:
+            gradient = None
         results.append(None if gradient is None else tensor._wrap_gradient(gradient))
     return tuple(results) if names is None else dict(zip(names, results))

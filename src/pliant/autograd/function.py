@@ -5,17 +5,19 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pliant.autograd.engine import UserNode, fit_gradient
 from pliant.autograd.hooks import wrapping_of
 from pliant.autograd.mutation import write
 from pliant.core.dispatch import current
-from pliant.core.state import setting, state
+from pliant.core.state import followed, setting, state
 from pliant.core.tape import Saved, TensorType, already_released
 from pliant.core.tensor import Tensor
+from pliant.core.types import Gradients
 from pliant.primitives import elementwise
 from pliant.primitives.creation import zeros_like
 from pliant.primitives.views import detach
@@ -77,30 +79,54 @@ def separated(output: Tensor, others: Sequence[Tensor]) -> Tensor:
     return elementwise.copy(output) if any(output._storage is x._storage for x in others) else output
 
 
-class _Call:
+class _Argument(NamedTuple):
+    """A tensor among the arguments or the outputs of a call."""
+
+    position: int
+    wrapping: Tensor | None
+    type: TensorType
+
+    @staticmethod
+    def all_in(values: Sequence[object], is_chosen: Callable[[Tensor], bool]) -> tuple[_Argument, ...]:
+        tensors = [(k, x) for k, x in enumerate(values) if isinstance(x, Tensor) and is_chosen(x)]
+        return tuple(_Argument(k, wrapping_of(x), _type_of(x)) for k, x in tensors)
+
+
+class _Call(NamedTuple):
     """One call of a `Function`. It lets the user's `backward` work on dense gradients, by position."""
 
-    def __init__(self, function: type[Function], ctx: FunctionCtx, args: Sequence[Any], outputs: Sequence[Any]) -> None:
-        self.function, self.ctx = function, ctx
-        self.name = function.__name__ + "Backward"
-        self.is_tensor = [isinstance(arg, Tensor) for arg in args]
-        # The arguments and the outputs that can have a gradient: each one's position, and its wrapping.
-        self.inputs = {k: wrapping_of(x) for k, x in enumerate(args) if _is_inexact(x)}
-        self.outputs = {
-            k: wrapping_of(x) for k, x in enumerate(outputs) if _is_inexact(x) and _position(x, ctx._constant) is None
-        }
-        self.input_types = [_type_of(args[k]) for k in self.inputs]
-        self.output_types = {k: (wrapping_of(x), _type_of(x)) for k, x in enumerate(outputs) if isinstance(x, Tensor)}
-        self.output_count = len(outputs)
+    name: str
+    function: Callable[..., object]
+    ctx: FunctionCtx
+    is_tensor: tuple[bool, ...]
+    # The arguments and the outputs that can have a gradient, and the other tensors among the outputs.
+    inputs: tuple[_Argument, ...]
+    outputs: tuple[_Argument, ...]
+    constants: tuple[_Argument, ...]
+    output_count: int
 
-    def backward(self, grads: Sequence[Tensor | None], ctx: FunctionCtx) -> list[Tensor | None]:
-        given = dict(zip(self.outputs, grads))
+    @staticmethod
+    def of(function: type[Function], ctx: FunctionCtx, args: Sequence[object], outputs: Sequence[object]) -> _Call:
+        def has_gradient(output: Tensor) -> bool:
+            return output.dtype.is_inexact and _position(output, ctx._constant) is None
+
+        return _Call(
+            function.__name__ + "Backward",
+            function.backward,
+            ctx,
+            tuple(isinstance(arg, Tensor) for arg in args),
+            _Argument.all_in(args, _is_inexact),
+            _Argument.all_in(outputs, has_gradient),
+            _Argument.all_in(outputs, lambda output: not has_gradient(output)),
+            len(outputs),
+        )
+
+    def backward(self, grads: Gradients, ctx: FunctionCtx) -> list[Tensor | None]:
         arguments: list[Tensor | None] = [None] * self.output_count
-        for position, (wrapping, output_type) in self.output_types.items():
-            grad = given.get(position)
+        for (position, wrapping, output_type), grad in itertools.zip_longest(self.outputs + self.constants, grads):
             grad = zeros_like(output_type) if grad is None and ctx._materializes else grad
             arguments[position] = grad if grad is None or wrapping is None else wrapping._wrap_gradient(grad)
-        returned = self.function.backward(ctx, *arguments)
+        returned = followed(self.function)(ctx, *arguments)
         returned = returned if isinstance(returned, tuple) else (returned,)
         count = len(self.is_tensor)
         if len(returned) < count or any(extra is not None for extra in returned[count:]):
@@ -113,13 +139,10 @@ class _Call:
                 raise TypeError(f"{self.name} returned a {type(gradient).__name__} at index {position}, not a tensor")
             if gradient is not None and not is_tensor:
                 raise RuntimeError(f"{self.name} returned a gradient at index {position}, for no tensor; return None")
-        return [
-            self._fitted(k, returned[k], target) if returned[k] is not None and ctx.needs_input_grad[k] else None
-            for k, target in zip(self.inputs, self.input_types)
-        ]
+        gradients = [returned[x.position] if ctx.needs_input_grad[x.position] else None for x in self.inputs]
+        return [None if gradient is None else self._fitted(gradient, *x) for gradient, x in zip(gradients, self.inputs)]
 
-    def _fitted(self, position: int, gradient: Tensor, target: TensorType) -> Tensor:
-        wrapping = self.inputs[position]
+    def _fitted(self, gradient: Tensor, position: int, wrapping: Tensor | None, target: TensorType) -> Tensor:
         gradient = gradient if wrapping is None else wrapping._align_gradient(gradient)
         template = "{} returned an invalid gradient at index {}: got shape {}, but expected shape {}"
         values = self.name, position, tuple(gradient.shape), tuple(target.shape)
@@ -133,6 +156,11 @@ class _Call:
 def _loses_tape() -> bool:
     """Whether a trace is under way of which only the graph will remain."""
     return state.interpreter is not None and not state.interpreter.keeps_tape
+
+
+def _keeps_python() -> bool:
+    """Whether a trace is under way that can leave a derivative to be run as Python."""
+    return state.interpreter is not None and state.interpreter.keeps_python
 
 
 def _is_inexact(value: Any) -> bool:
@@ -157,8 +185,8 @@ class FunctionNode(UserNode):
         self.saved: list[tuple[Tensor | None, Saved] | None] | None = []
         super().__init__(inputs, outputs)
         # The context must not keep its node alive: that cycle would hold saved tensors until the collector runs.
-        node = weakref.ref(self)
-        call.ctx._unpack = lambda: _unpacked(node(), call.name)
+        node, name = weakref.ref(self), call.name
+        call.ctx._unpack = lambda: _unpacked(node(), name)
 
     def name(self) -> str:
         return self.call.name
@@ -166,8 +194,8 @@ class FunctionNode(UserNode):
     def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
         return self.call.backward(grads, self.call.ctx)
 
-    def saved_tensors(self) -> list[Tensor] | None:
-        return None if self.saved is None else [entry[1].tensor for entry in self.saved if entry]
+    def kept(self) -> list[Saved] | None:
+        return None if self.saved is None else [entry[1] for entry in self.saved if entry]
 
     def release(self) -> None:
         if self.saved:
@@ -200,28 +228,55 @@ def _traced(call: _Call, inputs: list[Tensor], outputs: list[Tensor], originals:
     return with_derivative(call.name, inputs, outputs, derivative)
 
 
+def _kept_as_python(
+    call: _Call, inputs: list[Tensor], outputs: list[Tensor], originals: Sequence[object]
+) -> list[Tensor]:
+    """`outputs`, with the place of the user's derivative kept in the graph. `originals` are as for `_traced`."""
+    from pliant.autograd.python_gradient import Held, with_python_derivative
+
+    ctx = call.ctx
+    saved = tuple(None if x is None else (wrapping_of(x), Held(x._unwrap())) for x in ctx._to_save)
+    ctx._to_save = ctx._dirty = ctx._constant = ()
+    dense = [x._unwrap() if isinstance(x, Tensor) else x for x in originals]
+    return with_python_derivative(call.name, inputs, outputs, _backward_with, (call, saved), dense, FunctionCtx)
+
+
+def _backward_with(needs: tuple[_Call, Sequence[tuple[Tensor | None, Tensor] | None]], grads: Gradients) -> Gradients:
+    call, saved = needs
+    ctx = call.ctx
+    outer, ctx._to_save = ctx._to_save, tuple(entry and _wrapped(*entry) for entry in saved)
+    try:
+        return call.backward(grads, ctx)
+    finally:
+        ctx._to_save = outer
+
+
 def _record(function: type[Function], ctx: FunctionCtx, args: Sequence[Any], outputs: list[Any]) -> None:
     """Give `outputs` their history, in place."""
-    call = _Call(function, ctx, args, outputs)
+    call = _Call.of(function, ctx, args, outputs)
     if any(_position(x, args) is None or _position(x, outputs) is None for x in ctx._dirty):
         raise RuntimeError(f"{function.__name__}: a tensor given to mark_dirty must be both an input and an output")
-    inputs = [_dense(args[position]) for position in call.inputs]
-    originals = [outputs[position] for position in call.outputs]
+    inputs = [_dense(args[x.position]) for x in call.inputs]
+    originals = [outputs[x.position] for x in call.outputs]
     is_dirty = [_position(x, ctx._dirty) is not None for x in originals]
     results: list[Tensor] = []
     for original, dirty in zip(originals, is_dirty):
         results.append(separated(_dense(original), () if dirty else inputs + results))
     # An input that is saved and returned unchanged is saved as the input.
     saveable = [x if dirty or _position(x, args) is None else ... for x, dirty in zip(originals, is_dirty)]
-    if _loses_tape() and results:
-        results = _traced(call, inputs, results, saveable)
-    node = FunctionNode(call, inputs, results) if any(ctx.needs_input_grad) else None
-    if node is not None:
-        node.attach(results)
+    constants, node = ctx._constant, None
+    if _keeps_python():
+        results = results and _kept_as_python(call, inputs, results, saveable)
+    else:
+        if _loses_tape() and results:
+            results = _traced(call, inputs, results, saveable)
+        if any(ctx.needs_input_grad):
+            node = FunctionNode(call, inputs, results)
+            node.attach(results)
     for position, output in enumerate(outputs):
-        if _position(output, ctx._constant) is not None:
+        if _position(output, constants) is not None:
             outputs[position] = output.detach()
-    for position, original, result, dirty in zip(call.outputs, originals, results, is_dirty):
+    for (position, _, _), original, result, dirty in zip(call.outputs, originals, results, is_dirty):
         if dirty:
             write(original, original._rewrap(result), function.__name__)
         else:
@@ -277,13 +332,16 @@ class Function:
         ctx = FunctionCtx()
         ctx.needs_input_grad = tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
         with setting(grad_enabled=False):
-            returned = cls.forward(ctx, *args) if takes_ctx else cls.forward(*args)
-            cls.setup_context(ctx, args, returned)
+            returned = followed(cls.forward)(ctx, *args) if takes_ctx else followed(cls.forward)(*args)
+            if not takes_ctx:
+                followed(cls.setup_context)(ctx, args, returned)
         for tensor in ctx._dirty:
             # `forward` may have written through NumPy, which no counter sees.
             _dense(tensor)._storage.version += 1
         # A graph may be differentiated later even if its example needs no gradient.
-        is_recorded = any(ctx.needs_input_grad) or (_loses_tape() and any(map(_is_inexact, args)))
+        is_recorded = any(ctx.needs_input_grad) or (
+            _loses_tape() and not _keeps_python() and any(map(_is_inexact, args))
+        )
         outputs = list(returned) if isinstance(returned, tuple) else [returned]
         if state.grad_enabled and is_recorded:
             _record(cls, ctx, args, outputs)
@@ -309,6 +367,6 @@ def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(backward)
     def guarded(ctx: Any, *grads: Any) -> Any:
-        return _NotTwice.apply(lambda: backward(ctx, *grads), *grads, *ctx.saved_tensors)
+        return _NotTwice.apply(lambda: followed(backward)(ctx, *grads), *grads, *ctx.saved_tensors)
 
     return guarded

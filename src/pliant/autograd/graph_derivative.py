@@ -1,39 +1,62 @@
 """Compiled graphs as nodes of the tape, differentiable to any order.
 
-The derivative of a graph is that graph replayed under the tape while recording. What the tape saved becomes extra
-outputs of the forward program, with history like any other output. The backward program is again a graph, so
+The derivative of a trace is the engine's walk over that trace's own tape, recorded. What the tape saved becomes extra
+outputs of the forward program, with history like any other output. A backward program is again a graph, so
 differentiating it takes nothing new.
 """
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from pliant.autograd.custom_gradient import guard_derivatives
-from pliant.autograd.engine import Edge, run_backward
-from pliant.autograd.presence import perhaps, taken_apart
+from pliant.autograd.engine import CompoundNode, Gate, Unfolded, UserNode, pull_back_along
+from pliant.autograd.presence import Gradient, perhaps, taken_apart
+from pliant.autograd.python_gradient import PythonDerivative, replace_derivatives
 from pliant.autograd.row_gradient import RowGradient
+from pliant.autograd.saved_values import Entry, SavedValues
+from pliant.autograd.traced_tape import (
+    HistoryTracer,
+    Observation,
+    PythonStep,
+    Step,
+    Stretch,
+    TracedTape,
+    UserCode,
+    hooks_at,
+)
 from pliant.backends.cpu.executable import Executable
 from pliant.core import dtypes
 from pliant.core.dispatch import current
 from pliant.core.number import read_number
 from pliant.core.state import setting, state
-from pliant.core.tape import Leaf, Node, PrimitiveNode, Saved, already_released, reachable
-from pliant.core.tensor import Tensor, escaped, from_array, from_data
+from pliant.core.tape import (
+    Edge,
+    Leaf,
+    Node,
+    PinnedSaved,
+    PrimitiveNode,
+    Saved,
+    TensorType,
+    already_released,
+    history_of,
+)
+from pliant.core.tensor import Size, Tensor, escaped, from_array
+from pliant.core.types import Gradients
 from pliant.graph import ir
 from pliant.graph.interpreter import replay
-from pliant.graph.ir import Graph, Value, live_nodes, shapes_of
+from pliant.graph.ir import Graph, Value, live_nodes, map_sizes, shapes_of
 from pliant.graph.size_nodes import GuardMiss
 from pliant.graph.tracer import Tracer
 from pliant.primitives.creation import number
-from pliant.primitives.elementwise import cast, copy, overwrite
-from pliant.primitives.views import refine
-from pliant.sizes import SymInt
+from pliant.sizes import SymBool, SymInt
+from pliant.sizes.arithmetic import substitute
 from pliant.sizes.expression import Symbol, oldest_first, symbols_of
+from pliant.sizes.symbolic import unwrap, wrap
 
 Pattern = tuple[bool, ...]
 
@@ -54,7 +77,7 @@ class DifferentiableGraph:
         self._executable: Executable | None = None
         self._derivatives: dict[Pattern, GraphDerivative] = {}
 
-    def __call__(self, inputs: Sequence[Tensor], sizes: Sequence[Any] = ()) -> list[Tensor]:
+    def __call__(self, inputs: Sequence[Tensor], sizes: Sequence[int] = ()) -> list[Tensor]:
         if state.interpreter is not None:
             return replay(self.graph, inputs, sizes)
         arrays = list(map(_contiguous_array, inputs))
@@ -68,62 +91,223 @@ class DifferentiableGraph:
         return list(map(from_array, self._executable(arrays, sizes)))
 
 
-class _HistoryTracer(Tracer):
-    """A tracer that can tell, for a value that has been used, the tensor that holds its history."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.histories: dict[Value, Tensor] = {}
-
-    def adopt(self, tensor: Tensor) -> Tensor:
-        tensor = super().adopt(tensor)
-        if tensor._node is not None:
-            self.histories.setdefault(tensor._data, tensor)
-        return tensor
-
-    def branch(self) -> _HistoryTracer:
-        """A tracer that goes on from here, and leaves this one as it is."""
-        other = object.__new__(_HistoryTracer)
-        vars(other).update(_copied(vars(self)))
-        return other
-
-
-def _copied(value: Any) -> Any:
-    """`value` in containers of its own. The nodes, values and sizes in them never change."""
-    if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
-    if type(value) is Graph:
-        return dataclasses.replace(value, inputs=list(value.inputs), nodes=list(value.nodes))
-    return value.copy() if type(value) in (list, set) else value
-
-
-def _origin(node: Node, position: int) -> Edge:
-    """The edge at which a tensor began. Respelling its sizes, or writing to it unseen, leaves it the same tensor."""
-    while type(node) is PrimitiveNode and node.primitive in (refine, overwrite) and node.edges[0] is not None:
-        node, position = node.edges[0]
-    return node, position
-
-
 class _Backward(NamedTuple):
-    """A backward program: from the saved tensors at `reads` and then the gradients, to those of `reached`."""
+    """A backward program: from the saved values `reads` and then the gradients, to those of the ends in `reached`."""
 
     function: DifferentiableGraph
-    reads: list[int]
+    reads: list[Value]
     reached: list[int]
     # Those of `reached` whose gradient is a `RowGradient`, and so takes several results.
     sparse: set[int]
     # Those whose gradient exists only on some runs, and is followed by a bool that says so.
     doubtful: set[int]
+    # The nodes that it runs and that have saved something, as `SavedValues.bits`.
+    spends: int
 
 
-class GraphDerivative:
-    """The forward program of `graph` when the `wanted` inputs require a gradient, and its backward programs.
+class TraceDerivative:
+    """The forward program of a finished trace whose results have a history, and its backward programs.
 
-    `updates` is as for `Executable`. If `differentiable` is given, the other outputs get no history.
+    The program gives `outputs`, whose histories are `exits`. Any further `exits` are those of results that the caller
+    makes itself. `updates` maps an output's position to the input that it overwrites.
     """
 
     # What printing and errors call the nodes of the tape, before "Backward".
     name = "Compiled"
+
+    def __init__(
+        self,
+        tracer: HistoryTracer,
+        entries: Sequence[Entry],
+        outputs: Sequence[Tensor],
+        exits: Sequence[Edge | None],
+        updates: Mapping[int, Value],
+    ) -> None:
+        self._tracer = tracer.continued()
+        self._output_count = len(outputs)
+        self.tape = TracedTape([entry.edge for entry in entries if entry.edge is not None], exits)
+        self.runs_python = bool(self.tape.hooked or self.tape.python_nodes)
+        self._wholes: dict[tuple[Pattern, Pattern], tuple[Stretch, list[int]]] = {}
+        self._steps: dict[object, list[Step] | None] = {}
+        self._leading: dict[object, frozenset[int]] = {}
+        self._programs: dict[object, _Backward] = {}
+        with self._tracer.recording(), setting(grad_enabled=True):
+            guard_derivatives(self._tracer, self.tape.nodes)
+            self.saved = SavedValues(self._tracer, tracer.histories, self.tape, entries, outputs, exits, updates)
+            results = [*outputs, *self.saved.extra_outputs]
+            entries = self._needed(entries, results)
+            self._size_places = self._place_sizes(entries, results)
+        self._has_history = [*exits[: len(outputs)], *self.saved.extra_exits]
+        self._has_history += [None] * (len(results) - len(self._has_history))
+        self.exits = [*self._has_history, *exits[len(outputs) :]]
+        self.entrances = [entry.edge for entry in entries]
+        self.graph = self._tracer.finish(results)
+        self.graph.inputs = [entry.value for entry in entries]
+        positions = {value: position for position, value in enumerate(self.graph.inputs)}
+        self._saved_inputs = [(x, positions[x], is_pinned) for x, is_pinned in self.saved.inputs.items()]
+        self._saved_outputs = [(x, k, None if self.exits[k] is None else k) for x, k in self.saved.outputs.items()]
+        self.updates = {position: positions[value] for position, value in updates.items()}
+        self.executable = Executable(self.graph, self.updates)
+
+    def _needed(self, entries: Sequence[Entry], results: Sequence[Tensor]) -> list[Entry]:
+        """The inputs that the forward program takes."""
+        graph = self._tracer.finish(results)
+        used = {*graph.outputs, *self.saved.inputs, *(value for node in graph.nodes for value in node.inputs)}
+        reached = {edge for node in self.tape.nodes for edge in node.edges if edge is not None}
+        return [entry for entry in entries if entry.is_needed or entry.value in used or entry.edge in reached]
+
+    def _place_sizes(
+        self, entries: Sequence[Entry], results: list[Tensor]
+    ) -> dict[Symbol, tuple[int | None, int | None]]:
+        """Where a call shows each symbol: (place, axis), (None, position among the sizes) or (place, None) as data.
+
+        A place is a position in the inputs followed by the outputs. A symbol that has none is added to `results`.
+        """
+        tracer = self._tracer
+        found: dict[Symbol, tuple[int | None, int | None]] = {
+            symbol: (None, position) for position, symbol in enumerate(tracer.graph.size_inputs)
+        }
+        values = [result._data for result in results]
+        for place, value in enumerate((*(entry.value for entry in entries), *values)):
+            for axis, size in enumerate(value.shape):
+                if isinstance(size, Symbol):
+                    found.setdefault(size, (place, axis))
+        used = symbols_needed(live_nodes(tracer.graph.nodes, values, keep_effects=False), values)
+        # A node of the tape may stand for a value that nothing needs, such as a view that the caller makes.
+        for node in self.tape.nodes:
+            used += oldest_first(ir.symbols_in(map_sizes(node.sizes(), unwrap, SymInt | SymBool)))
+        simplified = [symbol for size in set(used) for symbol in symbols_of(tracer.simplify(size))]
+        for symbol in _with_bounds([*used, *simplified]):
+            if symbol not in found:
+                found[symbol] = (len(entries) + len(results), None)
+                results.append(number(SymInt(symbol), dtypes.int64))
+        return found
+
+    def run(
+        self, inputs: Sequence[Tensor], arrays: Sequence[np.ndarray], sizes: Sequence[int]
+    ) -> tuple[GraphBackward, list[Tensor]]:
+        """The call's node, and the outputs with their history. An update shows the array that it overwrote."""
+        results = self.executable(arrays, sizes)
+        for position in sorted(self.updates):
+            results.insert(position, arrays[self.updates[position]])
+        outputs = list(map(from_array, results))
+        node = GraphBackward(inputs, outputs)
+        node.derivative, node.spent, node.objects = self, 0, {}
+        node.saved = saved = {}
+        for value, position, is_pinned in self._saved_inputs:
+            saved[value] = PinnedSaved(inputs[position]) if is_pinned else Saved(inputs[position])
+        for value, position, output_index in self._saved_outputs:
+            saved[value] = Saved(outputs[position], output_index)
+        node.symbols = {}
+        shown = [*arrays, *results]
+        for symbol, (place, axis) in self._size_places.items():
+            if place is None:
+                node.symbols[symbol] = sizes[axis or 0]
+            else:
+                node.symbols[symbol] = int(shown[place]) if axis is None else shown[place].shape[axis]
+        for position, edge in enumerate(self._has_history):
+            if edge is not None:
+                outputs[position]._node = node
+                outputs[position]._output_index = position
+        return node, outputs[: self._output_count]
+
+    def _goals(self, wanted: Pattern) -> dict[int, Edge]:
+        return {k: edge for k, edge in enumerate(self.entrances) if edge is not None and wanted[k]}
+
+    def _exits_at(self, positions: Iterable[int]) -> list[Edge]:
+        return [edge for position in positions if (edge := self.exits[position]) is not None]
+
+    def whole(self, seeded: Pattern, wanted: Pattern) -> tuple[Stretch, list[int]]:
+        """The way from the `seeded` outputs to the `wanted` inputs, and the position of the input at each end."""
+        if (seeded, wanted) not in self._wholes:
+            goals, seeds = self._goals(wanted), self._exits_at(itertools.compress(itertools.count(), seeded))
+            self._wholes[seeded, wanted] = self.tape.whole(seeds, list(goals.values())), list(goals)
+        return self._wholes[seeded, wanted]
+
+    def steps(
+        self, seeded: Pattern, wanted: Pattern, observed: frozenset[int], targets: frozenset[int]
+    ) -> list[Step] | None:
+        """`TracedTape.steps`, by position."""
+        key = seeded, wanted, observed, targets
+        if key not in self._steps:
+            seeds = self._exits_at(itertools.compress(itertools.count(), seeded))
+            watched: dict[Edge, tuple[int, ...]] = {}
+            for position in sorted(observed):
+                if (edge := self.exits[position]) is not None:
+                    watched[edge] = (*watched.get(edge, ()), position)
+            self._steps[key] = self.tape.steps(
+                seeds, {*self._goals(wanted).values(), *self._exits_at(targets)}, watched
+            )
+        return self._steps[key]
+
+    def leading(self, wanted: Pattern, targets: frozenset[int]) -> frozenset[int]:
+        """The outputs from which a gradient reaches a `wanted` input or an output among `targets`."""
+        if (wanted, targets) not in self._leading:
+            goals = {*self._goals(wanted).values(), *self._exits_at(targets)}
+            routes = self.tape.routes(goals)
+            found = (k for k, edge in enumerate(self.exits) if edge and (edge in goals or edge[0] in routes))
+            self._leading[wanted, targets] = frozenset(found)
+        return self._leading[wanted, targets]
+
+    def size(self, size: int, symbols: Mapping[Symbol, int]) -> int:
+        """What a size of the trace is in a call."""
+        return wrap(substitute(self._tracer.simplify(unwrap(size)), symbols))
+
+    def program(self, stretch: Stretch, seeded: Pattern) -> _Backward:
+        """The program that takes gradients from the `seeded` starts of `stretch` to its ends."""
+        key = (stretch, seeded, state.grad_enabled, state.node_observer)
+        if key not in self._programs:
+            # Each has a tracer of its own, or it would rely on the checks that only another of them makes.
+            tracer = self._tracer.continued()
+            with tracer.recording():
+                self._programs[key] = self._trace(tracer, stretch, list(itertools.compress(stretch.starts, seeded)))
+        return self._programs[key]
+
+    def _trace(self, tracer: Tracer, stretch: Stretch, starts: Sequence[Edge]) -> _Backward:
+        types = [node.outputs[position] for node, position in starts]
+        seeds = [tracer.add_input(tuple(map(unwrap, shape)), dtype) for shape, dtype in types]
+        gradients, visited = pull_back_along(stretch.routes, list(zip(starts, seeds)), stretch.ends, self.entrances)
+        found = {position: gradient for position, gradient in enumerate(gradients) if gradient is not None}
+        parts: list[Tensor] = []
+        sparse, doubtful = set(), set()
+        for position, possible in found.items():
+            gradient, exists = taken_apart(possible)
+            if isinstance(gradient, RowGradient):
+                sparse.add(position)
+            parts += gradient._flatten()[0] if position in sparse else [gradient]
+            if exists is not True:
+                doubtful.add(position)
+                parts.append(number(exists, dtypes.bool))
+        results = [tracer.value_of(current(part)) for part in parts]
+        spends = self.saved.bits(visited)
+        nodes, reads = self._cut(tracer.graph.nodes, results, self.saved.used_by(spends))
+        inputs = [*reads, *(seed._data for seed in seeds)]
+        known = {size for value in inputs for size in value.shape} | {s for node in nodes for s in node.defines}
+        sizes = [symbol for symbol in symbols_needed(nodes, inputs) if symbol not in known]
+        function = DifferentiableGraph(Graph(inputs, sizes, nodes, results))
+        return _Backward(function, reads, list(found), sparse, doubtful, spends)
+
+    def _cut(
+        self, recorded: list[ir.Node], results: list[Value], saved: Sequence[Value]
+    ) -> tuple[list[ir.Node], list[Value]]:
+        """The nodes that compute `results` from `saved` values and gradients, and the saved values that they read."""
+        needed: set[Value | Symbol] = {*results, *ir.symbols_in(shapes_of(results))}
+        given = {*saved, *self._size_places}
+        checks = set(filter(ir.has_effect, recorded[len(self._tracer.graph.nodes) :]))
+        nodes = []
+        for node in reversed(recorded):
+            if node in checks or any(name in needed and name not in given for name in (*node.outputs, *node.defines)):
+                nodes.append(node)
+                needed.update(node.inputs, node.symbols())
+        computed = {value for node in nodes for value in node.outputs}
+        return nodes[::-1], [value for value in saved if value in needed and value not in computed]
+
+
+class GraphDerivative(TraceDerivative):
+    """The derivative of a graph when its `wanted` inputs require a gradient. Replaying the graph gives it a tape.
+
+    `updates` is as for `Executable`. If `differentiable` is given, the other outputs get no history.
+    """
 
     def __init__(
         self,
@@ -132,190 +316,22 @@ class GraphDerivative:
         updates: Mapping[int, int] | None = None,
         differentiable: Sequence[bool] | None = None,
     ) -> None:
-        self.updates = dict(updates or {})
-        self._output_count = len(graph.outputs)
-        self._backwards: dict[tuple[Pattern, Pattern, bool, Any], _Backward] = {}
-        self._followers: dict[int, list[int]] = {}
-        self._tracer = tracer = _HistoryTracer()
+        tracer = HistoryTracer()
         with tracer.recording(), setting(grad_enabled=True):
-            self._inputs = [tracer.add_input(value.shape, value.dtype) for value in graph.inputs]
+            inputs = [tracer.add_input(value.shape, value.dtype) for value in graph.inputs]
             tracer.graph.size_inputs += graph.size_inputs
-            for tensor, is_wanted in zip(self._inputs, wanted, strict=True):
+            for tensor, is_wanted in zip(inputs, wanted, strict=True):
                 tensor._node = Leaf(tensor) if is_wanted else None
-            outputs = replay(graph, self._inputs, [SymInt(symbol) for symbol in graph.size_inputs])
-            if differentiable is None:
-                differentiable = [output._node is not None for output in outputs]
-            self._outputs = [
-                tracer.adopt(output) if flag else output._alias() for output, flag in zip(outputs, differentiable)
-            ]
-            tape = reachable(output._node for output in self._outputs if output._node is not None)
-            guard_derivatives(tracer, tape)
-            self._saved = self._choose_saved(tape)
-            self._has_history = [*differentiable, *(x._node is not None for x in self._outputs[len(outputs) :])]
-            self._size_places = self._place_sizes()
-        self.graph = tracer.finish(self._outputs)
-        self.executable = Executable(self.graph, self.updates)
-
-    # A *place* is a position in the forward program's inputs followed by its outputs.
-
-    def _choose_saved(self, tape: Sequence[Node]) -> dict[Value, int]:
-        """The place of each value that backward programs may read. Those that have none become outputs."""
-        tracer, count = self._tracer, len(self._inputs)
-        places = {x._data: count + i for i, x in enumerate(self._outputs) if i not in self.updates}
-        # An output without history cannot pass on the gradient that a second derivative sends to it.
-        places = {
-            value: place
-            for value, place in places.items()
-            if value not in tracer.histories or self._outputs[place - count]._node is not None
-        }
-        places.update({x._data: i for i, x in enumerate(self._inputs) if i not in self.updates.values()})
-        visible = {x._data for x in (*self._inputs, *self._outputs)}
-        # A saved result that no later node uses, such as attention's logsumexp, has not shown its history yet.
-        for node in tape:
-            for result in node.results if isinstance(node, PrimitiveNode) else ():
-                if type(result) is Saved:
-                    tracer.adopt(result.unpack(node))
-        pending = [tensor._data for node in tape for tensor in node.saved_tensors() or ()]
-        saved: dict[Value, int] = {}
-        while pending:
-            value = pending.pop()
-            producer = tracer.producers[value]
-            if value in saved:
-                continue
-            if producer is not None and self._is_cheap(producer, visible):
-                pending += producer.inputs
-            elif value in places:
-                saved[value] = places[value]
-            else:
-                tensor = tracer.histories[value] if value in tracer.histories else from_data(value)
-                saved[value] = count + len(self._outputs)
-                self._outputs.append(copy(tensor) if producer is None else tensor)
-        return saved
-
-    def _is_cheap(self, node: ir.Node, visible: set[Value]) -> bool:
-        """Whether computing the node's result again costs less than keeping it."""
-        if node.primitive.is_view or not node.inputs:
-            return not node.defines
-        if node.primitive is not cast or node.inputs[0].dtype.itemsize > node.outputs[0].dtype.itemsize:
-            return False
-        # A cast is also a copy, and the caller is free to write to the tensor that was copied.
-        source = node.inputs[0]
-        while source not in visible and (producer := self._tracer.producers[source]) and producer.primitive.is_view:
-            source = producer.inputs[0]
-        return source not in visible
-
-    def _place_sizes(self) -> dict[Symbol, tuple[int | None, int | None]]:
-        """Where a call shows each symbol: (place, axis), (None, position among the sizes) or (place, None) as data."""
-        tracer = self._tracer
-        found: dict[Symbol, tuple[int | None, int | None]] = {
-            symbol: (None, position) for position, symbol in enumerate(tracer.graph.size_inputs)
-        }
-        for place, tensor in enumerate((*self._inputs, *self._outputs)):
-            for axis, size in enumerate(tensor._data.shape):
-                if isinstance(size, Symbol):
-                    found.setdefault(size, (place, axis))
-        values = [output._data for output in self._outputs]
-        used = symbols_needed(live_nodes(tracer.graph.nodes, values, keep_effects=False), values)
-        simplified = [symbol for size in used for symbol in symbols_of(tracer.simplify(size))]
-        for symbol in _with_bounds([*used, *simplified]):
-            if symbol not in found:
-                found[symbol] = (len(self._inputs) + len(self._outputs), None)
-                self._outputs.append(number(SymInt(symbol), dtypes.int64))
-                self._has_history.append(False)
-        return found
+            outputs = replay(graph, inputs, [SymInt(symbol) for symbol in graph.size_inputs])
+        flags = itertools.repeat(True) if differentiable is None else differentiable
+        exits = [history_of(output) if flag else None for output, flag in zip(outputs, flags)]
+        entries = [Entry(tensor._data, tensor, history_of(tensor), True) for tensor in inputs]
+        targets = {position: inputs[target]._data for position, target in (updates or {}).items()}
+        super().__init__(tracer, entries, outputs, exits, targets)
 
     def __call__(self, inputs: Sequence[Tensor], arrays: Sequence[np.ndarray], sizes: Sequence[int]) -> list[Tensor]:
-        """Every output of the graph, with its history. One that is an update shows the array that it overwrote."""
-        results = self.executable(arrays, sizes)
-        for position in sorted(self.updates):
-            results.insert(position, arrays[self.updates[position]])
-        outputs = list(map(from_array, results))
-        tensors = [*inputs, *outputs]
-        node = GraphBackward(inputs, outputs)
-        node.derivative = self
-        node.saved = {}
-        for saved in self._saved.values():
-            position = saved - len(inputs)
-            has_history = position >= 0 and self._has_history[position]
-            node.saved[saved] = Saved(tensors[saved], position if has_history else None)
-        node.sizes = {}
-        for symbol, (place, axis) in self._size_places.items():
-            if place is None:
-                node.sizes[symbol] = sizes[axis or 0]
-            else:
-                array = tensors[place]._data
-                node.sizes[symbol] = int(array) if axis is None else array.shape[axis]
-        for position, output in enumerate(outputs):
-            if self._has_history[position]:
-                output._node = node
-                output._output_index = position
-        return outputs[: self._output_count]
-
-    def followers(self, position: int) -> list[int]:
-        """The positions of the other outputs that were computed from the one at `position`, or may be its copies."""
-        if position not in self._followers:
-            edges = {k: (x._node, x._output_index) for k, x in enumerate(self._outputs) if x._node is not None}
-            own = _origin(*edges.pop(position)) if position in edges else None
-            behind: set[Node] = set()
-            for node in reachable(node for node, _ in edges.values()):
-                if any(edge is not None and (edge == own or edge[0] in behind) for edge in node.edges):
-                    behind.add(node)
-            self._followers[position] = [k for k, edge in edges.items() if edge == own or edge[0] in behind]
-        return self._followers[position]
-
-    def backward_program(self, seeded: Pattern, wanted: Pattern) -> _Backward:
-        """The program that sends gradients from the `seeded` outputs to the `wanted` inputs."""
-        key = (seeded, wanted, state.grad_enabled, state.node_observer)
-        if key not in self._backwards:
-            # Each has a tracer of its own, or it would rely on the checks that only another of them makes.
-            tracer = self._tracer.branch()
-            with tracer.recording():
-                self._backwards[key] = self._trace_backward(tracer, seeded, wanted)
-        return self._backwards[key]
-
-    def _trace_backward(self, tracer: Tracer, seeded: Pattern, wanted: Pattern) -> _Backward:
-        outputs = [output for output, is_seeded in zip(self._outputs, seeded) if is_seeded]
-        seeds = [tracer.add_input(tuple(map(tracer.simplify, x._data.shape)), x.dtype) for x in outputs]
-        positions = [i for i, is_wanted in enumerate(wanted) if is_wanted and self._inputs[i]._node is not None]
-        gradients = run_backward(
-            [((x._node, x._output_index), seed) for x, seed in zip(outputs, seeds) if x._node is not None],
-            [(node, 0) for position in positions if (node := self._inputs[position]._node) is not None],
-            accumulate=False,
-            retain_graph=True,
-            is_raw=True,
-        )
-        found = {position: gradient for position, gradient in zip(positions, gradients) if gradient is not None}
-        parts: list[Tensor] = []
-        sparse, doubtful = set(), set()
-        for position, gradient in found.items():
-            gradient, exists = taken_apart(gradient)
-            if isinstance(gradient, RowGradient):
-                sparse.add(position)
-            parts += gradient._flatten()[0] if position in sparse else [gradient]
-            if exists is not True:
-                doubtful.add(position)
-                parts.append(number(exists, dtypes.bool))
-        results = [tracer.value_of(current(part)) for part in parts]
-        nodes, reads = self._cut(tracer.graph.nodes, results)
-        inputs = [*reads, *(seed._data for seed in seeds)]
-        known = {size for value in inputs for size in value.shape} | {s for node in nodes for s in node.defines}
-        sizes = [symbol for symbol in symbols_needed(nodes, inputs) if symbol not in known]
-        graph = Graph(inputs, sizes, nodes, results)
-        places = [self._saved[value] for value in reads]
-        return _Backward(DifferentiableGraph(graph), places, list(found), sparse, doubtful)
-
-    def _cut(self, recorded: list[ir.Node], results: list[Value]) -> tuple[list[ir.Node], list[Value]]:
-        """The nodes that compute `results` from saved values and gradients, and the saved values that they read."""
-        needed: set[Any] = {*results, *ir.symbols_in(shapes_of(results))}
-        given = {*self._saved, *self._size_places}
-        checks = set(filter(ir.has_effect, recorded[len(self._tracer.graph.nodes) :]))
-        nodes = []
-        for node in reversed(recorded):
-            if node in checks or any(name in needed and name not in given for name in (*node.outputs, *node.defines)):
-                nodes.append(node)
-                needed.update(node.inputs, node.symbols())
-        computed = {value for node in nodes for value in node.outputs}
-        return nodes[::-1], [value for value in self._saved if value in needed and value not in computed]
+        """Every output of the graph, with its history."""
+        return self.run(inputs, arrays, sizes)[1]
 
 
 def symbols_needed(nodes: Sequence[ir.Node], values: Sequence[Value]) -> list[Symbol]:
@@ -335,50 +351,171 @@ def _with_bounds(symbols: Iterable[Symbol]) -> list[Symbol]:
     return oldest_first(found)
 
 
-class GraphBackward(Node):
+class GraphBackward(CompoundNode):
     """One call of a compiled graph."""
 
-    __slots__ = ("derivative", "saved", "sizes")
+    __slots__ = ("_last_spent", "derivative", "objects", "saved", "spent", "symbols")
 
-    derivative: GraphDerivative
-    saved: dict[int, Saved] | None
-    sizes: dict[Symbol, int]
+    derivative: TraceDerivative
+    saved: dict[Value, Saved]
+    symbols: dict[Symbol, int]
+    # The nodes of the traced tape that have run and freed what they saved, as `SavedValues.bits`.
+    spent: int
+    objects: Mapping[UserCode, Sequence[object]]
 
     def name(self) -> str:
         return self.derivative.name + "Backward"
 
-    def expect_whole_gradient(self, position: int, grads: Sequence[Tensor | None]) -> None:
-        if any(grads[other] is not None for other in self.derivative.followers(position)):
-            raise RuntimeError(
-                "the gradient of a compiled function's result is asked for (by retain_grad, a hook or autograd.grad), "
-                "but part of it comes from another result of the same call; take the gradient inside the function, or "
-                "compile the parts before and after that tensor separately"
-            )
+    @property
+    def runs_python(self) -> bool:
+        return self.derivative.runs_python
 
-    def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
-        if self.saved is None:
+    def adopt(self, tensor: Tensor) -> None:
+        """Become the history of the next of the results that the caller makes itself."""
+        tensor._set_history(self, len(self.outputs))
+        self.outputs.append(TensorType(tensor.shape, tensor.dtype))
+
+    def leading(self, wanted: Sequence[bool], targets: Collection[int]) -> Collection[int]:
+        return self.derivative.leading(tuple(wanted), frozenset(targets))
+
+    def backward(self, grads: Gradients, wanted: Sequence[bool]) -> Sequence[Gradient | None]:
+        stretch, positions = self.derivative.whole(tuple([grad is not None for grad in grads]), tuple(wanted))
+        given = [grad for grad in grads if grad is not None]
+        found, self._last_spent = self.run(stretch, (True,) * len(given), given)
+        gradients: list[Gradient | None] = [None] * len(wanted)
+        for end, gradient in found.items():
+            gradients[positions[end]] = gradient
+        return gradients
+
+    def run(self, stretch: Stretch, seeded: Pattern, grads: list[Tensor]) -> tuple[dict[int, Gradient | None], int]:
+        """The gradients at the ends of `stretch` that it reaches, and the nodes that it has run."""
+        program = self.derivative.program(stretch, seeded)
+        if self.spent & program.spends:
             raise already_released(self)
-        program = self.derivative.backward_program(tuple(grad is not None for grad in grads), tuple(wanted))
-        gradients: list[Tensor | None] = [None] * len(wanted)
+        gradients: dict[int, Gradient | None] = {}
         if program.reached:
-            inputs = [self.saved[place].unpack(self) for place in program.reads]
-            inputs += [grad for grad in grads if grad is not None]
-            sizes = [self.sizes[symbol] for symbol in program.function.graph.size_inputs]
+            inputs = [self.saved[value].unpack(self) for value in program.reads]
+            sizes = [self.symbols[symbol] for symbol in program.function.graph.size_inputs]
             try:
-                results = iter(program.function(inputs, sizes))
+                results = iter(program.function(inputs + grads, sizes))
             except GuardMiss as miss:
                 raise RuntimeError(
                     f"{self.name()}: the sizes of this call do not fit a derivative as it was traced: {miss}; check "
                     "the shapes that it returns, or call backward() inside the compiled function"
                 ) from None
-            for position in program.reached:
-                gradient = RowGradient.unflatten(results) if position in program.sparse else next(results)
-                gradients[position] = perhaps(gradient, position not in program.doubtful or read_number(next(results)))
-        return gradients
+            for end in program.reached:
+                gradient = RowGradient.unflatten(results) if end in program.sparse else next(results)
+                gradients[end] = perhaps(gradient, end not in program.doubtful or read_number(next(results)))
+        return gradients, program.spends
 
-    def saved_tensors(self) -> list[Tensor] | None:
-        return None if self.saved is None else [saved.tensor for saved in self.saved.values()]
+    def kept(self) -> list[Saved] | None:
+        return None if self.spent and not self.saved else list(self.saved.values())
 
     def release(self) -> None:
-        if self.saved:
-            self.saved = None
+        self.spend(self._last_spent)
+
+    def spend(self, nodes: int) -> None:
+        """Free what only these nodes, and those that were spent before, have saved."""
+        self.spent |= nodes
+        saved = self.derivative.saved
+        if self.spent == saved.all_bits:
+            self.saved = {}
+        elif nodes:
+            self.saved = {value: self.saved[value] for value in saved.used_by(~self.spent) if value in self.saved}
+
+    # The call as several nodes.
+
+    def unfold(
+        self, grads: Gradients, wanted: Sequence[bool], observed: Collection[int], targets: Collection[int]
+    ) -> Unfolded | None:
+        derivative, seeded = self.derivative, tuple(grad is not None for grad in grads)
+        steps = derivative.steps(seeded, tuple(wanted), frozenset(observed), frozenset(targets))
+        if steps is None:
+            return None
+        # Where the gradient for each edge of the traced tape has to be sent.
+        receivers = {
+            inner: outer for inner, outer, flag in zip(derivative.entrances, self.edges, wanted) if inner and flag
+        }
+        nodes = []
+        for step in reversed(steps):
+            node, starts = self._node_for(step, receivers)
+            receivers.update((start, (node, position)) for position, start in enumerate(starts))
+            nodes.append(node)
+        return Unfolded(nodes, [None if edge is None else receivers.get(edge) for edge in derivative.exits])
+
+    def _node_for(self, step: Step, receivers: Mapping[Edge, Edge | None]) -> tuple[Node, list[Edge]]:
+        """A node for `step`, and the edges of the traced tape that its outputs stand for."""
+        node: Node
+        sent_to: Sequence[Edge | None]
+        if isinstance(step, Observation):
+            node, starts, sent_to = Gate(self, step.positions), [step.edge], [step.edge]
+            hooks = [hook.with_objects(self.objects[hook]) for hook in hooks_at(*step.edge)]
+            node.hooks = {0: dict(enumerate(hooks))}
+        elif isinstance(step, PythonStep):
+            node, starts = _PythonBackward(self, step.node), [(step.node, k) for k in range(len(step.node.outputs))]
+            sent_to = [edge if is_wanted else None for edge, is_wanted in zip(step.node.edges, step.wanted)]
+        else:
+            node, starts, sent_to = _StretchBackward(self, step), step.starts, step.ends
+        node.edges = [None if edge is None else receivers.get(edge) for edge in sent_to]
+        node.outputs = [self.type_of(inner.outputs[position]) for inner, position in starts]
+        return node, starts
+
+    def size(self, size: int) -> int:
+        """What a size of the trace was in this call."""
+        return self.derivative.size(size, self.symbols)
+
+    def type_of(self, traced: TensorType) -> TensorType:
+        """What a type of the trace was in this call."""
+        return TensorType(Size(map(self.size, traced.shape)), traced.dtype)
+
+
+class _StretchBackward(Node):
+    """The compiled way between two stops of a call."""
+
+    __slots__ = ("_call", "_spent", "_stretch")
+
+    def __init__(self, call: GraphBackward, stretch: Stretch) -> None:
+        super().__init__((), ())
+        self._call, self._stretch, self._spent = call, stretch, 0
+
+    def name(self) -> str:
+        return self._call.name()
+
+    def backward(self, grads: Gradients, wanted: Sequence[bool]) -> Sequence[Gradient | None]:
+        seeded, given = tuple(grad is not None for grad in grads), [grad for grad in grads if grad is not None]
+        found, self._spent = self._call.run(self._stretch, seeded, given)
+        return [found.get(end) for end in range(len(wanted))]
+
+    def release(self) -> None:
+        self._call.spend(self._spent)
+
+
+class _PythonBackward(UserNode):
+    """A node of the traced tape whose derivative runs uncompiled, on what one call has saved."""
+
+    __slots__ = ("_call", "_traced")
+
+    def __init__(self, call: GraphBackward, traced: PrimitiveNode) -> None:
+        super().__init__((), ())
+        self._call, self._traced, self.origin = call, traced, traced.origin
+
+    def name(self) -> str:
+        return self._traced.name()
+
+    def backward(self, grads: Gradients, wanted: Sequence[bool]) -> Sequence[Gradient | None]:
+        call, traced = self._call, self._traced
+        if traced.inputs is None or call.spent & call.derivative.saved.bits([traced]):
+            raise already_released(self)
+
+        def actual(kept: Saved | TensorType) -> Tensor | TensorType:
+            return call.saved[kept.tensor._data].unpack(call) if isinstance(kept, Saved) else call.type_of(kept)
+
+        def of_call(derivative: PythonDerivative) -> PythonDerivative:
+            return derivative.with_objects(call.objects[derivative])
+
+        params = {name: map_sizes(param, call.size, SymInt) for name, param in traced.params.items()}
+        results, inputs = list(map(actual, traced.results)), list(map(actual, traced.inputs))
+        return traced.primitive.backward(grads, wanted, results, inputs, **replace_derivatives(params, of_call))
+
+    def release(self) -> None:
+        self._call.spend(self._call.derivative.saved.bits([self._traced]))

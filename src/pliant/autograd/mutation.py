@@ -56,6 +56,9 @@ class WriteBackward(Node):
         if not steps:
             self.edges[0] = None
 
+    def sizes(self) -> tuple[object, ...]:
+        return (*super().sizes(), *(param for _, params in self.steps for param in params.values()))
+
     def backward(self, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
         written_part = _through(grads[0], self.steps)
         return _written(grads[0], self.steps, zeros_like(written_part)) if wanted[0] else None, written_part
@@ -129,13 +132,14 @@ def rebind(tensor: Tensor, value: Tensor) -> None:
         tensor._batch = value._batch
     if interpreter is None or type(value._data) is np.ndarray:
         tensor._data, tensor._view = value._data, None
-        tensor._storage = DataStorage(value._storage, former._storage.version)
+        tensor._storage = DataStorage(value._storage)
     else:
         view = detach(value)
         keeps_history = tensor._node is not None and former.dtype is view.dtype and former.shape == view.shape
         tensor._data = interpreter.overwrite(former, view) if keeps_history else view._data
         tensor._view, tensor._storage = view._view, view._storage
         interpreter.created(tensor)
+    tensor._version_shift += former._storage.version - tensor._storage.version
     if isinstance(tensor._node, Leaf):
         tensor._node.outputs = [TensorType(tensor.shape, tensor.dtype)]
 

@@ -12,7 +12,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from pliant.core import dtypes
 from pliant.core.primitive import Primitive
@@ -32,7 +32,10 @@ class Perhaps(NamedTuple):
     exists: Any
 
 
-def perhaps(gradient: Tensor, exists: Any) -> Any:
+Gradient: TypeAlias = Tensor | Perhaps
+
+
+def perhaps(gradient: Tensor, exists: Any) -> Gradient | None:
     """`gradient` if it `exists`, else `None`. Where only a run can tell, both."""
     if type(exists) is bool or state.interpreter is None or state.interpreter.keeps_tape:
         return gradient if exists else None

@@ -91,6 +91,11 @@ def _base(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def is_doubted(tensor: Tensor) -> bool:
+    """Whether a write may have reached a dense tensor, so that using it would need a guard."""
+    return isinstance(_base(tensor)._view, _Doubt)
+
+
 def settle(tensor: Tensor) -> None:
     """Do now what a use of `tensor` would do about any doubt."""
     if isinstance(view := _base(tensor._unwrap())._view, _Doubt):

@@ -23,7 +23,7 @@ from pliant.graph.interpreter import Replay
 from pliant.graph.ir import Graph, Node, Value, map_sizes
 from pliant.graph.regions import Cond, Loop
 from pliant.primitives.creation import full, zeros_like
-from pliant.primitives.elementwise import Cast, Elementwise
+from pliant.primitives.elementwise import Cast, Elementwise, overwrite
 from pliant.primitives.views import affine, refine, reshape, take_slice
 from pliant.sizes import prove
 from pliant.sizes.expression import Symbol, symbols_of
@@ -53,7 +53,7 @@ def active_results(primitive: Primitive, wanted: Sequence[bool], params: Any) ->
         first, second = params["if_true"], params["if_false"]
         active = active_values(first, wanted[1:]) | active_values(second, wanted[1:])
         return [not active.isdisjoint(pair) for pair in zip(first.outputs, second.outputs)]
-    return itertools.repeat(primitive.is_differentiable)
+    return itertools.repeat(wanted[0] if primitive is overwrite else primitive.is_differentiable)
 
 
 def reached_values(graph: Graph, active: set[Value], seeded: Sequence[bool], carry_count: int = 0) -> set[Value]:
@@ -74,7 +74,7 @@ def _values_read(graph: Graph, active: Collection[Value]) -> Iterator[Value]:
     for node in graph.nodes:
         if any(value in active for value in node.outputs):
             for position, value in enumerate(node.inputs):
-                for read in node.primitive.reads(position, len(node.inputs)) if value in active else ():
+                for read in node.primitive.saves(position, len(node.inputs), node.params) if value in active else ():
                     yield from node.outputs if read == RESULT else (node.inputs[read],)
 
 
@@ -165,7 +165,16 @@ def _values_to_save(body: Graph, carry_count: int, active: set[Value]) -> list[V
         shows_whole = node is not None and node.primitive.is_view and node.primitive not in (take_slice, affine)
         return source(node.inputs[0]) if node is not None and shows_whole else value
 
-    return list(dict.fromkeys(source(value) for value in _values_read(body, active) if value not in cheap))
+    found: dict[Value, None] = {}
+    seen, pending = set(cheap), list(_values_read(body, active))[::-1]
+    while pending:
+        if (value := pending.pop()) not in seen:
+            seen.add(value)
+            if (maker := producers.get(origin := source(value))) is not None and maker.is_recomputed:
+                pending += maker.inputs
+            else:
+                found[origin] = None
+    return list(found)
 
 
 def with_saved(

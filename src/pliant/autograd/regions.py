@@ -11,9 +11,10 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from pliant.autograd.hooks import GradientHook
 from pliant.autograd.mutation import write
 from pliant.autograd.presence import Perhaps, perhaps, taken_apart
 from pliant.autograd.region_aliases import Condition, doubt, link, link_results, refuse_writes_to_parts, sources
@@ -24,14 +25,15 @@ from pliant.core.number import read_number
 from pliant.core.primitive import RESULT, Primitive
 from pliant.core.state import setting, state
 from pliant.core.storage import Storage
-from pliant.core.tape import Leaf
+from pliant.core.tape import Leaf, reachable
 from pliant.core.tensor import Tensor, from_data
 from pliant.graph.ir import Graph, Value, has_effect
 from pliant.graph.region_tracer import CaptureError, Region
 from pliant.graph.regions import Cond, Loop
-from pliant.graph.tracer import Tracer
+from pliant.graph.tracer import Capture, Tracer
 from pliant.primitives.creation import number, zeros_like
-from pliant.primitives.views import reshape, take_slice
+from pliant.primitives.elementwise import overwrite
+from pliant.primitives.views import refine, reshape, take_slice
 from pliant.sizes import SymBool, SymInt, sym_max, sym_not
 from pliant.sizes.expression import Size, Symbol, oldest_first, symbols_of
 from pliant.sizes.symbolic import DataDependentError, margin_of, unwrap, wrap
@@ -95,19 +97,56 @@ def _snapshot(tensor: Tensor, keeps_history: bool = True) -> Tensor:
     return result
 
 
+def _has_recorded_write(region: Region, capture: Capture) -> bool:
+    """Whether gradients see any of a region's writes to a tensor from outside."""
+    value = capture.stand_in._data
+    while (node := region.producers[value]) is not None and node.primitive in (overwrite, refine):
+        value = node.inputs[0]
+    return value is not capture.value
+
+
+def _written_in(regions: Sequence[Region]) -> dict[Tensor, bool]:
+    """The tensors from outside that some regions have written to, and whether gradients see that."""
+    written: dict[Tensor, bool] = {}
+    for region in regions:
+        for capture in region.changed():
+            written[capture.original] = written.get(capture.original, False) or _has_recorded_write(region, capture)
+    return written
+
+
+def _refuse_observed(region: Region, outputs: Iterable[Tensor]) -> None:
+    """A region is differentiated as a graph, which has no place for a hook or a retained gradient."""
+    results = [*outputs, *(capture.stand_in for capture in region.changed())]
+    for node in reachable(x._node for x in results if region.owns(x) and x._node is not None):
+        is_hooked = any(
+            isinstance(hook, GradientHook) for hooks in (node.hooks or {}).values() for hook in hooks.values()
+        )
+        if is_hooked or (node.retained and not isinstance(node, Leaf)):
+            raise CaptureError(
+                "a captured branch or loop registers a hook on a tensor or retains its gradient; do that outside, or "
+                "change the gradient with an autograd.Function"
+            )
+
+
 def _call(
-    primitive: Primitive, inputs: Sequence[Tensor], written: Sequence[Tensor], at: int, **params: Any
+    primitive: Primitive, inputs: Sequence[Tensor], written: Mapping[Tensor, bool], at: int, **params: Any
 ) -> list[Tensor]:
-    """Record a node, write the results from position `at` to `written`, and return the others."""
-    refuse_writes_to_parts(written, inputs)
+    """Record a node, write the results from position `at` to `written`, and return the others.
+
+    The grad mode plays no part. Each op inside has its own, and what passes through unchanged keeps its history.
+    """
+    refuse_writes_to_parts(list(written), inputs)
     originals, inputs = inputs, [_snapshot(tensor) for tensor in inputs]
-    wanted = [state.grad_enabled and tensor._node is not None for tensor in inputs]
-    if primitive is loop and any(wanted):
+    wanted = [tensor._node is not None for tensor in inputs]
+    active = list(active_results(primitive, wanted, params))
+    if primitive is loop and any(active):
         body, count = params["body"], params["carry_count"]
         params["body"] = with_saved(body, count, params["is_conditional"], active_values(body, wanted, count))[0]
-    results = list(map(_snapshot, primitive(*inputs, **params), active_results(primitive, wanted, params)))
-    for target, result in zip(written, results[at:]):
-        with setting(grad_enabled=state.grad_enabled and not isinstance(target._node, Leaf)):
+        active = list(active_results(primitive, wanted, params))
+    with setting(grad_enabled=True):
+        results = list(map(_snapshot, primitive(*inputs, **params), active))
+    for (target, is_recorded), result in zip(written.items(), results[at:]):
+        with setting(grad_enabled=is_recorded and not isinstance(target._node, Leaf)):
             write(target, result, allow_overlap=True)
     for tensor in originals:
         current(tensor)  # which raises if the region used one memory under two names, and wrote to it
@@ -131,7 +170,9 @@ class Branches:
     def finish(self, if_true: Sequence[Tensor], if_false: Sequence[Tensor]) -> list[Tensor]:
         """One result for each pair of tensors, which agree in dtype and rank."""
         first, second = self.regions
-        written = list({id(c.original): c.original for region in self.regions for c in region.changed()}.values())
+        written = _written_in(self.regions)
+        _refuse_observed(first, if_true)
+        _refuse_observed(second, if_false)
         outputs: tuple[list[Value], list[Value]] = [], []
         for pair in zip((*written, *if_true), (*written, *if_false), strict=True):
             values = first.output(pair[0]), second.output(pair[1])
@@ -195,7 +236,7 @@ def _trace_steps(body: LoopBody, carries: Sequence[Tensor], limit: Any) -> tuple
         for position, (carry, shape) in enumerate(zip(carries, shapes)):
             sizes = [region.new_symbol("u") if (position, axis) in varying else size for axis, size in enumerate(shape)]
             inputs.append(region.add_input(sizes, carry.dtype))
-            if state.grad_enabled and carry.dtype.is_inexact:
+            if carry._node is not None or (state.grad_enabled and carry.dtype.is_inexact):
                 region.require_grad(inputs[-1])
         starts = [tensor._data for tensor in inputs]
         ends, emitted = body(SymInt(counter), inputs)
@@ -222,6 +263,7 @@ def record_loop(
     carries = [current(carry) for carry in carries]
     region, step, varying = _trace_steps(body, carries, limit)
     _check_writes(region, carries, step)
+    _refuse_observed(region, step.outputs)
     written = region.changed()
     starts = step.starts + [capture.value for capture in written]
     ends = list(map(region.output, step.outputs[: len(carries)] + [capture.stand_in for capture in written]))
@@ -237,7 +279,7 @@ def record_loop(
     results = _call(
         loop,
         carries + [capture.original for capture in written + captured],
-        [capture.original for capture in written],
+        _written_in([region]),
         len(carries),
         body=graph,
         carry_count=len(starts),
@@ -263,20 +305,35 @@ def _check_carries(region: Region, initial: Sequence[Tensor], starts: Sequence[T
             raise CarryMismatch(position, first, end)
 
 
+def _written_carries(step: _Step) -> set[int]:
+    """The carries whose memory a step writes to, or hands on to one that a later step writes to."""
+    written = {position for position, start in enumerate(step.inputs) if start._storage.writes}
+    while True:
+        handed_on = set().union(*(sources(step.outputs[position]) for position in written))
+        if (found := {k for k, start in enumerate(step.inputs) if start._storage in handed_on}) <= written:
+            return written
+        written |= found
+
+
 def _check_writes(region: Region, carries: Sequence[Tensor], step: _Step) -> None:
-    """Refuse a loop in which a write would reach a tensor that a step also has under another name, as a copy."""
-    outer = [tensor._storage for tensor in (*carries, *region.origins().values())]
-    inputs = {*region.origins(), *(start._storage for start in step.inputs)}
+    """Refuse a loop in which a write would reach a tensor that a step also has under another name, as a copy.
+
+    Memory may move from one carry to another, as long as no step has it twice.
+    """
+    outer = list(map(sources, (*carries, *region.origins().values())))
     outputs = list(map(sources, step.outputs))
-    is_shared = any(
-        outer.count(capture.original._storage) > 1 or any(capture.stand_in._storage in found for found in outputs)
+
+    def is_shared(memories: set[Storage], among: Sequence[set[Storage]]) -> bool:
+        return sum(not memories.isdisjoint(other) for other in among) > 1
+
+    has_two_names = any(
+        is_shared({capture.original._storage}, outer) or any(capture.stand_in._storage in found for found in outputs)
         for capture in region.changed()
     )
-    for position, (carry, start) in enumerate(zip(carries, step.inputs)):
-        if start._storage.writes:
-            others = (inputs - {start._storage}).union(*outputs[:position], *outputs[position + 1 :])
-            is_shared |= outer.count(carry._storage) > 1 or not others.isdisjoint({start._storage, *outputs[position]})
-    if is_shared:
+    for position in _written_carries(step):
+        has_two_names |= is_shared(outer[position], outer)
+        has_two_names |= is_shared(outputs[position], [*outputs, set(region.origins())])
+    if has_two_names:
         raise CaptureError(
             "a loop writes in place to a tensor that it also has under another name, or collects; "
             "write `x = x + y` instead of `x += y`, or clone() the tensor"
@@ -288,8 +345,9 @@ def _link_loop(
 ) -> None:
     """Note which tensors the results of a loop would share memory with in eager mode."""
     tracer, origins = _tracer(), region.origins()
-    for carry, start, result in zip(carries, step.inputs, results):
-        if start._storage.writes:
+    written = _written_carries(step)
+    for position, (carry, start, result) in enumerate(zip(carries, step.inputs, results)):
+        if position in written:
             doubt(tracer, carry, has_steps)
         origins[start._storage] = carry
         link(tracer, result, carry, lambda: sym_not(has_steps()))
@@ -376,7 +434,7 @@ class _WayBack:
     """The loop that is the derivative of another.
 
     It carries a gradient for each input in `flowing`, and then, for each stack in `ragged`, how much of it is left.
-    If the body has regions of its own, it also carries whether each gradient exists.
+    Unless one step is enough to give each of them a gradient, it also carries whether each exists.
     """
 
     def __init__(self, grads: Any, wanted: Any, results: Any, inputs: Any, body: Graph, params: dict[str, Any]) -> None:
@@ -398,7 +456,14 @@ class _WayBack:
         # The stacks to which the steps added different numbers of rows.
         stacks = {*self.saved.values(), *self.seeded_stacks}
         self.ragged = sorted(k for k in stacks if not symbols_of(self.saving_body.outputs[k].shape[0]) <= set(outer))
-        self.carries_conditions = any(node.regions() for node in body.nodes)
+        self.carries_conditions = any(node.regions() for node in body.nodes) or not self._fills_up(seeded)
+
+    def _fills_up(self, seeded: Sequence[bool]) -> bool:
+        """Whether the gradients that are given exist together, and each step then reaches all that is `flowing`."""
+        if len({margin_of(exists) for exists, is_seeded in zip(self.exist, seeded) if is_seeded}) > 1:
+            return False
+        reached = reached_values(self.body, self.reached, seeded)
+        return all(self.body.inputs[position] in reached for position in self.flowing)
 
     def _is_seeded(self, position: int) -> Any:
         return position < self.carry_count and self.exist[position]

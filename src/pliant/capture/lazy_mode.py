@@ -3,6 +3,9 @@
 There are no stand-ins here. The user's own tensors hold graph values while their ops are pending, and are given
 arrays at the next sync, so histories, gradients and identities need no translation. A tensor whose size depends on
 data keeps its symbolic shape until the block ends, which lets the next program serve every size too.
+
+Memory that NumPy can reach may change before the sync, and may be read before it. So an op takes a copy of it, and a
+write to it runs at once.
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ import sys
 import time
 import traceback
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,17 +28,20 @@ from pliant.capture.boundary.overlap import Footprint, is_writable
 from pliant.capture.statistics import count
 from pliant.core import dtypes
 from pliant.core.dispatch import evaluate
+from pliant.core.lending import is_lent
 from pliant.core.location import is_internal
 from pliant.core.locks import fork_safe_lock
 from pliant.core.primitive import Primitive
 from pliant.core.state import setting, state
 from pliant.core.storage import DataStorage, Storage
 from pliant.core.tensor import Tensor, escaped
+from pliant.core.types import Params
 from pliant.graph.ir import Graph, Value, live_nodes, map_sizes, sizes_in
 from pliant.graph.size_nodes import item
 from pliant.graph.tracer import Tracer, parameter_key
 from pliant.primitives.creation import full, literal
 from pliant.primitives.elementwise import convert
+from pliant.primitives.indexing import Gather
 from pliant.primitives.views import detach
 from pliant.sizes import SymBool, SymInt, prove
 from pliant.sizes.arithmetic import substitute
@@ -49,6 +55,7 @@ __all__ = ["lazy", "sync"]
 _LARGEST_FILL = 2**16
 # The functions that lie between a request for text and the question whether to show a value.
 _FORMATTERS = frozenset({"__format__", "__str__", "formats_values", "shows_value"})
+_LARGEST_COPY = 2**20
 _MOST_PROGRAMS = 256
 _programs: collections.OrderedDict[Any, Executable] = collections.OrderedDict()
 _programs_lock = fork_safe_lock()
@@ -127,6 +134,9 @@ class Recorder(Tracer):
         self._read = Footprint((), ())
         self._written = Footprint((), ())
         self._written_storages: set[Storage] = set()
+        # By the identity of an array that NumPy can reach: the array, and its latest copy.
+        self._copies: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._owes_write = False
 
     def _input(self, array: np.ndarray, shape: tuple[Size, ...]) -> Value:
         if id(array) not in self._inputs:
@@ -135,6 +145,15 @@ class Recorder(Tracer):
             self._read.add(array)
             self.producers[value] = None
         return self._inputs[id(array)]
+
+    def _as_it_is(self, array: np.ndarray) -> np.ndarray:
+        """An array that will still have the present elements of `array` at the sync."""
+        if not is_lent(array):
+            return array
+        known = self._copies.get(id(array))
+        if known is None or known[1].tobytes() != array.tobytes():
+            known = self._copies[id(array)] = array, array.copy()
+        return known[1]
 
     # The interpreter of primitives.
 
@@ -146,6 +165,8 @@ class Recorder(Tracer):
                 self.sync()
         elif id(tensor) not in self._pending:
             escaped(tensor)
+        elif self._owners.get(data) is tensor._storage and is_lent(self._arrays[data]):
+            self._release(tensor, is_final=True)
         return tensor
 
     def created(self, tensor: Tensor) -> None:
@@ -163,10 +184,15 @@ class Recorder(Tracer):
                 raise RuntimeError("this tensor is read-only, or its elements share memory; clone() it before writing")
             self._input(array, array.shape)
             self._homes[tensor] = array
+            self._owes_write |= is_lent(array)
             self._written.add(array)
             self._written_storages.add(tensor._storage)
             tensor._storage.strides = tuple(stride // array.itemsize for stride in array.strides)
         self._pending[id(tensor)] = tensor
+
+    def written(self, storage: Storage) -> None:
+        if self._owes_write:
+            self.sync()
 
     def reshaping(self, tensor: Tensor, op: str) -> None:
         if tensor in self._homes:
@@ -181,20 +207,33 @@ class Recorder(Tracer):
 
     def value_of(self, tensor: Tensor) -> Value:
         data = tensor._data
-        return self._input(data, data.shape) if type(data) is np.ndarray else super().value_of(tensor)
+        return self._input(self._as_it_is(data), data.shape) if type(data) is np.ndarray else super().value_of(tensor)
 
     def overwrite(self, old: Tensor, new: Tensor) -> Value:
         # The tape holds the histories, and these graphs are never differentiated.
         return self.value_of(new)
 
-    def run(self, primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, Any]) -> tuple[Any, ...]:
+    def run(self, primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> tuple[Any, ...]:
         # Numbers, literals and slices of a data set differ from step to step, so they must be inputs of the program.
         is_input = primitive is literal or (primitive is full and prove(math.prod(params["shape"]) <= _LARGEST_FILL))
         if is_input or (primitive.is_view and type(inputs[0]._data) is np.ndarray):
             params = {name: map_sizes(param, unwrap, SymInt | SymBool) for name, param in params.items()}
             if _is_static(tuple(params.values())):
                 return evaluate(primitive, [tensor._data for tensor in inputs], params)
+        # A view has to follow the memory, and a few rows of a data set are not worth a copy of all of it.
+        if inputs and type(source := inputs[0]._data) is np.ndarray:
+            picks_rows = isinstance(primitive, Gather) and source.nbytes > _LARGEST_COPY
+            if (primitive.is_view or picks_rows) and is_lent(source):
+                return self._run_now(primitive, inputs, params)
         return super().run(primitive, inputs, params)
+
+    def _run_now(self, primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> tuple[np.ndarray, ...]:
+        self.sync()
+        return evaluate(primitive, list(map(self._array_of, inputs)), self._settled_params(params))
+
+    def _settled_params(self, params: Params) -> Params:
+        unwrapped = {name: map_sizes(param, unwrap, SymInt | SymBool) for name, param in params.items()}
+        return {name: map_sizes(param, self._value_of_size) for name, param in unwrapped.items()}
 
     def read(self, tensor: Tensor, lower: Any = None, upper: Any = None) -> Any:
         # An op that counts elements gives bounds. Anything else is the user's code, which wants a real number.
@@ -304,9 +343,7 @@ class Recorder(Tracer):
             return tensor._data
         if view is None:
             return self._arrays[tensor._data]
-        params = {name: map_sizes(param, unwrap, SymInt | SymBool) for name, param in view.params.items()}
-        params = {name: map_sizes(param, self._value_of_size) for name, param in params.items()}
-        return evaluate(view.primitive, [self._array_of(view.parent)], params)[0]
+        return evaluate(view.primitive, [self._array_of(view.parent)], self._settled_params(view.params))[0]
 
     def _release(self, tensor: Tensor, is_final: bool) -> None:
         """Give a tensor its array, unless its size is to stay symbolic."""
@@ -325,6 +362,7 @@ class Recorder(Tracer):
                 # As in eager code, it must not keep the tape of its parent alive.
                 tensor._view = None
                 if not view.is_versioned:
+                    tensor._version_shift += tensor._storage.version
                     tensor._storage = DataStorage(tensor._storage)
         self._pending.pop(id(tensor), None)
 

@@ -68,6 +68,8 @@ class Primitive:
     only_for_gradients = False
     # Whether `backward` accepts gradients that exist only on some runs, as `autograd.presence.Perhaps`.
     takes_conditions = False
+    # Whether `backward` calls the user's code, which the parameter `derivative` names.
+    runs_python = False
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -24,6 +24,8 @@ class Interpreter(Protocol):
 
     # Whether the tape that is recorded now is the one that will be differentiated, rather than a replay of the graph.
     keeps_tape: bool
+    # Whether a derivative that the user wrote may stay Python although the tape is not kept.
+    keeps_python: bool
 
     def adopt(self, tensor: Tensor) -> Tensor:
         """The tensor that stands for `tensor` here. One from outside gets a stand-in, so the original never changes."""

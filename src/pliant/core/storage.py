@@ -66,10 +66,9 @@ class DataStorage(Storage):
 
     __slots__ = ("_origin",)
 
-    def __init__(self, origin: Storage, version: int = 0) -> None:
+    def __init__(self, origin: Storage) -> None:
         self._origin: Storage = origin._origin if isinstance(origin, DataStorage) else origin
-        self.writes = 0
-        self.version = version
+        self.writes = self.version = 0
         self.strides = None
 
     @property

@@ -5,21 +5,30 @@ from __future__ import annotations
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from numpy import ndarray
 
 from pliant.core.dtypes import DType
 from pliant.core.state import state
+from pliant.core.storage import Storage, next_change
 
 if TYPE_CHECKING:
+    from pliant.autograd.presence import Gradient
     from pliant.core.location import Location
     from pliant.core.primitive import Primitive
     from pliant.core.tensor import Tensor
+    from pliant.core.types import Gradients, Params
+    from pliant.graph.ir import Value
 
 # In `Primitive.reads`, stands for the primitive's own results.
 RESULT = -1
 
 _sequence = itertools.count()
+
+# The node that made a tensor, and the tensor's position among its outputs.
+Edge: TypeAlias = "tuple[Node, int]"
 
 
 class TensorType(NamedTuple):
@@ -43,7 +52,7 @@ class Node:
         self.outputs = [TensorType(output.shape, output.dtype) for output in outputs]
         self.order = next(_sequence)
         # By output position: functions that may replace the gradient, and the tensors whose `.grad` receives it.
-        self.hooks: dict[int, dict[int, Callable[[Tensor], Tensor | None]]] | None = None
+        self.hooks: dict[int, dict[int, Callable[..., Tensor | None]]] | None = None
         self.retained: dict[int, weakref.ref[Tensor]] | None = None
         # The user's line, which a traced value knows.
         self.origin: Location | None = getattr(outputs[0]._data, "location", None) if outputs else None
@@ -54,19 +63,20 @@ class Node:
         """The name that printing and errors use."""
         return type(self).__name__
 
-    def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+    def backward(self, grads: Gradients, wanted: Sequence[bool]) -> Sequence[Gradient | None]:
         """A gradient or `None` for each edge, from a gradient or `None` for each output."""
         raise NotImplementedError
-
-    def expect_whole_gradient(self, position: int, grads: Sequence[Tensor | None]) -> None:
-        """Raise if part of the gradient of an output would arise inside this node, where nobody can observe it."""
 
     def release(self) -> None:
         """Drop whatever was saved for `backward`."""
 
-    def saved_tensors(self) -> list[Tensor] | None:
-        """The tensors whose elements `backward` reads, or `None` if they have been released."""
+    def kept(self) -> list[Saved] | None:
+        """What has been saved for `backward`, or `None` if it has been released."""
         return []
+
+    def sizes(self) -> tuple[object, ...]:
+        """Nested tuples that hold every size that `backward` uses."""
+        return tuple(tuple(output.shape) for output in self.outputs)
 
     def attach(self, outputs: Sequence[Tensor]) -> None:
         """Make this node the history of those `outputs` that can have a gradient."""
@@ -77,6 +87,11 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.name()}>"
+
+
+def history_of(tensor: Tensor) -> Edge | None:
+    """The edge along which the gradient of a dense tensor is sent."""
+    return None if tensor._node is None else (tensor._node, tensor._output_index)
 
 
 def reachable(roots: Iterable[Node], floor: int = 0) -> list[Node]:
@@ -101,28 +116,45 @@ class Leaf(Node):
         super().__init__((), (tensor,))
         self.retained = {0: weakref.ref(tensor)}
 
-    def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+    def backward(self, grads: Gradients, wanted: Sequence[bool]) -> Sequence[Gradient | None]:
         return ()
+
+
+class Snapshot(NamedTuple):
+    """A traced tensor at one moment."""
+
+    value: Value
+    storage: Storage
+    edge: Edge | None
 
 
 class Saved:
     """A tensor kept for a derivative, which refuses to be read once it has been written to."""
 
-    __slots__ = ("output_index", "tensor", "version")
+    __slots__ = ("output_index", "snapshot", "tensor", "version")
 
     def __init__(self, tensor: Tensor, output_index: int | None = None) -> None:
         # A node's own output is kept without its history, which would be a reference cycle.
         self.tensor = tensor if output_index is None else tensor._alias()
         self.output_index = output_index
-        self.version = tensor._storage.version
+        self.version = tensor._storage.version + self.tensor._version_shift
+        self.snapshot = None
+        if type(tensor._data) is not ndarray and not (state.interpreter and state.interpreter.keeps_tape):
+            self.snapshot = Snapshot(tensor._data, tensor._storage, history_of(self.tensor))
+
+    def history(self, node: Node) -> Edge | None:
+        """The history that a traced tensor had when `node` saved it."""
+        assert self.snapshot is not None
+        return self.snapshot.edge if self.output_index is None else (node, self.output_index)
 
     def unpack(self, node: Node) -> Tensor:
         """The tensor, with its history."""
         tensor = self.tensor
-        if tensor._storage.version != self.version:
+        version = tensor._storage.version + tensor._version_shift
+        if version != self.version:
             raise RuntimeError(
                 f"{node.name()}: a {tensor.dtype} tensor of shape {tuple(tensor.shape)} needed for gradient "
-                f"computation has been modified by an inplace operation (it is at version {tensor._storage.version}, "
+                f"computation has been modified by an inplace operation (it is at version {version}, "
                 f"and was saved at version {self.version}); write to a clone() of it instead"
             )
         if self.output_index is not None and tensor.dtype.is_inexact:
@@ -130,6 +162,22 @@ class Saved:
             tensor._node = node
             tensor._output_index = self.output_index
         return tensor
+
+
+class PinnedSaved(Saved):
+    """A tensor that is saved in place of a view of it, and so keeps its memory if its `.data` is assigned."""
+
+    __slots__ = ("_change",)
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.version = tensor, tensor._storage.version + tensor._version_shift
+        self.output_index = self.snapshot = None
+        self._change = tensor._change or next_change(tensor)
+
+    def unpack(self, node: Node) -> Tensor:
+        if self._change.former is not None:
+            self.tensor = self._change.former
+        return Saved.unpack(self, node)
 
 
 def already_released(node: Node) -> RuntimeError:
@@ -146,7 +194,7 @@ class PrimitiveNode(Node):
     __slots__ = ("inputs", "params", "primitive", "results")
 
     def __init__(
-        self, primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, Any], outputs: Sequence[Tensor]
+        self, primitive: Primitive, inputs: Sequence[Tensor], params: Params, outputs: Sequence[Tensor]
     ) -> None:
         self.primitive = primitive
         self.params = params
@@ -155,28 +203,36 @@ class PrimitiveNode(Node):
         for position, edge in enumerate(self.edges):
             if edge is not None:
                 read.update(primitive.saves(position, len(inputs), params))
-        self.inputs: list[Any] | None = [
+        self.inputs: Sequence[Saved | TensorType] | None = [
             Saved(x) if position in read else TensorType(x.shape, x.dtype) for position, x in enumerate(inputs)
         ]
-        self.results: list[Any] = self.outputs
+        self.results: Sequence[Saved | TensorType] = self.outputs
         if RESULT in read:
             self.results = [Saved(output, position) for position, output in enumerate(outputs)]
 
     def name(self) -> str:
+        if self.primitive.runs_python:
+            return str(self.params["derivative"])
         return self.primitive.name.title().replace("_", "") + "Backward"
 
-    def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+    def backward(self, grads: Gradients, wanted: Sequence[bool]) -> Sequence[Gradient | None]:
         if self.inputs is None:
             raise already_released(self)
-        inputs = [x.unpack(self) if type(x) is Saved else x for x in self.inputs]
-        results = [x.unpack(self) if type(x) is Saved else x for x in self.results]
+        inputs = [x if type(x) is TensorType else x.unpack(self) for x in self.inputs]
+        results = [x if type(x) is TensorType else x.unpack(self) for x in self.results]
         return self.primitive.backward(grads, wanted, results, inputs, **self.params)
 
-    def saved_tensors(self) -> list[Tensor] | None:
-        return None if self.inputs is None else [x.tensor for x in (*self.inputs, *self.results) if type(x) is Saved]
+    def kept(self) -> list[Saved] | None:
+        return None if self.inputs is None else [x for x in (*self.inputs, *self.results) if isinstance(x, Saved)]
+
+    def sizes(self) -> tuple[object, ...]:
+        shapes = (tuple(x.shape) for x in self.inputs or () if isinstance(x, TensorType))
+        return (*super().sizes(), *shapes, *self.params.values())
 
     def release(self) -> None:
         # A node that saved nothing can run again, as in PyTorch.
-        if self.results is not self.outputs or Saved in map(type, self.inputs or ()):
-            self.inputs = None
-            self.results = self.outputs
+        for kept in (*self.results, *(self.inputs or ())):
+            if type(kept) is not TensorType:
+                self.inputs = None
+                self.results = self.outputs
+                return

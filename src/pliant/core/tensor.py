@@ -60,6 +60,8 @@ class Tensor(TensorMethods):
     _batch: tuple[BatchAxis, ...] = ()
     # For a `.grad` in a trace: the condition on which it would not be `None` in eager code. See `autograd.presence`.
     _exists: Any = True
+    # What to add to the version of the memory so that this tensor's own goes on unbroken when `.data` is assigned.
+    _version_shift = 0
     __array_priority__ = 1000
 
     dtype: DType
@@ -111,8 +113,8 @@ class Tensor(TensorMethods):
         """Before a change of shape or memory: a twin that takes this tensor's place for the views made from it."""
         former = self._twin()
         former._view = self._view
-        if self._batch:
-            former._batch = self._batch
+        if self._batch or self._version_shift:
+            former._batch, former._version_shift = self._batch, self._version_shift
         if self._change is not None:
             self._change.former, self._change = former, None
         return former

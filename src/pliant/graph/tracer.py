@@ -64,6 +64,8 @@ class Tracer(Scope):
         self.children: list[Tracer] = []
         if parent is not None:
             parent.children.append(self)
+        # Whether a derivative that the user wrote may stay Python. If not, it is traced into the graph.
+        self.keeps_python: bool = parent is not None and parent.keeps_python
         self.graph = Graph()
         self.captures: dict[int, Capture] = {}
         self.producers: dict[Value, Node | None] = {}
@@ -79,6 +81,15 @@ class Tracer(Scope):
         """Make this the interpreter and the scope of the running thread."""
         with setting(interpreter=self), using_scope(self):
             yield
+
+    def continued(self) -> Tracer:
+        """A tracer that goes on from here, without the example or any tensor, and leaves this one as it is."""
+        other = Tracer()
+        Scope.__init__(other, self)
+        other.graph = Graph(list(self.graph.inputs), list(self.graph.size_inputs), list(self.graph.nodes))
+        other.producers, other._items, other._names = dict(self.producers), dict(self._items), self._names
+        other._recorded = {key: list(nodes) for key, nodes in self._recorded.items()}
+        return other
 
     def new_symbol(self, prefix: str, lower: Size | None = 0, upper: Size | None = None) -> Symbol:
         """A symbol with a fresh name. The prefix `s` is for sizes of inputs; any other marks one that data decides."""

@@ -119,6 +119,8 @@ class _Writer:
         self.outputs: dict[Tensor, int] = {}
 
         def watched(*args: Any, **kwargs: Any) -> Any:
+            assert state.interpreter is not None
+            state.interpreter.keeps_python = False
             with setting(watcher=_ModeReads(state.watcher, self.mode_readers)):
                 return (rewrite(function) if rewrites else function)(*args, **kwargs)
 

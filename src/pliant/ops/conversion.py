@@ -10,6 +10,7 @@ import numpy as np
 
 from pliant.core import dtypes
 from pliant.core.dtypes import DType
+from pliant.core.lending import lend
 from pliant.core.number import peek_array, read_array, read_number
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
@@ -102,7 +103,7 @@ def numpy(self: Tensor, *, force: builtins.bool = False) -> np.ndarray:
         raise RuntimeError("numpy: an array cannot be jagged; call values(), to_padded() or unbind() first")
     if self.requires_grad and state.grad_enabled and not force:
         raise RuntimeError("numpy: can't call numpy() on a tensor that requires grad; use detach().numpy() instead")
-    return read_array(self).view()
+    return lend(read_array(self))
 
 
 def __array__(self: Tensor, dtype: Any = None, copy: Any = None) -> np.ndarray:

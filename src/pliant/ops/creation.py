@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pliant.core import dtypes
+from pliant.core.lending import borrow
 from pliant.core.number import SymFloat
 from pliant.core.tensor import Size, Tensor, from_data
 from pliant.ops.arguments import dtype_of, expect_cpu, expect_tensor, shape_of, size_of
@@ -47,8 +48,7 @@ def from_numpy(ndarray: np.ndarray) -> Tensor:
     dtypes.from_numpy_dtype(ndarray.dtype)
     if any(stride % ndarray.itemsize for stride in ndarray.strides) or not ndarray.flags.aligned:
         raise ValueError(f"from_numpy: the array with strides {ndarray.strides} is not aligned; copy it first")
-    # A view of our own, so that a later change to the array's shape attribute cannot reach the tensor.
-    return from_data(ndarray.view(np.ndarray))
+    return from_data(borrow(ndarray))
 
 
 def _is_sequence(data: Any) -> bool:

@@ -8,12 +8,12 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from pliant.autograd.engine import Edge, run_backward
+from pliant.autograd.engine import run_backward
 from pliant.autograd.function import separated
 from pliant.capture.structures import leaves, map_leaves
 from pliant.core.dispatch import current
 from pliant.core.state import setting, state
-from pliant.core.tape import Leaf, Node, already_released, reachable
+from pliant.core.tape import Edge, Leaf, Node, already_released, reachable
 from pliant.core.tensor import Tensor
 from pliant.ops.generators import get_rng_state, set_rng_state
 
@@ -47,6 +47,7 @@ class _Segment:
         self.arguments = _dense_tensors((args, kwargs))
         self.versions = {tensor._storage: tensor._storage.version for tensor in self.arguments}
         self.random_state = get_rng_state() if preserve_rng_state else None
+        self.autocast = state.autocast
         self.floor = Node((), ()).order
 
     def computed(self, returned: Any) -> list[Tensor]:
@@ -66,8 +67,8 @@ class _Segment:
     def watch(self, outputs: Sequence[Tensor]) -> None:
         """Note the versions of what the call saved, so that a later write to a parameter is found too."""
         for node in self.nodes(outputs):
-            for saved in node.saved_tensors() or ():
-                self.versions.setdefault(saved._storage, saved._storage.version)
+            for saved in node.kept() or ():
+                self.versions.setdefault(saved.tensor._storage, saved.tensor._storage.version)
         # Outputs that are views of one another get separate histories, so a write to one would miss the other's.
         for storage, count in collections.Counter(output._storage for output in outputs).items():
             if count > 1:
@@ -80,7 +81,7 @@ class _Segment:
                 "checkpoint: a tensor needed for gradient computation has been modified by an inplace operation, so "
                 "the function cannot be run again; write to a clone() of it instead"
             )
-        with _random_state(self.random_state), setting(grad_enabled=True):
+        with _random_state(self.random_state), setting(grad_enabled=True, autocast=self.autocast):
             return self.computed(self.call())
 
 
@@ -129,13 +130,21 @@ def checkpoint(
     """`function(*args, **kwargs)`, keeping only the arguments for the backward pass, which runs the function again.
 
     The second run draws the same random numbers unless `preserve_rng_state` is false. `use_reentrant`,
-    `determinism_check`, `debug` and `early_stop` have no effect. In a compiled function this is a plain call, and the
-    compiler decides what to keep.
+    `determinism_check`, `debug` and `early_stop` have no effect. In a compiled function only the ops are run
+    again, and not the Python code.
     """
     if context_fn is not None:
         raise NotImplementedError("checkpoint: context_fn is not supported; enter the context inside the function")
-    if state.interpreter is not None or not state.grad_enabled:
+    if not state.grad_enabled or (state.interpreter is not None and state.interpreter.keeps_tape):
         return function(*args, **kwargs)
+    if state.interpreter is not None:
+        # Eager code has no use for the tracer, which this would load.
+        from pliant.autograd.recomputation import forget_since, mark
+
+        start = mark()
+        returned = function(*args, **kwargs)
+        forget_since(start, _dense_tensors(returned))
+        return returned
     segment = _Segment(function, args, kwargs, preserve_rng_state)
     returned = segment.call()
     outputs = segment.computed(returned)

@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 
 from pliant.autograd.completion import backward_pass
-from pliant.autograd.engine import run_backward
-from pliant.autograd.graph_derivative import GraphDerivative
+from pliant.autograd.engine import AFTER_ACCUMULATION, run_backward
+from pliant.autograd.graph_derivative import TraceDerivative
+from pliant.autograd.hooks import GradientHook, add_hook
 from pliant.autograd.mutation import record_write, root_of
+from pliant.autograd.saved_values import Entry
+from pliant.autograd.traced_tape import TracedTape, UserCode
 from pliant.backends.cpu.executable import Executable
 from pliant.capture.boundary.aliasing import overlap_only_as_known
 from pliant.capture.boundary.inputs import UNREAD, HistoryEntrance, LeafEntrance, ProgramTracer, TensorInput
@@ -18,7 +21,7 @@ from pliant.capture.boundary.overlap import Footprint, is_writable, overlap
 from pliant.capture.boundary.results import Results
 from pliant.capture.boundary.source import Miss, as_tuple
 from pliant.core.state import setting
-from pliant.core.tape import Leaf, Node, reachable
+from pliant.core.tape import Edge, Leaf, Node, history_of, reachable
 from pliant.core.tensor import Tensor, from_array
 from pliant.graph.ir import Graph, sizes_in
 from pliant.graph.size_nodes import GuardMiss
@@ -64,30 +67,6 @@ def _type_of(array: Any) -> Any:
     return type(array) is np.ndarray and (array.shape, array.dtype, array.flags.c_contiguous or array.strides)
 
 
-_USED_UP = (
-    "trying to backward through the graph a second time: a backward pass inside the compiled function has freed its "
-    "saved tensors; pass retain_graph=True to that one"
-)
-_HOOKED = (
-    "a hook that is registered inside a compiled function runs only for a backward() inside it; use an "
-    "autograd.Function to change a gradient that is taken from outside"
-)
-
-
-class RefusedBackward(Node):
-    """The history of a result that cannot be differentiated from outside."""
-
-    __slots__ = ("reason",)
-
-    def __init__(self, inputs: Sequence[Tensor], output: Tensor, reason: str) -> None:
-        super().__init__(inputs, (output,))
-        self.reason = reason
-        self.attach((output,))
-
-    def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
-        raise RuntimeError(self.reason)
-
-
 def _hooks_of(node: Node) -> list[Any]:
     return [hook for hooks in node.hooks.values() for hook in hooks.values()] if node.hooks else []
 
@@ -97,6 +76,10 @@ def _are_independent(tensors: Sequence[Tensor]) -> bool:
     edges = {(tensor._node, tensor._output_index) for tensor in tensors}
     tape = reachable(tensor._node for tensor in tensors if tensor._node is not None)
     return all(edges.isdisjoint(node.edges) for node in tape)
+
+
+def _register(edge: Edge, key: int, hook: GradientHook) -> None:
+    add_hook(edge[0], key if key == AFTER_ACCUMULATION else edge[1], hook)
 
 
 def _continue_backward(seeds: Sequence[Any], retain_graph: bool) -> None:
@@ -123,6 +106,8 @@ class Call:
         """The graph, with outputs for the effects on its inputs too. The trace must still be recording."""
         self._assign_gradients()
         self._continue_backward()
+        self._register_hooks()
+        self._hand_over_user_code()
         self.statements[:0] = self.results.finish()
         for known in self.tracer.tensors.values():
             if known.is_written:
@@ -165,50 +150,67 @@ class Call:
         if seeds:
             self.statements.append(self.source.call(_continue_backward, as_tuple(seeds), repr(not is_released)))
 
+    def _objects(self, code: UserCode) -> str:
+        return as_tuple(map(self.results.expression, code.objects))
+
+    def _register_hooks(self) -> None:
+        """Give the inputs the hooks that the trace gave their stand-ins."""
+        source = self.source
+        for known in list(self.tracer.tensors.values()):
+            if (entrance := known.edge) is None:
+                continue
+            node, before = entrance[0], _hooks_of(known.original._node) if known.original._node else []
+            for key, hooks in (node.hooks or {}).items():
+                for hook in hooks.values():
+                    if isinstance(hook, GradientHook) and hook not in before:
+                        edge = source.call(history_of, known.name)
+                        made = f"{source.constant(hook)}.with_objects({self._objects(hook)})"
+                        edge = edge if known.entrance is None else source.assign(edge)
+                        self.statements.append(source.call(_register, edge, repr(key), made))
+            if isinstance(node, HistoryEntrance) and known.stand_in.retains_grad:
+                self.statements.append(f"{known.name}.retain_grad()")
+
+    def _hand_over_user_code(self) -> None:
+        """Give the call's node the Python objects that its hooks and `Function`s need. They may hold more results."""
+        entries: dict[UserCode, str] = {}
+        while True:
+            inputs = self.tracer.tensors.values()
+            exits = [
+                *self.results.histories(),
+                *(history_of(x) for known in inputs for x in (known.stand_in, known.memory)),
+            ]
+            tape = TracedTape([known.edge for known in inputs if known.edge is not None], exits)
+            if not (found := [code for code in tape.user_code() if code not in entries]):
+                break
+            entries.update((code, f"{self.source.constant(code)}: {self._objects(code)}") for code in found)
+        if entries:
+            self.statements.append(f"if call_node: call_node.objects = {{{', '.join(entries.values())}}}")
+
     def write(self, graph: Graph) -> None:
         """Append the last guards, the call of the compiled `graph`, and what makes results of its outputs."""
         source, inputs = self.source, list(self.tracer.tensors.values())
-        has_history, refusals = self._histories()
+        outside = {known.edge for known in inputs}
+        exits = [history_of(output) for output in self.results.outputs]
+        exits = [None if edge in outside or (edge and isinstance(edge[0], Leaf)) else edge for edge in exits]
+        exits += map(history_of, self.results.views)
         self._guard_identities(inputs)
         self._guard_memory(inputs)
         self._guard_histories(inputs)
         self._guard_regions()
         leaves = {leaf._node for leaf in self.results.new_leaves}
-        roots = [x._node for x, flag in zip(self.results.outputs, has_history) if flag and x._node is not None]
-        if leaves and not leaves.isdisjoint(reachable(roots)):
+        if leaves and not leaves.isdisjoint(_open_nodes(exits)):
             source.add(f"return {source.constant(_NEW_LEAF)}")
             return
         for known in inputs:
             # The trace may have called `requires_grad_`.
             if known.entrance is None and isinstance(known.stand_in._node, Leaf):
                 source.add(f"{known.name}.requires_grad_()")
-        self._write_call(graph, has_history)
-        sources = as_tuple(known.name for known in inputs if known.entrance is not None)
-        for position, reason in refusals.items():
-            if position in self.updates:
-                source.add(f"output_{position} = {self.updates[position].name}._alias()")
-            source.add(source.call(RefusedBackward, sources, f"output_{position}", source.constant(reason)))
-        self._write_updates([flag or position in refusals for position, flag in enumerate(has_history)])
+        self._write_call(graph, exits)
+        self._write_updates(exits)
         for known in inputs:
             if known.entrance is not None and known.stand_in._node is None:
                 source.add(f"{known.name}.requires_grad_(False)")
         source.lines += self.statements
-
-    def _histories(self) -> tuple[list[bool], dict[int, str]]:
-        """Which outputs can be differentiated from outside, and why those others that have a history cannot."""
-        nodes = [output._node for output in self.results.outputs]
-        nodes = [None if isinstance(node, Leaf | HistoryEntrance) else node for node in nodes]
-        reasons: dict[Any, str] = {}
-        for node in reachable(node for node in nodes if node is not None):
-            inherited = [reasons[edge[0]] for edge in node.edges if edge is not None and edge[0] in reasons]
-            if node.saved_tensors() is None:
-                reasons[node] = _USED_UP
-            elif not isinstance(node, Leaf) and _hooks_of(node):
-                reasons[node] = _HOOKED
-            elif inherited:
-                reasons[node] = inherited[0]
-        refusals = {position: reasons[node] for position, node in enumerate(nodes) if node in reasons}
-        return [node is not None and node not in reasons for node in nodes], refusals
 
     def _guard_identities(self, inputs: Sequence[TensorInput]) -> None:
         fetched = [f"id({known.name})" for known in inputs if not known.is_captured]
@@ -282,29 +284,29 @@ class Call:
         if self.has_backward and any(isinstance(known.entrance, HistoryEntrance) for known in tracked):
             source.guard(source.call(_are_independent, as_tuple(known.name for known in tracked)), _ENTANGLED)
 
-    def _write_call(self, graph: Graph, has_history: list[bool]) -> None:
+    def _write_call(self, graph: Graph, exits: Sequence[Edge | None]) -> None:
         source, numbers = self.source, self.results.numbers
         by_value = {known.value: known for known in self.tracer.tensors.values()}
-        arrays = {value: source.assign(self.tracer.arrays[value]) for value in graph.inputs if value not in by_value}
-        for value in graph.inputs:
+        derivative = self._derivative(graph, exits) if any(exits) else None
+        inputs = graph.inputs if derivative is None else derivative.graph.inputs
+        arrays = {value: source.assign(self.tracer.arrays[value]) for value in inputs if value not in by_value}
+        for value in inputs:
             if known := by_value.get(value):
                 arrays[value] = source.assign(f"{known.array}.copy()") if known.is_copied else known.array
-        arguments = as_tuple(arrays[value] for value in graph.inputs), as_tuple(self.tracer.integers)
-        updates = {position: graph.inputs.index(known.value) for position, known in self.updates.items()}
+        arguments = as_tuple(arrays[value] for value in inputs), as_tuple(self.tracer.integers)
         positions = range(len(graph.outputs))
-        if any(has_history):
-            wanted = [value in by_value and _needs_gradient(by_value[value]) for value in graph.inputs]
-            derivative = GraphDerivative(graph, wanted, updates, has_history)
+        if derivative is not None:
             self.executable = derivative.executable
-            tensors = [by_value[x].name if x in by_value else source.call(from_array, arrays[x]) for x in graph.inputs]
-            called = source.call(derivative, as_tuple(tensors), *arguments)
-            self._add_run(positions, called)
+            tensors = [by_value[x].name if x in by_value else source.call(from_array, arrays[x]) for x in inputs]
+            called = source.call(derivative.run, as_tuple(tensors), *arguments)
+            self._add_run(f"call_node, {_outputs(positions)} = {called}")
             source.lines += [f"output_{position} = output_{position}._data" for position in sorted(numbers)]
         else:
+            updates = {position: inputs.index(known.value) for position, known in self.updates.items()}
             self.executable = Executable(graph, updates)
             returned = [position for position in positions if position not in updates]
-            called = source.call(self.executable, *arguments)
-            self._add_run(returned, called)
+            source.add("call_node = None")
+            self._add_run(f"{_outputs(returned)} = {source.call(self.executable, *arguments)}")
             source.lines += [
                 f"output_{position} = {source.call(from_array, f'output_{position}')}"
                 for position in returned
@@ -314,9 +316,17 @@ class Call:
             if known.is_target and known.is_copied:
                 source.add(f"{known.array}[...] = {arrays[known.value]}")
 
-    def _add_run(self, positions: Sequence[int], called: str) -> None:
+    def _derivative(self, graph: Graph, exits: Sequence[Edge | None]) -> TraceDerivative:
+        by_value, needed = {known.value: known for known in self.tracer.tensors.values()}, set(graph.inputs)
+        entries = []
+        for value in self.tracer.graph.inputs:
+            tensor, edge = (known.memory, known.edge) if (known := by_value.get(value)) else (None, None)
+            entries.append(Entry(value, tensor, edge, value in needed or (edge is not None and edge in exits)))
+        updates = {position: known.value for position, known in self.updates.items()}
+        return TraceDerivative(self.tracer, entries, self.results.outputs, exits, updates)
+
+    def _add_run(self, statement: str) -> None:
         source = self.source
-        statement = f"{as_tuple(f'output_{position}' for position in positions)} = {called}"
         if not self._may_catch:
             source.add(statement)
             return
@@ -325,7 +335,7 @@ class Call:
         source.add(f"except {source.constant(GuardMiss)}: raise")
         source.add(f"except Exception: return {source.constant(_MAY_BE_CAUGHT)}")
 
-    def _write_updates(self, has_history: list[bool]) -> None:
+    def _write_updates(self, exits: Sequence[Edge | None]) -> None:
         for position, known in self.updates.items():
             if not known.is_target:
                 continue
@@ -333,11 +343,20 @@ class Call:
             self.source.add(f"{storage}.writes += 1")
             if known.memory._storage.version:
                 self.source.add(f"{storage}.version += 1")
-            if has_history[position]:
+            if exits[position] is not None:
                 self.source.add(self.source.call(record_write, known.name, f"output_{position}"))
         if targets := [known.name for known in self.updates.values() if known.is_target]:
             self.source.add(f"if has_hooks: {self.source.call(repeat_writes, as_tuple(targets))}")
 
 
-def _needs_gradient(known: TensorInput) -> bool:
-    return known.entrance is not None or isinstance(known.stand_in._node, Leaf)
+def _outputs(positions: Sequence[int]) -> str:
+    return as_tuple(f"output_{position}" for position in positions)
+
+
+def _open_nodes(exits: Sequence[Edge | None]) -> set[Node]:
+    """The nodes to which a gradient can still be sent from `exits`. The trace may have freed some."""
+    found = {edge[0] for edge in exits if edge is not None}
+    for node in reversed(reachable(found)):
+        if node in found and node.kept() is not None:
+            found.update(edge[0] for edge in node.edges if edge is not None)
+    return found

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from pliant.autograd.traced_tape import HistoryTracer
 from pliant.capture.boundary.aliasing import pass_on_write, share_history, share_whole_elements, shared_positions
 from pliant.capture.boundary.overlap import Neighbours, overlap
 from pliant.capture.boundary.source import Miss, Source
@@ -20,10 +21,10 @@ from pliant.core.dispatch import refresh
 from pliant.core.number import SymFloat
 from pliant.core.state import setting
 from pliant.core.storage import Storage
-from pliant.core.tape import Leaf, Node
+from pliant.core.tape import Edge, Leaf, Node
 from pliant.core.tensor import Tensor, escaped
 from pliant.graph.ir import Value
-from pliant.graph.tracer import Capture, Tracer
+from pliant.graph.tracer import Capture
 from pliant.sizes.expression import Size
 
 # The `.grad` of a stand-in until the trace reads or assigns it. Only a read needs a guard.
@@ -92,6 +93,12 @@ class TensorInput:
         return self.stand_in if self.former is None else self.former
 
     @property
+    def edge(self) -> Edge | None:
+        """Where its gradient leaves the trace, which may itself have called `requires_grad_`."""
+        node = self.entrance or self.stand_in._node
+        return (node, 0) if isinstance(node, Leaf | HistoryEntrance) else None
+
+    @property
     def is_copied(self) -> bool:
         """Whether the program gets a copy of it."""
         return self.is_aliased or not self.is_contiguous
@@ -102,12 +109,13 @@ class TensorInput:
         return self.memory._storage.writes > 0
 
 
-class ProgramTracer(Tracer):
+class ProgramTracer(HistoryTracer):
     """A tracer whose inputs come from a Python call."""
 
     def __init__(self, source: Source) -> None:
         super().__init__()
         self.source = source
+        self.keeps_python = True
         self.tensors: dict[Tensor, TensorInput] = {}  # by stand-in
         # The expressions for the arrays of those inputs that are not tensors outside.
         self.arrays: dict[Value, str] = {}

@@ -15,7 +15,7 @@ from pliant.core.number import SymFloat
 from pliant.core.primitive import Primitive
 from pliant.core.state import state
 from pliant.core.storage import DataStorage, Storage
-from pliant.core.tape import Leaf
+from pliant.core.tape import Edge, Leaf, history_of
 from pliant.core.tensor import Tensor
 from pliant.jagged.parts import home_of, keep_equal, part_in
 from pliant.primitives.creation import number
@@ -30,6 +30,7 @@ class Results:
     """The outputs that the graph needs, and the code that makes Python values of them.
 
     In that code `output_3` is the tensor for the graph's fourth output, or the array if it stands for a number.
+    `call_node` is the call on the tape.
     """
 
     def __init__(self, tracer: ProgramTracer) -> None:
@@ -37,6 +38,8 @@ class Results:
         self.source: Source = tracer.source
         self.outputs: list[Tensor] = []
         self.numbers: set[int] = set()
+        # The results that are views, which each call makes again and gives their history.
+        self.views: list[Tensor] = []
         self.new_leaves: list[Tensor] = []
         self.with_gradients: list[Tensor] = []  # the new leaves, and the results that retain their gradients
         self._tensors: dict[Tensor, str] = {}
@@ -99,6 +102,15 @@ class Results:
                 self._container_lines.append(f"{self._tensors[tensor]}._batch = {axes}")
         return self._tensors[tensor]
 
+    def histories(self) -> list[Edge]:
+        """The history of every tensor that has an expression so far, and of those that they are views of."""
+        edges = []
+        for tensor in self._tensors:
+            edges.append(history_of(tensor))
+            while tensor._view is not None and (tensor := tensor._view.parent) is not None:
+                edges.append(history_of(tensor))
+        return [edge for edge in edges if edge is not None]
+
     def finish(self) -> list[str]:
         """The statements that must run before any expression is evaluated.
 
@@ -116,20 +128,27 @@ class Results:
         for tensor, name in self._tensors.items():
             self._tensor_lines.append(f"{name} = {self._define(tensor, shared, defined)}")
         self._tensor_lines += [self.source.call(rebind, name, memory) for name, memory in moved.items()]
+        for known in inputs:
+            if known.former is not None and known.stand_in._node is not known.former._node:
+                self._give_history(known.stand_in, known.name)
         return self._tensor_lines + self._container_lines
+
+    def _give_history(self, tensor: Tensor, name: str) -> None:
+        if tensor._node is not None and not isinstance(tensor._node, Leaf):
+            self.views.append(tensor)
+            self._tensor_lines.append(f"call_node.adopt({name})")
 
     def _define(self, tensor: Tensor, shared: set[Storage], defined: dict[Tensor, str]) -> str:
         if tensor in defined:
             return defined[tensor]
         view, name = tensor._view, self.source.variable()
-        has_own_history = view is not None and not view.is_tracked and tensor._node is not None
         is_leaf = isinstance(tensor._node, Leaf)
         is_shared = home_of(tensor._storage) in shared
         if is_shared and view is None and (part := part_in(tensor._storage)):
             whole = self._define(current(part.whole), shared, defined)
             indices = as_tuple(self.add_output(current(index)) for index in part.indices)
             made = self.source.call(keep_equal, self.add_output(tensor), whole, indices, repr(part.may_overlap))
-        elif view is None or not is_shared or (has_own_history and not is_leaf):
+        elif view is None or not is_shared:
             made = self.add_output(tensor)
         else:
             parent = self._define(current(view.parent), shared, defined)
@@ -137,6 +156,8 @@ class Results:
             flags = repr(view.is_tracked), repr(view.is_versioned)
             made = self.source.call(_view_of, parent, self.source.constant(view.primitive), f"{{{params}}}", *flags)
         self._tensor_lines.append(f"{name} = {made}")
+        if view is not None and is_shared and (tensor in self._tensors or not view.is_tracked):
+            self._give_history(tensor, name)
         if type(tensor) is not Tensor:
             self._tensor_lines.append(f"{name}.__class__ = {self.source.constant(type(tensor))}")
         if is_leaf:

@@ -102,24 +102,28 @@ def _after(hook: Hook, module: Module, args: Any, kwargs: Any, output: Any) -> A
     return output if result is None else result
 
 
+class Intercept(autograd.Function):
+    """Copies of some of `count` values, at `places`, whose gradients pass together through `handle`."""
+
+    @staticmethod
+    def forward(context: Any, handle: object, places: list[int], count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        context.handle, context.places, context.count = handle, places, count
+        return tuple(tensor.clone() for tensor in tensors)
+
+    @staticmethod
+    def backward(context: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        by_place = dict(zip(context.places, grads))
+        replaced = context.handle(tuple(by_place.get(place) for place in range(context.count)))
+        return None, None, None, *(replaced[place] for place in context.places)
+
+
 def _intercept(values: Sequence[Any], handle: Callable[[tuple[Any, ...]], Sequence[Any]]) -> tuple[Any, ...] | None:
     """`values`, with their gradients passing together through `handle`, or `None` if none of them has a gradient."""
     places = [place for place, value in enumerate(values) if isinstance(value, Tensor) and value.requires_grad]
     if not places:
         return None
 
-    class Intercept(autograd.Function):
-        @staticmethod
-        def forward(context: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-            return tuple(tensor.clone() for tensor in tensors)
-
-        @staticmethod
-        def backward(context: Any, *grads: Tensor) -> tuple[Tensor, ...]:
-            by_place = dict(zip(places, grads))
-            replaced = handle(tuple(by_place.get(place) for place in range(len(values))))
-            return tuple(replaced[place] for place in places)
-
-    watched = dict(zip(places, Intercept.apply(*(values[place] for place in places))))
+    watched = dict(zip(places, Intercept.apply(handle, places, len(values), *(values[place] for place in places))))
     return tuple(watched.get(place, value) for place, value in enumerate(values))
 
 
@@ -164,6 +168,6 @@ class _Backward:
         if not self.grad_output and any(self.hooks.at("after_backward")):
             raise RuntimeError(
                 f"a backward hook of {type(self.module).__name__} cannot be given grad_output: that needs outputs that "
-                "are a tensor or a tuple, and a backward pass in the same compiled function as the forward pass"
+                "are a tensor or a tuple"
             )
         return self._run("after_backward", grads, self.grad_output)

@@ -1,0 +1,155 @@
+"""Choose what a forward program keeps for its backward programs, and where."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from pliant.autograd.recomputation import Forgotten, Recomputed
+from pliant.autograd.region_aliases import is_doubted
+from pliant.autograd.traced_tape import TracedTape
+from pliant.core.dispatch import current
+from pliant.core.storage import Storage
+from pliant.core.tape import Edge, Node, Saved
+from pliant.core.tensor import Tensor, from_data
+from pliant.graph import ir
+from pliant.graph.ir import Value
+from pliant.graph.tracer import Tracer
+from pliant.primitives.elementwise import cast, copy
+from pliant.primitives.views import refine
+
+
+class Entry(NamedTuple):
+    """An input of a trace."""
+
+    value: Value
+    # The stand-in for its memory, if it is a tensor outside.
+    tensor: Tensor | None
+    edge: Edge | None
+    # Whether the program takes it even if nothing reads it.
+    is_needed: bool
+
+
+class _Need(NamedTuple):
+    """A value that a derivative reads."""
+
+    value: Value
+    edge: Edge | None
+    # The memory in which eager code would keep it, if that is known.
+    storage: Storage | None
+    # The tensor that was saved, unless that is a view of this value.
+    tensor: Tensor | None = None
+
+
+class SavedValues:
+    """The values that the nodes of a traced tape have saved: as inputs, as outputs, or as outputs that are added."""
+
+    def __init__(
+        self,
+        tracer: Tracer,
+        histories: Mapping[Value, Edge],
+        tape: TracedTape,
+        entries: Sequence[Entry],
+        outputs: Sequence[Tensor],
+        exits: Sequence[Edge | None],
+        updates: Mapping[int, Value],
+    ) -> None:
+        self._tracer, self._histories = tracer, histories
+        self._visible = {*(entry.value for entry in entries), *(output._data for output in outputs)}
+        self._watched = {*tape.hooked, *filter(None, exits)}
+        # Each node that has saved something has a bit, and each value the bits of the nodes that read it.
+        self._bits: dict[Node, int] = {}
+        self._readers: dict[Value, int] = {}
+        self._needs: dict[Value, list[_Need]] = {}
+        self._collect(tape)
+        self.all_bits = (1 << len(self._bits)) - 1
+        # By value: whether the input counts as it was at the call, even if its `.data` is assigned afterwards.
+        self.inputs: dict[Value, bool] = {}
+        self.outputs: dict[Value, int] = {}
+        self.extra_outputs: list[Tensor] = []
+        self.extra_exits: list[Edge | None] = []
+        known = {*tape.nodes, *(entry.edge[0] for entry in entries if entry.edge is not None)}
+        by_value = {entry.value: entry.tensor for entry in entries if entry.value not in updates.values()}
+        positions = {(x._data, x._storage): k for k, x in enumerate(outputs) if k not in updates}
+        for value, needs in self._needs.items():
+            edge = next((need.edge for need in needs if need.edge is not None and need.edge[0] in known), None)
+            storages = {need.storage for need in needs if need.storage is not None}
+            # The caller is free to write to a tensor that merely has the same value, as a copy does.
+            position = positions.get((value, storages.pop())) if len(storages) == 1 else None
+            if value in by_value and not any(need.storage and need.storage.writes for need in needs):
+                self.inputs[value] = all(need.tensor is not by_value[value] for need in needs)
+            elif position is not None and edge in (None, exits[position]):
+                self.outputs[value] = position
+            else:
+                self.outputs[value] = len(outputs) + len(self.extra_outputs)
+                self.extra_outputs.append(from_data(value) if tracer.producers[value] else copy(from_data(value)))
+                self.extra_exits.append(edge)
+
+    def bits(self, nodes: Iterable[Node]) -> int:
+        """A set of nodes, as an int."""
+        return functools.reduce(operator.or_, (self._bits.get(node, 0) for node in nodes), 0)
+
+    def used_by(self, bits: int) -> list[Value]:
+        """The values that some nodes read."""
+        return [value for value, readers in self._readers.items() if readers & bits]
+
+    def _collect(self, tape: TracedTape) -> None:
+        forgotten: dict[Forgotten, tuple[list[Value], list[Node]]] = {}
+        for node in tape.nodes:
+            for saved in node.kept() or ():
+                bit = self._bits.setdefault(node, 1 << len(self._bits))
+                if isinstance(saved, Recomputed) and saved.snapshot is not None:
+                    values, nodes = forgotten.setdefault(saved.part, ([], []))
+                    values.append(saved.snapshot.value)
+                    nodes.append(node)
+                else:
+                    self._add(_settled(saved, node), bit, may_repeat=node not in tape.python_nodes)
+        for part, (values, nodes) in forgotten.items():
+            for value in part.sources(values):
+                self._add(_Need(value, self._histories.get(value), None), self.bits(nodes), may_repeat=True)
+
+    def _add(self, first: _Need, readers: int, may_repeat: bool) -> None:
+        pending = [first]
+        while pending:
+            need = pending.pop()
+            producer = self._tracer.producers[need.value]
+            if may_repeat and producer is not None and self._is_cheap(producer, need.edge):
+                storage = need.storage if producer.primitive.is_view else None
+                inherited = need.edge if producer.primitive is refine else None
+                pending += [_Need(x, self._histories.get(x, inherited), storage) for x in producer.inputs]
+            else:
+                self._needs.setdefault(need.value, []).append(need)
+                self._readers[need.value] = self._readers.get(need.value, 0) | readers
+
+    def _is_cheap(self, node: ir.Node, edge: Edge | None) -> bool:
+        """Whether computing the node's result again costs less than keeping it."""
+        if edge in self._watched and node.primitive is not refine:
+            return False  # a second derivative has to pass through it
+        if node.primitive.is_view or not node.inputs:
+            return not node.defines
+        if node.primitive is not cast or node.inputs[0].dtype.itemsize > node.outputs[0].dtype.itemsize:
+            return False
+        # A cast is also a copy, and the caller is free to write to the tensor that was copied.
+        source = node.inputs[0]
+        while source not in self._visible and (maker := self._tracer.producers[source]) and maker.primitive.is_view:
+            source = maker.inputs[0]
+        return source not in self._visible
+
+
+def _settled(saved: Saved, node: Node) -> _Need:
+    """Fix what `saved` gives from now on.
+
+    That is its tensor as the trace leaves it, since eager code sees a write through `.data`. After any other write
+    eager code would raise, though perhaps only for an arm that is not taken, and it is the tensor as it was saved.
+    """
+    assert saved.snapshot is not None
+    original, storage = saved.tensor, saved.snapshot.storage
+    is_outdated = original._storage.version + original._version_shift != saved.version or is_doubted(original)
+    edge = saved.history(node)
+    saved.tensor = from_data(saved.snapshot.value if is_outdated else current(original)._data)
+    if edge is not None and saved.output_index is None:
+        saved.tensor._node, saved.tensor._output_index = edge
+    saved.version = 0
+    return _Need(saved.tensor._data, edge if original.dtype.is_inexact else None, storage, original)

@@ -1,0 +1,155 @@
+"""The tape that a trace has left, and the ways back through it.
+
+A compiled call is one node to the code outside, but it is differentiated along its own tape, and so has the gradients
+of the uncompiled call. Mostly the whole way back is one program. It is cut into *stretches* where Python has to see a
+gradient: at a hook, at the `backward` of a `Function`, and at a result whose gradient is asked for while part of it
+comes from another result. Between those *stops* the stretches are as few as their order allows.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pliant.autograd.hooks import GradientHook
+from pliant.autograd.python_gradient import PythonDerivative, derivatives_in
+from pliant.core.primitive import Primitive
+from pliant.core.tape import Edge, Leaf, Node, PrimitiveNode, reachable
+from pliant.core.tensor import Tensor
+from pliant.core.types import Params
+from pliant.graph.ir import Value
+from pliant.graph.tracer import Tracer
+
+# The user's Python on a tape. Each call of a program has `objects` of its own for it.
+UserCode = GradientHook | PythonDerivative
+
+
+class HistoryTracer(Tracer):
+    """A tracer that can tell the history of each value that an op has used."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.histories: dict[Value, Edge] = {}
+
+    def run(self, primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> tuple[Value, ...]:
+        for tensor in inputs:
+            if tensor._node is not None:
+                self.histories.setdefault(tensor._data, (tensor._node, tensor._output_index))
+        return super().run(primitive, inputs, params)
+
+
+def hooks_at(node: Node, position: int) -> list[GradientHook]:
+    """The hooks that the user has registered on one output of a node."""
+    hooks = node.hooks.get(position, {}).values() if node.hooks else ()
+    return [hook for hook in hooks if isinstance(hook, GradientHook)]
+
+
+def _derivatives_of(node: Node) -> list[PythonDerivative]:
+    return list(derivatives_in(node.params)) if type(node) is PrimitiveNode else []
+
+
+@dataclass(eq=False)
+class Stretch:
+    """Nodes whose derivatives are one program, from the gradients at `starts` to those at `ends`."""
+
+    # Youngest first, with the edges of each that are wanted.
+    routes: dict[Node, list[bool]] = field(default_factory=dict)
+    starts: list[Edge] = field(default_factory=list)
+    ends: list[Edge] = field(default_factory=list)
+
+
+class Observation(NamedTuple):
+    """A stop at which the whole gradient of `edge` goes to its hooks, and then to these results of the call."""
+
+    edge: Edge
+    positions: tuple[int, ...]
+
+
+class PythonStep(NamedTuple):
+    """A stop at which a node's derivative runs uncompiled, since it calls the user's code."""
+
+    node: PrimitiveNode
+    wanted: list[bool]
+
+
+Step = Stretch | Observation | PythonStep
+
+
+class TracedTape:
+    """The nodes between a program's `entrances`, the histories of its inputs, and the histories of its results."""
+
+    def __init__(self, entrances: Collection[Edge], exits: Iterable[Edge | None]) -> None:
+        outside = {node for node, _ in entrances}
+        behind = reachable(edge[0] for edge in exits if edge is not None)
+        self.nodes = [node for node in behind if node not in outside and not isinstance(node, Leaf)]
+        self.hooked = {(node, k) for node in self.nodes for k in node.hooks or () if hooks_at(node, k)}
+        self.python_nodes = {node for node in self.nodes if _derivatives_of(node)}
+
+    def user_code(self) -> list[UserCode]:
+        """Every hook and every `backward` of a `Function`."""
+        found: list[UserCode] = []
+        for node in self.nodes:
+            found += _derivatives_of(node) if node in self.python_nodes else ()
+            found += (hook for position in node.hooks or () for hook in hooks_at(node, position))
+        return found
+
+    def routes(self, goals: Collection[Edge]) -> dict[Node, list[bool]]:
+        """The nodes from which one of `goals` can be reached, oldest first, and along which of their edges."""
+        routes: dict[Node, list[bool]] = {}
+        for node in self.nodes:
+            wanted = [edge is not None and (edge in goals or edge[0] in routes) for edge in node.edges]
+            if True in wanted:
+                routes[node] = wanted
+        return routes
+
+    def whole(self, seeds: Sequence[Edge], goals: Sequence[Edge]) -> Stretch:
+        """The way from `seeds` to `goals`, without a stop."""
+        return Stretch(dict(reversed(self.routes(set(goals)).items())), list(seeds), list(goals))
+
+    def steps(
+        self, seeds: Sequence[Edge], goals: Collection[Edge], observed: Mapping[Edge, tuple[int, ...]]
+    ) -> list[Step] | None:
+        """The way from `seeds` to `goals` in the order in which it is taken, or `None` if it needs no stop.
+
+        Each step has a rank: even for stops, odd for stretches. It is the lowest that follows all senders' ranks, and
+        stops also keep the order in which eager code would reach them.
+        """
+        routes = self.routes(goals)
+        # By edge, the ranks of what sends to it. The seeds come before everything.
+        senders: dict[Edge, set[int]] = {edge: {0} for edge in seeds if edge in goals or edge[0] in routes}
+        stops: dict[int, list[Step]] = collections.defaultdict(list)
+        stretches: dict[int, Stretch] = collections.defaultdict(Stretch)
+        stop_rank, needs_stop = 0, False
+        for node in reversed(self.nodes):
+            outputs = [(node, k) for k in range(len(node.outputs)) if (node, k) in senders]
+            for edge in outputs:
+                if edge in self.hooked or edge in observed:
+                    needs_stop |= edge in self.hooked or senders[edge] != {0}
+                    stop_rank = max(stop_rank, _next_even(max(senders[edge])))
+                    stops[stop_rank].append(Observation(edge, observed.get(edge, ())))
+                    senders[edge] = {stop_rank}
+            if not outputs or node not in routes:
+                continue
+            rank = max(max(senders[edge]) for edge in outputs)
+            if isinstance(node, PrimitiveNode) and node in self.python_nodes:
+                rank = stop_rank = max(stop_rank, _next_even(rank))
+                stops[rank].append(PythonStep(node, routes[node]))
+                needs_stop = True
+            else:
+                rank |= 1
+                stretches[rank].routes[node] = routes[node]
+                stretches[rank].starts += [edge for edge in outputs if senders[edge] != {rank}]
+            for sent, is_wanted in zip(node.edges, routes[node]):
+                if sent is not None and is_wanted:
+                    senders.setdefault(sent, set()).add(rank)
+        for rank, stretch in stretches.items():
+            sent_to = (edge for node in stretch.routes for edge in node.edges if edge in senders)
+            stretch.ends = [edge for edge in dict.fromkeys(sent_to) if edge and edge[0] not in stretch.routes]
+            stops[rank].append(stretch)
+        return [step for rank in sorted(stops) for step in stops[rank]] if needs_stop else None
+
+
+def _next_even(rank: int) -> int:
+    return rank + rank % 2
