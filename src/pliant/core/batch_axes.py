@@ -9,9 +9,10 @@ taken for one like `w`.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
+from pliant.core.types import Params
 from pliant.sizes import is_batch, prove
 from pliant.sizes.arithmetic import exact_quotient
 from pliant.sizes.symbolic import unwrap, wrap
@@ -45,9 +46,7 @@ def mark_sizes(result: Tensor, shape: Sequence[int]) -> None:
     result._batch = (*named, *(known for known in result._batch if not is_batch(shape[known.axis])))
 
 
-def pass_on(
-    primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, Any], outputs: Sequence[Tensor]
-) -> None:
+def pass_on(primitive: Primitive, inputs: Sequence[Tensor], params: Params, outputs: Sequence[Tensor]) -> None:
     """Mark the axes of `outputs` at which the marked axes of `inputs` arrive."""
     for output in outputs:
         found: dict[int, BatchAxis] = {}
@@ -62,7 +61,7 @@ def pass_on(
 def _arrivals(
     primitive: Primitive,
     inputs: Sequence[Tensor],
-    params: Mapping[str, Any],
+    params: Params,
     output: Tensor,
     position: int,
     known: BatchAxis,
@@ -80,7 +79,7 @@ def _arrivals(
 
 
 def _destination(
-    rule: str | None, inputs: Sequence[Tensor], params: Mapping[str, Any], rank: int, position: int, axis: int
+    rule: str | None, inputs: Sequence[Tensor], params: Params, rank: int, position: int, axis: int
 ) -> int | None:
     """The axis of a result of `rank` dimensions that stands for `axis` of the input at `position`."""
     own_rank = inputs[position].ndim

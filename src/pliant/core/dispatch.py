@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from pliant.core.state import setting, state
 from pliant.core.storage import View
 from pliant.core.tape import PrimitiveNode
 from pliant.core.tensor import Tensor, escaped, from_array, from_data
+from pliant.core.types import Params
 
 if TYPE_CHECKING:
     from pliant.core.primitive import Primitive
@@ -31,7 +32,7 @@ class _Quiet(threading.local):
 _quiet = _Quiet()
 
 
-def evaluate(primitive: Primitive, arrays: Sequence[ndarray], params: Mapping[str, Any]) -> tuple[ndarray, ...]:
+def evaluate(primitive: Primitive, arrays: Sequence[ndarray], params: Params) -> tuple[ndarray, ...]:
     """Run a primitive on NumPy arrays. A result that is not a view is contiguous, as it is in compiled code."""
     # A copy, since a context cannot be entered twice and control flow evaluates primitives inside a primitive.
     result = _quiet.context.copy().run(primitive.evaluate, *arrays, **params)
@@ -42,7 +43,7 @@ def evaluate(primitive: Primitive, arrays: Sequence[ndarray], params: Mapping[st
     return (np.asarray(result, order="C"),)
 
 
-def apply(primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, Any]) -> Any:
+def apply(primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> Any:
     """Give `primitive` to the current interpreter, and record it on the tape if a gradient may be asked for."""
     marked = None
     for tensor in inputs:
@@ -90,7 +91,7 @@ def apply(primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, A
     return outputs if primitive.has_many_results else outputs[0]
 
 
-def _evaluate_in_place(primitive: Primitive, arrays: Sequence[ndarray], params: Mapping[str, Any]) -> Any:
+def _evaluate_in_place(primitive: Primitive, arrays: Sequence[ndarray], params: Params) -> tuple[ndarray, ...]:
     """`evaluate` for a first input whose memory has been donated. It is donated to one primitive only."""
     state.donated = None
     is_done = _quiet.context.copy().run(primitive.evaluate_in_place, *arrays, **params)

@@ -10,11 +10,12 @@ import numpy as np
 from pliant.core.dispatch import current
 from pliant.core.storage import WriteObserver
 from pliant.core.tensor import Tensor
+from pliant.core.types import Shape
 from pliant.sizes import SymBool, sym_not
 from pliant.sizes.scope import current_scope
 
 # Answers a question about sizes. `bool` records guards; `Assumptions` puts that off.
-Decide = Callable[[Any], bool]
+Decide = Callable[[object], bool]
 
 
 class Assumptions(WriteObserver):
@@ -23,9 +24,9 @@ class Assumptions(WriteObserver):
     is_settled_by_write = True
 
     def __init__(self) -> None:
-        self.conditions: list[Any] = []
+        self.conditions: list[object] = []
 
-    def __call__(self, condition: Any) -> bool:
+    def __call__(self, condition: object) -> bool:
         if not isinstance(condition, SymBool):
             return bool(condition)
         margin = current_scope().hint(condition.margin)
@@ -54,7 +55,7 @@ def contiguous_strides(shape: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(strides)
 
 
-def strides_of(tensor: Tensor, decide: Decide = bool) -> tuple[Any, ...]:
+def strides_of(tensor: Tensor, decide: Decide = bool) -> Shape:
     """The strides of a dense tensor, in elements."""
     tensor = current(tensor)
     views = []
@@ -79,26 +80,26 @@ def is_contiguous(tensor: Tensor, decide: Decide = bool) -> bool:
     return _are_contiguous(shape, strides_of(tensor, decide), decide) or decide(shape.numel() == 0)
 
 
-def _are_contiguous(shape: Sequence[Any], strides: Sequence[Any], decide: Decide) -> bool:
+def _are_contiguous(shape: Sequence[int], strides: Sequence[int], decide: Decide) -> bool:
     axes = zip(shape, strides, contiguous_strides(shape))
     return all(decide((size == 1) | (stride == expected)) for size, stride, expected in axes)
 
 
 def reshaped_strides(
-    shape: Sequence[Any], strides: Sequence[Any], new_shape: Sequence[Any], decide: Decide
-) -> tuple[Any, ...] | None:
+    shape: Sequence[int], strides: Sequence[int], new_shape: Sequence[int], decide: Decide
+) -> Shape | None:
     """The strides under which the same memory has `new_shape`, or `None` if that takes a copy."""
     if _are_contiguous(shape, strides, decide) or any(decide(size == 0) for size in shape):
         return contiguous_strides(new_shape)
     # A run is a group of axes that steps through memory evenly. New axes may split a run but not span two.
-    runs: list[tuple[Any, Any]] = []
+    runs: list[tuple[int, int]] = []
     for size, stride in zip(reversed(shape), reversed(strides)):
         if runs and decide(stride == runs[-1][0] * runs[-1][1]):
             runs[-1] = (runs[-1][0] * size, runs[-1][1])
         elif not decide(size == 1):
             runs.append((size, stride))
     remaining = list(new_shape)
-    new_strides: list[Any] = []
+    new_strides: list[int] = []
     for count, stride in runs:
         covered = 1
         while not decide(covered == count):

@@ -17,7 +17,7 @@ from pliant.sizes import require
 from pliant.sizes.symbolic import call_ufunc, shows_value
 
 
-def read_number(tensor: Tensor, lower: Any = None, upper: Any = None) -> Any:
+def read_number(tensor: Tensor, lower: int | None = None, upper: int | None = None) -> Any:
     """The value of a 0-d tensor as a Python number, or as a symbolic one while tracing.
 
     An integer may come with bounds that it is certain to keep.
@@ -45,7 +45,7 @@ def peek_array(tensor: Tensor) -> np.ndarray | None:
 
 
 def _operator(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[SymFloat, Any], Any]:
-    def method(self: SymFloat, other: Any) -> Any:
+    def method(self: SymFloat, other: object) -> Any:
         # A number that differs from row to row answers for itself.
         if not isinstance(other, int | float | complex | np.number) or hasattr(other, "_apply"):
             return NotImplemented
@@ -97,16 +97,16 @@ class SymFloat:
     __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
     __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **keywords: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object, **keywords: object) -> object:
         return call_ufunc(ufunc, method, operands, keywords)
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+    def __divmod__(self, other: float) -> tuple[SymFloat, SymFloat]:
         return self // other, self % other
 
-    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+    def __rdivmod__(self, other: float) -> tuple[SymFloat, SymFloat]:
         return other // self, other % self
 
-    def is_integer(self) -> Any:
+    def is_integer(self) -> bool:
         """Whether the number is whole."""
         return read_number(self.tensor - self.tensor.trunc() == 0)
 
@@ -124,7 +124,7 @@ class SymFloat:
         return SymFloat(self.tensor.real)
 
     @property
-    def imag(self) -> Any:
+    def imag(self) -> SymFloat | float:
         """The imaginary part."""
         return SymFloat(self.tensor.imag) if self.tensor.dtype.is_complex else 0.0
 
@@ -137,21 +137,21 @@ class SymFloat:
     def __abs__(self) -> SymFloat:
         return SymFloat(abs(self.tensor))
 
-    def _to_int(self, rounded: Tensor) -> Any:
+    def _to_int(self, rounded: Tensor) -> int:
         fits = read_number(abs(rounded) < 2.0**63)
         require(fits, "cannot convert a float that is NaN, infinite or beyond 64 bits to an integer", error=ValueError)
         return read_number(rounded.to(dtypes.int64))
 
-    def __trunc__(self) -> Any:
+    def __trunc__(self) -> int:
         return self._to_int(self.tensor.trunc())
 
-    def __floor__(self) -> Any:
+    def __floor__(self) -> int:
         return self._to_int(self.tensor.floor())
 
-    def __ceil__(self) -> Any:
+    def __ceil__(self) -> int:
         return self._to_int(self.tensor.ceil())
 
-    def __round__(self, digits: int | None = None) -> Any:
+    def __round__(self, digits: int | None = None) -> float:
         # Python rounds to digits in decimal, which floating-point arithmetic cannot match.
         return self._to_int(self.tensor.round()) if digits is None else round(float(self), digits)
 
@@ -176,7 +176,7 @@ class SymFloat:
     def __str__(self) -> str:
         return format(self)
 
-    def __deepcopy__(self, memo: Any = None) -> SymFloat:
+    def __deepcopy__(self, memo: object = None) -> SymFloat:
         return self
 
     __copy__ = __deepcopy__

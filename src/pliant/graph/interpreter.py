@@ -17,7 +17,7 @@ from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
 from pliant.graph.ir import Graph, Node, Value, map_sizes
 from pliant.graph.size_nodes import GuardMiss, check, item
-from pliant.sizes import require
+from pliant.sizes import SymInt, require
 from pliant.sizes.arithmetic import substitute
 from pliant.sizes.expression import Size, Symbol
 from pliant.sizes.scope import current_scope
@@ -31,7 +31,7 @@ class Evaluation:
         self.values: dict[Value, Any] = {}
         self.sizes: dict[Symbol, Size] = {}
 
-    def size(self, size: Size) -> Any:
+    def size(self, size: Size) -> Size:
         """The value of a size expression."""
         return substitute(size, self.sizes)
 
@@ -43,7 +43,7 @@ class Evaluation:
                 if isinstance(declared, Symbol) and declared not in self.sizes:
                     self.sizes[declared] = unwrap(size)
 
-    def run(self, graph: Graph, inputs: Sequence[Any], sizes: Sequence[Any]) -> list[Any]:
+    def run(self, graph: Graph, inputs: Sequence[Any], sizes: Sequence[int | SymInt]) -> list[Any]:
         """The outputs of `graph`."""
         self.sizes.update(zip(graph.size_inputs, map(unwrap, sizes), strict=True))
         self.bind(graph.inputs, inputs)
@@ -58,7 +58,7 @@ class Evaluation:
                     self.values.pop(value, None)
         return [self.values[value] for value in graph.outputs]
 
-    def match(self, declared: tuple[Any, ...], actual: tuple[Any, ...]) -> None:
+    def match(self, declared: tuple[Size, ...], actual: tuple[Size, ...]) -> None:
         """Miss unless an input has the shape that the graph declares."""
         if declared != actual:
             raise GuardMiss(f"an input has shape {actual}, not {declared}")
@@ -72,11 +72,11 @@ class Evaluation:
             params = {name: map_sizes(param, self.size) for name, param in node.params.items()}
             self.bind(node.outputs, self.call(node, inputs, params))
 
-    def read(self, value: Any, symbol: Symbol) -> Size:
+    def read(self, value: np.ndarray, symbol: Symbol) -> Size:
         """The size that `item` defines."""
         return int(value)
 
-    def call(self, node: Node, inputs: list[Any], params: dict[str, Any]) -> Sequence[Any]:
+    def call(self, node: Node, inputs: list[Any], params: dict[str, Any]) -> Sequence[np.ndarray]:
         """The results of any other node."""
         if node.primitive is check and params["error"] is None and params["margin"] < 0:
             raise GuardMiss(params["template"], node.location)
@@ -86,17 +86,17 @@ class Evaluation:
 class Replay(Evaluation):
     """A run on tensors, through `apply`."""
 
-    def size(self, size: Size) -> Any:
+    def size(self, size: Size) -> int:
         return wrap(super().size(size))
 
-    def match(self, declared: tuple[Any, ...], actual: tuple[Any, ...]) -> None:
+    def match(self, declared: tuple[Size, ...], actual: tuple[Size, ...]) -> None:
         for expected, size in zip(declared, actual):
             require(expected == size, "an input has shape {}, not {}", actual, declared)
 
-    def read(self, value: Any, symbol: Symbol) -> Size:
+    def read(self, value: Tensor, symbol: Symbol) -> Size:
         return unwrap(read_number(value, *map_sizes((symbol.lower, symbol.upper), self.size)))
 
-    def call(self, node: Node, inputs: list[Any], params: dict[str, Any]) -> Sequence[Any]:
+    def call(self, node: Node, inputs: list[Tensor], params: dict[str, Any]) -> Sequence[Tensor]:
         if node.primitive is check:
             holds = params["margin"] >= 0
             if params["error"] is not None:
@@ -117,6 +117,6 @@ def interpret(graph: Graph, inputs: Sequence[np.ndarray], sizes: Sequence[int] =
     return Evaluation().run(graph, inputs, sizes)
 
 
-def replay(graph: Graph, inputs: Sequence[Tensor], sizes: Sequence[Any] = ()) -> list[Tensor]:
+def replay(graph: Graph, inputs: Sequence[Tensor], sizes: Sequence[int | SymInt] = ()) -> list[Tensor]:
     """The outputs of `graph` on tensors, as if the code that it records were called again."""
     return Replay().run(graph, inputs, sizes)

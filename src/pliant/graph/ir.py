@@ -8,8 +8,9 @@ which are graphs among its parameters.
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from types import UnionType
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from pliant.core.dtypes import DType
 from pliant.core.location import NOWHERE, Location
 from pliant.core.number import SymFloat
 from pliant.core.primitive import Primitive, TensorType
+from pliant.core.types import Params
 from pliant.graph.size_nodes import check
 from pliant.sizes.expression import Expression, Size, Symbol
 from pliant.sizes.scope import describe
@@ -43,7 +45,7 @@ class Node:
 
     primitive: Primitive
     inputs: tuple[Value, ...]
-    params: Mapping[str, Any]
+    params: Params
     outputs: tuple[Value, ...]
     # New symbols: the value that `item` reads, or sizes of the outputs that are known only once the node has run.
     defines: tuple[Symbol, ...] = ()
@@ -80,7 +82,7 @@ class Graph:
         return _format_graph(self)
 
 
-def sizes_in(param: Any) -> Iterator[Expression]:
+def sizes_in(param: object) -> Iterator[Expression]:
     """The size expressions in a parameter."""
     if isinstance(param, Expression):
         yield param
@@ -89,14 +91,14 @@ def sizes_in(param: Any) -> Iterator[Expression]:
             yield from sizes_in(item)
 
 
-def map_sizes(param: Any, function: Callable[[Any], Any], kinds: Any = Expression) -> Any:
+def map_sizes(param: object, function: Callable[[Any], Any], kinds: type | UnionType = Expression) -> Any:
     """A parameter with `function` applied to each size in it, or to each instance of other `kinds`."""
     if isinstance(param, tuple):
         return tuple(map_sizes(item, function, kinds) for item in param)
     return function(param) if isinstance(param, kinds) else param
 
 
-def symbols_in(param: Any) -> set[Symbol]:
+def symbols_in(param: object) -> set[Symbol]:
     """The symbols that a parameter mentions."""
     return {symbol for size in sizes_in(param) for symbol in size.symbols}
 
@@ -106,7 +108,7 @@ def shapes_of(values: Iterable[Value]) -> tuple[tuple[Size, ...], ...]:
     return tuple(value.shape for value in values)
 
 
-def parameter_key(param: Any) -> Any:
+def parameter_key(param: object) -> object:
     """A parameter in a hashable form that is equal only for the same meaning."""
     if isinstance(param, tuple | list):
         return tuple(map(parameter_key, param))

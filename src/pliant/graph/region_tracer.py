@@ -35,7 +35,7 @@ class Boundary(TapeNode):
     __slots__ = ()
 
 
-def _refuse_gradient(gradient: Any = None) -> NoReturn:
+def _refuse_gradient(gradient: object = None) -> NoReturn:
     raise CaptureError(
         "a gradient is taken inside a captured branch or loop, and reaches a tensor from outside it; "
         "take the gradient after the branch or loop, or start from detach().requires_grad_() inside it"

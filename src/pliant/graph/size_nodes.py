@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from pliant.core.contract import SIZE, Conditions, Signature
@@ -33,7 +31,7 @@ class Item(Primitive):
     def requires(self, value: TensorType) -> Conditions:
         yield not value.shape
 
-    def infer(self, value: Any) -> tuple[()]:
+    def infer(self, value: TensorType) -> tuple[()]:
         return ()
 
     def evaluate(self, value: np.ndarray) -> tuple[()]:
@@ -53,10 +51,12 @@ class Check(Primitive):
     def can_fail(self, **_: object) -> bool:
         return True
 
-    def infer(self, **params: Any) -> tuple[()]:
+    def infer(self, **params: object) -> tuple[()]:
         return ()
 
-    def evaluate(self, *, margin: int, error: type[Exception] | None, template: str, values: Any) -> tuple[()]:
+    def evaluate(
+        self, *, margin: int, error: type[Exception] | None, template: str, values: tuple[object, ...]
+    ) -> tuple[()]:
         if margin < 0:
             raise (error or GuardMiss)(template.format(*values))
         return ()
@@ -66,7 +66,7 @@ item = Item("item")
 check = Check("check")
 
 
-def check_parameters(margin: Size, failure: Failure | None) -> dict[str, Any]:
+def check_parameters(margin: Size, failure: Failure | None) -> dict[str, object]:
     """The parameters of a requirement that raises `failure`, or of a guard if that is `None`."""
     if failure is None:
         return {"margin": margin, "error": None, "template": f"expected {describe(margin)}", "values": ()}

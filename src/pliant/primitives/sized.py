@@ -7,10 +7,11 @@ from typing import Any
 from pliant.core.batch_axes import mark_sizes
 from pliant.core.dispatch import apply
 from pliant.core.primitive import Primitive
+from pliant.core.tensor import Tensor
 from pliant.sizes import is_batch, without_origin
 
 
-def is_jagged(size: Any) -> bool:
+def is_jagged(size: object) -> bool:
     """Whether `size` differs from row to row."""
     return type(size) is not int and hasattr(size, "_apply")
 
@@ -18,7 +19,7 @@ def is_jagged(size: Any) -> bool:
 class SizedPrimitive(Primitive):
     """A primitive with a parameter `shape` or `length`. Any size there, or as its `start` or `value`, may be jagged."""
 
-    def __call__(self, *inputs: Any, **params: Any) -> Any:
+    def __call__(self, *inputs: Tensor, **params: Any) -> Any:
         sizes = params["shape"] if "shape" in params else (params["length"], params.get("start", 0))
         names_batch = False
         for size in (*sizes, params["value"]) if "value" in params else sizes:

@@ -17,7 +17,7 @@ copysign`, the integer ops `floor_divide remainder and or xor shift_left shift_r
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -48,8 +48,8 @@ _FOLDED: dict[str, Callable[..., Any]] = {
 _interned: WeakValueDictionary[Any, Any] = WeakValueDictionary()
 
 
-def _operator(op: str, reflected: bool = False) -> Callable[[Scalar, Any], Scalar]:
-    def method(self: Scalar, other: Any) -> Scalar:
+def _operator(op: str, reflected: bool = False) -> Callable[[Scalar, Scalar | float], Scalar]:
+    def method(self: Scalar, other: object) -> Scalar:
         if not isinstance(other, Scalar | int | float):
             return NotImplemented
         return operation(op, other, self) if reflected else operation(op, self, other)
@@ -133,7 +133,7 @@ class Scalar:
         return f"{name}({', '.join(map(repr, self.operands))})"
 
 
-def make(op: str, dtype: np.dtype, operands: tuple[Scalar, ...] = (), payload: Any = None) -> Scalar:
+def make(op: str, dtype: np.dtype, operands: tuple[Scalar, ...] = (), payload: Hashable = None) -> Scalar:
     """The one node with these parts."""
     if operands and (simpler := _simpler(op, dtype, operands)) is not None:
         return simpler
@@ -150,7 +150,7 @@ def make(op: str, dtype: np.dtype, operands: tuple[Scalar, ...] = (), payload: A
     return _interned.setdefault(key, scalar)
 
 
-def constant(value: Any, dtype: np.dtype) -> Scalar:
+def constant(value: complex, dtype: np.dtype) -> Scalar:
     """`value` rounded or wrapped to `dtype`."""
     with np.errstate(all="ignore"):
         return make("constant", dtype, (), converted(np.asarray(value), dtype).item())
@@ -252,7 +252,7 @@ def map_sizes(scalar: Scalar, substitute: Callable[[Size], Size], done: dict[Sca
     return done[scalar]
 
 
-def load(buffer: Any, address: Size, dtype: np.dtype) -> Scalar:
+def load(buffer: Hashable, address: Size, dtype: np.dtype) -> Scalar:
     """The scalar at `address` in `buffer`, counted in scalars."""
     return make("load", dtype, (), (buffer, recombine(address)))
 

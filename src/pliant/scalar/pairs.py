@@ -93,7 +93,7 @@ def part_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
 
 
-def literal(value: Any, dtype: np.dtype) -> Any:
+def literal(value: complex, dtype: np.dtype) -> Any:
     """A constant element of any dtype."""
     if dtype.kind == "c":
         return Pair(constant(value.real, part_dtype(dtype)), constant(value.imag, part_dtype(dtype)))

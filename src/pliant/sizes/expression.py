@@ -18,7 +18,7 @@ Monomial: TypeAlias = "tuple[Atom, ...]"
 _AtomKind = TypeVar("_AtomKind", bound="Atom")
 
 _creation_order = itertools.count()
-_interned: WeakValueDictionary[Any, Expression] = WeakValueDictionary()
+_interned: WeakValueDictionary[object, Expression] = WeakValueDictionary()
 
 
 class Expression:

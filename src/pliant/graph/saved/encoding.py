@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import builtins
 import os
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -33,6 +33,9 @@ from pliant.sizes.expression import (
     terms_of,
 )
 
+Json: TypeAlias = "bool | int | float | str | Sequence[Json] | Mapping[str, Json] | None"
+_Item = TypeVar("_Item")
+
 _ERRORS: dict[str, type[Exception]] = {
     name: getattr(builtins, name)
     for name in (
@@ -51,7 +54,7 @@ _HIGHEST_RANK = 64
 _DEEPEST_REGION = 32
 
 
-def encode_constant(value: Any) -> Any:
+def encode_constant(value: object) -> Json:
     """The JSON for `None`, a number, a string or a dtype. Anything else raises `TypeError`."""
     if isinstance(value, np.number | np.bool_):
         value = value.item()
@@ -66,7 +69,7 @@ def encode_constant(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__}")
 
 
-def decode_constant(entry: Any) -> Any:
+def decode_constant(entry: object) -> Any:
     """The inverse of `encode_constant`."""
     match entry:
         case None | int() | str():
@@ -80,19 +83,19 @@ def decode_constant(entry: Any) -> Any:
     raise unknown("constant", entry)
 
 
-def unknown(kind: str, entry: Any) -> MalformedGraph:
+def unknown(kind: str, entry: object) -> MalformedGraph:
     """The error for JSON that is not what should stand in its place."""
     return MalformedGraph(f"{entry!r:.80} is not a valid {kind}")
 
 
-def pick(items: Sequence[Any], position: Any) -> Any:
+def pick(items: Sequence[_Item], position: object) -> _Item:
     """The item to which a file refers by its position."""
     if type(position) is not int or not 0 <= position < len(items):
         raise unknown(f"reference to one of {len(items)} entries", position)
     return items[position]
 
 
-def encode_graph(graph: Graph, store: Callable[[np.ndarray], str]) -> dict[str, Any]:
+def encode_graph(graph: Graph, store: Callable[[np.ndarray], str]) -> dict[str, Json]:
     """The JSON for `graph`. `store` keeps an array elsewhere and gives its name."""
     encoder = _Encoder(graph, store)
     return {"atoms": list(map(encoder.atom, encoder.atoms)), **encoder.graph(graph)}
@@ -120,8 +123,11 @@ def _sizes_of(graph: Graph) -> Iterator[Expression]:
             yield from _sizes_of(region)
 
 
-def _parts_of(atom: Any) -> tuple[Any, Any]:
-    return (atom.lower, atom.upper) if isinstance(atom, Symbol) else (atom.left, atom.right)
+def _parts_of(atom: Atom) -> tuple[Size | None, Size | None]:
+    if isinstance(atom, Binary):
+        return atom.left, atom.right
+    assert isinstance(atom, Symbol)
+    return atom.lower, atom.upper
 
 
 class _Encoder:
@@ -136,11 +142,11 @@ class _Encoder:
         # Canonical forms depend on the atoms' ages, so they are made again in the same order.
         self.atoms = {atom: position for position, atom in enumerate(oldest_first(found))}
 
-    def atom(self, atom: Atom) -> list[Any]:
+    def atom(self, atom: Atom) -> list[Json]:
         parts = map(self.param, _parts_of(atom))
         return ["symbol", *parts, atom.from_data] if isinstance(atom, Symbol) else [_BINARY_NAMES[type(atom)], *parts]
 
-    def graph(self, graph: Graph) -> dict[str, Any]:
+    def graph(self, graph: Graph) -> dict[str, Json]:
         values = [*graph.inputs, *(value for node in graph.nodes for value in node.outputs)]
         numbers = {value: position for position, value in enumerate(values)}
         return {
@@ -150,10 +156,10 @@ class _Encoder:
             "outputs": [numbers[value] for value in graph.outputs],
         }
 
-    def value(self, value: Value) -> list[Any]:
+    def value(self, value: Value) -> list[Json]:
         return [value.dtype.name, *map(self.param, value.shape)]
 
-    def node(self, node: Node, numbers: dict[Value, int]) -> dict[str, Any]:
+    def node(self, node: Node, numbers: dict[Value, int]) -> dict[str, Json]:
         name, params = node.primitive.name, {}
         for key, param in node.params.items():
             try:
@@ -172,7 +178,7 @@ class _Encoder:
             "at": [os.path.basename(node.location.file), node.location.line],
         }
 
-    def param(self, param: Any) -> Any:
+    def param(self, param: object) -> Json:
         if isinstance(param, Expression):
             return ["size", *([factor, *(self.atoms[atom] for atom in atoms)] for atoms, factor in param.terms)]
         if isinstance(param, tuple | list):
@@ -186,7 +192,7 @@ class _Encoder:
         return encode_constant(param)
 
 
-def _printable(value: Any) -> Any:
+def _printable(value: object) -> object:
     """What a message shows, with objects replaced by their text."""
     if isinstance(value, tuple):
         return tuple(map(_printable, value))
@@ -200,7 +206,7 @@ class _Decoder:
         self.weights: dict[Atom, int] = {}
         self.depth = 0
 
-    def add_atom(self, entry: Any) -> None:
+    def add_atom(self, entry: object) -> None:
         atom: Any
         match entry:
             case ["symbol", lower, upper, bool(from_data)]:
@@ -217,7 +223,7 @@ class _Decoder:
     def weight(self, size: Size) -> int:
         return sum(self.weights[atom] for atoms, _ in terms_of(size) for atom in atoms)
 
-    def size(self, entry: Any) -> Size:
+    def size(self, entry: object) -> Size:
         match entry:
             case int() if type(entry) is int and -(2**63) <= entry < 2**63:
                 return entry
@@ -228,19 +234,19 @@ class _Decoder:
                 return size
         raise unknown("size", entry)
 
-    def term(self, entry: Any) -> tuple[tuple[Atom, ...], int]:
+    def term(self, entry: object) -> tuple[tuple[Atom, ...], int]:
         match entry:
             case [int(factor), *positions] if abs(factor) <= 2**64 and len(positions) <= _HIGHEST_DEGREE:
                 atoms = oldest_first(pick(self.atoms, position) for position in positions)
                 return tuple(atoms), int(factor)
         raise unknown("term", entry)
 
-    def symbol(self, position: Any) -> Symbol:
+    def symbol(self, position: object) -> Symbol:
         if not isinstance(atom := pick(self.atoms, position), Symbol):
             raise unknown("symbol", atom)
         return atom
 
-    def graph(self, entry: Any) -> Graph:
+    def graph(self, entry: object) -> Graph:
         match entry:
             case {"inputs": [*inputs], "size_inputs": [*symbols], "nodes": [*nodes], "outputs": [*outputs]}:
                 graph = Graph(list(map(self.value, inputs)), list(map(self.symbol, symbols)))
@@ -252,13 +258,13 @@ class _Decoder:
                 return graph
         raise unknown("graph", entry)
 
-    def value(self, entry: Any) -> Value:
+    def value(self, entry: object) -> Value:
         match entry:
             case [str(dtype), *shape] if dtype in dtypes.BY_NAME and len(shape) <= _HIGHEST_RANK:
                 return Value(tuple(map(self.size, shape)), dtypes.BY_NAME[dtype])
         raise unknown("tensor type", entry)
 
-    def node(self, entry: Any, values: list[Value]) -> Node:
+    def node(self, entry: object, values: list[Value]) -> Node:
         match entry:
             case {
                 "op": str(name),
@@ -282,7 +288,7 @@ class _Decoder:
                 )
         raise unknown("node", entry)
 
-    def param(self, entry: Any) -> Any:
+    def param(self, entry: object) -> object:
         match entry:
             case ["size", *_]:
                 return self.size(entry)
