@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from pliant import jagged
+from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.jagged.arguments import integers
+from pliant.jagged.construction import Row
 from pliant.jagged.indexing import gather_with
 from pliant.jagged.parts import part_of
 from pliant.ops.arguments import axis_of, dtype_of, expect_cpu, expect_tensor
@@ -27,20 +28,22 @@ __all__ = [
 ]
 
 
-def _expect_jagged_layout(op: str, layout: Any, device: Any = None) -> None:
+def _expect_jagged_layout(op: str, layout: object, device: object = None) -> None:
     expect_cpu(op, device)
     if layout is not None and layout is not jagged:
         raise NotImplementedError(f"{op}: the only layout is pliant.jagged, not {layout}")
 
 
-def _varying_axis(rows: Sequence[Any]) -> int:
+def _varying_axis(rows: Sequence[Tensor]) -> int:
     """The first dimension in which the rows differ, or else 0."""
     if not rows or not all(isinstance(row, Tensor) and row.ndim == rows[0].ndim > 1 for row in rows):
         return 0
     return next((a for a in range(rows[0].ndim) if any(row.shape[a] != rows[0].shape[a] for row in rows)), 0)
 
 
-def as_nested_tensor(ts: Any, dtype: Any = None, device: Any = None, layout: Any = None) -> Tensor:
+def as_nested_tensor(
+    ts: Tensor | Sequence[Tensor], dtype: DType | None = None, device: object = None, layout: object = None
+) -> Tensor:
     """A jagged tensor, through which gradients flow, from a list of rows or from a dense batch."""
     _expect_jagged_layout("as_nested_tensor", layout, device)
     dtype = dtype_of("as_nested_tensor", dtype)
@@ -54,11 +57,11 @@ def as_nested_tensor(ts: Any, dtype: Any = None, device: Any = None, layout: Any
 
 
 def nested_tensor(
-    tensor_list: Sequence[Any],
+    tensor_list: Sequence[Row],
     *,
-    dtype: Any = None,
-    layout: Any = None,
-    device: Any = None,
+    dtype: DType | None = None,
+    layout: object = None,
+    device: object = None,
     requires_grad: bool = False,
     pin_memory: bool = False,
 ) -> Tensor:
@@ -68,7 +71,7 @@ def nested_tensor(
     return as_nested_tensor(tensor_list, dtype, device, layout).detach().requires_grad_(requires_grad)
 
 
-def _runs(op: str, starts: Tensor, lengths: Tensor, size: Any) -> Tensor:
+def _runs(op: str, starts: Tensor, lengths: Tensor, size: int) -> Tensor:
     """For each row, the positions of `lengths[b]` entries from `starts[b]` on, along a dimension of `size`."""
     starts, lengths = integers(op, "the starts", starts), integers(op, "the lengths", lengths)
     template = op + ": in row {}, start {} and length {} do not fit in a dimension of size {}"
@@ -90,13 +93,13 @@ def nested_tensor_from_jagged(
     With both offsets and lengths, the rows may have gaps between them.
     """
     op = "nested_tensor_from_jagged"
-    if offsets is None and lengths is None:
-        raise RuntimeError(f"{op}: at least one of offsets or lengths is required")
     axis = 1 if jagged_dim is None else jagged_dim
     if not 1 <= axis <= expect_tensor(op, values, "values").ndim:
         raise ValueError(f"{op}: jagged_dim must be from 1 to {values.ndim}, not {jagged_dim}")
     values = values.movedim(axis - 1, 0) if axis > 1 else values
     if offsets is None:
+        if lengths is None:
+            raise RuntimeError(f"{op}: at least one of offsets or lengths is required")
         result = jagged.from_lengths(values, lengths)
     elif lengths is None:
         result = jagged.from_offsets(values, offsets)
@@ -126,7 +129,7 @@ def to_padded_tensor(input: Tensor, padding: float, output_size: Sequence[int] |
     return result
 
 
-def narrow(tensor: Tensor, dim: int, start: Any, length: Any, layout: Any = None) -> Tensor:
+def narrow(tensor: Tensor, dim: int, start: int | Tensor, length: int | Tensor, layout: object = None) -> Tensor:
     """A jagged view of `length[b]` entries from `start[b]` along dimension 1 of each row of a dense tensor."""
     _expect_jagged_layout("narrow", layout)
     if axis_of("narrow", dim, expect_tensor("narrow", tensor, "tensor").ndim) != 1 or is_jagged(tensor.shape[1]):

@@ -1,7 +1,7 @@
 """Tensors whose rows differ in length. An op on one equals the dense op on each row alone, and nothing is padded."""
 
 import importlib as _importlib
-from typing import Any as _Any
+from types import ModuleType as _ModuleType
 
 from pliant.jagged.arrow import from_arrow, to_arrow
 from pliant.jagged.construction import from_lengths, from_list, from_offsets, from_padded, positions
@@ -35,7 +35,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> _Any:
+def __getattr__(name: str) -> _ModuleType:
     if name == "ops":
         return _importlib.import_module("pliant.jagged.ops")
     raise AttributeError(f"module 'pliant.jagged' has no attribute {name!r}")

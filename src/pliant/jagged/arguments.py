@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from pliant.core import dtypes
 from pliant.core.number import read_number
@@ -15,7 +14,7 @@ from pliant.primitives.segments import segment_offsets, starts_of, stops_of
 from pliant.sizes import require, require_shape, shown
 
 
-def expect_tensor(op: str, name: str, tensor: Any, *ranks: int) -> None:
+def expect_tensor(op: str, name: str, tensor: object, *ranks: int) -> None:
     """Require a dense tensor, of one of `ranks` if any are given, and else of any rank but 0."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{op}: {name} must be a Tensor, not {type(tensor).__name__}")
@@ -26,14 +25,14 @@ def expect_tensor(op: str, name: str, tensor: Any, *ranks: int) -> None:
         raise RuntimeError(f"{op}: {name} must have {wanted} dimensions, but has shape {shown(tensor.shape)}")
 
 
-def expect_shape(op: str, name: str, tensor: Tensor, shape: Sequence[Any]) -> None:
+def expect_shape(op: str, name: str, tensor: Tensor, shape: Sequence[int]) -> None:
     """Require a dense tensor of `shape`."""
     expect_tensor(op, name, tensor, len(shape))
     template = f"{op}: {name} must have shape {{1}} to fit the other arguments, but has shape {{0}}"
     require_shape(tensor.shape, shape, template)
 
 
-def as_size(op: str, name: str, size: Any) -> Any:
+def as_size(op: str, name: str, size: int | Tensor) -> int:
     """A size that is given as an int or as a 0-d tensor, such as `lengths.max()`."""
     size = read_number(size) if isinstance(size, Tensor) and size.ndim == 0 else size
     if not isinstance(size, int) and not hasattr(size, "__index__"):
@@ -68,7 +67,7 @@ def ensure_ordered(op: str, offsets: Tensor) -> None:
     ensure(starts <= stops, template, iota(length=starts.shape[0]), starts, stops, error=ValueError)
 
 
-def checked_offsets(op: str, offsets: Tensor, total: Any = None) -> Tensor:
+def checked_offsets(op: str, offsets: Tensor, total: int | None = None) -> Tensor:
     """Offsets as int64. They may leave out entries at either end of the `total` that they index."""
     offsets = integers(op, "the offsets", offsets)
     ensure_ordered(op, offsets)
@@ -80,7 +79,7 @@ def checked_offsets(op: str, offsets: Tensor, total: Any = None) -> Tensor:
     return offsets
 
 
-def offsets_of(op: str, lengths: Tensor, total: Any = None) -> Tensor:
+def offsets_of(op: str, lengths: Tensor, total: int | None = None) -> Tensor:
     """The offsets of rows that have these int64 lengths, and together at most `total` entries."""
     offsets = segment_offsets(lengths)
     # A sum that overflows turns negative.
@@ -92,7 +91,7 @@ def offsets_of(op: str, lengths: Tensor, total: Any = None) -> Tensor:
     return offsets
 
 
-def checked_indices(op: str, name: str, indices: Tensor, count: Any) -> Tensor:
+def checked_indices(op: str, name: str, indices: Tensor, count: int) -> Tensor:
     """A vector of row numbers below `count`, as int64."""
     indices = integers(op, name, indices)
     template = op + ": index {} is out of bounds for {} rows"

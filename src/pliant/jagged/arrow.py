@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,14 @@ from pliant.jagged.tensor import JaggedTensor
 from pliant.primitives.views import concatenate
 
 
-def _pyarrow(op: str) -> Any:
+def _pyarrow(op: str) -> ModuleType:
     try:
         return importlib.import_module("pyarrow")
     except ImportError:
         raise ImportError(f"{op}: this needs PyArrow; install it with `pip install pyarrow`") from None
 
 
-def _parts(array: Any, types: Any) -> tuple[np.ndarray, list[np.ndarray]]:
+def _parts(array: Any, types: ModuleType) -> tuple[np.ndarray, list[np.ndarray]]:
     """The values of a list array, and the offsets of each of its levels."""
     offsets: list[np.ndarray] = []
     dense_shape: list[int] = []
@@ -44,7 +45,7 @@ def _parts(array: Any, types: Any) -> tuple[np.ndarray, list[np.ndarray]]:
     return array.to_numpy(zero_copy_only=False).reshape(offsets[-1][-1], *dense_shape), offsets
 
 
-def from_arrow(array: Any) -> Tensor:
+def from_arrow(array: object) -> Tensor:
     """A jagged tensor over the memory of an Arrow list array, which is read-only.
 
     Lists of lists give nested dimensions, and fixed-size lists dense ones. A column of several chunks lies in several
@@ -63,7 +64,7 @@ def from_arrow(array: Any) -> Tensor:
     return from_offsets(from_data(values if values.flags.aligned else values.copy()), offsets)
 
 
-def to_arrow(x: Tensor) -> Any:
+def to_arrow(x: Tensor) -> object:
     """An Arrow array of large lists, from a tensor of shape `(B, j, ...)`. Contiguous values are not copied."""
     pyarrow = _pyarrow("to_arrow")
     if not isinstance(x, JaggedTensor) or x._packing.axes != tuple(range(len(x._packing.axes))):

@@ -26,13 +26,17 @@ from pliant.sizes import require, require_equal, shown
 
 MAX_LEVELS = 5
 
+Vector = Tensor | np.ndarray | Sequence[int]
+Levels = Vector | Sequence[Vector]
+Row = Tensor | np.ndarray | Sequence[Any]
+
 
 def _literal(array: np.ndarray) -> Tensor:
     dtypes.from_numpy_dtype(array.dtype)  # which refuses strings and objects
     return literal(array=array)
 
 
-def _integer_vector(op: str, name: str, data: Any) -> Tensor:
+def _integer_vector(op: str, name: str, data: object) -> Tensor:
     """`data` as an int64 vector that nobody else can write to."""
     if not isinstance(data, Tensor):
         array = np.array(data)
@@ -42,7 +46,7 @@ def _integer_vector(op: str, name: str, data: Any) -> Tensor:
     return integers(op, name, data)
 
 
-def _each_level(op: str, name: str, data: Any) -> list[Tensor]:
+def _each_level(op: str, name: str, data: Levels) -> list[Tensor]:
     """One vector, or a sequence of them, as a list."""
     is_nested = isinstance(data, list | tuple) and data and isinstance(data[0], Tensor | np.ndarray | list | tuple)
     return [_integer_vector(op, name, vector) for vector in (data if is_nested else [data])]
@@ -73,7 +77,7 @@ def _grouped(op: str, values: Tensor, offsets: Tensor) -> Tensor:
     return JaggedTensor(values._values, Packing(level, (0, *(axis + 1 for axis in packing.axes))))
 
 
-def from_offsets(values: Tensor, offsets: Any) -> Tensor:
+def from_offsets(values: Tensor, offsets: Levels) -> Tensor:
     """A tensor of shape `(B, j, ...)` whose row `b` is `values[offsets[b] : offsets[b + 1]]`, in the same memory.
 
     For nested dimensions, give a list of offsets with the outermost first, or values that are jagged themselves.
@@ -83,21 +87,21 @@ def from_offsets(values: Tensor, offsets: Any) -> Tensor:
     return values
 
 
-def from_lengths(values: Tensor, lengths: Any) -> Tensor:
+def from_lengths(values: Tensor, lengths: Levels) -> Tensor:
     """Like `from_offsets`, from the length of each row."""
     for vector in reversed(_each_level("from_lengths", "the lengths", lengths)):
         values = _grouped("from_lengths", values, offsets_of("from_lengths", vector))
     return values
 
 
-def _as_tensor(data: Any, dtype: Any) -> Tensor:
+def _as_tensor(data: object, dtype: DType | None) -> Tensor:
     array = np.array(data)
     if dtype is None and not isinstance(data, np.ndarray) and array.dtype.kind in "fc":
         dtype = dtypes.default_of(dtypes.from_numpy_dtype(array.dtype).kind)
     return _literal(array if dtype is None else np.array(data, dtype.numpy))
 
 
-def _joined(rows: Sequence[Any], levels: int, dtype: Any) -> tuple[Tensor, list[Any]]:
+def _joined(rows: Sequence[Row], levels: int, dtype: DType | None) -> tuple[Tensor, list[Vector]]:
     """The values of these rows, and their lengths at each level."""
     if not all(getattr(row, "ndim", 1) and hasattr(row, "__len__") for row in rows):
         raise ValueError("from_list: each row must be a sequence, an array or a tensor with at least one dimension")
@@ -121,12 +125,12 @@ def _joined(rows: Sequence[Any], levels: int, dtype: Any) -> tuple[Tensor, list[
     return concatenate(*(convert(part, dtype) for part in parts), axis=0), [lengths]
 
 
-def _has_shape(row: Any) -> bool:
+def _has_shape(row: Row) -> bool:
     """Whether a row says what shape and dtype its entries have. An empty list does not."""
     return isinstance(row, Tensor | np.ndarray) or len(row) > 0
 
 
-def from_list(rows: Sequence[Any], *, dtype: DType | None = None, levels: int = 1) -> Tensor:
+def from_list(rows: Sequence[Row], *, dtype: DType | None = None, levels: int = 1) -> Tensor:
     """A tensor of shape `(B, j, ...)` that holds a copy of each row: a tensor, an array or a list.
 
     `levels` is the number of jagged dimensions in nested lists. Rows that are jagged tensors add theirs.
@@ -140,7 +144,7 @@ def from_list(rows: Sequence[Any], *, dtype: DType | None = None, levels: int = 
     return from_lengths(*_joined(rows, levels, dtype))
 
 
-def from_padded(padded: Tensor, lengths: Any = None, *, mask: Tensor | None = None) -> Tensor:
+def from_padded(padded: Tensor, lengths: Vector | None = None, *, mask: Tensor | None = None) -> Tensor:
     """The first `lengths[b]` entries of each row of a `(B, L, ...)` tensor, or those where a `(B, L)` mask is true."""
     if (lengths is None) == (mask is None):
         raise TypeError("from_padded: give either lengths or mask")

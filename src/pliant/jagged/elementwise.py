@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
+from pliant.core.dtypes import DType
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
 from pliant.jagged.dispatch import rule
@@ -14,7 +14,7 @@ from pliant.jagged.tensor import JaggedTensor, pack, packing_of, wrap
 from pliant.primitives import creation, elementwise, views
 
 
-def _fitting(packing: Packing, shapes: Sequence[Sequence[Any]], rank: int) -> Packing:
+def _fitting(packing: Packing, shapes: Sequence[Sequence[int]], rank: int) -> Packing:
     """`packing`, with a batch of one row hidden if its axis is being broadcast."""
     if packing.axes[0] is None or not is_one(packing.level.chain[0].total()):
         return packing
@@ -48,12 +48,12 @@ def _elementwise(primitive: Primitive, *inputs: Tensor) -> Tensor:
 
 
 @rule("on_values")
-def _on_values(primitive: Primitive, x: JaggedTensor, **params: Any) -> Tensor:
+def _on_values(primitive: Primitive, x: JaggedTensor, **params: object) -> Tensor:
     return x._rewrap(primitive(x._values, **params))
 
 
 @rule("expand")
-def _expand(primitive: Primitive, x: Tensor, *, shape: tuple[Any, ...]) -> Tensor:
+def _expand(primitive: Primitive, x: Tensor, *, shape: tuple[int, ...]) -> Tensor:
     rank = len(shape)
     known = _fitting(packing_of(x, rank), [shape], rank) if x._is_wrapper else None
     packing = packing_for(shape, known, [x])
@@ -61,7 +61,7 @@ def _expand(primitive: Primitive, x: Tensor, *, shape: tuple[Any, ...]) -> Tenso
 
 
 @rule("full")
-def _full(primitive: Primitive, *, shape: tuple[Any, ...], value: Any, dtype: Any) -> Tensor:
+def _full(primitive: Primitive, *, shape: tuple[int, ...], value: complex, dtype: DType) -> Tensor:
     if isinstance(value, JaggedSize | RowCondition):
         numbers = JaggedTensor(per_row(value, value.rows), Packing(value.rows, (None,) * (value.rows.depth + 1)))
         return elementwise.cast(views.expand(numbers, shape=shape) if shape else numbers, dtype=dtype)
@@ -69,7 +69,7 @@ def _full(primitive: Primitive, *, shape: tuple[Any, ...], value: Any, dtype: An
 
 
 @rule("random_bits")
-def _random_bits(primitive: Primitive, state: Tensor, *, shape: tuple[Any, ...], dtype: Any) -> Tensor:
+def _random_bits(primitive: Primitive, state: Tensor, *, shape: tuple[int, ...], dtype: DType) -> Tensor:
     packing = packing_for(shape)
     return wrap(primitive(state, shape=packing.values_shape(shape), dtype=dtype), packing)
 

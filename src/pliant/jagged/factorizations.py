@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
 from pliant.jagged.dispatch import rule, unsupported
@@ -12,7 +10,7 @@ from pliant.jagged.tensor import pack_fully, wrap
 
 
 @rule("matrix_function")
-def _matrix_function(primitive: Primitive, *inputs: Tensor, **params: Any) -> Any:
+def _matrix_function(primitive: Primitive, *inputs: Tensor, **params: object) -> Tensor | tuple[Tensor, ...]:
     rank = inputs[0].ndim
     packing = broadcast_packing(inputs, rank)
     if rank - 1 in packing.axes or rank - 2 in packing.axes:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
 from pliant.jagged.dispatch import rule, unsupported
@@ -14,13 +12,13 @@ from pliant.primitives.fourier import Axes, fft, irfft, rfft, segment_fft
 from pliant.primitives.views import take_slice, with_rank
 
 
-def _along_dense(primitive: Primitive, x: JaggedTensor, axes: Axes, **params: Any) -> Any:
+def _along_dense(primitive: Primitive, x: JaggedTensor, axes: Axes, **params: object) -> Tensor:
     dense = x._packing.dense_axes(x.ndim)
     return x._rewrap(primitive(x._values, axes=tuple(1 + dense.index(axis) for axis in axes), **params))
 
 
 @rule("fft")
-def _complex(primitive: Primitive, x: JaggedTensor, *, axes: Axes, **params: Any) -> Tensor:
+def _complex(primitive: Primitive, x: JaggedTensor, *, axes: Axes, **params: object) -> Tensor:
     if x._packing.axes[0] in axes:
         raise unsupported("fft", "a transform cannot run across the rows of a jagged tensor")
     dense = tuple(axis for axis in axes if not is_packed(x, axis))
@@ -39,7 +37,7 @@ def _from_real(primitive: Primitive, x: JaggedTensor, *, axes: Axes, power: floa
 
 
 @rule("irfft")
-def _to_real(primitive: Primitive, x: JaggedTensor, *, axes: Axes, power: float, length: Any) -> Tensor:
+def _to_real(primitive: Primitive, x: JaggedTensor, *, axes: Axes, power: float, length: int) -> Tensor:
     if not any(is_packed(x, axis) for axis in axes):
         return _along_dense(irfft, x, axes, power=power, length=length)
     *others, last = axes

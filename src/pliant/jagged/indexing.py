@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
@@ -18,7 +17,7 @@ from pliant.jagged.packing import Packing, joint_packing, with_batch
 from pliant.jagged.parts import part_of
 from pliant.jagged.selection import select_rows, slice_rows
 from pliant.jagged.size import JaggedSize
-from pliant.jagged.tensor import JaggedTensor, is_packed, pack, wrap
+from pliant.jagged.tensor import JaggedTensor, pack, wrap
 from pliant.primitives import views
 from pliant.primitives.checks import ensure
 from pliant.primitives.creation import iota
@@ -28,7 +27,7 @@ from pliant.primitives.views import with_rank
 
 
 @rule("ensure")
-def _ensure(primitive: Primitive, *inputs: Tensor, **params: Any) -> Any:
+def _ensure(primitive: Primitive, *inputs: Tensor, **params: object) -> object:
     rank = max(x.ndim for x in inputs)
     packing = broadcast_packing(inputs, rank)
     return primitive(*(pack(x, packing, rank) for x in inputs), **params)
@@ -106,13 +105,14 @@ def gather_with(read: Callable[..., Tensor], x: Tensor, *indices: Tensor) -> Ten
 
 
 @rule("slice")
-def _slice(primitive: Primitive, x: Any, *, axis: int, start: Any, length: Any, step: Any) -> Tensor:
-    if is_packed(x, axis):
+def _slice(primitive: Primitive, x: Tensor, *, axis: int, start: int, length: int, step: int) -> Tensor:
+    if isinstance(x, JaggedTensor) and axis in x._packing.axes:
         return slice_rows(x, axis, start, length, step)
     if isinstance(start, JaggedSize) or isinstance(length, JaggedSize):
         # `table[:j]`: each row takes its own part of a dense axis.
         read = functools.partial(part_of, may_overlap=True)
         return gather_with(read, x.movedim(axis, 0), iota(length=length) * step + start).movedim(0, axis)
+    assert isinstance(x, JaggedTensor)
     own_axis = 1 + x._packing.dense_axes(x.ndim).index(axis)
     return x._rewrap(primitive(x._values, axis=own_axis, start=start, length=length, step=step))
 
@@ -155,7 +155,7 @@ def _scatter(primitive: Scatter, base: Tensor, update: Tensor, *indices: Tensor,
 
 
 @rule("update_slice")
-def _update_slice(primitive: Primitive, base: Tensor, update: Tensor, *, combiner: str, **where: Any) -> Tensor:
+def _update_slice(primitive: Primitive, base: Tensor, update: Tensor, *, combiner: str, **where: int) -> Tensor:
     base = _for_each_row(base, update)
     positions = views.take_slice(positions_like(base), length=update.shape[where["axis"]], **where)
     return scatter_through(base, update, positions, combiner)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pliant.core.dispatch import current
 from pliant.core.number import read_number
@@ -22,14 +22,14 @@ from pliant.primitives.segments import lengths_of, segment_ids, segment_offsets
 from pliant.sizes import prove, require_equal
 from pliant.sizes.scope import using_scope
 
-Method = TypeVar("Method", bound=Callable[..., Any])
+Method = TypeVar("Method", bound=Callable[..., object])
 
 
 def _remembered(method: Method) -> Method:
     """Compute once. A level from outside a trace does so eagerly; what a trace records is kept for that trace alone."""
 
     @functools.wraps(method)
-    def remembering(self: Level, *args: Any) -> Any:
+    def remembering(self: Level, *args: int) -> object:
         interpreter, key = state.interpreter, (method, *args)
         is_eager = self.is_eager or interpreter is None
         memory = self.eager_memory if is_eager else self.traced_memory.setdefault(interpreter, {})
@@ -56,8 +56,8 @@ class Level:
         *,
         offsets: Tensor | None = None,
         lengths: Callable[[], Tensor] | None = None,
-        width: Any = None,
-        total: Any = None,
+        width: int | None = None,
+        total: int | None = None,
         origin: Level | None = None,
         is_batch: bool = False,
     ) -> None:
@@ -68,8 +68,8 @@ class Level:
         self._offsets, self._lengths, self._total, self._origin = offsets, lengths, total, origin
         self._predecessor: Level | None = None
         self.is_eager = state.interpreter is None
-        self.eager_memory: dict[Any, Any] = {}
-        self.traced_memory: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+        self.eager_memory: dict[object, object] = {}
+        self.traced_memory: weakref.WeakKeyDictionary[object, dict[object, object]] = weakref.WeakKeyDictionary()
         self._agreed: weakref.WeakSet[Level] = weakref.WeakSet()
 
     @property
@@ -88,7 +88,7 @@ class Level:
         return self._origin or self
 
     @_remembered
-    def total(self) -> Any:
+    def total(self) -> int:
         """The number of entries."""
         if self._total is not None:
             return self._total
@@ -176,7 +176,7 @@ def _is_one_tensor(first: Tensor | None, second: Tensor | None) -> bool:
     return first is not None and second is not None and current(first)._data is current(second)._data
 
 
-def unify(first: Level, second: Level, context: str = "jagged tensors cannot be combined", *values: Any) -> None:
+def unify(first: Level, second: Level, context: str = "jagged tensors cannot be combined", *values: object) -> None:
     """Require that two levels, and so their parents, have rows of the same lengths. `values` fill in `context`."""
     if first is second or second in first._agreed:
         return

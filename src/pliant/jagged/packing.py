@@ -6,7 +6,7 @@ the batch and the jagged axes, and then the dense axes in their order. So permut
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from pliant.core.tensor import Tensor
@@ -29,11 +29,11 @@ class Packing(NamedTuple):
         """The axes that the values keep as their own."""
         return [axis for axis in range(rank) if axis not in self.axes]
 
-    def values_shape(self, shape: Sequence[Any]) -> tuple[Any, ...]:
+    def values_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of the values of a tensor of `shape`."""
         return (self.level.total(), *(shape[axis] for axis in self.dense_axes(len(shape))))
 
-    def moved(self, new_axis: Any) -> Packing:
+    def moved(self, new_axis: Callable[[int], int | None]) -> Packing:
         """The same levels, with each shown axis `a` at `new_axis(a)`."""
         return Packing(self.level, tuple(None if axis is None else new_axis(axis) for axis in self.axes))
 
@@ -45,7 +45,7 @@ class Packing(NamedTuple):
         """The first `count` levels."""
         return Packing(self.level.chain[count - 1], self.axes[:count])
 
-    def extended(self, axis: int | None, size: Any) -> Packing:
+    def extended(self, axis: int | None, size: int | JaggedSize) -> Packing:
         """With one more level inside. A dense `size` gives a level whose rows are all alike."""
         packing = self
         if isinstance(size, JaggedSize):
@@ -93,7 +93,11 @@ def joint_packing(packings: Iterable[Packing]) -> Packing:
 
 
 def with_batch(
-    packing: Packing, operands: Sequence[Tensor], rank: int, shape: Sequence[int] = (), apart_from: Collection[int] = ()
+    packing: Packing,
+    operands: Sequence[Tensor],
+    rank: int,
+    shape: Sequence[int | JaggedSize] = (),
+    apart_from: Collection[int] = (),
 ) -> Packing:
     """`packing`, with a hidden batch shown at the axis that came from one in the dense `operands` or in `shape`.
 
@@ -122,9 +126,13 @@ def with_batch(
     return packing.showing(0, min(narrow, default=None))
 
 
-def packing_for(shape: Sequence[int], known: Packing | None = None, operands: Sequence[Tensor] = ()) -> Packing:
+def packing_for(
+    shape: Sequence[int | JaggedSize], known: Packing | None = None, operands: Sequence[Tensor] = ()
+) -> Packing:
     """A packing for a shape with jagged sizes, from the levels that are `known` and the `operands` that fill it."""
-    jagged = [(axis, size) for axis, size in enumerate(shape) if isinstance(size, JaggedSize)]
+    jagged: list[tuple[int, JaggedSize]] = [
+        (axis, size) for axis, size in enumerate(shape) if isinstance(size, JaggedSize)
+    ]
     jagged.sort(key=lambda pair: pair[1].level.depth)
     known = known or Packing(jagged[0][1].level.outer[0], (None,))
     packing = with_batch(known, operands, len(shape), shape, apart_from=[axis for axis, _ in jagged])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from pliant.core import dtypes
 from pliant.core.number import read_number
@@ -19,8 +18,11 @@ from pliant.primitives.relocation import NOWHERE, relocate
 from pliant.primitives.segments import segment_ids
 from pliant.primitives.views import concatenate, reordered, reshape, sorting_order
 
+# The padded length of each jagged dimension, or one for all. `None` stands for that of the longest row.
+Lengths = int | Tensor | Sequence[int | Tensor | None] | None
 
-def between(first: Any, vector: Tensor, last: Any) -> Tensor:
+
+def between(first: int, vector: Tensor, last: int) -> Tensor:
     """An int64 vector with one more number at each end."""
     ends = [full(shape=(1,), value=value, dtype=dtypes.int64) for value in (first, last)]
     return concatenate(ends[0], vector, ends[1], axis=0)
@@ -33,7 +35,7 @@ class Layout:
     no row.
     """
 
-    def __init__(self, batch: Any, offsets: Sequence[Tensor], widths: Sequence[Any], total: Any) -> None:
+    def __init__(self, batch: int, offsets: Sequence[Tensor], widths: Sequence[int], total: int) -> None:
         self.shape = (batch, *widths)
         self._offsets, self._total = offsets, total
 
@@ -66,7 +68,7 @@ class Layout:
         """A padded tensor as a matrix with a row for each place."""
         return reshape(dense, shape=(self.entries.shape[0], math.prod(dense.shape[len(self.shape) :])))
 
-    def pad(self, values: Tensor, padding: Any = 0, fuses: bool = False) -> Tensor:
+    def pad(self, values: Tensor, padding: complex = 0, fuses: bool = False) -> Tensor:
         """The padded form of `values`, `flattened`. `fuses` says that arithmetic on it follows."""
         matrix = reshape(values, shape=(values.shape[0], math.prod(values.shape[1:])))
         return relocate(matrix, number(0, values.dtype).fill_(padding), self.entries, self.places, fuses=fuses)
@@ -77,22 +79,22 @@ class Layout:
         return reshape(matrix, shape=(matrix.shape[0], *dense.shape[len(self.shape) :]))
 
 
-def _longest(level: Level) -> Any:
+def _longest(level: Level) -> int:
     lengths = level.origin.lengths()
     return read_number(concatenate(lengths, full(shape=(1,), value=0, dtype=lengths.dtype), axis=0).amax(), 0)
 
 
-def to_padded(values: Tensor, packing: Packing, rank: int, padding: Any, length: Any) -> Tensor:
+def to_padded(values: Tensor, packing: Packing, rank: int, padding: complex, length: Lengths) -> Tensor:
     """See `JaggedTensor.to_padded`. A hidden batch becomes the first dimension."""
     root, *levels = packing.level.chain
     axes = [-1 if axis is None else axis for axis in packing.axes]
-    given = list(length) if isinstance(length, tuple | list) else [length] * len(levels)
+    given = list(length) if isinstance(length, Sequence) else [length] * len(levels)
     if len(given) != len(levels):
         raise ValueError(f"to_padded: got {len(given)} lengths for {len(levels)} jagged dimensions")
     # Lengths are given in the order of the dimensions, which need not be that of the levels.
     by_depth = dict(zip(sorting_order(axes[1:]), given))
     widths = [
-        _longest(level) if by_depth[depth] is None else as_size("to_padded", "the length", by_depth[depth])
+        _longest(level) if (width := by_depth[depth]) is None else as_size("to_padded", "the length", width)
         for depth, level in enumerate(levels)
     ]
     layout = Layout(root.total(), [level.offsets() for level in levels], widths, values.shape[0])

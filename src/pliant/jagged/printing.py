@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import textwrap
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -12,15 +12,20 @@ from pliant.core import dtypes
 from pliant.core.state import state
 from pliant.sizes import shown
 
+if TYPE_CHECKING:
+    from pliant.core.tensor import Tensor
+    from pliant.jagged.tensor import JaggedTensor
+
 _MOST_ROWS, _EDGE_ROWS = 12, 3
 
 
-def _body(x: Any) -> str:
+def _body(x: Tensor) -> str:
     """The brackets and elements of a tensor, with later lines indented as if the first began the line."""
     if not x._is_wrapper:
         elements = re.match(r"(?s).*\]", repr(x)) if x.ndim else None
         text = repr(x.item()) if elements is None else " " * len("tensor(") + elements.group().removeprefix("tensor(")
         return textwrap.dedent(text)
+    x = cast("JaggedTensor", x)
     level, axes = x._packing
     if axes[0] is None:
         x = type(x)(x._values, type(x._packing)(level, (0, *(axis if axis is None else axis + 1 for axis in axes[1:]))))
@@ -31,7 +36,7 @@ def _body(x: Any) -> str:
     return "[" + textwrap.indent(",\n".join(lines), " ").removeprefix(" ") + "]"
 
 
-def text_of(x: Any) -> str:
+def text_of(x: JaggedTensor) -> str:
     """The `repr` of a jagged tensor. The rows come first, wherever the batch stands in the shape."""
     is_known = state.interpreter is None and type(x._values._data) is np.ndarray
     body = _body(x.detach()) if is_known else "..."

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
@@ -38,7 +37,7 @@ def _with_heads(values: Tensor, trailing: int) -> Tensor:
     return values if cut == 2 else values.reshape(shape[0], math.prod(shape[1:cut]), *shape[cut:])
 
 
-def _without_heads(values: Tensor, heads: Sequence[Any]) -> Tensor:
+def _without_heads(values: Tensor, heads: Sequence[int]) -> Tensor:
     return values if len(heads) == 1 else reshape(values, shape=(values.shape[0], *heads, *values.shape[2:]))
 
 

@@ -8,7 +8,6 @@ new row begins. Cutting the values every `longest` entries says in which lane ea
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from pliant.core.number import read_number
 from pliant.core.tensor import Tensor
@@ -23,7 +22,10 @@ States = tuple[Tensor, ...]
 
 
 def scan_rows(
-    counted_loop: Callable[..., Any], advance: Callable[[Tensor, States], States], x: Tensor, firsts: Sequence[Tensor]
+    counted_loop: Callable[..., tuple[States, States]],
+    advance: Callable[[Tensor, States], States],
+    x: Tensor,
+    firsts: Sequence[Tensor],
 ) -> tuple[States, Tensor]:
     """Run `states = advance(entry, states)` along each row of `x`, which has a batch, a length and features.
 
@@ -41,7 +43,7 @@ def scan_rows(
     first_cells = first_steps * lane_count + lanes
     cells = level.inherit(first_cells, 0) + level.positions(1) * lane_count
 
-    def laid_out(values: Tensor, idle: Any) -> Tensor:
+    def laid_out(values: Tensor, idle: complex) -> Tensor:
         empty = full(shape=(step_count * lane_count, values.shape[1]), value=idle, dtype=values.dtype)
         return scatter(empty, values, cells, combiner="replace").unflatten(0, (step_count, lane_count))
 
@@ -49,7 +51,7 @@ def scan_rows(
     inputs, restarts = laid_out(x._values, 0), laid_out((level.positions(1) == 0).unsqueeze(1), True)
     fresh = [laid_out(level.inherit(first, 0), 0) for first in firsts]
 
-    def step(position: Any, states: States) -> tuple[States, States]:
+    def step(position: int, states: States) -> tuple[States, States]:
         states = tuple(where(restarts[position], new[position], old) for new, old in zip(fresh, states))
         states = tuple(advance(inputs[position], states))
         return states, states

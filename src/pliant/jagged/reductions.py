@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from pliant.core.tensor import Tensor
 from pliant.jagged.dispatch import rule
@@ -42,7 +41,7 @@ def _reduce(primitive: Reduction, x: JaggedTensor, *, axes: tuple[int, ...]) -> 
     return wrap(reshape(result, shape=(result.shape[0], *(shape[axis] for axis in outer.dense_axes(rank)))), outer)
 
 
-def _folded(values: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Any]:
+def _folded(values: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, int]:
     """`values` with `axes` merged into the first, and by how much that has grown."""
     others = [axis for axis in range(1, values.ndim) if axis not in axes]
     shape = values.shape

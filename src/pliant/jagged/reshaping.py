@@ -29,7 +29,7 @@ from pliant.sizes import is_batch, prove, require, require_equal, shown, sym_max
 from pliant.sizes.arithmetic import exact_quotient
 from pliant.sizes.symbolic import unwrap
 
-Shape = tuple[Any, ...]
+Shape = tuple[int, ...]
 _MISFIT = "reshape: shape {} is invalid for input of shape {}"
 
 
@@ -77,19 +77,23 @@ def merge(x: Tensor, start: int, end: int) -> Tensor:
     return wrap(values if is_view else sealed(values), Packing(level, axes))
 
 
-def _jagged_axes(shape: Sequence[Any]) -> list[int]:
+def _jagged_axes(shape: Sequence[int]) -> list[int]:
     return [axis for axis, size in enumerate(shape) if isinstance(size, JaggedSize)]
 
 
-def _dense(shape: Sequence[Any]) -> list[Any]:
+def _levels(shape: Sequence[int | JaggedSize]) -> list[Level]:
+    return [size.level for size in shape if isinstance(size, JaggedSize)]
+
+
+def _dense(shape: Sequence[int]) -> list[int]:
     return [size for size in shape if not isinstance(size, JaggedSize)]
 
 
-def _dense_count(shape: Sequence[Any]) -> Any:
+def _dense_count(shape: Sequence[int]) -> int:
     return math.prod(_dense(shape))
 
 
-def _are_proved_equal(left: Any, right: Any) -> bool:
+def _are_proved_equal(left: int, right: int) -> bool:
     return prove(left == right)
 
 
@@ -143,7 +147,7 @@ def _row_counts(x: JaggedTensor) -> Tensor:
     return lengths_of(x._packing.level.spans(0)) * math.prod(x._values.shape[1:])
 
 
-def _quotient(size: Any, divisor: Any) -> Any:
+def _quotient(size: int, divisor: int) -> int:
     """`size // divisor`, by cancelling if possible, since the divisor may be 0."""
     exact = None if prove(divisor == 0) else exact_quotient(unwrap(size), unwrap(divisor))
     return size // sym_max(divisor, 1) if exact is None else symbolic.wrap(exact)
@@ -151,7 +155,7 @@ def _quotient(size: Any, divisor: Any) -> Any:
 
 def _splits_batch(old: Shape, new: Shape) -> bool:
     """Whether `(B * j, j2)` is going back to `(B, j, j2)`. Its rows are then others, even if there are as many."""
-    before, after = ([shape[axis].level for axis in _jagged_axes(shape)] for shape in (old, new))
+    before, after = _levels(old), _levels(new)
     return any(own.stands_for(level) and own.depth < level.depth for own in before for level in after)
 
 
@@ -167,7 +171,7 @@ def _rearranged(x: Tensor, new: Shape) -> Tensor:
         raise unsupported("reshape", f"shape {shown(new)} would mix the rows of shape {shown(old)}")
     if not jagged or jagged == [0]:
         return _flat(x).reshape(replaced(new, 0, -1) if jagged else new)
-    root = new[jagged[0]].level.outer[0]
+    root = _levels(new)[0].outer[0]
     if jagged[0] == 0:
         raise unsupported("reshape", f"shape {shown(new)} has no batch")
     if not seem_equal(new[0], root.total()):
@@ -242,9 +246,10 @@ def _reshape(primitive: Primitive, x: Tensor, *, shape: Shape) -> Tensor:
             require(known != 0, _MISFIT + "; the -1 could be any size", shape, old)
             shape = replaced(shape, unknown, math.prod(old) // known)
         return _rearranged(x, shape)
-    own_levels = [old[axis].level for axis in _jagged_axes(old)]
+    own_levels = _levels(old)
     for axis in _jagged_axes(shape) if unknown is None else ():
         size = shape[axis]
+        assert isinstance(size, JaggedSize)
         is_product = size.factors and (size.level not in own_levels or (axis == 0 and x._packing.axes[0] == 0))
         factored = (*shape[:axis], *size.factors, *shape[axis + 1 :])
         is_complete = is_product and len(_jagged_axes(factored)) == len(own_levels)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from pliant.core import dtypes
 from pliant.core.primitive import Primitive
@@ -70,7 +69,7 @@ def _scan(primitive: Primitive, *inputs: Tensor, reverse: bool) -> Tensor:
 
 
 @rule("argsort")
-def _argsort(primitive: Primitive, rows: JaggedTensor, *, count: Any, descending: bool) -> Tensor:
+def _argsort(primitive: Primitive, rows: JaggedTensor, *, count: int, descending: bool) -> Tensor:
     if 1 not in rows._packing.axes:
         order = primitive(as_rows(rows._values), count=count, descending=descending)
         return rows._rewrap(reshape(order, shape=(*rows._values.shape[:-1], count)))

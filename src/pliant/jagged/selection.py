@@ -6,7 +6,6 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from pliant.core import dtypes
 from pliant.core.number import read_number
@@ -56,7 +55,7 @@ def select_rows(x: JaggedTensor, rows: Tensor, read: Callable[..., Tensor] = gat
     return JaggedTensor(read(x._values, entries), packing)
 
 
-def _only_row(x: JaggedTensor, row: Any) -> Tensor:
+def _only_row(x: JaggedTensor, row: int) -> Tensor:
     """A view of one row, whose outermost jagged axis is then the batch, or dense. The old batch axis goes."""
     packing, values = x._packing, x._values
     batch = packing.axes[0]
@@ -82,8 +81,9 @@ def _only_row(x: JaggedTensor, row: Any) -> Tensor:
     return wrap(values, Packing(level, packing.axes[1:]).moved(lambda axis: axis - (axis > batch)))
 
 
-def select_entry(x: Any, axis: int, index: Any) -> Tensor:
+def select_entry(x: Tensor, axis: int, index: int) -> Tensor:
     """One entry along a packed axis, without that axis. `index` is in range and counts from the front."""
+    assert isinstance(x, JaggedTensor)
     packing = x._packing
     depth = packing.axes.index(axis)
     if depth == 0:
@@ -95,7 +95,7 @@ def select_entry(x: Any, axis: int, index: Any) -> Tensor:
     return wrap(part_of(x._values, entries), remaining.moved(lambda other: other - (other > axis)))
 
 
-def slice_rows(x: JaggedTensor, axis: int, start: Any, length: Any, step: Any) -> Tensor:
+def slice_rows(x: JaggedTensor, axis: int, start: int, length: int, step: int) -> Tensor:
     """A slice along a packed axis."""
     if axis == x._packing.axes[0]:
         return select_rows(x, iota(length=length) * step + start, part_of)

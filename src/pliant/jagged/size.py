@@ -6,9 +6,11 @@ Arithmetic on it gives an int, a float or a bool that has a value for each row, 
 from __future__ import annotations
 
 import operator
+import typing
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Complex, Real
 from typing import Any, NoReturn
+
+import numpy as np
 
 from pliant.core import dtypes
 from pliant.core.number import SymFloat, read_number
@@ -22,6 +24,9 @@ from pliant.primitives.elementwise import cast, convert, maximum, minimum
 from pliant.sizes import SymBool, SymInt, as_batch, example, prove
 from pliant.sizes.scope import Failure
 from pliant.sizes.symbolic import recordable
+
+if typing.TYPE_CHECKING:
+    from pliant.jagged.tensor import JaggedTensor
 
 # A function of `operator`, which takes numbers and tensors alike.
 Operator = Callable[[Any, Any], Any]
@@ -55,6 +60,7 @@ def per_row(value: object, rows: Level) -> Tensor:
         return rows.inherit(value.level.lengths(), value.rows.depth)
     if isinstance(value, RowCondition):
         return rows.inherit(value.holds(), value.rows.depth)
+    assert isinstance(value, int)
     return number(value, dtypes.bool if isinstance(value, bool) else dtypes.int64)
 
 
@@ -63,7 +69,7 @@ def _combined(function: Operator, left: object, right: object) -> tuple[Level, C
     return rows, lambda: function(per_row(left, rows), per_row(right, rows))
 
 
-def _integer_result(function: Operator, neutral: int | None, left: object, right: object) -> JaggedSize:
+def _integer_result(function: Operator, neutral: int | None, left: Any, right: Any) -> JaggedSize:
     rows, lengths = _combined(function, left, right)
     pairs = ((left, right), (right, left))
     unchanged = [
@@ -94,15 +100,21 @@ def _float_result(function: Operator, left: object, right: object) -> object:
     result = function(*operands)
     if result.dtype is not dtypes.bool:
         return RowFloat(result)
-    return RowCondition(lambda: (result._packing.level, result._unwrap))
+    return RowCondition(lambda: (_rows_holding(result), result._unwrap))
+
+
+def _rows_holding(numbers: Tensor) -> Level:
+    """The level that has an entry for each value of a jagged tensor."""
+    return typing.cast("JaggedTensor", numbers)._packing.level
 
 
 def _as_float_tensor(value: object) -> Tensor | None:
     if isinstance(value, SymFloat):
         return value.tensor
-    if isinstance(value, Tensor) or not isinstance(value, Complex):
+    value = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(value, int | float | complex):
         return None
-    return number(value, dtypes.float64 if isinstance(value, Real) else dtypes.complex128)
+    return number(value, dtypes.complex128 if isinstance(value, complex) else dtypes.float64)
 
 
 def _on_floats(function: Operator) -> tuple[Method, Method]:
@@ -135,7 +147,7 @@ class JaggedSize(SymInt):
     def __init__(self, level: Level) -> None:
         self.level = level.origin
         # What was multiplied to give this size, if it is a product. In a new shape, that asks to merge dimensions.
-        self.factors: tuple[object, ...] = ()
+        self.factors: tuple[int, ...] = ()
 
     @property
     def rows(self) -> Level:
@@ -204,7 +216,6 @@ class RowFloat(SymFloat):
     __floordiv__, __rfloordiv__ = _on_floats(operator.floordiv)
     __mod__, __rmod__ = _on_floats(operator.mod)
     __pow__, __rpow__ = _on_floats(operator.pow)
-    minimum, maximum = _on_floats(minimum)[0], _on_floats(maximum)[0]
     __lt__, __gt__ = _on_floats(operator.lt)
     __le__, __ge__ = _on_floats(operator.le)
     __eq__, __ne__ = _on_floats(operator.eq)[0], _on_floats(operator.ne)[0]
@@ -213,6 +224,14 @@ class RowFloat(SymFloat):
     def is_integer(self) -> bool:
         """Whether the number is whole, in each row."""
         return self % 1 == 0
+
+    def minimum(self, other: float) -> RowFloat:
+        """The smaller of two numbers, in each row."""
+        return RowFloat(self.tensor.clamp(max=other))
+
+    def maximum(self, other: float) -> RowFloat:
+        """The larger of two numbers, in each row."""
+        return RowFloat(self.tensor.clamp(min=other))
 
     def __neg__(self) -> RowFloat:
         return RowFloat(-self.tensor)
@@ -223,7 +242,7 @@ class RowFloat(SymFloat):
     def _to_int(self, rounded: Tensor) -> JaggedSize:
         ensure(abs(rounded) < 2.0**63, "cannot convert the float {} to an integer", rounded, error=ValueError)
         lengths = cast(rounded._unwrap(), dtype=dtypes.int64)
-        return JaggedSize(Level(rounded._packing.level, lengths=lambda: lengths))
+        return JaggedSize(Level(_rows_holding(rounded), lengths=lambda: lengths))
 
     def __repr__(self) -> str:
         return "<a float for each row>"
@@ -337,15 +356,15 @@ def size_of_level(level: Level) -> int:
     """What a level shows in a shape."""
     if level.depth == 0:
         return as_batch(level.total()) if level.is_batch else level.total()
-    return JaggedSize(level) if level.width is None else level.width
+    return typing.cast(int, JaggedSize(level)) if level.width is None else level.width
 
 
-def level_of_size(size: int, parent: Level) -> Level:
+def level_of_size(size: int | JaggedSize, parent: Level) -> Level:
     """The level under `parent` whose rows have this size, which may be the same in all of them."""
     return size.level.under(parent) if isinstance(size, JaggedSize) else Level(parent, width=size)
 
 
-def is_one(size: int) -> bool:
+def is_one(size: int | JaggedSize | None) -> bool:
     """Whether `size` is certainly 1, and so broadcasts."""
     return size == 1 if type(size) is int else not isinstance(size, JaggedSize) and prove(size == 1)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn, SupportsIndex
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from pliant.core.tensor import Size, Tensor
 from pliant.jagged.dispatch import apply_rule, unsupported
 from pliant.jagged.levels import Level, unify
 from pliant.jagged.packing import Packing
-from pliant.jagged.padding import to_padded
+from pliant.jagged.padding import Lengths, to_padded
 from pliant.jagged.parts import is_copy
 from pliant.jagged.printing import text_of
 from pliant.jagged.size import is_one, size_of_level
@@ -72,7 +72,7 @@ class JaggedTensor(Tensor):
         """True, as it is for PyTorch's nested tensors."""
         return True
 
-    def numel(self) -> Any:
+    def numel(self) -> int:
         """The number of elements. Without a batch dimension, as in `arange(j)`, it differs from row to row."""
         return (self.shape if self._packing.axes[0] is None else self._values.shape).numel()
 
@@ -122,7 +122,7 @@ class JaggedTensor(Tensor):
             raise IndexError(f"{op}: there is no level {level} in a tensor with {len(levels)} jagged dimensions")
         return levels[level]
 
-    def to_padded(self, padding: Any = 0, length: Any = None) -> Tensor:
+    def to_padded(self, padding: complex = 0, length: Lengths = None) -> Tensor:
         """A dense copy, with `padding` after the end of each row.
 
         `length` is the size that the jagged dimension gets, or a sequence of sizes if there are several. It defaults
@@ -130,7 +130,7 @@ class JaggedTensor(Tensor):
         """
         return to_padded(self._values, self._packing, self.ndim, padding, length)
 
-    def _apply(self, primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, Any]) -> Any:
+    def _apply(self, primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, object]) -> object:
         return apply_rule(primitive, inputs, params)
 
     def _unwrap(self) -> Tensor:
@@ -142,7 +142,7 @@ class JaggedTensor(Tensor):
     def _align(self, other: Tensor) -> Tensor:
         return expanded(pack(other, self._packing, self.ndim), self._values.shape)
 
-    def _count(self, axes: Sequence[int]) -> Any:
+    def _count(self, axes: Sequence[int]) -> int | Tensor:
         packing, shape = self._packing, self.shape
         count = math.prod(shape[axis] for axis in axes if axis not in packing.axes)
         reduced = [axis for axis in packing.axes if axis in axes]
@@ -169,7 +169,7 @@ class JaggedTensor(Tensor):
     def __repr__(self) -> str:
         return text_of(self)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         tensors, structure = self._flatten()
         return structure.unflatten, (tensors,)
 
@@ -195,7 +195,7 @@ class Structure:
         return JaggedTensor(values, Packing(level, self.axes))
 
 
-def expanded(x: Tensor, shape: Sequence[Any]) -> Tensor:
+def expanded(x: Tensor, shape: Sequence[int]) -> Tensor:
     """`x` broadcast to a shape that it is known to fit."""
     if x.ndim == len(shape) and all(is_one(own) == is_one(size) for own, size in zip(x.shape, shape)):
         return x
@@ -243,7 +243,7 @@ def sources_of(own: Packing, packing: Packing) -> Tensor | None:
     return entries
 
 
-def _is_regular(own_axes: tuple[Any, ...], varying: Sequence[int], packing: Packing) -> bool:
+def _is_regular(own_axes: tuple[int | None, ...], varying: Sequence[int], packing: Packing) -> bool:
     """Whether `packing` only adds dense axes inside a tensor's own levels, so that no element has to move."""
     count = max(len(own_axes), 1)
     added = list(zip(packing.axes, packing.level.chain))[count:]

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from pliant.core import dtypes
 from pliant.core.primitive import Primitive
@@ -31,7 +30,7 @@ from pliant.sizes import prove
 class _Strip:
     """Where the rows lie in the strip: their entries on the side of the image, and on that of the windows."""
 
-    def __init__(self, image: Level, windows: Level, taps: Any, stride: Any, padding: Any, dilation: Any) -> None:
+    def __init__(self, image: Level, windows: Level, taps: int, stride: int, padding: int, dilation: int) -> None:
         # Slots count in windows. A slot holds a row's windows with all their taps, and its entries with the padding.
         overhang = (taps - 1) * dilation // stride
         covering = (image.lengths() + (padding + stride - 1)) // stride
@@ -43,7 +42,7 @@ class _Strip:
 
 
 def _slid(
-    op: str, x: JaggedTensor, axis: int, size: Any, geometry: tuple[Any, ...], fill: Any, run: Callable[..., Tensor]
+    op: str, x: JaggedTensor, axis: int, size: int, geometry: tuple[int, ...], fill: complex, run: Callable[..., Tensor]
 ) -> tuple[Tensor, Packing]:
     """The values and packing that `run(strip, length)` gives along a jagged axis, which comes first in the strip.
 
@@ -67,10 +66,10 @@ def _slid(
 
 
 @rule("windows")
-def _windows(primitive: Primitive, x: JaggedTensor, *, axis: int, count: Any, fill: Any, **slide: Any) -> Tensor:
+def _windows(primitive: Primitive, x: JaggedTensor, *, axis: int, count: int, fill: complex, **slide: int) -> Tensor:
     if is_packed(x, axis):
 
-        def run(strip: Tensor, length: Any) -> Tensor:
+        def run(strip: Tensor, length: int) -> Tensor:
             return primitive(strip, axis=0, count=length, fill=fill, **{**slide, "padding": 0}).transpose(0, 1)
 
         geometry = False, slide["taps"], slide["stride"], slide["padding"], slide["dilation"]
@@ -82,10 +81,10 @@ def _windows(primitive: Primitive, x: JaggedTensor, *, axis: int, count: Any, fi
 
 
 @rule("overlap_add")
-def _overlap_add(primitive: Primitive, taps: JaggedTensor, *, axis: int, length: Any, **slide: Any) -> Tensor:
+def _overlap_add(primitive: Primitive, taps: JaggedTensor, *, axis: int, length: int, **slide: int) -> Tensor:
     if is_packed(taps, axis + 1):
 
-        def run(strip: Tensor, length: Any) -> Tensor:
+        def run(strip: Tensor, length: int) -> Tensor:
             return primitive(strip.transpose(0, 1), axis=0, length=length, **{**slide, "padding": 0})
 
         geometry = True, taps.shape[0], slide["stride"], slide["padding"], slide["dilation"]
@@ -97,14 +96,16 @@ def _overlap_add(primitive: Primitive, taps: JaggedTensor, *, axis: int, length:
 
 
 @rule("convolution")
-def _convolution(primitive: Primitive, x: Tensor, filters: Tensor, *, size: tuple[Any, ...], **window: Any) -> Tensor:
+def _convolution(
+    primitive: Primitive, x: Tensor, filters: Tensor, *, size: tuple[int, ...], **window: tuple[int, ...]
+) -> Tensor:
     axes = [axis for axis, own in enumerate(x.shape) if isinstance(own, JaggedSize)]
     if filters._is_wrapper or not isinstance(x, JaggedTensor) or len(axes) != 1 or axes[0] < 2:
         raise unsupported("convolution", "only one spatial dimension of the input can be jagged")
     (axis,), has_batch = axes, is_packed(x, 0)
     spatial, in_size = axis - 2, axis - 5
 
-    def run(strip: Tensor, length: Any) -> Tensor:
+    def run(strip: Tensor, length: int) -> Tensor:
         image = (strip.unsqueeze(1) if has_batch else strip).movedim(0, axis)
         sizes = replaced(size, len(size) + in_size, length)
         result = primitive(image, filters, **{**window, "padding": replaced(window["padding"], spatial, 0)}, size=sizes)
@@ -115,10 +116,17 @@ def _convolution(primitive: Primitive, x: Tensor, filters: Tensor, *, size: tupl
 
 
 @rule("affine")
-def _affine(primitive: Primitive, x: Any, *, shape: tuple[Any, ...], origin: Any, steps: Any) -> Tensor:
+def _affine(
+    primitive: Primitive,
+    x: Tensor,
+    *,
+    shape: tuple[int, ...],
+    origin: tuple[int, ...],
+    steps: tuple[tuple[int, ...], ...],
+) -> Tensor:
     if not isinstance(x, JaggedTensor):
         raise unsupported("as_strided", "a view of a dense tensor cannot be jagged")
-    moves: dict[Any, int] = {}
+    moves: dict[int, int] = {}
     # Innermost first, since choosing entries gives new sizes to everything nested in them.
     for axis in (axis for axis in reversed(x._packing.axes) if axis is not None):
         drivers = [position for position, step in enumerate(steps) if not prove(step[axis] == 0)]
@@ -147,7 +155,9 @@ def _affine(primitive: Primitive, x: Any, *, shape: tuple[Any, ...], origin: Any
     return JaggedTensor(values, packing)
 
 
-def _gathered(x: JaggedTensor, kept: Packing, shape: tuple[Any, ...], origin: Any, steps: Any) -> Tensor:
+def _gathered(
+    x: JaggedTensor, kept: Packing, shape: tuple[int, ...], origin: tuple[int, ...], steps: tuple[tuple[int, ...], ...]
+) -> Tensor:
     """An affine view that mixes a jagged axis with others, as `unfold` and `diagonal` do, element by element."""
     rank = len(shape)
     # Zeros that show the levels which stay, so that every coordinate is packed with them.

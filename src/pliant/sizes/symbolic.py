@@ -14,6 +14,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
+import numpy as np
+
 from pliant.sizes import arithmetic
 from pliant.sizes.expression import Expression, Size, Symbol
 from pliant.sizes.prover import depends_on_data
@@ -45,7 +47,7 @@ def _condition(margin: Size) -> Any:
 def _integer_operator(
     combine: Callable[[Size, Size], Any], on_floats: Callable[[Any, Any], Any], reflected: bool = False
 ) -> Callable[[Any, Any], Any]:
-    def method(self: SymInt, other: Any) -> Any:
+    def method(self: SymInt, other: object) -> Any:
         if isinstance(other, int) or (type(other).__module__ == "numpy" and hasattr(other, "__index__")):
             if getattr(other, "ndim", 0):
                 return NotImplemented
@@ -96,7 +98,7 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
 }
 
 
-def call_ufunc(ufunc: Any, method: str, operands: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def call_ufunc(ufunc: np.ufunc, method: str, operands: tuple[Any, ...], keywords: dict[str, object]) -> object:
     """A NumPy function of symbolic numbers. Arithmetic on scalars stays symbolic, and anything else freezes them."""
     numbers = [x.item() if type(x).__module__ == "numpy" and not x.ndim else x for x in operands]
     are_numbers = all(isinstance(x, int | float | complex) for x in numbers)
@@ -138,59 +140,62 @@ class SymInt:
     __eq__ = _comparison(equality_margin, operator.eq)
     __ne__ = _comparison(lambda left, right: -equality_margin(left, right) - 1, operator.ne)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **keywords: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object, **keywords: object) -> object:
         return call_ufunc(ufunc, method, operands, keywords)
+
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.__class__(self), dtype)
 
     def as_float(self) -> Any:
         """This size as a symbolic float."""
         return current_scope().as_float(unwrap(self))
 
-    def require_equal(self, other: Any, failure: Failure) -> None:
+    def require_equal(self, other: object, failure: Failure) -> None:
         """Check that `other` is the same size. A jagged size overrides this to compare row lengths."""
         _require(self == other, failure)
 
-    def __truediv__(self, other: Any) -> Any:
+    def __truediv__(self, other: object) -> object:
         return self.as_float() / other if isinstance(other, int | float | complex) else NotImplemented
 
-    def __rtruediv__(self, other: Any) -> Any:
+    def __rtruediv__(self, other: object) -> object:
         return other / self.as_float() if isinstance(other, int | float | complex) else NotImplemented
 
-    def __pow__(self, exponent: Any) -> Any:
+    def __pow__(self, exponent: object) -> object:
         if not isinstance(exponent, int):
             return self.as_float() ** exponent if isinstance(exponent, float) else NotImplemented
         exponent = int(exponent)
         return self.as_float() ** exponent if exponent < 0 else functools.reduce(operator.mul, [self] * exponent, 1)
 
-    def __rpow__(self, base: Any) -> Any:
+    def __rpow__(self, base: object) -> object:
         return base ** self.as_float() if isinstance(base, float) else base ** int(self)
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+    def __divmod__(self, other: float) -> tuple[float, float]:
         return self // other, self % other
 
-    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+    def __rdivmod__(self, other: float) -> tuple[float, float]:
         return other // self, other % self
 
-    def __lshift__(self, count: Any) -> Any:
+    def __lshift__(self, count: int) -> int:
         return self * (1 << int(count))
 
-    def __rshift__(self, count: Any) -> Any:
+    def __rshift__(self, count: int) -> int:
         return self // (1 << int(count))
 
-    def __neg__(self) -> Any:
+    def __neg__(self) -> int:
         return 0 - self
 
-    def __invert__(self) -> Any:
+    def __invert__(self) -> int:
         return -1 - self
 
-    def __abs__(self) -> Any:
+    def __abs__(self) -> int:
         return sym_max(self, -self)
 
-    def __pos__(self) -> Any:
+    def __pos__(self) -> SymInt:
         return self
 
     __floor__ = __ceil__ = __trunc__ = __pos__
 
-    def __round__(self, digits: int | None = None) -> Any:
+    def __round__(self, digits: int | None = None) -> int:
         if digits is None or digits >= 0:
             return self
         unit = 10 ** -int(digits)
@@ -225,7 +230,7 @@ class SymInt:
     def __str__(self) -> str:
         return format(self)
 
-    def __deepcopy__(self, memo: Any = None) -> SymInt:
+    def __deepcopy__(self, memo: object = None) -> SymInt:
         return self
 
     __copy__ = __deepcopy__
@@ -277,7 +282,7 @@ def without_origin(value: object) -> object:
     return int(value) if type(value) is BatchSize else value
 
 
-def margin_of(condition: Any) -> Size:
+def margin_of(condition: object) -> Size:
     """The margin of a plain or symbolic bool. That of `True` is 0."""
     return condition.margin if isinstance(condition, SymBool) else int(bool(condition)) - 1
 
@@ -286,7 +291,7 @@ class SymBool:
     """A condition on symbolic sizes. Combine conditions with `&`, `|` and `sym_not`; `bool()` records a guard."""
 
     __slots__ = ("margin",)
-    __array_ufunc__ = SymInt.__array_ufunc__
+    __array_ufunc__, __array__ = SymInt.__array_ufunc__, SymInt.__array__
 
     def __init__(self, margin: Size) -> None:
         self.margin = margin
@@ -299,12 +304,12 @@ class SymBool:
         """1 where the condition holds, else 0."""
         return wrap(arithmetic.maximum(arithmetic.minimum(self.margin + 1, 1), 0))
 
-    def __and__(self, other: Any) -> Any:
+    def __and__(self, other: object) -> object:
         if not isinstance(other, bool):
             return self.as_int() & other
         return other and self if type(other) is bool else _condition(arithmetic.minimum(self.margin, margin_of(other)))
 
-    def __or__(self, other: Any) -> Any:
+    def __or__(self, other: object) -> object:
         if not isinstance(other, bool):
             return self.as_int() | other
         return other or self if type(other) is bool else _condition(arithmetic.maximum(self.margin, margin_of(other)))
@@ -377,22 +382,22 @@ def _example_value(size: Size, what: str) -> int:
     return value
 
 
-def is_symbolic(value: Any) -> bool:
+def is_symbolic(value: object) -> bool:
     """Whether `value` is a symbolic int or bool. They pass `isinstance(value, int)`, so ask this instead."""
     return isinstance(value, SymInt | SymBool)
 
 
-def prove(condition: Any) -> bool:
+def prove(condition: object) -> bool:
     """Whether `condition` is certain."""
     return condition.is_certain() if isinstance(condition, SymBool) else bool(condition)
 
 
-def example(size: Any) -> int | None:
+def example(size: object) -> int | None:
     """The value that `size` has in the example being traced, if there is one. Nothing is recorded."""
     return None if _is_jagged(size) else current_scope().hint(unwrap(size))
 
 
-def _is_jagged(size: Any) -> bool:
+def _is_jagged(size: object) -> bool:
     return isinstance(size, SymInt) and type(size) is not SymInt
 
 
@@ -403,14 +408,14 @@ class _Name(str):
     __repr__ = str.__str__
 
 
-def recordable(value: Any) -> Any:
+def recordable(value: object) -> Any:
     """`value` for an error message that a graph holds: jagged sizes, also inside shapes, are just their names."""
     if isinstance(value, tuple | list):
         return tuple(map(recordable, value))
     return _Name(repr(value)) if _is_jagged(value) else without_origin(value)
 
 
-def require(condition: Any, template: str, *values: Any, error: type[Exception] = RuntimeError) -> None:
+def require(condition: object, template: str, *values: object, error: type[Exception] = RuntimeError) -> None:
     """Raise `error(template.format(*values))`, now or at run time, unless `condition` holds."""
     if isinstance(condition, SymBool):
         condition.require(Failure(error, template, values))
@@ -418,7 +423,9 @@ def require(condition: Any, template: str, *values: Any, error: type[Exception] 
         _require(condition, Failure(error, template, values))
 
 
-def require_equal(left: Any, right: Any, template: str, *values: Any, error: type[Exception] = RuntimeError) -> None:
+def require_equal(
+    left: object, right: object, template: str, *values: object, error: type[Exception] = RuntimeError
+) -> None:
     """`require(left == right, ...)` for two sizes that may be jagged."""
     if left is right or (type(left) is int and type(right) is int and left == right):
         return
@@ -432,7 +439,7 @@ def require_equal(left: Any, right: Any, template: str, *values: Any, error: typ
 
 
 def require_shape(
-    shape: Sequence[Any], expected: Sequence[Any], template: str, error: type[Exception] = RuntimeError
+    shape: Sequence[int], expected: Sequence[int], template: str, error: type[Exception] = RuntimeError
 ) -> None:
     """Require that two shapes are equal. The two fields of `template` take them."""
     shapes = tuple(shape), tuple(expected)
@@ -448,7 +455,7 @@ def as_template(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
 
 
-def _require(condition: Any, failure: Failure) -> None:
+def _require(condition: object, failure: Failure) -> None:
     scope = current_scope()
     margin = scope.simplify(margin_of(condition))
     holds = scope.decide(margin)
@@ -465,7 +472,7 @@ def _require(condition: Any, failure: Failure) -> None:
     scope.check(margin, Failure(failure.error, failure.template, recordable(failure.values)))
 
 
-def shown(value: Any) -> Any:
+def shown(value: object) -> Any:
     """`value` for an error message: sizes, also inside shapes, as the example has them."""
     if isinstance(value, tuple | list):
         return tuple(shown(item) for item in value)
@@ -498,12 +505,12 @@ def _extreme(left: Any, right: Any, plain: Callable[..., Any], symbolic: Callabl
     return float(plain(left, right))
 
 
-def sym_not(condition: Any) -> Any:
+def sym_not(condition: object) -> bool:
     """`not condition`, without a guard."""
     return condition.negated() if isinstance(condition, SymBool) else not condition
 
 
-def sym_ite(condition: Any, if_true: Any, if_false: Any) -> Any:
+def sym_ite(condition: object, if_true: Any, if_false: Any) -> Any:
     """`if_true if condition else if_false` for sizes, without a guard."""
     if isinstance(condition, SymBool):
         return if_false + condition.as_int() * (if_true - if_false)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from pliant.core.number import read_number
 from pliant.core.tensor import Tensor
@@ -17,7 +16,7 @@ from pliant.sizes import require
 Offsets = Sequence[Tensor]
 
 
-def _level_count(op: str, offsets: Any) -> int:
+def _level_count(op: str, offsets: object) -> int:
     """The number of levels in a list of offsets."""
     if not isinstance(offsets, list | tuple):
         raise TypeError(f"{op}: expected a list of offsets, one for each level, not a {type(offsets).__name__}")
@@ -26,7 +25,7 @@ def _level_count(op: str, offsets: Any) -> int:
     return len(offsets)
 
 
-def _layout(op: str, offsets: Offsets, widths: Sequence[Any], total: Any) -> Layout:
+def _layout(op: str, offsets: Offsets, widths: Sequence[int], total: int | None) -> Layout:
     """A layout from unchecked arguments. Without a `total`, the values end with the last row."""
     if _level_count(op, offsets) != len(widths):
         raise RuntimeError(f"{op}: got {len(widths)} maximum lengths for {len(offsets)} levels; give one for each")
@@ -47,7 +46,7 @@ def _joint_layout(op: str, values: Tensor, offsets: Offsets, dense: Tensor) -> L
     return layout
 
 
-def _padded(op: str, values: Tensor, offsets: Offsets, widths: Sequence[Any], padding: Any) -> Tensor:
+def _padded(op: str, values: Tensor, offsets: Offsets, widths: Sequence[int], padding: complex) -> Tensor:
     layout = _layout(op, offsets, widths, values.shape[0])
     return reshape(layout.pad(values, padding), shape=(*layout.shape, *values.shape[1:]))
 
@@ -76,7 +75,7 @@ def jagged_1d_to_dense(values: Tensor, offsets: Tensor, max_sequence_length: int
 
 
 def _stacked(
-    op: str, values: Tensor, lengths: Tensor, bounds: Sequence[Any], widths: Sequence[Any], padding: Any
+    op: str, values: Tensor, lengths: Tensor, bounds: Sequence[int], widths: Sequence[int], padding: complex
 ) -> list[Tensor]:
     lengths = integers(op, "the lengths", lengths, 2)
     if len(bounds) != len(widths) + 1:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from pliant.core.tensor import Tensor
 from pliant.jagged.arguments import as_size, checked_offsets, expect_shape, expect_tensor, widened
@@ -17,13 +16,13 @@ from pliant.primitives.views import with_rank
 from pliant.sizes import require, sym_max
 
 
-def _heads_of_rows(op: str, values: Tensor, offsets: Tensor, limit: Any) -> tuple[Tensor, Tensor]:
+def _heads_of_rows(op: str, values: Tensor, offsets: Tensor, limit: int) -> tuple[Tensor, Tensor]:
     """Where each row starts, and how many of its entries count."""
     offsets = checked_offsets(op, offsets, values.shape[0])
     return starts_of(offsets), lengths_of(offsets).clamp(max=as_size(op, "max_L", limit))
 
 
-def _matrices(starts: Tensor, columns: Any) -> Blocks:
+def _matrices(starts: Tensor, columns: int) -> Blocks:
     """Blocks that start at these rows of a matrix."""
     return Blocks(starts * columns, 0, columns, 1)
 

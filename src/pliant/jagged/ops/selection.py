@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from pliant.core import dtypes
 from pliant.core.number import read_number
 from pliant.core.tensor import Tensor
@@ -24,7 +22,7 @@ from pliant.primitives.segments import lengths_of, segment_offsets, spread, star
 from pliant.sizes import require, sym_max
 
 
-def runs(op: str, starts: Tensor, lengths: Tensor, name: str = "", total: Any = None) -> Tensor:
+def runs(op: str, starts: Tensor, lengths: Tensor, name: str = "", total: int | None = None) -> Tensor:
     """The positions in runs that have these starts and lengths. `total`, the argument `name`, says how many."""
     offsets = offsets_of(op, lengths)
     if total is None:

@@ -77,4 +77,4 @@ def segment_sum_csr(batch_size: int, csr_seg: Tensor, values: Tensor) -> Tensor:
     expect_tensor(op, "the values", values, 1)
     steps = integers(op, "csr_seg", csr_seg) * as_size(op, "batch_size", batch_size)
     covering = between(0, checked_offsets(op, steps, values.shape[0]), values.shape[0])
-    return convert(segment_reduce(*widened(op, values), covering, "add")[1:-1], values.dtype).clone()
+    return convert(segment_reduce(widened(op, values)[0], covering, "add")[1:-1], values.dtype).clone()
