@@ -98,13 +98,13 @@ def batch_axes(lines, names):
         rows = rows_of([length] * ROWS)
         together, alone = (
             [value.numpy() for value in program(*(pliant.from_numpy(array.copy()) for array in (*arrays, *shared())))]
-            for arrays in (map(np.concatenate, zip(*rows)), rows[2])
+            for arrays in (map(np.concatenate, zip(*rows)), rows[3])
         )
         axes = tuple(
             value.shape.index(ROWS) if value.shape != own.shape else None for value, own in zip(together, alone)
         )
         for value, own, axis in zip(together, alone, axes):
-            part = value if axis is None else value.take([2], axis)
+            part = value if axis is None else value.take([3], axis)
             if part.shape != own.shape or not np.allclose(part, own) or not 0 < own.size < LARGEST_ROW:
                 raise ValueError("the line mixes rows")
         found.add(tuple(zip((value.ndim for value in alone), axes)))
@@ -119,7 +119,8 @@ def generate(seed):
     def filled(template):
         a, b = (choices.choice([*names, "x", *names[5:][-2:] * 3]) for _ in "ab")
         d, e = (choices.choice([1, 1, 2, -1, -1, -2, 0]) for _ in "de")
-        length = choices.choice(["j"] * 5 + ["m", f"{a}.shape[{d}]" if "w" not in template else "j"])
+        rank, axis = known[a]
+        length = choices.choice(["j"] * 5 + ["m", f"{a}.shape[{d}]" if d % max(rank, 1) != axis else "j"])
         return template.format(a=a, b=b, d=d, e=e, j=length, k=choices.randint(1, 3), n=choices.randint(2, 4))
 
     known, count = batch_axes(lines, names), choices.randint(2, 6)

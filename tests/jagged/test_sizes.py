@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import tracemalloc
 
 import pytest
 
@@ -125,3 +126,13 @@ def test_shapes_compare_by_their_lengths():
     assert batch(1, 2).shape == batch(1, 2).shape
     assert batch(1, 2).shape != batch(2, 1).shape
     assert batch(1, 2).shape[1] != batch(1, 2, 3).shape[1]
+
+
+def test_an_expansion_without_a_batch_takes_no_memory_for_each_row():
+    x, y = jagged.from_lengths(pliant.ones(2000, 3), [10] * 200), pliant.ones(200, 3, requires_grad=True)
+    tracemalloc.start()
+    (x * y[:, None].expand(-1, x.shape[1], -1)).sum().backward()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20 * x.values().numpy().nbytes
+    assert y.grad.unique().tolist() == [10]

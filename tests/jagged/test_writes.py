@@ -203,3 +203,12 @@ def test_zero_times_what_is_not_finite_is_nan(wrap):
     running, whole = wrap(lambda x: (x.cumprod(1), x.prod(1)))(jagged.from_list(rows))
     assert_close(running.values(), pliant.cat([pliant.tensor(row).cumprod(0) for row in rows]), equal_nan=True)
     assert_close(whole, pliant.stack([pliant.tensor(row).prod() for row in rows]), equal_nan=True)
+
+
+def test_a_dense_tensor_expanded_along_j_is_a_view():
+    x, y = jagged.from_list([[1.0, 2.0], [3.0]]), pliant.tensor([[5.0], [6.0]])
+    spread = y.expand_as(x)
+    y += 1
+    assert spread.tolist() == [[6, 6], [7]]
+    with pytest.raises(RuntimeError, match=r"clone\(\)"):
+        spread[:, :1] *= 2

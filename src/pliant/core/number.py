@@ -100,6 +100,9 @@ class SymFloat:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object, **keywords: object) -> object:
         return call_ufunc(ufunc, method, operands, keywords)
 
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(read_array(self.tensor), dtype)
+
     def __divmod__(self, other: float) -> tuple[SymFloat, SymFloat]:
         return self // other, self % other
 

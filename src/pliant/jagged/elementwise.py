@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from pliant.core.dtypes import DType
@@ -9,6 +10,7 @@ from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
 from pliant.jagged.dispatch import rule
 from pliant.jagged.packing import Packing, joint_packing, packing_for, with_batch
+from pliant.jagged.parts import part_of
 from pliant.jagged.size import JaggedSize, RowCondition, is_one, per_row
 from pliant.jagged.tensor import JaggedTensor, pack, packing_of, wrap
 from pliant.primitives import creation, elementwise, views
@@ -57,7 +59,8 @@ def _expand(primitive: Primitive, x: Tensor, *, shape: tuple[int, ...]) -> Tenso
     rank = len(shape)
     known = _fitting(packing_of(x, rank), [shape], rank) if x._is_wrapper else None
     packing = packing_for(shape, known, [x])
-    return wrap(primitive(pack(x, packing, rank), shape=packing.values_shape(shape)), packing)
+    values = pack(x, packing, rank, functools.partial(part_of, may_overlap=True))
+    return wrap(primitive(values, shape=packing.values_shape(shape)), packing)
 
 
 @rule("full")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NoReturn, SupportsIndex
 
@@ -252,10 +252,22 @@ def _is_regular(own_axes: tuple[int | None, ...], varying: Sequence[int], packin
     return [*packing.axes[:count], *(axis for axis, level in added if not is_one(level.width))] == [*own_axes, *varying]
 
 
-def pack(x: Tensor, packing: Packing, rank: int) -> Tensor:
+def _repeated_entry(values: Tensor) -> Tensor | None:
+    """The one entry that `values` repeat, if they are its expansion."""
+    view = values._view
+    if view is None or view.primitive is not expand or not view.is_tracked:
+        return None
+    entry = view.parent
+    if entry.ndim != values.ndim or not is_one(entry.shape[0]):
+        return None
+    return expanded(reshape(entry, shape=tuple(entry.shape[1:])), values.shape[1:])
+
+
+def pack(x: Tensor, packing: Packing, rank: int, read: Callable[..., Tensor] = gather) -> Tensor:
     """`x`, broadcast against a tensor of `rank` dimensions, as values for `packing`.
 
     The result has the packed axis and then each dense axis. Any of them has size 1 if `x` does not vary along it.
+    Elements that have to move are taken by `read`.
     """
     is_jagged = isinstance(x, JaggedTensor)
     values, axes, entries = x._unwrap(), list(range(rank - x.ndim, rank)), None
@@ -269,6 +281,10 @@ def pack(x: Tensor, packing: Packing, rank: int) -> Tensor:
     # Axes that `x` has as dense ones, but that are packed in the result.
     varying = [axis for axis in packing.axes if axis in sizes and not is_one(sizes[axis])]
     levels, total = packing.level.chain, packing.level.total()
+    if varying and is_jagged and (entry := _repeated_entry(values)) is not None:
+        # As after `y[:, None].expand(-1, j, -1)`. Read through the expansion, its gradient would have every row of `y`
+        # for every entry.
+        values, is_jagged, entries = entry, False, None
     for axis in varying:
         size = size_of_level(levels[packing.axes.index(axis)])
         require_equal(size, sizes[axis], "a dimension of size {} cannot meet one of size {}", sizes[axis], size)
@@ -282,7 +298,7 @@ def pack(x: Tensor, packing: Packing, rank: int) -> Tensor:
         indices = [packing.level.positions(packing.axes.index(axis)) for axis in varying]
         if is_jagged:
             indices.insert(0, packing.level.entries() if entries is None else entries)
-        values = gather(values, *indices)
+        values = read(values, *indices)
     return reshape(values, shape=shape)
 
 

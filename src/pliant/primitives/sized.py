@@ -8,7 +8,8 @@ from pliant.core.batch_axes import mark_sizes
 from pliant.core.dispatch import apply
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
-from pliant.sizes import is_batch, without_origin
+from pliant.sizes import SymInt, is_batch, without_origin
+from pliant.sizes.symbolic import require_64_bits
 
 
 def is_jagged(size: object) -> bool:
@@ -27,6 +28,8 @@ class SizedPrimitive(Primitive):
                 if is_jagged(size):
                     return size._apply(self, inputs, params)
                 names_batch |= is_batch(size)
+        if type(params.get("value")) is SymInt:
+            require_64_bits(params["value"])
         if not names_batch or (inputs and inputs[0]._is_wrapper):
             return apply(self, inputs, params)
         result = apply(self, inputs, {name: without_origin(param) for name, param in params.items()})

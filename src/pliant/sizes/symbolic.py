@@ -17,7 +17,7 @@ from typing import Any, cast
 import numpy as np
 
 from pliant.sizes import arithmetic
-from pliant.sizes.expression import Expression, Size, Symbol
+from pliant.sizes.expression import Atom, Binary, Expression, Size, Symbol, terms_of
 from pliant.sizes.prover import depends_on_data
 from pliant.sizes.scope import Failure, current_scope, describe, equality_margin
 
@@ -166,7 +166,7 @@ class SymInt:
         exponent = int(exponent)
         return self.as_float() ** exponent if exponent < 0 else functools.reduce(operator.mul, [self] * exponent, 1)
 
-    def __rpow__(self, base: object) -> object:
+    def __rpow__(self, base: float) -> object:
         return base ** self.as_float() if isinstance(base, float) else base ** int(self)
 
     def __divmod__(self, other: float) -> tuple[float, float]:
@@ -195,7 +195,7 @@ class SymInt:
 
     __floor__ = __ceil__ = __trunc__ = __pos__
 
-    def __round__(self, digits: int | None = None) -> int:
+    def __round__(self, digits: int | None = None) -> int | SymInt:
         if digits is None or digits >= 0:
             return self
         unit = 10 ** -int(digits)
@@ -448,6 +448,31 @@ def require_shape(
     for size, expected_size in zip(shape, expected):
         if size is not expected_size:
             require_equal(size, expected_size, template, *shapes, error=error)
+
+
+def require_64_bits(size: SymInt) -> None:
+    """Check a size that is about to become an element, where it would wrap around, unless it counts elements."""
+    value = unwrap(size)
+    if isinstance(value, int | Symbol) or all(map(_is_count, terms_of(value))):
+        return
+    # Halved, so that the margin fits whenever the size does. It is not assumed, which spares the prover.
+    half = arithmetic.floor_divide(value, 2)
+    for margin in (2**62 - 1 - half, half + 2**62):
+        if isinstance(margin, Expression):
+            failure = Failure(OverflowError, "the integer {} does not fit 64 bits; compute it with floats", (size,))
+            current_scope().record_check(margin, failure)
+
+
+def _is_count(term: tuple[Sequence[Atom], int]) -> bool:
+    """Whether a term is a small multiple of a product of distinct lengths, as a number of elements is."""
+    atoms, factor = term
+    return abs(factor) < 2**16 and len(set(atoms)) == len(atoms) and all(map(_is_length, atoms))
+
+
+def _is_length(atom: Atom) -> bool:
+    if isinstance(atom, Binary):
+        return all(map(_is_count, (*terms_of(atom.left), *terms_of(atom.right))))
+    return isinstance(atom, Symbol) and atom.lower is not None
 
 
 def as_template(text: str) -> str:
