@@ -24,7 +24,13 @@ _NAMES = {
     "pliant.capture.lazy_mode": ("lazy", "sync"),
     "pliant.capture.profiling": ("profile",),
     "pliant.capture.statistics": ("stats",),
-    "pliant.compat.amp": ("GradScaler", "autocast", "is_autocast_enabled"),
+    "pliant.compat.amp": (
+        "GradScaler",
+        "autocast",
+        "get_autocast_dtype",
+        "is_autocast_cpu_enabled",
+        "is_autocast_enabled",
+    ),
     "pliant.compat.settings": (
         *("get_default_device", "set_default_device", "set_default_tensor_type", "use_deterministic_algorithms"),
         *("get_float32_matmul_precision", "set_float32_matmul_precision"),

@@ -18,13 +18,18 @@ ALIASES = {
     "_inductor.config": "compat.compiler_switches",
     "accelerator": "compat.accelerator",
     "amp": "compat.amp",
+    "amp.autocast_mode": "compat.amp",
+    "amp.grad_scaler": "compat.grad_scaler",
     "backends.cuda": "compat.cuda_switches",
     "backends.cudnn": "compat.cudnn_switches",
     "backends.mps": "compat.accelerator",
     "compiler": "compat.compiler",
     "compiler.config": "compat.compiler_switches",
+    "cpu": "compat.cpu",
     "cuda": "compat.cuda",
     "cuda.amp": "compat.cuda_amp",
+    "cuda.amp.autocast_mode": "compat.cuda_amp",
+    "cuda.amp.grad_scaler": "compat.cuda_amp",
     "mps": "compat.accelerator",
     "multiprocessing": "compat.multiprocessing",
     "nn.modules.batchnorm": "nn.modules.batch_norm",
@@ -50,6 +55,23 @@ ALIASES = {
     "utils.dlpack": "ops.dlpack",
     "version": "compat.version",
     "xpu": "compat.accelerator",
+}
+
+# PyTorch has a module for each distribution.
+_DISTRIBUTIONS = {
+    "composite": "independent mixture_same_family transformed_distribution",
+    "discrete": "bernoulli binomial categorical geometric multinomial negative_binomial one_hot_categorical poisson",
+    "distribution": "exp_family",
+    "half_line": """chi2 exponential fishersnedecor gamma half_cauchy half_normal inverse_gamma log_normal pareto
+        weibull""",
+    "multivariate": "lkj_cholesky lowrank_multivariate_normal multivariate_normal wishart",
+    "real_line": "cauchy generalized_pareto gumbel laplace normal studentT uniform von_mises",
+    "shares": "beta continuous_bernoulli dirichlet kumaraswamy logistic_normal relaxed_bernoulli relaxed_categorical",
+}
+ALIASES |= {
+    f"distributions.{theirs}": f"distributions.{ours}"
+    for ours, paths in _DISTRIBUTIONS.items()
+    for theirs in paths.split()
 }
 
 

@@ -85,15 +85,13 @@ def test_asking_for_a_gpu_raises(request_for_gpu):
         request_for_gpu()
 
 
-def test_mixed_precision_is_accepted_only_when_it_would_be_off():
+def test_mixed_precision_for_a_gpu_is_off():
     x = pliant.ones(2, 2)
     assert pliant.autocast("cpu", enabled=False)(pliant.matmul)(x, x).dtype is pliant.float32
     with pytest.warns(UserWarning, match="disabled"), pliant.cuda.amp.autocast():
         assert (x @ x).dtype is pliant.float32
     with pytest.warns(UserWarning, match="disabled"):
         assert pliant.cuda.amp.GradScaler(enabled=True).scale(x) is x
-    with pytest.raises(NotImplementedError, match="enabled=False"):
-        pliant.autocast("cpu", dtype=pliant.bfloat16)
 
 
 def test_compiled_code_sees_writes_through_data():

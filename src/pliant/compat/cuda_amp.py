@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from types import ModuleType
 
+from pliant._aliases import aliased_submodule
 from pliant.compat import amp
+from pliant.core.dtypes import DType
 
-__all__ = ["GradScaler", "autocast"]
+__all__ = ["GradScaler", "autocast", "custom_bwd", "custom_fwd"]
+
+custom_fwd, custom_bwd = (functools.partial(each, device_type="cuda") for each in (amp.custom_fwd, amp.custom_bwd))
+
+# The import system looks for `cuda.amp.autocast_mode` only in something that has a path.
+__path__: list[str] = []
+
+
+def __getattr__(name: str) -> ModuleType:
+    return aliased_submodule("pliant.cuda.amp", name)
 
 
 class autocast(amp.autocast):
     """`amp.autocast("cuda", ...)`."""
 
-    def __init__(self, enabled: bool = True, dtype: Any = None, cache_enabled: bool = True) -> None:
+    def __init__(self, enabled: bool = True, dtype: DType | None = None, cache_enabled: bool = True) -> None:
         super().__init__("cuda", dtype, enabled, cache_enabled)
 
 

@@ -258,7 +258,7 @@ class OpPrograms:
         untraceable = fault = None
         try:
             call = _Call(args, kwargs)
-            key = call.signature, dtypes.get_default_dtype()
+            key = call.signature, dtypes.get_default_dtype(), state.autocast
             for program in self.programs.get(key, ()):
                 try:
                     return program(call)

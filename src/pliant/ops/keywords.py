@@ -8,7 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from pliant.core.dtypes import can_cast
+from pliant.core.state import state
 from pliant.core.tensor import Tensor
+from pliant.ops.autocast import call_autocast
 from pliant.ops.outputs import call_into
 from pliant.ops.placement import Arrangement, strided
 
@@ -110,6 +112,7 @@ def public_form(function: Callable[..., Any], module: str, path: str, takes_out:
     """`function` as users get it at `path` in `module`, which is where pickle looks for it.
 
     It also takes `out=`, other spellings of keywords, `size=` for `*size`, and hints on memory, which it ignores.
+    It heeds autocast.
     """
     parameters = _Parameters(function)
     names = parameters.names
@@ -117,6 +120,8 @@ def public_form(function: Callable[..., Any], module: str, path: str, takes_out:
 
     @functools.wraps(function)
     def op(*args: Any, **kwargs: Any) -> Any:
+        if state.autocast is not None:
+            return call_autocast(op.__name__, op, args, kwargs)
         if len(args) == count_with_scale and scale not in kwargs:
             kwargs[scale], args = args[1], (args[0], *args[2:])
         if not kwargs or names.issuperset(kwargs):

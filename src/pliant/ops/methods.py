@@ -23,6 +23,7 @@ import numpy as np
 from pliant import ops
 from pliant.core.tensor import Tensor
 from pliant.ops import arithmetic, complex_parts, creation, logic, products
+from pliant.ops.autocast import autocasting
 from pliant.ops.in_place import in_place
 from pliant.ops.keywords import ALIASES, public_form
 from pliant.ops.placement import CPU
@@ -76,7 +77,7 @@ _ARITHMETIC = {
     "xor": logic.bitwise_xor,
     "lshift": logic.bitwise_left_shift,
     "rshift": logic.bitwise_right_shift,
-    "matmul": products.matmul,
+    "matmul": autocasting(products.matmul),
 }
 _COMPARISONS = {"eq": logic.eq, "ne": logic.ne, "lt": logic.lt, "le": logic.le, "gt": logic.gt, "ge": logic.ge}
 

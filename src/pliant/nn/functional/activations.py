@@ -12,6 +12,7 @@ from pliant.core.tensor import Tensor
 from pliant.eager.large_calls import compiled_when_large
 from pliant.nn.functional.operands import along, as_float, as_float_or_complex, expect_choice, expect_rank, matching
 from pliant.ops.arguments import axis_of, expect_tensor
+from pliant.ops.autocast import autocasting
 from pliant.ops.creation import arange
 from pliant.ops.in_place import in_place, scalar_tensor_of
 from pliant.ops.logic import where
@@ -161,6 +162,7 @@ def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
     return _in_place(leaky_relu)(input, negative_slope)
 
 
+@autocasting
 @compiled_when_large
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """`leaky_relu` with a learned slope: one for all of `input`, or one for each entry of its dimension 1."""

@@ -19,6 +19,7 @@ from pliant.nn.functional.window_reductions import (
     sliding,
     with_indices,
 )
+from pliant.ops.autocast import autocasting
 from pliant.ops.indexing import gather_at
 from pliant.ops.promotion import as_tensor_of
 from pliant.ops.sampling import rand
@@ -90,6 +91,7 @@ def adaptive_avg_pool2d(input: Tensor, output_size: Any) -> Tensor:
     return _adaptive_avg_pool(2, input, output_size)
 
 
+@autocasting
 def adaptive_avg_pool3d(input: Tensor, output_size: Any) -> Tensor:
     """The means of windows that divide an input [N, C, D, H, W] into `output_size` nearly equal parts."""
     return _adaptive_avg_pool(3, input, output_size)
@@ -105,6 +107,7 @@ def adaptive_max_pool2d(input: Tensor, output_size: Any, return_indices: bool = 
     return _adaptive_max_pool(2, input, output_size, return_indices)
 
 
+@autocasting
 def adaptive_max_pool3d(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
     """The largest elements of the windows of `adaptive_avg_pool3d`, and on request their indices."""
     return _adaptive_max_pool(3, input, output_size, return_indices)
@@ -152,6 +155,7 @@ def _fractional_max_pool(
     return maximum(op, input, windows, return_indices)
 
 
+@autocasting
 def fractional_max_pool2d(
     input: Tensor,
     kernel_size: Ints,
@@ -164,6 +168,7 @@ def fractional_max_pool2d(
     return _fractional_max_pool(2, input, kernel_size, output_size, output_ratio, return_indices, _random_samples)
 
 
+@autocasting
 def fractional_max_pool3d(
     input: Tensor,
     kernel_size: Ints,

@@ -11,6 +11,7 @@ from pliant.eager.large_calls import compiled_when_large, elements
 from pliant.jagged.products import tiled_attention
 from pliant.nn.functional.dropouts import dropout
 from pliant.ops.arguments import expect_tensor
+from pliant.ops.autocast import autocasting
 from pliant.ops.creation import arange
 from pliant.ops.promotion import as_tensor_of, broadcast_into, broadcast_shape
 from pliant.primitives.elementwise import convert
@@ -70,6 +71,7 @@ def _masked_attention(
     return (weights if dropout_p is None else dropout(weights, dropout_p)) @ value
 
 
+@autocasting
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

@@ -13,6 +13,7 @@ from pliant.nn.functional.loss_reduction import reduced, reduction_of
 from pliant.nn.functional.operands import along, as_float, as_indices, expect_rank, floats, matching
 from pliant.nn.functional.projections import linear
 from pliant.ops.arguments import expect_tensor
+from pliant.ops.autocast import autocasting
 from pliant.ops.logic import where
 from pliant.ops.promotion import broadcast_into
 from pliant.primitives.activations import log_sigmoid
@@ -77,6 +78,7 @@ def _weighted(losses: Tensor, target: Tensor, is_ignored: Tensor, weight: Tensor
     return losses * weights, weights
 
 
+@autocasting
 @compiled_when_large
 def nll_loss(
     input: Tensor,
@@ -103,6 +105,7 @@ def _weighted_sum(terms: Tensor, weight: Tensor | None, axis: int) -> Tensor:
     return (terms if weight is None else terms * along(weight, axis, terms.ndim)).sum(axis, keepdim=True)
 
 
+@autocasting
 @compiled_when_large
 def cross_entropy(
     input: Tensor,
@@ -185,6 +188,7 @@ def _times(op: str, name: str, losses: Tensor, factor: Tensor | None) -> Tensor:
     return losses * broadcast_into(op, convert(expect_tensor(op, factor, name), losses.dtype), losses.shape)
 
 
+@autocasting
 @compiled_when_large
 def binary_cross_entropy(
     input: Tensor,
@@ -206,6 +210,7 @@ def binary_cross_entropy(
     return reduced(_times(op, "weight", (y - 1) * log_false - y * log_true, weight), reduction, dtype)
 
 
+@autocasting
 @compiled_when_large
 def binary_cross_entropy_with_logits(
     input: Tensor,
@@ -243,6 +248,7 @@ def multilabel_soft_margin_loss(
     return reduced((losses if weight is None else losses * weight).mean(-1), reduction, dtype)
 
 
+@autocasting
 @compiled_when_large
 def kl_div(
     input: Tensor,

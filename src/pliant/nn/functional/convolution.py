@@ -13,6 +13,7 @@ from pliant.eager.large_calls import compiled_when_large, elements
 from pliant.nn.functional.operands import along, expect_choice, expect_rank, matching
 from pliant.nn.functional.spatial import Ints, Slide, per_axis, slides, spatial_sizes
 from pliant.ops.arguments import size_of
+from pliant.ops.autocast import autocasting
 from pliant.ops.promotion import refuse_kinds
 from pliant.primitives import convolution as primitive
 from pliant.primitives.elementwise import cast, convert, copy
@@ -108,6 +109,7 @@ def _convolve_transposed(
     return _apply(op, True, operands, axes, groups, sizes)
 
 
+@autocasting
 def conv1d(
     input: Tensor,
     weight: Tensor,
@@ -121,6 +123,7 @@ def conv1d(
     return _convolve(1, (input, weight, bias), stride, padding, dilation, groups)
 
 
+@autocasting
 def conv2d(
     input: Tensor,
     weight: Tensor,
@@ -134,6 +137,7 @@ def conv2d(
     return _convolve(2, (input, weight, bias), stride, padding, dilation, groups)
 
 
+@autocasting
 def conv3d(
     input: Tensor,
     weight: Tensor,
@@ -147,6 +151,7 @@ def conv3d(
     return _convolve(3, (input, weight, bias), stride, padding, dilation, groups)
 
 
+@autocasting
 def conv_transpose1d(
     input: Tensor,
     weight: Tensor,
@@ -161,6 +166,7 @@ def conv_transpose1d(
     return _convolve_transposed(1, (input, weight, bias), stride, padding, output_padding, groups, dilation)
 
 
+@autocasting
 def conv_transpose2d(
     input: Tensor,
     weight: Tensor,
@@ -175,6 +181,7 @@ def conv_transpose2d(
     return _convolve_transposed(2, (input, weight, bias), stride, padding, output_padding, groups, dilation)
 
 
+@autocasting
 def conv_transpose3d(
     input: Tensor,
     weight: Tensor,
@@ -189,6 +196,7 @@ def conv_transpose3d(
     return _convolve_transposed(3, (input, weight, bias), stride, padding, output_padding, groups, dilation)
 
 
+@autocasting
 def conv_tbc(input: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Tensor:
     """`conv1d` for an input [time, batch, channels] and a weight [taps, channels, filters]."""
     for name, tensor in (("input", input), ("weight", weight)):

@@ -19,6 +19,7 @@ from pliant.eager.large_calls import compiled_when_large, loop_work
 from pliant.nn.functional.loss_reduction import reduced, reduction_of
 from pliant.nn.functional.operands import as_float, expect_rank
 from pliant.nn.functional.padding import pad
+from pliant.ops.autocast import autocasting
 from pliant.ops.creation import arange, tensor
 from pliant.ops.logic import where
 from pliant.ops.promotion import as_tensor_of
@@ -90,6 +91,7 @@ def _log_likelihood(emissions: Tensor, classes: Tensor, input_lengths: Tensor, t
     return where(is_end, final, _IMPOSSIBLE).logsumexp(1)
 
 
+@autocasting
 def ctc_loss(
     log_probs: Tensor,
     targets: Tensor,

@@ -11,6 +11,7 @@ from pliant.nn.functional.loss_reduction import reduced, reduction_of
 from pliant.nn.functional.operands import as_float, as_indices, expect_choice, expect_rank, inexact_operands
 from pliant.ops.arguments import expect_tensor
 from pliant.ops.arithmetic import minimum
+from pliant.ops.autocast import autocasting
 from pliant.ops.creation import arange
 from pliant.ops.logic import where
 from pliant.ops.promotion import broadcast_into
@@ -27,6 +28,7 @@ def _expect_same_rank(op: str, *tensors: Tensor) -> None:
         raise RuntimeError(f"{op}: the tensors must have the same number of dimensions, but have shapes {shapes}")
 
 
+@autocasting
 def soft_margin_loss(
     input: Tensor, target: Tensor, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
 ) -> Tensor:
@@ -37,6 +39,7 @@ def soft_margin_loss(
     return reduced(-log_sigmoid(x * signs), reduction, input.dtype)
 
 
+@autocasting
 def margin_ranking_loss(
     input1: Tensor,
     input2: Tensor,
@@ -54,6 +57,7 @@ def margin_ranking_loss(
     return reduced((margin - signs * (first - second)).clamp(min=0), reduction, dtype)
 
 
+@autocasting
 def hinge_embedding_loss(
     input: Tensor,
     target: Tensor,
@@ -69,6 +73,7 @@ def hinge_embedding_loss(
     return reduced(where(target != -1, x, 0) + apart, reduction, input.dtype)
 
 
+@autocasting
 def cosine_embedding_loss(
     input1: Tensor,
     input2: Tensor,
@@ -114,6 +119,7 @@ def triplet_margin_with_distance_loss(
     return reduced((margin + near - far).clamp(min=0), reduction, dtype)
 
 
+@autocasting
 def triplet_margin_loss(
     anchor: Tensor,
     positive: Tensor,
@@ -151,6 +157,7 @@ def _scores(op: str, input: Tensor, target: Tensor, lowest: int) -> Tensor:
     return x
 
 
+@autocasting
 def multi_margin_loss(
     input: Tensor,
     target: Tensor,
@@ -179,6 +186,7 @@ def multi_margin_loss(
     return reduced(losses.reshape(target.shape), reduction, input.dtype)
 
 
+@autocasting
 def multilabel_margin_loss(
     input: Tensor, target: Tensor, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
 ) -> Tensor:

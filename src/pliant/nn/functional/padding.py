@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from pliant.core.dtypes import float32
+from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.nn.functional.operands import expect_choice, expect_rank
 from pliant.ops.arguments import expect_tensor, sizes_of
+from pliant.ops.autocast import cast_eligible
 from pliant.ops.creation import arange
 from pliant.ops.in_place import scalar_tensor_of
 from pliant.ops.indexing import gather_at
@@ -69,6 +72,8 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     if mode != "constant":
         require(value is None or value == 0, f"pad: mode {mode!r} takes no value, but got {{}}", value)
         expect_rank(f"pad with mode {mode!r}", "input", input, len(pairs) + 1, len(pairs) + 2, NotImplementedError)
+    if state.autocast is not None and mode in ("reflect", "replicate"):
+        input = cast_eligible(input, float32)  # as in PyTorch
     result, filler = input, scalar_tensor_of("pad", 0 if value is None else value, input.dtype)
     for axis, before, after in pairs:
         if prove(before == 0) and prove(after == 0):

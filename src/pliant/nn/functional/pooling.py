@@ -18,6 +18,7 @@ from pliant.nn.functional.window_reductions import (
     sliding,
     with_indices,
 )
+from pliant.ops.autocast import autocasting
 from pliant.primitives.creation import iota
 from pliant.primitives.elementwise import convert, where
 from pliant.primitives.reductions import reduce_sum
@@ -104,6 +105,7 @@ def avg_pool2d(
     return _avg_pool(2, input, (kernel_size, stride, padding), ceil_mode, count_include_pad, divisor_override)
 
 
+@autocasting
 def avg_pool3d(
     input: Tensor,
     kernel_size: Ints,
@@ -143,6 +145,7 @@ def max_pool2d(
     return _max_pool(2, input, (kernel_size, stride, padding, dilation), ceil_mode, return_indices)
 
 
+@autocasting
 def max_pool3d(
     input: Tensor,
     kernel_size: Ints,

@@ -5,11 +5,13 @@ from __future__ import annotations
 from pliant.core.tensor import Tensor
 from pliant.eager.large_calls import compiled_when_large
 from pliant.nn.functional.operands import expect_rank, matching
+from pliant.ops.autocast import autocasting
 from pliant.ops.promotion import broadcast_shape
 from pliant.primitives.elementwise import convert
 from pliant.sizes import require_equal, require_shape
 
 
+@autocasting
 @compiled_when_large
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`, for a weight of shape `(out_features, in_features)`."""
@@ -29,6 +31,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return convert(result, input.dtype)
 
 
+@autocasting
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input1 @ weight[k] @ input2 + bias[k]` for each `k`, for a weight of shape `(out, in1, in2)`."""
     op = "bilinear"

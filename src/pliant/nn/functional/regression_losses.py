@@ -12,6 +12,7 @@ from pliant.eager.large_calls import compiled_when_large
 from pliant.nn.functional.loss_reduction import reduced, reduction_of
 from pliant.nn.functional.operands import floats
 from pliant.ops.arguments import expect_tensor
+from pliant.ops.autocast import autocasting
 from pliant.ops.logic import where
 from pliant.ops.promotion import as_tensor_of, promote
 from pliant.primitives.checks import ensure
@@ -41,6 +42,7 @@ def _weighted(op: str, losses: Tensor, input: Tensor, weight: Tensor | None) -> 
     return losses * weight
 
 
+@autocasting
 @compiled_when_large
 def mse_loss(
     input: Tensor,
@@ -57,6 +59,7 @@ def mse_loss(
     return reduced(_weighted("mse_loss", errors * errors, input, weight), reduction, dtype, weight)
 
 
+@autocasting
 @compiled_when_large
 def l1_loss(
     input: Tensor,
@@ -83,6 +86,7 @@ def _quadratic_then_linear(errors: Tensor, limit: Any) -> Tensor:
     return where(is_large, magnitudes - 0.5 * limit, small * small * (0.5 / where(limit == 0, 1, limit)))
 
 
+@autocasting
 @compiled_when_large
 def smooth_l1_loss(
     input: Tensor,
@@ -100,6 +104,7 @@ def smooth_l1_loss(
     return reduced(_quadratic_then_linear(_errors(op, x, y), beta), reduction, dtype)
 
 
+@autocasting
 @compiled_when_large
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
@@ -113,6 +118,7 @@ def huber_loss(
     return reduced(_weighted(op, losses, input, weight), reduction, dtype)
 
 
+@autocasting
 def poisson_nll_loss(
     input: Tensor,
     target: Tensor,

@@ -14,6 +14,7 @@ from pliant.nn.functional.activations import hardtanh
 from pliant.nn.functional.filters import neighbours
 from pliant.nn.functional.operands import along, as_float, expect_choice, expect_rank, matching
 from pliant.ops.arguments import expect_tensor, sizes_of
+from pliant.ops.autocast import autocasting
 from pliant.ops.creation import arange
 from pliant.ops.logic import where
 from pliant.primitives.elementwise import cast, convert
@@ -73,6 +74,7 @@ def _taps(coordinates: Tensor, size: Any, mode: str, padding_mode: str, aligned:
     return (positions.round().unsqueeze(0), None) if mode == "nearest" else neighbours(positions, is_cubic=False)
 
 
+@autocasting
 def grid_sample(
     input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
 ) -> Tensor:

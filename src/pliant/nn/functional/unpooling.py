@@ -14,6 +14,7 @@ from pliant.nn.functional.window_reductions import (
     planes,
 )
 from pliant.ops.arguments import expect_tensor, sizes_of
+from pliant.ops.autocast import autocasting
 from pliant.ops.indexing import checked_index
 from pliant.ops.scattering import coordinates_along
 from pliant.primitives.creation import full, iota
@@ -65,6 +66,7 @@ def max_unpool1d(
     return _max_unpool(1, input, indices, (kernel_size, stride, padding), output_size)
 
 
+@autocasting
 def max_unpool2d(
     input: Tensor,
     indices: Tensor,
@@ -77,6 +79,7 @@ def max_unpool2d(
     return _max_unpool(2, input, indices, (kernel_size, stride, padding), output_size)
 
 
+@autocasting
 def max_unpool3d(
     input: Tensor,
     indices: Tensor,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from pliant.capture.control_flow import counted_loop
+from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
 from pliant.eager.large_calls import compiled_when_large, loop_work
 from pliant.jagged.recurrence import scan_rows
@@ -14,6 +15,7 @@ from pliant.nn.functional.operands import expect_choice, expect_rank
 from pliant.nn.modules.layer import Layer, check_batch_first, new_parameter, reset_uniformly
 from pliant.nn.utils.rnn import PackedSequence, repacked
 from pliant.ops.arguments import expect_tensor
+from pliant.ops.autocast import cast_eligible
 from pliant.ops.creation import zeros
 from pliant.ops.joining import cat, stack
 from pliant.sizes import require_equal, require_shape
@@ -127,7 +129,7 @@ class _Recurrent(Layer):
         states = tuple(hx) if count == 2 else (hx,)
         for given, shape in zip(states, shapes):
             require_shape(expect_tensor(name, given, "hx").shape, shape, name + ": a state has shape {}, expected {}")
-            if given.dtype is not input.dtype:
+            if given.dtype is not input.dtype and state.autocast is None:
                 raise RuntimeError(f"{name}: a state is {given.dtype} but the input is {input.dtype}; convert one")
         return states
 
@@ -206,6 +208,11 @@ class RNNBase(_Recurrent):
 
     def _run(self, input: Tensor, hx: Any, batch_first: bool) -> tuple[Tensor, Any]:
         self._check_input(input, 3)
+        if (low := state.autocast) is not None:
+            # The loop keeps full precision. The results have the dtypes that PyTorch gives them.
+            with setting(autocast=None):
+                results = self._run(*cast_eligible((input, hx), next(self.parameters()).dtype), batch_first)
+            return cast_eligible(results, input.dtype if self.mode == "GRU" else low)
         check_batch_first(self, input, batch_first)
         is_swapped = batch_first and input.ndim == 3
         sequence = input.transpose(0, 1) if is_swapped else input
