@@ -1,6 +1,6 @@
 """Small files of each format that `pliant.load` reads, and seeded damage to them.
 
-usage: python tests/checkpoint_samples.py FIRST_SEED LAST_SEED
+usage: python tests/checkpoint_samples.py FIRST_SEED COUNT
 """
 
 import argparse
@@ -146,12 +146,13 @@ def is_refused(contents):
 
 
 if __name__ == "__main__":
+    first, count = map(int, sys.argv[1:])
     samples()
     in_use = int(pathlib.Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**30,) * 2)
     for kind in samples():
         refusals = 0
-        for seed in range(*map(int, sys.argv[1:3])):
+        for seed in range(first, first + count):
             try:
                 refusals += is_refused(damaged(kind, seed))
             except Exception as error:

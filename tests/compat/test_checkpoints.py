@@ -4,6 +4,7 @@ import argparse
 import collections
 import copy
 import dataclasses
+import datetime
 import enum
 import io
 import itertools
@@ -183,6 +184,18 @@ def test_placeholders_hold_their_data_and_can_be_saved_again(is_zip, protocol):
             _ = settings.absent
 
 
+def test_records_are_made_again_if_their_classes_are_vouched_for(tmp_path, monkeypatch):
+    records = [Settings(0.5, Slotted(3)), {Stage.fit: Pair(5, [6])}]
+    pliant.save(records, tmp_path / "records")
+    with pliant.serialization.safe_globals([Settings, Slotted, Stage, Pair]):
+        assert repr(pliant.load(tmp_path / "records")) == repr(records)
+    assert pliant.load(tmp_path / "records", weights_only=False) == records
+    with pytest.raises(RuntimeError, match="Settings; pass weights_only=False"):
+        pliant.load(tmp_path / "records")
+    monkeypatch.delitem(sys.modules, __name__)
+    assert pliant.load(tmp_path / "records")[0].parent.depth == 3
+
+
 def network():
     model = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), torch.nn.Sequential(torch.nn.BatchNorm1d(2)))
     model[0].constant, model[0].sizes, model[0].table = torch.ones(1), [1, 2], {"a": 1.0}
@@ -211,7 +224,13 @@ def test_the_weights_of_a_whole_model_can_be_read(form):
 def test_arguments_and_the_values_of_the_standard_library_survive(is_zip, protocol):
     values = [argparse.Namespace(folder=pathlib.Path("a/é")), argparse.Namespace(), types.SimpleNamespace(depth=3)]
     values += [collections.deque([1, 2], 5), collections.defaultdict(list, a=[1]), range(3), slice(1, None)]
-    values += [bytearray(b"\xff"), pathlib.PureWindowsPath("C:/runs")]
+    values += [
+        bytearray(b"\xff"),
+        pathlib.PureWindowsPath("C:/runs"),
+        datetime.date(2024, 1, 31),
+        datetime.timedelta(1),
+    ]
+    values += [datetime.datetime(2024, 1, 31, 1, 2, 3, 456_789, zone) for zone in (None, datetime.UTC)]
     assert repr(load(saved(values, is_zip, pickle_protocol=protocol), weights_only=True)) == repr(values)
 
 

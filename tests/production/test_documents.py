@@ -27,7 +27,8 @@ def test_examples_run(page, tmp_path):
     # A file, since compiling reads the source of functions. A process, since examples change global settings.
     (tmp_path / "examples.py").write_text(program_of(page), "utf-8")
     # The guide to the op table imports it.
-    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(ROOT / "tests")}, "timeout": 300}
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": path}, "timeout": 300}
     done = subprocess.run([sys.executable, "examples.py"], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
 

@@ -2,7 +2,8 @@
 
 import argparse
 import collections
-import http
+import datetime
+import fractions
 import io
 import math
 import pathlib
@@ -51,6 +52,14 @@ def additions():
         "tensors": [pliant.tensor([1, 4]).to(dtypes.BY_NAME[name]) for name in names],
         "arguments": argparse.Namespace(folder=pathlib.Path("runs/é"), more=types.SimpleNamespace(depth=3)),
         "others": [pathlib.PureWindowsPath("C:/runs"), collections.deque([1], 3), bytearray(b"a"), -(2**2000)],
+        "ranges": [
+            range(1, 9, 2),
+            slice(None, 3),
+            np.array(["cat", "é"]),
+            np.datetime64("2024-01-31"),
+            np.array([b""]),
+        ],
+        "times": [datetime.datetime(2024, 1, 31, 1, tzinfo=datetime.UTC), datetime.date.min, datetime.timedelta(-1, 2)],
     }
 
 
@@ -87,7 +96,7 @@ def test_numpys_random_state_and_other_arrays_that_no_tensor_could_hold():
     assert pliant.load(io.BytesIO(safetensors.numpy.save({"ids": np.ones(1, np.uint32)})))["ids"].dtype is pliant.uint32
 
 
-@pytest.mark.parametrize("value", [np.ma.array([1], mask=[True]), http.HTTPStatus.OK, np.array(["a"]), range(2)])
+@pytest.mark.parametrize("value", [np.ma.array([1], mask=[True]), fractions.Fraction(1), np.array([None]), print])
 def test_what_would_not_come_back_is_refused_with_its_place(value):
     with pytest.raises(TypeError, match=r"at 'log\.0'"):
         saved({"log": [value]})
@@ -161,7 +170,13 @@ def test_the_versions_of_modules_come_back_with_a_state_dict():
 
 
 @pytest.mark.parametrize(
-    "value", [torch.ones(1), np.random.RandomState(0), http.HTTPStatus.OK, collections.namedtuple("Pair", "a")(1)]
+    "value",
+    [
+        torch.ones(1),
+        np.random.RandomState(0),
+        np.ma.array([1], mask=[True]),
+        type("Plain", (argparse.Namespace,), {})(a=1),
+    ],
 )
 def test_the_advice_for_what_cannot_be_saved_works(value):
     with pytest.raises(TypeError) as refusal:

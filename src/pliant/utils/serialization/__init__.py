@@ -21,6 +21,7 @@ from pliant.ops.arguments import expect_cpu
 from pliant.ops.creation import from_numpy
 from pliant.utils.files import File, writing
 from pliant.utils.serialization import safetensors_format
+from pliant.utils.serialization.classes import add_safe_globals, safe_globals
 from pliant.utils.serialization.limits import Allowance, Refusal, parse_json, too_deep
 from pliant.utils.serialization.placeholder import Placeholder
 from pliant.utils.serialization.plain_pickle import placeholders_in
@@ -29,7 +30,6 @@ from pliant.utils.serialization.safetensors_format import CHECKSUM, Reader, chec
 from pliant.utils.serialization.shards import is_index, read_shards
 from pliant.utils.serialization.source import Source, reading
 from pliant.utils.serialization.structure import Decoder, Encoder
-from pliant.utils.serialization.whole_modules import add_safe_globals, safe_globals
 
 __all__ = ["Placeholder", "add_safe_globals", "load", "safe_globals", "save"]
 

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import argparse
 import collections
+import datetime
 import math
 import pathlib
 import re
+import struct
 import types
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -55,6 +57,16 @@ def _of(kind: Callable[..., object], parts: Any) -> Callable[..., object]:
     return lambda *arguments: kind(*arguments) if all(isinstance(x, parts) for x in arguments) else NotImplemented
 
 
+def _datetime(packed: object, zone: object = None) -> object:
+    if not isinstance(packed, bytes) or not isinstance(zone, datetime.timezone | None):
+        return NotImplemented
+    year, month, day, hour, minute, second, fraction = struct.unpack(">H5B3s", packed)
+    # The month's top bit tells the two readings of a time apart when clocks go back.
+    return datetime.datetime(
+        year, month & 127, day, hour, minute, second, int.from_bytes(fraction), zone, fold=month >> 7
+    )
+
+
 _BUILTINS: dict[str, Callable[..., object]] = {
     "set": lambda *items: set(_keys(*items)),
     "frozenset": lambda *items: frozenset(_keys(*items)),
@@ -78,6 +90,10 @@ _STANDARD: dict[str, Callable[..., object]] = {
     "collections.Counter": lambda counted: collections.Counter(dict(_pairs([*expect(counted, dict).items()]))),
     "collections.defaultdict": _default_dict,
     "collections.deque": _deque,
+    "datetime.datetime": _datetime,
+    "datetime.date": _of(lambda packed: datetime.date(*struct.unpack(">HBB", packed)), bytes),
+    "datetime.timedelta": _of(datetime.timedelta, int),
+    "datetime.timezone": _of(datetime.timezone, datetime.timedelta | str),
     # Protocol 2 writes bytes as a call that encodes a string.
     "_codecs.encode": lambda text, _: expect(text, str).encode("latin-1"),
     **{f"{home}.{name}": maker for home in ("builtins", "__builtin__") for name, maker in _BUILTINS.items()},

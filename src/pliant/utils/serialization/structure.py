@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import argparse
 import collections
+import dataclasses
+import datetime
 import enum
 import pathlib
 import types
@@ -28,10 +30,10 @@ from pliant.ops.placement import Device
 from pliant.ops.sparse.construction import sparse_compressed_tensor, sparse_coo_tensor
 from pliant.ops.sparse.patterns import Layout
 from pliant.ops.sparse.tensor import SparseTensor
+from pliant.utils.serialization.classes import class_named, functions, is_record, name_of_class
 from pliant.utils.serialization.limits import DEEPEST_SAVED, Allowance
 from pliant.utils.serialization.placeholder import Placeholder
 from pliant.utils.serialization.safetensors_format import METADATA, can_store
-from pliant.utils.serialization.whole_modules import class_named, functions, name_of_class
 
 _SEQUENCES: dict[str, Callable[[Iterable[Any]], object]] = {
     "list": list,
@@ -48,7 +50,11 @@ _PATHS: dict[str, type] = {
     "posix_path": pathlib.PurePosixPath,
     "windows_path": pathlib.PureWindowsPath,
 }
-_TAGS: dict[object, str] = {kind: tag for tag, kind in {**_SEQUENCES, **_MAPPINGS, **_NAMESPACES, **_PATHS}.items()}
+_RANGES: dict[str, type] = {"range": range, "slice": slice}
+_TIMES: dict[str, Any] = {"date": datetime.date, "time": datetime.time, "datetime": datetime.datetime}
+_TAGS: dict[object, str] = {
+    kind: tag for kinds in (_SEQUENCES, _MAPPINGS, _NAMESPACES, _PATHS, _RANGES, _TIMES) for tag, kind in kinds.items()
+}
 # The parts of a sparse tensor, which are also the names of its methods.
 _SPARSE_PARTS = {
     Layout.sparse_coo: ("_indices", "_values"),
@@ -68,6 +74,28 @@ def _place(path: str) -> str:
     return repr(path) if path else "the top"
 
 
+def _contents_of(record: Any) -> object:
+    """The value of a member of an enumeration, or else the fields by name."""
+    if isinstance(record, enum.Enum):
+        return record.value
+    if isinstance(record, tuple):
+        return dict(zip(type(record)._fields, record))  # type: ignore[attr-defined]
+    names = [field.name for field in dataclasses.fields(record) if hasattr(record, field.name)]
+    return {name: getattr(record, name) for name in names} | getattr(record, "__dict__", {})
+
+
+def _record(kind: Any, contents: Any) -> object:
+    """The inverse of `_contents_of`."""
+    if issubclass(kind, enum.Enum):
+        return kind(contents)
+    if issubclass(kind, tuple):
+        return kind._make(contents[name] for name in kind._fields)  # type: ignore[attr-defined]
+    record = object.__new__(kind)
+    for name, value in contents.items():
+        object.__setattr__(record, name, value)
+    return record
+
+
 class Encoder:
     """Splits an object into its structure and its arrays, which share its memory."""
 
@@ -84,12 +112,18 @@ class Encoder:
                 f"save: the object at {_place(path[:100])} contains itself, or is nested more than {DEEPEST_SAVED} "
                 "levels deep; save a flatter structure"
             )
+        if type(value) in _THEMSELVES:
+            return value
         depth += 1
         if isinstance(value, Module | Placeholder) or (self._module_depth and isinstance(value, Tensor)):
             return self._part(value, path, depth)
         # Loops in place of comprehensions keep a level of nesting to one frame of Python's stack.
         node: list[object] = [_TAGS.get(type(value), "dict")]
-        if isinstance(value, Mapping):
+        if type(value) not in _TAGS and is_record(type(value)):
+            node = ["record", name_of_class(type(value)), self.encode(_contents_of(value), path, depth)]
+        elif isinstance(value, range | slice):
+            node.append(self.encode((value.start, value.stop, value.step), path, depth))
+        elif isinstance(value, Mapping):
             for key, item in value.items():
                 node.append([self.encode(key, path, depth), self.encode(item, _joined(path, key), depth)])
             if isinstance(value, collections.OrderedDict) and hasattr(value, "_metadata"):
@@ -109,9 +143,11 @@ class Encoder:
 
     def _leaf(self, value: object, path: str) -> object:
         match value:
-            # A masked array would come back without its mask, and a member of an enumeration as a bare value.
-            case np.ma.MaskedArray() | enum.Enum():
-                pass
+            case np.ma.MaskedArray():
+                raise TypeError(f"save: cannot save the masked array at {_place(path)}; save its tolist() instead")
+            case np.ndarray() | np.generic() if value.dtype.kind in "SUMm" and not isinstance(value, str | bytes):
+                described = value.dtype.str, value.shape, isinstance(value, np.generic)
+                return ["raw_array", self.store_bytes(value.tobytes(), path), *described]
             case str() if len(value) > _LONGEST_TEXT:
                 return ["long_string", self.store_bytes(value.encode(errors="surrogatepass"), path)]
             case bytes() if len(value) > _LONGEST_TEXT:
@@ -131,6 +167,10 @@ class Encoder:
                 return ["complex", value.real.hex(), value.imag.hex()]
             case dtypes.DType():
                 return ["dtype", value.name]
+            case datetime.date() | datetime.time() if type(value) in _TAGS:
+                return [_TAGS[type(value)], value.isoformat()]
+            case datetime.timedelta() if type(value) is datetime.timedelta:
+                return ["timedelta", value.days, value.seconds, value.microseconds]
             case Device():
                 return ["device", str(value)]
             case pathlib.PurePath() if type(value) in _TAGS:
@@ -145,12 +185,12 @@ class Encoder:
         remedy = "tensors, numbers, strings, lists and dicts"
         if self._module_depth:
             remedy = "the module's state_dict()"
-        elif isinstance(value, enum.Enum):
-            remedy = "its name"
-        elif methods := [name for name in ("state_dict", "get_state", "_asdict") if hasattr(value, name)]:
+        elif methods := [name for name in ("state_dict", "get_state") if hasattr(value, name)]:
             remedy = f"its {methods[0]}()"
         elif hasattr(value, "__dlpack__") and hasattr(value, "detach"):
             remedy = "pliant.from_dlpack(value.detach())"
+        elif type(value).__module__ != "builtins" and getattr(value, "__dict__", None) and not callable(value):
+            remedy = "vars(value)"
         return TypeError(f"save: cannot save the {type(value).__name__} at {_place(path)}; save {remedy} instead")
 
     def _part(self, part: Module | Placeholder | Tensor, path: str, depth: int) -> list[object]:
@@ -242,6 +282,14 @@ class Decoder:
                 module = self._parts[number] = object.__new__(kind)
                 getattr(module, "__setstate__", vars(module).update)(self.decode(attributes))
                 return module
+            case ["record", str(name), contents]:
+                if (kind := class_named(name, self._allows_any_class)) is not None:
+                    return _record(kind, self.decode(contents))
+                placeholder = self._placeholder(-1, name.replace(":", "."))
+                placeholder.saved_state = self.decode(contents)
+                return placeholder
+            case [str(tag), bounds] if tag in _RANGES:
+                return _RANGES[tag](*self.decode(bounds))
             case ["placeholder", int(number), str(name), contents]:
                 placeholder = self._placeholder(number, name)
                 placeholder.arguments, placeholder.saved_state, entries, elements = self.decode(contents)
@@ -276,6 +324,13 @@ class Decoder:
                 return functions()[name]
             case [str(tag), str(text)] if tag in _PATHS:
                 return _PATHS[tag](text)
+            case [str(tag), str(text)] if tag in _TIMES:
+                return _TIMES[tag].fromisoformat(text)
+            case ["timedelta", int(days), int(seconds), int(microseconds)]:
+                return datetime.timedelta(days, seconds, microseconds)
+            case ["raw_array", str(name), str(code), list(shape), bool(is_scalar)] if code[1:2] in ("S", "U", "M", "m"):
+                array = self._arrays.pop(name).view(np.dtype(code)).reshape(shape)
+                return array[()] if is_scalar else array
             case ["array" | "scalar" as tag, str(name), bool(is_paired)]:
                 array = self._take(name, is_paired)
                 return array if tag == "array" else array[()]

@@ -1,8 +1,13 @@
-"""Name the classes and functions that a saved module consists of, and find them again without importing anything."""
+"""Name the classes and functions that a saved object consists of, and find them again without importing anything.
+
+Only modules and records qualify, since an instance of any other class may act on what a file puts into it.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import enum
 import functools
 import inspect
 import sys
@@ -18,7 +23,7 @@ _vouched_for: list[Any] = []
 
 
 def add_safe_globals(safe_globals: Iterable[Any]) -> None:
-    """Let `load` make instances of these subclasses of `nn.Module`."""
+    """Let `load` make instances of these modules, dataclasses, named tuples and enumerations."""
     _vouched_for.extend(safe_globals)
 
 
@@ -34,12 +39,22 @@ def safe_globals(safe_globals: Iterable[Any]) -> Iterator[None]:
             _vouched_for.remove(kind)
 
 
+def is_record(kind: type) -> bool:
+    """Whether `kind` is the user's, and an enumeration, a named tuple, or a dataclass that is no container."""
+    if str(kind.__module__).startswith("pliant."):
+        return False
+    if dataclasses.is_dataclass(kind):
+        return kind.__new__ is object.__new__ and not issubclass(kind, nn.Module)
+    return issubclass(kind, enum.Enum) or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
+
+
 def name_of_class(kind: type) -> str:
-    """The name under which a module's class is saved. Pliant's own layers go by their public names."""
+    """The name under which a class is saved. Pliant's own layers go by their public names."""
     is_built_in = kind.__module__.startswith("pliant.") and kind.__name__ in vars(nn)
     name = f"{'pliant.nn' if is_built_in else kind.__module__}:{kind.__qualname__}"
     if _defined(name) is None:
-        raise TypeError(f"save: the class {name} is not defined at the top of a file; save the state_dict() instead")
+        remedy = "save the state_dict() instead" if issubclass(kind, nn.Module) else "move it there"
+        raise TypeError(f"save: the class {name} is not defined at the top of a file; {remedy}")
     return name
 
 
@@ -48,15 +63,15 @@ def _defined(name: str) -> Any:
     found: Any = sys.modules.get(home)
     for part in path.split("."):
         found = getattr(found, "__dict__", {}).get(part)
-    return found if isinstance(found, type) and issubclass(found, nn.Module) else None
+    return found if isinstance(found, type) and (issubclass(found, nn.Module) or is_record(found)) else None
 
 
-def class_named(name: str, allows_any: bool) -> type | None:
+def class_named(name: str, allows_any: bool) -> Any:
     """The inverse of `name_of_class`, or `None` if this program has not defined the class."""
     kind = _defined(name)
     if not (kind is None or allows_any or name.startswith("pliant.nn:") or kind in _vouched_for):
         raise Refusal(
-            f"the file holds a module of class {name}; pass weights_only=False, or list the class in "
+            f"the file holds an object of class {name}; pass weights_only=False, or list the class in "
             "serialization.safe_globals"
         )
     return kind
