@@ -98,13 +98,13 @@ def batch_axes(lines, names):
         rows = rows_of([length] * ROWS)
         together, alone = (
             [value.numpy() for value in program(*(pliant.from_numpy(array.copy()) for array in (*arrays, *shared())))]
-            for arrays in (map(np.concatenate, zip(*rows)), rows[3])
+            for arrays in (map(np.concatenate, zip(*rows)), rows[1])
         )
         axes = tuple(
             value.shape.index(ROWS) if value.shape != own.shape else None for value, own in zip(together, alone)
         )
         for value, own, axis in zip(together, alone, axes):
-            part = value if axis is None else value.take([3], axis)
+            part = value if axis is None else value.take([1], axis)
             if part.shape != own.shape or not np.allclose(part, own) or not 0 < own.size < LARGEST_ROW:
                 raise ValueError("the line mixes rows")
         found.add(tuple(zip((value.ndim for value in alone), axes)))

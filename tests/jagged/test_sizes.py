@@ -32,6 +32,7 @@ SPELLINGS = {
     "merged and split": lambda x, B, j: (x.mT @ x).flatten(0, 1).tanh().unflatten(0, (-1, x.size(2))) / j,
     "transposed in place": lambda x, B, j: (x.amax(1).t_() * j).T,
     "made from the size": lambda x, B, j: pliant.zeros(B, 3) + j,
+    "repeated for each row": lambda x, B, j: W[:1].repeat(B, 1) / j + W[:1].expand(B, -1) * j,
     "weight over j": lambda x, B, j: x @ (W / j),
     "vector over j": lambda x, B, j: x * (W[0] / j),
     "identity over j": lambda x, B, j: x.mT @ x + pliant.eye(3) / j,

@@ -191,6 +191,8 @@ def broadcast_into(op: str, tensor: Tensor, shape: Sequence[Any]) -> Tensor:
     is_expanded = len(own) < len(shape)
     for size, target in zip(reversed(own), reversed(shape)):
         if prove(size == target):
+            # The expansion changes no element, but tells the result which of its axes is the batch.
+            is_expanded |= is_batch(target) and not is_batch(size)
             continue
         if is_jagged(size) or is_jagged(target):
             if is_jagged(target):
