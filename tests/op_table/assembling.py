@@ -44,7 +44,28 @@ def neighbours(T, x):
     return T.detach_copy(x), x.nextafter(x.flip(0)), x.nextafter(x), x.nextafter(-x.abs() - 1), *x.frexp()
 
 
+def strided(T, x):
+    x = x.sin()
+    return x.as_strided((x.shape[0], 2, 3), (24, 1, 1)), T.as_strided_copy(x, (2, 2), (5, 0), 3)
+
+
+def written_through_strides(T, x):
+    # PyTorch's own `as_strided_scatter` gives the input a wrong gradient.
+    result = x.sin()
+    result.as_strided((6,), (3,)).copy_(x[0, 0])
+    return result
+
+
 OPS = [
+    Op("as_strided", box, call=strided, sizes=NOT_EMPTY),
+    Op(
+        "as_strided_scatter",
+        box,
+        call=lambda T, x: x.sin().as_strided_scatter(x[0, 0], (6,), (3,)),
+        reference=written_through_strides,
+        sizes=NOT_EMPTY,
+    ),
+    Op("view", box, call=lambda T, x: [x.view(to) for to in (T.int8, T.int32, T.int64)], order=0, sizes=NOT_EMPTY),
     Op("hsplit", box, call=pieces, dtypes=REAL + BOOLEAN),
     Op("alias_copy", box, call=copies, order=1),
     Op("select_scatter", box, call=scatters, dtypes=("float64", "float32")),

@@ -19,6 +19,7 @@ from pliant.core.tape import Leaf, Node, TensorType
 from pliant.core.tensor import Tensor, escaped
 from pliant.primitives.creation import zeros_like
 from pliant.primitives.indexing import scatter
+from pliant.primitives.reinterpretation import reinterpret
 from pliant.primitives.views import as_complex, as_real, detach, positions_of, scatter_through
 from pliant.sizes import prove, require
 
@@ -40,8 +41,8 @@ def _written(base: Tensor, steps: Sequence[Step], value: Tensor) -> Tensor:
     if primitive.is_invertible:
         inner = _written(apply(primitive, (base,), params), steps[1:], value) if steps[1:] else value
         return primitive.write_back(base, inner, **params)
-    if any(step[0] in (as_real, as_complex) for step in steps):
-        raise NotImplementedError("cannot write to one part of complex elements through this view; clone() it first")
+    if any(step[0] in (as_real, as_complex, reinterpret) for step in steps):
+        raise NotImplementedError("cannot write to elements as another dtype through this view; clone() it first")
     return scatter_through(base, value, _through(positions_of(base.shape), steps), "replace")
 
 

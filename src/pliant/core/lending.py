@@ -53,6 +53,15 @@ def borrow(array: np.ndarray) -> np.ndarray:
     return array.view(_Link).view(_Borrowing).view(np.ndarray)
 
 
+def whole_of(array: np.ndarray) -> np.ndarray:
+    """What a tensor's `array` is a view of. That of a borrowed array goes no further than what the user gave."""
+    link: object = array
+    # An array with made-up strides has another object between itself and its base.
+    while type(array) is not _Borrowing and (link := getattr(link, "base", None)) is not None:
+        array = link if isinstance(link, np.ndarray) else array
+    return array
+
+
 def is_lent(array: np.ndarray) -> bool:
     """Whether anything but tensors may still refer to the memory of a tensor's `array`."""
     while isinstance(array.base, np.ndarray):

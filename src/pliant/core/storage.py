@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from pliant.sizes.symbolic import DataDependentError
+
 if TYPE_CHECKING:
     from pliant.core.primitive import ViewPrimitive
     from pliant.core.tensor import Tensor
@@ -28,10 +30,29 @@ class WriteObserver:
         """Called when the write and its history are complete."""
 
 
+class InputPlace:
+    """Where an input of a trace lies in its memory. Only the trace of a whole call can tell."""
+
+    # Whether the trace depends on it.
+    is_used = False
+
+    def use(self) -> None:
+        """Note that the trace depends on the input's strides. Raise unless it has the real ones."""
+        raise DataDependentError(
+            "the strides and the offset of a tensor from outside are not known here; take that view before the branch "
+            "or the loop, or clone() the tensor"
+        )
+
+    def offset(self) -> int:
+        """How many bytes of the memory lie before the input's first element."""
+        self.use()
+        return 0
+
+
 class Storage:
     """The counters of one block of memory."""
 
-    __slots__ = ("__weakref__", "on_write", "strides", "version", "writes")
+    __slots__ = ("__weakref__", "on_write", "place", "strides", "version", "writes")
 
     def __init__(self) -> None:
         # `writes` tells views that they are out of date. `version` tells saved tensors, and skips writes to `.data`.
@@ -40,6 +61,8 @@ class Storage:
         self.on_write: tuple[WriteObserver, ...] = ()
         # While tracing, the strides of an input that is not contiguous.
         self.strides: tuple[int, ...] | None = None
+        # While tracing, where an input lies. Any other traced tensor fills a block of its own.
+        self.place: InputPlace | None = None
 
     def add_observer(self, observer: WriteObserver) -> None:
         """Tell `observer` of each write from now on."""
@@ -69,7 +92,7 @@ class DataStorage(Storage):
     def __init__(self, origin: Storage) -> None:
         self._origin: Storage = origin._origin if isinstance(origin, DataStorage) else origin
         self.writes = self.version = 0
-        self.strides = None
+        self.strides = self.place = None
 
     @property
     def on_write(self) -> tuple[WriteObserver, ...]:

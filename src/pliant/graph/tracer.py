@@ -23,7 +23,7 @@ from pliant.core.location import Location, user_location
 from pliant.core.number import SymFloat
 from pliant.core.primitive import Primitive, TensorType
 from pliant.core.state import setting, state
-from pliant.core.storage import Storage
+from pliant.core.storage import InputPlace, Storage
 from pliant.core.tape import Leaf
 from pliant.core.tensor import Tensor, escaped, from_data
 from pliant.graph.interpreter import Evaluation
@@ -104,6 +104,7 @@ class Tracer(Scope):
         if example is not None:
             self._example.bind([value], [example])
         tensor = from_data(value)
+        tensor._storage.place = InputPlace()
         self._input_tensors.add(tensor)
         return tensor
 

@@ -194,6 +194,8 @@ class _Writer:
         for known in tracer.tensors.values():
             if known.stand_in._grad is not UNREAD or _has_received_gradient(known):
                 raise _unsaveable("uses or sets .grad", "call backward() and the optimizer on the loaded program")
+            if known.stand_in._storage.place is not None and known.stand_in._storage.place.is_used:
+                raise _unsaveable(f"depends on how {known.label} lies in memory", "apply as_strided() to a clone()")
         for write in self.trace.objects.writes:
             raise _unsaveable(f"changes {write.name}", "keep that state in a buffer, and update it with copy_()")
         for name in self.trace.objects.generators_used:

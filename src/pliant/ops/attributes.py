@@ -11,7 +11,7 @@ from pliant.jagged.tensor import is_in_order
 from pliant.ops.arguments import axis_of, expect_tensor
 from pliant.ops.placement import channels_last, contiguous_format
 
-__all__ = ["is_complex", "is_floating_point", "numel"]
+__all__ = ["is_complex", "is_floating_point", "is_nonzero", "is_same_size", "is_signed", "numel"]
 
 
 def size(self: Tensor, dim: int | None = None) -> Any:
@@ -65,6 +65,21 @@ def is_floating_point(input: Tensor) -> bool:
 def is_complex(input: Tensor) -> bool:
     """Whether the dtype is complex."""
     return expect_tensor("is_complex", input).dtype.is_complex
+
+
+def is_signed(input: Tensor) -> bool:
+    """Whether the dtype has negative values."""
+    return expect_tensor("is_signed", input).dtype.is_signed
+
+
+def is_same_size(input: Tensor, other: Tensor) -> bool:
+    """Whether two tensors have one shape."""
+    return expect_tensor("is_same_size", input).shape == expect_tensor("is_same_size", other, "other").shape
+
+
+def is_nonzero(input: Tensor) -> bool:
+    """Whether the only element is nonzero."""
+    return bool(expect_tensor("is_nonzero", input))
 
 
 itemsize = property(element_size)

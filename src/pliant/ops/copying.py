@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import copy
+import typing
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from pliant.core.tensor import Tensor
+from pliant.core.dispatch import apply, current
+from pliant.core.lending import whole_of
+from pliant.core.memory import block_of, offset_in_block
+from pliant.core.number import peek_array
+from pliant.core.tensor import Tensor, from_array
 from pliant.ops.arguments import expect_tensor
 from pliant.ops.creation import from_numpy
 from pliant.primitives import elementwise
@@ -39,12 +45,31 @@ def __copy__(self: Tensor) -> Tensor:
     return duplicate
 
 
+def _once(memo: dict[int, object], original: object, make_copy: Callable[[], Tensor]) -> Tensor:
+    # `deepcopy` keeps its own copies under positive keys. The original is kept so that nothing else takes its id.
+    if -id(original) not in memo:
+        memo[-id(original)] = original, make_copy()
+    return typing.cast(tuple[object, Tensor], memo[-id(original)])[1]
+
+
+def _in_copied_memory(tensor: Tensor, memo: dict[int, object]) -> Tensor:
+    """The like of `tensor` in the copy of its memory, which one `deepcopy` makes once."""
+    array, tensor = peek_array(tensor), current(tensor)
+    if array is None and (view := tensor._view) is not None:
+        return apply(view.primitive, (_in_copied_memory(view.parent, memo),), view.params)
+    if array is None or not array.size:
+        return _once(memo, tensor._storage, tensor.detach().clone) if array is None else tensor.detach().clone()
+    block = _once(memo, whole_of(array), lambda: from_array(block_of(tensor).copy()))
+    copied = np.ndarray(array.shape, array.dtype, block._data, offset_in_block(tensor), array.strides)
+    return from_array(copied, block._storage)
+
+
 def __deepcopy__(self: Tensor, memo: dict[int, Any]) -> Tensor:
     if not self.is_leaf:
         raise RuntimeError("deepcopy: only a tensor without history can be copied deeply; use clone() or detach()")
     if self._is_wrapper:
         return self._rewrap(copy.deepcopy(self._unwrap(), memo))
-    duplicate = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+    duplicate = memo[id(self)] = _in_copied_memory(self, memo).detach().requires_grad_(self.requires_grad)
     duplicate.__class__ = type(self)
     duplicate.grad = copy.deepcopy(self.grad, memo)
     vars(duplicate).update(copy.deepcopy(vars(self), memo))

@@ -22,7 +22,7 @@ from pliant.ops.arguments import (
 )
 from pliant.ops.joining import cat
 from pliant.ops.promotion import broadcast_into, broadcast_shape
-from pliant.ops.shapes import expand, part, reshape, transpose, view
+from pliant.ops.shapes import expand, part, reshape, transpose, view_under
 from pliant.primitives import views as primitive
 from pliant.primitives.creation import iota
 from pliant.primitives.elementwise import conjugate, copy
@@ -113,7 +113,7 @@ def reshape_as(self: Tensor, other: Tensor) -> Tensor:
 
 def view_as(self: Tensor, other: Tensor) -> Tensor:
     """`view` under the shape of `other`."""
-    return view(self, expect_tensor("view_as", other, "other").shape)
+    return view_under(self, expect_tensor("view_as", other, "other").shape)
 
 
 def expand_as(self: Tensor, other: Tensor) -> Tensor:

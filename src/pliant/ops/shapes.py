@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from pliant.core import dtypes, layout
-from pliant.core.dtypes import DType
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.jagged.reshaping import merge
@@ -106,13 +105,9 @@ def reshape(input: Tensor, *shape: Any) -> Tensor:
     return _reshaped_to("reshape", expect_tensor("reshape", input), given_sizes("reshape", shape), may_copy=True)
 
 
-def view(self: Tensor, *size: Any) -> Tensor:
-    """The same memory under another shape. Unlike `reshape`, it never copies."""
-    if size and isinstance(size[0], DType):
-        raise NotImplementedError(
-            f"view: memory cannot be viewed as another dtype, such as {size[0]}; use numpy().view()"
-        )
-    return _reshaped_to("view", self, given_sizes("view", size), may_copy=False)
+def view_under(tensor: Tensor, *size: Any) -> Tensor:
+    """`Tensor.view` for a shape."""
+    return _reshaped_to("view", tensor, given_sizes("view", size), may_copy=False)
 
 
 def contiguous(self: Tensor) -> Tensor:

@@ -18,9 +18,10 @@ from pliant.capture.boundary.overlap import Neighbours, overlap
 from pliant.capture.boundary.source import Miss, Source
 from pliant.core import dtypes
 from pliant.core.dispatch import refresh
+from pliant.core.memory import offset_in_block
 from pliant.core.number import SymFloat
 from pliant.core.state import setting
-from pliant.core.storage import Storage
+from pliant.core.storage import InputPlace, Storage
 from pliant.core.tape import Edge, Leaf, Node
 from pliant.core.tensor import Tensor, escaped
 from pliant.graph.ir import Value
@@ -107,6 +108,25 @@ class TensorInput:
     def is_written(self) -> bool:
         """Whether the trace changed its elements."""
         return self.memory._storage.writes > 0
+
+
+class _Place(InputPlace):
+    """The place of a tensor from outside. Its offset becomes an input of the program only if the trace asks for it."""
+
+    def __init__(self, tracer: ProgramTracer, original: Tensor, name: str) -> None:
+        self._tracer, self._original, self._name = tracer, original, name
+        self._offset: int | None = None
+
+    def use(self) -> None:
+        self.is_used = True
+
+    def offset(self) -> int:
+        self.use()
+        if self._offset is None:
+            width, source = self._original.dtype.itemsize, self._tracer.source
+            self._tracer.integers.append(f"{source.constant(offset_in_block)}({self._name}) // {width}")
+            self._offset = self._tracer.add_size_input(offset_in_block(self._original) // width, lower=0) * width
+        return self._offset
 
 
 class ProgramTracer(HistoryTracer):
@@ -213,6 +233,7 @@ class ProgramTracer(HistoryTracer):
             entrance = HistoryEntrance(stand_in)
         stand_in._node = entrance
         stand_in._grad = UNREAD
+        stand_in._storage.place = _Place(self, original, name)
         self.source.add(f"if {name}._view is not None: {self.source.call(refresh, name)}")
         self.source.guard(
             f"{name}._node is {'' if entrance is None else 'not '}None",
