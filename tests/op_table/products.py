@@ -21,6 +21,7 @@ def einsum(equation, *shapes, **options):
 
 
 OPS = [
+    Op("addr", lambda make, n: (make(3), make(n), make(3)), {"beta": True, "alpha": True}, dtypes=("bool",)),
     product("matmul", ("n", 3), (3, 4), dtypes=ALL + HALF),
     product("matmul", ("n",), (2, "n", 3), variant="vector"),
     product("matmul", (2, 1, 3, "n"), (4, "n", 2), variant="broadcast", dtypes=ALL),

@@ -188,6 +188,9 @@ def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Any = 1, alpha: Any 
 def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     """`beta * input + alpha * outer(vec1, vec2)`."""
     _expect_ranks("addr", vec1, vec2, (1, 1))
+    if expect_tensor("addr", input).dtype is vec1.dtype is vec2.dtype is dtypes.bool:
+        products = outer(vec1, vec2) & (alpha != 0)
+        return (broadcast_into("addr", input, products.shape) & (beta != 0)) | products
     return _scaled_sum("addr", input, *_wide_product("addr", vec1.unsqueeze(1), vec2.unsqueeze(0)), beta, alpha)
 
 

@@ -156,12 +156,13 @@ def linear_cross_entropy(
     reduction: str = "mean",
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
-    options: None = None,
+    options: object = None,
 ) -> Tensor:
-    """`cross_entropy` of `linear(input, linear_weight, linear_bias)`. That weight may be `(C, ..., in_features)`."""
+    """`cross_entropy` of `linear(input, linear_weight, linear_bias)`. That weight may be `(C, ..., in_features)`.
+
+    PyTorch's `options` choose how it saves memory, and change no result. Pliant ignores them.
+    """
     op = "linear_cross_entropy"
-    if options is not None:
-        raise NotImplementedError(f"{op}: chunking options are not supported; leave options as None")
     expect_rank(op, "linear_weight", linear_weight, 2)
     expect_rank(op, "input", input, 1 if linear_weight.ndim == 2 else 2, 2)
     if ignore_index is not None and expect_tensor(op, target, "target").dtype.is_floating_point:

@@ -134,7 +134,7 @@ def multi_head_attention_forward(
     if bias_k is not None or bias_v is not None:
         _expect(bias_k is not None and bias_v is not None, "give both bias_k and bias_v, or neither")
         _expect(static_k is None and static_v is None, "bias_k and bias_v cannot be added to static keys or values")
-        extra.append([split_heads(bias) for bias in (bias_k, bias_v) if bias is not None])
+        extra.append([split_heads(bias.reshape(1, 1, -1)) for bias in (bias_k, bias_v) if bias is not None])
     if add_zero_attn:
         extra.append([as_tensor_of(0, q.dtype)] * 2)
     # Without a mask attention runs faster, so a causal one is dropped when nothing has to be merged with it.
