@@ -125,9 +125,9 @@ def test_categorical_draws_in_proportion_and_compiles_once():
         shares = draw(weights).bincount() / 4000
         assert shares.tolist() == pytest.approx((weights / 4).tolist(), abs=0.03)
     assert draw.compile_count == 1
-    with pytest.raises(ValueError, match="probs must be in Simplex"):
+    with pytest.raises(ValueError, match="non-negative"):
         draw(pliant.tensor([2.0, -1.0]))
-    with pytest.raises(ValueError, match=r"value must be in IntegerInterval.*but one is 3"):
+    with pytest.raises(ValueError, match=r"value must be an integer from 0 to 2, but one is 3"):
         pliant.distributions.Categorical(pliant.ones(3)).log_prob(pliant.tensor(3))
 
 

@@ -251,7 +251,7 @@ def test_a_family_of_ones_own_gets_entropy_and_divergence_from_its_normalizer():
     found, expected = ((kind(a).entropy(), D.kl_divergence(kind(a), kind(b))) for kind in (Waiting, D.Exponential))
     assert_close(found, expected)
     assert_close(*(pliant.autograd.grad(sum(each).sum(), (a, b)) for each in (found, expected)))
-    with pytest.raises(ValueError, match=r"rate must be in GreaterThan.*but one is -1"):
+    with pytest.raises(ValueError, match=r"rate must be positive, but one is -1"):
         Waiting(-pliant.ones(()))
     with pytest.raises(NotImplementedError, match="expand"):
         Waiting(a).expand((2, 3))

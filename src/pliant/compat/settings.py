@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from pliant.core.devices import DeviceLike
 from pliant.core.dtypes import set_default_dtype
-from pliant.ops.arguments import expect_cpu
+from pliant.core.state import state
 from pliant.ops.creation import zeros
-from pliant.ops.placement import CPU, Device
+from pliant.ops.meta import device_type
+from pliant.ops.placement import Device
 
 
 def set_float32_matmul_precision(precision: str) -> None:
@@ -25,16 +25,16 @@ def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None
     """Demand repeatable results, which Pliant always gives."""
 
 
-def set_default_device(device: Any) -> None:
-    """Choose the device of new tensors. It must be the CPU."""
-    expect_cpu("set_default_device", device)
+def set_default_device(device: DeviceLike) -> None:
+    """Choose the device of this thread's new tensors: the CPU or "meta"."""
+    state.default_device = device_type("set_default_device", device)
 
 
 def get_default_device() -> Device:
-    """The CPU."""
-    return CPU
+    """The device of this thread's new tensors."""
+    return Device(state.default_device)
 
 
-def set_default_tensor_type(t: Any) -> None:
+def set_default_tensor_type(t: type | str) -> None:
     """`set_default_dtype`, given a type such as `DoubleTensor` or its name."""
     set_default_dtype(zeros(()).type(t).dtype)

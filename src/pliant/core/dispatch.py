@@ -11,9 +11,10 @@ import numpy as np
 from numpy import ndarray
 
 from pliant.core.batch_axes import pass_on
+from pliant.core.devices import Blank
 from pliant.core.state import setting, state
 from pliant.core.storage import View
-from pliant.core.tape import PrimitiveNode
+from pliant.core.tape import PrimitiveNode, TensorType
 from pliant.core.tensor import Tensor, escaped, from_array, from_data
 from pliant.core.types import Params
 
@@ -56,22 +57,27 @@ def apply(primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> Any
         inputs = [interpreter.adopt(tensor) for tensor in inputs]
     needs_grad = False
     arrays = []
+    is_blank = state.infers_only
     for tensor in inputs:
         if tensor._view is not None and tensor._view.writes != tensor._storage.writes:
             refresh(tensor)
         if tensor._node is not None:
             needs_grad = True
         if interpreter is None:
-            arrays.append(tensor._data if type(tensor._data) is ndarray else escaped(tensor))
+            arrays.append(tensor._data)
+            if type(tensor._data) is not ndarray:
+                is_blank = type(tensor._data) is Blank or escaped(tensor)
 
-    if interpreter is not None:
+    if is_blank:
+        results = _inferred(primitive, inputs, params)
+    elif interpreter is not None:
         results = interpreter.run(primitive, inputs, params)
     elif state.donated is not None and inputs and inputs[0]._storage is state.donated and not primitive.is_view:
         results = _evaluate_in_place(primitive, arrays, params)
     else:
         results = evaluate(primitive, arrays, params)
 
-    make = from_array if interpreter is None else from_data
+    make = from_array if interpreter is None and not is_blank else from_data
     outputs: tuple[Tensor, ...]
     if primitive.is_view:
         parent = inputs[0]
@@ -89,6 +95,14 @@ def apply(primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> Any
     if marked is not None:
         pass_on(primitive, marked, params, outputs)
     return outputs if primitive.has_many_results else outputs[0]
+
+
+def _inferred(primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> tuple[Blank, ...]:
+    """The data of the results on the meta device."""
+    if state.interpreter is not None:
+        raise NotImplementedError("compiled code cannot make a meta tensor; make it outside the compiled function")
+    types = primitive.result_types([TensorType(tuple(x.shape), x.dtype) for x in inputs], params)
+    return tuple(Blank(tuple(map(int, each.shape)), each.dtype) for each in types)
 
 
 def _evaluate_in_place(primitive: Primitive, arrays: Sequence[ndarray], params: Params) -> tuple[ndarray, ...]:

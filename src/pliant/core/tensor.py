@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from pliant.core.devices import is_meta
 from pliant.core.dtypes import BY_NUMPY, DType
 from pliant.core.state import state
 from pliant.core.storage import Change, Storage, View
@@ -181,8 +182,13 @@ def from_array(array: np.ndarray, storage: Storage | None = None) -> Tensor:
     return tensor
 
 
-def escaped(tensor: Tensor) -> NoReturn:
-    """Refuse a traced tensor that has outlived its trace."""
+def escaped(tensor: Tensor, error: type[Exception] = RuntimeError) -> NoReturn:
+    """Refuse a tensor that has no elements: a meta tensor, or a traced one that has outlived its trace."""
+    if is_meta(tensor):
+        raise error(
+            "a meta tensor has no data to read, copy or compile with; give a module memory with "
+            "to_empty(device='cpu'), or with load_state_dict(state, assign=True)"
+        )
     raise RuntimeError(
         f"this value was made at {tensor._data.location} while a function was being compiled, and has no elements "
         "outside it; return it from that function, or assign it to an attribute"

@@ -58,15 +58,26 @@ class Constraint:
 
     is_discrete = False
     event_dim = 0
+    _words = ""
 
     def check(self, value: Tensor) -> Tensor:
         """Whether each event of `value` is in the set."""
         raise NotImplementedError
 
+    def _shown(self) -> dict[str, str]:
+        # These go into the error messages of compiled code, where tensors and sizes have no values yet.
+        given = {name: value for name, value in vars(self).items() if name not in ("event_dim", "is_discrete")}
+        return {
+            name: str(x) if type(x) in (int, float) else f"its {name.replace('_', ' ')}" for name, x in given.items()
+        }
+
+    def _in_words(self) -> str:
+        """What a value must be."""
+        words = self._words.format(**self._shown()) if self._words else f"in {self}"
+        return "positive" if words == "greater than 0.0" else words
+
     def __repr__(self) -> str:
-        # It goes into the error messages of compiled code, where tensors and sizes have no values yet.
-        shown = {name: value for name, value in vars(self).items() if name not in ("event_dim", "is_discrete")}
-        parts = (f"{name}={value if type(value) in (int, float) else '...'}" for name, value in shown.items())
+        parts = (f"{name}={value}" for name, value in self._shown().items())
         return f"{type(self).__name__.lstrip('_')}({', '.join(parts)})"
 
 
@@ -100,11 +111,14 @@ def is_dependent(constraint: Constraint) -> bool:
 
 
 class _Real(Constraint):
+    _words = "a number"
+
     def check(self, value: Tensor) -> Tensor:
         return ~value.isnan()
 
 
 class _Boolean(Constraint):
+    _words = "0 or 1"
     is_discrete = True
 
     def check(self, value: Tensor) -> Tensor:
@@ -119,6 +133,8 @@ class _LowerBound(Constraint):
 class _GreaterThan(_LowerBound):
     """The numbers above `lower_bound`."""
 
+    _words = "greater than {lower_bound}"
+
     def check(self, value: Tensor) -> Tensor:
         return value > self.lower_bound
 
@@ -126,11 +142,14 @@ class _GreaterThan(_LowerBound):
 class _GreaterThanEq(_LowerBound):
     """The numbers from `lower_bound` on."""
 
+    _words = "at least {lower_bound}"
+
     def check(self, value: Tensor) -> Tensor:
         return value >= self.lower_bound
 
 
 class _IntegerGreaterThan(_LowerBound):
+    _words = "an integer of at least {lower_bound}"
     is_discrete = True
 
     def check(self, value: Tensor) -> Tensor:
@@ -139,6 +158,8 @@ class _IntegerGreaterThan(_LowerBound):
 
 class _LessThan(Constraint):
     """The numbers below `upper_bound`."""
+
+    _words = "less than {upper_bound}"
 
     def __init__(self, upper_bound: Real) -> None:
         self.upper_bound = upper_bound
@@ -150,6 +171,8 @@ class _LessThan(Constraint):
 class _Interval(Constraint):
     """The numbers from `lower_bound` to `upper_bound`, both included."""
 
+    _words = "between {lower_bound} and {upper_bound}"
+
     def __init__(self, lower_bound: Real, upper_bound: Real) -> None:
         self.lower_bound, self.upper_bound = lower_bound, upper_bound
 
@@ -160,6 +183,8 @@ class _Interval(Constraint):
 class _HalfOpenInterval(_Interval):
     """The numbers from `lower_bound` up to, but not including, `upper_bound`."""
 
+    _words = "at least {lower_bound} and less than {upper_bound}"
+
     def check(self, value: Tensor) -> Tensor:
         return (value >= self.lower_bound) & (value < self.upper_bound)
 
@@ -167,6 +192,7 @@ class _HalfOpenInterval(_Interval):
 class _IntegerInterval(_Interval):
     """The integers from `lower_bound` to `upper_bound`, both included."""
 
+    _words = "an integer from {lower_bound} to {upper_bound}"
     is_discrete = True
 
     def check(self, value: Tensor) -> Tensor:
@@ -174,6 +200,7 @@ class _IntegerInterval(_Interval):
 
 
 class _Simplex(Constraint):
+    _words = "non-negative, with a sum of 1"
     event_dim = 1
 
     def check(self, value: Tensor) -> Tensor:
@@ -181,6 +208,7 @@ class _Simplex(Constraint):
 
 
 class _OneHot(Constraint):
+    _words = "a vector of zeros with a single one"
     is_discrete, event_dim = True, 1
 
     def check(self, value: Tensor) -> Tensor:
@@ -190,6 +218,7 @@ class _OneHot(Constraint):
 class _Multinomial(_LessThan):
     """Vectors of counts whose sum is at most `upper_bound`."""
 
+    _words = "counts with a sum of at most {upper_bound}"
     is_discrete, event_dim = True, 1
 
     def check(self, value: Tensor) -> Tensor:
@@ -197,6 +226,7 @@ class _Multinomial(_LessThan):
 
 
 class _LowerTriangular(Constraint):
+    _words = "lower triangular"
     event_dim = 2
 
     def check(self, value: Tensor) -> Tensor:
@@ -204,17 +234,22 @@ class _LowerTriangular(Constraint):
 
 
 class _LowerCholesky(_LowerTriangular):
+    _words = "lower triangular with a positive diagonal"
+
     def check(self, value: Tensor) -> Tensor:
         return super().check(value) & (diagonal_of(value) > 0).all(-1)
 
 
 class _CorrCholesky(_LowerCholesky):
+    _words = "the Cholesky factor of a correlation matrix"
+
     def check(self, value: Tensor) -> Tensor:
         error = (value.detach().square().sum(-1).sqrt() - 1).abs()
         return super().check(value) & (error / value.shape[-1] <= 10 * pliant.finfo(value.dtype).eps).all(-1)
 
 
 class _Square(Constraint):
+    _words = "square"
     event_dim = 2
 
     def check(self, value: Tensor) -> Tensor:
@@ -222,6 +257,8 @@ class _Square(Constraint):
 
 
 class _Symmetric(_Square):
+    _words = "symmetric"
+
     def check(self, value: Tensor) -> Tensor:
         if value.shape[-2] != value.shape[-1]:
             return super().check(value)
@@ -233,11 +270,15 @@ class _Symmetric(_Square):
 
 
 class _PositiveSemidefinite(_Symmetric):
+    _words = "symmetric and positive semidefinite"
+
     def _check_spectrum(self, value: Tensor) -> Tensor:
         return (pliant.linalg.eigvalsh(value) >= 0).all(-1)
 
 
 class _PositiveDefinite(_Symmetric):
+    _words = "symmetric and positive definite"
+
     def _check_spectrum(self, value: Tensor) -> Tensor:
         return pliant.linalg.cholesky_ex(value).info == 0
 
@@ -254,6 +295,9 @@ class _IndependentConstraint(Constraint):
         if value.ndim < self.event_dim:
             raise ValueError(f"check: expected at least {self.event_dim} dimensions, not shape {tuple(value.shape)}")
         return _all_rightmost(self.base_constraint.check(value), self.reinterpreted_batch_ndims)
+
+    def _in_words(self) -> str:
+        return f"{self.base_constraint._in_words()} throughout"
 
     def __repr__(self) -> str:
         return f"IndependentConstraint({self.base_constraint}, {self.reinterpreted_batch_ndims})"

@@ -53,7 +53,9 @@ class Distribution:
     def _check(self, name: str, value: Tensor, constraint: Constraint) -> None:
         if not constraints.is_dependent(constraint):
             holds = constraint.check(value.detach())
-            message = f"{type(self).__name__}: {name} must be in {constraint}".replace("{", "(").replace("}", ")")
+            message = f"{type(self).__name__}: {name} must be {constraint._in_words()}".replace("{", "(").replace(
+                "}", ")"
+            )
             if constraint.event_dim:
                 ensure(holds, message, error=ValueError)
             else:

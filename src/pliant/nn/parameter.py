@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NoReturn, Self, SupportsIndex, TypeVar
 
+import pliant
 from pliant.core.devices import DeviceLike
 from pliant.core.dispatch import current
 from pliant.core.dtypes import DType
@@ -84,7 +85,7 @@ class UninitializedTensorMixin(Tensor):
     cls_to_become: ClassVar[type[Tensor]]
 
     def __new__(cls, requires_grad: bool, device: DeviceLike, dtype: DType | None) -> Self:
-        tensor = _sharing(cls.cls_to_become, zeros(0, device=device, dtype=dtype), requires_grad)
+        tensor = _sharing(cls.cls_to_become, pliant.zeros(0, device=device, dtype=dtype), requires_grad)
         tensor.__class__ = cls
         return tensor  # type: ignore[return-value]
 
@@ -93,7 +94,7 @@ class UninitializedTensorMixin(Tensor):
 
     def materialize(self, shape: Sequence[int], device: DeviceLike = None, dtype: DType | None = None) -> None:
         """Turn this very object into an ordinary tensor, of zeros, so that whatever holds it sees the change."""
-        self.data = zeros(tuple(shape), device=device or self.device, dtype=dtype or self.dtype)
+        self.data = pliant.zeros(tuple(shape), device=device or self.device, dtype=dtype or self.dtype)
         self.__class__ = self.cls_to_become  # type: ignore[assignment]
 
     @contextlib.contextmanager

@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from pliant.core import dtypes
+from pliant.core.devices import DeviceLike
 from pliant.core.dtypes import DType
 from pliant.core.lending import lend
 from pliant.core.number import peek_array, read_array, read_number
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import dtype_of, expect_cpu, expect_tensor
+from pliant.ops.arguments import dtype_of, expect_tensor
 from pliant.ops.attributes import numel
+from pliant.ops.meta import moved
 from pliant.ops.promotion import kind_of_number
 from pliant.primitives.elementwise import cast, convert
 from pliant.primitives.views import reshape
@@ -41,19 +43,28 @@ TYPE_NAMES = {
 }
 
 
+def target_of(
+    *target: Any, dtype: Any = None, device: DeviceLike = None, non_blocking: object = False, copy: object = False
+) -> tuple[DeviceLike, DType | None, builtins.bool]:
+    """The device and the dtype, if any, that the arguments of `to` ask for, and whether they ask for a copy."""
+    flags = [value for value in target if isinstance(value, builtins.bool)]
+    for value in target[: len(target) - len(flags)]:
+        if isinstance(value, Tensor):
+            device, dtype = value.device, value.dtype
+        elif isinstance(value, DType | builtins.type):
+            dtype = value
+        else:
+            device = value
+    return device, dtype_of("to", dtype), builtins.bool(copy) or flags[1:] == [True]
+
+
 def to(
     self: Tensor, *target: Any, dtype: Any = None, device: Any = None, non_blocking: Any = False, copy: Any = False
 ) -> Tensor:
-    """This tensor with another dtype, given as such or by a tensor that has it. The only device is the CPU."""
-    flags = [value for value in target if isinstance(value, builtins.bool)]
-    for value in target[: len(target) - len(flags)]:
-        if isinstance(value, Tensor | DType | builtins.type):
-            dtype = value.dtype if isinstance(value, Tensor) else value
-        else:
-            device = value
-    expect_cpu("to", device)
-    dtype = dtype_of("to", dtype, self.dtype)
-    return cast(self, dtype=dtype) if copy or flags[1:] == [True] else convert(self, dtype)
+    """This tensor with another dtype or device, given as such or by a tensor that has them."""
+    device, dtype, copy = target_of(*target, dtype=dtype, device=device, copy=copy)
+    source, dtype = moved("to", self, device), dtype or self.dtype
+    return cast(source, dtype=dtype) if copy else convert(source, dtype)
 
 
 def type_as(self: Tensor, other: Tensor) -> Tensor:

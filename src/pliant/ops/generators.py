@@ -9,6 +9,7 @@ from typing import Any
 from pliant.autograd.mutation import write
 from pliant.core import dtypes
 from pliant.core.dtypes import DType
+from pliant.core.state import state as modes
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_cpu
 from pliant.ops.placement import CPU
@@ -78,7 +79,7 @@ def draw_bits(op: str, generator: Generator | None, shape: tuple[Any, ...], dtyp
         generator = default_generator
     if not isinstance(generator, Generator):
         raise TypeError(f"{op}: argument 'generator' must be a pliant.Generator, not {type(generator).__name__}")
-    if dtype is dtypes.int32:
+    if dtype is dtypes.int32 and not modes.infers_only:
         require(math.prod(shape) <= 2**32, op + ": shape {} is too large for one draw; split it", shape)
     state = generator._state
     write(state, add(state, number(STATE_INCREMENT, dtypes.int64)), op)

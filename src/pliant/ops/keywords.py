@@ -11,6 +11,7 @@ from pliant.core.dtypes import can_cast
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.ops.autocast import call_autocast
+from pliant.ops.meta import placing
 from pliant.ops.outputs import call_into
 from pliant.ops.placement import Arrangement, strided
 
@@ -67,6 +68,9 @@ _OTHER_KEYWORDS = {
 # Older programs give these ops their scale as an extra, second argument. Each has its keyword and its argument count.
 _SCALES = {"add": ("alpha", 3), "sub": ("alpha", 3), "addcmul": ("value", 4), "addcdiv": ("value", 4)}
 
+# These take a device, but make no elements.
+_MOVES = ("cuda", "pin_memory", "to")
+
 
 class _Parameters:
     """The parameters of an op, and what other keywords mean for it."""
@@ -112,10 +116,12 @@ def public_form(function: Callable[..., Any], module: str, path: str, takes_out:
     """`function` as users get it at `path` in `module`, which is where pickle looks for it.
 
     It also takes `out=`, other spellings of keywords, `size=` for `*size`, and hints on memory, which it ignores.
-    It heeds autocast.
+    It heeds autocast and the meta device.
     """
     parameters = _Parameters(function)
     names = parameters.names
+    if ("device" in names or "generator" in names) and function.__name__ not in _MOVES:
+        function = placing(function, "device" in names)
     scale, count_with_scale = _SCALES.get(function.__name__.removesuffix("_"), ("", -1))
 
     @functools.wraps(function)

@@ -21,12 +21,13 @@ from typing import Any
 import numpy as np
 
 from pliant import ops
+from pliant.core.devices import is_meta
 from pliant.core.tensor import Tensor
 from pliant.ops import arithmetic, complex_parts, creation, logic, products
 from pliant.ops.autocast import autocasting
 from pliant.ops.in_place import in_place
 from pliant.ops.keywords import ALIASES, public_form
-from pliant.ops.placement import CPU
+from pliant.ops.placement import CPU, META
 from pliant.ops.pointwise import special
 from pliant.ops.promotion import kind_of_number
 from pliant.ops.shaping import copies
@@ -124,7 +125,7 @@ def _operators() -> Iterator[tuple[str, Any]]:
     yield "__rdiv__", _operator(arithmetic.div, reflected=True)
     yield "where", _where
     yield "polygamma", _polygamma
-    yield "device", property(lambda self: CPU, doc="Where the elements are stored.")
+    yield "device", property(lambda self: META if is_meta(self) else CPU, doc="Where the elements are stored.")
     yield "real", _part(complex_parts.real)
     yield "imag", _part(complex_parts.imag)
 

@@ -1,29 +1,53 @@
-"""Where and how a tensor is stored, for code that asks. It is always in the CPU's memory."""
+"""Where and how a tensor is stored, for code that asks. It is in the CPU's memory, or on the meta device."""
 
 from __future__ import annotations
 
 import enum
+import threading
 from dataclasses import dataclass
-from typing import Any
 
+from pliant.core import devices
+from pliant.core.state import state
 from pliant.core.tensor import Tensor
+from pliant.ops.meta import device_type, moved
 
 __all__ = ["channels_last", "contiguous_format", "device", "preserve_format", "strided"]
 
 
+class _Outer(threading.local):
+    """The default devices around this thread's open `with` blocks."""
+
+    devices: tuple[str, ...] = ()
+
+
+_outer = _Outer()
+
+
 @dataclass(frozen=True, init=False)
 class Device:
-    """The name of a device, such as "cpu". Any can be named, but only the CPU can be used."""
+    """The name of a device, such as "cpu". Any can be named, but only the CPU and "meta" can be used.
+
+    In a `with` block it is the device of new tensors.
+    """
 
     type: str
     index: int | None
 
-    def __init__(self, type: Any, index: int | None = None) -> None:
+    def __init__(self, type: object, index: int | None = None) -> None:
         name, _, number = str(type).partition(":")
         if not name.isalpha() or (number and (index is not None or not number.isdecimal())):
             raise RuntimeError(f"device: {type!r} is not the name of a device; pass 'cpu'")
         object.__setattr__(self, "type", name)
         object.__setattr__(self, "index", int(number) if number else index)
+
+    def __enter__(self) -> Device:
+        chosen = device_type("device", self)
+        _outer.devices += (state.default_device,)
+        state.default_device = chosen
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        state.default_device, _outer.devices = _outer.devices[-1], _outer.devices[:-1]
 
     def __str__(self) -> str:
         return self.type if self.index is None else f"{self.type}:{self.index}"
@@ -48,26 +72,27 @@ class Arrangement(enum.Enum):
 
 device = Device
 strided, contiguous_format, preserve_format, channels_last = Arrangement
-CPU = Device("cpu")
+CPU, META = Device("cpu"), Device("meta")
 
 layout = property(lambda self: strided, doc="How the elements are stored.")
-is_cpu = property(lambda self: True, doc="Whether the elements are in the CPU's memory, as they always are.")
+is_cpu = property(lambda self: not devices.is_meta(self), doc="Whether the elements are in the CPU's memory.")
+is_meta = property(devices.is_meta, doc="Whether this tensor has only a shape and a dtype.")
 is_sparse = property(lambda self: False, doc="Whether this is a sparse tensor in the COO layout.")
 is_nested = property(lambda self: False, doc="Whether a dimension is jagged.")
 is_cuda = property(lambda self: False, doc="Whether the elements are in a GPU's memory, as they never are.")
 
 
 def cpu(self: Tensor) -> Tensor:
-    """This tensor, which is on the CPU already."""
-    return self
+    """This tensor, which must be on the CPU already."""
+    return moved("cpu", self, CPU)
 
 
-def cuda(self: Tensor, device: Any = None, non_blocking: bool = False) -> Tensor:
+def cuda(self: Tensor, device: devices.DeviceLike = None, non_blocking: bool = False) -> Tensor:
     """Raises, since Pliant runs on the CPU only."""
     raise RuntimeError("cuda: Pliant runs on the CPU only; test cuda.is_available() first")
 
 
-def pin_memory(self: Tensor, device: Any = None) -> Tensor:
+def pin_memory(self: Tensor, device: devices.DeviceLike = None) -> Tensor:
     """This tensor. Pinning is a speed hint for copies to a GPU."""
     return self
 

@@ -122,6 +122,8 @@ def __repr__(self: Tensor) -> str:
     notes = []
     if array is None:
         body, implied = "...", []
+        if self.is_meta:
+            notes, implied = ["device='meta'"], [dtypes.get_default_dtype()]
         notes.append(f"size={tuple(self.shape)}")
     elif not array.size:
         body = "[]"
@@ -137,6 +139,6 @@ def __repr__(self: Tensor) -> str:
 
 
 def __format__(self: Tensor, specification: str) -> str:
-    if self.ndim == 0 and type(self) is Tensor:
+    if self.ndim == 0 and type(self) is Tensor and not self.is_meta:
         return format(self.item(), specification)
     return object.__format__(self, specification)

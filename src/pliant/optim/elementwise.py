@@ -143,7 +143,7 @@ class ElementwiseOptimizer(Optimizer):
         # With state that is there from the start, the first compiled step is like every later one.
         for group in groups:
             for parameter in group["params"]:
-                if parameter.requires_grad and not is_lazy(parameter):
+                if parameter.requires_grad and not (is_lazy(parameter) or parameter.is_meta):
                     self._state_of(parameter, Options(group), states)
 
     def _state_of(self, parameter: Tensor, options: Options, states: dict[Tensor, State]) -> State:
@@ -160,7 +160,7 @@ class ElementwiseOptimizer(Optimizer):
             if shape is None:
                 continue
             dtype = dtypes.float32 if name in _NUMBERS else parameter.dtype
-            entry = state.get(name)
+            entry, device = state.get(name), "cpu" if name in _NUMBERS else parameter.device
             if isinstance(entry, Tensor) and entry.shape != shape:
                 # State that no step has touched may date from before the parameter was resized.
                 if (entry != first).any():
@@ -171,7 +171,9 @@ class ElementwiseOptimizer(Optimizer):
                 entry = None
             if not isinstance(entry, Tensor):
                 value = first if entry is None else entry
-                state[name] = pliant.full(shape, value * (1 + 1j) if dtype.is_complex else value, dtype=dtype)
+                state[name] = pliant.full(
+                    shape, value * (1 + 1j) if dtype.is_complex else value, dtype=dtype, device=device
+                )
             elif entry.dtype is not dtype:
                 state[name] = entry.to(dtype)
             needed[name] = state[name]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -14,14 +14,20 @@ from pliant.primitives.elementwise import Elementwise
 # NumPy's counts are int64.
 LARGEST_COUNT = 9e18
 
+Limits = Sequence[tuple[float, float]]
 
-def _law(name: str, operands: str, draw: Callable[..., object], *rules: Callable[..., Tensor] | None) -> Elementwise:
+
+def _law(name: str, limits: Limits, draw: Callable[..., object], *rules: Callable[..., Tensor] | None) -> Elementwise:
+    """A draw is NaN where a parameter is outside its limits."""
+
     def evaluate(keys: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
         keys, *wide = np.broadcast_arrays(keys, *(array.astype(np.float64) for array in parameters))
-        generator = np.random.Generator(np.random.PCG64(keys.flat[:1].view(np.uint64)))
-        return np.asarray(draw(generator, *wide), parameters[0].dtype)
+        is_valid = np.logical_and.reduce([(low <= x) & (x <= high) for x, (low, high) in zip(wide, limits)])
+        source = np.random.Generator(np.random.PCG64(keys.flat[:1].view(np.uint64)))
+        draws = np.asarray(draw(source, *(np.where(is_valid, x, 0) + 0.0 for x in wide)))
+        return np.where(is_valid, draws, np.nan).astype(parameters[0].dtype)
 
-    return Elementwise(f"draw_{name}", Signature(operands, FLOATING_KIND), evaluate, *rules, fuses=False)
+    return Elementwise(f"draw_{name}", Signature("i" + "T" * len(limits), FLOATING_KIND), evaluate, *rules, fuses=False)
 
 
 def _gamma_slope(shape: np.ndarray, draw: np.ndarray) -> np.ndarray:
@@ -45,13 +51,14 @@ def _no_second_order(grad: Tensor) -> NoReturn:
 gamma_slope = Elementwise(
     "gamma_slope", Signature("TT", FLOATING_KIND), _gamma_slope, _no_second_order, _no_second_order, fuses=False
 )
+_COUNT, _SIZE, _ANY = (0, LARGEST_COUNT), (0, np.inf), (-np.inf, np.inf)
 draw_gamma = _law(
     "gamma",
-    "iT",
-    lambda source, shape: source.standard_gamma(shape),
+    [_SIZE],
+    lambda source, a: source.standard_gamma(a),
     None,
     lambda grad, y, result: grad * gamma_slope(y, result),
 )
-draw_poisson = _law("poisson", "iT", lambda source, rate: source.poisson(rate))
-draw_binomial = _law("binomial", "iTT", lambda source, count, chance: source.binomial(count.astype(int), chance))
-draw_von_mises = _law("von_mises", "iTT", lambda source, loc, spread: source.vonmises(loc, spread))
+draw_poisson = _law("poisson", [_COUNT], lambda source, rate: source.poisson(rate))
+draw_binomial = _law("binomial", [_COUNT, (0, 1)], lambda source, n, p: source.binomial(np.int64(n), p))
+draw_von_mises = _law("von_mises", [_ANY, _SIZE], lambda source, loc, spread: source.vonmises(loc, spread))

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+import pliant
 from pliant.core.tensor import Tensor
 from pliant.nn import init
 from pliant.nn.modules.module import Module
 from pliant.nn.parameter import Parameter
-from pliant.ops.creation import zeros
 from pliant.primitives.sized import is_jagged
 
 
@@ -66,7 +66,7 @@ class UnaryLayer(FunctionLayer):
 
 def new_parameter(shape: Sequence[int], device: Any, dtype: Any, wanted: bool = True) -> Any:
     """A parameter of zeros, or `None` if it is not `wanted`."""
-    return Parameter(zeros(tuple(shape), device=device, dtype=dtype)) if wanted else None
+    return Parameter(pliant.zeros(tuple(shape), device=device, dtype=dtype)) if wanted else None
 
 
 def reset_uniformly(fan_in: int, *parameters: Parameter | None) -> None:

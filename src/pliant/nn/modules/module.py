@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Self
 import pliant
 from pliant.autograd.grad_mode import no_grad
 from pliant.core import dtypes
+from pliant.core.devices import DeviceLike
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.core.watching import Watched, report_write
@@ -19,7 +20,8 @@ from pliant.nn.modules.hooks import HookHandle, Hooks
 from pliant.nn.modules.shared_memory import move_to_shared_memory
 from pliant.nn.modules.state_loading import EXTRA_STATE, IncompatibleKeys, load_state, planned_writes
 from pliant.nn.parameter import Buffer, Parameter
-from pliant.ops.creation import zeros
+from pliant.ops.conversion import target_of
+from pliant.ops.meta import device_type
 
 
 def _joined(prefix: str, name: str) -> str:
@@ -263,29 +265,31 @@ class Module(Watched):
                 parameter.grad = parameter.grad.detach().zero_()
 
     @no_grad()
-    def _convert_tensors(self, convert: Callable[[Tensor], Tensor]) -> Self:
+    def _convert_tensors(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Convert every tensor. Parameters keep their identity, since optimizers hold them."""
-        for parameter in self.parameters():
+        for parameter in self.parameters(recurse):
             converted, gradient = convert(parameter), parameter.grad
-            if converted.dtype is not parameter.dtype:
+            if converted is not parameter:
                 parameter.data = converted
                 parameter.grad = None if gradient is None else convert(gradient)
-        buffers = {id(buffer): (buffer, convert(buffer)) for buffer in self.buffers()}
-        for module in self.modules():
+        buffers = {id(buffer): (buffer, convert(buffer)) for buffer in self.buffers(recurse)}
+        for module in self.modules() if recurse else [self]:
             for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-                if buffers[id(buffer)][1].dtype is not buffer.dtype:
+                if buffers[id(buffer)][1] is not buffer:
                     setattr(module, name, buffers[id(buffer)][1])
         return self
 
     def to(self, *target: Any, memory_format: Any = None, **keywords: Any) -> Self:
-        """Convert floating-point and complex parameters and buffers, in place. Takes what `Tensor.to` takes."""
-        # Two probes of different dtypes come out alike only if a dtype was asked for.
-        dtype, other = (zeros((), dtype=own).to(*target, **keywords).dtype for own in (dtypes.int8, dtypes.int16))
-        if dtype is not other:
-            return self
-        if not dtype.is_inexact:
+        """Move parameters and buffers, and convert the inexact ones, in place. Takes what `Tensor.to` takes."""
+        device, dtype, _ = target_of(*target, **keywords)
+        device_type("Module.to", device)
+        if dtype is not None and not dtype.is_inexact:
             raise TypeError(f"Module.to: expected a floating-point or complex dtype, not {dtype}")
-        return self._convert_tensors(lambda tensor: tensor.to(dtype) if tensor.dtype.is_inexact else tensor)
+        return self._convert_tensors(lambda x: x.to(device=device, dtype=dtype if x.dtype.is_inexact else None))
+
+    def to_empty(self, *, device: DeviceLike, recurse: bool = True) -> Self:
+        """Give the parameters and buffers fresh memory on `device`, as a module on the meta device needs."""
+        return self._convert_tensors(lambda tensor: pliant.empty_like(tensor, device=device), recurse)
 
     def type(self, dst_type: Any) -> Self:
         """Convert every parameter and buffer, also those of integers, to a dtype or a tensor type."""
@@ -311,10 +315,10 @@ class Module(Watched):
         return self._to_real(dtypes.bfloat16)
 
     def cpu(self) -> Self:
-        """This module, which is on the CPU already."""
-        return self
+        """This module, which must be on the CPU already."""
+        return self.to("cpu")
 
-    def cuda(self, device: Any = None) -> Self:
+    def cuda(self, device: DeviceLike = None) -> Self:
         """Raises, since Pliant runs on the CPU only."""
         return self.to("cuda")
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pliant.autograd.grad_mode import no_grad
+from pliant.core.location import warn
 from pliant.core.tensor import Tensor
 from pliant.nn.parameter import Parameter
 
@@ -123,6 +124,8 @@ def _misfit(key: str, value: object, tensor: Tensor, assign: bool) -> str | None
     # PyTorch had no tensors without dimensions before its release 0.4.
     if value.shape != tensor.shape and (value.shape, tensor.shape) != ((1,), ()):
         return f"size mismatch for {key}: got shape {tuple(value.shape)}, expected {tuple(tensor.shape)}"
+    if value.is_meta and not (assign or tensor.is_meta):
+        return f"{key!r} is on the meta device, and has no data to copy"
     if assign and isinstance(tensor, Parameter) and tensor.requires_grad and not value.dtype.is_inexact:
         return f"{key!r} is {value.dtype}, which cannot have a gradient; convert it, or freeze the parameter"
     return None
@@ -132,6 +135,8 @@ def _load(module: Module, name: str, tensor: Tensor, value: Tensor, assign: bool
     """Copy `value` into `tensor`, or with `assign` put it in that one's place."""
     value = value if value.ndim == tensor.ndim else value[0]
     if not assign:
+        if tensor.is_meta and not value.is_meta:
+            warn(f"load_state_dict: {name!r} is on the meta device, so copying to it does nothing; pass assign=True")
         tensor.copy_(value)
     elif name in module._parameters:
         parameter = value if isinstance(value, Parameter) else Parameter(value, False)

@@ -5,6 +5,7 @@ from types import ModuleType as _ModuleType
 from pliant._aliases import aliased_submodule as _aliased_submodule
 from pliant.nn.utils import parametrizations, parametrize, rnn
 from pliant.nn.utils.clip_grad import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
+from pliant.nn.utils.init import skip_init
 from pliant.nn.utils.spectral_norm import remove_spectral_norm, spectral_norm
 from pliant.nn.utils.vectors import parameters_to_vector, vector_to_parameters
 from pliant.nn.utils.weight_norm import remove_weight_norm, weight_norm
@@ -23,6 +24,7 @@ __all__ = [
     "remove_spectral_norm",
     "remove_weight_norm",
     "rnn",
+    "skip_init",
     "spectral_norm",
     "vector_to_parameters",
     "weight_norm",
