@@ -10,6 +10,7 @@ from pliant.jagged.tensor import JaggedTensor
 # Importing a module of rules registers them.
 for _name in (
     "elementwise",
+    "end_to_end",
     "factorizations",
     "fourier",
     "indexing",

@@ -17,12 +17,13 @@ from pliant.jagged.packing import Packing, joint_packing, with_batch
 from pliant.jagged.parts import part_of
 from pliant.jagged.selection import select_rows, slice_rows
 from pliant.jagged.size import JaggedSize
-from pliant.jagged.tensor import JaggedTensor, pack, wrap
+from pliant.jagged.tensor import JaggedTensor, is_packed, pack, pack_fully, wrap
 from pliant.primitives import views
 from pliant.primitives.checks import ensure
 from pliant.primitives.creation import iota
 from pliant.primitives.elementwise import where
 from pliant.primitives.indexing import Scatter, gather, scatter
+from pliant.primitives.sized import is_jagged
 from pliant.primitives.views import with_rank
 
 
@@ -156,6 +157,12 @@ def _scatter(primitive: Scatter, base: Tensor, update: Tensor, *indices: Tensor,
 
 @rule("update_slice")
 def _update_slice(primitive: Primitive, base: Tensor, update: Tensor, *, combiner: str, **where: int) -> Tensor:
-    base = _for_each_row(base, update)
-    positions = views.take_slice(positions_like(base), length=update.shape[where["axis"]], **where)
+    base, axis = _for_each_row(base, update), where["axis"]
+    is_alike = not update._is_wrapper or (base._is_wrapper and update._packing.axes == base._packing.axes)
+    is_dense_axis = not (is_packed(base, axis) or any(map(is_jagged, where.values())))
+    if isinstance(base, JaggedTensor) and is_alike and is_dense_axis:
+        where["axis"] = 1 + base._packing.dense_axes(base.ndim).index(axis)
+        values = pack_fully(update, base._packing, base.ndim)
+        return base._rewrap(primitive(base._values, values, combiner=combiner, **where))
+    positions = views.take_slice(positions_like(base), length=update.shape[axis], **where)
     return scatter_through(base, update, positions, combiner)

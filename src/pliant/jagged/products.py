@@ -12,11 +12,12 @@ from pliant.jagged.dispatch import rule, unsupported
 from pliant.jagged.levels import Level
 from pliant.jagged.packing import Packing, joint_packing, with_batch
 from pliant.jagged.size import JaggedSize, level_of_size
-from pliant.jagged.tensor import JaggedTensor, pack_fully, packing_of, wrap
+from pliant.jagged.tensor import JaggedTensor, is_packed, pack_fully, packing_of, wrap
 from pliant.primitives.attention import attention_forward
 from pliant.primitives.block_products import segment_matmul
 from pliant.primitives.creation import number
-from pliant.primitives.products import matmul
+from pliant.primitives.elementwise import copy
+from pliant.primitives.products import matmul, swap_last
 from pliant.primitives.views import reshape
 
 
@@ -51,6 +52,9 @@ def _matmul(primitive: Primitive, left: Tensor, right: Tensor) -> Tensor:
     if outer.axes[0] is None and with_batch(outer, [left], rank).axes[0] == rank - 2:
         # Each row of the left matrix belongs to one row of the batch.
         return matmul(left.unsqueeze(-2), right.unsqueeze(-3) if right.ndim > 2 else right).squeeze(-2)
+    if outer.axes[0] is None and rank == 2 and not left._is_wrapper and not is_packed(right, 0):
+        # One product serves all rows if the matrix that they share stands on the right.
+        return copy(swap_last(matmul(swap_last(right), swap_last(left))))
     inner = left.shape[-1] if isinstance(left.shape[-1], JaggedSize) else right.shape[-2]
     sizes = {"m": left.shape[-2], "k": inner, "n": right.shape[-1]}
     jagged = "".join(letter for letter, size in sizes.items() if isinstance(size, JaggedSize))

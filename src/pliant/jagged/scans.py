@@ -18,6 +18,7 @@ from pliant.primitives.indexing import gather
 from pliant.primitives.products import as_rows, swap_last
 from pliant.primitives.scans import as_lines, recurrence, running_maximum, running_product, running_sum
 from pliant.primitives.segments import segment_running_maximum, stops_of
+from pliant.primitives.sized import is_jagged
 from pliant.primitives.views import concatenate, detach, expand, reshape, take_slice
 
 
@@ -90,6 +91,11 @@ def _argsort(primitive: Primitive, rows: JaggedTensor, *, count: int, descending
 
 @rule("search_sorted")
 def _search_sorted(primitive: Primitive, rows: Tensor, values: Tensor, *, right: bool) -> Tensor:
+    if isinstance(rows, JaggedTensor) and rows._packing.axes == (None,) and not any(map(is_jagged, values.shape)):
+        batch = rows._packing
+        stacks = (pack_fully(x, batch, 2) for x in (expand(rows, shape=(values.shape[0], rows.shape[1])), values))
+        found = primitive(*map(as_rows, stacks), right=right)
+        return wrap(reshape(found, shape=(batch.level.total(), *values.shape)), batch)
     if rows._is_wrapper or not isinstance(values, JaggedTensor) or rows.shape[0] != 1:
         raise unsupported("searchsorted", "only the values can be jagged, and only against one sorted vector")
     found = primitive(rows, values._values.reshape(1, values._values.numel()), right=right)

@@ -13,6 +13,7 @@ from pliant.core import dtypes
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
 from pliant.jagged.dispatch import rule, unsupported
+from pliant.jagged.end_to_end import convolve_rows
 from pliant.jagged.indexing import gather_with
 from pliant.jagged.levels import Level
 from pliant.jagged.packing import Packing, packing_for
@@ -100,6 +101,8 @@ def _convolution(
     primitive: Primitive, x: Tensor, filters: Tensor, *, size: tuple[int, ...], **window: tuple[int, ...]
 ) -> Tensor:
     axes = [axis for axis, own in enumerate(x.shape) if isinstance(own, JaggedSize)]
+    if axes in ([], [0]):
+        return convolve_rows(primitive, x, filters, size=size, **window)  # type: ignore[arg-type]
     if filters._is_wrapper or not isinstance(x, JaggedTensor) or len(axes) != 1 or axes[0] < 2:
         raise unsupported("convolution", "only one spatial dimension of the input can be jagged")
     (axis,), has_batch = axes, is_packed(x, 0)

@@ -125,6 +125,7 @@ class AttentionForward(_Attention):
     """Gives `output[Tq, H, Dv]` and `logsumexp[Tq, H]`."""
 
     signature = Signature("TTTiiT", FLOATING_KIND, causal=FLAG)
+    jagged_rule = "attention"
     has_many_results = True
 
     def infer(
@@ -174,6 +175,7 @@ class AttentionBackward(_Attention):
     """Also takes `output`, `logsumexp` and `grad_output`. Gives the gradients of query, key and value."""
 
     signature = Signature("TTTiiTTTT", FLOATING_KIND, causal=FLAG)
+    jagged_rule = "attention"
     has_many_results = True
 
     def infer(self, *inputs: TensorType, causal: bool) -> tuple[TensorType, ...]:

@@ -182,6 +182,7 @@ class ConvolutionFilters(_Bilinear):
     """For each filter, the sum of an image's patches of `depth` elements, weighted by that filter's response."""
 
     signature = Signature("TT", depth=SIZE, **_WINDOW)
+    jagged_rule = "convolution_filters"
 
     def requires(self, image: TensorType, response: TensorType, *, depth: Size, **window: object) -> Conditions:
         yield from _convolved(image.shape, (*response.shape[1:2], depth), response.shape, Window(**window))

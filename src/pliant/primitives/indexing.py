@@ -211,6 +211,7 @@ class TruePositions(Primitive):
     """The positions, in order, at which a boolean vector is true. `count` is how many there are."""
 
     signature = Signature("b", count=SIZE)
+    jagged_rule = "true_positions"
     is_differentiable = False
 
     def requires(self, mask: TensorType, *, count: Size) -> Conditions:

@@ -75,6 +75,7 @@ class SegmentIds(Primitive):
     """For each of the `total` positions, the segment that holds it."""
 
     signature = Signature("i", total=SIZE)
+    jagged_rule = "segment_ids"
     is_differentiable = False
 
     def requires(self, offsets: TensorType, *, total: Size) -> Conditions:
@@ -92,6 +93,8 @@ class SegmentIds(Primitive):
 
 class SegmentReduce(OverSegments):
     """The entries of each segment combined into one. An empty segment gives the identity of `combiner`."""
+
+    jagged_rule = "segment_reduce"
 
     def infer(self, x: TensorType, offsets: TensorType, *, combiner: str) -> TensorType:
         return TensorType((offsets.shape[0] - 1, *x.shape[1:]), x.dtype)
@@ -116,6 +119,7 @@ class Spread(Primitive):
     """`per_segment[ids]`, where `ids` are those of `offsets`. Unlike a gather's, its derivative needs no scatter."""
 
     signature = Signature("Tii")
+    jagged_rule = "spread"
 
     def requires(self, per_segment: TensorType, ids: TensorType, offsets: TensorType) -> Conditions:
         yield len(per_segment.shape) > 0 and have_ranks([ids, offsets], 1, 1)
