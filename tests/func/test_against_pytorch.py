@@ -8,6 +8,8 @@ import torch
 
 import pliant
 
+pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:`torch.jit.script`")
+
 
 def real(T, *shape, seed=0):
     return T.tensor(np.random.default_rng([seed, *shape]).standard_normal(shape))
@@ -134,6 +136,62 @@ def pair(T):
     return run
 
 
+def paused(T):
+    def function(x):
+        with T.no_grad():
+            scale = T.zeros_like(x)
+            scale[0] = x[0].exp()
+        return x.sin() * scale
+
+    return function
+
+
+def overwritten(x):
+    y = x.exp()
+    for position in (1, 2):
+        y[position] = y[position - 1] * y[position].sin()
+    return y.add_(1)
+
+
+def dual_tensors(T):
+    model, forward_ad = seeded(T, T.nn.Linear(3, 2)), T.autograd.forward_ad
+
+    def run(x):
+        with T.no_grad(), forward_ad.dual_level():
+            first = forward_ad.unpack_dual(model(forward_ad.make_dual(x, x.cos())).tanh())
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(x.detach().requires_grad_(), x.cos())
+            loss = model(dual).sin().sum()
+            product = forward_ad.unpack_dual(T.autograd.grad(loss, dual, retain_graph=True)[0]).tangent
+            primal, tangent = forward_ad.unpack_dual(loss)
+            assert forward_ad.unpack_dual(primal).tangent is forward_ad.unpack_dual(x).tangent is None
+            with T.no_grad():
+                second = forward_ad.unpack_dual(bend(forward_ad.make_dual(x, x)))
+        return first, second, product.detach(), T.autograd.grad(tangent, model.weight)
+
+    return run
+
+
+def own_tangents(T):
+    class Scaled(T.autograd.Function):
+        generate_vmap_rule = True
+
+        @staticmethod
+        def forward(x, scale):
+            return (x * scale).exp()
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            ctx.save_for_forward(output)
+            ctx.scale = inputs[1]
+
+        @staticmethod
+        def jvp(ctx, tangent, _):
+            return tangent * ctx.saved_tensors[0] * (ctx.scale + 1)
+
+    return lambda x: (T.func.jacfwd(Scaled.apply)(x[0], 2.0), T.func.jvp(lambda y: Scaled.apply(y, 0.5), (x,), (x,)))
+
+
 # Each makes a function of a matrix with any number of rows.
 PROGRAMS = {
     "dims": lambda T: lambda x: T.vmap(lambda a, b: {"y": a[:, None] * b["w"]}, (1, {"w": None}), -1)(x, {"w": x[0]}),
@@ -166,6 +224,15 @@ PROGRAMS = {
     "custom": custom,
     "ensemble": ensemble,
     "convolutional": convolutional,
+    "dual_tensors": dual_tensors,
+    "own_tangents": own_tangents,
+    "tangents_without_grad": lambda T: (
+        lambda x: [T.func.jvp(function(T), (x,), (x.cos(),)) for function in (paused, lambda T: T.vmap(paused(T)))]
+    ),
+    "gradients_without_grad": lambda T: T.func.grad(
+        lambda x: sum(T.func.jvp(T.vmap(paused(T)), (x,), (x.cos(),)) + T.func.jvp(paused(T), (x,), (x,))).sum()
+    ),
+    "overwritten": lambda T: lambda x: T.func.jacfwd(overwritten)(x[0]),
     "attention": lambda T: per_sample(T, T.nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), (3, 4)),
 }
 COMPILED = ("jvp_of_vmap", "mapped_hessian", "meta_learning", "ensemble", "custom")
@@ -181,7 +248,6 @@ def check(name, wrap):
     return ours
 
 
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_eager(name):
     check(name, lambda function: function)

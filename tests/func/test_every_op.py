@@ -22,7 +22,7 @@ EVERY_OP = [
     pytest.param(op, id=f"{name}-{op.name}-{op.variant}")
     for name in families()
     for op in records(name)
-    if not re.search("dropout|gumbel|rand|rrelu|fractional", op.name)
+    if not re.search("dropout|gumbel|rand|lowrank|rrelu|fractional", op.name)
 ]
 OPS = EVERY_OP if TAKES_ALL else random.Random(0).sample(EVERY_OP, 60)
 WRAPS = {"eager": lambda function: function} | ({"compiled": pliant.compile} if TAKES_ALL else {})

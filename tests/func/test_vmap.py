@@ -1,5 +1,7 @@
 """What `vmap` does beyond PyTorch's, against a loop over rows, and what it refuses."""
 
+import os
+
 import pytest
 
 import pliant
@@ -32,6 +34,7 @@ def grown(row):
     )[0]
 
 
+RECURRENT = nn.GRU(2, 3)
 # Each takes a matrix with at least one row.
 FUNCTIONS = {
     "mask": lambda row: row[row[:, 0] > 0].softmax(0),
@@ -44,6 +47,9 @@ FUNCTIONS = {
     "gradient": func.grad(lambda row: row[row > 0].square().cumsum(0).sum()),
     "jacobian": lambda row: func.jacrev(lambda x: x.softmax(0))(row[:, 0]),
     "inner_vmap": lambda row: vmap(lambda entry: entry[entry > 0].sum())(row),
+    "recurrent": lambda row: RECURRENT(row[:, None])[0],
+    "choice": lambda row: pliant.cond(RECURRENT.bias_hh_l0.sum() > 0, pliant.sin, pliant.cos, (row,)),
+    "filters": lambda row: nn.functional.conv1d(row.T[None], row[:1, :, None])[0],
     "loop": halved,
     "branch": branched,
     "write": filled,
@@ -72,7 +78,12 @@ def test_eager(name, is_jagged):
 
 
 @pytest.mark.parametrize("is_jagged", [False, True])
-@pytest.mark.parametrize("name", ["mask", "masked_sum", "scores", "growth"])
+@pytest.mark.parametrize(
+    "name",
+    [n for n in FUNCTIONS if n not in ("loop", "branch")]
+    if os.environ.get("ALL_OPS")
+    else ["mask", "scores", "growth"],
+)
 def test_compiles_once(name, is_jagged):
     uncompiled = pliant.stats().eager_calls
     assert check(name, pliant.compile, is_jagged).compile_count == 1

@@ -1,6 +1,6 @@
 """Automatic differentiation, to any order."""
 
-from pliant.autograd import function, functional
+from pliant.autograd import forward_ad, function, functional
 from pliant.autograd.anomalies import detect_anomaly, set_detect_anomaly
 from pliant.autograd.engine import backward, grad
 from pliant.autograd.function import Function
@@ -14,6 +14,7 @@ __all__ = [
     "backward",
     "detect_anomaly",
     "enable_grad",
+    "forward_ad",
     "function",
     "functional",
     "grad",

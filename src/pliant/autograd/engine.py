@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from pliant.autograd import anomalies
 from pliant.autograd.completion import backward_pass
+from pliant.autograd.grad_mode import recording
 from pliant.autograd.mutation import write
 from pliant.autograd.presence import Conditions, Gradient, Perhaps, perhaps, pull_back_possible, taken_apart
 from pliant.autograd.row_gradient import RowGradient, look_up_rows
@@ -163,7 +164,8 @@ class _Walk:
 
     def __init__(self, targets: Sequence[Edge] | None, accumulate: bool, retain_graph: bool) -> None:
         self.accumulate = accumulate
-        self.retain_graph = retain_graph
+        # Tangents are read from the tape later.
+        self.retain_graph = retain_graph or state.forward is not None
         self.is_pruned = targets is not None
         # By node, the positions of its outputs that are targets.
         self.targets: dict[Node, set[int]] = {}
@@ -557,7 +559,7 @@ def grad(
         raise ValueError("grad: materialize_grads=True needs allow_unused to be True, or left out")
     seeds = _seeds("grad", outputs, grad_outputs)
     targets = [_edge_of(tensor, "grad", "one of the differentiated tensors") for tensor in inputs]
-    with setting(grad_enabled=bool(create_graph), autocast=None):
+    with setting(**recording(bool(create_graph)), autocast=None):
         gradients = run_backward(seeds, targets, False, bool(create_graph if retain_graph is None else retain_graph))
     results = []
     for position, (tensor, possible) in enumerate(zip(inputs, gradients)):

@@ -21,7 +21,7 @@ from pliant.core.types import Gradients
 from pliant.primitives import elementwise
 from pliant.primitives.creation import zeros_like
 from pliant.primitives.views import detach
-from pliant.sizes import prove, require, require_equal
+from pliant.sizes import prove, require, require_equal, require_shape
 
 __all__ = ["Function", "FunctionCtx", "once_differentiable"]
 
@@ -32,6 +32,7 @@ class FunctionCtx:
     def __init__(self) -> None:
         self.needs_input_grad: tuple[bool, ...] = ()
         self._to_save: tuple[Tensor | None, ...] = ()
+        self._for_forward: tuple[Tensor | None, ...] = ()
         self._dirty: tuple[Tensor, ...] = ()
         self._constant: tuple[Tensor, ...] = ()
         self._materializes = True
@@ -46,6 +47,10 @@ class FunctionCtx:
                     "store it as an attribute of ctx"
                 )
         self._to_save = tensors
+
+    def save_for_forward(self, *tensors: Tensor | None) -> None:
+        """Keep tensors for `jvp`, which gets them as `saved_tensors`."""
+        self._for_forward = tensors
 
     @property
     def saved_tensors(self) -> tuple[Any, ...]:
@@ -97,6 +102,7 @@ class _Call(NamedTuple):
 
     name: str
     function: Callable[..., object]
+    jvp: Callable[..., object] | None
     ctx: FunctionCtx
     is_tensor: tuple[bool, ...]
     # The arguments and the outputs that can have a gradient, and the other tensors among the outputs.
@@ -113,6 +119,7 @@ class _Call(NamedTuple):
         return _Call(
             function.__name__ + "Backward",
             function.backward,
+            None if function.jvp is Function.jvp else function.jvp,
             ctx,
             tuple(isinstance(arg, Tensor) for arg in args),
             _Argument.all_in(args, _is_inexact),
@@ -160,7 +167,8 @@ def _loses_tape() -> bool:
 
 def _keeps_python() -> bool:
     """Whether a trace is under way that can leave a derivative to be run as Python."""
-    return state.interpreter is not None and state.interpreter.keeps_python
+    # Forward mode reads its tangents from the node of a call, before the trace ends.
+    return state.interpreter is not None and state.interpreter.keeps_python and state.forward is None
 
 
 def _is_inexact(value: Any) -> bool:
@@ -178,11 +186,12 @@ def _type_of(tensor: Tensor) -> TensorType:
 class FunctionNode(UserNode):
     """The call of a `Function` on the tape."""
 
-    __slots__ = ("call", "saved")
+    __slots__ = ("call", "for_forward", "saved")
 
     def __init__(self, call: _Call, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         self.call = call
         self.saved: list[tuple[Tensor | None, Saved] | None] | None = []
+        self.for_forward: list[tuple[Tensor | None, Saved] | None] = []
         super().__init__(inputs, outputs)
         # The context must not keep its node alive: that cycle would hold saved tensors until the collector runs.
         node, name = weakref.ref(self), call.name
@@ -193,6 +202,28 @@ class FunctionNode(UserNode):
 
     def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
         return self.call.backward(grads, self.call.ctx)
+
+    def push_forward(self, tangents: Gradients) -> Gradients:
+        """The tangents of the outputs from those of the inputs, by the user's `jvp`."""
+        call, ctx = self.call, copy.copy(self.call.ctx)
+        assert call.jvp is not None
+        arguments: list[Tensor | None] = [None] * len(call.is_tensor)
+        for (position, wrapping, input_type), tangent in zip(call.inputs, tangents):
+            tangent = zeros_like(input_type) if tangent is None and ctx._materializes else tangent
+            arguments[position] = None if tangent is None else _wrapped(wrapping, tangent)
+        ctx._unpack = lambda: tuple(x and _wrapped(x[0], x[1].unpack(self)) for x in self.for_forward)
+        returned = followed(call.jvp)(ctx, *arguments)
+        returned = returned if isinstance(returned, tuple) else (returned,)
+        name = call.name.removesuffix("Backward") + ".jvp"
+        if len(returned) != call.output_count:
+            raise RuntimeError(f"{name} returned {len(returned)} tangents for {call.output_count} outputs")
+        results = []
+        for position, wrapping, output_type in call.outputs:
+            if (result := returned[position]) is not None:
+                result = elementwise.convert(result if wrapping is None else wrapping._align(result), output_type.dtype)
+                require_shape(result.shape, output_type.shape, name + " returned a tangent of shape {} for shape {}")
+            results.append(result)
+        return results
 
     def kept(self) -> list[Saved] | None:
         return None if self.saved is None else [entry[1] for entry in self.saved if entry]
@@ -236,7 +267,7 @@ def _kept_as_python(
 
     ctx = call.ctx
     saved = tuple(None if x is None else (wrapping_of(x), Held(x._unwrap())) for x in ctx._to_save)
-    ctx._to_save = ctx._dirty = ctx._constant = ()
+    ctx._to_save = ctx._for_forward = ctx._dirty = ctx._constant = ()
     dense = [x._unwrap() if isinstance(x, Tensor) else x for x in originals]
     return with_python_derivative(call.name, inputs, outputs, _backward_with, (call, saved), dense, FunctionCtx)
 
@@ -282,8 +313,11 @@ def _record(function: type[Function], ctx: FunctionCtx, args: Sequence[Any], out
         else:
             outputs[position] = original._rewrap(result)
     if node is not None:
-        node.saved = [None if x is None else (wrapping_of(x), _save(x, saveable, results)) for x in ctx._to_save]
-        ctx._to_save = ctx._dirty = ctx._constant = ()
+        node.saved, node.for_forward = (
+            [None if x is None else (wrapping_of(x), _save(x, saveable, results)) for x in tensors]
+            for tensors in (ctx._to_save, ctx._for_forward if state.forward else ())
+        )
+        ctx._to_save = ctx._for_forward = ctx._dirty = ctx._constant = ()
 
 
 def _save(tensor: Tensor, originals: Sequence[Any], results: Sequence[Tensor]) -> Saved:
@@ -322,6 +356,11 @@ class Function:
     def backward(ctx: Any, *grad_outputs: Any) -> Any:
         """A gradient or `None` for each argument of `forward`, from a gradient for each output."""
         raise NotImplementedError("a subclass of autograd.Function must define backward to be differentiated")
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> object:
+        """A tangent for each output, from one for each argument. Without it, forward mode transposes `backward`."""
+        raise NotImplementedError("this subclass of autograd.Function does not define jvp")
 
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,13 @@ from pliant.core.state import setting, state
 
 def is_grad_enabled() -> bool:
     """Whether ops on tensors that require a gradient are being recorded."""
-    return state.grad_enabled
+    return state.grad_enabled and not state.tangents_only
+
+
+def recording(enabled: bool) -> dict[str, bool]:
+    """The modes that turn autograd on or off. Turning it off does not stop tangents, as it does not in PyTorch."""
+    tangents_only = not enabled and state.forward is not None and state.grad_enabled
+    return {"grad_enabled": enabled or tangents_only, "tangents_only": tangents_only}
 
 
 class _GradMode:
@@ -25,20 +31,20 @@ class _GradMode:
         return cls()(function) if callable(function) else super().__new__(cls)
 
     def __init__(self) -> None:
-        self._previous: list[bool] = []
+        self._previous: list[tuple[bool, bool]] = []
 
     def __enter__(self) -> None:
-        self._previous.append(state.grad_enabled)
-        state.grad_enabled = self._enabled
+        self._previous.append((state.grad_enabled, state.tangents_only))
+        vars(state).update(recording(self._enabled))
 
     def __exit__(self, *exception: object) -> None:
-        state.grad_enabled = self._previous.pop()
+        state.grad_enabled, state.tangents_only = self._previous.pop()
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         enabled = self._enabled
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            with setting(grad_enabled=enabled):
+            with setting(**recording(enabled)):
                 return function(*args, **kwargs)
 
         def generate(*args: Any, **kwargs: Any) -> Any:
@@ -46,7 +52,7 @@ class _GradMode:
             resume, sent = generator.send, None
             while True:
                 try:
-                    with setting(grad_enabled=enabled):
+                    with setting(**recording(enabled)):
                         produced = resume(sent)
                 except StopIteration as stop:
                     return stop.value
@@ -88,7 +94,7 @@ class set_grad_enabled(_GradMode):
 
     def __enter__(self) -> None:
         if self._previous:
-            state.grad_enabled = self._enabled  # the mode to go back to is the one from before the call
+            vars(state).update(recording(self._enabled))  # the mode to go back to is the one from before the call
         else:
             super().__enter__()
 

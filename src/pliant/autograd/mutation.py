@@ -84,6 +84,8 @@ def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool 
     target = current(target._unwrap())
     root, views = _ancestry(target, tracked_only=True)
     is_recorded = state.grad_enabled and target.dtype.is_inexact and (root._node or value._node) is not None
+    if is_recorded and state.forward is not None:
+        is_recorded = state.forward.records_write(root)
     if is_recorded and isinstance(root._node, Leaf):
         raise RuntimeError(
             f"{op}: {'a view of ' if views else ''}a leaf tensor that requires grad is being used in an in-place "
@@ -103,6 +105,8 @@ def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool 
         _write_eager(target, value, op)
     if node is not None:
         root._set_history(node, 0)
+        if state.forward is not None:
+            state.forward.recorded(node)
     if state.interpreter is not None:
         state.interpreter.written(target._storage)
     if target._storage.on_write:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 if TYPE_CHECKING:
+    from pliant.autograd.forward_ad import DualLevel
+    from pliant.autograd.forward_mode import ForwardMode
     from pliant.core.dtypes import DType
     from pliant.core.location import Location
     from pliant.core.primitive import Primitive
@@ -73,6 +75,11 @@ class Interpreter(Protocol):
 class _State(threading.local):
     interpreter: Interpreter | None = None
     grad_enabled = True
+    # Set while tangents may be asked for: inside `func.jvp` or a level of `forward_ad`, which is then `dual_level`.
+    forward: ForwardMode | None = None
+    dual_level: DualLevel | None = None
+    # Whether autograd is on for those tangents alone, since the user's code has turned it off.
+    tangents_only = False
     # The dtype in which products run under autocast, or `None`.
     autocast: DType | None = None
     # The device of new tensors.

@@ -84,6 +84,8 @@ class Node:
             if output.dtype.is_inexact:
                 output._node = self
                 output._output_index = position
+        if state.forward is not None:
+            state.forward.recorded(self)
 
     def __repr__(self) -> str:
         return f"<{self.name()}>"

@@ -6,13 +6,25 @@ that work as ordinary ops, so nesting needs no levels.
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from pliant.autograd.engine import run_backward
-from pliant.autograd.tangents import Tangents, are_followed, close, edge_of, released, variable
+from pliant.autograd.forward_mode import forward_mode
+from pliant.autograd.grad_mode import recording as recording_modes
+from pliant.autograd.presence import Gradient
+from pliant.autograd.tangents import (
+    Tangents,
+    Variable,
+    are_followed,
+    behind,
+    dense_gradient,
+    edge_of,
+    released,
+    variable,
+)
 from pliant.core.state import setting, state
-from pliant.core.tape import reachable
 from pliant.core.tensor import Tensor
 from pliant.func.trees import leaves, matching_tensors, tensors_in, with_leaves
 from pliant.primitives.creation import full, zeros_like
@@ -26,7 +38,9 @@ Argnums = int | tuple[int, ...]
 class Recording:
     """One call of a function on the tape, from which its derivatives are read."""
 
-    def __init__(self, op: str, function: Function, primals: tuple[object, ...], has_aux: bool) -> None:
+    def __init__(
+        self, op: str, function: Function, primals: tuple[object, ...], has_aux: bool, is_forward: bool = False
+    ) -> None:
         self.op, self.primals = op, primals
         self.inputs = tensors_in(op, "arguments that are differentiated", primals)
         for tensor in self.inputs:
@@ -41,22 +55,25 @@ class Recording:
         self.starts = [edge for edge in map(edge_of, variables) if edge]
         self.floor = self.starts[0][0].order
         try:
-            with setting(grad_enabled=True):
-                returned = function(*with_leaves(primals, variables))  # type: ignore[misc]
+            with forward_mode() if is_forward else contextlib.nullcontext() as self._mode:
+                with setting(grad_enabled=True, tangents_only=False):
+                    returned = function(*with_leaves(primals, variables))  # type: ignore[misc]
+                if has_aux and not (isinstance(returned, tuple) and len(returned) == 2):
+                    raise RuntimeError(f"{op}: with has_aux=True the function must return a tuple (output, aux)")
+                self.returned, self._aux = returned if has_aux else (returned, None)  # type: ignore[misc]
+                self.outputs = tensors_in(op, "function's output", self.returned)
+                self.ends = list(map(edge_of, self.outputs))
         finally:
-            close(self.starts)
-        if has_aux and not (isinstance(returned, tuple) and len(returned) == 2):
-            raise RuntimeError(f"{op}: with has_aux=True the function must return a tuple (output, aux)")
-        self.returned, self._aux = returned if has_aux else (returned, None)  # type: ignore[misc]
-        self.outputs = tensors_in(op, "function's output", self.returned)
+            for node, _ in self.starts:
+                if isinstance(node, Variable):
+                    node.is_open = False
         if not self.outputs:
             raise RuntimeError(f"{op}: the function must return at least one tensor")
-        self.ends = list(map(edge_of, self.outputs))
 
     def released(self, tree: object) -> object:
         """`tree` as the caller gets it: no tensor in it has a history that only this transform needed."""
         found = leaves(tree)
-        tensors = iter(released([leaf for leaf in found if isinstance(leaf, Tensor)], self.floor))
+        tensors = iter(released([leaf for leaf in found if isinstance(leaf, Tensor)], self.floor, state.forward))
         return with_leaves(tree, [next(tensors) if isinstance(leaf, Tensor) else leaf for leaf in found])
 
     def aux(self) -> object:
@@ -66,13 +83,13 @@ class Recording:
     def depends_on_inputs(self) -> list[bool]:
         """For each output, whether a gradient can reach any input from it."""
         variables = {node for node, _ in self.starts}
-        return [edge is not None and not variables.isdisjoint(reachable([edge[0]], self.floor)) for edge in self.ends]
+        return [not variables.isdisjoint(behind([edge], self.floor, self._mode)) for edge in self.ends]
 
     def _is_differentiated(self, vectors: Sequence[Tensor | None]) -> bool:
         """Whether a product with `vectors` must be on the tape. A graph may be differentiated later in any case."""
         given = [vector for vector in vectors if vector is not None]
         return state.grad_enabled and (
-            state.interpreter is not None or any(are_followed([*self.outputs, *given], self.floor))
+            state.interpreter is not None or any(are_followed([*self.outputs, *given], self.floor, state.forward))
         )
 
     def pull_back(self, cotangents: Sequence[Tensor | None], retains: bool = True) -> list[Tensor]:
@@ -82,13 +99,14 @@ class Recording:
             for edge, output, cotangent in zip(self.ends, self.outputs, cotangents)
             if edge is not None and cotangent is not None
         ]
-        with setting(grad_enabled=self._is_differentiated(cotangents)):
+        with setting(grad_enabled=self._is_differentiated(cotangents), autocast=None):
             gradients = run_backward(seeds, self.starts, False, retains or state.grad_enabled, self.floor)
         return [x._wrap_gradient(_or_zeros(gradient, x)) for x, gradient in zip(self.inputs, gradients)]
 
     def push_forward(self, tangents: Sequence[Tensor | None]) -> list[Tensor]:
         """For each output, the product of the Jacobian with one tangent for each input. `None` is zero."""
-        sweep = Tangents()
+        assert self._mode is not None
+        sweep = Tangents(self._mode)
         for edge, primal, tangent in zip(self.starts, self.inputs, tangents):
             if tangent is not None:
                 sweep.give(edge, convert(primal._align(tangent), primal.dtype))
@@ -103,12 +121,18 @@ class Recording:
         return vectors
 
 
-def _or_zeros(dense: Tensor | None, model: Tensor) -> Tensor:
-    return zeros_like(model._unwrap()) if dense is None else dense
+def _or_zeros(dense: Gradient | None, model: Tensor) -> Tensor:
+    return zeros_like(model._unwrap()) if dense is None else dense_gradient(dense)
 
 
 def record_at(
-    op: str, function: Function, argnums: Argnums, has_aux: bool, *args: object, **kwargs: object
+    op: str,
+    function: Function,
+    argnums: Argnums,
+    has_aux: bool,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    is_forward: bool = False,
 ) -> Recording:
     """Record a call as a function of the arguments that `argnums` names."""
     positions = argnums if isinstance(argnums, tuple) else (argnums,)
@@ -124,7 +148,7 @@ def record_at(
         given = dict(zip(positions, chosen))
         return function(*(given.get(position, arg) for position, arg in enumerate(args)), **kwargs)
 
-    return Recording(op, of_chosen, tuple(args[position] for position in positions), has_aux)
+    return Recording(op, of_chosen, tuple(args[position] for position in positions), has_aux, is_forward)
 
 
 def like_arguments(recording: Recording, argnums: Argnums, tensors: Sequence[object]) -> object:
@@ -164,7 +188,7 @@ def grad(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functio
 
     @named_after(func)
     def gradient(*args: object, **kwargs: object) -> object:
-        recording = record_at("grad", func, argnums, has_aux, *args, **kwargs)
+        recording = record_at("grad", func, argnums, has_aux, args, kwargs)
         gradients = _gradient("grad", recording, argnums)
         return (gradients, recording.aux()) if has_aux else gradients
 
@@ -176,7 +200,7 @@ def grad_and_value(func: Function, argnums: Argnums = 0, has_aux: bool = False) 
 
     @named_after(func)
     def gradient_and_value(*args: object, **kwargs: object) -> object:
-        recording = record_at("grad_and_value", func, argnums, has_aux, *args, **kwargs)
+        recording = record_at("grad_and_value", func, argnums, has_aux, args, kwargs)
         gradients, value = _gradient("grad_and_value", recording, argnums), recording.released(recording.returned)
         return gradients, (value, recording.aux()) if has_aux else value
 
@@ -192,7 +216,7 @@ def vjp(func: Function, *primals: object, has_aux: bool = False) -> tuple[object
 
     def pull_back(cotangents: object, retain_graph: bool = True, create_graph: bool | None = None) -> object:
         vectors = recording.vectors("cotangents", cotangents, recording.returned)
-        with setting(grad_enabled=state.grad_enabled if create_graph is None else create_graph):
+        with setting(**{} if create_graph is None else recording_modes(create_graph)):
             return recording.released(with_leaves(primals, recording.pull_back(vectors, retain_graph)))
 
     return recording.released(recording.returned), pull_back, *([recording.aux()] if has_aux else [])
@@ -212,7 +236,7 @@ def jvp(
     """
     if not isinstance(primals, tuple):
         raise RuntimeError(f"jvp: primals must be a tuple, not {type(primals).__name__}; write (x,) for a single one")
-    recording = Recording("jvp", func, primals, has_aux)
+    recording = Recording("jvp", func, primals, has_aux, is_forward=True)
     if strict and not all(recording.depends_on_inputs()):
         raise RuntimeError("jvp: an output is independent of the inputs; pass strict=False to get zeros for it")
     return (
@@ -224,5 +248,5 @@ def jvp(
 
 def linearize(func: Function, *primals: object) -> tuple[object, Function]:
     """`func(*primals)`, and a function that does `jvp` at that point without calling `func` again."""
-    recording = Recording("linearize", func, primals, False)
+    recording = Recording("linearize", func, primals, has_aux=False, is_forward=True)
     return recording.released(recording.returned), lambda *tangents: _tangents(recording, tangents)

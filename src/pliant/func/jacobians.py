@@ -37,7 +37,7 @@ def _jacobian(
 ) -> Function:
     @named_after(function)
     def jacobian(*args: object, **kwargs: object) -> object:
-        recording = record_at(op, function, argnums, has_aux, *args, **kwargs)
+        recording = record_at(op, function, argnums, has_aux, args, kwargs, is_forward=blocks_of is _by_columns)
         for tensor in (*recording.inputs, *recording.outputs):
             if tensor.dtype.is_complex:
                 raise RuntimeError(f"{op}: the inputs and outputs must be real, not {tensor.dtype}; use view_as_real()")

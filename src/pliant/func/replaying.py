@@ -6,19 +6,23 @@ to row becomes a jagged size. A node that no rule can serve, such as a loop on d
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
 
-from pliant.autograd.regions import record_loop
+from pliant.autograd.grad_mode import is_grad_enabled, recording
+from pliant.autograd.regions import cond, loop, record_loop
 from pliant.core import dtypes
 from pliant.core.number import read_number
 from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
 from pliant.core.types import Params
+from pliant.func.regions import shared_branch, shared_loop
 from pliant.func.rows import as_block, for_each_row, from_blocks, one_row, packing_of_rows
 from pliant.graph.interpreter import Replay
-from pliant.graph.ir import Node, Value, map_sizes, symbols_in
+from pliant.graph.ir import Graph, Node, Value, map_sizes, shapes_of, symbols_in
 from pliant.graph.size_nodes import GuardMiss, check, item
 from pliant.jagged.dispatch import apply_rule
 from pliant.jagged.levels import Level
@@ -39,6 +43,11 @@ _BINARY: dict[type, Callable[[Tensor, Tensor], Tensor]] = {
     Minimum: minimum,
     Maximum: maximum,
 }
+
+
+def _modes_of(node: Node) -> contextlib.AbstractContextManager[None]:
+    """The modes in which a node was traced. Where that was `no_grad`, tangents still pass."""
+    return setting(**recording(is_grad_enabled() and node.grad_enabled), location=node.location)
 
 
 class AllRows(Replay):
@@ -90,6 +99,10 @@ class AllRows(Replay):
                 x = gather(for_each_row(x, self.root).movedim(axis, 0), iota(length=size)).movedim(0, axis)
         return x
 
+    def call(self, node: Node, inputs: list[Tensor], params: dict[str, object]) -> Sequence[Tensor]:
+        with _modes_of(node):
+            return super().call(dataclasses.replace(node, grad_enabled=True), inputs, params)
+
     def step(self, node: Node) -> None:
         inputs = [self.values[value] for value in node.inputs]
         is_mapped = any(x._is_wrapper for x in inputs)
@@ -108,8 +121,13 @@ class AllRows(Replay):
                 raise GuardMiss(node.params["template"], node.location)
         elif node.primitive is check:
             self.call(node, [], self._params(node))
+        elif node.primitive.only_for_gradients and not (state.grad_enabled and any(x.requires_grad for x in inputs)):
+            self.bind(node.outputs, inputs[: len(node.outputs)])
         elif node.primitive.jagged_rule is not None and not node.defines:
             self._by_rule(node, inputs, is_mapped)
+        elif (together := self._together(node, inputs)) is not None:
+            with _modes_of(node):
+                self.bind(node.outputs, together(self._run_region, self.root, inputs, self._params(node)))
         else:
             self._row_by_row(node, inputs)
 
@@ -131,12 +149,26 @@ class AllRows(Replay):
         if inputs and not is_mapped and node.primitive not in (take_slice, expand):
             inputs = [for_each_row(inputs[0], self.root), *inputs[1:]]
         try:
-            with setting(grad_enabled=state.grad_enabled and node.grad_enabled, location=node.location):
+            with _modes_of(node):
                 results = apply_rule(node.primitive, inputs, self._params(node))
         except NotImplementedError:
             self._row_by_row(node, inputs)
         else:
             self.bind(node.outputs, results if node.primitive.has_many_results else [results])
+
+    def _together(self, node: Node, inputs: Sequence[Tensor]) -> Callable[..., list[Tensor]] | None:
+        """How to run a branch or a loop on all rows together, if they take the same way and keep their shapes."""
+        if node.defines or not self.varying.isdisjoint(node.symbols() | symbols_in(shapes_of(node.inputs))):
+            return None
+        if node.primitive is cond:
+            return None if inputs[0]._is_wrapper else shared_branch
+        if node.primitive is not loop or node.params["is_conditional"]:
+            return None
+        # Without a step, eager code would not learn the shapes of the stacks.
+        return shared_loop if state.interpreter is not None or self.size(node.params["limit"]) else None
+
+    def _run_region(self, region: Graph, inputs: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
+        return AllRows(self.root, self.draws_for_each).run(region, inputs, sizes)
 
     def _params(self, node: Node) -> Params:
         return {name: map_sizes(param, self.size) for name, param in node.params.items()}
@@ -158,12 +190,12 @@ class AllRows(Replay):
             for value, x in zip(node.inputs, inputs):
                 is_mapped = isinstance(x, JaggedTensor)
                 run.values[value] = one_row(x, row, map_sizes(value.shape, run.size)) if is_mapped else x
-            run.step(node)
+            run.step(dataclasses.replace(node, grad_enabled=True))
             sizes = [full(shape=(1,), value=run.size(symbol), dtype=dtypes.int64) for symbol in node.defines]
             return [*(as_block(run.values[y], axes) for y, axes in zip(node.outputs, jagged_axes)), *sizes]
 
         count = self.root.total()
-        with setting(location=node.location):
+        with _modes_of(node):
             if state.interpreter is not None:
                 stacks = record_loop(lambda row, _: ((), blocks(row)), (), count)[1]
             elif count:

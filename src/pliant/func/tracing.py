@@ -27,6 +27,8 @@ class RowTracer(Tracer):
 
     def __init__(self, *parent: Tracer) -> None:
         super().__init__(*parent)
+        # A derivative that stays Python would not be one for all rows.
+        self.keeps_python = False
         # What each input of the graph stands for, and each symbol in their shapes.
         self.sources: dict[Value, Tensor] = {}
         self.levels: dict[Level, Symbol] = {}

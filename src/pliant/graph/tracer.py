@@ -208,7 +208,8 @@ class Tracer(Scope):
     def run(self, primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, Any]) -> tuple[Value, ...]:
         """Record a call."""
         params = {name: map_sizes(param, unwrap, SymInt | SymBool) for name, param in params.items()}
-        return self.record(primitive, tuple(map(self.value_of, inputs)), params, state.grad_enabled).outputs
+        grad_enabled = state.grad_enabled and not state.tangents_only
+        return self.record(primitive, tuple(map(self.value_of, inputs)), params, grad_enabled).outputs
 
     def peek(self, tensor: Tensor) -> np.ndarray | None:
         """A traced tensor has no elements to show."""

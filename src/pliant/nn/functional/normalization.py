@@ -106,7 +106,7 @@ def group_norm(
 def _update_running(running: Tensor, statistic: Tensor, momentum: Any, has_values: Tensor) -> None:
     """Move a running statistic towards the mean, over the samples, of `statistic`."""
     old = convert(running, statistic.dtype)
-    new = (1 - momentum) * old + momentum * statistic.mean((0, *range(2, statistic.ndim)))
+    new = (1 - momentum) * old + momentum * statistic.detach().mean((0, *range(2, statistic.ndim)))
     running.copy_(where(has_values, new, old))
 
 
