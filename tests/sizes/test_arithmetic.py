@@ -2,12 +2,13 @@
 
 import math
 import operator
+from unittest import mock
 
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from pliant.sizes import SymInt, arithmetic, prove, require, sym_ite, sym_max, sym_min, upper_bound
+from pliant.sizes import SymInt, arithmetic, prove, prover, require, sym_ite, sym_max, sym_min, upper_bound
 from pliant.sizes.arithmetic import bound, flatten_index, substitute, unflatten_index
 from pliant.sizes.expression import Symbol, product
 from pliant.sizes.prover import is_nonnegative
@@ -145,3 +146,17 @@ def test_a_bound_is_not_the_operator_applied_to_bounds():
         assert upper_bound(count % 2) == 1
         assert unwrap(upper_bound(n - count)) is N
         assert repr((count, 2)) == "(count<=10, 2)"
+
+
+@settings(max_examples=200)
+@given(st.lists(trees, max_size=3), trees)
+def test_shortcuts_change_no_answer_of_the_prover(assumed, tree):
+    facts, size = prover.Facts(), build(tree)
+    assume(not isinstance(size, int))
+    for fact in filter(lambda fact: not isinstance(fact, int), map(build, assumed)):
+        facts.prove(size)
+        facts.add(fact)
+    with mock.patch.object(prover, "_EASY_STEPS", 0):
+        has_proof = prover._Search(size, facts).proves(size)
+    assert facts.prove(size) == has_proof
+    assert not (has_proof and facts.allow_negative(size))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 
+from pliant.sizes.counterexamples import Points
 from pliant.sizes.expression import (
     Atom,
     Expression,
@@ -24,6 +25,8 @@ from pliant.sizes.expression import (
 
 # Case splits on nested minima and maxima are exponential, so each question gets a fixed number of steps.
 _STEP_LIMIT = 400
+# A question that takes more than these is worth the search for a counterexample.
+_EASY_STEPS = 8
 
 
 class Facts:
@@ -34,6 +37,12 @@ class Facts:
         # For the terms of a fact that are not constant, the least value that their sum can have.
         self._least: dict[Size, int] = {}
         self._bounds: dict[tuple[Atom, bool], list[Size]] = {}
+        self._about: dict[Atom, list[Expression]] = {}
+        self._points: Points | None = None
+        # The questions that had no proof, and for each atom those whose search met it. Only a fact about one of these
+        # atoms can change the answer.
+        self._unproved: set[Expression] = set()
+        self._waiting: dict[Atom, list[Expression]] = {}
         for fact in facts:
             self.add(fact)
 
@@ -45,8 +54,9 @@ class Facts:
 
     def clear(self) -> None:
         """Forget every fact."""
-        for filed in (self._all, self._least, self._bounds):
+        for filed in (self._all, self._least, self._unproved, self._waiting, self._bounds, self._about):
             filed.clear()
+        self._points = None
 
     def add(self, fact: Expression) -> None:
         """File `fact` under its terms, and as a bound of its youngest atom if it can be solved for that."""
@@ -54,12 +64,27 @@ class Facts:
         constant = _constant_of(fact)
         self._least[fact - constant] = max(-constant, self._least.get(fact - constant, -constant))
         atom, coefficient, rest = _split_on_youngest(fact)
+        self._about.setdefault(atom, []).append(fact)
+        self._points = None
+        self._unproved.difference_update(self._waiting.pop(atom, ()))
         if isinstance(coefficient, int):
             if abs(coefficient) == 1:
                 self._bounds.setdefault((atom, coefficient > 0), []).append(-rest * coefficient)
             elif isinstance(rest, int):
                 bound = -(rest // coefficient) if coefficient > 0 else rest // -coefficient
                 self._bounds.setdefault((atom, coefficient > 0), []).append(bound)
+
+    def prove(self, size: Expression) -> bool:
+        """Whether `size >= 0` follows."""
+        if size in self._unproved:
+            return False
+        search = _Search(size, self)
+        if search.proves(size):
+            return True
+        self._unproved.add(size)
+        for atom in {_split_on_youngest(goal)[0] for goal in search.answers}:
+            self._waiting.setdefault(atom, []).append(size)
+        return False
 
     def state(self, size: Expression) -> bool:
         """Whether `size` is one of the facts, or exceeds one by a constant."""
@@ -72,6 +97,13 @@ class Facts:
     def bounds(self, atom: Atom, lower: bool) -> Sequence[Size]:
         """The lower or upper bounds that the facts give `atom`."""
         return self._bounds.get((atom, lower), ())
+
+    def allow_negative(self, size: Expression) -> bool:
+        """Whether there is an example of a negative `size`, so that no proof can be found."""
+        points = self._points or Points(lambda atom: self._about.get(atom, ()))
+        # Eager code asks without facts for ever, so nothing is remembered there.
+        self._points = points if self._all else None
+        return points.refute(size)
 
 
 _NO_FACTS = Facts()
@@ -93,14 +125,15 @@ def is_nonnegative(size: Size, facts: Facts = _NO_FACTS) -> bool:
     if isinstance(size, int):
         return size >= 0
     if size.known_nonnegative is None:
-        size.known_nonnegative = _Search(_NO_FACTS).proves(size)
+        size.known_nonnegative = _Search(size, _NO_FACTS).proves(size)
     if size.known_nonnegative or not facts:
         return size.known_nonnegative
-    return _Search(facts).proves(size)
+    return facts.prove(size)
 
 
 class _Search:
-    def __init__(self, facts: Facts) -> None:
+    def __init__(self, question: Expression, facts: Facts) -> None:
+        self.question = question
         self.facts = facts
         # Case splits lead to the same goal by many ways.
         self.answers: dict[Expression, bool] = {}
@@ -113,6 +146,8 @@ class _Search:
             return True
         if size not in self.answers:
             self.steps_left -= 1
+            if self.steps_left == _STEP_LIMIT - _EASY_STEPS and self.facts.allow_negative(self.question):
+                self.steps_left = -1
             self.answers[size] = self.facts.state(size) or (self.steps_left >= 0 and self._eliminates_youngest(size))
         return self.answers[size]
 

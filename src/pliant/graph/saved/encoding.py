@@ -58,7 +58,7 @@ def encode_constant(value: object) -> Json:
     """The JSON for `None`, a number, a string or a dtype. Anything else raises `TypeError`."""
     if isinstance(value, np.number | np.bool_):
         value = value.item()
-    if value is None or type(value) in (bool, int, str):
+    if value is None or type(value) is bool or type(value) is int or type(value) is str:
         return value
     if type(value) is float:
         return ["float", value.hex()]
