@@ -140,7 +140,7 @@ def is_refused(contents):
             stored = value._unwrap().detach()
             # A tensor that repeats one element may be of any size.
             assert stored.numel() > 2**20 or len(stored.numpy().tobytes()) == stored.nbytes
-            if value.is_nested:
+            if value.is_nested and value._packing.axes[0] is not None:
                 value.tolist()
     return False
 

@@ -21,7 +21,7 @@ __all__ = ["from_dlpack", "to_dlpack"]
 
 _CPU = (1, 0)
 _INTEGER_CODE = 0
-_CODES = {
+_CODES: dict[dtypes.DType, int] = {
     dtypes.bfloat16: 4,
     dtypes.float8_e4m3fn: 10,
     dtypes.float8_e4m3fnuz: 11,

@@ -26,7 +26,7 @@ _FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str,
 _HIGHEST_RANK = 64
 
 
-def counts(values: object) -> tuple[int, ...]:
+def counts(values: Any) -> tuple[int, ...]:
     """`values`, after checking that they can be the sizes or the strides of an array."""
     match values:
         case [*sizes] if len(sizes) <= _HIGHEST_RANK and all(type(x) is int and 0 <= x < 2**63 for x in sizes):

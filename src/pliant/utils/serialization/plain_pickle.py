@@ -192,7 +192,7 @@ class _Machine:
 
     def _call(self, callee: object, arguments: tuple[Any, ...]) -> object:
         name, arguments = expect(callee, Placeholder).class_name, expect(arguments, tuple)
-        result = NotImplemented
+        result: object = NotImplemented
         if name in self.vocabulary.makers:
             self._spend_on(arguments)
             result = self.vocabulary.makers[name](*arguments)

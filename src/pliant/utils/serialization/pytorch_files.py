@@ -214,7 +214,7 @@ def _counted_bytes(source: Source, itemsize: int) -> np.ndarray:
 
 
 def _read_tar(source: Source, vocabulary: Vocabulary) -> object:
-    with tarfile.open(fileobj=source, mode="r:") as archive:  # type: ignore[call-overload]
+    with tarfile.open(fileobj=source, mode="r:") as archive:
         starts = {member.name: member.offset_data for member in archive}
     if not {"storages", "tensors", "pickle"} <= starts.keys():
         raise ValueError("it is a tar archive without PyTorch's entries; if it holds files, unpack it")

@@ -22,21 +22,23 @@ def read_shards(index: bytes, path: object, read: Callable[[Path], object]) -> d
     if not isinstance(path, str | bytes | os.PathLike):
         raise Refusal("the file is the index of shards that lie beside it; pass its path")
     # The path is not resolved: in a cache of Hugging Face, each file is a link to another folder.
-    folder, shards = Path(os.fsdecode(path)).parent, {}
+    folder = Path(os.fsdecode(path)).parent
+    shards: dict[PurePath, dict[str, object]] = {}
     for name in dict.fromkeys(map(PurePath, places.values())):
         if name.is_absolute() or ".." in name.parts:
             raise Refusal(f"the index names the shard {str(name)!r}, outside its folder; keep them together")
         if not (folder / name).is_file():
             raise FileNotFoundError(f"load: the index names the shard {str(name)!r}; put that file into {folder}")
         try:
-            shards[name] = shard = read(folder / name)
+            shard = read(folder / name)
         except Refusal as refusal:
             raise Refusal(f"in the shard {str(name)!r}, {refusal}") from None
         if not isinstance(shard, dict):
             raise Refusal(f"the shard {str(name)!r} holds a {type(shard).__name__}; it should hold a dict of tensors")
+        shards[name] = shard
     merged = {}
     for key, name in places.items():
-        if key not in (shard := shards[PurePath(name)]):
+        if key not in shards[PurePath(name)]:
             raise Refusal(f"the shard {name!r} lacks {key!r}; get the index and the shards of one checkpoint")
-        merged[key] = shard[key]
+        merged[key] = shards[PurePath(name)][key]
     return merged | {key: value for shard in shards.values() for key, value in shard.items() if key not in merged}

@@ -89,7 +89,7 @@ def _record(kind: Any, contents: Any) -> object:
     if issubclass(kind, enum.Enum):
         return kind(contents)
     if issubclass(kind, tuple):
-        return kind._make(contents[name] for name in kind._fields)  # type: ignore[attr-defined]
+        return kind._make(contents[name] for name in kind._fields)
     record = object.__new__(kind)
     for name, value in contents.items():
         object.__setattr__(record, name, value)
@@ -251,7 +251,7 @@ class Decoder:
         self._parts: dict[int, object] = {}
         self.placeholders: list[Placeholder] = []
 
-    def decode(self, node: object) -> Any:
+    def decode(self, node: Any) -> Any:
         """The object with this structure."""
         match node:
             case None | int() | float() | str():
@@ -336,7 +336,7 @@ class Decoder:
                 return array if tag == "array" else array[()]
         return self._tensor(node)
 
-    def _tensor(self, node: object) -> Tensor:
+    def _tensor(self, node: Any) -> Tensor:
         match node:
             case ["tensor" | "parameter" as tag, str(name), bool(is_paired), bool(requires_grad)]:
                 tensor = from_numpy(self._take(name, is_paired))
@@ -347,8 +347,9 @@ class Decoder:
                 tensors = self._tensor(indices), self._tensor(values)
                 return sparse_coo_tensor(*tensors, shape, is_coalesced=is_coalesced).requires_grad_(requires_grad)
             case ["sparse", str(layout), list(shape), _, bool(requires_grad), starts, indices, values]:
-                parts = [self._tensor(part) for part in (starts, indices, values)]
-                return sparse_compressed_tensor(*parts, size=shape, layout=Layout[layout]).requires_grad_(requires_grad)
+                starts, indices, values = map(self._tensor, (starts, indices, values))
+                tensor = sparse_compressed_tensor(starts, indices, values, shape, layout=Layout[layout])
+                return tensor.requires_grad_(requires_grad)
         raise ValueError(f"unknown entry {str(node)[:40]}")
 
     def _jagged(self, structure: Structure, values: Tensor, *offsets: Tensor) -> Tensor:
@@ -357,6 +358,7 @@ class Decoder:
         shown = [axis for axis in axes if axis is not None]
         is_valid = (
             len(axes) - 1 == len(depths) == len(offsets) < 64
+            and (axes[-1] is not None or not offsets)
             and len(set(shown)) == len(shown)
             and all(type(axis) is int and 0 <= axis < values.ndim - 1 + len(shown) for axis in shown)
             and all(type(origin) is int and 0 < origin <= depth for depth, origin in enumerate(depths, 1))
