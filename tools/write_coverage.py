@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import left_out
 import numpy as np
 
 import pliant
@@ -31,7 +32,8 @@ COLUMNS = {
     "Scripted": "script",
     "Loaded": "reload",
 }
-SECTIONS = {f"{name}.": name for name in ("nn.functional", "linalg", "fft", "special")} | {"": "Functions and methods"}
+SECTIONS = {f"{name}.": name for name in ("nn.functional", "linalg", "fft", "special", "signal.windows", "masked")}
+SECTIONS[""] = "Functions and methods"
 INTRODUCTION = """\
 # Coverage
 
@@ -42,8 +44,9 @@ A cell is the highest order of derivative that is checked: 2 is values and two d
 for an integer result. Eager results are compared with PyTorch's, and those of the other modes with eager ones, at
 several sizes with one compile. A dash means that the suite leaves that mode out; `OP_MODES` turns it on.
 
-`nn.functional` lacks only `grouped_mm`, `scaled_mm` and `scaled_grouped_mm`. The random factories, `multinomial` and
-`Generator` are tested by their distributions, in `tests/ops/test_random.py`. [API](api.md) lists every public name.
+The random factories, `multinomial` and `Generator` are tested by their distributions, in `tests/ops/test_random.py`.
+[API](api.md) lists every public name, and [the last section](#what-pliant-leaves-out) those of PyTorch's that are not
+there.
 """
 
 # For each function, the highest order in each mode.
@@ -54,7 +57,8 @@ def _public_functions() -> Iterator[tuple[Any, str, str]]:
     """The owner, the attribute and the name in the table of each function and method."""
     for prefix in SECTIONS:
         module: Any = functools.reduce(getattr, prefix.split(".")[:-1], pliant)
-        yield from ((module, name, prefix + name) for name in module.__all__ if name in vars(module))
+        # Asking for a name loads it.
+        yield from ((module, name, prefix + name) for name in module.__all__ if callable(getattr(module, name)))
     for name in vars(pliant.Tensor):
         if not name.startswith("_") or name in ("__getitem__", "__setitem__") or name.startswith("__r"):
             yield pliant.Tensor, name, name
@@ -119,7 +123,10 @@ def page(found: Coverage) -> str:
             lines.append(f"| `{name.removeprefix(prefix)}` | {' | '.join(cells)} |")
         lines.append("")
         remaining = [name for name in remaining if not name.startswith(prefix)]
-    return "\n".join(lines)
+    lines += ["## What Pliant leaves out\n", "| Why | Names of PyTorch 2.13 |", "| --- | --- |"]
+    for reason, names in left_out.by_reason().items():
+        lines.append(f"| {reason} | {', '.join(f'`{name}`' for name in names)} |")
+    return "\n".join(lines) + "\n"
 
 
 if __name__ == "__main__":

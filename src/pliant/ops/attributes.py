@@ -82,5 +82,7 @@ def is_nonzero(input: Tensor) -> bool:
     return bool(expect_tensor("is_nonzero", input))
 
 
+is_mps = is_xpu = is_xla = property(lambda self: False, doc="Whether the elements are on such a device, as none are.")
+is_quantized = property(lambda self: False, doc="Whether the tensor carries a scale of its own, as none does.")
 itemsize = property(element_size)
 nbytes = property(lambda self: numel(self) * self.dtype.itemsize, doc="The bytes in all elements.")

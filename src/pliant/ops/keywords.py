@@ -42,6 +42,7 @@ ALIASES = {
     "not_equal": "ne",
     "row_stack": "vstack",
     "subtract": "sub",
+    "swapaxes_": "transpose_",
     "swapdims": "transpose",
     "trapz": "trapezoid",
     "unsafe_chunk": "chunk",

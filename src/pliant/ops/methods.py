@@ -35,7 +35,7 @@ from pliant.ops.shaping import copies
 _ONLY_FUNCTIONS = {
     *("empty_like", "full_like", "ones_like", "rand_like", "randint_like", "randn_like", "zeros_like"),
     *("bucketize", "rsub", "std_mean", "var_mean", "view_as_complex", "view_as_real"),
-    *("combinations", "fill", "gradient", "histogramdd"),
+    *("combinations", "fill", "gradient", "histogramdd", "as_strided_copy"),
     *(name for name in copies.__all__ if name.endswith("_copy") and name != "narrow_copy"),
 }
 
@@ -169,7 +169,9 @@ def public_functions() -> dict[str, Any]:
     """Everything that this package gives the `pliant` namespace, by name."""
     exported = {name: getattr(module, name) for module in op_modules() for name in getattr(module, "__all__", ())}
     in_place_forms = {f"{name}_": in_place(exported[name], name) for name in _IN_PLACE_FUNCTIONS}
-    return _with_other_spellings(exported | in_place_forms, "", takes_out=True)
+    functions = _with_other_spellings(exported | in_place_forms, "", takes_out=True)
+    del functions["absolute_"]  # PyTorch has this one only as a method
+    return functions
 
 
 def tensor_members() -> dict[str, Any]:

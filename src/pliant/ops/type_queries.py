@@ -30,6 +30,7 @@ __all__ = [
     "is_tensor",
     "long",
     "nan",
+    "newaxis",
     "pi",
     "result_type",
     "short",
@@ -90,3 +91,4 @@ def is_tensor(obj: Any) -> bool:
 short, int, long = dtypes.int16, dtypes.int32, dtypes.int64
 half, float, double = dtypes.float16, dtypes.float32, dtypes.float64
 cfloat, cdouble = dtypes.complex64, dtypes.complex128
+newaxis = None
