@@ -11,12 +11,12 @@ from pliant.eager.large_calls import compiled_when_large, elements
 from pliant.jagged.dispatch import rule, unsupported
 from pliant.jagged.levels import Level
 from pliant.jagged.packing import Packing, joint_packing, with_batch
-from pliant.jagged.size import JaggedSize, level_of_size
+from pliant.jagged.size import JaggedSize, is_one, level_of_size
 from pliant.jagged.tensor import JaggedTensor, is_packed, pack_fully, packing_of, wrap
 from pliant.primitives.attention import attention_forward
 from pliant.primitives.block_products import segment_matmul
 from pliant.primitives.creation import number
-from pliant.primitives.elementwise import copy
+from pliant.primitives.elementwise import copy, multiply
 from pliant.primitives.products import matmul, swap_last
 from pliant.primitives.views import reshape
 
@@ -78,6 +78,9 @@ def _matmul(primitive: Primitive, left: Tensor, right: Tensor) -> Tensor:
         values = pack_fully(x, packing, rank)
         dense = values.shape[1 + len(heads) :]
         operands.append(_with_heads(values.expand(values.shape[0], *heads, *dense), len(dense)))
+    if not jagged and is_one(inner):
+        # The gradient of a weight for one sample is such an outer product. As elementwise work it fuses.
+        return wrap(_without_heads(multiply(*operands), heads), outer)
     if not jagged:
         return wrap(_without_heads(matmul(*operands), heads), outer)
     if any(sizes[letter].level.depth > len(outer.axes) for letter in jagged):
