@@ -1,8 +1,11 @@
 """DLPack in both directions, and `as_torch`."""
 
 import gc
+import io
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 
@@ -44,6 +47,46 @@ def test_copy_false_shares_memory_or_raises():
     for source in (z.conj(), z.conj().imag, pliant.from_numpy(np.arange(3.0)[::-1])):
         with pytest.raises(BufferError, match="leave out copy=False"):
             pliant.from_dlpack(source, copy=False)
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [
+        (torch.tensor([1.0, 2], requires_grad=True), pliant.float32),
+        (torch.tensor([1, 2]).bfloat16(), pliant.bfloat16),
+        (torch.tensor([1 + 0j, 2]).conj(), pliant.complex64),
+        (list(torch.tensor([1, 2])), pliant.int64),
+        (pd.Series([1.0, 2], index=[7, 3]), pliant.float64),
+        (pa.array([1, 2], pa.uint16()), pliant.uint16),
+        (np.array([1, 2], ">i4"), pliant.int32),
+        (np.array([(0, 1), (0, 2)], "i1,f4")["f1"], pliant.float32),
+    ],
+)
+def test_the_advice_to_wrap_a_value_in_tensor_works(value, dtype):
+    with pytest.raises(TypeError, match=r"wrap it in tensor\(\)"):
+        pliant.sin(value)
+    for converted in (pliant.tensor(value), pliant.as_tensor(value)):
+        assert (converted.dtype, converted.add_(1).tolist()) == (dtype, [2, 3])
+
+
+def test_arrows_unsigned_ids_convert_and_its_refusals_have_remedies():
+    ids = pliant.jagged.from_arrow(pa.array([[2, 1], None], pa.list_(pa.uint32())).fill_null([]))
+    assert pliant.nn.functional.embedding(ids, pliant.eye(3)).sum(1).tolist() == [[0, 1, 1], [0, 0, 0]]
+    for rows, remedy in (([[1], None], r"fill_null\(\[\]\)"), ([[1, None]], "to_pylist")):
+        with pytest.raises(ValueError, match=remedy):
+            pliant.jagged.from_arrow(pa.array(rows))
+    for dtype, remedy in ((pliant.bfloat16, pliant.Tensor.float), (pliant.complex64, pliant.view_as_real)):
+        with pytest.raises(TypeError, match=remedy.__name__):
+            pliant.jagged.to_arrow(ids.to(dtype))
+        assert len(pliant.jagged.to_arrow(remedy(ids.to(dtype)))) == 2
+
+
+def test_pytorchs_random_state_resumes_a_stream_that_depends_on_it_alone():
+    def drawn_after(seed):
+        torch.save(torch.Generator().manual_seed(seed).get_state(), file := io.BytesIO())
+        return pliant.rand(2, generator=pliant.Generator().set_state(pliant.load(io.BytesIO(file.getvalue())))).tolist()
+
+    assert drawn_after(0) == drawn_after(0) != drawn_after(1)
 
 
 def test_reversed_and_read_only_memory_is_exported_as_a_copy():

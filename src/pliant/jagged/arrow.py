@@ -28,7 +28,9 @@ def _parts(array: Any, types: ModuleType) -> tuple[np.ndarray, list[np.ndarray]]
     dense_shape: list[int] = []
     while True:
         if array.null_count:
-            raise ValueError(f"from_arrow: {array.null_count} of the {array.type} entries are null; use fill_null()")
+            # PyArrow fills only the outermost level.
+            remedy = "replace them in its to_pylist(), and give that to from_list()" if offsets else "use fill_null([])"
+            raise ValueError(f"from_arrow: {array.null_count} of the {array.type} entries are null; {remedy}")
         if types.is_fixed_size_list(array.type) and offsets:
             dense_shape.append(array.type.list_size)
         elif (types.is_list(array.type) or types.is_large_list(array.type)) and not dense_shape:
@@ -70,6 +72,9 @@ def to_arrow(x: Tensor) -> object:
     if not isinstance(x, JaggedTensor) or x._packing.axes != tuple(range(len(x._packing.axes))):
         raise ValueError("to_arrow: expected a jagged tensor with the batch first and the dense dimensions last")
     values = x._values.detach().numpy()
+    if values.dtype.isbuiltin == 2 or x.dtype.is_complex:
+        remedy = "pliant.view_as_real()" if x.dtype.is_complex else "float()"
+        raise TypeError(f"to_arrow: Arrow has no {x.dtype}; convert the tensor with {remedy} first")
     array = pyarrow.array(values.reshape(-1))
     for axis in reversed(range(1, values.ndim)):
         array = pyarrow.FixedSizeListArray.from_arrays(array, values.shape[axis])

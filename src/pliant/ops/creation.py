@@ -11,7 +11,7 @@ import numpy as np
 
 from pliant.core import dtypes
 from pliant.core.lending import borrow
-from pliant.core.number import SymFloat
+from pliant.core.number import SymFloat, read_array
 from pliant.core.tensor import Size, Tensor, from_data
 from pliant.ops.arguments import dtype_of, expect_cpu, expect_tensor, shape_of, size_of
 from pliant.ops.joining import stack
@@ -61,6 +61,22 @@ def _leaves(data: Any) -> list[Any]:
     return list(data) if set(map(type, data)) <= {int, float, bool} else [x for item in data for x in _leaves(item)]
 
 
+def _is_foreign(kind: type) -> bool:
+    return hasattr(kind, "__array__") and not issubclass(kind, Tensor | np.ndarray | np.generic)
+
+
+def _with_numpy_arrays(data: Any) -> Any:
+    """`data`, with NumPy's arrays in place of those of other libraries."""
+    if not _is_foreign(type(data)):
+        return [_with_numpy_arrays(item) for item in data] if _is_sequence(data) else data
+    if not hasattr(data, "detach"):
+        return np.asarray(data)
+    # PyTorch gives NumPy neither bfloat16 nor a pending conjugation. That module needs this one.
+    from pliant.ops.dlpack import from_dlpack
+
+    return read_array(from_dlpack(data.detach()))
+
+
 def _inferred_dtype(leaves: Sequence[Any]) -> dtypes.DType:
     found = set()
     has_own_dtype = any(issubclass(kind, np.ndarray | Tensor | SymFloat) for kind in set(map(type, leaves)))
@@ -68,7 +84,10 @@ def _inferred_dtype(leaves: Sequence[Any]) -> dtypes.DType:
         is_numpy = isinstance(leaf, np.ndarray | np.generic)
         if not (is_numpy or isinstance(leaf, Tensor) or kind_of_number(leaf) is not None):
             raise TypeError(f"tensor: the data must be numbers, arrays or tensors, but holds a {type(leaf).__name__}")
-        found.add(dtypes.from_numpy_dtype(leaf.dtype) if is_numpy else common_dtype("tensor", leaf))
+        if is_numpy:
+            found.add(dtypes.from_numpy_dtype(leaf.dtype if leaf.dtype.isnative else leaf.dtype.newbyteorder()))
+        else:
+            found.add(common_dtype("tensor", leaf))
     return functools.reduce(dtypes.promote_types, found) if found else dtypes.get_default_dtype()
 
 
@@ -86,15 +105,18 @@ def _assembled(data: Any, dtype: dtypes.DType) -> Tensor:
 
 
 def tensor(data: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
-    """A new tensor from a number, nested sequences, an array or a tensor. The data is always copied."""
+    """A new tensor from a number, nested sequences, or any library's array or tensor. It is always a copy."""
     expect_cpu("tensor", device)
     if isinstance(data, Tensor):
         return cast(data.detach(), dtype=dtype_of("tensor", dtype, data.dtype)).requires_grad_(requires_grad)
     leaves = _leaves(data)
+    kinds = set(map(type, leaves))
+    if any(map(_is_foreign, kinds)):
+        return tensor(_with_numpy_arrays(data), dtype=dtype, requires_grad=requires_grad)
     # An array is converted by NumPy, which also knows dtypes that Pliant lacks, such as longdouble.
     is_numeric_array = isinstance(data, np.ndarray) and data.dtype.kind in "biufc"
     dtype = dtype_of("tensor", dtype, None if dtype and is_numeric_array else _inferred_dtype(leaves))
-    if any(issubclass(kind, Tensor | SymFloat | SymInt | SymBool) for kind in set(map(type, leaves))):
+    if any(issubclass(kind, Tensor | SymFloat | SymInt | SymBool) for kind in kinds):
         return _assembled(data, dtype).requires_grad_(requires_grad)
     if dtype.is_floating_point and dtype.itemsize == 1:
         # NumPy would round to these in its own way.
@@ -115,7 +137,12 @@ def tensor(data: Any, *, dtype: Any = None, device: Any = None, requires_grad: b
 def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     """`data` as a tensor. A tensor or a NumPy array that has the dtype already is not copied."""
     expect_cpu("as_tensor", device)
-    if isinstance(data, np.ndarray) and data.dtype.isnative and data.dtype.name in dtypes.BY_NAME:
+    if (
+        isinstance(data, np.ndarray)
+        and data.flags.aligned
+        and data.dtype.isnative
+        and data.dtype.name in dtypes.BY_NAME
+    ):
         data = from_numpy(data)
     if isinstance(data, Tensor):
         return convert(data, dtype_of("as_tensor", dtype, data.dtype))

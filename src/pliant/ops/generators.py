@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import os
 from typing import Any
@@ -23,6 +24,9 @@ __all__ = ["Generator", "default_generator", "get_rng_state", "initial_seed", "m
 
 # What a new generator starts from, as in PyTorch.
 _FIRST_SEED = 67280421310721
+
+# The shape of the state of PyTorch's generator, whose algorithm is another.
+_PYTORCH_STATE = (5056,)
 
 
 class Generator:
@@ -64,7 +68,9 @@ class Generator:
         return concatenate(*(reshape(part, shape=(1,)) for part in (self._seed, self._state)), axis=0)
 
     def set_state(self, new_state: Tensor) -> Generator:
-        """Resume the stream from a result of `get_state`."""
+        """Resume the stream from a result of `get_state`. A state from PyTorch's checkpoint starts one of its own."""
+        if isinstance(new_state, Tensor) and new_state.dtype is dtypes.uint8 and new_state.shape == _PYTORCH_STATE:
+            return self.manual_seed(int.from_bytes(hashlib.sha256(new_state.numpy().tobytes()).digest()[:8]))
         if not isinstance(new_state, Tensor) or new_state.dtype is not dtypes.int64:
             raise TypeError("set_state: expected the int64 tensor that get_state() returns")
         require_shape(new_state.shape, (2,), "set_state: the state has shape {}, but get_state() returns shape {}")
