@@ -34,9 +34,10 @@ def _exported_modules(path: str) -> Iterator[tuple[str, ModuleType]]:
 def public_modules() -> dict[str, ModuleType]:
     """Every module that a chain of `__all__` lists leads to, from `pliant` or from one of PyTorch's paths.
 
-    A module with several paths is listed under the first. The layers of `nn.modules` are listed under `nn`.
+    A module with several paths is listed under the first. Layers and the like are listed under their package.
     """
-    roots = ["pliant", *(path for path in ALIASED_PATHS if not path.startswith("pliant.nn.modules."))]
+    repeated = tuple(f"pliant.{prefix}" for prefix in ("_", "distributions.", "nn.modules.", "nn.utils.", "optim."))
+    roots = ["pliant", *(path for path in ALIASED_PATHS if not path.startswith(repeated))]
     paths: dict[ModuleType, str] = {}
     for root in roots:
         for path, module in _exported_modules(root):

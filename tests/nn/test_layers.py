@@ -197,7 +197,9 @@ LAYERS = [
 
 def test_every_layer_has_a_case():
     untested = {name for name in LAYERS if not any(f"nn.{name}(" in case.build for case in CASES)}
-    assert untested == {
+    # Those that are lazy, and the adaptive softmax, are in `test_parametrizations.py`.
+    assert {name for name in untested if not name.startswith(("Lazy", "AdaptiveLog"))} == {
+        "SyncBatchNorm",
         "DataParallel",
         "Module",
         "ModuleDict",

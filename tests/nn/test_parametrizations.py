@@ -49,6 +49,7 @@ LAZY = [
     ("LazyConv1d(4, 2, groups=2)", (6, 5)),
     ("LazyConv2d(3, 2, bias=False)", (1, 2, 4, 4)),
     ("LazyConvTranspose1d(4, 2, stride=2, groups=2)", (2, 6, 3)),
+    ("LazyConv3d(1, 1)", (2, 1, 2, 2)),
     ("LazyBatchNorm1d()", (4, 3)),
     ("LazyInstanceNorm1d()", (2, 3, 5)),
 ]
@@ -84,6 +85,8 @@ PARAMETRIZED = [
     ("spectral_norm(ConvTranspose1d(2, 3, 2), n_power_iterations=2)", (2, 4)),
     ("spectral_norm(weight_norm(Linear(3, 4)))", (3,)),
     ("orthogonal(Linear(3, 4), orthogonal_map='cayley')", (3,)),
+    ("orthogonal(Linear(3, 3))", (3,)),
+    ("orthogonal(Linear(4, 2), use_trivialization=False)", (4,)),
     ("utils.weight_norm(Conv1d(2, 3, 2))", (2, 4)),
     ("utils.spectral_norm(Linear(3, 4))", (3,)),
 ]
@@ -98,6 +101,15 @@ def test_a_parametrized_layer_trains_as_pytorchs(source, shape, is_compiled):
         found = outcome(ours, call(normal(pliant, size, *shape)))
         assert_alike(found, outcome(theirs, theirs(normal(torch, size, *shape))))
     assert not is_compiled or call.compile_count == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"orthogonal_map": "cayley"}, {"use_trivialization": False}], ids=str)
+@pytest.mark.parametrize("shape", [(4, 2), (2, 4)])
+def test_an_orthogonal_weight_can_be_assigned(shape, options):
+    layer = parametrizations.orthogonal(nn.Linear(*shape).double(), **options)
+    for basis in (pliant.linalg.qr(normal(pliant, 4, 2)).Q, pliant.eye(4, 2).double()):
+        layer.weight = basis.T if shape[0] == 4 else basis
+        assert_close(layer.weight, basis.T if shape[0] == 4 else basis)
 
 
 class Doubled(nn.Module):

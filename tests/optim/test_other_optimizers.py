@@ -93,6 +93,19 @@ def test_sparse_adam_leaves_unused_rows_alone(reads_gradient, wrap):
     assert_same(program, wrap=wrap)
 
 
+@pytest.mark.parametrize("name", ["SparseAdam", "SGD"])
+def test_a_gradient_may_be_a_sparse_tensor(name):
+    def program(T, wrap):
+        weight = normal(T, 3, 2).requires_grad_()
+        optimizer = getattr(T.optim, name)([weight], lr=0.1)
+        for positions in ([[0, 2, 0], [1, 0, 1]], [[0, 1, 1], [0, 0, 1]]):
+            weight.grad = T.sparse_coo_tensor(T.tensor(positions), normal(T, 3), (3, 2), check_invariants=True)
+            optimizer.step()
+        return [weight]
+
+    assert_same(program)
+
+
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
     "options",

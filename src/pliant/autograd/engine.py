@@ -15,6 +15,7 @@ from pliant.autograd.grad_mode import recording
 from pliant.autograd.mutation import write
 from pliant.autograd.presence import Conditions, Gradient, Perhaps, perhaps, pull_back_possible, taken_apart
 from pliant.autograd.row_gradient import RowGradient, look_up_rows
+from pliant.core.devices import is_meta
 from pliant.core.dispatch import current
 from pliant.core.dtypes import computation_dtype
 from pliant.core.locks import fork_safe_lock
@@ -133,7 +134,9 @@ def run_backward(
     `floor` are left to an outer walk: they may be targets, but neither they nor their hooks run.
     """
     walk = _Walk(targets, accumulate, retain_graph)
-    walk.run(seeds, floor)
+    # Derivatives make tensors of their own, such as zeros, which for meta tensors must take no memory either.
+    with setting(infers_only=any(is_meta(seed) for _, seed in seeds)):
+        walk.run(seeds, floor)
     return [walk.found[edge] if edge in walk.found else walk.gradient_at(edge) for edge in targets or ()]
 
 
@@ -502,7 +505,8 @@ def _seed(op: str, output: Tensor, gradient: Tensor | None) -> Tensor:
         template = op + ": grad can be implicitly created only for {} outputs, not for {}; pass the gradient"
         require(math.prod(shape) == 1, template, "scalar", tuple(output.shape))
         require(not output.dtype.is_complex, template, "real scalar", output.dtype)
-        return full(shape=shape, value=1, dtype=output.dtype)
+        with setting(infers_only=is_meta(output)):
+            return full(shape=shape, value=1, dtype=output.dtype)
     if not isinstance(gradient, Tensor):
         raise TypeError(f"{op}: a gradient must be a tensor or None, not {type(gradient).__name__}")
     template = op + ": mismatch in shape: the gradient has shape {} and the output has shape {}"

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from pliant.core.devices import Blank
 from pliant.core.dispatch import apply, current
 from pliant.core.layout import Assumptions, strides_of
 from pliant.core.state import setting, state
@@ -129,7 +130,7 @@ def rebind(tensor: Tensor, value: Tensor) -> None:
     value, tensor = current(value), current(tensor)
     if tensor is value:
         return
-    if interpreter is None and type(value._data) is not np.ndarray:
+    if interpreter is None and type(value._data) not in (np.ndarray, Blank):
         escaped(value)
     former = tensor._step_aside() if interpreter is None else interpreter.rebinding(tensor)
     tensor.dtype = value.dtype
@@ -178,9 +179,15 @@ def _refuse_overlap(target: Tensor, op: str) -> None:
 
 
 def _write_eager(target: Tensor, value: Tensor, op: str, rows: Any = ...) -> None:
+    if type(target._data) is Blank:
+        target._storage.writes += 1
+        target._storage.version += 1
+        return
+    if state.infers_only:
+        return  # a draw for a meta tensor leaves its generator as it was
     for tensor in (target, value):
         if type(tensor._data) is not np.ndarray:
-            escaped(tensor)
+            escaped(tensor, NotImplementedError)
     if not target._data.flags.writeable:
         raise RuntimeError(f"{op}: this tensor shares the memory of a read-only array; clone() it first")
     if target._storage.on_write:

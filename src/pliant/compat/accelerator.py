@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from pliant.core.devices import DeviceLike
 
 __all__ = ["current_accelerator", "device_count", "empty_cache", "is_available", "synchronize"]
 
@@ -26,7 +26,7 @@ def current_accelerator(check_available: bool = False) -> None:
     """`None`, which says that there is none."""
 
 
-def synchronize(device: Any = None) -> None:
+def synchronize(device: DeviceLike = None) -> None:
     """Return at once, since no accelerator has work to finish."""
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from pliant.compat import cuda_amp as amp
 from pliant.compat.accelerator import device_count, empty_cache, is_available, synchronize
+from pliant.core.devices import DeviceLike
 
 __all__ = [
     "FloatTensor",
@@ -41,13 +42,13 @@ def manual_seed(seed: int) -> None:
     """Seed every GPU, of which there are none. `pliant.manual_seed` seeds the CPU."""
 
 
-def memory_allocated(device: Any = None) -> int:
+def memory_allocated(device: DeviceLike = None) -> int:
     """Zero bytes."""
     return 0
 
 
 def _needing_gpu(name: str) -> Callable[..., NoReturn]:
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
         """Raises, since there is no GPU."""
         raise RuntimeError(f"cuda.{name}: Pliant runs on the CPU only; test cuda.is_available() first")
 

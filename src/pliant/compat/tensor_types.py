@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from pliant.core import dtypes
+from pliant.core.devices import DeviceLike
 from pliant.core.tensor import Tensor
 from pliant.ops.creation import constructed
 
@@ -12,14 +11,14 @@ from pliant.ops.creation import constructed
 class _TensorType(type):
     dtype: dtypes.DType
 
-    def __call__(cls, *data: Any, device: Any = None) -> Tensor:
+    def __call__(cls, *data: object, device: DeviceLike = None) -> Tensor:
         return constructed(cls.__name__, data, cls.dtype, device)
 
-    def __instancecheck__(cls, value: Any) -> bool:
+    def __instancecheck__(cls, value: object) -> bool:
         return isinstance(value, Tensor) and value.dtype is cls.dtype
 
 
-def _tensor_type(name: str, dtype: dtypes.DType) -> Any:
+def _tensor_type(name: str, dtype: dtypes.DType) -> _TensorType:
     doc = f"`{name}(data)` or `{name}(*sizes)` makes a tensor of {dtype.name}."
     return _TensorType(name, (), {"dtype": dtype, "is_cuda": False, "__doc__": doc, "__module__": "pliant"})
 

@@ -97,7 +97,7 @@ def apply(primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> Any
     return outputs if primitive.has_many_results else outputs[0]
 
 
-def _inferred(primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> tuple[Blank, ...]:
+def _inferred(primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> tuple[Any, ...]:
     """The data of the results on the meta device."""
     if state.interpreter is not None:
         raise NotImplementedError("compiled code cannot make a meta tensor; make it outside the compiled function")

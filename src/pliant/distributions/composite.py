@@ -68,7 +68,9 @@ class Independent(Distribution):
         return _sum_rightmost(self.base_dist.entropy(), self.reinterpreted_batch_ndims)
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
-        return (super() if self.reinterpreted_batch_ndims else self.base_dist).enumerate_support(expand)
+        if self.reinterpreted_batch_ndims:
+            self._lacks("enumerate_support")
+        return self.base_dist.enumerate_support(expand)
 
     def __repr__(self) -> str:
         return f"Independent({self.base_dist}, {self.reinterpreted_batch_ndims})"
@@ -83,7 +85,7 @@ class TransformedDistribution(Distribution):
         transforms: Transform | Sequence[Transform],
         validate_args: bool | None = None,
     ) -> None:
-        self.transforms = list(transforms) if isinstance(transforms, list | tuple) else [transforms]
+        self.transforms = list(transforms) if isinstance(transforms, Sequence) else [transforms]
         if not all(isinstance(part, Transform) for part in self.transforms):
             raise ValueError(f"{type(self).__name__}: expected a Transform or a list of them, not {transforms!r}")
         whole, base = ComposeTransform(self.transforms), base_distribution

@@ -125,7 +125,8 @@ class InverseGamma(TransformedDistribution):
     rate: Tensor
 
     def __init__(self, concentration: Real, rate: Real, validate_args: bool | None = None) -> None:
-        base = Gamma(*self._keep(validate_args, concentration=concentration, rate=rate), validate_args=False)
+        self._keep(validate_args, concentration=concentration, rate=rate)
+        base = Gamma(self.concentration, self.rate, False)
         super().__init__(base, PowerTransform(self.rate.new_full((), -1)), validate_args)
 
     @property
@@ -186,8 +187,8 @@ class LogNormal(TransformedDistribution):
     scale: Tensor
 
     def __init__(self, loc: Real, scale: Real, validate_args: bool | None = None) -> None:
-        base = Normal(*self._keep(validate_args, loc=loc, scale=scale), validate_args=False)
-        super().__init__(base, ExpTransform(), validate_args)
+        loc, scale = self._keep(validate_args, loc=loc, scale=scale)
+        super().__init__(Normal(loc, scale, False), ExpTransform(), validate_args)
 
     @property
     def mean(self) -> Tensor:
@@ -213,7 +214,8 @@ class _Folded(TransformedDistribution):
     scale: Tensor
 
     def __init__(self, scale: Real, validate_args: bool | None = None) -> None:
-        super().__init__(self._whole(0, *self._keep(validate_args, scale=scale), False), AbsTransform(), validate_args)
+        (scale,) = self._keep(validate_args, scale=scale)
+        super().__init__(self._whole(0, scale, False), AbsTransform(), validate_args)
 
     @property
     def mode(self) -> Tensor:

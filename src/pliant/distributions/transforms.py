@@ -186,7 +186,7 @@ class _InverseTransform(Transform):
 class _Compound(Transform):
     """A map that is made of others, and caches in them."""
 
-    _settings = ("transforms",)
+    _settings: ClassVar[tuple[str, ...]] = ("transforms",)
 
     def __init__(self, transforms: Sequence[Transform], cache_size: int) -> None:
         super().__init__()
@@ -223,7 +223,7 @@ class ComposeTransform(_Compound):
     @property
     def sign(self) -> Real:
         """The product of the parts' signs."""
-        return math.prod(part.sign for part in self.parts)  # type: ignore[misc]
+        return math.prod(part.sign for part in self.parts)
 
     @property
     def inv(self) -> Transform:
@@ -329,8 +329,9 @@ class StackTransform(_Compound):
 class _Increasing(Transform):
     """An increasing bijection from all real numbers."""
 
-    bijective, sign, domain = True, 1, constraints.real
-    _settings = ()
+    bijective, sign = True, 1
+    domain: Constraint = constraints.real
+    _settings: ClassVar[tuple[str, ...]] = ()
 
 
 class ExpTransform(_Increasing):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pliant
@@ -11,6 +11,7 @@ from pliant import distributed
 from pliant.autograd.completion import after_backward
 from pliant.autograd.engine import possible_grad
 from pliant.autograd.hooks import after_possible_accumulation
+from pliant.core.devices import DeviceLike
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn.modules.module import Module
@@ -21,11 +22,17 @@ __all__ = ["DataParallel", "DistributedDataParallel"]
 class DataParallel(Module):
     """Calls `module`, as PyTorch's does on a machine without GPUs. Keys of its state dict begin with "module."."""
 
-    def __init__(self, module: Module, device_ids: Any = None, output_device: Any = None, dim: int = 0) -> None:
+    def __init__(
+        self,
+        module: Module,
+        device_ids: Sequence[DeviceLike] | None = None,
+        output_device: DeviceLike = None,
+        dim: int = 0,
+    ) -> None:
         super().__init__()
         self.module = module
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         return self.module(*args, **kwargs)
 
 
@@ -40,8 +47,8 @@ class DistributedDataParallel(Module):
     def __init__(
         self,
         module: Module,
-        device_ids: Any = None,
-        output_device: Any = None,
+        device_ids: Sequence[DeviceLike] | None = None,
+        output_device: DeviceLike = None,
         dim: int = 0,
         broadcast_buffers: bool = True,
         *,
@@ -63,7 +70,7 @@ class DistributedDataParallel(Module):
             self._broadcast([*module.parameters(), *module.buffers()])
         self._watch_parameters()
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
+    def __setstate__(self, attributes: dict[str, object]) -> None:
         # Copies of parameters have no hooks.
         vars(self).update(attributes)
         self._watch_parameters()
@@ -79,7 +86,7 @@ class DistributedDataParallel(Module):
                 after_possible_accumulation(parameter.requires_grad_(), self._on_gradient)
                 parameter.requires_grad_(is_trained)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         for name, parameter in self.module.named_parameters():
             if id(parameter) not in self._identities:
                 raise RuntimeError(

@@ -49,9 +49,9 @@ def cast_eligible(value: Result, dtype: DType) -> Result:
     """`value` with its floating-point tensors, other than those of float64, in `dtype`. It looks inside containers."""
     if isinstance(value, Tensor):
         return convert(value, dtype) if _is_eligible(value) else value  # type: ignore[return-value]
-    if type(value) is dict:
+    if isinstance(value, dict) and type(value) is dict:
         return {key: cast_eligible(item, dtype) for key, item in value.items()}  # type: ignore[return-value]
-    if type(value) is tuple or type(value) is list:
+    if isinstance(value, tuple | list) and type(value) in (tuple, list):
         return type(value)(cast_eligible(item, dtype) for item in value)
     return value
 

@@ -197,7 +197,7 @@ def _step(update: Callable[..., Tensor], entries: list[Entry], settings: dict[st
     for parameter, rows, grad, exists, stored in entries:
         grad = -grad if options.has("maximize") else grad
         if "step" in stored:
-            stored["step"].add_(1 * exists)
+            stored["step"].add_(exists if isinstance(exists, bool) else exists.as_int())
         state = {name: _read(tensor, rows) for name, tensor in stored.items() if name not in _NUMBERS}
         numbers = {name: _scalar(tensor) for name, tensor in stored.items() if name in _NUMBERS}
         value = update(_read(parameter, rows), _as_real(grad), state, numbers, options)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
 
 from pliant.core.dtypes import BOOLEAN, COMPLEX, DType, computation_dtype
 from pliant.core.location import warn
@@ -98,7 +97,7 @@ def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     return convert(x * hardsigmoid(x), input.dtype)
 
 
-def _exponential_below_zero(x: Tensor, alpha: Any, rate: Any = None) -> Tensor:
+def _exponential_below_zero(x: Tensor, alpha: float, rate: float | None = None) -> Tensor:
     is_positive = x > 0
     # A large positive element would overflow in the branch that it does not take, and its gradient would be NaN.
     negative = zero_where(is_positive, x)
@@ -145,7 +144,7 @@ def celu_(input: Tensor, alpha: float = 1.0) -> Tensor:
     return _in_place(celu)(input, alpha)
 
 
-def _sloped_below_zero(x: Tensor, slope: Any) -> Tensor:
+def _sloped_below_zero(x: Tensor, slope: float | Tensor) -> Tensor:
     return where(x > 0, x, x * slope)
 
 

@@ -33,21 +33,24 @@ from pliant.sizes import prove, require, require_shape, sym_max
 
 # Windows at even intervals.
 
+# One size for all spatial dimensions, or one for each. `None` keeps the input's.
+OutputSize = int | Sequence[int | None]
 
-def _adaptive_bounds(size: Any, count: Any) -> tuple[Tensor, Tensor]:
+
+def _adaptive_bounds(size: int, count: int) -> tuple[Tensor, Tensor]:
     """Where each of `count` windows that cover `size` elements starts and stops."""
     window, parts = iota(length=count), sym_max(count, 1)
     return window * size // parts, ((window + 1) * size + parts - 1) // parts
 
 
-def _adaptive(size: Any, count: Any) -> Windows:
+def _adaptive(size: int, count: int) -> Windows:
     if prove(count > 0) and prove(size % count == 0):
         return sliding(Slide(size // count, size // count, 0, 1), count)
     starts, stops = _adaptive_bounds(size, count)
     longest = (size - 1) // sym_max(count, 1) + 2
     positions = starts + reshape(iota(length=longest), shape=(longest, 1))
 
-    def take(tensor: Tensor, axis: int, fill: Any) -> Tensor:
+    def take(tensor: Tensor, axis: int, fill: float) -> Tensor:
         taps = gather_at(tensor, {axis: positions.clamp(max=size - 1)}).movedim(axis, 0)
         is_inside = reshape(positions < stops, shape=(longest, *replaced((1,) * tensor.ndim, axis, count)))
         return where(is_inside, taps, as_tensor_of(fill, tensor.dtype))
@@ -55,16 +58,16 @@ def _adaptive(size: Any, count: Any) -> Windows:
     return take
 
 
-def _adaptive_axes(op: str, rank: int, input: Tensor, output_size: Any) -> list[tuple[Any, Any]]:
+def _adaptive_axes(op: str, rank: int, input: Tensor, output_size: OutputSize) -> list[tuple[int, int]]:
     """The input's and the output's size along each spatial axis. An output size of `None` is the input's."""
     sizes = spatial_sizes(op, input, rank)
     if isinstance(output_size, tuple | list) and len(output_size) == rank:
         output_size = [size if count is None else count for size, count in zip(sizes, output_size)]
-    return list(zip(sizes, per_axis(op, "output_size", output_size, rank, least=0)))
+    return list(zip(sizes, per_axis(op, "output_size", output_size, rank, least=0)))  # type: ignore[arg-type]
 
 
 @compiled_when_large
-def _adaptive_avg_pool(rank: int, input: Tensor, output_size: Any) -> Tensor:
+def _adaptive_avg_pool(rank: int, input: Tensor, output_size: OutputSize) -> Tensor:
     op = f"adaptive_avg_pool{rank}d"
     axes, values = _adaptive_axes(op, rank, input, output_size), as_float(op, input)
     if all(prove(count == 1) for _, count in axes):
@@ -75,40 +78,40 @@ def _adaptive_avg_pool(rank: int, input: Tensor, output_size: Any) -> Tensor:
 
 
 @compiled_when_large
-def _adaptive_max_pool(rank: int, input: Tensor, output_size: Any, return_indices: bool) -> Any:
+def _adaptive_max_pool(rank: int, input: Tensor, output_size: OutputSize, return_indices: bool) -> Any:
     op = f"adaptive_max_pool{rank}d"
     windows = [_adaptive(*axis) for axis in _adaptive_axes(op, rank, input, output_size)]
     return maximum(op, input, windows, return_indices)
 
 
-def adaptive_avg_pool1d(input: Tensor, output_size: Any) -> Tensor:
+def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize) -> Tensor:
     """The means of windows that divide an input [N, C, L] into `output_size` nearly equal parts."""
     return _adaptive_avg_pool(1, input, output_size)
 
 
-def adaptive_avg_pool2d(input: Tensor, output_size: Any) -> Tensor:
+def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
     """The means of windows that divide an input [N, C, H, W] into `output_size` nearly equal parts."""
     return _adaptive_avg_pool(2, input, output_size)
 
 
 @autocasting
-def adaptive_avg_pool3d(input: Tensor, output_size: Any) -> Tensor:
+def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize) -> Tensor:
     """The means of windows that divide an input [N, C, D, H, W] into `output_size` nearly equal parts."""
     return _adaptive_avg_pool(3, input, output_size)
 
 
-def adaptive_max_pool1d(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+def adaptive_max_pool1d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
     """The largest elements of the windows of `adaptive_avg_pool1d`, and on request their indices."""
     return _adaptive_max_pool(1, input, output_size, return_indices)
 
 
-def adaptive_max_pool2d(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+def adaptive_max_pool2d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
     """The largest elements of the windows of `adaptive_avg_pool2d`, and on request their indices."""
     return _adaptive_max_pool(2, input, output_size, return_indices)
 
 
 @autocasting
-def adaptive_max_pool3d(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+def adaptive_max_pool3d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
     """The largest elements of the windows of `adaptive_avg_pool3d`, and on request their indices."""
     return _adaptive_max_pool(3, input, output_size, return_indices)
 
@@ -116,14 +119,14 @@ def adaptive_max_pool3d(input: Tensor, output_size: Any, return_indices: bool = 
 # Windows at random intervals.
 
 
-def _fractional(size: Any, taps: Any, count: Any, samples: Tensor) -> Windows:
+def _fractional(size: int, taps: int, count: int, samples: Tensor) -> Windows:
     """Windows whose starts step by a fraction, rounded down from a phase that `samples` gives for each channel."""
     step = as_tensor_of(size - taps, samples.dtype) / as_tensor_of(sym_max(count - 1, 1), samples.dtype)
     window, phase = iota(length=count), samples.unsqueeze(-1)
     starts = ((window + phase) * step).long() - (phase * step).long()
     starts = where(window == count - 1, as_tensor_of(size - taps, dtypes.int64), starts.clamp(0, size - taps))
 
-    def take(tensor: Tensor, axis: int, fill: Any) -> Tensor:
+    def take(tensor: Tensor, axis: int, fill: float) -> Tensor:
         spread = (*samples.shape, *replaced((1,) * tensor.ndim, axis, count)[samples.ndim :])
         first = expand(reshape(starts, shape=spread), shape=replaced(tuple(tensor.shape), axis, count))
         positions = first + along(iota(length=taps), 0, tensor.ndim + 1)
@@ -133,7 +136,13 @@ def _fractional(size: Any, taps: Any, count: Any, samples: Tensor) -> Windows:
 
 
 def _fractional_max_pool(
-    rank: int, input: Tensor, kernel_size: Ints, output_size: Any, ratio: Any, return_indices: bool, samples: Any
+    rank: int,
+    input: Tensor,
+    kernel_size: Ints,
+    output_size: Ints | None,
+    ratio: float | Sequence[float] | None,
+    return_indices: bool,
+    samples: Tensor | None,
 ) -> Any:
     op = f"fractional_max_pool{rank}d"
     sizes, dtype = spatial_sizes(op, input, rank), as_float(op, input).dtype

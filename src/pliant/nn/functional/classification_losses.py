@@ -35,7 +35,7 @@ def _class_axis(op: str, input: Tensor) -> int:
     return min(input.ndim - 1, 1)
 
 
-def class_weights(op: str, weight: Tensor | None, dtype: dtypes.DType, classes: Any) -> Any:
+def class_weights(op: str, weight: Tensor | None, dtype: dtypes.DType, classes: int) -> Any:
     """An optional vector with one weight for each class, in the dtype to compute in."""
     if weight is None:
         return None
@@ -44,7 +44,7 @@ def class_weights(op: str, weight: Tensor | None, dtype: dtypes.DType, classes: 
     return weight
 
 
-def _class_targets(op: str, input: Tensor, target: Tensor, axis: int, ignore_index: Any) -> tuple[Tensor, Tensor]:
+def _class_targets(op: str, input: Tensor, target: Tensor, axis: int, ignore_index: int) -> tuple[Tensor, Tensor]:
     """The checked class of each sample, and whether the sample is ignored. Both have size 1 at the class axis."""
     target, shape = as_indices(op, "target", target, dtypes.uint8), tuple(input.shape)
     if input.ndim == target.ndim == 1:

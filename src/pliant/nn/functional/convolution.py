@@ -22,7 +22,7 @@ from pliant.primitives.windows import overlap_add
 from pliant.sizes import require, require_equal, require_shape, sym_max
 
 
-def _check_operands(op: str, rank: int, input: Tensor, weight: Tensor, groups: Any) -> None:
+def _check_operands(op: str, rank: int, input: Tensor, weight: Tensor, groups: int) -> None:
     expect_rank(op, "input", input, rank + 1, rank + 2)
     expect_rank(op, "weight", weight, rank + 2, rank + 2)
     refuse_kinds(op, input.dtype, dtypes.BOOLEAN)
@@ -34,18 +34,23 @@ def _check_operands(op: str, rank: int, input: Tensor, weight: Tensor, groups: A
         require((size > 0) | (math.prod(input.shape[:-rank]) == 0), template, tuple(input.shape))
 
 
-def _require_channels(op: str, rank: int, input: Tensor, weight: Tensor, expected: Any, groups: Any) -> None:
+def _require_channels(op: str, rank: int, input: Tensor, weight: Tensor, expected: int, groups: int) -> None:
     template = op + ": with groups={} and a weight of shape {}, the input must have {} channels, but has shape {}"
     require_equal(input.shape[-rank - 1], expected, template, groups, tuple(weight.shape), expected, tuple(input.shape))
 
 
-def _in_three(values: Sequence[Any], neutral: int = 1) -> tuple[Any, ...]:
+def _in_three(values: Sequence[int], neutral: int = 1) -> tuple[int, ...]:
     """The primitives always have three spatial axes. Those that a function lacks come first."""
     return (neutral,) * (3 - len(values)) + tuple(values)
 
 
 def _apply(
-    op: str, transposed: bool, operands: Sequence[Any], axes: list[Slide], groups: Any, sizes: Sequence[Any]
+    op: str,
+    transposed: bool,
+    operands: tuple[Tensor, Tensor, Tensor | None],
+    axes: list[Slide],
+    groups: int,
+    sizes: Sequence[int],
 ) -> Tensor:
     """Call a primitive on an input, a weight and a bias whose shapes fit, for a result with the given spatial sizes."""
     input, weight, bias = operands
@@ -75,7 +80,14 @@ def _work(*arguments: Any) -> int:
 
 
 @compiled_when_large(work=_work)
-def _convolve(rank: int, operands: Sequence[Any], stride: Ints, padding: Any, dilation: Ints, groups: Any) -> Tensor:
+def _convolve(
+    rank: int,
+    operands: tuple[Tensor, Tensor, Tensor | None],
+    stride: Ints,
+    padding: Ints | str,
+    dilation: Ints,
+    groups: int,
+) -> Tensor:
     op, groups, (input, weight, _) = f"conv{rank}d", size_of(groups), operands
     _check_operands(op, rank, input, weight, groups)
     _require_channels(op, rank, input, weight, weight.shape[1] * groups, groups)
@@ -94,7 +106,13 @@ def _convolve(rank: int, operands: Sequence[Any], stride: Ints, padding: Any, di
 
 @compiled_when_large(work=_work)
 def _convolve_transposed(
-    rank: int, operands: Sequence[Any], stride: Ints, padding: Ints, output_padding: Ints, groups: Any, dilation: Ints
+    rank: int,
+    operands: tuple[Tensor, Tensor, Tensor | None],
+    stride: Ints,
+    padding: Ints,
+    output_padding: Ints,
+    groups: int,
+    dilation: Ints,
 ) -> Tensor:
     op, groups, (input, weight, _) = f"conv_transpose{rank}d", size_of(groups), operands
     _check_operands(op, rank, input, weight, groups)

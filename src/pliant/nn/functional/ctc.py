@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from pliant.capture.control_flow import counted_loop
 from pliant.core import dtypes
@@ -34,7 +33,7 @@ _IMPOSSIBLE = -1e30
 Lengths = Tensor | Sequence[int] | int
 
 
-def _lengths(name: str, lengths: Lengths, batch: Any) -> Tensor:
+def _lengths(name: str, lengths: Lengths, batch: int) -> Tensor:
     given = lengths if isinstance(lengths, Tensor) else tensor(lengths)
     if given.dtype.kind != dtypes.INTEGER:
         raise RuntimeError(f"ctc_loss: {name} must hold integers, not {given.dtype}")
@@ -46,7 +45,7 @@ def _lengths(name: str, lengths: Lengths, batch: Any) -> Tensor:
     return given
 
 
-def _state_classes(targets: Tensor, lengths: Tensor, blank: Any) -> Tensor:
+def _state_classes(targets: Tensor, lengths: Tensor, blank: int) -> Tensor:
     """The class that each state emits, as `(batch, states)`. States past the end of a target emit blanks."""
     batch = lengths.shape[0]
     if targets.ndim == 2:
@@ -65,7 +64,7 @@ def _state_classes(targets: Tensor, lengths: Tensor, blank: Any) -> Tensor:
     return gather(classes, where(is_label, starts.unsqueeze(1) + states // 2 + 1, 0))
 
 
-def _shifted(states: Tensor, distance: int, filler: Any) -> Tensor:
+def _shifted(states: Tensor, distance: int, filler: float) -> Tensor:
     """For each state, the value of the one that lies `distance` before it."""
     return pad(states, (distance, 0), value=filler).narrow(1, 0, states.shape[1])
 
@@ -76,7 +75,7 @@ def _log_likelihood(emissions: Tensor, classes: Tensor, input_lengths: Tensor, t
     may_skip = classes != _shifted(classes, 2, -1)
     states = arange(classes.shape[1])
 
-    def advance(step: Any, carries: Sequence[Tensor], emitted: Tensor) -> tuple[tuple[Tensor], tuple[()]]:
+    def advance(step: int, carries: Sequence[Tensor], emitted: Tensor) -> tuple[tuple[Tensor], tuple[()]]:
         (stayed,) = carries
         moved = _shifted(stayed, 1, _IMPOSSIBLE)
         skipped = where(may_skip, _shifted(stayed, 2, _IMPOSSIBLE), _IMPOSSIBLE)

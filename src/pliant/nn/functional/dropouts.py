@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from pliant.core.dtypes import float32
 from pliant.core.location import warn
@@ -17,20 +16,22 @@ from pliant.primitives.elementwise import convert
 from pliant.sizes import require, sym_max
 
 # What a dropout does with the input, the mask of ones and zeros, and the probabilities of dropping and keeping.
-Rule = Callable[[Tensor, Tensor, Any, Any], Tensor]
+Rule = Callable[[Tensor, Tensor, float, float], Tensor]
 
 
-def _rescaled(x: Tensor, mask: Tensor, p: Any, kept: Any) -> Tensor:
+def _rescaled(x: Tensor, mask: Tensor, p: float, kept: float) -> Tensor:
     return x * (mask * (1 / kept))
 
 
-def _saturated(x: Tensor, mask: Tensor, p: Any, kept: Any) -> Tensor:
+def _saturated(x: Tensor, mask: Tensor, p: float, kept: float) -> Tensor:
     saturation = SELU_ALPHA * SELU_SCALE
     scale = (kept * (1 + saturation * saturation * p)) ** -0.5
     return (x * mask + saturation * (mask - (1 - p))) * scale
 
 
-def _drop(op: str, rule: Rule, input: Tensor, p: Any, training: bool, inplace: bool, rank: int | None = None) -> Tensor:
+def _drop(
+    op: str, rule: Rule, input: Tensor, p: float, training: bool, inplace: bool, rank: int | None = None
+) -> Tensor:
     """Apply `rule`, with one draw for each position in the first `rank` dimensions, or else for each element."""
     expect_tensor(op, input)
     require((p >= 0) & (p <= 1), op + ": the probability must be between 0 and 1, not {}", p, error=ValueError)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from pliant import jagged
 from pliant.autograd import no_grad
@@ -28,14 +27,14 @@ from pliant.primitives.indexing import gather, scatter
 from pliant.sizes import require, require_shape
 
 
-def _padding_row(op: str, padding_idx: Any, rows: Any, error: type[Exception]) -> Any:
+def _padding_row(op: str, padding_idx: int, rows: int, error: type[Exception]) -> int:
     fits = (padding_idx >= -rows) & (padding_idx < rows)
     require(fits, op + ": padding_idx {} must be within the {} embeddings", padding_idx, rows, error=error)
     return from_front(padding_idx, rows)
 
 
 @no_grad()
-def _limit_norms(op: str, weight: Tensor, indices: Tensor, max_norm: Any, norm_type: Any) -> None:
+def _limit_norms(op: str, weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> None:
     """Scale down, in place, the rows at `indices` whose norm exceeds `max_norm`."""
     indices = indices._unwrap().reshape(indices.numel())
     rows = as_float(op, gather(weight, indices))

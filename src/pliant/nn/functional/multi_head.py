@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from pliant.core import dtypes
@@ -23,11 +24,13 @@ from pliant.sizes import require, require_equal, require_shape
 _OP = "multi_head_attention_forward"
 
 
-def _expect(condition: Any, template: str, *values: Any) -> None:
+def _expect(condition: bool, template: str, *values: object) -> None:
     require(condition, f"{_OP}: {template}", *values, error=AssertionError)
 
 
-def _expect_shape(name: str, shape: Any, expected: Any, error: type[Exception] = AssertionError) -> None:
+def _expect_shape(
+    name: str, shape: Sequence[int], expected: Sequence[int], error: type[Exception] = AssertionError
+) -> None:
     require_shape(shape, expected, f"{_OP}: expected {name} to be {{1}}, not {{0}}", error)
 
 
@@ -51,7 +54,7 @@ def _additive(name: str, mask: Tensor, dtype: DType) -> Tensor:
     return where(mask, as_tensor_of(-math.inf, dtype), 0) if mask.dtype is dtypes.bool else convert(mask, dtype)
 
 
-def _merged_mask(attn_mask: Tensor | None, key_padding_mask: Tensor | None, q: Tensor, keys: Any) -> Tensor | None:
+def _merged_mask(attn_mask: Tensor | None, key_padding_mask: Tensor | None, q: Tensor, keys: int) -> Tensor | None:
     """One additive mask that broadcasts to `(batch, heads, queries, keys)`."""
     (batch, heads, queries, _), mask = q.shape, None
     if attn_mask is not None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 from pliant.autograd import no_grad
 from pliant.core.dtypes import computation_dtype, float_limits
@@ -20,7 +19,7 @@ from pliant.primitives.elementwise import convert
 from pliant.sizes import require, require_shape
 
 
-def _standardized(x: Tensor, axes: tuple[int, ...], eps: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _standardized(x: Tensor, axes: tuple[int, ...], eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """`x` with mean 0 and variance 1 over `axes`, and the mean and the biased variance that it had."""
     mean = x.mean(axes, keepdim=True)
     centered = x - mean
@@ -33,7 +32,7 @@ def _scaled_and_shifted(x: Tensor, weight: Tensor | None, bias: Tensor | None) -
     return x if bias is None else x + bias
 
 
-def _parameter(op: str, name: str, tensor: Tensor | None, input: Tensor, shape: Sequence[Any]) -> Any:
+def _parameter(op: str, name: str, tensor: Tensor | None, input: Tensor, shape: Sequence[int]) -> Tensor | None:
     """An optional weight, bias or statistic, checked and widened. With a 16-bit input it may be float32 already."""
     if tensor is None:
         return None
@@ -43,7 +42,7 @@ def _parameter(op: str, name: str, tensor: Tensor | None, input: Tensor, shape: 
     return tensor
 
 
-def _per_channel(op: str, input: Tensor, **tensors: Tensor | None) -> list[Any]:
+def _per_channel(op: str, input: Tensor, **tensors: Tensor | None) -> list[Tensor | None]:
     """Optional vectors with one entry for each channel, shaped to broadcast against `input`."""
     checked = [_parameter(op, name, tensor, input, input.shape[1:2]) for name, tensor in tensors.items()]
     return [None if vector is None else along(vector, 1, input.ndim) for vector in checked]
@@ -103,7 +102,7 @@ def group_norm(
     return convert(_scaled_and_shifted(normalized, weight, bias), input.dtype)
 
 
-def _update_running(running: Tensor, statistic: Tensor, momentum: Any, has_values: Tensor) -> None:
+def _update_running(running: Tensor, statistic: Tensor, momentum: float, has_values: Tensor) -> None:
     """Move a running statistic towards the mean, over the samples, of `statistic`."""
     old = convert(running, statistic.dtype)
     new = (1 - momentum) * old + momentum * statistic.detach().mean((0, *range(2, statistic.ndim)))
@@ -118,8 +117,8 @@ def _channel_norm(
     running_var: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
-    momentum: Any,
-    eps: Any,
+    momentum: float,
+    eps: float,
 ) -> Tensor:
     """Normalise by the statistics over `axes` and update the running ones, or without `axes` by the running ones."""
     x = as_float(op, input)

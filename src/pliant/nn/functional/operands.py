@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
 
 from pliant.core.dtypes import DType, computation_dtype, int64, uint16, uint32, uint64
 from pliant.core.tensor import Tensor
@@ -62,7 +61,7 @@ def as_indices(op: str, name: str, tensor: Tensor, also: DType | None = None) ->
 
 
 def expect_choice(
-    op: str, name: str, value: Any, choices: Collection[Any], error: type[Exception] = ValueError
+    op: str, name: str, value: object, choices: Collection[object], error: type[Exception] = ValueError
 ) -> None:
     """Check that an argument is one of a few choices."""
     if value not in choices:

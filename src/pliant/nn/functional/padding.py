@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from pliant.core.dtypes import float32
 from pliant.core.state import state
@@ -18,7 +17,7 @@ from pliant.primitives.views import concatenate, expand, replaced, take_slice
 from pliant.sizes import prove, require, sym_max
 
 
-def _cropped(x: Tensor, axis: int, before: Any, after: Any) -> tuple[Tensor, Any, Any]:
+def _cropped(x: Tensor, axis: int, before: int, after: int) -> tuple[Tensor, int, int]:
     """`x` without what negative amounts remove, and the amounts that are left to add."""
     if prove(before >= 0) and prove(after >= 0):
         return x, before, after
@@ -28,7 +27,7 @@ def _cropped(x: Tensor, axis: int, before: Any, after: Any) -> tuple[Tensor, Any
     return take_slice(x, axis=axis, start=start, length=length, step=1), sym_max(before, 0), sym_max(after, 0)
 
 
-def _filled(x: Tensor, axis: int, before: Any, after: Any, filler: Tensor) -> Tensor:
+def _filled(x: Tensor, axis: int, before: int, after: int, filler: Tensor) -> Tensor:
     x, before, after = _cropped(x, axis, before, after)
     head, tail = (
         [] if prove(length == 0) else [expand(filler, shape=replaced(tuple(x.shape), axis, length))]
@@ -37,7 +36,7 @@ def _filled(x: Tensor, axis: int, before: Any, after: Any, filler: Tensor) -> Te
     return concatenate(*head, x, *tail, axis=axis)
 
 
-def _continued(x: Tensor, axis: int, before: Any, after: Any, mode: str) -> Tensor:
+def _continued(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
     if mode == "circular":
         x, before, after = _cropped(x, axis, before, after)
     size = x.shape[axis]

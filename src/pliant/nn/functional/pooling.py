@@ -25,9 +25,12 @@ from pliant.primitives.reductions import reduce_sum
 from pliant.sizes import prove, require
 
 
-def _pool_slides(op: str, rank: int, kernel_size: Ints, stride: Any, padding: Ints, dilation: Ints = 1) -> list[Slide]:
-    has_no_stride = stride is None or (isinstance(stride, tuple | list) and not stride)
-    axes = slides(op, rank, kernel_size, kernel_size if has_no_stride else stride, padding, dilation)
+def _pool_slides(
+    op: str, rank: int, kernel_size: Ints, stride: Ints | None, padding: Ints, dilation: Ints = 1
+) -> list[Slide]:
+    if stride is None or (isinstance(stride, tuple | list) and not stride):
+        stride = kernel_size
+    axes = slides(op, rank, kernel_size, stride, padding, dilation)
     for axis in axes:
         template = op + ": the padding {} must be at most half of the kernel size {}"
         require(2 * axis.padding <= axis.taps, template, axis.padding, axis.taps)
@@ -42,7 +45,7 @@ def _max_pool(rank: int, input: Tensor, geometry: Sequence[Any], ceil_mode: bool
     return maximum(op, input, windows, return_indices)
 
 
-def _tap_counts(slide: Slide, size: Any, count: Any, count_include_pad: bool) -> Tensor:
+def _tap_counts(slide: Slide, size: int, count: int, count_include_pad: bool) -> Tensor:
     """How many taps of each window count. Those that `ceil_mode` lets overhang the padding never do."""
     starts = iota(length=count) * slide.stride - slide.padding
     margin = slide.padding if count_include_pad else 0
@@ -51,7 +54,12 @@ def _tap_counts(slide: Slide, size: Any, count: Any, count_include_pad: bool) ->
 
 @compiled_when_large
 def _avg_pool(
-    rank: int, input: Tensor, geometry: Sequence[Any], ceil_mode: bool, count_include_pad: bool, divisor: Any = None
+    rank: int,
+    input: Tensor,
+    geometry: Sequence[Any],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor: int | Tensor | None = None,
 ) -> Tensor:
     op = f"avg_pool{rank}d"
     sizes, axes = spatial_sizes(op, input, rank), _pool_slides(op, rank, *geometry)
@@ -68,7 +76,7 @@ def _avg_pool(
     return convert(total.div(divisor, rounding_mode=None if input.dtype.is_inexact else "trunc"), input.dtype)
 
 
-def _lp_pool(rank: int, input: Tensor, power: float, kernel_size: Ints, stride: Any, ceil_mode: bool) -> Tensor:
+def _lp_pool(rank: int, input: Tensor, power: float, kernel_size: Ints, stride: Ints | None, ceil_mode: bool) -> Tensor:
     op = f"lp_pool{rank}d"
     require(power != 0, op + ": norm_type must not be zero", error=ValueError)
     if abs(power) == math.inf:

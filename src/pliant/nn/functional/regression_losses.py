@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from pliant.core.dtypes import DType, int64
 from pliant.core.location import warn
@@ -20,7 +19,7 @@ from pliant.primitives.elementwise import overwrite, zero_where
 from pliant.sizes import example, prove, require, require_shape, shown
 
 
-def _is_stretched(left: Any, right: Any) -> bool:
+def _is_stretched(left: int, right: int) -> bool:
     """Whether one of two sizes that were broadcast together grew. A warning is not worth a guard."""
     return prove(left == 1) != prove(right == 1) and example(left) != example(right)
 
@@ -78,9 +77,9 @@ def l1_loss(
     return reduced(_weighted(op, _errors(op, x, y).abs(), input, weight), reduction, dtype, weight)
 
 
-def _quadratic_then_linear(errors: Tensor, limit: Any) -> Tensor:
-    """`errors ** 2 / (2 * limit)` within `limit`, and its tangent beyond."""
-    limit, magnitudes = as_tensor_of(limit, errors.dtype), errors.abs()
+def _quadratic_then_linear(errors: Tensor, bound: float) -> Tensor:
+    """`errors ** 2 / (2 * bound)` within `bound`, and its tangent beyond."""
+    limit, magnitudes = as_tensor_of(bound, errors.dtype), errors.abs()
     is_large = magnitudes >= limit
     small = zero_where(is_large, errors)
     return where(is_large, magnitudes - 0.5 * limit, small * small * (0.5 / where(limit == 0, 1, limit)))

@@ -37,12 +37,12 @@ class _Resize:
     """How one dimension changes."""
 
     axis: int
-    old: Any
-    new: Any
-    factor: Any  # the caller's scale factor, if that and not the ratio of the sizes places the samples
+    old: int
+    new: int
+    factor: float | None  # the caller's scale factor, if that and not the ratio of the sizes places the samples
     align_corners: bool
 
-    def spans(self) -> tuple[Any, Any]:
+    def spans(self) -> tuple[float, float]:
         """The lengths, in old and in new samples, of what is stretched to fit."""
         return (self.old - 1, sym_max(self.new - 1, 1)) if self.align_corners else (self.old, self.new)
 
@@ -107,7 +107,7 @@ def _resized(x: Tensor, resize: _Resize, mode: str, antialias: bool) -> Tensor:
     return _antialiased(x, resize, mode) if antialias else _interpolated(x, resize, mode == "bicubic")
 
 
-def _scaled_size(size: Any, factor: Any) -> Any:
+def _scaled_size(size: int, factor: float) -> int:
     if isinstance(factor, int):
         return size * factor
     # For a factor such as 2.0 or 0.75 the product is exact, and integer arithmetic lets sizes be proved equal.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 from pliant.core import dtypes
 from pliant.core.location import warn
@@ -55,7 +54,7 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
     return convert(grid, theta.dtype)
 
 
-def _brought_inside(positions: Tensor, size: Any, padding_mode: str, aligned: bool) -> Tensor:
+def _brought_inside(positions: Tensor, size: int, padding_mode: str, aligned: bool) -> Tensor:
     """Where the padding at `positions` comes from. Zeros come from nowhere, so those positions stay outside."""
     if padding_mode == "reflection":
         edge, span = (0, sym_max(size - 1, 1)) if aligned else (-0.5, size)
@@ -64,7 +63,7 @@ def _brought_inside(positions: Tensor, size: Any, padding_mode: str, aligned: bo
     return positions if padding_mode == "zeros" else hardtanh(positions, 0, size - 1)
 
 
-def _taps(coordinates: Tensor, size: Any, mode: str, padding_mode: str, aligned: bool) -> tuple[Tensor, Tensor | None]:
+def _taps(coordinates: Tensor, size: int, mode: str, padding_mode: str, aligned: bool) -> tuple[Tensor, Tensor | None]:
     """The whole positions along one dimension that each output reads, and their weights, on a new first dimension."""
     positions = (coordinates + 1) * ((size - 1) / 2) if aligned else (coordinates + 1) * (size / 2) - 0.5
     if mode == "bicubic":

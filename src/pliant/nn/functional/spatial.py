@@ -19,7 +19,7 @@ def per_dimension(value: Any, rank: int) -> tuple[Any, ...]:
     return tuple(value) if hasattr(value, "__iter__") and getattr(value, "ndim", 1) > 0 else (value,) * rank
 
 
-def per_axis(op: str, name: str, value: Any, rank: int, least: int = 1) -> tuple[Any, ...]:
+def per_axis(op: str, name: str, value: Ints, rank: int, least: int = 1) -> tuple[int, ...]:
     """An argument with one integer for each of `rank` spatial axes, or one for all of them."""
     values = tuple(map(size_of, per_dimension(value, 1)))
     if len(values) not in (1, rank):
@@ -41,24 +41,24 @@ def spatial_sizes(op: str, input: Tensor, rank: int) -> tuple[Any, ...]:
 class Slide(NamedTuple):
     """How a window moves along one axis."""
 
-    taps: Any
-    stride: Any
-    padding: Any
-    dilation: Any
+    taps: int
+    stride: int
+    padding: int
+    dilation: int
 
     @property
-    def span(self) -> Any:
+    def span(self) -> int:
         """The distance from the first tap to just past the last."""
         return (self.taps - 1) * self.dilation + 1
 
-    def window_count(self, op: str, size: Any, ceil_mode: bool = False) -> Any:
+    def window_count(self, op: str, size: int, ceil_mode: bool = False) -> int:
         """How many windows there are. With `ceil_mode` the last may overhang, if it starts before the padding."""
         room = size + 2 * self.padding - self.span + (self.stride - 1 if ceil_mode else 0)
         template = op + ": a window that spans {} elements does not fit in a size of {} with padding {}"
         require(room >= 0, template, self.span, size, self.padding)
         return (sym_min(room, size + self.padding - 1) if ceil_mode else room) // self.stride + 1
 
-    def windows(self, input: Tensor, axis: int, count: Any, fill: Any) -> Tensor:
+    def windows(self, input: Tensor, axis: int, count: int, fill: float) -> Tensor:
         """The windows along `axis`, with their taps along a new first axis."""
         return windows(input, axis=axis, count=count, fill=fill, **self._asdict())
 

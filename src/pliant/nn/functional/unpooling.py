@@ -24,7 +24,9 @@ from pliant.primitives.views import expand, reshape
 from pliant.sizes import require, require_shape
 
 
-def _unpooled_sizes(op: str, axes: list[Slide], counts: Sequence[Any], output_size: Any) -> tuple[Any, ...]:
+def _unpooled_sizes(
+    op: str, axes: list[Slide], counts: Sequence[int], output_size: Sequence[int] | None
+) -> tuple[int, ...]:
     natural = tuple((count - 1) * axis.stride + axis.taps - 2 * axis.padding for axis, count in zip(axes, counts))
     sizes = natural if output_size is None else sizes_of((output_size,))
     if len(sizes) not in (len(axes), len(axes) + 2):
@@ -36,7 +38,9 @@ def _unpooled_sizes(op: str, axes: list[Slide], counts: Sequence[Any], output_si
     return sizes
 
 
-def _max_unpool(rank: int, input: Tensor, indices: Tensor, geometry: Sequence[Any], output_size: Any) -> Tensor:
+def _max_unpool(
+    rank: int, input: Tensor, indices: Tensor, geometry: Sequence[Any], output_size: Sequence[int] | None
+) -> Tensor:
     op, (kernel_size, stride, padding) = f"max_unpool{rank}d", geometry
     axes = slides(op, rank, kernel_size, kernel_size if stride is None else stride, padding, 1)
     sizes = _unpooled_sizes(op, axes, spatial_sizes(op, input, rank), output_size)

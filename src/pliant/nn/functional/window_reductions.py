@@ -29,7 +29,7 @@ from pliant.primitives.reductions import reduce_max, reduce_min
 from pliant.primitives.views import positions_of, reshape
 
 # From a tensor, an axis and the value of absent taps: the windows along that axis, with their taps first.
-Windows = Callable[[Tensor, int, Any], Tensor]
+Windows = Callable[[Tensor, int, float], Tensor]
 
 _NOWHERE = 2**63 - 1
 
@@ -38,7 +38,7 @@ def _over_taps(reduction: Primitive, taps: Tensor) -> Tensor:
     return reshape(reduction(taps, axes=(0,)), shape=tuple(taps.shape[1:]))
 
 
-def pooled(reduction: Primitive, input: Tensor, windows: Sequence[Windows], fill: Any) -> Tensor:
+def pooled(reduction: Primitive, input: Tensor, windows: Sequence[Windows], fill: float) -> Tensor:
     """`reduction` of each window, in which absent taps hold `fill`."""
     # The last axis comes last: there a window reads with a stride, which is slower, and least is left to read.
     for axis, take in enumerate(windows, input.ndim - len(windows)):
@@ -78,7 +78,7 @@ def product_of_vectors(vectors: Sequence[Tensor]) -> Tensor:
     return functools.reduce(operator.mul, (along(vector, axis, len(vectors)) for axis, vector in enumerate(vectors)))
 
 
-def sliding(slide: Slide, count: Any) -> Windows:
+def sliding(slide: Slide, count: int) -> Windows:
     """`count` windows at a fixed stride."""
     return lambda tensor, axis, fill: slide.windows(tensor, axis, count, fill)
 
@@ -88,7 +88,7 @@ def with_indices(pool: Callable[..., Any]) -> Callable[..., tuple[Tensor, Tensor
     signature = inspect.signature(pool)
 
     @functools.wraps(pool)
-    def form(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def form(*args: object, **kwargs: object) -> tuple[Tensor, Tensor]:
         return pool(**signature.bind(*args, **kwargs).arguments | {"return_indices": True})
 
     form.__name__ = form.__qualname__ = pool.__name__ + "_with_indices"

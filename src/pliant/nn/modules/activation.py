@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from pliant.core.devices import DeviceLike
+from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
 from pliant.nn import init as initializers
@@ -174,9 +174,11 @@ class RReLU(FunctionLayer, function=F.rrelu):
 class PReLU(Layer):
     """A leaky ReLU that learns its slope: one in all, or one for each channel."""
 
-    def __init__(self, num_parameters: int = 1, init: float = 0.25, device: Any = None, dtype: Any = None) -> None:
+    def __init__(
+        self, num_parameters: int = 1, init: float = 0.25, device: DeviceLike = None, dtype: DType | None = None
+    ) -> None:
         super().__init__(num_parameters=num_parameters, init=init)
-        self.weight = new_parameter((num_parameters,), device, dtype)
+        self.register_parameter("weight", new_parameter((num_parameters,), device, dtype))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from pliant.core.devices import DeviceLike
+from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
 from pliant.nn import init
@@ -28,8 +28,8 @@ class MultiheadAttention(Layer):
         kdim: int | None = None,
         vdim: int | None = None,
         batch_first: bool = False,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
         if embed_dim <= 0 or num_heads <= 0:
             raise ValueError(

@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 import operator
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self
 
 from pliant.core.tensor import Tensor
 from pliant.nn.modules.module import Module
 from pliant.nn.parameter import Parameter
+
+Entries = Mapping[str, object] | Iterable[tuple[str, object]]
 
 
 class _Container(Module):
@@ -48,11 +50,12 @@ class _ParameterContainer(_Container):
     def _entries(self) -> Mapping[str, Any]:
         return {name: getattr(self, name) for name in self._names}
 
-    def _store(self, name: str, value: Any) -> None:
+    def _store(self, name: str, value: object) -> None:
         if name not in self._names and hasattr(self, name):
             raise KeyError(f"{type(self).__name__}: attribute {name!r} already exists; choose another key")
-        is_plain_tensor = isinstance(value, Tensor) and not isinstance(value, Parameter)
-        setattr(self, name, Parameter(value) if is_plain_tensor else value)
+        if isinstance(value, Tensor) and not isinstance(value, Parameter):
+            value = Parameter(value)
+        setattr(self, name, value)
         if name not in self._names:
             self._names += (name,)
 
@@ -81,7 +84,7 @@ class _List(_Container):
             raise IndexError(f"{type(self).__name__}: index {index} is out of range for {len(names)} entries")
         return names[index]
 
-    def _append_entries(self, values: Iterable[Any]) -> Self:
+    def _append_entries(self, values: Iterable[object]) -> Self:
         if isinstance(values, Tensor):
             raise TypeError(f"{type(self).__name__}: expected an iterable of entries, not one tensor; put it in a list")
         # A slice of a `Sequential` keeps its names, so the one that comes next may be taken.
@@ -98,10 +101,10 @@ class _List(_Container):
             return self._of({name: self._entry_named(name) for name in list(self._entry_names())[index]})
         return self._entry_named(self._name_at(index))
 
-    def __setitem__(self, index: int, value: Any) -> None:
+    def __setitem__(self, index: int, value: object) -> None:
         self._store(self._name_at(index), value)
 
-    def __iadd__(self, other: Iterable[Any]) -> Self:
+    def __iadd__(self, other: Iterable[object]) -> Self:
         return self._append_entries(other)
 
 
@@ -143,7 +146,7 @@ class _ModuleSequence(_List):
 class _Dict(_Container):
     """The operations that both dicts have."""
 
-    def _store_entries(self, entries: Any) -> None:
+    def _store_entries(self, entries: Entries) -> None:
         for key, value in dict(entries).items():
             self[key] = value
 
@@ -156,21 +159,21 @@ class _Dict(_Container):
     def __getitem__(self, key: str) -> Any:
         return self._entry_named(key)
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         self._store(key, value)
 
     def __delitem__(self, key: str) -> None:
         self.pop(key)
 
-    def keys(self) -> Any:
+    def keys(self) -> KeysView[str]:
         """The keys, in the order in which they were added."""
         return self._entries().keys()
 
-    def values(self) -> Any:
+    def values(self) -> ValuesView[Any]:
         """The entries."""
         return self._entries().values()
 
-    def items(self) -> Any:
+    def items(self) -> ItemsView[str, Any]:
         """Pairs of a key and its entry."""
         return self._entries().items()
 
@@ -189,7 +192,7 @@ class _Dict(_Container):
 class Sequential(_ModuleSequence):
     """Calls its modules in turn, each on the result of the one before. One dict of them gives them names."""
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, *args: Module | Mapping[str, Module]) -> None:
         super().__init__()
         if len(args) == 1 and isinstance(args[0], Mapping):
             for name, module in args[0].items():
@@ -233,11 +236,11 @@ class ModuleList(_ModuleSequence):
 class ModuleDict(_Dict):
     """A dict of submodules."""
 
-    def __init__(self, modules: Any = None) -> None:
+    def __init__(self, modules: Entries | None = None) -> None:
         super().__init__()
         self.update(() if modules is None else modules)
 
-    def update(self, modules: Any) -> None:
+    def update(self, modules: Entries) -> None:
         """Add or replace modules, from a mapping or from pairs."""
         self._store_entries(modules)
 
@@ -245,18 +248,18 @@ class ModuleDict(_Dict):
 class ParameterList(_ParameterContainer, _List):
     """A list of parameters."""
 
-    def __init__(self, values: Iterable[Any] | None = None) -> None:
+    def __init__(self, values: Iterable[object] | None = None) -> None:
         super().__init__()
         self._append_entries(() if values is None else values)
 
     def _of(self, entries: Mapping[str, Any]) -> ParameterList:
         return ParameterList(entries.values())
 
-    def append(self, value: Any) -> Self:
+    def append(self, value: object) -> Self:
         """Add an entry at the end."""
         return self._append_entries((value,))
 
-    def extend(self, values: Iterable[Any]) -> Self:
+    def extend(self, values: Iterable[object]) -> Self:
         """Add entries at the end."""
         return self._append_entries(values)
 
@@ -264,22 +267,23 @@ class ParameterList(_ParameterContainer, _List):
 class ParameterDict(_ParameterContainer, _Dict):
     """A dict of parameters."""
 
-    def __init__(self, parameters: Any = None) -> None:
+    def __init__(self, parameters: Entries | None = None) -> None:
         super().__init__()
         self.update(() if parameters is None else parameters)
 
-    def get(self, key: str, default: Any = None) -> Any:
+    def get(self, key: str, default: object = None) -> Any:
         """The entry of `key`, or `default`."""
         return self._entry_named(key) if key in self else default
 
-    def setdefault(self, key: str, default: Any = None) -> Any:
+    def setdefault(self, key: str, default: object = None) -> Any:
         """The entry of `key`, which is first set to `default` if there is none."""
         if key not in self:
             self[key] = default
         return self[key]
 
-    def update(self, parameters: Any) -> None:
+    def update(self, parameters: Entries) -> None:
         """Add or replace entries, from a mapping or from pairs. Those of a plain dict are added in sorted order."""
         # PyTorch sorts them, and an optimizer's saved state relies on the order of parameters.
-        is_unordered = isinstance(parameters, Mapping) and not isinstance(parameters, OrderedDict)
-        self._store_entries(sorted(parameters.items()) if is_unordered else parameters)
+        if isinstance(parameters, Mapping) and not isinstance(parameters, OrderedDict):
+            parameters = sorted(parameters.items())
+        self._store_entries(parameters)

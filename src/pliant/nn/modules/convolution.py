@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
+from pliant.core.devices import DeviceLike
+from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
 from pliant.nn.functional.operands import expect_choice
@@ -18,7 +20,7 @@ class _ConvNd(FunctionLayer):
     _padding_modes: ClassVar[tuple[str, ...]]
     transposed: ClassVar[bool]
 
-    def _make_filters(self, bias: bool, device: Any, dtype: Any) -> None:
+    def _make_filters(self, bias: bool, device: DeviceLike, dtype: DType | None) -> None:
         name, groups = type(self).__name__, self.groups
         if groups <= 0 or self.in_channels % groups or self.out_channels % groups:
             raise ValueError(
@@ -58,8 +60,8 @@ class _Conv(_ConvNd):
         groups: int = 1,
         bias: bool = True,
         padding_mode: str = "zeros",
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__(
             in_channels=in_channels,
@@ -119,8 +121,8 @@ class _ConvTranspose(_ConvNd):
         bias: bool = True,
         dilation: Ints = 1,
         padding_mode: str = "zeros",
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__(
             in_channels=in_channels,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Self
 
+from pliant.core.devices import DeviceLike
+from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
 from pliant.nn import init
@@ -15,7 +17,11 @@ from pliant.nn.parameter import Parameter
 class _Table(Layer):
     """A `weight` with one row for each index. The settings are the keywords of the function that reads it."""
 
-    def _make_table(self, rows: int, width: int, weight: Tensor | None, device: Any, dtype: Any) -> None:
+    weight: Parameter
+
+    def _make_table(
+        self, rows: int, width: int, weight: Tensor | None, device: DeviceLike, dtype: DType | None
+    ) -> None:
         name = type(self).__name__
         self.num_embeddings = rows
         self.embedding_dim = width
@@ -25,7 +31,7 @@ class _Table(Layer):
                 raise AssertionError(f"{name}: padding_idx {padding} is outside a table of {rows} rows")
             self.padding_idx: Any = padding % rows
         if weight is None:
-            self.weight = new_parameter((rows, width), device, dtype)
+            self.register_parameter("weight", new_parameter((rows, width), device, dtype))
             self.reset_parameters()
         elif tuple(weight.shape) == (rows, width):
             self.weight = Parameter(weight, requires_grad=weight.dtype.is_inexact)
@@ -62,8 +68,8 @@ class Embedding(_Table):
         sparse: bool = False,
         _weight: Tensor | None = None,
         _freeze: bool = False,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__(
             padding_idx=padding_idx,
@@ -109,8 +115,8 @@ class EmbeddingBag(_Table):
         _weight: Tensor | None = None,
         include_last_offset: bool = False,
         padding_idx: int | None = None,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__(
             max_norm=max_norm,

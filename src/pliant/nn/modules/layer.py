@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import pliant
+from pliant.core.devices import DeviceLike
+from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn import init
 from pliant.nn.modules.module import Module
@@ -19,7 +21,7 @@ class Layer(Module):
 
     _setting_names: tuple[str, ...] = ()
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, **settings: object) -> None:
         super().__init__()
         self._setting_names = tuple(settings)
         for name, value in settings.items():
@@ -44,7 +46,7 @@ class FunctionLayer(Layer):
     _rank: ClassVar[int]
 
     def __init_subclass__(
-        cls, function: Callable[..., Any] | None = None, rank: int | None = None, **kwargs: Any
+        cls, function: Callable[..., Any] | None = None, rank: int | None = None, **kwargs: object
     ) -> None:
         super().__init_subclass__(**kwargs)
         if function is not None:
@@ -52,7 +54,7 @@ class FunctionLayer(Layer):
         if rank is not None:
             cls._rank = rank
 
-    def _call_function(self, *inputs: Any, **keywords: Any) -> Any:
+    def _call_function(self, *inputs: object, **keywords: object) -> Any:
         return type(self)._function(*inputs, **keywords, **self._settings())
 
 
@@ -64,7 +66,9 @@ class UnaryLayer(FunctionLayer):
         return type(self)._function(input, **self._settings())
 
 
-def new_parameter(shape: Sequence[int], device: Any, dtype: Any, wanted: bool = True) -> Any:
+def new_parameter(
+    shape: Sequence[int], device: DeviceLike, dtype: DType | None, wanted: bool = True
+) -> Parameter | None:
     """A parameter of zeros, or `None` if it is not `wanted`."""
     return Parameter(pliant.zeros(tuple(shape), device=device, dtype=dtype)) if wanted else None
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from pliant.core.devices import DeviceLike
+from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
 from pliant.nn.modules.layer import Layer, new_parameter, reset_uniformly
@@ -12,7 +14,7 @@ from pliant.nn.modules.layer import Layer, new_parameter, reset_uniformly
 class Identity(Layer):
     """Returns its input. It accepts any arguments, so that it can stand in for another layer."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__()
 
     def forward(self, input: Any) -> Any:
@@ -23,7 +25,12 @@ class Linear(Layer):
     """`input @ weight.T + bias`."""
 
     def __init__(
-        self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__(in_features=in_features, out_features=out_features)
         self.register_parameter("weight", new_parameter((out_features, in_features), device, dtype))
@@ -50,8 +57,8 @@ class Bilinear(Layer):
         in2_features: int,
         out_features: int,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__(in1_features=in1_features, in2_features=in2_features, out_features=out_features)
         self.register_parameter("weight", new_parameter((out_features, in1_features, in2_features), device, dtype))

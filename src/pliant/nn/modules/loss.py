@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from pliant.core.devices import DeviceLike
+from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
 from pliant.nn.functional.ctc import Lengths
@@ -151,13 +153,13 @@ class LinearCrossEntropyLoss(_Loss):
         *,
         out_features: tuple[int, ...] = (),
         bias: bool = False,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
         reduction: str = "mean",
         weight: Tensor | None = None,
         ignore_index: int | None = None,
         label_smoothing: float = 0.0,
-        options: Any = None,
+        options: object = None,
     ) -> None:
         super().__init__(
             reduction=reduction,

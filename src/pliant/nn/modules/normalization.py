@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
+from pliant.core.devices import DeviceLike
+from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
 from pliant.nn import init
@@ -15,7 +16,9 @@ from pliant.nn.modules.layer import Layer, UnaryLayer, new_parameter
 class AffineNorm(Layer):
     """A normalisation that may be followed by a learned `weight` and `bias`."""
 
-    def _make_affine(self, shape: Sequence[int], has_weight: bool, has_bias: bool, device: Any, dtype: Any) -> None:
+    def _make_affine(
+        self, shape: Sequence[int], has_weight: bool, has_bias: bool, device: DeviceLike, dtype: DType | None
+    ) -> None:
         self.register_parameter("weight", new_parameter(shape, device, dtype, has_weight))
         self.register_parameter("bias", new_parameter(shape, device, dtype, has_weight and has_bias))
 
@@ -36,8 +39,8 @@ class LayerNorm(AffineNorm):
         eps: float = 1e-5,
         elementwise_affine: bool = True,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
         shape = per_dimension(normalized_shape, 1)
         super().__init__(normalized_shape=shape, eps=eps, elementwise_affine=elementwise_affine)
@@ -56,8 +59,8 @@ class RMSNorm(AffineNorm):
         normalized_shape: int | Sequence[int],
         eps: float | None = None,
         elementwise_affine: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
         shape = per_dimension(normalized_shape, 1)
         super().__init__(normalized_shape=shape, eps=eps, elementwise_affine=elementwise_affine)
@@ -77,8 +80,8 @@ class GroupNorm(AffineNorm):
         num_channels: int,
         eps: float = 1e-5,
         affine: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
         *,
         bias: bool = True,
     ) -> None:

@@ -14,7 +14,7 @@ from pliant.nn.modules.layer import FunctionLayer, UnaryLayer
 class _Windowed(UnaryLayer):
     """Pools windows of `kernel_size`, which lie side by side unless a `stride` is given."""
 
-    def __init__(self, kernel_size: Ints, stride: Ints | None, **settings: Any) -> None:
+    def __init__(self, kernel_size: Ints, stride: Ints | None, **settings: object) -> None:
         super().__init__(kernel_size=kernel_size, stride=kernel_size if stride is None else stride, **settings)
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from pliant.capture.control_flow import counted_loop
+from pliant.core.devices import DeviceLike
+from pliant.core.dtypes import DType
 from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
 from pliant.eager.large_calls import compiled_when_large, loop_work
@@ -71,7 +73,7 @@ def _recur(
         hidden, *rest = recurrence.step(entry, F.linear(states[0], weight_hh, bias_hh), states)
         return hidden if weight_hr is None else F.linear(hidden, weight_hr), *rest
 
-    def step(position: Any, states: States, entry: Tensor) -> tuple[States, States]:
+    def step(position: int, states: States, entry: Tensor) -> tuple[States, States]:
         states = advance(entry, states)
         return states, states[:1]
 
@@ -94,7 +96,7 @@ class _Recurrent(Layer):
         raise NotImplementedError(f"{type(self).__name__} has no kind of cell; define forward, or use a subclass")
 
     def _add_cell(
-        self, suffix: str, gate_count: int, input_size: int, projection: int, device: Any, dtype: Any
+        self, suffix: str, gate_count: int, input_size: int, projection: int, device: DeviceLike, dtype: DType | None
     ) -> None:
         gates = gate_count * self.hidden_size
         shapes: dict[str, tuple[int, ...]] = {
@@ -118,7 +120,9 @@ class _Recurrent(Layer):
         template = name + ": the input's last dimension must be input_size, {}, but is {}"
         require_equal(self.input_size, input.shape[-1], template, self.input_size, input.shape[-1])
 
-    def _first_states(self, hx: Any, input: Tensor, leading: Sequence[Any], projection: int = 0) -> States:
+    def _first_states(
+        self, hx: Tensor | States | None, input: Tensor, leading: Sequence[int], projection: int = 0
+    ) -> States:
         """The states that `hx` gives, checked, or else zeros."""
         name, count = type(self).__name__, self._recurrence().state_count
         shapes = [(*leading, width) for width in (projection or self.hidden_size, self.hidden_size)[:count]]
@@ -126,9 +130,9 @@ class _Recurrent(Layer):
             return tuple(zeros(shape, dtype=input.dtype) for shape in shapes)
         if count == 2 and not (isinstance(hx, tuple | list) and len(hx) == 2):
             raise TypeError(f"{name}: hx must be a pair of the hidden state and the cell state")
-        states = tuple(hx) if count == 2 else (hx,)
+        states = tuple(expect_tensor(name, given, "hx") for given in (hx if count == 2 else (hx,)))
         for given, shape in zip(states, shapes):
-            require_shape(expect_tensor(name, given, "hx").shape, shape, name + ": a state has shape {}, expected {}")
+            require_shape(given.shape, shape, name + ": a state has shape {}, expected {}")
             if given.dtype is not input.dtype and state.autocast is None:
                 raise RuntimeError(f"{name}: a state is {given.dtype} but the input is {input.dtype}; convert one")
         return states
@@ -153,8 +157,8 @@ class RNNBase(_Recurrent):
         dropout: float = 0.0,
         bidirectional: bool = False,
         proj_size: int = 0,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
         name = type(self).__name__
         expect_choice(name, "mode", mode, _RECURRENCES)
@@ -200,13 +204,13 @@ class RNNBase(_Recurrent):
     def flatten_parameters(self) -> None:
         """A speed hint for GPUs, which has no effect here."""
 
-    def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
+    def forward(self, input: Tensor | PackedSequence, hx: Tensor | States | None = None) -> tuple[Any, Any]:
         if isinstance(input, PackedSequence):
             output, hidden = self._run(input.to_jagged(), hx, batch_first=True)
             return repacked(output, input), hidden
         return self._run(input, hx, self.batch_first)
 
-    def _run(self, input: Tensor, hx: Any, batch_first: bool) -> tuple[Tensor, Any]:
+    def _run(self, input: Tensor, hx: Tensor | States | None, batch_first: bool) -> tuple[Tensor, Any]:
         self._check_input(input, 3)
         if (low := state.autocast) is not None:
             # The loop keeps full precision. The results have the dtypes that PyTorch gives them.
@@ -282,7 +286,13 @@ class RNNCellBase(_Recurrent):
     """
 
     def __init__(
-        self, input_size: int, hidden_size: int, bias: bool, num_chunks: int, device: Any = None, dtype: Any = None
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool,
+        num_chunks: int,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__(input_size=input_size, hidden_size=hidden_size, bias=bias)
         self._add_cell("", num_chunks, input_size, 0, device, dtype)
@@ -291,7 +301,7 @@ class RNNCellBase(_Recurrent):
             self.register_parameter("bias_hh", None)
         self.reset_parameters()
 
-    def forward(self, input: Tensor, hx: Any = None) -> Any:
+    def forward(self, input: Tensor, hx: Tensor | States | None = None) -> Any:
         self._check_input(input, 2)
         states = self._first_states(hx, input, input.shape[:-1])
         from_input = F.linear(input, self.weight_ih, self.bias_ih)
@@ -308,8 +318,8 @@ class RNNCell(RNNCellBase):
         hidden_size: int,
         bias: bool = True,
         nonlinearity: str = "tanh",
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__(input_size, hidden_size, bias, 1, device, dtype)
         self.nonlinearity = nonlinearity
@@ -322,7 +332,12 @@ class _GatedCell(RNNCellBase):
     _mode: ClassVar[str]
 
     def __init__(
-        self, input_size: int, hidden_size: int, bias: bool = True, device: Any = None, dtype: Any = None
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__(input_size, hidden_size, bias, self._recurrence().gate_count, device, dtype)
 

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import pliant
+from pliant.core.devices import DeviceLike
+from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
 from pliant.nn import init
@@ -38,8 +40,8 @@ class _TransformerLayer(Module):
         batch_first: bool = False,
         norm_first: bool = False,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__()
         if isinstance(activation, str) and activation not in ("relu", "gelu"):
@@ -59,7 +61,7 @@ class _TransformerLayer(Module):
             self.add_module(f"dropout{number}", Dropout(dropout))
         self.activation = getattr(F, activation) if isinstance(activation, str) else activation
 
-    def _residual(self, x: Tensor, norm: Module, block: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    def _residual(self, x: Tensor, norm: Module, block: Callable[..., Tensor], *arguments: object) -> Tensor:
         return x + block(norm(x), *arguments) if self.norm_first else norm(x + block(x, *arguments))
 
     def _sa_block(self, x: Tensor, attn_mask: Mask, key_padding_mask: Mask, is_causal: bool = False) -> Tensor:
@@ -122,7 +124,7 @@ class _Stack(Module):
         self.num_layers = num_layers
         self.norm = norm
 
-    def _through_layers(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def _through_layers(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
         for layer in self.layers:
             x = layer(x, *args, **kwargs)
         return x if self.norm is None else self.norm(x)
@@ -192,14 +194,14 @@ class Transformer(Module):
         dim_feedforward: int = 2048,
         dropout: float = 0.1,
         activation: Activation = F.relu,
-        custom_encoder: Any = None,
-        custom_decoder: Any = None,
+        custom_encoder: Module | None = None,
+        custom_decoder: Module | None = None,
         layer_norm_eps: float = 1e-5,
         batch_first: bool = False,
         norm_first: bool = False,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__()
         common: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
@@ -208,12 +210,12 @@ class Transformer(Module):
         def built(stack: type, layer: type, count: int) -> Module:
             return stack(layer(*settings, **common), count, LayerNorm(d_model, layer_norm_eps, **common))
 
-        self.encoder = custom_encoder
         if custom_encoder is None:
-            self.encoder = built(TransformerEncoder, TransformerEncoderLayer, num_encoder_layers)
-        self.decoder = custom_decoder
+            custom_encoder = built(TransformerEncoder, TransformerEncoderLayer, num_encoder_layers)
+        self.encoder = custom_encoder
         if custom_decoder is None:
-            self.decoder = built(TransformerDecoder, TransformerDecoderLayer, num_decoder_layers)
+            custom_decoder = built(TransformerDecoder, TransformerDecoderLayer, num_decoder_layers)
+        self.decoder = custom_decoder
         self.d_model = d_model
         self.nhead = nhead
         self.batch_first = batch_first
@@ -251,6 +253,6 @@ class Transformer(Module):
         )
 
     @staticmethod
-    def generate_square_subsequent_mask(sz: int, device: Any = None, dtype: Any = None) -> Tensor:
+    def generate_square_subsequent_mask(sz: int, device: DeviceLike = None, dtype: DType | None = None) -> Tensor:
         """The mask that hides later positions: minus infinity above the diagonal, and zero elsewhere."""
         return pliant.full((sz, sz), -math.inf, dtype=dtype, device=device).triu(1)

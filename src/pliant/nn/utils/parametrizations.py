@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import pliant
 from pliant.autograd.grad_mode import no_grad
@@ -47,7 +46,7 @@ class _WeightNorm(Module):
         return norm_except_dim(weight, self.dim), weight
 
 
-def _rename_older_keys(name: str, state_dict: dict[str, Any], prefix: str, *rest: object) -> None:
+def _rename_older_keys(name: str, state_dict: dict[str, object], prefix: str, *rest: object) -> None:
     """Read what `nn.utils.weight_norm` saves."""
     for position, suffix in enumerate("gv"):
         if (key := f"{prefix}{name}_{suffix}") in state_dict:

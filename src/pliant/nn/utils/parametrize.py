@@ -143,7 +143,7 @@ def _computed(name: str) -> property:
 
 
 @functools.cache
-def _parametrized_class(plain: type[Module], names: frozenset[str]) -> type[Module]:
+def _parametrized_class(plain: type, names: frozenset[str]) -> type[Module]:
     """The subclass in which `names` are computed. It never changes, so copies of a module may share it."""
 
     def reduce(module: Module, protocol: SupportsIndex) -> tuple[object, ...]:
@@ -153,7 +153,7 @@ def _parametrized_class(plain: type[Module], names: frozenset[str]) -> type[Modu
     return type(f"Parametrized{plain.__name__}", (plain,), members) if names else plain
 
 
-def _blank(plain: type[Module], names: Sequence[str]) -> Module:
+def _blank(plain: type, names: Sequence[str]) -> Module:
     return object.__new__(_parametrized_class(plain, frozenset(names)))
 
 
@@ -163,7 +163,7 @@ def is_parametrized(module: Module, tensor_name: str | None = None) -> bool:
     return isinstance(chains, ModuleDict) and (len(chains) > 0 if tensor_name is None else tensor_name in chains)
 
 
-def type_before_parametrizations(module: Module) -> type[Module]:
+def type_before_parametrizations(module: Module) -> type:
     """The class that `module` had before it was parametrized."""
     return type(module).__bases__[0] if is_parametrized(module) else type(module)
 

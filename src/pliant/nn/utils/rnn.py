@@ -6,7 +6,7 @@ running, the longest first. Everything here goes through the usual jagged tensor
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from pliant import jagged
@@ -40,7 +40,7 @@ class _Fields(NamedTuple):
 
 
 def _converter(name: str) -> Callable[..., PackedSequence]:
-    def method(self: PackedSequence, *args: Any, **kwargs: Any) -> PackedSequence:
+    def method(self: PackedSequence, *args: object, **kwargs: object) -> PackedSequence:
         data = getattr(self.data, name)(*args, **kwargs)
         return self if data is self.data else self._replace(data=data)
 
@@ -126,7 +126,7 @@ def invert_permutation(permutation: Tensor | None) -> Tensor | None:
 
 
 def pack_padded_sequence(
-    input: Tensor, lengths: Any, batch_first: bool = False, enforce_sorted: bool = True
+    input: Tensor, lengths: Tensor | Sequence[int], batch_first: bool = False, enforce_sorted: bool = True
 ) -> PackedSequence:
     """Pack the first `lengths[b]` entries of each sequence of a `(T, B, ...)` tensor, or a `(B, T, ...)` one."""
     op = "pack_padded_sequence"

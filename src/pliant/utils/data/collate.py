@@ -13,14 +13,14 @@ import pliant
 from pliant.core.tensor import Tensor
 
 # Joins the values of one field. It also gets the position or key under which the field stands in a sample.
-Join = Callable[[Sequence[Any], Any], Any]
+Join = Callable[[Sequence[Any], object], Tensor]
 
 
-def _is_text(value: Any) -> bool:
+def _is_text(value: object) -> bool:
     return isinstance(value, str | bytes)
 
 
-def _rebuilt(model: Any, fields: Any) -> Any:
+def _rebuilt(model: Any, fields: Iterable[object]) -> Any:
     """Fields in a container like `model`. A plain tuple becomes a list."""
     if isinstance(model, dict | UserDict):
         # The constructor of a subclass may take anything.
@@ -33,7 +33,7 @@ def _rebuilt(model: Any, fields: Any) -> Any:
     return model._make(fields) if hasattr(model, "_make") else list(fields)
 
 
-def _collate(batch: Sequence[Any], join: Join, field: Any = None) -> Any:
+def _collate(batch: Sequence[Any], join: Join, field: object = None) -> Any:
     if not len(batch):
         raise ValueError("collate: a batch needs at least one sample")
     first = batch[0]
@@ -53,11 +53,11 @@ def _collate(batch: Sequence[Any], join: Join, field: Any = None) -> Any:
     return _rebuilt(first, [_collate(column, join, key if field is None else field) for key, column in columns])
 
 
-def _as_tensor(value: Any) -> Tensor:
+def _as_tensor(value: object) -> Tensor:
     return value if isinstance(value, Tensor) else pliant.tensor(value)
 
 
-def _stacked(values: Sequence[Any], field: Any) -> Tensor:
+def _stacked(values: Sequence[Any], field: object) -> Tensor:
     first = values[0]
     if isinstance(first, int | float):
         has_floats = any(isinstance(value, float) for value in values)
@@ -80,14 +80,14 @@ def default_collate(batch: Sequence[Any]) -> Any:
     return _collate(batch, _stacked)
 
 
-def jagged_collate(batch: Sequence[Any], *, dense: Collection[Any] = ()) -> Any:
+def jagged_collate(batch: Sequence[Any], *, dense: Collection[int | str] = ()) -> Any:
     """Like `default_collate`, but tensors and arrays become jagged along their first dimension, without padding.
 
     They do so even when their lengths happen to agree, so that all batches are alike to a compiled step. Numbers and
     0-d tensors are stacked, and so are the fields whose positions or keys in a sample are listed in `dense`.
     """
 
-    def join(values: Sequence[Any], field: Any) -> Tensor:
+    def join(values: Sequence[Any], field: object) -> Tensor:
         if field in dense or not getattr(values[0], "ndim", 0):
             return _stacked(values, field)
         return pliant.jagged.from_list([_as_tensor(value) for value in values])

@@ -100,7 +100,7 @@ class DataLoader(Generic[Sample]):
 
     def _fetcher(self) -> Fetcher:
         source = next(each for each in (self.batch_sampler, self.sampler, self.dataset) if each is not None)
-        return Fetcher(self.dataset, source, self.collate_fn, self.batch_sampler is not None)  # type: ignore[arg-type]
+        return Fetcher(self.dataset, source, self.collate_fn, self.batch_sampler is not None)
 
     def __iter__(self) -> Iterator[Any]:
         # It is drawn with or without workers, so that their number does not change what is drawn next.

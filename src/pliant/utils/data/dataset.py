@@ -10,6 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import pliant
 from pliant.core.tensor import Tensor
+from pliant.ops.generators import Generator
 
 Sample = TypeVar("Sample", covariant=True)
 
@@ -17,7 +18,7 @@ Sample = TypeVar("Sample", covariant=True)
 class Indexed(Protocol[Sample]):
     """What serves as a dataset: anything with a length and a sample at each position."""
 
-    def __getitem__(self, index: int, /) -> Sample: ...
+    def __getitem__(self, index: Any, /) -> Sample: ...
 
     def __len__(self) -> int: ...
 
@@ -39,7 +40,7 @@ class IterableDataset(Dataset[Sample], Iterable[Sample]):
         return ChainDataset([self, other])
 
 
-def samples_at(dataset: Any, indices: Any) -> Any:
+def samples_at(dataset: Any, indices: Iterable[object]) -> Sequence[Any]:
     """Several samples. A dataset that can read them at once has a `__getitems__` method."""
     read_all = getattr(dataset, "__getitems__", None)
     return read_all(indices) if read_all else [dataset[index] for index in indices]
@@ -54,7 +55,7 @@ class TensorDataset(Dataset[tuple[Tensor, ...]]):
             raise AssertionError(f"TensorDataset: size mismatch; the tensors must have one length, not {lengths}")
         self.tensors = tensors
 
-    def __getitem__(self, index: Any) -> tuple[Tensor, ...]:
+    def __getitem__(self, index: object) -> tuple[Tensor, ...]:
         return tuple(tensor[index] for tensor in self.tensors)
 
     def __len__(self) -> int:
@@ -64,14 +65,14 @@ class TensorDataset(Dataset[tuple[Tensor, ...]]):
 class Subset(Dataset[Sample]):
     """The samples of `dataset` at `indices`."""
 
-    def __init__(self, dataset: Any, indices: Sequence[int]) -> None:
+    def __init__(self, dataset: Indexed[Sample], indices: Sequence[int]) -> None:
         self.dataset = dataset
         self.indices = indices
 
     def __getitem__(self, index: Any) -> Sample:
         return self.dataset[[self.indices[each] for each in index] if isinstance(index, list) else self.indices[index]]
 
-    def __getitems__(self, indices: Sequence[int]) -> Any:
+    def __getitems__(self, indices: Sequence[int]) -> Sequence[Sample]:
         if type(self).__getitem__ is not Subset.__getitem__:
             # A subclass changes each sample, which reading past it would skip.
             return [self[index] for index in indices]
@@ -132,7 +133,9 @@ class ChainDataset(IterableDataset[Sample]):
         return sum(map(len, self.datasets))
 
 
-def random_split(dataset: Any, lengths: Sequence[float], generator: Any = None) -> list[Subset[Any]]:
+def random_split(
+    dataset: Indexed[Sample], lengths: Sequence[float], generator: Generator | None = None
+) -> list[Subset[Sample]]:
     """Divide a dataset at random. `lengths` are counts that sum to its length, or fractions that sum to 1."""
     total = len(dataset)
     counts: list[Any] = list(lengths)

@@ -8,17 +8,19 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, Generic, TypeVar
 
 import pliant
+from pliant.core.tensor import Tensor
+from pliant.ops.generators import Generator
 
 Drawn = TypeVar("Drawn", covariant=True)
 
 
-def _positive(op: str, name: str, value: Any) -> int:
+def _positive(op: str, name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) <= 0:
         raise ValueError(f"{op}: {name} must be a positive integer, not {value!r}")
     return int(value)
 
 
-def _flag(op: str, name: str, value: Any, error: type[Exception] = ValueError) -> bool:
+def _flag(op: str, name: str, value: object, error: type[Exception] = ValueError) -> bool:
     """A flag that stands next to a count, and so is easily given that count by mistake."""
     if not isinstance(value, bool):
         raise error(f"{op}: {name} must be True or False, not {value!r}")
@@ -49,7 +51,11 @@ class RandomSampler(Sampler[int]):
     """Indices in a fresh random order. Without `replacement`, none repeats until all have come."""
 
     def __init__(
-        self, data_source: Sized, replacement: bool = False, num_samples: int | None = None, generator: Any = None
+        self,
+        data_source: Sized,
+        replacement: bool = False,
+        num_samples: int | None = None,
+        generator: Generator | None = None,
     ) -> None:
         self.data_source = data_source
         self.replacement = _flag("RandomSampler", "replacement", replacement, TypeError)
@@ -78,7 +84,7 @@ class RandomSampler(Sampler[int]):
 class SubsetRandomSampler(Sampler[int]):
     """The given indices, in a fresh random order."""
 
-    def __init__(self, indices: Sequence[int], generator: Any = None) -> None:
+    def __init__(self, indices: Sequence[int], generator: Generator | None = None) -> None:
         self.indices = indices
         self.generator = generator
 
@@ -92,7 +98,13 @@ class SubsetRandomSampler(Sampler[int]):
 class WeightedRandomSampler(Sampler[int]):
     """`num_samples` indices, each drawn with a probability in proportion to its weight."""
 
-    def __init__(self, weights: Any, num_samples: int, replacement: bool = True, generator: Any = None) -> None:
+    def __init__(
+        self,
+        weights: Tensor | Sequence[float],
+        num_samples: int,
+        replacement: bool = True,
+        generator: Generator | None = None,
+    ) -> None:
         self.weights = pliant.tensor(weights, dtype=pliant.float64)
         if self.weights.ndim != 1:
             raise ValueError(

@@ -89,7 +89,7 @@ def _send_answers(connection: Connection, answers: queue.SimpleQueue[Packed]) ->
 def _receive_answer(connection: Connection) -> tuple[bytes, list[np.ndarray]]:
     head, sizes = connection.recv()
     buffers = [np.empty(size, np.uint8) for size in sizes]
-    for rest in map(memoryview, buffers):  # type: ignore[arg-type]
+    for rest in (buffer.data for buffer in buffers):
         while len(rest):
             if not (count := os.readv(connection.fileno(), [rest])):
                 raise EOFError
@@ -176,7 +176,7 @@ def _stop(workers: list[_Worker], owner: int) -> None:
 class Settings(NamedTuple):
     """The arguments of a `DataLoader` that concern its workers."""
 
-    count: int
+    num_workers: int
     context: BaseContext
     prepare: Callable[[int], object] | None
     prefetch: int
@@ -192,9 +192,9 @@ class WorkerBatches(Iterator[object]):
         self._fetcher, self._settings = fetcher, settings
         self._workers: list[_Worker] = []
         self._stop = weakref.finalize(self, _stop, self._workers, os.getpid())
-        for worker_id in range(settings.count):
+        for worker_id in range(settings.num_workers):
             ours, theirs = settings.context.Pipe()
-            info = WorkerInfo(worker_id, settings.count, base_seed + worker_id, fetcher.dataset)
+            info = WorkerInfo(worker_id, settings.num_workers, base_seed + worker_id, fetcher.dataset)
             arguments = theirs, fetcher.for_worker(), info, settings.prepare
             process = settings.context.Process(target=_work, args=arguments, daemon=True)  # type: ignore[attr-defined]
             with theirs:
@@ -228,7 +228,7 @@ class WorkerBatches(Iterator[object]):
         """The next answer from any of `workers`, still pickled."""
         timeout = self._settings.timeout
         signals = [each for worker in workers for each in (worker.connection, worker.process.sentinel)]
-        if not (ready := wait(signals, timeout or None)):  # type: ignore[arg-type]
+        if not (ready := wait(signals, timeout or None)):
             raise RuntimeError(f"DataLoader timed out after {timeout} seconds; raise timeout, or pass 0 for no limit")
         worker = next(each for each in workers if each.connection in ready or each.process.sentinel in ready)
         try:
