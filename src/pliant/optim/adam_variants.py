@@ -163,8 +163,16 @@ class SparseAdam(ElementwiseOptimizer):
         entry = super()._entry(parameter, options)
         if entry is None or entry[1] is not None:
             return entry
-        # Reading `.grad`, as clipping does, makes it dense. The rows that were used are those that are not zero.
         _, _, grad, exists, state = entry
+        if grad.is_sparse:
+            # Each stored entry is a row of the tensors with their sparse dimensions flattened.
+            grad, last = grad.coalesce(), grad.sparse_dim() - 1
+            rows = grad.indices()[0]
+            for axis in range(1, last + 1):
+                rows = rows * grad.shape[axis] + grad.indices()[axis]
+            state = {name: x if name == "step" else x.view(-1, *x.shape[last + 1 :]) for name, x in state.items()}
+            return parameter.view(state["exp_avg"].shape), rows, grad.values(), exists, state
+        # Reading `.grad`, as clipping does, makes it dense. The rows that were used are those that are not zero.
         if grad.ndim != 2:
             raise RuntimeError(
                 f"SparseAdam: a parameter of shape {tuple(grad.shape)} is not a table of embeddings; use Adam for it"
