@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 
 from pliant.core import dtypes
@@ -135,15 +134,35 @@ def spdiags(diagonals: Tensor, offsets: Tensor, shape: Sequence[int], layout: La
     return in_layout(clipped, layout or Layout.sparse_coo)
 
 
-def _legacy_tensor(dtype: DType, *arguments: object) -> Tensor:
-    """From indices, values and perhaps a size, or from sizes alone."""
-    is_sized = all(isinstance(argument, int) for argument in arguments)
-    return sparse_coo_tensor(*((arguments or (0,),) if is_sized else arguments), dtype=dtype)  # type: ignore[arg-type]
+class _TensorType(type):
+    """An older constructor, which takes indices, values and perhaps a size, or sizes alone."""
+
+    dtype: DType
+
+    def __call__(cls, *arguments: Sequence[int]) -> Tensor:
+        is_sized = all(isinstance(argument, int) for argument in arguments)
+        return sparse_coo_tensor(*((arguments or (0,),) if is_sized else arguments), dtype=cls.dtype)  # type: ignore[arg-type]
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, Tensor) and value.is_sparse and value.dtype is cls.dtype
 
 
-FloatTensor = functools.partial(_legacy_tensor, dtypes.float32)
-DoubleTensor = functools.partial(_legacy_tensor, dtypes.float64)
-LongTensor = functools.partial(_legacy_tensor, dtypes.int64)
+class FloatTensor(metaclass=_TensorType):
+    """`sparse_coo_tensor` for float32."""
+
+    dtype = dtypes.float32
+
+
+class DoubleTensor(metaclass=_TensorType):
+    """`sparse_coo_tensor` for float64."""
+
+    dtype = dtypes.float64
+
+
+class LongTensor(metaclass=_TensorType):
+    """`sparse_coo_tensor` for int64."""
+
+    dtype = dtypes.int64
 
 
 class check_sparse_tensor_invariants(contextlib.ContextDecorator, contextlib.nullcontext):

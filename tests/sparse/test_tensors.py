@@ -31,7 +31,7 @@ def repeated(**options):
         (lambda: repeated().cos(), "turns the zeros of a sparse tensor into 1.0"),
         (lambda: repeated() + 1, "turns the zeros"),
         (lambda: repeated().cumsum(0), "to_dense"),
-        (lambda: repeated().copy_(pliant.ones(2, 3)), "dense"),
+        (lambda: repeated().fill_(1), "dense"),
     ],
 )
 def test_errors(make, message):
@@ -109,3 +109,21 @@ def test_printing():
         "       values=tensor([3., 4., 5.]),",
         "       size=(2, 3), nnz=3, layout=pliant.sparse_coo)",
     ]
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, pliant.compile])
+def test_a_sparse_parameter_trains_its_entries(wrap):
+    model = pliant.nn.Module()
+    model.weight = pliant.nn.Parameter(repeated())
+    model = copy.deepcopy(model)
+    optimizer = pliant.optim.SGD(model.parameters(), lr=1, momentum=0.5)
+
+    @wrap
+    def step(x):
+        optimizer.zero_grad()
+        (model.weight @ x).sum().backward()
+        optimizer.step()
+
+    for _ in range(2):
+        step(pliant.ones(3))
+    assert model.weight.to_dense().tolist() == [[1.5, 0, 0], [0, 0, 5.5]]

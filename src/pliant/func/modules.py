@@ -9,6 +9,8 @@ from pliant.nn.modules.batch_norm import _BatchNorm
 from pliant.nn.modules.module import Module
 from pliant.ops.joining import stack
 
+__all__ = ["functional_call", "replace_all_batch_norm_modules_", "stack_module_state"]
+
 Tensors = Mapping[str, Tensor]
 
 

@@ -26,6 +26,8 @@ def describe(value: Any, label: str, leaf: Callable[[Any, str], list[Any] | None
         parts, structure = value._flatten()
         names = [f"{label}.values()", *[f"{label}.offsets()"] * (len(parts) - 1)]
         return ["jagged", list(structure.axes), list(structure.origin_depths), *map(leaf, parts, names)]
+    if isinstance(value, Tensor) and value._is_wrapper:
+        raise TypeError(f"{label} is sparse; use its indices and values, and make the tensor inside the function")
     if not is_container(value):
         return leaf(value, label) or ["constant", _constant(value, label)]
     layout, items = take_apart(value)

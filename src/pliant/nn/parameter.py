@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NoReturn, Self, SupportsIndex, TypeVar
 
@@ -13,21 +14,31 @@ from pliant.core.dtypes import DType
 from pliant.core.tensor import Size, Tensor
 from pliant.ops.arguments import expect_tensor
 from pliant.ops.creation import zeros
+from pliant.ops.sparse.tensor import SparseTensor
 
 __all__ = ["Buffer", "Parameter", "UninitializedBuffer", "UninitializedParameter", "is_lazy"]
 
 Kind = TypeVar("Kind", bound=Tensor)
 
 
+@functools.cache
+def _sparse_kind(cls: type[Kind]) -> type[Kind]:
+    return type(cls.__name__, (cls, SparseTensor), {"__slots__": (), "__module__": cls.__module__})
+
+
 def _sharing(cls: type[Kind], data: Tensor | None, requires_grad: bool) -> Kind:
     """An instance of `cls`, without history, over the memory of `data`."""
     source = zeros(0) if data is None else expect_tensor(cls.__name__, data, "data")
-    if source._is_wrapper:
+    if isinstance(source, SparseTensor):
+        tensor = object.__new__(cls if issubclass(cls, SparseTensor) else _sparse_kind(cls))
+        SparseTensor.__init__(tensor, source._entries.detach(), source._pattern)  # type: ignore[arg-type]
+    elif source._is_wrapper:
         raise TypeError(f"{cls.__name__}: the data cannot be jagged; pass its values()")
-    source = current(source.detach())
-    tensor = object.__new__(cls)
-    tensor._initialize(source._data, source._storage)
-    tensor._view = source._view
+    else:
+        source = current(source.detach())
+        tensor = object.__new__(cls)
+        tensor._initialize(source._data, source._storage)
+        tensor._view = source._view
     tensor.requires_grad_(requires_grad)
     return tensor
 

@@ -1,6 +1,6 @@
 """Rules for the primitives that move, choose, join or add up entries, and conversion between layouts.
 
-They work on coordinates, so their results are COO. Only the transpose of a compressed matrix stays compressed.
+They work on coordinates, so their results are COO. Only a transpose or a sum keeps a compressed layout.
 """
 
 from __future__ import annotations
@@ -212,4 +212,4 @@ def _sum(primitive: Primitive, x: SparseTensor, *, axes: tuple[int, ...]) -> Ten
     zeros = entries.new_zeros(pattern.count, dtype=dtypes.int64)
     coordinates = [zeros if a in sparse else coordinate for a, coordinate in enumerate(pattern.coordinates())]
     sizes = tuple(1 if a in sparse else size for a, size in enumerate(pattern.sizes))
-    return coalesced(from_coordinates(entries, coordinates, sizes))
+    return in_layout(coalesced(from_coordinates(entries, coordinates, sizes)), x.layout)

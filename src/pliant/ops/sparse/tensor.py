@@ -246,8 +246,10 @@ class SparseTensor(Tensor):
         return self._become("sub_", self.sub(other, alpha=alpha))
 
     def copy_(self, src: Tensor, non_blocking: bool = False) -> Tensor:
-        """Take on the entries of another sparse tensor."""
-        return self._become("copy_", convert(src, self.dtype))
+        """Take on the elements of another tensor."""
+        source = convert(src, self.dtype)
+        sparse = source if source._is_wrapper else source.to_sparse(layout=self.layout, dense_dim=self.dense_dim())
+        return self._become("copy_", sparse)
 
     def zero_(self) -> Tensor:
         """Set every entry to zero."""
