@@ -189,3 +189,17 @@ def test_lazy_mode():
     with pliant.lazy():
         result = vmap(func.grad(lambda row: row.square().sum()))(pliant.ones(2, 2) * 3) + 1
     assert result.tolist() == [[7, 7], [7, 7]]
+
+
+@pytest.mark.parametrize("branches", [False, True])
+def test_a_table_that_the_function_caches_stays_usable(branches):
+    cache = {}
+
+    def shifted(row):
+        if not cache:
+            cache.update(first=pliant.arange(2.0), second=pliant.arange(2.0))
+        return row + cache["first"] if not branches or row[0] > 0 else row
+
+    assert vmap(shifted)(pliant.eye(2)).tolist() == [[1, 1], [0, 1 if branches else 2]]
+    cache["first"] += 1
+    assert (cache["first"].tolist(), cache["second"].tolist()) == ([1, 2], [0, 1])

@@ -6,12 +6,11 @@ import contextlib
 from typing import NamedTuple
 
 from pliant.autograd.forward_mode import forward_mode
-from pliant.autograd.tangents import Tangents, Variable, released, same, variable
-from pliant.core.dispatch import current
+from pliant.autograd.tangents import Tangents, Variable, edge_of, released, same, variable
 from pliant.core.state import state
-from pliant.core.tape import history_of
+from pliant.core.tape import Edge
 from pliant.core.tensor import Tensor
-from pliant.primitives.elementwise import convert
+from pliant.primitives.elementwise import cast, convert
 from pliant.sizes import require_shape
 
 __all__ = ["UnpackedDualTensor", "dual_level", "enter_dual_level", "exit_dual_level", "make_dual", "unpack_dual"]
@@ -31,6 +30,7 @@ class DualLevel(Tangents):
         self.outer, self.exits = state.forward, contextlib.ExitStack()
         super().__init__(self.exits.enter_context(forward_mode()))
         self.variables: list[Variable] = []
+        self.given: dict[Edge | None, Tensor] = {}
 
     def set_open(self, is_open: bool) -> None:
         """Say whether what depends on the dual tensors needs its history."""
@@ -90,17 +90,20 @@ def make_dual(tensor: Tensor, tangent: Tensor, *, level: int | None = None) -> T
             raise ValueError(f"make_dual: the {name} must be a floating-point or complex tensor, not {kind}")
     require_shape(tangent.shape, tensor.shape, "make_dual: the tangent has shape {}, but the primal has shape {}")
     dual = variable(tensor)
-    edge = history_of(dual._unwrap())
+    edge = edge_of(dual)
     assert edge is not None
     entered.variables += [edge[0]] if isinstance(edge[0], Variable) else []
-    entered.give(edge, convert(tensor._align(tangent), tensor.dtype))
+    entered.given[edge] = convert(tangent, tensor.dtype)
+    # A copy, since the ops that read it run only when a result is unpacked.
+    entered.give(edge, cast(tensor._align(tangent), dtype=tensor.dtype))
     return dual
 
 
 def unpack_dual(tensor: Tensor, *, level: int | None = None) -> UnpackedDualTensor:
     """The value of a tensor without its tangent, and that tangent. Outside a level there is none."""
-    entered = state.dual_level
-    tangent = None if entered is None else entered.of([history_of(current(tensor._unwrap()))])[0]
+    entered, edge = state.dual_level, edge_of(tensor)
+    tangent = None if entered is None else entered.of([edge])[0]
     if entered is None or tangent is None:
         return UnpackedDualTensor(tensor, None)
-    return UnpackedDualTensor(entered.plain(tensor), entered.plain(tensor._rewrap(tangent)))
+    tangent = entered.given[edge] if edge in entered.given else entered.plain(tensor._rewrap(tangent))
+    return UnpackedDualTensor(entered.plain(tensor), tangent)

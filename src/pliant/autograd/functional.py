@@ -124,18 +124,31 @@ def hvp(func: Callable[..., Any], inputs: Any, v: Any = None, create_graph: bool
 
 
 def jacobian(
-    func: Callable[..., Any], inputs: Any, create_graph: bool = False, strict: bool = False, vectorize: bool = False
+    func: Callable[..., Any],
+    inputs: Any,
+    create_graph: bool = False,
+    strict: bool = False,
+    vectorize: bool = False,
+    strategy: str = "reverse-mode",
 ) -> Any:
-    """For each output and each input, a tensor of shape `output.shape + input.shape`. `vectorize` changes nothing."""
+    """For each output and each input, a tensor of shape `output.shape + input.shape`.
+
+    `vectorize` and `strategy` change nothing. `func.jacrev` and `func.jacfwd` take all rows at once.
+    """
     point = _Evaluation("jacobian", func, inputs, create_graph, strict)
     with setting(grad_enabled=create_graph):
         return _nested_like(point.returned, [point.rows(output) for output in point.outputs])
 
 
 def hessian(
-    func: Callable[..., Any], inputs: Any, create_graph: bool = False, strict: bool = False, vectorize: bool = False
+    func: Callable[..., Any],
+    inputs: Any,
+    create_graph: bool = False,
+    strict: bool = False,
+    vectorize: bool = False,
+    outer_jacobian_strategy: str = "reverse-mode",
 ) -> Any:
-    """The Jacobian of a scalar function's gradient. `vectorize` changes nothing."""
+    """The Jacobian of a scalar function's gradient. The last two options change nothing."""
     point = _Evaluation("hessian", func, inputs, create_graph, strict)
     with setting(grad_enabled=create_graph):
         return _nested_like(inputs, [point.rows(gradient) for gradient in point.gradient()])

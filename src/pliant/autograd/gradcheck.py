@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,11 +10,14 @@ from typing import Any
 import numpy as np
 
 from pliant.autograd.engine import as_tuple, grad
+from pliant.autograd.forward_ad import dual_level, make_dual, unpack_dual
 from pliant.core import dtypes
 from pliant.core.state import setting
 from pliant.core.tensor import Tensor, from_data
+from pliant.primitives.creation import zeros_like
 
 Position = tuple[int, ...]
+_OTHER_CHECKS = {"check_batched_grad", "check_batched_forward_grad", "check_undefined_grad", "check_grad_dtypes"}
 
 
 class GradcheckError(RuntimeError):
@@ -95,6 +99,24 @@ def _analytical_jacobian(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) ->
     return np.array(rows)
 
 
+def _forward_jacobian(
+    func: Callable[..., object], arguments: Sequence[Tensor], inputs: Sequence[int], outputs: Sequence[int]
+) -> np.ndarray:
+    columns = []
+    for place in inputs:
+        primal = arguments[place].detach()
+        array = primal._unwrap()._data
+        for position, unit in units(array):
+            tangent = np.zeros(array.shape, array.dtype)
+            tangent[position] = unit
+            with dual_level():
+                dual = make_dual(primal, primal._rewrap(from_data(tangent)))
+                results = as_tuple(func(*arguments[:place], dual, *arguments[place + 1 :]))
+                pairs = [unpack_dual(results[k]) for k in outputs]
+            columns.append(_coordinates([zeros_like(y._unwrap()) if each is None else each for y, each in pairs]))
+    return np.array(columns).T
+
+
 def gradcheck(
     func: Callable[..., Any],
     inputs: Any,
@@ -104,20 +126,32 @@ def gradcheck(
     rtol: float = 1e-3,
     raise_exception: bool = True,
     fast_mode: bool = False,
+    check_forward_ad: bool = False,
+    check_backward_ad: bool = True,
+    **other_checks: bool,
 ) -> bool:
     """Whether the Jacobian that autograd gives for the `inputs` that require grad agrees with finite differences.
 
-    The inputs should be float64 or complex128. They are changed in place and restored. `fast_mode` changes nothing.
+    The inputs should be float64 or complex128. They are changed in place and restored. `fast_mode` changes nothing,
+    nor do PyTorch's `other_checks`, such as `check_batched_grad`.
     """
+    if unknown := other_checks.keys() - _OTHER_CHECKS:
+        raise TypeError(f"gradcheck: unexpected keyword arguments {sorted(unknown)}")
+    if not (check_forward_ad or check_backward_ad):
+        raise ValueError("gradcheck: there is nothing to check; set check_forward_ad or check_backward_ad")
     arguments = as_tuple(inputs)
     variables = _differentiated("gradcheck", arguments)
     with setting(grad_enabled=True):
         outputs = _inexact_outputs(func(*arguments))
         # An output may be without a gradient on purpose, but if all are, then none may depend on the inputs.
         outputs = {k: y for k, y in outputs.items() if y.requires_grad} or outputs
-        analytical = _analytical_jacobian(list(outputs.values()), list(variables.values()))
-        if not analytical.size:
+        if not any(all(x.numel() for x in pair) for pair in itertools.product(outputs.values(), variables.values())):
             return True
+        jacobians = {}
+        if check_backward_ad:
+            jacobians["autograd"] = _analytical_jacobian(list(outputs.values()), list(variables.values()))
+        if check_forward_ad:
+            jacobians["forward mode"] = _forward_jacobian(func, arguments, list(variables), list(outputs))
 
         storages = [tensor._unwrap()._storage for tensor in variables.values()]
 
@@ -131,15 +165,19 @@ def gradcheck(
         arrays = [tensor._unwrap()._data for tensor in variables.values()]
         numerical = np.array([central_difference(evaluate, x, *unit, eps) for x in arrays for unit in units(x)]).T
         evaluate()
-    mismatches = np.argwhere(~np.isclose(analytical, numerical, rtol, atol))
-    if len(mismatches) and raise_exception:
+    for mode, analytical in jacobians.items():
+        mismatches = np.argwhere(~np.isclose(analytical, numerical, rtol, atol))
+        if not len(mismatches):
+            continue
+        if not raise_exception:
+            return False
         row, column = mismatches[0]
         raise GradcheckError(
             f"Jacobian mismatch for {_named('output', outputs, row)} with respect to "
-            f"{_named('input', variables, column)}: autograd gives {analytical[row, column]:.9g}, and finite "
+            f"{_named('input', variables, column)}: {mode} gives {analytical[row, column]:.9g}, and finite "
             f"differences give {numerical[row, column]:.9g}; {len(mismatches)} of {analytical.size} entries differ"
         )
-    return not len(mismatches)
+    return True
 
 
 def gradgradcheck(

@@ -15,11 +15,11 @@ from pliant.core.dispatch import current
 from pliant.core.state import setting, state
 from pliant.core.tape import Leaf
 from pliant.core.tensor import Tensor
-from pliant.func.batches import Batch, Parts, joined_parts, parts_of
+from pliant.func.batches import Batch, joined_parts, parts_of
 from pliant.func.derivatives import Function, named_after
 from pliant.func.replaying import AllRows
 from pliant.func.rows import as_block, for_each_row, from_blocks, mapped, with_batch_shown
-from pliant.func.tracing import RowTracer, random_states, row_tracer
+from pliant.func.tracing import Output, RowTracer, random_states, row_tracer
 from pliant.func.trees import leaves, outline, spread_over, with_leaves
 from pliant.graph.ir import Graph
 from pliant.graph.region_tracer import CaptureError
@@ -31,7 +31,7 @@ from pliant.ops.creation import tensor
 from pliant.ops.generators import default_generator
 from pliant.ops.joining import cat
 from pliant.primitives.creation import number
-from pliant.primitives.elementwise import add, copy
+from pliant.primitives.elementwise import add
 from pliant.primitives.random import STATE_INCREMENT, random_bits
 from pliant.sizes.expression import symbols_of
 from pliant.sizes.scope import using_scope
@@ -43,53 +43,62 @@ _DRAW_ERROR = "vmap: the function draws random numbers; pass randomness='differe
 _STATE_JUMP = (STATE_INCREMENT << 32) % 2**64
 
 
+class _Slot:
+    """The place of a tensor among the results."""
+
+    def __init__(self, part_count: int) -> None:
+        self.part_count = part_count
+
+
 class _Call:
     """One call of a mapped function. Its results are dense or mapped tensors, which `finish` shows as a batch."""
 
     def __init__(self, function: Callable[[Sequence[Tensor]], object], batch: Batch, randomness: str) -> None:
         self.function, self.batch, self.randomness = function, batch, randomness
+        # What the function returned, with a `_Slot` in the place of each tensor.
         self.returned: object = None
-        # For each tensor that the function returns, the dense tensors that it consists of.
-        self.parts: list[Parts] = []
 
-    def _take_apart(self, returned: object) -> list[Tensor]:
-        self.returned = returned
-        self.parts = [parts_of(leaf) for leaf in leaves(returned) if isinstance(leaf, Tensor)]
-        return [current(part) for parts in self.parts for part in parts]
+    def _on_row(self, parts: Sequence[Tensor]) -> list[Tensor]:
+        """Call the function, and give the dense tensors that its results consist of."""
+        returned = self.function(self.batch.arguments(parts))
+        found, outputs = leaves(returned), []
+        for place, leaf in enumerate(found):
+            if isinstance(leaf, Tensor):
+                outputs += map(current, own := parts_of(leaf))
+                found[place] = _Slot(len(own))
+        self.returned = with_leaves(returned, found)
+        return outputs
 
     def run(self) -> list[Tensor]:
         """The parts of the results, for all rows."""
         tracer = row_tracer()
         rows = list(map(tracer.add_row, self.batch.parts))
-        outputs: list[Tensor] = []
+        outputs: list[Output] = []
         try:
-            with tracer.recording():
-                outputs = self._take_apart(self.function(self.batch.arguments(rows)))
+            outputs = tracer.trace(lambda: self._on_row(rows))
             return self._replayed(tracer, rows, outputs)
         except (DataDependentError, GuardMiss):
             if tracer.parent is not None or not self.batch.count:
                 raise
-        return self._looped([[a for a, n in enumerate(y._data.shape) if symbols_of(n)] for y in outputs])
+        return self._looped([[a for a, n in enumerate(y.value.shape) if symbols_of(n)] for y in outputs])
 
-    def _replayed(self, tracer: RowTracer, rows: Sequence[Tensor], outputs: list[Tensor]) -> list[Tensor]:
-        root = self.batch.root
-        targets = [(row, part) for row, part in zip(rows, self.batch.parts) if row._storage.writes]
+    def _replayed(self, tracer: RowTracer, rows: Sequence[Tensor], outputs: Sequence[Output]) -> list[Tensor]:
         captures = tracer.written_captures()
+        targets = [(row, part) for row, part in zip(rows, self.batch.parts) if row._storage.writes]
         targets += [(capture.stand_in, capture.original) for capture in captures]
-        graph = tracer.finish([*outputs, *(stand_in for stand_in, _ in targets)])
+        ends = [*outputs, *(tracer.output_of(stand_in) for stand_in, _ in targets)]
+        graph = tracer.graph_of(ends)
         inputs = [tracer.sources[value] for value in graph.inputs]
         storages = [x._unwrap()._storage for x in inputs]
         if any(storages.count(target._unwrap()._storage) > 1 for _, target in targets):
             raise CaptureError("vmap: the function writes to a tensor that it also has under another name; clone() it")
         generators = self._seed(graph, inputs, [capture.original for capture in captures])
-        run = AllRows(root, self.randomness == "different")
+        run = AllRows(self.batch.root, self.randomness == "different")
         for level, symbol in tracer.levels.items():
             run.define(symbol, level)
-        has_history = any(y._node is not None for y in (*outputs, *(stand_in for stand_in, _ in targets)))
-        with setting(grad_enabled=has_history or tracer.parent is not None):
+        with setting(grad_enabled=any(end.has_history for end in ends) or tracer.parent is not None):
             results = run.run(graph, inputs, ())
-            shared = {*storages}
-            owned = [_separate(result, y, tracer, shared) for result, y in zip(results, outputs)]
+            owned = tracer.separated(results, outputs)
         for (stand_in, target), value in zip(targets, results[len(outputs) :]):
             if any(target is generator for generator in generators):
                 value = add(target, number(_STATE_JUMP, dtypes.int64)) if value._is_wrapper else value
@@ -100,7 +109,7 @@ class _Call:
                 )
             with setting(grad_enabled=stand_in._node is not None and not isinstance(target._unwrap()._node, Leaf)):
                 target.copy_(value)
-        return [result if y._node is not None else without_history(result) for result, y in zip(owned, outputs)]
+        return [result if y.has_history else without_history(result) for result, y in zip(owned, outputs)]
 
     def _seed(self, graph: Graph, inputs: list[Tensor], written: Sequence[Tensor]) -> list[Tensor]:
         """The states of the generators that `graph` draws from. Each row may get its own among the `inputs`."""
@@ -121,7 +130,7 @@ class _Call:
         """The results from a call on each row. The `jagged_axes` are known to depend on data; any other may too."""
         results, nestings = [], set()
         for row in _with_draws(range(self.batch.count), self.randomness):
-            results.append(self._take_apart(self.function(self.batch.arguments(self.batch.row(row)))))
+            results.append(self._on_row(self.batch.row(row)))
             nestings.add(repr((outline(self.returned), [(y.ndim, y.dtype) for y in results[-1]])))
         if len(nestings) > 1:
             raise RuntimeError(
@@ -133,17 +142,17 @@ class _Call:
     def finish(self, results: Sequence[Tensor], out_dims: object) -> object:
         """What the mapped function returns."""
         found = leaves(self.returned)
-        is_single = isinstance(self.returned, Tensor) and isinstance(out_dims, tuple) and len(out_dims) == 1
+        is_single = isinstance(self.returned, _Slot) and isinstance(out_dims, tuple) and len(out_dims) == 1
         dims = spread_over(out_dims[0] if is_single else out_dims, self.returned)  # type: ignore[index]
         if dims is None:
             raise ValueError(f"vmap: out_dims {out_dims} does not fit a result nested as {outline(self.returned)}")
-        remaining, counts = iter(results), map(len, self.parts)
+        remaining = iter(results)
         for place, (leaf, dim) in enumerate(zip(found, dims)):
-            if not isinstance(leaf, Tensor):
+            if not isinstance(leaf, _Slot):
                 if dim is not None:
                     raise ValueError(f"vmap: the function must return only tensors, not a {type(leaf).__name__}")
                 continue
-            parts = [next(remaining) for _ in range(next(counts))]
+            parts = [next(remaining) for _ in range(leaf.part_count)]
             if dim is not None:
                 batch = joined_parts([with_batch_shown(for_each_row(part, self.batch.root)) for part in parts])
                 found[place] = batch.movedim(0, axis) if (axis := axis_of("vmap", dim, batch.ndim)) else batch
@@ -152,14 +161,6 @@ class _Call:
             else:
                 found[place] = parts[0]
         return with_leaves(self.returned, found)
-
-
-def _separate(result: Tensor, output: Tensor, tracer: RowTracer, shared: set[object]) -> Tensor:
-    """`result` in memory of its own, unless the traced `output` is a view of an input too. Equal calls were merged."""
-    storage = result._unwrap()._storage
-    is_copied = bool(storage.on_write) or (storage in shared and output._storage not in tracer.storages)
-    shared.add(storage)
-    return copy(result) if is_copied else result
 
 
 def _stacked(rows: Sequence[Tensor], jagged_axes: Sequence[int], root: Level) -> Tensor:

@@ -2,24 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from pliant.core.dispatch import current
 from pliant.core.state import state
 from pliant.core.storage import Storage
+from pliant.core.tape import Leaf
 from pliant.core.tensor import Tensor
 from pliant.func.rows import eager_row
-from pliant.graph.ir import Graph, Value
+from pliant.graph.interpreter import replay
+from pliant.graph.ir import Graph, Value, live_nodes
 from pliant.graph.region_tracer import Boundary, Region
 from pliant.graph.tracer import Capture, Tracer
 from pliant.jagged.levels import Level
 from pliant.jagged.size import JaggedSize
 from pliant.jagged.tensor import JaggedTensor
-from pliant.primitives.elementwise import add
+from pliant.primitives.elementwise import add, copy
 from pliant.primitives.random import random_bits
 from pliant.sizes.expression import Size, Symbol
 from pliant.sizes.symbolic import unwrap
+
+
+class Output(NamedTuple):
+    """What is kept of a traced tensor. The tensor itself would keep alive everything on its tape."""
+
+    value: Value
+    has_history: bool
+    is_view_of_input: bool
 
 
 class RowTracer(Tracer):
@@ -34,6 +47,7 @@ class RowTracer(Tracer):
         self.levels: dict[Level, Symbol] = {}
         # The memories of the tensors that stand for those inputs.
         self.storages: set[Storage] = set()
+        self._created: list[weakref.ref[Tensor]] = []
 
     def add_row(self, x: JaggedTensor) -> Tensor:
         """A tensor that stands for any row of the mapped `x`."""
@@ -71,6 +85,63 @@ class RowTracer(Tracer):
         if self.parent is not None or tensor._grad is not None:
             return super().gradient_of(tensor)
         return next((capture.original._grad for capture in self.captures.values() if capture.stand_in is tensor), None)
+
+    def created(self, tensor: Tensor) -> None:
+        super().created(tensor)
+        self._created.append(weakref.ref(tensor))
+
+    def output_of(self, tensor: Tensor) -> Output:
+        """A tensor of this trace as it is now."""
+        with self.recording():
+            tensor = current(tensor)
+            return Output(self.value_of(tensor), tensor._node is not None, tensor._storage in self.storages)
+
+    def trace(self, function: Callable[[], list[Tensor]]) -> list[Output]:
+        """Record a function."""
+        try:
+            with self.recording():
+                return list(map(self.output_of, function()))
+        finally:
+            if self.parent is None:
+                self._settle()
+
+    def graph_of(self, outputs: Sequence[Output], keep_effects: bool = True) -> Graph:
+        """The graph that computes `outputs`."""
+        values = [output.value for output in outputs]
+        return Graph(list(self.graph.inputs), [], live_nodes(self.graph.nodes, values, keep_effects), values)
+
+    def separated(self, results: Sequence[Tensor], outputs: Sequence[Output]) -> list[Tensor]:
+        """The results of a replay, each in memory of its own unless it is a view of an input.
+
+        The trace has merged equal calls, and turned a copy into a tensor into the value that was copied.
+        """
+        taken, separate = {x._unwrap()._storage for x in self.sources.values()}, []
+        for result, output in zip(results, outputs):
+            storage = result._unwrap()._storage
+            is_copied = bool(storage.on_write) or (storage in taken and not output.is_view_of_input)
+            separate.append(copy(result) if is_copied else result)
+            taken.add(storage)
+        return separate
+
+    def _settle(self) -> None:
+        """Give elements to what the function has stored somewhere, such as a cached table, unless it differs by row."""
+        varying: set[Value | Symbol] = {*self.levels.values(), *(v for v, x in self.sources.items() if x._is_wrapper)}
+        for node in self.graph.nodes:
+            if not varying.isdisjoint((*node.inputs, *node.symbols())):
+                varying.update(node.outputs, node.defines)
+        stand_ins = {id(capture.stand_in) for capture in self.captures.values()}
+        alive = [x for reference in self._created if (x := reference()) is not None and id(x) not in stand_ins]
+        kept = {x: self.output_of(x) for x in alive if x._data in self.producers and x._data not in varying}
+        kept = {x: output for x, output in kept.items() if output.value not in varying}
+        if not kept:
+            return
+        graph = self.graph_of(list(kept.values()), keep_effects=False)
+        graph.inputs = [value for value in graph.inputs if value not in varying]
+        results = replay(graph, [self.sources[value] for value in graph.inputs])
+        for tensor, result in zip(kept, self.separated(results, list(kept.values()))):
+            tensor._data, tensor._storage, tensor._view = result._data, result._storage, result._view
+            if not isinstance(tensor._node, Leaf):
+                tensor._node, tensor._output_index = result._node, result._output_index
 
     def written_captures(self) -> list[Capture]:
         """The tensors from outside that the function has written to."""
