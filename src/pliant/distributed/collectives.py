@@ -27,7 +27,7 @@ class ReduceOp(enum.Enum):
     MAX = "MAX"
 
 
-def _job_for(op: str, group: Any, async_op: bool, *tensors: Any) -> OneProcess:
+def _job_for(op: str, group: object, async_op: bool, *tensors: object) -> OneProcess:
     job = job_for(op, group)
     if async_op:
         raise NotImplementedError(f"{op}: async_op=True is not supported; leave it out, and do not call wait()")
@@ -93,7 +93,7 @@ def barrier(group: None = None, async_op: bool = False) -> None:
     primitives.barrier(zeros((), dtype=dtypes.bool))
 
 
-def mean_over_ranks(total: Tensor, count: Any) -> Tensor:
+def mean_over_ranks(total: Tensor, count: int | Tensor) -> Tensor:
     """The sum of all ranks' `total` over the sum of their `count`: the mean loss of the joined batch.
 
     Its gradient is weighted so that the average over ranks, which `DistributedDataParallel` takes, is the gradient of
@@ -112,23 +112,23 @@ def mean_over_ranks(total: Tensor, count: Any) -> Tensor:
     return (mean + (weighted - weighted.detach())).where(weighted.isfinite(), mean).to(total.dtype)
 
 
-def _check_length(op: str, entries: Sequence[Any], job: OneProcess) -> None:
+def _check_length(op: str, entries: Sequence[object], job: OneProcess) -> None:
     if len(entries) != job.size:
         raise ValueError(f"{op}: the list has {len(entries)} entries for {job.size} ranks; give it one for each")
 
 
-def _gather_objects(description: str, job: OneProcess, value: Any) -> list[Any]:
+def _gather_objects(description: str, job: OneProcess, value: object) -> list[Any]:
     if state.interpreter is not None and not state.interpreter.keeps_tape:
         raise RuntimeError(f"{description}: compiled code can exchange only tensors; call this outside")
 
-    def exchange() -> list[Any]:
+    def exchange() -> list[object]:
         job.agree(description)
         return job.all_gather_object(value)
 
     return journal.once(description, exchange)
 
 
-def all_gather_object(object_list: list[Any], obj: Any, group: None = None) -> None:
+def all_gather_object(object_list: list[Any], obj: object, group: None = None) -> None:
     """Put each rank's `obj`, which is pickled, in its entry of `object_list`."""
     job = job_for("all_gather_object", group)
     _check_length("all_gather_object", object_list, job)

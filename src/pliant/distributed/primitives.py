@@ -23,7 +23,7 @@ class Collective(Primitive):
     is_differentiable = False
     is_collective = True
 
-    def __call__(self, tensor: Tensor, **params: Any) -> Any:
+    def __call__(self, tensor: Tensor, **params: object) -> Any:
         interpreter = state.interpreter
         if interpreter is not None and interpreter.keeps_tape:
             # Lazy mode drops its pending ops when one of them fails, and the other ranks would not.
@@ -35,10 +35,10 @@ class Collective(Primitive):
             raise DataDependentError(f"{self.name}: a captured branch or loop cannot call a collective; move it out")
         return super().__call__(tensor, **params)
 
-    def infer(self, tensor: TensorType, **params: Any) -> TensorType:
+    def infer(self, tensor: TensorType, **params: object) -> TensorType:
         return tensor
 
-    def evaluate(self, array: np.ndarray, **params: Any) -> np.ndarray:
+    def evaluate(self, array: np.ndarray, **params: object) -> np.ndarray:
         job = job_for(self.name)
         arguments = [f"{array.dtype}{list(array.shape)}", *(f"{name}={params[name]}" for name in sorted(params))]
         description = f"{self.name}({', '.join(arguments)})"
@@ -51,7 +51,7 @@ class Collective(Primitive):
         # The caller may write to the result, and a later attempt must not see that.
         return result.copy() if journal.is_open() else result
 
-    def exchange(self, job: OneProcess, array: np.ndarray, **params: Any) -> np.ndarray:
+    def exchange(self, job: OneProcess, array: np.ndarray, **params: object) -> np.ndarray:
         """The result, as a new array, once the ranks have agreed on the call."""
         raise NotImplementedError
 

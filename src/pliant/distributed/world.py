@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from datetime import timedelta
-from typing import Any
 
 from pliant.distributed.transport import OneProcess, join_job
 
@@ -54,7 +53,7 @@ def destroy_process_group(group: None = None) -> None:
     _is_initialized = False
 
 
-def job_for(op: str, group: Any = None) -> OneProcess:
+def job_for(op: str, group: object = None) -> OneProcess:
     """The job, for an op that needs one."""
     if not _is_initialized:
         raise ValueError(f"{op}: there is no group of processes; call distributed.init_process_group() first")

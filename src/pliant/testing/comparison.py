@@ -23,7 +23,7 @@ _TOLERANCES = {
 }
 
 
-def as_array(value: Any) -> np.ndarray:
+def as_array(value: object) -> np.ndarray:
     """A copy of the elements of a tensor, an array or a number. Those of a jagged tensor are its values."""
     return np.array(read_array(value._unwrap()) if isinstance(value, Tensor) else value)
 
@@ -57,7 +57,7 @@ def difference(actual: np.ndarray, expected: np.ndarray, rtol: float, atol: floa
     )
 
 
-def _pairs(actual: Any, expected: Any, path: str) -> Iterator[tuple[Any, Any, str]]:
+def _pairs(actual: object, expected: object, path: str) -> Iterator[tuple[object, object, str]]:
     """The values at the same place in two nested structures, with that place."""
     if isinstance(actual, Mapping) and isinstance(expected, Mapping):
         if actual.keys() != expected.keys():
@@ -79,8 +79,8 @@ def _pairs(actual: Any, expected: Any, path: str) -> Iterator[tuple[Any, Any, st
 
 
 def assert_close(
-    actual: Any,
-    expected: Any,
+    actual: object,
+    expected: object,
     *,
     rtol: float | None = None,
     atol: float | None = None,

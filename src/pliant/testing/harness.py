@@ -82,7 +82,7 @@ def _check_by_differences(function: Callable[..., Any], trial: Trial, order: int
     is_finite = np.isfinite(terms)
     noise = 1e-14 / _STEP * (1 + np.linalg.norm(terms[is_finite]))
 
-    def slope(array: np.ndarray, position: Any, direction: Any) -> float:
+    def slope(array: np.ndarray, position: object, direction: object) -> float:
         return central_difference(previous_level, array, position, direction, _STEP)[is_finite].sum()
 
     generator = np.random.default_rng(order)
@@ -102,7 +102,7 @@ def _check_by_differences(function: Callable[..., Any], trial: Trial, order: int
 
 
 def _check_derivatives(
-    function: Callable[..., Any], trial: Trial, levels: Levels, first_order: int, compare: _Comparison
+    function: Callable[..., object], trial: Trial, levels: Levels, first_order: int, compare: _Comparison
 ) -> None:
     """Check the levels from `first_order` on. Those of a narrow dtype are compared with checked wide ones."""
     precise = trial.in_double_precision()
@@ -112,7 +112,7 @@ def _check_derivatives(
         _compare_level(trial, order, levels[order], precise_levels[order], "double precision", compare)
 
 
-def _with_constants(function: Callable[..., Any], samples: Sequence[Sequence[Any]]) -> tuple[Any, list[int]]:
+def _with_constants(function: Callable[..., object], samples: Sequence[Sequence[object]]) -> tuple[Any, list[int]]:
     """`function` of only those arguments that are tensors or that differ between samples, and their positions."""
     first = samples[0]
     positions = [
@@ -123,7 +123,7 @@ def _with_constants(function: Callable[..., Any], samples: Sequence[Sequence[Any
     if len(positions) == len(first):
         return function, positions
 
-    def bound(*arguments: Any) -> Any:
+    def bound(*arguments: object) -> Any:
         given = dict(zip(positions, arguments))
         return function(*(given.get(position, value) for position, value in enumerate(first)))
 
@@ -131,12 +131,12 @@ def _with_constants(function: Callable[..., Any], samples: Sequence[Sequence[Any
 
 
 def check_op(
-    function: Callable[..., Any],
+    function: Callable[..., object],
     *samples: Any,
-    reference: Callable[..., Any] | None = None,
+    reference: Callable[..., object] | None = None,
     order: int = 2,
-    expected_grads: Any = None,
-    grad_outputs: Any = None,
+    expected_grads: object = None,
+    grad_outputs: object = None,
     no_grad: Collection[int] = (),
     finite_differences: bool = True,
     modes: Sequence[str] = MODES,

@@ -22,7 +22,7 @@ def _from_outside(program: Any, is_counted: bool = True) -> Runner:
     return Runner(lambda arguments, seeds: differentiate(program, arguments, seeds), program if is_counted else None)
 
 
-def runner(mode: str, function: Callable[..., Any], example: Sequence[Any]) -> Runner:
+def runner(mode: str, function: Callable[..., object], example: Sequence[object]) -> Runner:
     """`function` in one of `MODES`. Each imports what it needs, so that `assert_close` alone loads no compiler."""
     from pliant.capture.compiled import compile
 
@@ -34,7 +34,7 @@ def runner(mode: str, function: Callable[..., Any], example: Sequence[Any]) -> R
     if mode == "lazy":
         from pliant.capture.lazy_mode import lazy
 
-        def run(arguments: Sequence[Any], seeds: Levels) -> Levels:
+        def run(arguments: Sequence[object], seeds: Levels) -> Levels:
             with lazy():
                 return differentiate(function, arguments, seeds)
 

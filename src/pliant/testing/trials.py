@@ -17,14 +17,14 @@ from pliant.testing.comparison import as_array, is_inexact, widened
 Levels = list[list[Any]]
 
 
-def flattened(value: Any) -> list[Any]:
+def flattened(value: object) -> list[Any]:
     """What is inside nested tuples, lists and dicts, without `None`."""
     if isinstance(value, tuple | list | Mapping):
         return [leaf for item in (value.values() if isinstance(value, Mapping) else value) for leaf in flattened(item)]
     return [] if value is None else [value]
 
 
-def differentiate(function: Callable[..., Any], arguments: Sequence[Any], seeds: Levels) -> Levels:
+def differentiate(function: Callable[..., object], arguments: Sequence[object], seeds: Levels) -> Levels:
     """The outputs, then the gradients of each level's product with its `seeds`, for the arguments that require grad."""
     variables = [x._unwrap() for x in arguments if isinstance(x, Tensor) and x.requires_grad]
     levels = [[y._unwrap() if isinstance(y, Tensor) else y for y in flattened(function(*arguments))]]
@@ -46,20 +46,20 @@ def as_arrays(levels: Levels) -> Levels:
 class Trial:
     """A sample, held as arrays so that every run starts from fresh tensors."""
 
-    def __init__(self, sample: Sequence[Any], no_grad: Collection[int]) -> None:
+    def __init__(self, sample: Sequence[object], no_grad: Collection[int]) -> None:
         self.sample = sample
         self.arrays = {k: as_array(x) for k, x in enumerate(sample) if isinstance(x, Tensor | np.ndarray)}
         # The positions of the arguments that are differentiated, and the upstream gradients of each level.
         self.variables = [k for k, array in self.arrays.items() if is_inexact(array) and k not in no_grad]
         self.seeds: Levels = []
 
-    def given(self, option: Any) -> Any:
+    def given(self, option: object) -> Any:
         """The value of an option of `check_op`, which may be a function of the sample as NumPy arrays."""
         if not callable(option):
             return option
         return option(*(np.copy(self.arrays[k]) if k in self.arrays else x for k, x in enumerate(self.sample)))
 
-    def choose_seeds(self, function: Callable[..., Any], order: int, grad_outputs: Any) -> None:
+    def choose_seeds(self, function: Callable[..., object], order: int, grad_outputs: object) -> None:
         """Fix the upstream gradients of `order` derivatives. They are random, unless those of the outputs are given."""
         if not self.variables or not order:
             return
