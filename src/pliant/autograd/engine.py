@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from pliant.autograd import anomalies
 from pliant.autograd.completion import backward_pass
 from pliant.autograd.grad_mode import recording
-from pliant.autograd.mutation import write
+from pliant.autograd.mutation import single_out, write
 from pliant.autograd.presence import Conditions, Gradient, Perhaps, perhaps, pull_back_possible, taken_apart
 from pliant.autograd.row_gradient import RowGradient, look_up_rows
 from pliant.core.devices import is_meta
@@ -145,8 +145,8 @@ def pull_back_along(
     seeds: Sequence[tuple[Edge, Tensor]],
     ends: Sequence[Edge],
     sparse_ends: Collection[Edge | None],
-) -> tuple[list[Gradient | None], list[Node]]:
-    """What reaches each of `ends` through the nodes of `routes`, youngest first, and those of the nodes that ran.
+) -> tuple[list[Gradient | None], list[Edge]]:
+    """What reaches each of `ends` through the nodes of `routes`, youngest first, and the edges on the way.
 
     No hook runs and nothing is released. What reaches one of `sparse_ends` may be a `RowGradient`.
     """
@@ -156,7 +156,7 @@ def pull_back_along(
         walk.send(edge, seed)
     for node, wanted in routes.items():
         if node in walk.totals:
-            visited.append(node)
+            visited += [(node, k) for k, total in enumerate(walk.totals[node]) if total is not None]
             with setting(location=node.origin):
                 walk.pull_back(node, walk.totals.pop(node), wanted)
     return list(map(walk.gradient_at, ends)), visited
@@ -563,6 +563,8 @@ def grad(
         raise ValueError("grad: materialize_grads=True needs allow_unused to be True, or left out")
     seeds = _seeds("grad", outputs, grad_outputs)
     targets = [_edge_of(tensor, "grad", "one of the differentiated tensors") for tensor in inputs]
+    for tensor in inputs:
+        single_out(current(tensor._unwrap()))
     with setting(**recording(bool(create_graph)), autocast=None):
         gradients = run_backward(seeds, targets, False, bool(create_graph if retain_graph is None else retain_graph))
     results = []

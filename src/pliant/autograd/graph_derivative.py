@@ -7,6 +7,7 @@ differentiating it takes nothing new.
 
 from __future__ import annotations
 
+import collections
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -235,9 +236,11 @@ class TraceDerivative:
             for position in sorted(observed):
                 if (edge := self.exits[position]) is not None:
                     watched[edge] = (*watched.get(edge, ()), position)
-            self._steps[key] = self.tape.steps(
-                seeds, {*self._goals(wanted).values(), *self._exits_at(targets)}, watched
-            )
+            # Two outputs may have one history, and then what reaches either is only part of its gradient.
+            given = collections.Counter(seeds)
+            is_split = any(given[edge] > seeded[k] for edge, positions in watched.items() for k in positions)
+            goals = {*self._goals(wanted).values(), *self._exits_at(targets)}
+            self._steps[key] = self.tape.steps(seeds, goals, watched, needs_stop=is_split)
         return self._steps[key]
 
     def leading(self, wanted: Pattern, targets: frozenset[int]) -> frozenset[int]:
@@ -279,7 +282,7 @@ class TraceDerivative:
                 doubtful.add(position)
                 parts.append(number(exists, dtypes.bool))
         results = [tracer.value_of(current(part)) for part in parts]
-        spends = self.saved.bits(visited)
+        spends = self.saved.spent_by(visited)
         nodes, reads = self._cut(tracer.graph.nodes, results, self.saved.used_by(spends))
         inputs = [*reads, *(seed._data for seed in seeds)]
         known = {size for value in inputs for size in value.shape} | {s for node in nodes for s in node.defines}
@@ -390,8 +393,8 @@ class GraphBackward(CompoundNode):
     def run(self, stretch: Stretch, seeded: Pattern, grads: list[Tensor]) -> tuple[dict[int, Gradient | None], int]:
         """The gradients at the ends of `stretch` that it reaches, and the nodes that it has run."""
         program = self.derivative.program(stretch, seeded)
-        if self.spent & program.spends:
-            raise already_released(self)
+        if self.spent:
+            self.expect_unspent(program.spends, program.reads)
         gradients: dict[int, Gradient | None] = {}
         if program.reached:
             inputs = [self.saved[value].unpack(self) for value in program.reads]
@@ -416,12 +419,17 @@ class GraphBackward(CompoundNode):
 
     def spend(self, nodes: int) -> None:
         """Free what only these nodes, and those that were spent before, have saved."""
-        self.spent |= nodes
         saved = self.derivative.saved
-        if self.spent == saved.all_bits:
-            self.saved = {}
-        elif nodes:
-            self.saved = {value: self.saved[value] for value in saved.used_by(~self.spent) if value in self.saved}
+        for inner, steps in saved.loops:
+            if self.size(steps) == 0:
+                nodes &= ~inner
+        self.spent |= nodes
+        self.saved = {value: self.saved[value] for value in saved.kept_after(self.spent) if value in self.saved}
+
+    def expect_unspent(self, nodes: int, values: Iterable[Value]) -> None:
+        """Raise unless some nodes, which read `values`, can run."""
+        if self.spent & nodes & ~self.derivative.saved.repeatable or not all(value in self.saved for value in values):
+            raise already_released(self)
 
     # The call as several nodes.
 
@@ -493,7 +501,7 @@ class _StretchBackward(Node):
 class _PythonBackward(UserNode):
     """A node of the traced tape whose derivative runs uncompiled, on what one call has saved."""
 
-    __slots__ = ("_call", "_traced")
+    __slots__ = ("_call", "_spent", "_traced")
 
     def __init__(self, call: GraphBackward, traced: PrimitiveNode) -> None:
         super().__init__((), ())
@@ -504,8 +512,10 @@ class _PythonBackward(UserNode):
 
     def backward(self, grads: Gradients, wanted: Sequence[bool]) -> Sequence[Gradient | None]:
         call, traced = self._call, self._traced
-        if traced.inputs is None or call.spent & call.derivative.saved.bits([traced]):
+        if traced.inputs is None:
             raise already_released(self)
+        self._spent = call.derivative.saved.spent_by((traced, k) for k, grad in enumerate(grads) if grad is not None)
+        call.expect_unspent(self._spent, (saved.tensor._data for saved in traced.kept() or ()))
 
         def actual(kept: Saved | TensorType) -> Tensor | TensorType:
             return call.saved[kept.tensor._data].unpack(call) if isinstance(kept, Saved) else call.type_of(kept)
@@ -518,4 +528,4 @@ class _PythonBackward(UserNode):
         return traced.primitive.backward(grads, wanted, results, inputs, **replace_derivatives(params, of_call))
 
     def release(self) -> None:
-        self._call.spend(self._call.derivative.saved.bits([self._traced]))
+        self._call.spend(self._spent)

@@ -124,6 +124,12 @@ def write_rows(target: Tensor, rows: Tensor, value: Tensor, op: str) -> None:
     target._storage.after_write()
 
 
+def single_out(tensor: Tensor) -> None:
+    """Say that it matters whether a dense tensor is another one under a second name, or merely has its elements."""
+    for observer in tensor._storage.on_write:
+        observer.before_singling_out(tensor)
+
+
 def rebind(tensor: Tensor, value: Tensor) -> None:
     """Point a dense tensor at the memory of `value`. It keeps its history, and its views keep the old memory."""
     interpreter = state.interpreter
@@ -132,6 +138,7 @@ def rebind(tensor: Tensor, value: Tensor) -> None:
         return
     if interpreter is None and type(value._data) not in (np.ndarray, Blank):
         escaped(value)
+    single_out(tensor)
     former = tensor._step_aside() if interpreter is None else interpreter.rebinding(tensor)
     tensor.dtype = value.dtype
     if tensor._batch or value._batch:

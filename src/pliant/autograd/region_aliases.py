@@ -9,15 +9,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from pliant.core.storage import Storage, WriteObserver
 from pliant.core.tensor import Tensor
 from pliant.graph.region_tracer import CaptureError
 from pliant.graph.tracer import Tracer
+from pliant.sizes import SymBool
 
 # Gives a plain or symbolic bool. It is called only when the answer matters.
-Condition = Callable[[], Any]
+Condition = Callable[[], bool | SymBool]
+
+_WRITTEN = (
+    "an in-place write reaches a tensor that a captured branch or loop may have passed through unchanged, and it is "
+    "used under both names; write `x = x + y` instead of `x += y`, or clone() it first"
+)
+_TWO_NAMES = (
+    "a hook, a gradient or `.data =` concerns a tensor that a captured branch or loop may have passed through "
+    "unchanged; clone() it first"
+)
 
 
 @dataclass(eq=False)
@@ -35,6 +44,11 @@ class _Link(WriteObserver):
 
     def before_write(self) -> None:
         self.follow((), {self.memory})
+
+    def before_singling_out(self, tensor: Tensor) -> None:
+        # A view is a tensor of its own. And an origin's gradient is whole, with what comes through the result.
+        if tensor._view is None and not self.leads_to_result:
+            _refuse_if_taken([self], _TWO_NAMES)
 
     def follow(self, path: Sequence[_Link], visited: set[Storage]) -> None:
         """Cast doubt on `other`, and on whatever may in turn be `other`."""
@@ -55,13 +69,10 @@ class _Link(WriteObserver):
                 link.follow(path, visited | {memory})
 
 
-def _refuse_if_taken(path: Sequence[_Link]) -> None:
+def _refuse_if_taken(path: Sequence[_Link], message: str = _WRITTEN) -> None:
     with path[0].tracer.recording():
         if all(link.condition() for link in path):
-            raise CaptureError(
-                "an in-place write reaches a tensor that a captured branch or loop may have passed through unchanged, "
-                "and it is used under both names; write `x = x + y` instead of `x += y`, or clone() it first"
-            )
+            raise CaptureError(message)
 
 
 @dataclass(eq=False)

@@ -69,13 +69,16 @@ def reached_values(graph: Graph, active: set[Value], seeded: Sequence[bool], car
         reached |= carried
 
 
+def values_read(node: Node, active: Collection[Value]) -> Iterator[Value]:
+    """What the derivative of a node reads, if it is active."""
+    if any(value in active for value in node.outputs):
+        for position, value in enumerate(node.inputs):
+            for read in node.primitive.saves(position, len(node.inputs), node.params) if value in active else ():
+                yield from node.outputs if read == RESULT else (node.inputs[read],)
+
+
 def _values_read(graph: Graph, active: Collection[Value]) -> Iterator[Value]:
-    """What the derivatives of the active nodes read."""
-    for node in graph.nodes:
-        if any(value in active for value in node.outputs):
-            for position, value in enumerate(node.inputs):
-                for read in node.primitive.saves(position, len(node.inputs), node.params) if value in active else ():
-                    yield from node.outputs if read == RESULT else (node.inputs[read],)
+    return (value for node in graph.nodes for value in values_read(node, active))
 
 
 def conform(tensor: Tensor, shape: Sequence[Any]) -> Tensor:

@@ -18,15 +18,25 @@ from pliant.autograd.hooks import GradientHook
 from pliant.autograd.mutation import write
 from pliant.autograd.presence import Perhaps, perhaps, taken_apart
 from pliant.autograd.region_aliases import Condition, doubt, link, link_results, refuse_writes_to_parts, sources
-from pliant.autograd.region_sweep import Sweep, active_results, active_values, conform, reached_values, with_saved
+from pliant.autograd.region_sweep import (
+    Sweep,
+    active_results,
+    active_values,
+    conform,
+    reached_values,
+    values_read,
+    with_saved,
+)
 from pliant.core import dtypes
 from pliant.core.dispatch import current
 from pliant.core.number import read_number
 from pliant.core.primitive import RESULT, Primitive
 from pliant.core.state import setting, state
 from pliant.core.storage import Storage
-from pliant.core.tape import Leaf, reachable
+from pliant.core.tape import Leaf, PrimitiveNode, TensorType, reachable
 from pliant.core.tensor import Tensor, from_data
+from pliant.core.types import Params
+from pliant.graph import ir
 from pliant.graph.ir import Graph, Value, has_effect
 from pliant.graph.region_tracer import CaptureError, Region
 from pliant.graph.regions import Cond, Loop
@@ -363,6 +373,7 @@ class DifferentiableCond(Cond):
     """The derivative computes again what it reads of the arm that was taken."""
 
     takes_conditions = True
+    is_compound = True
 
     def reads(self, position: int, count: int) -> Collection[int]:
         return range(count)
@@ -413,6 +424,7 @@ class DifferentiableLoop(Loop):
     """The derivative runs the steps backwards. It carries the carries' gradients and the captured tensors' totals."""
 
     takes_conditions = True
+    is_compound = True
 
     def reads(self, position: int, count: int) -> Collection[int]:
         return (*range(count), RESULT)
@@ -428,6 +440,26 @@ class DifferentiableLoop(Loop):
         ends = zip(way_back.flowing, carried, way_back.conditions(carried))
         gradients = {k: perhaps(conform(gradient, inputs[k].shape), exists) for k, gradient, exists in ends}
         return [gradients.get(position) for position in range(len(inputs))]
+
+
+def _step_count(body: Graph, saved: Mapping[Value | Symbol, int], results: Sequence[TensorType], params: Params) -> int:
+    """How many steps a loop that has `saved` for its derivative has taken."""
+    return results[saved[body.size_inputs[0]]].shape[0] if params["is_conditional"] else params["limit"]
+
+
+def savers_in(node: PrimitiveNode, positions: Iterable[int]) -> tuple[dict[int, set[ir.Node]], int]:
+    """For some results of a loop, the ops behind each that eager code would free, and how many steps there are."""
+    body, count = node.params["body"], node.params["carry_count"]
+    active = active_values(body, [edge is not None for edge in node.edges], count)
+    saving_body, saved = with_saved(body, count, node.params["is_conditional"], active)
+    if saving_body is not body:
+        return {}, 0
+    savers = [inner for inner in body.nodes if not inner.regions() and any(values_read(inner, active))]
+    found = {}
+    for position in positions:
+        reached = reached_values(body, active, [k == position for k in range(len(body.outputs))])
+        found[position] = {inner for inner in savers if not reached.isdisjoint(inner.outputs)}
+    return found, _step_count(body, saved, node.outputs, node.params)
 
 
 class _WayBack:
@@ -449,8 +481,8 @@ class _WayBack:
         self.saving_body, self.saved = with_saved(body, carry_count, params["is_conditional"], active)
         # A loop that was recorded before anything needed a gradient has saved too little, so it runs again.
         self.results = results if self.saving_body is body else loop(*inputs, body=self.saving_body, **params)
-        counter, *outer = body.size_inputs
-        self.count = self.results[self.saved[counter]].shape[0] if params["is_conditional"] else params["limit"]
+        outer = body.size_inputs[1:]
+        self.count = _step_count(body, self.saved, self.results, params)
         self.flowing = [position for position, value in enumerate(body.inputs) if value in self.reached]
         self.seeded_stacks = [position for position in range(carry_count, len(grads)) if seeded[position]]
         # The stacks to which the steps added different numbers of rows.

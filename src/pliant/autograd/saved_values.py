@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from pliant.autograd.recomputation import Forgotten, Recomputed
 from pliant.autograd.region_aliases import is_doubted
-from pliant.autograd.traced_tape import TracedTape
+from pliant.autograd.regions import loop, savers_in
+from pliant.autograd.traced_tape import TracedTape, is_freed
 from pliant.core.dispatch import current
 from pliant.core.storage import Storage
-from pliant.core.tape import Edge, Node, Saved
+from pliant.core.tape import Edge, Node, PrimitiveNode, Saved
 from pliant.core.tensor import Tensor, from_data
 from pliant.graph import ir
 from pliant.graph.ir import Value
@@ -59,12 +60,18 @@ class SavedValues:
         self._tracer, self._histories = tracer, histories
         self._visible = {*(entry.value for entry in entries), *(output._data for output in outputs)}
         self._watched = {*tape.hooked, *filter(None, exits)}
+        self._tape, self._exits = tape, exits
         # Each node that has saved something has a bit, and each value the bits of the nodes that read it.
         self._bits: dict[Node, int] = {}
         self._readers: dict[Value, int] = {}
         self._needs: dict[Value, list[_Need]] = {}
         self._collect(tape)
-        self.all_bits = (1 << len(self._bits)) - 1
+        # A branch or a loop may run again for other results. So the ops in a loop's body have bits of their own.
+        self.repeatable = self.bits(node for node in self._bits if _is_compound(node))
+        self._inner_bits: dict[Edge, int] = {}
+        self.loops: list[tuple[int, int]] = []  # for each, those bits and its number of steps
+        self._number_loops()
+        self._kept: dict[int, list[Value]] = {}
         # By value: whether the input counts as it was at the call, even if its `.data` is assigned afterwards.
         self.inputs: dict[Value, bool] = {}
         self.outputs: dict[Value, int] = {}
@@ -91,13 +98,39 @@ class SavedValues:
         """A set of nodes, as an int."""
         return functools.reduce(operator.or_, (self._bits.get(node, 0) for node in nodes), 0)
 
+    def spent_by(self, edges: Iterable[Edge]) -> int:
+        """What a backward pass uses up by sending gradients along `edges`."""
+        return functools.reduce(operator.or_, (self._bits.get(e[0], 0) | self._inner_bits.get(e, 0) for e in edges), 0)
+
+    def kept_after(self, spent: int) -> list[Value]:
+        """The values that a later backward pass may still read."""
+        if spent not in self._kept:
+            closed = spent & ~self.repeatable
+            still_open = self._tape.open_nodes(self._exits, lambda edge: bool(self.spent_by([edge]) & closed))
+            self._kept[spent] = self.used_by(~spent | self.bits(still_open))
+        return self._kept[spent]
+
+    def _number_loops(self) -> None:
+        used = {*self._exits, *(edge for node in self._tape.nodes for edge in node.edges)}
+        count = len(self._bits)
+        for node in self._bits:
+            if isinstance(node, PrimitiveNode) and node.primitive is loop:
+                savers, steps = savers_in(node, (k for k in range(len(node.outputs)) if (node, k) in used))
+                numbers = {inner: k for k, inner in enumerate(set().union(*savers.values()), count)}
+                count += len(numbers)
+                self._inner_bits.update(((node, k), sum(1 << numbers[x] for x in found)) for k, found in savers.items())
+                self.loops.append((sum(1 << number for number in numbers.values()), steps))
+
     def used_by(self, bits: int) -> list[Value]:
         """The values that some nodes read."""
         return [value for value, readers in self._readers.items() if readers & bits]
 
     def _collect(self, tape: TracedTape) -> None:
         forgotten: dict[Forgotten, tuple[list[Value], list[Node]]] = {}
+        still_open = tape.open_nodes(self._exits, is_freed)
         for node in tape.nodes:
+            if node not in still_open and isinstance(node, PrimitiveNode) and node.kept():
+                node.inputs = None
             for saved in node.kept() or ():
                 bit = self._bits.setdefault(node, 1 << len(self._bits))
                 if isinstance(saved, Recomputed) and saved.snapshot is not None:
@@ -136,6 +169,10 @@ class SavedValues:
         while source not in self._visible and (maker := self._tracer.producers[source]) and maker.primitive.is_view:
             source = maker.inputs[0]
         return source not in self._visible
+
+
+def _is_compound(node: Node) -> bool:
+    return isinstance(node, PrimitiveNode) and node.primitive.is_compound
 
 
 def _settled(saved: Saved, node: Node) -> _Need:

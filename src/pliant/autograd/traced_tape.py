@@ -9,7 +9,7 @@ comes from another result. Between those *stops* the stretches are as few as the
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -44,6 +44,12 @@ def hooks_at(node: Node, position: int) -> list[GradientHook]:
     """The hooks that the user has registered on one output of a node."""
     hooks = node.hooks.get(position, {}).values() if node.hooks else ()
     return [hook for hook in hooks if isinstance(hook, GradientHook)]
+
+
+def is_freed(edge: Edge) -> bool:
+    """Whether a backward pass inside the trace has used up the node of `edge`."""
+    node = edge[0]
+    return node.kept() is None or (isinstance(node, PrimitiveNode) and node.has_run and node.primitive.is_compound)
 
 
 def _derivatives_of(node: Node) -> list[PythonDerivative]:
@@ -95,6 +101,15 @@ class TracedTape:
             found += (hook for position in node.hooks or () for hook in hooks_at(node, position))
         return found
 
+    def open_nodes(self, exits: Iterable[Edge | None], is_closed: Callable[[Edge], bool]) -> set[Node]:
+        """The nodes, leaves too, to which a gradient can be sent from `exits` without passing a closed edge."""
+        edges = {edge for edge in exits if edge is not None and not is_closed(edge)}
+        found = {node for node, _ in edges}
+        for node in reversed(self.nodes):
+            if node in found:
+                found.update(edge[0] for edge in node.edges if edge is not None and not is_closed(edge))
+        return found
+
     def routes(self, goals: Collection[Edge]) -> dict[Node, list[bool]]:
         """The nodes from which one of `goals` can be reached, oldest first, and along which of their edges."""
         routes: dict[Node, list[bool]] = {}
@@ -109,7 +124,7 @@ class TracedTape:
         return Stretch(dict(reversed(self.routes(set(goals)).items())), list(seeds), list(goals))
 
     def steps(
-        self, seeds: Sequence[Edge], goals: Collection[Edge], observed: Mapping[Edge, tuple[int, ...]]
+        self, seeds: Sequence[Edge], goals: Collection[Edge], observed: Mapping[Edge, tuple[int, ...]], needs_stop: bool
     ) -> list[Step] | None:
         """The way from `seeds` to `goals` in the order in which it is taken, or `None` if it needs no stop.
 
@@ -121,7 +136,7 @@ class TracedTape:
         senders: dict[Edge, set[int]] = {edge: {0} for edge in seeds if edge in goals or edge[0] in routes}
         stops: dict[int, list[Step]] = collections.defaultdict(list)
         stretches: dict[int, Stretch] = collections.defaultdict(Stretch)
-        stop_rank, needs_stop = 0, False
+        stop_rank = 0
         for node in reversed(self.nodes):
             outputs = [(node, k) for k in range(len(node.outputs)) if (node, k) in senders]
             for edge in outputs:

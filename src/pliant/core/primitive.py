@@ -70,6 +70,8 @@ class Primitive:
     takes_conditions = False
     # Whether `backward` calls the user's code, which the parameter `derivative` names.
     runs_python = False
+    # Whether a call stands for many ops, so that separate backward passes may each go through some of its results.
+    is_compound = False
 
     def __init__(self, name: str) -> None:
         self.name = name

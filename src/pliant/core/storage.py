@@ -26,6 +26,9 @@ class WriteObserver:
     def before_write(self) -> None:
         """Called while the old elements are still there. It may raise, to refuse the write."""
 
+    def before_singling_out(self, tensor: Tensor) -> None:
+        """Called when it comes to matter which very tensor of this memory `tensor` is, as it does for a hook."""
+
     def after_write(self) -> None:
         """Called when the write and its history are complete."""
 

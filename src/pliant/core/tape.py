@@ -193,13 +193,14 @@ def already_released(node: Node) -> RuntimeError:
 class PrimitiveNode(Node):
     """The call of a primitive, with just the tensors that its wanted derivatives read."""
 
-    __slots__ = ("inputs", "params", "primitive", "results")
+    __slots__ = ("has_run", "inputs", "params", "primitive", "results")
 
     def __init__(
         self, primitive: Primitive, inputs: Sequence[Tensor], params: Params, outputs: Sequence[Tensor]
     ) -> None:
         self.primitive = primitive
         self.params = params
+        self.has_run = False
         super().__init__(inputs, outputs)
         read: set[int] = set()
         for position, edge in enumerate(self.edges):
@@ -232,6 +233,9 @@ class PrimitiveNode(Node):
         return (*super().sizes(), *shapes, *self.params.values())
 
     def release(self) -> None:
+        self.has_run = True
+        if self.primitive.is_compound:
+            return
         # A node that saved nothing can run again, as in PyTorch.
         for kept in (*self.results, *(self.inputs or ())):
             if type(kept) is not TensorType:

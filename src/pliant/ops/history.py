@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pliant.autograd import engine, hooks
-from pliant.autograd.mutation import rebind
+from pliant.autograd.mutation import rebind, single_out
 from pliant.core.dispatch import current
 from pliant.core.state import state
 from pliant.core.storage import DataStorage
@@ -133,6 +133,7 @@ def retain_grad(self: Tensor) -> None:
     dense = _dense(self)
     if dense._node is None:
         raise RuntimeError("retain_grad: this tensor does not require grad, so it gets none; call requires_grad_()")
+    single_out(dense)
     dense._node.retained = {**(dense._node.retained or {}), dense._output_index: weakref.ref(dense)}
 
 

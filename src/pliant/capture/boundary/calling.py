@@ -13,7 +13,7 @@ from pliant.autograd.graph_derivative import TraceDerivative
 from pliant.autograd.hooks import GradientHook, add_hook
 from pliant.autograd.mutation import record_write, root_of
 from pliant.autograd.saved_values import Entry
-from pliant.autograd.traced_tape import TracedTape, UserCode
+from pliant.autograd.traced_tape import TracedTape, UserCode, is_freed
 from pliant.backends.cpu.executable import Executable
 from pliant.capture.boundary.aliasing import overlap_only_as_known
 from pliant.capture.boundary.inputs import UNREAD, HistoryEntrance, LeafEntrance, ProgramTracer, TensorInput
@@ -198,7 +198,7 @@ class Call:
         self._guard_histories(inputs)
         self._guard_regions()
         leaves = {leaf._node for leaf in self.results.new_leaves}
-        if leaves and not leaves.isdisjoint(_open_nodes(exits)):
+        if leaves and not leaves.isdisjoint(TracedTape((), exits).open_nodes(exits, is_freed)):
             source.add(f"return {source.constant(_NEW_LEAF)}")
             return
         for known in inputs:
@@ -351,12 +351,3 @@ class Call:
 
 def _outputs(positions: Sequence[int]) -> str:
     return as_tuple(f"output_{position}" for position in positions)
-
-
-def _open_nodes(exits: Sequence[Edge | None]) -> set[Node]:
-    """The nodes to which a gradient can still be sent from `exits`. The trace may have freed some."""
-    found = {edge[0] for edge in exits if edge is not None}
-    for node in reversed(reachable(found)):
-        if node in found and node.kept() is not None:
-            found.update(edge[0] for edge in node.edges if edge is not None)
-    return found

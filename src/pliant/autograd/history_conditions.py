@@ -1,0 +1,47 @@
+"""Whether a traced tensor would have a history in eager code.
+
+The result of a branch has one on the tape if either arm gives it one. In eager code that depends on the arm that is
+taken, so a program tells its caller. Like the conditions of `presence`, these may err towards `True`.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import weakref
+from collections.abc import Iterable
+
+from pliant.autograd.presence import Condition
+from pliant.core.tape import Edge, Node
+
+# For the nodes that have been asked about or told of: the condition of each output, or under `None` that of all.
+_known: weakref.WeakKeyDictionary[Node, dict[int | None, Condition]] = weakref.WeakKeyDictionary()
+
+
+def any_of(conditions: Iterable[Condition]) -> Condition:
+    """Whether one of `conditions` holds."""
+    return functools.reduce(operator.or_, conditions, False)
+
+
+def note_condition(edge: Edge | None, condition: Condition) -> None:
+    """Say on what condition eager code has a history where the tape has `edge`."""
+    if edge is not None:
+        _known.setdefault(edge[0], {None: True})[edge[1]] = condition
+
+
+def _noted(edge: Edge | None) -> Condition:
+    return edge is not None and _known[edge[0]].get(edge[1], _known[edge[0]][None])
+
+
+def condition_of(edge: Edge | None) -> Condition:
+    """The condition on which eager code has a history where the tape has `edge`."""
+    pending = [] if edge is None else [edge[0]]
+    while pending:
+        node = pending.pop()
+        if node not in _known:
+            edges = [each for each in node.edges if each is not None]
+            if unknown := [source for source, _ in edges if source not in _known]:
+                pending += (node, *unknown)
+            else:
+                _known[node] = {None: not edges or any_of(map(_noted, edges))}
+    return _noted(edge)

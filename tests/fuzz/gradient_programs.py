@@ -1,0 +1,288 @@
+"""Random programs with views, writes, gradient modes and several results, and what a caller then does with those.
+
+    PYTHONPATH=tests python -m fuzz.gradient_programs FIRST_SEED COUNT [--interpreted]
+
+Each runs compiled, lazily and from a file, and is compared with eager code: its results and arguments, which of them
+share memory, each gradient and whether it is `None`, and what its hooks and its `Function` have seen.
+"""
+
+import argparse
+import contextlib
+import io
+import linecache
+import random
+import sys
+import traceback
+import types
+import warnings
+from unittest import mock
+
+import numpy as np
+from fuzz.random_programs import assert_same
+
+import pliant
+from pliant.backends.cpu.executable import Executable
+from pliant.graph.interpreter import interpret
+from pliant.graph.verify import verify
+from pliant.utils.checkpoint import checkpoint
+
+
+def templates(text):
+    return [template.strip() for template in text.replace("\n", ";").split(";")]
+
+
+# In a template, a and b are earlier values, and k is a small integer.
+VIEWS = templates("""{a}[{k}:]; {a}[:-1]; {a}[::2]; {a}[0]; {a}[..., -1]; {a}.t(); {a}[None][0]; {a}.detach(); {a}.data
+{a}.contiguous(); {a}.reshape(-1); {a}.diagonal(); {a}.chunk(2)[-1]; {a}""")
+VALUES = templates("""{a} + {b}; {a} * {b}; {a} * {b}; {a} * 0.5; {a}.sin(); {a}.tanh(); {a}.clone(); {a}.sum(0); {a}.sum()
+{a}.cumsum(0); {a}.flip(0); {a}[{a} > 0.1]; {a} @ {b}.t(); T.where({a} > 0.1, {a}, {b}); T.zeros_like({a})
+checkpoint(lambda s, t: (s * t).sin() * s, {a}, {b})""")
+WRITES = templates("""{a}.add_({b}); {a}.mul_({b}); {a}.mul_(0.5); {a}.zero_(); {a}.copy_({b}); {a}[0] = {b}[-1]
+{a}[1:] = {b}[:-1]; {a}[{a} > 0.3] = 0; {a}.tanh_()""")
+# These keep a tensor's shape, so that a branch or a loop may assign them to its name.
+UPDATES = templates(
+    "{a} * 0.5; {a}.sin(); {a} * {b}.sum().tanh(); {a} + {b}.sum().cos(); {a}.detach() * 2; {a}.flip(0)"
+)
+PYTHON = templates("""{new} = Bend.apply({a}, {b})[{k} % 2]; {a}.register_hook(hook); {a}.data = {a}.data * 2
+{a}.data = {b}.data.sum() + {a}""")
+MODES = ["with T.no_grad():", "with T.no_grad():", "with T.enable_grad():"]
+REGIONS = ["if {a}.sum() > 0.1:", "if {a}.sum() > 0.1:", "for _ in range(x.shape[0] % 3):"]
+PARAMETERS = ["x", "y", "v", "w"]
+SIZES = [(4, 3), (3, 3), (1, 2), (5, 1), (0, 3)]
+
+# What the hook and the `Function` read and write. It changes between the forward and the backward pass.
+outside = types.SimpleNamespace(scale=1.0, seen=[])
+
+
+def hook(grad):
+    outside.seen.append(grad.detach().clone())
+    return grad.tanh() * outside.scale
+
+
+class Bend(pliant.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.save_for_backward(x)
+        ctx.rows = y.shape
+        return x.sin(), x * y.sum()
+
+    @staticmethod
+    def backward(ctx, first, second):
+        (x,) = ctx.saved_tensors
+        return (first * x + second).tanh() * outside.scale, second.sum().expand(ctx.rows)
+
+
+def make_inputs(seed, rows, columns):
+    """The leaves, and the arguments. Of those only `w` is a leaf itself."""
+    rng, choices = np.random.default_rng([seed, rows, columns]), random.Random(seed)
+    shapes = [(rows, columns), (rows, columns), (columns,), (columns,)]
+    leaves = [pliant.tensor(rng.standard_normal(shape), requires_grad=choices.random() < 0.8) for shape in shapes]
+    arguments = [*(leaf.clone() for leaf in leaves[:3]), leaves[3]]
+    layout = choices.random()
+    if layout < 0.15:
+        arguments[1] = arguments[1].t().contiguous().t()
+    elif layout < 0.2:
+        arguments[1] = arguments[0]
+    elif layout < 0.25 and rows:
+        arguments[2] = arguments[0][0]
+    return leaves, arguments
+
+
+def define(lines, results):
+    source = f"def program({', '.join(PARAMETERS)}):\n" + "".join(f"    {line}\n" for line in lines)
+    source += f"    return [{', '.join(results)}]\n"
+    name = f"<gradient program {hash(source)}>"
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+    namespace = {"T": pliant, "checkpoint": checkpoint, "Bend": Bend, "hook": hook}
+    exec(compile(source, name, "exec"), namespace)
+    return namespace["program"], source
+
+
+def statement(choices, names, new, depth, is_in_region=False):
+    """Some lines. They may define the name `new`, unless they stand in a branch or a loop."""
+    fields = {letter: choices.choice(names[-3:] if choices.random() < 0.5 else names) for letter in "ab"}
+    fields.update(k=choices.randint(0, 2), new=fields["a"] if is_in_region else new)
+    kind = choices.random()
+    if depth and kind < (0.4 if is_in_region else 0.25):
+        head = choices.choice(MODES if choices.random() < 0.6 else REGIONS).format(**fields)
+        is_inside = is_in_region or not head.startswith("with")
+        body = [statement(choices, names, new, depth - 1, is_inside) for _ in range(choices.randint(1, 2))]
+        return [head, *(f"    {line}" for lines in body for line in lines)]
+    kind = choices.random()
+    if kind < 0.25:
+        return [choices.choice(WRITES).format(**fields)]
+    if kind < 0.33:
+        return [choices.choice(PYTHON[:1] if is_in_region else PYTHON).format(**fields)]
+    family = UPDATES if is_in_region else VIEWS if kind < 0.58 else VALUES
+    return [f"{fields['new']} = {choices.choice(family).format(**fields)}"]
+
+
+def generate(seed):
+    """A program that runs on the first of `SIZES`."""
+    choices = random.Random(seed)
+    names, lines = list(PARAMETERS), []
+    for _ in range(choices.randint(3, 12)):
+        new = f"t{len(lines)}"
+        added = statement(choices, names, new, depth=2)
+        made = [new] if any(f"{new} = " in line for line in added) else []
+        # Eager code runs a checkpointed function again on what its arguments have been given since.
+        if "checkpoint" in (text := "".join(lines + added)) and ".data" in text:
+            continue
+        with contextlib.suppress(RuntimeError, IndexError):
+            define(lines + added, names + made)[0](*make_inputs(seed, *SIZES[0])[1])
+            names, lines = names + made, lines + added
+    return define(lines, [names[-1], *choices.sample(names, 3)])
+
+
+def elements(tensor):
+    return np.zeros(0, bool) if tensor is None else np.array(tensor.tolist()).reshape([int(n) for n in tensor.shape])
+
+
+def use(function, seed, size, live, has_regions):
+    """Call `function` and use its results, yielding what each step shows. `live` says which have a gradient.
+
+    The first run fills it in, because a result of a compiled branch requires grad if that of either arm does.
+    """
+    choices, rng = random.Random(seed + size[0]), np.random.default_rng(seed)
+    outside.scale, outside.seen = 1.0, []
+    leaves, arguments = make_inputs(seed, *size)
+    results = function(*arguments)
+    tensors = [*results, *arguments]
+    if not live:
+        live += [tensor.requires_grad for tensor in tensors]
+    flags = [tensor.requires_grad and (flag or not has_regions) for tensor, flag in zip(tensors, live)]
+    yield [*map(elements, tensors), np.array(flags)]
+    sources = [result for result, flag in zip(results, live) if flag]
+    leaves = [leaf for leaf in leaves if leaf.requires_grad]
+
+    def loss():
+        chosen = choices.sample(sources, choices.randint(1, min(len(sources), 2)))
+        return sum((x * pliant.tensor(rng.standard_normal(elements(x).shape))).sum() for x in chosen)
+
+    for _ in range(3 if sources else 0):
+        outside.scale += 1
+        action = choices.random()
+        if action < 0.4:
+            targets = leaves + (choices.sample(sources, 1) if not has_regions else [])
+            found = pliant.autograd.grad(
+                loss(), targets, create_graph=action < 0.15, retain_graph=True, allow_unused=True
+            )
+            yield list(map(elements, found))
+            if action < 0.15 and not has_regions and (terms := [x for x in found if x is not None and x.requires_grad]):
+                total = sum(x.square().sum() for x in terms)
+                yield list(
+                    map(elements, pliant.autograd.grad(total, leaves, retain_graph=True, materialize_grads=True))
+                )
+        else:
+            watched = choices.choice(sources)
+            if action < 0.6 and not has_regions:
+                watched.retain_grad() if action < 0.5 else watched.register_hook(hook)
+            loss().backward(retain_graph=choices.random() < 0.3)
+            yield [elements(x.grad) for x in (*leaves, *([watched] if action < 0.5 and not has_regions else []))]
+        yield list(map(elements, outside.seen))
+    if not has_regions:
+        for tensor in tensors:
+            tensor.data.add_(1)
+            yield list(map(elements, tensors))
+
+
+def record(steps):
+    """What `steps` yields, and then the error that ends it, if there is one."""
+    found = []
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            found.extend(steps)
+    except (RuntimeError, IndexError) as error:
+        return found, error
+    return found, None
+
+
+def lazily(steps):
+    with pliant.lazy():
+        yield from steps
+
+
+def from_file(program, seed):
+    file = io.BytesIO()
+    pliant.jit.save(program, file, example_inputs=tuple(make_inputs(seed, *SIZES[0])[1]))
+    return pliant.jit.load(io.BytesIO(file.getvalue()))
+
+
+def compare_runs(got, want, may_refuse):
+    (found, error), (expected, expected_error) = got, want
+    for step, pair in enumerate(zip(found, expected)):
+        try:
+            assert_same(*pair)
+        except (AssertionError, ValueError) as difference:
+            raise AssertionError(f"step {step}: {difference}") from None
+    if len(found) < len(expected) and not (may_refuse and not found and "loaded program" in str(error)):
+        raise AssertionError("eager code did not raise") from error
+    # A program saves less than eager code, and from a tensor that is overwritten it keeps the old elements.
+    if len(found) > len(expected) and not any(text in str(expected_error) for text in ("inplace", "second time")):
+        raise AssertionError("only eager code raised") from expected_error
+
+
+def compare(seed, modes=("compiled", "lazy", "loaded")):
+    """Raise `AssertionError`, with the program's source, if some mode and eager code disagree on it."""
+    program, source = generate(seed)
+    has_regions = "if " in source or "for " in source
+    callees = {"compiled": pliant.compile(program), "lazy": program}
+    # A file holds no Python, and has one program for arguments that are distinct.
+    arguments = make_inputs(seed, *SIZES[0])[1]
+    is_apart = arguments[1] is not arguments[0] and not np.shares_memory(*(x.detach().numpy() for x in arguments[::2]))
+    if "loaded" in modes and is_apart and "Bend" not in source and "hook" not in source:
+        with contextlib.suppress(RuntimeError):
+            callees["loaded"] = from_file(program, seed)
+    for size in (SIZES[0], *random.Random(seed).sample(SIZES[1:], 2)):
+        live = []
+        want = record(use(program, seed, size, live, has_regions))
+        for mode in callees.keys() & modes if size == SIZES[0] else callees.keys() & modes - {"lazy"}:
+            steps = use(callees[mode], seed, size, live, has_regions)
+            try:
+                compare_runs(record(lazily(steps) if mode == "lazy" else steps), want, may_refuse=mode == "loaded")
+            except Exception as error:
+                raise AssertionError(f"seed {seed}, size {size}, {mode}\n{source}") from error
+
+
+@contextlib.contextmanager
+def interpreted():
+    """Run each graph node by node instead of as machine code. That is much quicker, and leaves the compiler out."""
+
+    def initialize(self, graph, updates=None):
+        verify(graph)
+        self.graph, self.updates = graph, dict(updates or {})
+
+    def call(self, arrays, sizes=()):
+        with pliant.core.state.setting(interpreter=None):
+            outputs = [np.array(output, order="C") for output in interpret(self.graph, arrays, sizes)]
+        for position, target in self.updates.items():
+            arrays[target][...] = outputs[position]
+        return [output for position, output in enumerate(outputs) if position not in self.updates]
+
+    with mock.patch.multiple(Executable, __init__=initialize, __call__=call):
+        yield
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("first", type=int)
+    parser.add_argument("count", type=int)
+    parser.add_argument("--interpreted", action="store_true", help=interpreted.__doc__)
+    parser.add_argument("--modes", nargs="+", default=("compiled", "lazy", "loaded"))
+    options = parser.parse_args()
+    failures = 0
+    with interpreted() if options.interpreted else contextlib.nullcontext():
+        for seed in range(options.first, options.first + options.count):
+            try:
+                compare(seed, set(options.modes))
+            except AssertionError as error:
+                failures += 1
+                cause = error.__cause__.__cause__ or error.__cause__
+                print(error, "".join(traceback.format_exception(cause, limit=-2))[-600:], sep="", flush=True)
+    print(f"{options.count - failures} of {options.count} programs agree")
+    sys.exit(bool(failures))
+
+
+if __name__ == "__main__":
+    main()
