@@ -34,8 +34,8 @@ def templates(text):
 # In a template, a and b are earlier values, and k is a small integer.
 VIEWS = templates("""{a}[{k}:]; {a}[:-1]; {a}[::2]; {a}[0]; {a}[..., -1]; {a}.t(); {a}[None][0]; {a}.detach(); {a}.data
 {a}.contiguous(); {a}.reshape(-1); {a}.diagonal(); {a}.chunk(2)[-1]; {a}""")
-VALUES = templates("""{a} + {b}; {a} * {b}; {a} * {b}; {a} * 0.5; {a}.sin(); {a}.tanh(); {a}.clone(); {a}.sum(0); {a}.sum()
-{a}.cumsum(0); {a}.flip(0); {a}[{a} > 0.1]; {a} @ {b}.t(); T.where({a} > 0.1, {a}, {b}); T.zeros_like({a})
+VALUES = templates("""{a} + {b}; {a} * {b}; {a} * {b}; {a} * 0.5; {a}.sin(); {a}.tanh(); {a}.clone(); {a}.sum(0)
+{a}.sum(); {a}.cumsum(0); {a}.flip(0); {a}[{a} > 0.1]; {a} @ {b}.t(); T.where({a} > 0.1, {a}, {b}); T.zeros_like({a})
 checkpoint(lambda s, t: (s * t).sin() * s, {a}, {b})""")
 WRITES = templates("""{a}.add_({b}); {a}.mul_({b}); {a}.mul_(0.5); {a}.zero_(); {a}.copy_({b}); {a}[0] = {b}[-1]
 {a}[1:] = {b}[:-1]; {a}[{a} > 0.3] = 0; {a}.tanh_()""")
@@ -138,7 +138,7 @@ def elements(tensor):
     return np.zeros(0, bool) if tensor is None else np.array(tensor.tolist()).reshape([int(n) for n in tensor.shape])
 
 
-def use(function, seed, size, live, has_regions):
+def use(function, seed, size, live, has_regions, is_nested):
     """Call `function` and use its results, yielding what each step shows. `live` says which have a gradient.
 
     The first run fills it in, because a result of a compiled branch requires grad if that of either arm does.
@@ -146,14 +146,14 @@ def use(function, seed, size, live, has_regions):
     choices, rng = random.Random(seed + size[0]), np.random.default_rng(seed)
     outside.scale, outside.seen = 1.0, []
     leaves, arguments = make_inputs(seed, *size)
+    leaves = [leaf for leaf in leaves if leaf.requires_grad]
     results = function(*arguments)
     tensors = [*results, *arguments]
     if not live:
         live += [tensor.requires_grad for tensor in tensors]
-    flags = [tensor.requires_grad and (flag or not has_regions) for tensor, flag in zip(tensors, live)]
+    flags = [tensor.requires_grad and (flag or not is_nested) for tensor, flag in zip(tensors, live)]
     yield [*map(elements, tensors), np.array(flags)]
     sources = [result for result, flag in zip(results, live) if flag]
-    leaves = [leaf for leaf in leaves if leaf.requires_grad]
 
     def loss():
         chosen = choices.sample(sources, choices.randint(1, min(len(sources), 2)))
@@ -180,7 +180,7 @@ def use(function, seed, size, live, has_regions):
             loss().backward(retain_graph=choices.random() < 0.3)
             yield [elements(x.grad) for x in (*leaves, *([watched] if action < 0.5 and not has_regions else []))]
         yield list(map(elements, outside.seen))
-    if not has_regions:
+    if not is_nested:
         for tensor in tensors:
             tensor.data.add_(1)
             yield list(map(elements, tensors))
@@ -227,6 +227,7 @@ def compare(seed, modes=("compiled", "lazy", "loaded")):
     """Raise `AssertionError`, with the program's source, if some mode and eager code disagree on it."""
     program, source = generate(seed)
     has_regions = "if " in source or "for " in source
+    is_nested = "for " in source or source.count("if ") > 1
     callees = {"compiled": pliant.compile(program), "lazy": program}
     # A file holds no Python, and has one program for arguments that are distinct.
     arguments = make_inputs(seed, *SIZES[0])[1]
@@ -236,9 +237,9 @@ def compare(seed, modes=("compiled", "lazy", "loaded")):
             callees["loaded"] = from_file(program, seed)
     for size in (SIZES[0], *random.Random(seed).sample(SIZES[1:], 2)):
         live = []
-        want = record(use(program, seed, size, live, has_regions))
+        want = record(use(program, seed, size, live, has_regions, is_nested))
         for mode in callees.keys() & modes if size == SIZES[0] else callees.keys() & modes - {"lazy"}:
-            steps = use(callees[mode], seed, size, live, has_regions)
+            steps = use(callees[mode], seed, size, live, has_regions, is_nested)
             try:
                 compare_runs(record(lazily(steps) if mode == "lazy" else steps), want, may_refuse=mode == "loaded")
             except Exception as error:

@@ -13,7 +13,7 @@ from pliant.autograd import anomalies
 from pliant.autograd.completion import backward_pass
 from pliant.autograd.grad_mode import recording
 from pliant.autograd.mutation import single_out, write
-from pliant.autograd.presence import Conditions, Gradient, Perhaps, perhaps, pull_back_possible, taken_apart
+from pliant.autograd.presence import Condition, Conditions, Gradient, Perhaps, perhaps, pull_back_possible, taken_apart
 from pliant.autograd.row_gradient import RowGradient, look_up_rows
 from pliant.core.devices import is_meta
 from pliant.core.dispatch import current
@@ -22,14 +22,14 @@ from pliant.core.locks import fork_safe_lock
 from pliant.core.primitive import Primitive
 from pliant.core.state import setting, state
 from pliant.core.storage import Storage, WriteObserver
-from pliant.core.tape import Edge, Leaf, Node, PrimitiveNode, TensorType, reachable
+from pliant.core.tape import Edge, Leaf, Node, PrimitiveNode, TensorType, already_released, reachable
 from pliant.core.tensor import Tensor
 from pliant.core.types import Gradients, Params
 from pliant.primitives.creation import full, zeros_like
 from pliant.primitives.elementwise import add, convert, copy
 from pliant.primitives.reductions import reduce_sum
 from pliant.primitives.views import reshape, take_slice
-from pliant.sizes import prove, require, require_shape
+from pliant.sizes import as_template, prove, require, require_shape, sym_not
 
 # The key in `Node.hooks` of the functions that are called once a leaf's `.grad` has been updated. They get the leaf,
 # and the condition on which the gradient that was added exists.
@@ -145,20 +145,30 @@ def pull_back_along(
     seeds: Sequence[tuple[Edge, Tensor]],
     ends: Sequence[Edge],
     sparse_ends: Collection[Edge | None],
-) -> tuple[list[Gradient | None], list[Edge]]:
+    is_spent: Callable[[Edge], bool],
+) -> tuple[list[Gradient | None], dict[Edge, Condition]]:
     """What reaches each of `ends` through the nodes of `routes`, youngest first, and the edges on the way.
 
-    No hook runs and nothing is released. What reaches one of `sparse_ends` may be a `RowGradient`.
+    No hook runs and nothing is released. What reaches one of `sparse_ends` may be a `RowGradient`. A gradient
+    for an edge that `is_spent` raises, on the runs on which it exists.
     """
-    walk, visited = _Walk(None, accumulate=False, retain_graph=True), []
+    walk, visited = _Walk(None, accumulate=False, retain_graph=True), {}
     walk.sparse_ends = set(sparse_ends) if walk.is_plain else ()
     for edge, seed in seeds:
         walk.send(edge, seed)
     for node, wanted in routes.items():
         if node in walk.totals:
-            visited += [(node, k) for k, total in enumerate(walk.totals[node]) if total is not None]
-            with setting(location=node.origin):
-                walk.pull_back(node, walk.totals.pop(node), wanted)
+            grads = walk.totals.pop(node)
+            for edge in [(node, position) for position, grad in enumerate(grads) if grad is not None]:
+                exists = walk.conditions.get(edge, True)
+                if is_spent(edge):
+                    require(sym_not(exists), as_template(str(already_released(node))))
+                    grads[edge[1]] = None
+                else:
+                    visited[edge] = exists
+            if any(grad is not None for grad in grads):
+                with setting(location=node.origin):
+                    walk.pull_back(node, grads, wanted)
     return list(map(walk.gradient_at, ends)), visited
 
 

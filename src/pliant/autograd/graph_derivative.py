@@ -8,7 +8,9 @@ differentiating it takes nothing new.
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
+import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -56,8 +58,8 @@ from pliant.graph.tracer import Tracer
 from pliant.primitives.creation import number
 from pliant.sizes import SymBool, SymInt
 from pliant.sizes.arithmetic import substitute
-from pliant.sizes.expression import Symbol, oldest_first, symbols_of
-from pliant.sizes.symbolic import unwrap, wrap
+from pliant.sizes.expression import Expression, Symbol, oldest_first, symbols_of
+from pliant.sizes.symbolic import margin_of, unwrap, wrap
 
 Pattern = tuple[bool, ...]
 
@@ -102,8 +104,9 @@ class _Backward(NamedTuple):
     sparse: set[int]
     # Those whose gradient exists only on some runs, and is followed by a bool that says so.
     doubtful: set[int]
-    # The nodes that it runs and that have saved something, as `SavedValues.bits`.
+    # The nodes that it always runs, as `SavedValues.bits`. Then those for each bool that follows the gradients.
     spends: int
+    may_spend: list[int]
 
 
 class TraceDerivative:
@@ -193,7 +196,7 @@ class TraceDerivative:
             results.insert(position, arrays[self.updates[position]])
         outputs = list(map(from_array, results))
         node = GraphBackward(inputs, outputs)
-        node.derivative, node.spent, node.objects = self, 0, {}
+        node.derivative, node.ran, node.spent, node.objects = self, 0, 0, {}
         node.saved = saved = {}
         for value, position, is_pinned in self._saved_inputs:
             saved[value] = PinnedSaved(inputs[position]) if is_pinned else Saved(inputs[position])
@@ -256,20 +259,28 @@ class TraceDerivative:
         """What a size of the trace is in a call."""
         return wrap(substitute(self._tracer.simplify(unwrap(size)), symbols))
 
-    def program(self, stretch: Stretch, seeded: Pattern) -> _Backward:
+    def program(self, stretch: Stretch, seeded: Pattern, spent: int) -> _Backward:
         """The program that takes gradients from the `seeded` starts of `stretch` to its ends."""
-        key = (stretch, seeded, state.grad_enabled, state.node_observer)
+        key = (stretch, seeded, spent, state.grad_enabled, state.node_observer)
         if key not in self._programs:
             # Each has a tracer of its own, or it would rely on the checks that only another of them makes.
             tracer = self._tracer.continued()
             with tracer.recording():
-                self._programs[key] = self._trace(tracer, stretch, list(itertools.compress(stretch.starts, seeded)))
+                self._programs[key] = self._trace(
+                    tracer, stretch, list(itertools.compress(stretch.starts, seeded)), spent
+                )
         return self._programs[key]
 
-    def _trace(self, tracer: Tracer, stretch: Stretch, starts: Sequence[Edge]) -> _Backward:
+    def _trace(self, tracer: Tracer, stretch: Stretch, starts: Sequence[Edge], spent: int) -> _Backward:
         types = [node.outputs[position] for node, position in starts]
         seeds = [tracer.add_input(tuple(map(unwrap, shape)), dtype) for shape, dtype in types]
-        gradients, visited = pull_back_along(stretch.routes, list(zip(starts, seeds)), stretch.ends, self.entrances)
+        gradients, visited = pull_back_along(
+            stretch.routes,
+            list(zip(starts, seeds)),
+            stretch.ends,
+            self.entrances,
+            lambda edge: bool(self.saved.spent_by([edge]) & spent),
+        )
         found = {position: gradient for position, gradient in enumerate(gradients) if gradient is not None}
         parts: list[Tensor] = []
         sparse, doubtful = set(), set()
@@ -281,14 +292,19 @@ class TraceDerivative:
             if exists is not True:
                 doubtful.add(position)
                 parts.append(number(exists, dtypes.bool))
+        by_condition: dict[Expression | int, list[Edge]] = {0: []}
+        for edge, exists in visited.items():
+            if self.saved.spent_by([edge]):
+                by_condition.setdefault(margin_of(exists), []).append(edge)
+        spends, *may_spend = map(self.saved.spent_by, by_condition.values())
+        parts += [number(visited[edges[0]], dtypes.bool) for margin, edges in by_condition.items() if margin != 0]
         results = [tracer.value_of(current(part)) for part in parts]
-        spends = self.saved.spent_by(visited)
-        nodes, reads = self._cut(tracer.graph.nodes, results, self.saved.used_by(spends))
+        nodes, reads = self._cut(tracer.graph.nodes, results, self.saved.used_by(self.saved.spent_by(visited)))
         inputs = [*reads, *(seed._data for seed in seeds)]
         known = {size for value in inputs for size in value.shape} | {s for node in nodes for s in node.defines}
         sizes = [symbol for symbol in symbols_needed(nodes, inputs) if symbol not in known]
         function = DifferentiableGraph(Graph(inputs, sizes, nodes, results))
-        return _Backward(function, reads, list(found), sparse, doubtful, spends)
+        return _Backward(function, reads, list(found), sparse, doubtful, spends, may_spend)
 
     def _cut(
         self, recorded: list[ir.Node], results: list[Value], saved: Sequence[Value]
@@ -354,15 +370,23 @@ def _with_bounds(symbols: Iterable[Symbol]) -> list[Symbol]:
     return oldest_first(found)
 
 
+class _Pass(NamedTuple):
+    """The nodes of a traced tape that a backward pass has gone through, and those of them that got a gradient."""
+
+    ran: int
+    spent: int
+
+
 class GraphBackward(CompoundNode):
     """One call of a compiled graph."""
 
-    __slots__ = ("_last_spent", "derivative", "objects", "saved", "spent", "symbols")
+    __slots__ = ("_done", "derivative", "objects", "ran", "saved", "spent", "symbols")
 
     derivative: TraceDerivative
     saved: dict[Value, Saved]
     symbols: dict[Symbol, int]
-    # The nodes of the traced tape that have run and freed what they saved, as `SavedValues.bits`.
+    # As in `_Pass`, for all passes that have not retained the graph.
+    ran: int
     spent: int
     objects: Mapping[UserCode, Sequence[object]]
 
@@ -384,19 +408,23 @@ class GraphBackward(CompoundNode):
     def backward(self, grads: Gradients, wanted: Sequence[bool]) -> Sequence[Gradient | None]:
         stretch, positions = self.derivative.whole(tuple([grad is not None for grad in grads]), tuple(wanted))
         given = [grad for grad in grads if grad is not None]
-        found, self._last_spent = self.run(stretch, (True,) * len(given), given)
+        found, self._done = self.run(stretch, (True,) * len(given), given)
         gradients: list[Gradient | None] = [None] * len(wanted)
         for end, gradient in found.items():
             gradients[positions[end]] = gradient
         return gradients
 
-    def run(self, stretch: Stretch, seeded: Pattern, grads: list[Tensor]) -> tuple[dict[int, Gradient | None], int]:
+    def run(self, stretch: Stretch, seeded: Pattern, grads: list[Tensor]) -> tuple[dict[int, Gradient | None], _Pass]:
         """The gradients at the ends of `stretch` that it reaches, and the nodes that it has run."""
-        program = self.derivative.program(stretch, seeded)
-        if self.spent:
-            self.expect_unspent(program.spends, program.reads)
+        program = self.derivative.program(stretch, seeded, 0)
+        ran = functools.reduce(operator.or_, program.may_spend, program.spends)
+        if spent := self.spent & ran & ~self.derivative.saved.repeatable:
+            program = self.derivative.program(stretch, seeded, spent)
+        if self.ran:
+            self.expect_unspent(0, program.reads)
         gradients: dict[int, Gradient | None] = {}
-        if program.reached:
+        spends = program.spends
+        if program.reached or program.may_spend or spent:
             inputs = [self.saved[value].unpack(self) for value in program.reads]
             sizes = [self.symbols[symbol] for symbol in program.function.graph.size_inputs]
             try:
@@ -409,22 +437,29 @@ class GraphBackward(CompoundNode):
             for end in program.reached:
                 gradient = RowGradient.unflatten(results) if end in program.sparse else next(results)
                 gradients[end] = perhaps(gradient, end not in program.doubtful or read_number(next(results)))
-        return gradients, program.spends
+            # In a trace that cannot be known, and nothing is freed that may be needed again.
+            flags = (read_number(result) for result in results)
+            for bits, flag in zip(program.may_spend, flags):
+                spends |= bits if flag is True else 0
+        return gradients, _Pass(ran, spends)
 
     def kept(self) -> list[Saved] | None:
         return None if self.spent and not self.saved else list(self.saved.values())
 
     def release(self) -> None:
-        self.spend(self._last_spent)
+        self.spend(self._done)
 
-    def spend(self, nodes: int) -> None:
+    def spend(self, done: _Pass) -> None:
         """Free what only these nodes, and those that were spent before, have saved."""
-        saved = self.derivative.saved
+        saved, nodes = self.derivative.saved, done.spent
+        self.ran |= done.ran
         for inner, steps in saved.loops:
             if self.size(steps) == 0:
                 nodes &= ~inner
         self.spent |= nodes
-        self.saved = {value: self.saved[value] for value in saved.kept_after(self.spent) if value in self.saved}
+        self.saved = {
+            value: self.saved[value] for value in saved.kept_after(self.ran, self.spent) if value in self.saved
+        }
 
     def expect_unspent(self, nodes: int, values: Iterable[Value]) -> None:
         """Raise unless some nodes, which read `values`, can run."""
@@ -480,22 +515,22 @@ class GraphBackward(CompoundNode):
 class _StretchBackward(Node):
     """The compiled way between two stops of a call."""
 
-    __slots__ = ("_call", "_spent", "_stretch")
+    __slots__ = ("_call", "_done", "_stretch")
 
     def __init__(self, call: GraphBackward, stretch: Stretch) -> None:
         super().__init__((), ())
-        self._call, self._stretch, self._spent = call, stretch, 0
+        self._call, self._stretch, self._done = call, stretch, _Pass(0, 0)
 
     def name(self) -> str:
         return self._call.name()
 
     def backward(self, grads: Gradients, wanted: Sequence[bool]) -> Sequence[Gradient | None]:
         seeded, given = tuple(grad is not None for grad in grads), [grad for grad in grads if grad is not None]
-        found, self._spent = self._call.run(self._stretch, seeded, given)
+        found, self._done = self._call.run(self._stretch, seeded, given)
         return [found.get(end) for end in range(len(wanted))]
 
     def release(self) -> None:
-        self._call.spend(self._spent)
+        self._call.spend(self._done)
 
 
 class _PythonBackward(UserNode):
@@ -528,4 +563,4 @@ class _PythonBackward(UserNode):
         return traced.primitive.backward(grads, wanted, results, inputs, **replace_derivatives(params, of_call))
 
     def release(self) -> None:
-        self._call.spend(self._spent)
+        self._call.spend(_Pass(self._spent, self._spent))

@@ -23,6 +23,8 @@ from pliant.primitives.elementwise import where
 from pliant.primitives.indexing import Gather
 
 Key = TypeVar("Key")
+# A plain or a symbolic bool. The second passes every test that the first does.
+Condition: TypeAlias = bool
 
 
 class Perhaps(NamedTuple):

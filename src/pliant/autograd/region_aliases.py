@@ -11,13 +11,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pliant.core.storage import Storage, WriteObserver
+from pliant.core.tape import Node
 from pliant.core.tensor import Tensor
 from pliant.graph.region_tracer import CaptureError
 from pliant.graph.tracer import Tracer
-from pliant.sizes import SymBool
 
 # Gives a plain or symbolic bool. It is called only when the answer matters.
-Condition = Callable[[], bool | SymBool]
+LazyCondition = Callable[[], bool]
 
 _WRITTEN = (
     "an in-place write reaches a tensor that a captured branch or loop may have passed through unchanged, and it is "
@@ -37,7 +37,7 @@ class _Link(WriteObserver):
 
     memory: Storage
     other: Tensor
-    condition: Condition
+    condition: LazyCondition
     tracer: Tracer
     # Whether `other` is the result of a region and `memory` its origin. If not, it is the reverse, or both are results.
     leads_to_result: bool
@@ -67,6 +67,31 @@ class _Link(WriteObserver):
             # Two origins of one result are not each other.
             if isinstance(link, _Link) and (link.leads_to_result or not self.leads_to_result):
                 link.follow(path, visited | {memory})
+
+
+@dataclass(eq=False)
+class _Identity(WriteObserver):
+    """Where `condition` holds, the result of a region that has this memory is `other` itself."""
+
+    is_settled_by_write = True
+
+    other: Tensor
+    condition: LazyCondition
+    # What `other` was at the time.
+    data: object
+    node: Node | None
+
+
+def note_identity(result: Tensor, other: Tensor, condition: LazyCondition) -> None:
+    """Note that, where `condition` holds, a region has passed `other` through as `result`."""
+    result._storage.add_observer(_Identity(other, condition, other._data, other._node))
+
+
+def identities(tensor: Tensor) -> list[tuple[Tensor, LazyCondition]]:
+    """The tensors that a dense one, or its base, may be in eager mode, each with its condition."""
+    known = [each for each in tensor._storage.on_write if isinstance(each, _Identity)]
+    intact = [each for each in known if each.other._data is each.data and each.other._node is each.node]
+    return [(each.other, each.condition) for each in intact if not is_doubted(each.other)]
 
 
 def _refuse_if_taken(path: Sequence[_Link], message: str = _WRITTEN) -> None:
@@ -113,14 +138,14 @@ def settle(tensor: Tensor) -> None:
         view.settle()
 
 
-def link(tracer: Tracer, result: Tensor, other: Tensor, condition: Condition, is_origin: bool = True) -> None:
+def link(tracer: Tracer, result: Tensor, other: Tensor, condition: LazyCondition, is_origin: bool = True) -> None:
     """Note that, where `condition` holds, `result` shares memory with `other`: an older tensor, or another result."""
     result, other = _base(result), _base(other)
     result._storage.add_observer(_Link(result._storage, other, condition, tracer, False))
     other._storage.add_observer(_Link(other._storage, result, condition, tracer, is_origin))
 
 
-def doubt(tracer: Tracer, tensor: Tensor, condition: Condition) -> None:
+def doubt(tracer: Tracer, tensor: Tensor, condition: LazyCondition) -> None:
     """Note that, where `condition` holds, eager code would have written to `tensor`."""
     _Link(Storage(), _base(tensor), condition, tracer, False).before_write()
 
@@ -161,7 +186,7 @@ def link_results(
     results: Sequence[Tensor],
     memories: Sequence[set[Storage]],
     origins: dict[Storage, Tensor],
-    condition: Condition,
+    condition: LazyCondition,
 ) -> None:
     """Link the results of a region, whose `sources` inside it were `memories`, to each other and to outer tensors."""
     for position, (result, possible) in enumerate(zip(results, memories)):

@@ -14,10 +14,19 @@ import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from pliant.autograd.history_conditions import condition_of, note_condition
 from pliant.autograd.hooks import GradientHook
 from pliant.autograd.mutation import write
-from pliant.autograd.presence import Perhaps, perhaps, taken_apart
-from pliant.autograd.region_aliases import Condition, doubt, link, link_results, refuse_writes_to_parts, sources
+from pliant.autograd.presence import Condition, Perhaps, perhaps, taken_apart
+from pliant.autograd.region_aliases import (
+    LazyCondition,
+    doubt,
+    link,
+    link_results,
+    note_identity,
+    refuse_writes_to_parts,
+    sources,
+)
 from pliant.autograd.region_sweep import (
     Sweep,
     active_results,
@@ -33,7 +42,7 @@ from pliant.core.number import read_number
 from pliant.core.primitive import RESULT, Primitive
 from pliant.core.state import setting, state
 from pliant.core.storage import Storage
-from pliant.core.tape import Leaf, PrimitiveNode, TensorType, reachable
+from pliant.core.tape import Leaf, PrimitiveNode, TensorType, history_of, reachable
 from pliant.core.tensor import Tensor, from_data
 from pliant.core.types import Params
 from pliant.graph import ir
@@ -71,8 +80,27 @@ def _tracer() -> Tracer:
     return state.interpreter
 
 
+class _Region(Region):
+    """A region whose stand-ins have a history on the same condition as the tensors outside."""
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        count = len(self.captures)
+        stand_in = super().adopt(tensor)
+        if len(self.captures) > count and (capture := next(reversed(self.captures.values()))).stand_in is stand_in:
+            with self.parent.recording():
+                note_condition(history_of(stand_in), condition_of(history_of(capture.original)))
+        return stand_in
+
+
+def _has_history(region: Region, tensor: Tensor) -> Condition:
+    """The condition, as far as it means anything outside, on which a tensor of `region` has a history."""
+    with region.recording():
+        condition = condition_of(history_of(current(tensor)))
+    return condition if region.is_outer(margin_of(condition)) else True
+
+
 def _trace_one(function: Callable[[Region], T], shared: set[Storage]) -> tuple[Region, T]:
-    region = Region(_tracer(), shared)
+    region = _Region(_tracer(), shared)
     try:
         with region.recording():
             return region, function(region)
@@ -80,7 +108,7 @@ def _trace_one(function: Callable[[Region], T], shared: set[Storage]) -> tuple[R
         raise
     except (RuntimeError, IndexError, ValueError, ArithmeticError):
         # A requirement that the example fails may stand in a region that the example never enters.
-        region = Region(_tracer(), shared, has_example=False)
+        region = _Region(_tracer(), shared, has_example=False)
     with region.recording():
         return region, function(region)
 
@@ -139,7 +167,12 @@ def _refuse_observed(region: Region, outputs: Iterable[Tensor]) -> None:
 
 
 def _call(
-    primitive: Primitive, inputs: Sequence[Tensor], written: Mapping[Tensor, bool], at: int, **params: Any
+    primitive: Primitive,
+    inputs: Sequence[Tensor],
+    written: Mapping[Tensor, bool],
+    at: int,
+    has_history: Sequence[Condition],
+    **params: Any,
 ) -> list[Tensor]:
     """Record a node, write the results from position `at` to `written`, and return the others.
 
@@ -155,6 +188,8 @@ def _call(
         active = list(active_results(primitive, wanted, params))
     with setting(grad_enabled=True):
         results = list(map(_snapshot, primitive(*inputs, **params), active))
+    for result, condition in zip(results, has_history):
+        note_condition(history_of(result), condition)
     for (target, is_recorded), result in zip(written.items(), results[at:]):
         with setting(grad_enabled=is_recorded and not isinstance(target._node, Leaf)):
             write(target, result, allow_overlap=True)
@@ -184,8 +219,10 @@ class Branches:
         _refuse_observed(first, if_true)
         _refuse_observed(second, if_false)
         outputs: tuple[list[Value], list[Value]] = [], []
+        has_history = []
         for pair in zip((*written, *if_true), (*written, *if_false), strict=True):
             values = first.output(pair[0]), second.output(pair[1])
+            has_history.append(self._either(*map(_has_history, self.regions, pair)))
             common = [self._common_size(*sizes) for sizes in zip(values[0].shape, values[1].shape, strict=True)]
             for region, value, arm_outputs in zip(self.regions, values, outputs):
                 shape = [own if size is None else size for own, size in zip(value.shape, common)]
@@ -204,12 +241,20 @@ class Branches:
         predicate = self.condition if isinstance(self.condition, Tensor) else number(self.condition, dtypes.bool)
         inputs = (predicate, *captured.values())
         sizes = tuple(map(wrap, symbols))
-        results = _call(cond, inputs, written, 0, if_true=graphs[0], if_false=graphs[1], sizes=sizes)
+        results = _call(cond, inputs, written, 0, has_history, if_true=graphs[0], if_false=graphs[1], sizes=sizes)
         if isinstance(condition := self.condition, SymBool):
             conditions = (lambda: condition, lambda: sym_not(condition))
             for region, tensors, holds in zip(self.regions, (if_true, if_false), conditions):
                 link_results(_tracer(), results, [sources(region.adopt(x)) for x in tensors], region.origins(), holds)
+                _note_identities(region, list(map(region.adopt, tensors)), results, holds)
         return results
+
+    def _either(self, if_true: Condition, if_false: Condition) -> Condition:
+        if margin_of(if_true) == margin_of(if_false):
+            return if_true
+        if isinstance(self.condition, Tensor):
+            return True
+        return (self.condition & if_true) | (sym_not(self.condition) & if_false)
 
     def _common_size(self, left: Size, right: Size) -> Size | None:
         """An outer size that equals `left` in the first arm and `right` in the second."""
@@ -219,6 +264,14 @@ class Branches:
             if is_outer and first.simplify(size) == left and second.simplify(size) == right:
                 return size
         return None
+
+
+def _note_identities(region: Region, ends: Sequence[Tensor], results: Sequence[Tensor], holds: LazyCondition) -> None:
+    """Note the results that, where `holds`, are a tensor from outside the region or an earlier result."""
+    same = {capture.stand_in: capture.original for capture in region.captures.values()}
+    for end, result in zip(ends, results):
+        if same.setdefault(end, result) is not result:
+            note_identity(result, same[end], holds)
 
 
 class _Step(NamedTuple):
@@ -286,22 +339,29 @@ def record_loop(
     used = region.used_inputs(ends + emitted)
     captured = [capture for capture in region.captures.values() if capture.value in used and capture not in written]
     graph = region.close(starts + [capture.value for capture in captured], ends + emitted, [step.counter])
+    goes = _snapshot(carries[0]) if is_conditional else None
+
+    def has_steps() -> Condition:
+        return (limit is None or limit > 0) & (goes is None or read_number(goes))
+
+    firsts = [condition_of(history_of(x)) for x in (*carries, *(capture.original for capture in written))]
+    lasts = [x._node is not None for x in (*step.outputs[: len(carries)], *(capture.stand_in for capture in written))]
+    has_history: list[Condition] = []
+    for first, last, start in zip(firsts, lasts, starts):
+        is_plain = not (state.grad_enabled and start.dtype.is_inexact) or (first is True and last)
+        has_history.append(is_plain or (first & sym_not(has_steps())) | (last & has_steps()))
     results = _call(
         loop,
         carries + [capture.original for capture in written + captured],
         _written_in([region]),
         len(carries),
+        has_history,
         body=graph,
         carry_count=len(starts),
         sizes=tuple(map(wrap, graph.size_inputs[1:])),
         limit=None if limit is None else sym_max(limit, 0),
         is_conditional=is_conditional,
     )[: len(step.outputs)]
-    goes = _snapshot(carries[0]) if is_conditional else None
-
-    def has_steps() -> Any:
-        return (limit is None or limit > 0) & (goes is None or read_number(goes))
-
     _link_loop(region, step, carries, results, has_steps)
     return results[: len(carries)], results[len(carries) :]
 
@@ -351,7 +411,7 @@ def _check_writes(region: Region, carries: Sequence[Tensor], step: _Step) -> Non
 
 
 def _link_loop(
-    region: Region, step: _Step, carries: Sequence[Tensor], results: Sequence[Tensor], has_steps: Condition
+    region: Region, step: _Step, carries: Sequence[Tensor], results: Sequence[Tensor], has_steps: LazyCondition
 ) -> None:
     """Note which tensors the results of a loop would share memory with in eager mode."""
     tracer, origins = _tracer(), region.origins()
@@ -361,12 +421,15 @@ def _link_loop(
             doubt(tracer, carry, has_steps)
         origins[start._storage] = carry
         link(tracer, result, carry, lambda: sym_not(has_steps()))
+        is_untouched = step.outputs[position] is start and position not in written
+        note_identity(result, carry, lambda is_untouched=is_untouched: is_untouched or sym_not(has_steps()))
     memories = list(map(sources, step.outputs))
     for _ in carries:
         # What a step got as a carry is what the step before it handed on.
         for found in memories:
             found.update(*(end for start, end in zip(step.inputs, memories) if start._storage in found))
     link_results(tracer, results, memories, origins, has_steps)
+    _note_identities(region, step.outputs[: len(carries)], results, has_steps)
 
 
 class DifferentiableCond(Cond):

@@ -71,7 +71,7 @@ class SavedValues:
         self._inner_bits: dict[Edge, int] = {}
         self.loops: list[tuple[int, int]] = []  # for each, those bits and its number of steps
         self._number_loops()
-        self._kept: dict[int, list[Value]] = {}
+        self._kept: dict[tuple[int, int], list[Value]] = {}
         # By value: whether the input counts as it was at the call, even if its `.data` is assigned afterwards.
         self.inputs: dict[Value, bool] = {}
         self.outputs: dict[Value, int] = {}
@@ -102,13 +102,13 @@ class SavedValues:
         """What a backward pass uses up by sending gradients along `edges`."""
         return functools.reduce(operator.or_, (self._bits.get(e[0], 0) | self._inner_bits.get(e, 0) for e in edges), 0)
 
-    def kept_after(self, spent: int) -> list[Value]:
+    def kept_after(self, ran: int, spent: int) -> list[Value]:
         """The values that a later backward pass may still read."""
-        if spent not in self._kept:
+        if (ran, spent) not in self._kept:
             closed = spent & ~self.repeatable
             still_open = self._tape.open_nodes(self._exits, lambda edge: bool(self.spent_by([edge]) & closed))
-            self._kept[spent] = self.used_by(~spent | self.bits(still_open))
-        return self._kept[spent]
+            self._kept[ran, spent] = self.used_by(~ran | self.bits(still_open))
+        return self._kept[ran, spent]
 
     def _number_loops(self) -> None:
         used = {*self._exits, *(edge for node in self._tape.nodes for edge in node.edges)}

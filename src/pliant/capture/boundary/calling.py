@@ -10,6 +10,7 @@ import numpy as np
 from pliant.autograd.completion import backward_pass
 from pliant.autograd.engine import AFTER_ACCUMULATION, run_backward
 from pliant.autograd.graph_derivative import TraceDerivative
+from pliant.autograd.history_conditions import condition_of
 from pliant.autograd.hooks import GradientHook, add_hook
 from pliant.autograd.mutation import record_write, root_of
 from pliant.autograd.saved_values import Entry
@@ -100,6 +101,8 @@ class Call:
         self.has_backward = any(known.entrance and known.entrance.is_reached for known in tracer.tensors.values())
         self.statements: list[str] = []
         self.updates: dict[int, TensorInput] = {}
+        # For each written input, an expression for whether it has a history afterwards.
+        self._has_history: dict[TensorInput, str] = {}
         self.executable: Executable | None = None
 
     def close(self) -> Graph:
@@ -113,6 +116,7 @@ class Call:
             if known.is_written:
                 self.updates[len(self.results.outputs)] = known
                 self.results.add_output(known.memory)
+                self._has_history[known] = self.results.expression(condition_of(history_of(known.memory)))
         graph = self.tracer.finish(self.results.outputs)
         used = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
         used.update(known.value for known in self.updates.values())
@@ -344,7 +348,8 @@ class Call:
             if known.memory._storage.version:
                 self.source.add(f"{storage}.version += 1")
             if exits[position] is not None:
-                self.source.add(self.source.call(record_write, known.name, f"output_{position}"))
+                recorded = self.source.call(record_write, known.name, f"output_{position}")
+                self.source.add(f"if {self._has_history[known]}: {recorded}")
         if targets := [known.name for known in self.updates.values() if known.is_target]:
             self.source.add(f"if has_hooks: {self.source.call(repeat_writes, as_tuple(targets))}")
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import collections
 from typing import Any
 
+from pliant.autograd.history_conditions import condition_of
 from pliant.autograd.mutation import rebind
+from pliant.autograd.region_aliases import identities
 from pliant.capture.boundary.inputs import ProgramTracer, TensorInput
 from pliant.capture.boundary.source import Source, as_tuple
 from pliant.core import dtypes
@@ -103,13 +105,15 @@ class Results:
         return self._tensors[tensor]
 
     def histories(self) -> list[Edge]:
-        """The history of every tensor that has an expression so far, and of those that they are views of."""
-        edges = []
-        for tensor in self._tensors:
-            edges.append(history_of(tensor))
-            while tensor._view is not None and (tensor := tensor._view.parent) is not None:
-                edges.append(history_of(tensor))
-        return [edge for edge in edges if edge is not None]
+        """The history of every tensor that has an expression so far, and of those that they may be made from."""
+        found: dict[Tensor, None] = {}
+        pending = list(self._tensors)
+        while pending:
+            if (tensor := pending.pop()) not in found:
+                found[tensor] = None
+                pending += [other for other, _ in identities(tensor)]
+                pending += [] if tensor._view is None or tensor._view.parent is None else [tensor._view.parent]
+        return [edge for edge in map(history_of, found) if edge is not None]
 
     def finish(self) -> list[str]:
         """The statements that must run before any expression is evaluated.
@@ -118,9 +122,7 @@ class Results:
         """
         inputs = self.tracer.tensors.values()
         moved = {known.name: self._dense(new) for known in inputs if (new := _new_memory(known)) is not None}
-        sharers = collections.Counter(home_of(tensor._storage) for tensor in self._tensors)
-        shared = {storage for storage, count in sharers.items() if count > 1}
-        shared.update(known.memory._storage for known in inputs)
+        shared = self._shared_memories()
         defined = {known.memory: known.name for known in inputs}
         for known in inputs:
             if known.former is not None and known.name not in moved:
@@ -133,10 +135,26 @@ class Results:
                 self._give_history(known.stand_in, known.name)
         return self._tensor_lines + self._container_lines
 
+    def _shared_memories(self) -> set[Storage]:
+        """The memories that the caller can reach in more than one way, and those of results that may be in one."""
+        homes = [_possible_homes(tensor) for tensor in self._tensors]
+        sharers = collections.Counter(home for possible in homes for home in possible)
+        shared = {storage for storage, count in sharers.items() if count > 1}
+        shared.update(known.memory._storage for known in self.tracer.tensors.values())
+        for possible in homes:
+            if last := max((k for k, home in enumerate(possible) if home in shared), default=0):
+                shared.update(possible[:last])
+        return shared
+
+    def _history_if_any(self, tensor: Tensor, name: str) -> None:
+        if tensor._node is not None and (condition := condition_of(history_of(tensor))) is not True:
+            self._tensor_lines.append(f"if not {self.expression(condition)}: {name}._node = None")
+
     def _give_history(self, tensor: Tensor, name: str) -> None:
         if tensor._node is not None and not isinstance(tensor._node, Leaf):
             self.views.append(tensor)
             self._tensor_lines.append(f"call_node.adopt({name})")
+            self._history_if_any(tensor, name)
 
     def _define(self, tensor: Tensor, shared: set[Storage], defined: dict[Tensor, str]) -> str:
         if tensor in defined:
@@ -150,6 +168,11 @@ class Results:
             made = self.source.call(keep_equal, self.add_output(tensor), whole, indices, repr(part.may_overlap))
         elif view is None or not is_shared:
             made = self.add_output(tensor)
+            self._history_if_any(tensor, made)
+            for other, condition in identities(tensor) if view is None and not is_leaf else ():
+                if home_of(other._storage) in shared:
+                    same = self._define(current(other), shared, defined)
+                    made = f"{same} if {self.expression(condition())} else {made}"
         else:
             parent = self._define(current(view.parent), shared, defined)
             params = ", ".join(f"{key!r}: {self._param(param)}" for key, param in view.params.items())
@@ -167,6 +190,17 @@ class Results:
 
     def _param(self, param: Any) -> str:
         return as_tuple(map(self._param, param)) if isinstance(param, tuple) else self.expression(param)
+
+
+def _possible_homes(tensor: Tensor) -> list[Storage]:
+    """The memory of a dense tensor, and then each that a branch or a loop may have passed through in its place."""
+    found, pending = {}, [tensor]
+    while pending:
+        tensor = pending.pop()
+        if (home := home_of(tensor._storage)) not in found:
+            found[home] = None
+            pending += [other for other, _ in identities(tensor)]
+    return list(found)
 
 
 def _new_memory(known: TensorInput) -> Tensor | None:
