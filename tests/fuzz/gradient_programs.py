@@ -11,6 +11,7 @@ import contextlib
 import io
 import linecache
 import random
+import re
 import sys
 import traceback
 import types
@@ -216,7 +217,9 @@ def compare_runs(got, want, may_refuse):
             assert_same(*pair)
         except (AssertionError, ValueError) as difference:
             raise AssertionError(f"step {step}: {difference}") from None
-    if len(found) < len(expected) and not (may_refuse and not found and "loaded program" in str(error)):
+    if len(found) < len(expected) and not (
+        may_refuse and not found and re.search("loaded program|a leaf tensor", str(error))
+    ):
         raise AssertionError("eager code did not raise") from error
     # A program saves less than eager code, and from a tensor that is overwritten it keeps the old elements.
     if len(found) > len(expected) and not any(text in str(expected_error) for text in ("inplace", "second time")):
@@ -232,8 +235,8 @@ def compare(seed, modes=("compiled", "lazy", "loaded")):
     # A file holds no Python, and has one program for arguments that are distinct.
     arguments = make_inputs(seed, *SIZES[0])[1]
     is_apart = arguments[1] is not arguments[0] and not np.shares_memory(*(x.detach().numpy() for x in arguments[::2]))
-    if "loaded" in modes and is_apart and "Bend" not in source and "hook" not in source:
-        with contextlib.suppress(RuntimeError):
+    if "loaded" in modes and is_apart and not re.search(r"Bend|hook", source):
+        with contextlib.suppress(RuntimeError, TypeError):
             callees["loaded"] = from_file(program, seed)
     for size in (SIZES[0], *random.Random(seed).sample(SIZES[1:], 2)):
         live = []

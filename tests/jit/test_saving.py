@@ -287,3 +287,30 @@ def test_jagged_primitives_pass_the_checks_that_loading_adds(function):
         x, values = batch(*lengths)
         outputs = [y.values() if y.is_nested else y for y in (again(x), function(x))]
         assert_close(*((y, pliant.autograd.grad(y.sin().sum(), values)) for y in outputs))
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_write_that_depends_on_strides_follows_the_example_or_raises(is_transposed):
+    def argument(transposed):
+        return pliant.zeros(2, 3).T if transposed else pliant.zeros(3, 2)
+
+    loaded, x = reloaded(lambda x: x.contiguous().add_(1), argument(is_transposed)), argument(is_transposed)
+    assert loaded(x).sum() == 6 and x.sum() == (0 if is_transposed else 6)
+    x = argument(not is_transposed)
+    with pytest.raises(RuntimeError, match=r"x\.stride"):
+        loaded(x)
+    assert reloaded(lambda x: x.add_(1).flatten(), argument(is_transposed))(x).sum() == x.sum() == 6
+
+
+def test_loaded_results_share_memory_as_the_originals_do():
+    def function(x, y):
+        doubled = y * 2
+        y.data = y.data + 1
+        return x.neg_()[1:], doubled[:2], doubled[1:], pliant.zeros_like(y).copy_(y)
+
+    def effects(callee):
+        x, y = pliant.arange(3.0), pliant.arange(4.0)
+        tensors = [y.data, *callee(x, y), x, y]
+        return [tensor.add_(1).tolist() for tensor in tensors]
+
+    assert effects(reloaded(function, pliant.ones(2), pliant.ones(5))) == effects(function)

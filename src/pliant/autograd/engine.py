@@ -146,11 +146,12 @@ def pull_back_along(
     ends: Sequence[Edge],
     sparse_ends: Collection[Edge | None],
     is_spent: Callable[[Edge], bool],
+    is_recorded: Callable[[Edge], Condition],
 ) -> tuple[list[Gradient | None], dict[Edge, Condition]]:
     """What reaches each of `ends` through the nodes of `routes`, youngest first, and the edges on the way.
 
     No hook runs and nothing is released. What reaches one of `sparse_ends` may be a `RowGradient`. A gradient
-    for an edge that `is_spent` raises, on the runs on which it exists.
+    for an edge that `is_spent` raises, on the runs on which it exists and eager code `is_recorded` there.
     """
     walk, visited = _Walk(None, accumulate=False, retain_graph=True), {}
     walk.sparse_ends = set(sparse_ends) if walk.is_plain else ()
@@ -160,7 +161,7 @@ def pull_back_along(
         if node in walk.totals:
             grads = walk.totals.pop(node)
             for edge in [(node, position) for position, grad in enumerate(grads) if grad is not None]:
-                exists = walk.conditions.get(edge, True)
+                exists = walk.conditions.get(edge, True) & is_recorded(edge)
                 if is_spent(edge):
                     require(sym_not(exists), as_template(str(already_released(node))))
                     grads[edge[1]] = None

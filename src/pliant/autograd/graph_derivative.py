@@ -18,6 +18,7 @@ import numpy as np
 
 from pliant.autograd.custom_gradient import guard_derivatives
 from pliant.autograd.engine import CompoundNode, Gate, Unfolded, UserNode, pull_back_along
+from pliant.autograd.history_conditions import condition_of
 from pliant.autograd.presence import Gradient, perhaps, taken_apart
 from pliant.autograd.python_gradient import PythonDerivative, replace_derivatives
 from pliant.autograd.row_gradient import RowGradient
@@ -180,6 +181,9 @@ class TraceDerivative:
         # A node of the tape may stand for a value that nothing needs, such as a view that the caller makes.
         for node in self.tape.nodes:
             used += oldest_first(ir.symbols_in(map_sizes(node.sizes(), unwrap, SymInt | SymBool)))
+            used += oldest_first(
+                ir.symbols_in(tuple(margin_of(condition_of((node, k))) for k in range(len(node.outputs))))
+            )
         simplified = [symbol for size in set(used) for symbol in symbols_of(tracer.simplify(size))]
         for symbol in _with_bounds([*used, *simplified]):
             if symbol not in found:
@@ -280,6 +284,7 @@ class TraceDerivative:
             stretch.ends,
             self.entrances,
             lambda edge: bool(self.saved.spent_by([edge]) & spent),
+            condition_of,
         )
         found = {position: gradient for position, gradient in enumerate(gradients) if gradient is not None}
         parts: list[Tensor] = []

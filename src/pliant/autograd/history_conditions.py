@@ -9,10 +9,14 @@ from __future__ import annotations
 import functools
 import operator
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from pliant.autograd.presence import Condition
+from pliant.autograd.region_sweep import active_values
 from pliant.core.tape import Edge, Node
+from pliant.graph.ir import Graph
+from pliant.sizes import sym_not
+from pliant.sizes.symbolic import margin_of
 
 # For the nodes that have been asked about or told of: the condition of each output, or under `None` that of all.
 _known: weakref.WeakKeyDictionary[Node, dict[int | None, Condition]] = weakref.WeakKeyDictionary()
@@ -21,6 +25,22 @@ _known: weakref.WeakKeyDictionary[Node, dict[int | None, Condition]] = weakref.W
 def any_of(conditions: Iterable[Condition]) -> Condition:
     """Whether one of `conditions` holds."""
     return functools.reduce(operator.or_, conditions, False)
+
+
+def either(holds: Callable[[], Condition], if_true: Condition, if_false: Condition) -> Condition:
+    """One of two conditions, as a third says."""
+    if margin_of(if_true) == margin_of(if_false):
+        return if_true
+    choice = holds()
+    return (choice & if_true) | (sym_not(choice) & if_false)
+
+
+def conditions_after(graph: Graph, given: Sequence[Condition]) -> list[Condition]:
+    """The conditions on which the outputs of a graph have a history, from those of its inputs."""
+    margins = list(map(margin_of, given))
+    distinct = {margin: condition for margin, condition in zip(margins, given) if condition is not False}
+    active = [active_values(graph, [each == margin for each in margins]) for margin in distinct]
+    return [any_of(x for x, values in zip(distinct.values(), active) if output in values) for output in graph.outputs]
 
 
 def note_condition(edge: Edge | None, condition: Condition) -> None:

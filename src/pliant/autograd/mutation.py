@@ -19,9 +19,10 @@ from pliant.core.storage import DataStorage, View
 from pliant.core.tape import Leaf, Node, TensorType
 from pliant.core.tensor import Tensor, escaped
 from pliant.primitives.creation import zeros_like
+from pliant.primitives.identities import in_place_of
 from pliant.primitives.indexing import scatter
 from pliant.primitives.reinterpretation import reinterpret
-from pliant.primitives.views import as_complex, as_real, detach, positions_of, scatter_through
+from pliant.primitives.views import as_complex, as_real, detach, positions_of, scatter_through, take_slice
 from pliant.sizes import prove, require
 
 # A view without its tensors: the primitive and its parameters.
@@ -47,6 +48,10 @@ def _written(base: Tensor, steps: Sequence[Step], value: Tensor) -> Tensor:
     return scatter_through(base, value, _through(positions_of(base.shape), steps), "replace")
 
 
+def _replaces_all(steps: Sequence[Step]) -> bool:
+    return all(primitive.is_invertible and primitive is not take_slice for primitive, _ in steps)
+
+
 class WriteBackward(Node):
     """The history of a tensor after a write to it or to a view of it."""
 
@@ -55,7 +60,7 @@ class WriteBackward(Node):
     def __init__(self, root: Tensor, steps: Sequence[Step], value: Tensor) -> None:
         self.steps = steps
         super().__init__((root, value), (root,))
-        if not steps:
+        if _replaces_all(steps):
             self.edges[0] = None
 
     def sizes(self) -> tuple[object, ...]:
@@ -215,6 +220,8 @@ def _write_traced(target: Tensor, value: Tensor) -> None:
     tracer.adopt(base)
     with setting(grad_enabled=True):
         new_root = _written(root, _steps(views), value)
+        if is_seen and root._node is not None and not tracer.keeps_tape and _replaces_all(_steps(views)):
+            new_root = in_place_of(new_root, root)
         new_base = _written(base, _steps(hidden_views), new_root)
     root_data = tracer.value_of(new_root) if is_seen else tracer.overwrite(root, new_root)
     if base is not root:

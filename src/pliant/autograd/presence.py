@@ -12,11 +12,12 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from pliant.core import dtypes
 from pliant.core.primitive import Primitive
 from pliant.core.state import state
+from pliant.core.tape import Gradient, Perhaps
 from pliant.core.tensor import Tensor
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import where
@@ -25,16 +26,6 @@ from pliant.primitives.indexing import Gather
 Key = TypeVar("Key")
 # A plain or a symbolic bool. The second passes every test that the first does.
 Condition: TypeAlias = bool
-
-
-class Perhaps(NamedTuple):
-    """What a derivative gives for a gradient that exists only where a symbolic condition holds."""
-
-    gradient: Tensor
-    exists: Any
-
-
-Gradient: TypeAlias = Tensor | Perhaps
 
 
 def perhaps(gradient: Tensor, exists: Any) -> Gradient | None:

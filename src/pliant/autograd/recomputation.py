@@ -21,7 +21,7 @@ from pliant.core.tape import Node, PrimitiveNode, Saved, TensorType, reachable
 from pliant.core.tensor import Tensor, from_data
 from pliant.graph import ir
 from pliant.graph.tracer import Tracer
-from pliant.primitives.recomputing import again
+from pliant.primitives.identities import again
 
 
 class Forgotten:

@@ -24,9 +24,13 @@ from pliant.graph.ir import Graph, Node, Value, map_sizes
 from pliant.graph.regions import Cond, Loop
 from pliant.primitives.creation import full, zeros_like
 from pliant.primitives.elementwise import Cast, Elementwise, overwrite
+from pliant.primitives.identities import in_place_of
 from pliant.primitives.views import affine, refine, reshape, take_slice
 from pliant.sizes import prove
 from pliant.sizes.expression import Symbol, symbols_of
+
+# Primitives that send a gradient to their first input alone.
+_FIRST_ONLY = (overwrite, in_place_of)
 
 
 def active_values(graph: Graph, wanted: Sequence[bool], carry_count: int = 0) -> set[Value]:
@@ -62,7 +66,7 @@ def reached_values(graph: Graph, active: set[Value], seeded: Sequence[bool], car
     while True:
         for node in reversed(graph.nodes):
             if not reached.isdisjoint(node.outputs):
-                reached.update(active.intersection(node.inputs))
+                reached.update(active.intersection(node.inputs[:1] if node.primitive in _FIRST_ONLY else node.inputs))
         carried = active & {end for start, end in zip(graph.inputs[:carry_count], graph.outputs) if start in reached}
         if carried <= reached:
             return reached

@@ -14,7 +14,7 @@ import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from pliant.autograd.history_conditions import condition_of, note_condition
+from pliant.autograd.history_conditions import condition_of, conditions_after, either, note_condition
 from pliant.autograd.hooks import GradientHook
 from pliant.autograd.mutation import write
 from pliant.autograd.presence import Condition, Perhaps, perhaps, taken_apart
@@ -80,27 +80,8 @@ def _tracer() -> Tracer:
     return state.interpreter
 
 
-class _Region(Region):
-    """A region whose stand-ins have a history on the same condition as the tensors outside."""
-
-    def adopt(self, tensor: Tensor) -> Tensor:
-        count = len(self.captures)
-        stand_in = super().adopt(tensor)
-        if len(self.captures) > count and (capture := next(reversed(self.captures.values()))).stand_in is stand_in:
-            with self.parent.recording():
-                note_condition(history_of(stand_in), condition_of(history_of(capture.original)))
-        return stand_in
-
-
-def _has_history(region: Region, tensor: Tensor) -> Condition:
-    """The condition, as far as it means anything outside, on which a tensor of `region` has a history."""
-    with region.recording():
-        condition = condition_of(history_of(current(tensor)))
-    return condition if region.is_outer(margin_of(condition)) else True
-
-
 def _trace_one(function: Callable[[Region], T], shared: set[Storage]) -> tuple[Region, T]:
-    region = _Region(_tracer(), shared)
+    region = Region(_tracer(), shared)
     try:
         with region.recording():
             return region, function(region)
@@ -108,7 +89,7 @@ def _trace_one(function: Callable[[Region], T], shared: set[Storage]) -> tuple[R
         raise
     except (RuntimeError, IndexError, ValueError, ArithmeticError):
         # A requirement that the example fails may stand in a region that the example never enters.
-        region = _Region(_tracer(), shared, has_example=False)
+        region = Region(_tracer(), shared, has_example=False)
     with region.recording():
         return region, function(region)
 
@@ -166,13 +147,17 @@ def _refuse_observed(region: Region, outputs: Iterable[Tensor]) -> None:
             )
 
 
+def _with_histories(results: Sequence[Tensor], conditions: Iterable[Condition]) -> list[Tensor]:
+    """The results of a region, each with its history on a condition."""
+    kept = []
+    for result, condition in zip(results, conditions):
+        kept.append(_snapshot(result, keeps_history=condition is not False))
+        note_condition(history_of(kept[-1]), condition)
+    return kept
+
+
 def _call(
-    primitive: Primitive,
-    inputs: Sequence[Tensor],
-    written: Mapping[Tensor, bool],
-    at: int,
-    has_history: Sequence[Condition],
-    **params: Any,
+    primitive: Primitive, inputs: Sequence[Tensor], written: Mapping[Tensor, bool], at: int, **params: object
 ) -> list[Tensor]:
     """Record a node, write the results from position `at` to `written`, and return the others.
 
@@ -180,16 +165,8 @@ def _call(
     """
     refuse_writes_to_parts(list(written), inputs)
     originals, inputs = inputs, [_snapshot(tensor) for tensor in inputs]
-    wanted = [tensor._node is not None for tensor in inputs]
-    active = list(active_results(primitive, wanted, params))
-    if primitive is loop and any(active):
-        body, count = params["body"], params["carry_count"]
-        params["body"] = with_saved(body, count, params["is_conditional"], active_values(body, wanted, count))[0]
-        active = list(active_results(primitive, wanted, params))
     with setting(grad_enabled=True):
-        results = list(map(_snapshot, primitive(*inputs, **params), active))
-    for result, condition in zip(results, has_history):
-        note_condition(history_of(result), condition)
+        results = primitive.replay(inputs, params)
     for (target, is_recorded), result in zip(written.items(), results[at:]):
         with setting(grad_enabled=is_recorded and not isinstance(target._node, Leaf)):
             write(target, result, allow_overlap=True)
@@ -219,10 +196,8 @@ class Branches:
         _refuse_observed(first, if_true)
         _refuse_observed(second, if_false)
         outputs: tuple[list[Value], list[Value]] = [], []
-        has_history = []
         for pair in zip((*written, *if_true), (*written, *if_false), strict=True):
             values = first.output(pair[0]), second.output(pair[1])
-            has_history.append(self._either(*map(_has_history, self.regions, pair)))
             common = [self._common_size(*sizes) for sizes in zip(values[0].shape, values[1].shape, strict=True)]
             for region, value, arm_outputs in zip(self.regions, values, outputs):
                 shape = [own if size is None else size for own, size in zip(value.shape, common)]
@@ -241,20 +216,13 @@ class Branches:
         predicate = self.condition if isinstance(self.condition, Tensor) else number(self.condition, dtypes.bool)
         inputs = (predicate, *captured.values())
         sizes = tuple(map(wrap, symbols))
-        results = _call(cond, inputs, written, 0, has_history, if_true=graphs[0], if_false=graphs[1], sizes=sizes)
+        results = _call(cond, inputs, written, 0, if_true=graphs[0], if_false=graphs[1], sizes=sizes)
         if isinstance(condition := self.condition, SymBool):
             conditions = (lambda: condition, lambda: sym_not(condition))
             for region, tensors, holds in zip(self.regions, (if_true, if_false), conditions):
                 link_results(_tracer(), results, [sources(region.adopt(x)) for x in tensors], region.origins(), holds)
                 _note_identities(region, list(map(region.adopt, tensors)), results, holds)
         return results
-
-    def _either(self, if_true: Condition, if_false: Condition) -> Condition:
-        if margin_of(if_true) == margin_of(if_false):
-            return if_true
-        if isinstance(self.condition, Tensor):
-            return True
-        return (self.condition & if_true) | (sym_not(self.condition) & if_false)
 
     def _common_size(self, left: Size, right: Size) -> Size | None:
         """An outer size that equals `left` in the first arm and `right` in the second."""
@@ -344,18 +312,11 @@ def record_loop(
     def has_steps() -> Condition:
         return (limit is None or limit > 0) & (goes is None or read_number(goes))
 
-    firsts = [condition_of(history_of(x)) for x in (*carries, *(capture.original for capture in written))]
-    lasts = [x._node is not None for x in (*step.outputs[: len(carries)], *(capture.stand_in for capture in written))]
-    has_history: list[Condition] = []
-    for first, last, start in zip(firsts, lasts, starts):
-        is_plain = not (state.grad_enabled and start.dtype.is_inexact) or (first is True and last)
-        has_history.append(is_plain or (first & sym_not(has_steps())) | (last & has_steps()))
     results = _call(
         loop,
         carries + [capture.original for capture in written + captured],
         _written_in([region]),
         len(carries),
-        has_history,
         body=graph,
         carry_count=len(starts),
         sizes=tuple(map(wrap, graph.size_inputs[1:])),
@@ -441,6 +402,14 @@ class DifferentiableCond(Cond):
     def reads(self, position: int, count: int) -> Collection[int]:
         return range(count)
 
+    def replay(self, inputs: Sequence[Tensor], params: Params) -> Sequence[Tensor]:
+        results = self(*inputs, **params)
+        if all(result._node is None for result in results):
+            return results
+        given = [condition_of(history_of(current(tensor))) for tensor in inputs[1:]]
+        arms = zip(conditions_after(params["if_true"], given), conditions_after(params["if_false"], given))
+        return _with_histories(results, (either(lambda: read_number(inputs[0]), *pair) for pair in arms))
+
     def backward(self, grads: Any, wanted: Any, results: Any, inputs: Any, **params: Any) -> list[Any]:
         predicate, *operands = inputs
         arms = params["if_true"], params["if_false"]
@@ -491,6 +460,25 @@ class DifferentiableLoop(Loop):
 
     def reads(self, position: int, count: int) -> Collection[int]:
         return (*range(count), RESULT)
+
+    def replay(self, inputs: Sequence[Tensor], params: Params) -> Sequence[Tensor]:
+        wanted = [state.grad_enabled and current(tensor)._node is not None for tensor in inputs]
+        body, count, limit = params["body"], params["carry_count"], params["limit"]
+        if any(active_results(self, wanted, params)):
+            saving = with_saved(body, count, params["is_conditional"], active_values(body, wanted, count))[0]
+            params = {**params, "body": saving}
+        results = self(*inputs, **params)
+        if not any(wanted):
+            return results[: len(body.outputs)]
+
+        def has_steps() -> Condition:
+            return (limit is None or limit > 0) & (not params["is_conditional"] or read_number(inputs[0]))
+
+        firsts = [condition_of(history_of(current(tensor))) for tensor in inputs[:count]]
+        active = active_values(body, wanted, count)
+        lasts = [value in active for value in body.outputs]
+        carried = [either(has_steps, last, first) for first, last in zip(firsts, lasts)]
+        return _with_histories(results, [*carried, *lasts[count:]])
 
     def backward(self, grads: Any, wanted: Any, results: Any, inputs: Any, *, body: Graph, **params: Any) -> list[Any]:
         way_back = _WayBack(grads, wanted, results, inputs, body, params)

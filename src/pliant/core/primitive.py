@@ -80,6 +80,11 @@ class Primitive:
     def __call__(self, *inputs: Tensor, **params: object) -> Any:
         return apply(self, inputs, params)
 
+    def replay(self, inputs: Sequence[Tensor], params: Params) -> Sequence[Tensor]:
+        """The results of a call that a graph holds. A compound primitive also sees to which of them have a history."""
+        results = apply(self, inputs, params)
+        return results if self.has_many_results else (results,)
+
     def __repr__(self) -> str:
         return self.name
 

@@ -15,12 +15,10 @@ from pliant.core.state import state
 from pliant.core.storage import Storage, next_change
 
 if TYPE_CHECKING:
-    from pliant.autograd.presence import Gradient
     from pliant.core.location import Location
     from pliant.core.primitive import Primitive
     from pliant.core.tensor import Tensor
     from pliant.core.types import Gradients, Params
-    from pliant.graph.ir import Value
 
 # In `Primitive.reads`, stands for the primitive's own results.
 RESULT = -1
@@ -36,6 +34,16 @@ class TensorType(NamedTuple):
 
     shape: tuple[Any, ...]
     dtype: DType
+
+
+class Perhaps(NamedTuple):
+    """What a derivative gives for a gradient that exists only where a symbolic condition holds."""
+
+    gradient: Tensor
+    exists: bool
+
+
+Gradient: TypeAlias = "Tensor | Perhaps"
 
 
 class Node:
@@ -125,7 +133,7 @@ class Leaf(Node):
 class Snapshot(NamedTuple):
     """A traced tensor at one moment."""
 
-    value: Value
+    value: Any  # a value of the graph, like the `_data` of the tensor
     storage: Storage
     edge: Edge | None
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pliant.core.dispatch import apply, evaluate
+from pliant.core.dispatch import evaluate
 from pliant.core.number import read_number
 from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
@@ -108,8 +108,7 @@ class Replay(Evaluation):
                     current_scope().check(holds.margin, None)
             return ()
         with setting(grad_enabled=state.grad_enabled and node.grad_enabled, location=node.location):
-            results = apply(node.primitive, inputs, params)
-        return results if node.primitive.has_many_results else (results,)
+            return node.primitive.replay(inputs, params)
 
 
 def interpret(graph: Graph, inputs: Sequence[np.ndarray], sizes: Sequence[int] = ()) -> list[np.ndarray]:

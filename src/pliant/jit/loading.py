@@ -16,19 +16,20 @@ from typing import Any
 import numpy as np
 
 from pliant import primitives
-from pliant.autograd.mutation import write
+from pliant.autograd.mutation import rebind, record_write, write
 from pliant.capture.compiled import public_form
 from pliant.core import dtypes
 from pliant.core.dispatch import current
+from pliant.core.layout import is_contiguous, strides_of
 from pliant.core.number import SymFloat, read_number
 from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
-from pliant.graph.interpreter import replay
-from pliant.graph.ir import Value
+from pliant.graph.interpreter import Replay
+from pliant.graph.ir import Node, Value
 from pliant.graph.saved.encoding import decode_graph, pick, unknown
 from pliant.graph.saved.securing import secured
-from pliant.graph.verify import MalformedGraph
-from pliant.jit import nesting
+from pliant.graph.verify import MalformedGraph, kinds_of
+from pliant.jit import aliasing, nesting
 from pliant.jit.examples import ExampleKeeper
 from pliant.nn.modules.module import Module
 from pliant.nn.parameter import Parameter
@@ -99,8 +100,8 @@ def _array(arrays: Mapping[str, Any], name: Any) -> np.ndarray:
 class SavedProgram:
     """The verified contents of a file, but for its weights. It never changes.
 
-    The graph's inputs are the arguments' leaves and then the `captured` tensors. Its outputs are the result's leaves
-    and then the new values of the inputs in `updates`.
+    The graph's inputs are the arguments' leaves and then the `captured` tensors, and its size inputs the ints among
+    the arguments and then `strides`. Its outputs are the results and then the new values of the inputs in `updates`.
     """
 
     def __init__(self, document: dict[str, Any], arrays: Mapping[str, Any]) -> None:
@@ -115,8 +116,14 @@ class SavedProgram:
         self.captured: list[tuple[str, str]] = [(source, name) for source, name in document["captured"]]
         self.result = document["result"]
         self.updates: list[tuple[int, bool]] = [(position, bool(flag)) for position, flag in document["updates"]]
+        # Files from before these were kept do not say what depends on the layout of an argument.
+        self.knows_strides = "strides" in document
+        self.strides: list[tuple[int, int]] = [(position, axis) for position, axis in document.get("strides", ())]
+        self.assigned: list[tuple[int, int]] = [(target, data) for target, data in document.get("assigned", ())]
+        self.identities = [(position, place, flag) for position, place, flag in document.get("identities", ())]
         self._verify_inputs()
         self._verify_outputs()
+        self.views = {position: (place, self._steps(position, place)) for position, place in document.get("views", ())}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SavedProgram, (self._document, self._literals)
@@ -125,7 +132,9 @@ class SavedProgram:
         graph = self.graph
         leaves = [leaf for description in self.arguments.values() for leaf in nesting.leaves_of(description)]
         count = len(graph.inputs) - len(self.captured)
-        if [position for kind, position in leaves if kind == "int"] != list(range(len(graph.size_inputs))):
+        if [position for kind, position in leaves if kind == "int"] != list(
+            range(len(graph.size_inputs) - len(self.strides))
+        ):
             raise MalformedGraph("its arguments are not the graph's size inputs")
         if count < 0 or [position for kind, position in leaves if kind != "int"] != list(range(count)):
             raise MalformedGraph("its arguments are not the graph's inputs")
@@ -134,6 +143,8 @@ class SavedProgram:
         bounded = [(size, 0) for size in sizes] + [(symbol, None) for symbol in graph.size_inputs]
         if not all(isinstance(size, Symbol) and (size.lower, size.upper) == (lower, None) for size, lower in bounded):
             raise MalformedGraph("the sizes of its arguments are not free")
+        for position, axis in self.strides:
+            pick(pick(graph.inputs, position).shape, axis)
         for source, name in self.captured:
             if source != "tensor" and (source, name) not in (("generator", "state"), ("generator", "seed")):
                 raise unknown("source of a tensor", [source, name])
@@ -149,6 +160,22 @@ class SavedProgram:
             old, new = pick(graph.inputs, position), pick(graph.outputs, count + offset)
             if old.dtype is not new.dtype or len(old.shape) != len(new.shape):
                 raise MalformedGraph("it writes a tensor of another type to an input")
+        for target, data in self.assigned:
+            pick(graph.inputs, target)
+            pick(graph.outputs[:count], data)
+        for position, place, flag in self.identities:
+            same = pick(graph.outputs[:count], position), pick([*graph.inputs, *graph.outputs[:count]], place)
+            if len(set(kinds_of(same))) > 1 or kinds_of([pick(graph.outputs[:count], flag)]) != [(dtypes.bool, 0)]:
+                raise MalformedGraph("a result cannot be the tensor that it is said to be")
+
+    def _steps(self, position: int, place: int) -> list[Node]:
+        """How an output is a view of the tensor at `place`, as that is at the end of the call."""
+        graph = self.graph
+        count = len(graph.outputs) - len(self.updates)
+        pick(graph.outputs[:count], position)
+        updated = {target: graph.outputs[count + offset] for offset, (target, _) in enumerate(self.updates)}
+        base = updated.get(place) or pick([*graph.inputs, *graph.outputs[:count]], place)
+        return aliasing.view_steps(graph, position, base)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], captured: list[tuple[Tensor, str]]) -> Any:
         """Run the graph on these arguments and these labelled tensors, under whatever interpreter is current."""
@@ -159,11 +186,21 @@ class SavedProgram:
         inputs = [current(tensor) for tensor, _ in labelled]
         # The graph's values never change, so they may share memory neither with what is written nor with a result.
         written = dict(self.updates)
-        outputs = replay(self.graph, [copy(x) if k in written else x for k, x in enumerate(inputs)], sizes)
+        for position in () if self.knows_strides else written:
+            if not is_contiguous(inputs[position]):
+                raise RuntimeError(
+                    f"the loaded program writes to {labelled[position][1]}, which is not contiguous, and its file does "
+                    "not say whether that matters; pass a contiguous tensor, or save the program again"
+                )
+        sizes += [strides_of(inputs[position])[axis] for position, axis in self.strides]
+        run = Replay()
+        outputs = run.run(self.graph, [copy(x) if k in written else x for k, x in enumerate(inputs)], sizes)
         count = len(outputs) - len(self.updates)
-        results = [copy(output) for output in outputs[:count]]
-        for (position, has_history), value in zip(self.updates, [copy(output) for output in outputs[count:]]):
-            _write_back(inputs, position, value, has_history, labelled[position][1])
+        for (position, has_history), update in zip(self.updates, outputs[count:]):
+            _write_back(inputs, position, update, has_history, labelled[position][1])
+        results = aliasing.results_of(run, outputs[:count], inputs, self.views, self.identities)
+        for target, data in self.assigned:
+            rebind(inputs[target], results[data])
 
         def leaf(kind: str, position: int) -> Any:
             if kind == "input":
@@ -220,6 +257,10 @@ def _write_back(inputs: list[Tensor], position: int, value: Tensor, has_history:
     before = [storage.writes for storage in others]
     with setting(grad_enabled=state.grad_enabled and has_history):
         write(inputs[position], value)
+        is_computed = value._node is not None and not any(value._storage is tensor._storage for tensor in inputs)
+        if state.grad_enabled and is_computed and inputs[position]._view is None:
+            # The other results were computed from this very value, so its gradient includes what they send.
+            record_write(inputs[position], value)
     if before != [storage.writes for storage in others] or getattr(state.interpreter, "has_mixed_aliases", False):
         raise RuntimeError(f"the loaded program writes to {label}, which shares memory with another input; clone() it")
 

@@ -25,12 +25,11 @@ from pliant.core.watching import Watched
 from pliant.graph.ir import Graph, Node, Value
 from pliant.graph.saved.encoding import encode_graph
 from pliant.graph.size_nodes import check
-from pliant.jit import nesting
+from pliant.jit import aliasing, nesting
 from pliant.jit.examples import Example, ExampleKeeper, map_tensors
 from pliant.jit.loading import FORMAT_VERSION, PROGRAM_KEY, SavedProgram
 from pliant.jit.tracing import TracedFunction, refuse_decisions_on_data
 from pliant.nn.modules.module import Module
-from pliant.ops.creation import from_numpy
 from pliant.ops.generators import default_generator
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import overwrite
@@ -79,13 +78,6 @@ def _unsaveable(reason: str, remedy: str) -> RuntimeError:
     return RuntimeError(f"jit.save: cannot save a program that {reason}; {remedy}")
 
 
-def _fresh(tensor: Tensor) -> Tensor:
-    """A contiguous copy, so that the graph assumes nothing about the example's layout or aliasing."""
-    copied = from_numpy(np.array(read_array(tensor), order="C"))
-    # A leaf that requires grad could not be written to.
-    return copied.requires_grad_().clone() if tensor.requires_grad else copied
-
-
 class _ModeReads:
     """A watcher that notes which modules are asked for their mode, and passes everything on."""
 
@@ -110,7 +102,7 @@ class _Writer:
 
     def __init__(self, function: Callable[..., Any], example: Example, rewrites: bool) -> None:
         self.function = function
-        self.example: Example = map_tensors(_fresh, example)
+        self.example: Example = map_tensors(aliasing.example_for, example)
         self.arrays: dict[str, np.ndarray] = {}
         self.stored: dict[int, str] = {}  # the names of tensors, by identity
         self.mode_readers: set[int] = set()
@@ -146,8 +138,14 @@ class _Writer:
             result = nesting.describe(self.trace.result, "the result", self._result)
             inputs = {known.value: known for known in self.tracer.tensors.values()}
             written = [known for known in inputs.values() if known.is_written]
-            outputs = [*self.outputs, *(known.stand_in for known in written)]
+            moved = {known: data for known in inputs.values() if (data := known.new_data) is not None}
+            for data in moved.values():
+                self.outputs.setdefault(current(data), len(self.outputs))
+            sharing = aliasing.Sharing(self.tracer, self.outputs)
+            outputs = [*self.outputs, *(known.memory for known in written)]
             graph = self.tracer.finish(outputs)
+        strides = aliasing.take_strides(self.tracer, graph)
+        self.size_labels += [f"{self.input_labels[position]}.stride({axis})" for position, axis in strides.values()]
         self._refuse_effects(outputs)
         captured = graph.inputs[len(self.input_labels) :]
         if len(graph.size_inputs) > len(self.size_labels) or not all(value in inputs for value in captured):
@@ -160,6 +158,10 @@ class _Writer:
             "captured": [self._source(inputs[value].original) for value in captured],
             "result": result,
             "updates": [[graph.inputs.index(known.value), self._has_history(known)] for known in written],
+            "strides": list(strides.values()),
+            "views": sharing.views,
+            "identities": sharing.identities,
+            "assigned": [[graph.inputs.index(known.value), self.outputs[data]] for known, data in moved.items()],
             "graph": encode_graph(_with_raising_guards(graph, self._symbol_labels(graph)), self._store),
         }
 
@@ -214,7 +216,7 @@ class _Writer:
 
     def _has_history(self, known: TensorInput) -> bool:
         """Whether gradients see any of the writes to an input."""
-        value: Value = known.stand_in._data
+        value: Value = known.memory._data
         while (node := self.tracer.producers[value]) is not None and node.primitive in (overwrite, refine):
             value = node.inputs[0]
         return value is not known.value

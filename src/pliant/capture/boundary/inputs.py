@@ -26,6 +26,7 @@ from pliant.core.tape import Edge, Leaf, Node
 from pliant.core.tensor import Tensor, escaped
 from pliant.graph.ir import Value
 from pliant.graph.tracer import Capture
+from pliant.primitives.views import detach
 from pliant.sizes.expression import Size
 
 # The `.grad` of a stand-in until the trace reads or assigns it. Only a read needs a guard.
@@ -98,6 +99,16 @@ class TensorInput:
         """Where its gradient leaves the trace, which may itself have called `requires_grad_`."""
         node = self.entrance or self.stand_in._node
         return (node, 0) if isinstance(node, Leaf | HistoryEntrance) else None
+
+    @property
+    def new_data(self) -> Tensor | None:
+        """What the trace last assigned to its `.data`, unless it has the memory that it came with."""
+        if self.former is None or (view := self.stand_in._view) is None:
+            return None
+        origin = view.parent
+        while origin._view is not None and origin._view.primitive is detach:
+            origin = origin._view.parent
+        return None if origin is self.former else view.parent
 
     @property
     def is_copied(self) -> bool:
@@ -218,9 +229,11 @@ class ProgramTracer(HistoryTracer):
             self.symbol_labels.update((str(size), f"size {axis} of {label}") for axis, size in enumerate(shape))
         stand_in = self._enter(super().capture(tensor, shape), label, name, array, is_captured=False)
         stand_in.__class__ = kind
-        if not is_contiguous:
+        # The example of a program that is being saved brings strides of its own.
+        if not is_contiguous or tensor._storage.strides:
             self.integers += [f"{array}.strides[{axis}] // {data.itemsize}" for axis in range(data.ndim)]
-            stand_in._storage.strides = tuple(self.add_size_input(step // data.itemsize) for step in data.strides)
+            examples = tensor._storage.strides or [step // data.itemsize for step in data.strides]
+            stand_in._storage.strides = tuple(map(self.add_size_input, examples))
         return stand_in
 
     def _enter(self, capture: Capture, label: str, name: str, array: str, is_captured: bool) -> Tensor:

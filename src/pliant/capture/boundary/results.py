@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Iterable
 from typing import Any
 
 from pliant.autograd.history_conditions import condition_of
 from pliant.autograd.mutation import rebind
 from pliant.autograd.region_aliases import identities
-from pliant.capture.boundary.inputs import ProgramTracer, TensorInput
+from pliant.capture.boundary.inputs import ProgramTracer
 from pliant.capture.boundary.source import Source, as_tuple
 from pliant.core import dtypes
 from pliant.core.batch_axes import BatchAxis
@@ -121,8 +122,8 @@ class Results:
         A tensor that shares memory with an input or with another result is rebuilt as the same view of it.
         """
         inputs = self.tracer.tensors.values()
-        moved = {known.name: self._dense(new) for known in inputs if (new := _new_memory(known)) is not None}
-        shared = self._shared_memories()
+        moved = {known.name: self._dense(detach(new)) for known in inputs if (new := known.new_data) is not None}
+        shared = shared_memories(self._tensors, [known.memory for known in inputs])
         defined = {known.memory: known.name for known in inputs}
         for known in inputs:
             if known.former is not None and known.name not in moved:
@@ -134,17 +135,6 @@ class Results:
             if known.former is not None and known.stand_in._node is not known.former._node:
                 self._give_history(known.stand_in, known.name)
         return self._tensor_lines + self._container_lines
-
-    def _shared_memories(self) -> set[Storage]:
-        """The memories that the caller can reach in more than one way, and those of results that may be in one."""
-        homes = [_possible_homes(tensor) for tensor in self._tensors]
-        sharers = collections.Counter(home for possible in homes for home in possible)
-        shared = {storage for storage, count in sharers.items() if count > 1}
-        shared.update(known.memory._storage for known in self.tracer.tensors.values())
-        for possible in homes:
-            if last := max((k for k, home in enumerate(possible) if home in shared), default=0):
-                shared.update(possible[:last])
-        return shared
 
     def _history_if_any(self, tensor: Tensor, name: str) -> None:
         if tensor._node is not None and (condition := condition_of(history_of(tensor))) is not True:
@@ -192,6 +182,16 @@ class Results:
         return as_tuple(map(self._param, param)) if isinstance(param, tuple) else self.expression(param)
 
 
+def shared_memories(results: Iterable[Tensor], inputs: Iterable[Tensor]) -> set[Storage]:
+    """The memories that a caller can reach in more than one way, and those of the results that may be in one."""
+    homes = [_possible_homes(tensor) for tensor in results]
+    sharers = collections.Counter(home for possible in homes for home in possible)
+    shared = {storage for storage, count in sharers.items() if count > 1} | {tensor._storage for tensor in inputs}
+    for possible in homes:
+        shared.update(possible[: max((k for k, home in enumerate(possible) if home in shared), default=0)])
+    return shared
+
+
 def _possible_homes(tensor: Tensor) -> list[Storage]:
     """The memory of a dense tensor, and then each that a branch or a loop may have passed through in its place."""
     found, pending = {}, [tensor]
@@ -201,16 +201,6 @@ def _possible_homes(tensor: Tensor) -> list[Storage]:
             found[home] = None
             pending += [other for other, _ in identities(tensor)]
     return list(found)
-
-
-def _new_memory(known: TensorInput) -> Tensor | None:
-    """What the `.data` of an input was last assigned, unless it has the memory that it came with."""
-    if known.former is None or (view := known.stand_in._view) is None:
-        return None
-    origin = view.parent
-    while origin._view is not None and origin._view.primitive is detach:
-        origin = origin._view.parent
-    return None if origin is known.former else detach(view.parent)
 
 
 def _view_of(parent: Tensor, primitive: Primitive, params: dict[str, Any], is_tracked: bool, is_versioned: bool) -> Any:
