@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
-from jit.saved_programs import Classifier, Reader, filled, sentences, wave
+from jit.saved_programs import Classifier, Reader, filled, loaded, sentences, wave
 
 import pliant
 from pliant.core.primitive import Primitive
@@ -34,3 +35,17 @@ def test_primitives_keep_their_names_operands_and_parameters():
     signatures = {name: each.signature for name, each in Primitive.registry.items() if each.signature}
     found = {" ".join([name, each.operands or "-", *sorted(each.params)]) for name, each in signatures.items()}
     assert found >= set((FOLDER / "primitives_v1.txt").read_text().splitlines())
+
+
+def test_version_1_programs_of_every_kind_give_what_they_gave():
+    """Small programs, most with their gradients, and the results that the release which wrote them computed."""
+    with np.load(FOLDER / "programs_v1.npz") as archive:
+        stored = dict(archive)
+    for name in sorted({key.split("/")[0] for key in stored}):
+        inputs, outputs = (
+            [stored[key] for key in stored if key.startswith(f"{name}/{part}")] for part in ("input", "output")
+        )
+        program = loaded(stored[f"{name}/program"].tobytes())
+        pliant.manual_seed(0)
+        results = [result.detach().numpy() for result in program.forward(*map(pliant.from_numpy, inputs))]
+        assert_close(results, outputs, equal_nan=True, msg=lambda message, name=name: f"{name}: {message}")
