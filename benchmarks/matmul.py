@@ -19,6 +19,8 @@ import torch
 
 from pliant.backends.cpu.builder import F32
 from pliant.backends.cpu.routines import routine_address
+from pliant.backends.cpu.runtime import CALLBACKS
+from pliant.backends.cpu.target import host_target
 from side_by_side import parse_options
 from timing import median_seconds, settle
 
@@ -70,8 +72,8 @@ def contenders(layout: str, batch: int, rows: int, depth: int, columns: int) -> 
     a, b = operand(batch, rows, depth, layout[0]), operand(batch, depth, columns, layout[1])
     c = torch.empty(batch, rows, columns)
     words = [word for x in (a, b, c) for word in (x.data_ptr(), 1, *x.shape, 0, *x.stride())]
-    routine = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(routine_address("matmul", F32))
-    ours = functools.partial(routine, (ctypes.c_int64 * 29)(*words))
+    routine = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(routine_address("matmul", F32, host_target()))
+    ours = functools.partial(routine, (ctypes.c_int64 * (len(words) + 2 * CALLBACKS))(*words))
     ours()
     torch.testing.assert_close(c, a @ b, rtol=1e-4, atol=1e-4 * math.sqrt(depth))
     a, b, c = a.squeeze(0), b.squeeze(0), c.squeeze(0)

@@ -57,7 +57,8 @@ def operand(random, shape, dtype, layout):
 def multiply(a, b, target=HOST, epilogue=0):
     c = fenced(np.full((*a.shape[:3], b.shape[3]), np.nan, a.dtype))
     closure = (ctypes.c_int64 * 2)(c.ctypes.data, c.shape[3])
-    call_routine("matmul", [a, b, c], {"epilogue": epilogue, "closure": ctypes.addressof(closure)}, target)
+    callbacks = {"epilogue": (epilogue, ctypes.addressof(closure)), "fetch": (0, 0), "dot": (0, 0)}
+    call_routine("matmul", [a, b, c], callbacks, target)
     return c
 
 

@@ -46,7 +46,7 @@ def test_programs_that_nearly_agree_keep_their_own_code():
 
 def test_a_known_program_is_not_written_again(monkeypatch):
     check(lambda x, y: (x * y).sum(0))
-    monkeypatch.setattr(kernels, "_write_loops", None)
+    monkeypatch.setattr(kernels, "_read_closure", None)
     check(lambda x, y: (x * y).sum(0))
 
 

@@ -11,6 +11,7 @@ from pliant.backends.cpu import allocator
 from pliant.backends.cpu.executable import Executable
 from pliant.backends.cpu.target import AVX2, host_target
 from pliant.compiler import kernel_ir as ir
+from pliant.compiler.contraction import Contraction
 from pliant.core.dispatch import current
 from pliant.graph.interpreter import interpret
 from pliant.graph.tracer import Tracer
@@ -81,7 +82,7 @@ def test_a_reduction_down_columns_does_not_share_a_launch_with_its_reader():
 
 def test_a_linear_layer_is_one_call_that_overwrites_its_own_product():
     steps = steps_of(lambda x, w, b: [F.linear(x, w, b).relu()], normal(70, 24), normal(40, 24), normal(40))
-    (call,) = only(steps, ir.Call)
+    (call,) = only(steps, Contraction)
     assert call.epilogue is not None
     assert not kernels(steps)
     assert len(acquired(steps)) == 1
@@ -108,7 +109,7 @@ def test_the_gradient_of_a_split_is_written_without_zeros():
 
 def test_the_unused_part_of_a_complex_product_is_not_computed():
     z = normal(20, 8) + 1j * normal(20, 8)[::-1]
-    assert len(only(steps_of(lambda a, b: [(a @ b.conj().t()).real], z, z + 1), ir.Call)) == 2
+    assert len(only(steps_of(lambda a, b: [(a @ b.conj().t()).real], z, z + 1), Contraction)) == 2
 
 
 def test_an_elementwise_update_allocates_nothing():
@@ -213,7 +214,7 @@ from pliant.backends.cpu import entry, jit, target
 tests = runpy.run_path({__file__!r})
 program = tests["build"](tests["mixed_program"], *tests["mixed_inputs"](5)).program
 for processor, register in ((target.AVX2, "ymm"), (target.AVX512, "zmm"), (target.NEON, ".4s")):
-    text = entry.ProgramWriter(program, processor, lambda call: 0).finish().text()
+    text = entry.ProgramWriter(program, processor, lambda name, dtype: 0).finish().text()
     assert register in jit.emit_assembly(text, processor), processor
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -5,9 +5,11 @@ Assumes fused steps. Guarantees that an epilogue loops over (row, column) and re
 
 from __future__ import annotations
 
-from pliant.compiler.kernel_ir import Block, Buffer, Call, Kernel, Step, loop_variable
+from dataclasses import replace
+
+from pliant.compiler.contraction import Contraction
+from pliant.compiler.kernel_ir import Block, Buffer, Kernel, Step, extent_of, loop_variable
 from pliant.compiler.loops import reindexed
-from pliant.primitives.products import matmul
 from pliant.sizes.arithmetic import unflatten_index
 from pliant.sizes.expression import product
 
@@ -22,7 +24,9 @@ def attach_epilogues(block: Block, final_values: set[Buffer]) -> None:
     barrier = -1
     for step in block.steps:
         place = max((writers.get(buffer, -1) for buffer in step.reads), default=-1)
-        if not (isinstance(step, Kernel) and place > barrier and _attach(steps[place], step, final_values)):
+        if isinstance(step, Kernel) and place > barrier and (both := _attached(steps[place], step, final_values)):
+            steps[place] = both
+        else:
             place = len(steps)
             steps.append(step)
             barrier = place if step.is_barrier else barrier
@@ -31,22 +35,21 @@ def attach_epilogues(block: Block, final_values: set[Buffer]) -> None:
     block.steps = steps
 
 
-def _attach(call: Step, kernel: Kernel, final_values: set[Buffer]) -> bool:
-    if not isinstance(call, Call) or call.node.primitive is not matmul or call.epilogue is not None:
-        return False
+def _attached(host: Step, kernel: Kernel, final_values: set[Buffer]) -> Contraction | None:
+    if not isinstance(host, Contraction) or host.is_ragged or host.chain is not None or host.epilogue is not None:
+        return None
     if kernel.is_update or kernel.source or kernel.has_inner_loop or not final_values.isdisjoint(kernel.writes):
-        return False
-    (result,) = call.results
-    rows, columns = product(result.shape[:-1]), result.shape[-1]
+        return None
+    (result,) = host.results
+    rows, columns = product(map(extent_of, (*host.groups, host.row))), extent_of(host.column)
     if not kernel.variables or kernel.extents[-1] != columns or product(kernel.extents[:-1]) != rows:
-        return False
+        return None
     if isinstance(columns, int) and columns < _FEWEST_COLUMNS:
-        return False
+        return None
     row, column = loop_variable("row", rows), loop_variable("column", columns)
     coordinates = (*unflatten_index(row, kernel.extents[:-1]), column)
     epilogue = reindexed(kernel, (row, column), dict(zip(kernel.variables, coordinates)))
     position = row * columns + column if rows != 1 else column
-    if any(load.buffer is result.buffer and load.address != position for load in epilogue.loads):
-        return False
-    call.epilogue = epilogue
-    return True
+    if any(load.buffer is result and load.address != position for load in epilogue.loads):
+        return None
+    return replace(host, epilogue=epilogue)

@@ -8,16 +8,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from pliant.compiler.contraction import Contraction
 from pliant.compiler.kernel_ir import Buffer, Kernel
 from pliant.scalar.expression import Computed, Scalar
 from pliant.sizes.expression import Binary, Expression, Symbol
 
 
-def form_of(kernel: Kernel, arguments: Sequence[Buffer | Symbol]) -> str:
-    """The form of a kernel that is passed `arguments`, in that order."""
+def form_of(step: Kernel | Contraction, arguments: Sequence[Buffer | Symbol]) -> str:
+    """The form of a kernel, or of a contraction without its epilogue, that is passed `arguments`, in that order."""
     listing = _Listing()
-    loops = [(variable, variable in kernel.ordered) for variable in kernel.variables]
-    whole = listing.name((arguments, loops, kernel.stores))
+    if isinstance(step, Kernel):
+        loops = [(variable, variable in step.ordered) for variable in step.variables]
+        whole = listing.name((arguments, loops, step.stores))
+    else:
+        tables = [store.buffer.length for store in step.chain.sums] if step.chain else []
+        whole = listing.name((arguments, step.groups, step.row, step.column, step.products, step.chain, tables))
     return "\n".join([*listing.lines, whole])
 
 

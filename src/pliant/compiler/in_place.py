@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 
-from pliant.compiler.kernel_ir import Block, Buffer, Call, Kernel, Program, Step, Store, Undo, safe_tail
+from pliant.compiler.contraction import Contraction
+from pliant.compiler.kernel_ir import Block, Buffer, Kernel, Program, Step, Store, Undo, safe_tail
 from pliant.compiler.lowering.formulas import Writer
 from pliant.core import dtypes
 from pliant.scalar.expression import from_size, load
@@ -32,10 +33,9 @@ def _reusable_by(step: Step) -> tuple[Kernel, list[Buffer]] | None:
     """The kernel of a step that may write over what it reads, and the buffers that it may take."""
     if isinstance(step, Kernel) and not step.is_update:
         return step, list(step.reads)
-    if isinstance(step, Call) and step.epilogue is not None:
+    if isinstance(step, Contraction) and step.epilogue is not None:
         # Other threads are still reading the operands.
-        operands = {operand.buffer for operand in step.operands}
-        return step.epilogue, [buffer for buffer in step.epilogue.reads if buffer not in operands]
+        return step.epilogue, [buffer for buffer in step.epilogue.reads if buffer not in step.operands]
     return None
 
 

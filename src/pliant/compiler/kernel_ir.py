@@ -1,7 +1,8 @@
 """The kernel IR: a program is a list of steps over flat buffers.
 
-A kernel is a loop nest around stores of scalar expressions. Every other step is something that the program's entry
-point does itself: size arithmetic, checks, allocation, calls and control flow.
+A kernel is a loop nest around stores of scalar expressions, and a contraction (`contraction.py`) is a matrix product.
+Every other step is something that the program's entry point does itself: size arithmetic, checks, allocation, calls
+and control flow.
 """
 
 from __future__ import annotations
@@ -166,8 +167,6 @@ class Call(Step):
     operands: tuple[Strided, ...]
     results: tuple[Strided, ...]
     is_native: bool
-    # For a matrix product: a kernel over (row, column) that is run on each block of the result while it is in cache.
-    epilogue: Kernel | None = None
 
     @property
     def can_fail(self) -> bool:
@@ -175,11 +174,11 @@ class Call(Step):
 
     @property
     def reads(self) -> Iterable[Buffer]:
-        return [*(operand.buffer for operand in self.operands), *(self.epilogue.reads if self.epilogue else ())]
+        return [operand.buffer for operand in self.operands]
 
     @property
     def writes(self) -> Iterable[Buffer]:
-        return [*(result.buffer for result in self.results), *(self.epilogue.writes if self.epilogue else ())]
+        return [result.buffer for result in self.results]
 
 
 @dataclass(eq=False)

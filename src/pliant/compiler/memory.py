@@ -6,6 +6,7 @@ fixed in advance. Guarantees that nothing is allocated once an input has been ov
 
 from __future__ import annotations
 
+from pliant.compiler.contraction import Contraction
 from pliant.compiler.kernel_ir import Acquire, Block, Buffer, Call, Launch, Release, Step, Undo, safe_tail
 
 
@@ -19,7 +20,8 @@ def plan_memory(block: Block, results: set[Buffer]) -> None:
     for position, step in enumerate(block.steps):
         for buffer in (*step.reads, *step.writes):
             if buffer.home in block.owned:
-                if buffer.home not in first_use and not isinstance(step, Launch | Call) and buffer in step.writes:
+                computes = isinstance(step, Launch | Call | Contraction)
+                if buffer.home not in first_use and not computes and buffer in step.writes:
                     handed_in.add(buffer.home)
                 first_use.setdefault(buffer.home, position)
                 last_use[buffer.home] = position

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 
+from pliant.compiler.chains import form_chains
 from pliant.compiler.dead_stores import drop_dead_stores
 from pliant.compiler.epilogues import attach_epilogues
 from pliant.compiler.fusion import fuse
@@ -13,6 +14,7 @@ from pliant.compiler.launches import form_launches
 from pliant.compiler.loops import normalize_loops
 from pliant.compiler.lowering import HasRoutine, lower
 from pliant.compiler.memory import plan_memory
+from pliant.compiler.proved_checks import drop_proved_checks
 from pliant.compiler.simplify import simplify
 from pliant.graph.ir import Graph, Node
 from pliant.graph.size_nodes import check, check_parameters
@@ -40,8 +42,14 @@ def _run_passes(graph: Graph, updates: Mapping[int, int], has_routine: HasRoutin
     lower(simplified, updates, has_routine, program)
     yield "lowering"
     blocks, final_values = list(all_blocks(program.body)), set(program.updates.values())
+    for block in blocks:
+        drop_proved_checks(block)
     drop_dead_stores(program.body, program.results)
-    yield "dead_stores"
+    yield "proved_checks"
+    for block in blocks:
+        form_chains(block, program.results)
+    drop_dead_stores(program.body, program.results)
+    yield "chains"
     for block in blocks:
         fuse(block, final_values)
     drop_dead_stores(program.body, program.results)

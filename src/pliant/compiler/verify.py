@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from pliant.compiler import kernel_ir as ir
-from pliant.compiler.kernel_ir import Buffer
-from pliant.scalar.expression import Scalar
+from pliant.compiler.contraction import Contraction
+from pliant.compiler.kernel_ir import Buffer, loads_in
+from pliant.scalar.expression import Scalar, load
 from pliant.sizes.expression import Size, Symbol, symbols_of
 
 
@@ -62,6 +63,8 @@ class _State:
                         self._kernel(stage.kernel)
                 case ir.Call():
                     self._call(step)
+                case Contraction():
+                    self._contraction(step)
                 case ir.Branch() | ir.Repeat():
                     self._region(step)
                 case _:
@@ -89,7 +92,7 @@ class _State:
             self.filled.add(buffer.home)
 
     def _elements(self, loads: Iterable[Scalar], stores: Iterable[ir.Store], variables: Iterable[Symbol]) -> None:
-        accesses = [(load.buffer, load.dtype) for load in loads]
+        accesses = [(read.buffer, read.dtype) for read in loads]
         for store in stores:
             accesses.append((store.buffer, store.value.dtype))
             self._expect_known(set(store.value.symbols | symbols_of(store.address)).difference(variables))
@@ -114,8 +117,26 @@ class _State:
             self.expect_defined((view.offset, *view.shape, *view.strides))
         self.expect_readable(view.buffer for view in call.operands)
         self._write(view.buffer for view in call.results)
-        if call.epilogue is not None:
-            self._kernel(call.epilogue)
+
+    def _contraction(self, step: Contraction) -> None:
+        where, chain = step.location, step.chain
+        self._expect_known(step.symbols)
+        self._elements(step.loads, chain.stores if chain else (), step.variables)
+        self.expect_readable(step.operands)
+        for product in step.products:
+            are_apart = step.column not in product.left.symbols and step.row not in product.right.symbols
+            _expect(are_apart, "an operand of the product from {} depends on both row and column", where)
+        if chain is not None:
+            ready = {product.element for product in step.products}
+            last = [*(product.left for product in chain.products), *(store.value for store in chain.sums)]
+            for stage in (*chain.stages, ()):
+                loads = loads_in(*([total.value for total in stage] or last))
+                is_ready = all(read in ready or read.buffer in step.operands for read in loads)
+                _expect(is_ready, "the chain from {} reads a value of another pair, or of a later stage", where)
+                ready.update(load(total.buffer, total.address, total.value.dtype) for total in stage)
+        self._write(step.results)
+        if step.epilogue is not None:
+            self._kernel(step.epilogue)
 
     def _region(self, step: ir.Branch | ir.Repeat) -> None:
         self.expect_defined([step.margin])

@@ -80,7 +80,8 @@ class Packing(NamedTuple):
 
 def joint_packing(packings: Iterable[Packing]) -> Packing:
     """A packing that has the levels of all these, whose axes are those of one result. `pack` checks that they agree."""
-    result, *others = sorted(packings, key=lambda packing: -len(packing.axes))
+    # Of equals, the one whose levels are in the order of their axes leads, so `j <= i` is packed as `i >= j` is.
+    result, *others = sorted(packings, key=lambda each: (-len(each.axes), [axis or 0 for axis in each.axes[1:]]))
     for packing in others:
         for depth, (axis, level) in enumerate(zip(packing.axes, packing.level.chain)):
             if axis is None or axis in result.axes:

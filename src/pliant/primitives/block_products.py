@@ -11,10 +11,12 @@ import numpy as np
 from pliant.core import dtypes
 from pliant.core.blas import single_threaded_blas
 from pliant.core.contract import SIZE, Conditions, Signature
+from pliant.core.layout import Assumptions, strides_of
 from pliant.core.primitive import Primitive, TensorType
 from pliant.core.tensor import Tensor
 from pliant.primitives.creation import full
 from pliant.primitives.elementwise import conjugate
+from pliant.primitives.products import swap_last
 from pliant.primitives.segments import starts_of, stops_of
 from pliant.primitives.views import concatenate, reshape
 from pliant.sizes.expression import Size
@@ -145,6 +147,9 @@ def segment_matmul(
     `vectors` are the offsets of the rows in left, right and result, and then each row's size for each jagged letter.
     `total` is the length of the result's packed axis.
     """
+    if right.ndim == 4 and Assumptions()(strides_of(right, Assumptions())[2] == 1):
+        # A transposed weight is taken as it lies, so that its gradient comes in the same layout.
+        right, letters = swap_last(right), (letters[0], letters[1][::-1], letters[2])
     heads = left.shape[1]
     sizes: dict[str, Any] = dict(zip(jagged, vectors[3:]))
     for operand, pair in zip((left, right), letters):

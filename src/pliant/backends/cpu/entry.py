@@ -11,18 +11,23 @@ from typing import ClassVar
 
 from pliant.backends.cpu import tables
 from pliant.backends.cpu.builder import F64, I64, POINTER, VOID, Module, Value
+from pliant.backends.cpu.contractions.calls import call_for
 from pliant.backends.cpu.expressions import Emitter
 from pliant.backends.cpu.host_calls import host_symbols
-from pliant.backends.cpu.kernels import KernelWriter
+from pliant.backends.cpu.kernels import Callback, KernelWriter
 from pliant.backends.cpu.routines import ROUTINES
+from pliant.backends.cpu.runtime import CALLBACKS
 from pliant.backends.cpu.tables import Address, Tables, Word
 from pliant.backends.cpu.target import Target
 from pliant.backends.cpu.timeline import Labels, StepLabel
 from pliant.compiler import kernel_ir as ir
+from pliant.compiler.contraction import Contraction
 from pliant.compiler.cost import work_per_row
+from pliant.compiler.forms import form_of
 from pliant.compiler.kernel_ir import Buffer
 from pliant.compiler.printing import summary
-from pliant.sizes.expression import Atom, Expression, Size, Symbol, map_atoms
+from pliant.core.dtypes import DType
+from pliant.sizes.expression import Atom, Expression, Size, Symbol, map_atoms, oldest_first
 
 
 def _integers(param: Size | tuple[Size, ...]) -> list[Size]:
@@ -50,9 +55,9 @@ class _CheckedEmitter(Emitter):
 
 
 class ProgramWriter:
-    """Turns a program into a module and its tables. `routine_of` gives the address of a call's native routine."""
+    """Turns a program into a module and its tables. `routine_of` gives the address of a routine for a dtype."""
 
-    def __init__(self, program: ir.Program, target: Target, routine_of: Callable[[ir.Call], int]) -> None:
+    def __init__(self, program: ir.Program, target: Target, routine_of: Callable[[str, DType], int]) -> None:
         self._module = Module()
         self.tables = Tables()
         self.checks: list[ir.Check] = []
@@ -174,7 +179,9 @@ class ProgramWriter:
 
     def _kernel(self, kernel: ir.Kernel, range_count: int) -> list[Word]:
         """A kernel's function, and the table of its arguments."""
-        name, arguments = self._kernels.add(kernel, range_count)
+        return self._closure(*self._kernels.add(kernel, range_count))
+
+    def _closure(self, name: str, arguments: Sequence[Buffer | Symbol]) -> list[Word]:
         slots = [self._slot(x) if isinstance(x, Buffer) else self._size(x) for x in arguments]
         return [Address(name), self.tables.add(slots)]
 
@@ -186,26 +193,44 @@ class ProgramWriter:
         self._run("pliant_launch", table)
 
     def _call(self, step: ir.Call) -> None:
-        # Each word of the arguments is the sum of two slots, so that a pointer can have an offset.
-        zero = self.tables.constant(0)
-        params: Sequence[Size]
+        views, name = (*step.operands, *step.results), step.node.primitive.name
         if step.is_native:
-            names = ROUTINES[step.node.primitive.name].parameters
-            routine, words = self._routine_of(step), []
-            params = _integers(tuple(step.node.params[name] for name in names))
+            params = _integers(tuple(step.node.params[param] for param in ROUTINES[name].parameters))
+            table = self._call_table(self._routine_of(name, step.operands[0].dtype), [*views, *params], [])
         else:
-            routine, words = 0, [(self.tables.constant(len(self.host_calls)), zero)]
-            params = host_symbols(step)
+            table = self._call_table(0, [len(self.host_calls), *views, *host_symbols(step)], [])
             self.host_calls.append(step)
-        for view in (*step.operands, *step.results):
-            words.append((self._slot(view.buffer), self._size(view.offset * view.dtype.itemsize)))
-            words += [(self._size(size), zero) for size in (*view.shape, *view.strides)]
-        words += [(self._size(param), zero) for param in params]
-        epilogue = [0, 0] if step.epilogue is None else self._kernel(step.epilogue, 2)
-        header = [routine, *epilogue, self.tables.new_slots(len(words) + 2), len(words)]
-        table = self.tables.add([*header, *(slot for word in words for slot in word)])
         self.labels[table] = StepLabel(summary(step), step.node.location)
         self._run("pliant_call", table, can_fail=True)
+
+    def _contraction(self, step: Contraction) -> None:
+        call, callbacks = call_for(step), []
+        arguments: list[Buffer | Symbol] = [*step.results, *step.operands, *oldest_first(step.symbols)]
+        form = form_of(step, arguments) if any(isinstance(each, Callback) for each in call.callbacks) else ""
+        for each in call.callbacks:
+            if isinstance(each, Callback):
+                callbacks.append(self._closure(self._kernels.add_callback(each, form, arguments), arguments))
+            else:
+                callbacks.append([0, 0] if each is None else self._kernel(each, 2))
+        routine = self._routine_of(call.routine, step.products[0].buffer.dtype)
+        table = self._call_table(routine, call.arguments, callbacks)
+        self.labels[table] = StepLabel(summary(step), step.location)
+        self._run("pliant_call", table, can_fail=True)
+
+    def _call_table(
+        self, routine: int, arguments: Sequence[ir.Strided | Buffer | Size], callbacks: Sequence[list[Word]]
+    ) -> int:
+        # Each word of the arguments is the sum of two slots, so that a pointer can have an offset.
+        zero, words = self.tables.constant(0), []
+        for each in arguments:
+            if isinstance(each, ir.Strided):
+                words.append((self._slot(each.buffer), self._size(each.offset * each.dtype.itemsize)))
+                words += [(self._size(size), zero) for size in (*each.shape, *each.strides)]
+            else:
+                words.append((self._slot(each) if isinstance(each, Buffer) else self._size(each), zero))
+        functions = [word for callback in callbacks for word in callback] + [0, 0] * (CALLBACKS - len(callbacks))
+        header = [routine, *functions, self.tables.new_slots(len(words) + 2 * CALLBACKS), len(words)]
+        return self.tables.add([*header, *(slot for word in words for slot in word)])
 
     def _assign(self, step: ir.Assign) -> None:
         for symbol, value in [(symbol, self._evaluate(size)) for symbol, size in step.values.items()]:
@@ -259,6 +284,7 @@ class ProgramWriter:
         ir.Branch: _branch,
         ir.Call: _call,
         ir.Check: _check,
+        Contraction: _contraction,
         ir.Launch: _launch,
         ir.Move: _move,
         ir.Release: _release,

@@ -14,7 +14,6 @@ from pliant.backends.cpu.entry import ProgramWriter
 from pliant.backends.cpu.host_calls import run_host_call
 from pliant.backends.cpu.routines import ROUTINES, routine_address
 from pliant.backends.cpu.target import Target, host_target
-from pliant.compiler.kernel_ir import Call
 from pliant.compiler.pipeline import compile_graph
 from pliant.compiler.printing import format_program
 from pliant.core import dtypes, journal
@@ -33,8 +32,8 @@ def _has_routine(node: Node) -> bool:
     return routine is not None and _ELEMENTS.get(node.inputs[0].dtype) in routine.elements
 
 
-def _routine_address(call: Call) -> int:
-    return routine_address(call.node.primitive.name, _ELEMENTS[call.operands[0].dtype])
+def _routine_address(target: Target, name: str, dtype: dtypes.DType) -> int:
+    return routine_address(name, _ELEMENTS[dtype], target)
 
 
 class Executable:
@@ -50,7 +49,7 @@ class Executable:
         self.updates = dict(updates or {})
         self.program = compile_graph(graph, self.updates, _has_routine)
         target = target or host_target()
-        writer = ProgramWriter(self.program, target, _routine_address)
+        writer = ProgramWriter(self.program, target, functools.partial(_routine_address, target))
         names = writer.tables.function_names()
         self._library = jit.load(writer.describe(), writer.finish, names, boundary.runtime_symbols(), target)
         self._data = writer.tables.finish({name: self._library.address(name) for name in names})

@@ -122,6 +122,15 @@ class Emitter:
         yield
         self._known = self._known.parents
 
+    @contextlib.contextmanager
+    def across(self, variable: Symbol, first: Value, count: int, remaining: Value | None) -> Iterator[Value | None]:
+        """Emit for `count` values of `variable` at once, less those past `remaining`. Gives their mask."""
+        mask = None if remaining is None else self.function.lane_mask(remaining, count)
+        self.lanes = Lanes(variable, first, count, remaining, mask)
+        with self.scope():
+            yield mask
+        self.lanes = None
+
     def hoist(self, roots: Iterable[Scalar], inner: Iterable[Symbol]) -> None:
         """Emit here the parts of `roots` that none of the `inner` loop variables affects."""
         pending = [(root, frozenset(inner)) for root in roots][::-1]
@@ -145,12 +154,8 @@ class Emitter:
             return
 
         def vector_body(first: Value, is_partial: bool) -> None:
-            remaining = stop - first if is_partial else None
-            mask = None if remaining is None else function.lane_mask(remaining, count)
-            self.lanes = Lanes(variable, first, count, remaining, mask)
-            with self.scope():
+            with self.across(variable, first, count, stop - first if is_partial else None):
                 body()
-            self.lanes = None
 
         length = (stop - start).number
         is_even = length is not None and length % count == 0
@@ -196,6 +201,11 @@ class Emitter:
             self._known[scalar] = self._new_scalar(scalar)
         return self._known[scalar]
 
+    def vector(self, scalar: Scalar) -> Value:
+        """The value of a scalar expression in each of the current lanes, even if it is the same in all."""
+        assert self.lanes is not None
+        return self.function.splat(self.scalar(scalar), self.lanes.count)
+
     def _new_scalar(self, scalar: Scalar) -> Value:
         op, dtype = scalar.op, scalar.dtype
         if op == "constant":
@@ -229,6 +239,10 @@ class Emitter:
         else:
             position = self.size(address - stride * self.lanes.variable) + self.lanes.first * stride
         return self.function.offset(self.pointer_of(buffer), position, memory_type(dtype))
+
+    def pointer_to(self, load: Scalar) -> Value:
+        """Where a load reads, outside any lanes."""
+        return self._first_pointer(load.buffer, load.address, 0, load.dtype)
 
     def _pair_mask(self, lanes: Lanes, less: int) -> Value:
         """The mask of twice as many scalars as there are live lanes, less the last `less`."""
@@ -274,9 +288,12 @@ class Emitter:
             (buffer, address), (value, dtype) = next(iter(values.items()))
             del values[buffer, address]
             is_pair = self._stride(address) == 2 and (buffer, address + 1) in values
-            self._store(buffer, address, dtype, value, values.pop((buffer, address + 1))[0] if is_pair else None)
+            self.store(buffer, address, dtype, value, values.pop((buffer, address + 1))[0] if is_pair else None)
 
-    def _store(self, buffer: Buffer, address: Size, dtype: np.dtype, value: Value, neighbour: Value | None) -> None:
+    def store(
+        self, buffer: Buffer, address: Size, dtype: np.dtype, value: Value, neighbour: Value | None = None
+    ) -> None:
+        """Store a value of the buffer's type, and with it a `neighbour` at the next address."""
         function, lanes = self.function, self.lanes
         if lanes is None:
             function.store(value, self._first_pointer(buffer, address, 0, dtype))

@@ -7,10 +7,11 @@ kernel's arguments. So a function names no buffer and no symbol, and kernels of 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from pliant.backends.cpu.builder import I64, POINTER, VOID, Function, Module, Value
+from pliant.backends.cpu.builder import I64, POINTER, VOID, Function, Module, Type, Value
 from pliant.backends.cpu.builder.idioms import load_words
 from pliant.backends.cpu.expressions import Emitter, can_vectorize, fitted_lanes, natural_lanes, range_of, unit_strides
 from pliant.backends.cpu.target import Target
@@ -29,40 +30,44 @@ _LONG_CHAIN = 60
 _SHORT_REDUCTION = 8
 
 
-class _Instance(NamedTuple):
-    """The first kernel of a form."""
+class Callback(NamedTuple):
+    """A function that a routine calls, with a closure and then `parameters`. Its `role` tells it from its siblings."""
 
-    name: str
-    kernel: Kernel
-    range_count: int
-    arguments: list[Buffer | Symbol]
+    role: str
+    result: Type
+    parameters: Sequence[Type]
+    write: Callable[[Emitter], None]
 
 
 class KernelWriter:
-    """Collects a program's kernels by form. Their code is written only if the disk cache turns out not to have it."""
+    """Collects a program's functions by form. Their code is written only if the disk cache turns out not to have it."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self._forms: dict[str, _Instance] = {}
+        self._forms: dict[str, tuple[str, Callback, list[Buffer | Symbol]]] = {}
 
     def add(self, kernel: Kernel, range_count: int) -> tuple[str, list[Buffer | Symbol]]:
         """The name of a function for `kernel` whose first `range_count` loops get ranges, and its arguments."""
-        arguments = _arguments(kernel, range_count)
-        instance = _Instance(f"kernel{len(self._forms)}", kernel, range_count, arguments)
-        form = f"kernel with {range_count} ranges\n{form_of(kernel, arguments)}"
-        return self._forms.setdefault(form, instance).name, arguments
+        arguments, role = _arguments(kernel, range_count), f"kernel with {range_count} ranges"
+        callback = Callback(role, VOID, [I64] * (2 * range_count), functools.partial(_write_loops, kernel))
+        return self.add_callback(callback, form_of(kernel, arguments), arguments), arguments
+
+    def add_callback(self, callback: Callback, form: str, arguments: list[Buffer | Symbol]) -> str:
+        """The name of a function of the step that has this form and these arguments."""
+        return self._forms.setdefault(f"{callback.role}\n{form}", (f"kernel{len(self._forms)}", callback, arguments))[0]
 
     def describe(self) -> str:
-        """All that the kernels' code depends on, apart from the target."""
+        """All that the functions' code depends on, apart from the target."""
         return "\n".join(self._forms)
 
     def write(self, module: Module) -> None:
         """Add the functions to a module. Forms that differ only in their ranges often come to the same code."""
-        known: dict[tuple[str, int], Function] = {}
-        for name, kernel, range_count, arguments in self._forms.values():
-            function = module.function(name, VOID, [POINTER, *[I64] * (2 * range_count)], exported=True)
-            _write_loops(function, self.target, kernel, arguments)
-            first = known.setdefault((function.text().partition("\n")[2], range_count), function)
+        known: dict[tuple[object, ...], Function] = {}
+        for name, callback, arguments in self._forms.values():
+            function = module.function(name, callback.result, [POINTER, *callback.parameters], exported=True)
+            values = _read_closure(function, arguments)
+            callback.write(Emitter(function, self.target, values.__getitem__, values.__getitem__))
+            first = known.setdefault((function.text().partition("\n")[2], *callback.parameters), function)
             if first is not function:
                 module.replace_with_alias(function, first)
 
@@ -95,14 +100,17 @@ def _lane_count(kernel: Kernel, target: Target) -> int:
     return fitted_lanes(lanes, extent_of(variable))
 
 
-def _write_loops(function: Function, target: Target, kernel: Kernel, arguments: Sequence[Buffer | Symbol]) -> None:
-    closure, *ranges = function.arguments
-    frame, slots = load_words(closure, [POINTER, POINTER])
+def _read_closure(function: Function, arguments: Sequence[Buffer | Symbol]) -> dict[Buffer | Symbol, Value]:
+    frame, slots = load_words(function.arguments[0], [POINTER, POINTER])
     values: dict[Buffer | Symbol, Value] = {}
     for position, argument in enumerate(arguments):
         slot = function.offset(frame, function.load(I64, function.offset(slots, position, I64)), I64)
         values[argument] = function.load(POINTER if isinstance(argument, Buffer) else I64, slot)
-    emitter = Emitter(function, target, values.__getitem__, values.__getitem__)
+    return values
+
+
+def _write_loops(kernel: Kernel, emitter: Emitter) -> None:
+    function, ranges = emitter.function, emitter.function.arguments[1:]
     bounds = list(zip(ranges[::2], ranges[1::2]))
     bounds += [(emitter.size(0), emitter.size(extent)) for extent in kernel.extents[len(bounds) :]]
     # With no iterations at all, even the loads that are hoisted out of the loops may have nothing to read.
@@ -114,7 +122,7 @@ def _write_loops(function: Function, target: Target, kernel: Kernel, arguments: 
         *(store.value for store in kernel.stores),
         *(s for store in kernel.stores for s in computed_in(store.address)),
     ]
-    lanes = _lane_count(kernel, target)
+    lanes = _lane_count(kernel, emitter.target)
 
     def nest(depth: int) -> None:
         if depth == len(bounds):

@@ -21,6 +21,9 @@ STEP_FUNCTIONS = (
     "pliant_poll",
 )
 
+# After its other arguments, a routine gets this many functions, which may be null, each with its closure.
+CALLBACKS = 3
+
 # The work of one task, in the units of `compiler.cost`: several microseconds.
 _TASK_WORK = 1 << 19
 # Tasks of many light rows are cut at multiples of this, so that vectors and cache lines are not split.
@@ -146,17 +149,16 @@ def _holding_gil(function: Function, frame: Value) -> Iterator[None]:
 
 
 def _write_call(module: Module) -> None:
-    """The routine or 0 for the host, an epilogue and its table, slots to build the arguments in, and their words."""
+    """The routine or 0 for the host, each callback and its table, slots to build the arguments in, and their words."""
     function, cursor = _step(module, "pliant_call", I64)
-    frame = cursor.frame
-    routine, epilogue = cursor.word(POINTER), cursor.word(POINTER)
-    closure = cursor.closure()
+    frame, routine = cursor.frame, cursor.word(POINTER)
+    callbacks = [word for _ in range(CALLBACKS) for word in (cursor.word(POINTER), cursor.closure())]
     arguments = cursor.slot()
     end = function.variable(arguments)
     with cursor.each():
         function.store(cursor.value() + cursor.value(), end.get())
         end.set(function.offset(end.get(), 1, I64))
-    store_words(end.get(), [epilogue, closure])
+    store_words(end.get(), callbacks)
     with function.when(routine != 0):
         with _timed(function):
             failed = function.call(routine, I32, arguments) != 0

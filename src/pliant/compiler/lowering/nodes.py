@@ -6,16 +6,20 @@ from collections.abc import Callable, Mapping, Sequence
 
 from pliant.compiler.cost import arithmetic_cost
 from pliant.compiler.kernel_ir import Assign, Call, Check, Program
-from pliant.compiler.lowering.demand import Demand
+from pliant.compiler.lowering.attention import lower_attention, lower_attention_gradients
+from pliant.compiler.lowering.demand import Demand, is_contraction
 from pliant.compiler.lowering.formulas import Formula, Reader, Writer, is_in_memory, whole
-from pliant.compiler.lowering.products import lower_matmul
+from pliant.compiler.lowering.products import is_compact, lower_block_matmul, lower_matmul
 from pliant.compiler.lowering.reductions import lower_reduction
 from pliant.compiler.lowering.regions import lower_cond, lower_loop
 from pliant.compiler.lowering.updates import is_update_by_kernel, lower_concatenate, lower_update
+from pliant.core.primitive import Primitive
 from pliant.graph.ir import Graph, Node, Value
 from pliant.graph.regions import Cond, Loop
 from pliant.graph.size_nodes import check, item
 from pliant.primitives import views
+from pliant.primitives.attention import attention_backward, attention_forward
+from pliant.primitives.block_products import block_matmul
 from pliant.primitives.checks import ensure_all
 from pliant.primitives.creation import literal
 from pliant.primitives.products import matmul
@@ -33,6 +37,12 @@ HasRoutine = Callable[[Node], bool]
 _RECOMPUTE_COST = 26
 # Bounds the size of one formula, and so the time to compile it.
 _LARGEST_FORMULA = 160
+_CONTRACTIONS: dict[Primitive, Callable[..., list[Formula]]] = {
+    matmul: lower_matmul,
+    block_matmul: lower_block_matmul,
+    attention_forward: lower_attention,
+    attention_backward: lower_attention_gradients,
+}
 
 
 def lower(graph: Graph, updates: Mapping[int, int], has_routine: HasRoutine, program: Program) -> None:
@@ -106,8 +116,8 @@ class Lowering:
             if isinstance(primitive, Reduction):
                 return [lower_reduction(writer, primitive, operands[0], node.params["axes"])]
             return self._elements(node, operands)
-        if primitive is matmul:
-            return [lower_matmul(writer, node, *operands)]
+        if is_contraction(node):
+            return _CONTRACTIONS[primitive](writer, node, *operands)
         buffers = [writer.buffer(value.shape, value.dtype) for value in node.outputs]
         writer.add(Call(node, tuple(map(writer.view, operands)), tuple(map(whole, buffers)), self.has_routine(node)))
         return [writer.read(buffer) for buffer in buffers]
@@ -132,6 +142,9 @@ class Lowering:
         if value in self.demand.outputs and value.dtype.is_complex:
             return self.writer.read(self.writer.copy(formula))
         must_store = value in self.demand.outputs or value in self.demand.in_memory
+        if value in self.demand.multiplied and not must_store and is_compact(formula):
+            return formula
+        must_store = must_store or value in self.demand.multiplied
         if must_store or len(nodes) > _LARGEST_FORMULA or any(scalar.variable is not None for scalar in nodes):
             self.writer.settle(formula)
         elif self.demand.readers[value] > 1 and not node.primitive.is_view:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 from pliant.core import dtypes
@@ -15,6 +16,7 @@ from pliant.ops.autocast import autocasting
 from pliant.ops.creation import arange
 from pliant.ops.promotion import as_tensor_of, broadcast_into, broadcast_shape
 from pliant.primitives.elementwise import convert
+from pliant.primitives.reductions import reduce_max, reduce_sum
 from pliant.primitives.sized import is_jagged
 from pliant.sizes import prove, require, require_equal, shown, sym_max
 
@@ -36,21 +38,31 @@ def _check(query: Tensor, key: Tensor, value: Tensor) -> None:
     require_equal(key.shape[-2], value.shape[-2], template, tuple(key.shape), tuple(value.shape))
 
 
-def _with_repeated_heads(x: Tensor, query: Tensor) -> Tensor:
-    """Key or value heads, each repeated for the group of query heads that shares it."""
+def _group_size(x: Tensor, query: Tensor) -> int:
+    """How many query heads share each key or value head."""
     if min(x.ndim, query.ndim) < 3:
         raise RuntimeError(f"{_OP}: enable_gqa needs shapes (..., heads, length, features), not {shown(x.shape)}")
     heads, wanted = x.shape[-3], query.shape[-3]
     group = wanted // sym_max(heads, 1)
     require(heads * group == wanted, _OP + ": {} key or value heads do not divide {} query heads", heads, wanted)
+    return group
+
+
+def with_repeated_heads(x: Tensor, query: Tensor) -> Tensor:
+    """Key or value heads, each repeated for the group of query heads that shares it. Compiled, that copies nothing."""
+    group = _group_size(x, query)
     if prove(group == 1):
         return x
     return x.unsqueeze(-3).expand(*x.shape[:-2], group, *x.shape[-2:]).flatten(-4, -3)
 
 
-def masked_scores(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: Any) -> Tensor:
-    """The scaled product of each query with each key, and minus infinity where the query may not see the key."""
-    scores = (query * scale) @ key.transpose(-1, -2)
+def _product_by_groups(rows: Tensor, shared: Tensor) -> Tensor:
+    """`rows @ shared`, for one row in each query head. The heads of a group make the rows of one product."""
+    grouped = rows.squeeze(-2).unflatten(-2, (shared.shape[-3], _group_size(shared, rows)))
+    return (grouped @ shared).flatten(-3, -2).unsqueeze(-2)
+
+
+def _masked(scores: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
     if causal:
         is_seen = arange(scores.shape[-1]).unsqueeze(-2) <= arange(scores.shape[-2]).unsqueeze(-1)
         scores = scores.where(is_seen, -math.inf)
@@ -60,15 +72,29 @@ def masked_scores(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool,
     return scores.where(mask, -math.inf) if mask.dtype is dtypes.bool else scores + convert(mask, scores.dtype)
 
 
+def masked_scores(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: Any) -> Tensor:
+    """The scaled product of each query with each key, and minus infinity where the query may not see the key."""
+    return _masked((query * scale) @ key.transpose(-1, -2), mask, causal)
+
+
+def attention_weights(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """The softmax of the scores, and their logsumexp. A query that sees no key gives zeros, as does its gradient."""
+    axes = (scores.ndim - 1,)
+    peak = reduce_max(scores.detach(), axes=axes)
+    weights = (scores - peak.where(peak != -math.inf, 0)).exp()
+    total = reduce_sum(weights, axes=axes)
+    total = total.where(total != 0, 1)
+    return weights * (1 / total), peak + total.log()
+
+
 @compiled_when_large(work=lambda *arguments: 4 * elements(arguments))
-def _masked_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float | None, causal: bool, scale: Tensor
+def _plain_attention(
+    operands: list[Tensor], mask: Tensor | None, dropout_p: float | None, causal: bool, scale: Tensor, by_groups: bool
 ) -> Tensor:
-    scores = masked_scores(query, key, mask, causal, scale)
-    # A query that sees no key gives zeros, and so does its gradient.
-    is_blind = (scores == -math.inf).all(-1, keepdim=True)
-    weights = scores.where(~is_blind, 0).softmax(-1).where(~is_blind, 0)
-    return (weights if dropout_p is None else dropout(weights, dropout_p)) @ value
+    query, key, value = (convert(x, scale.dtype) for x in operands)
+    multiply = _product_by_groups if by_groups else operator.matmul
+    weights, _ = attention_weights(_masked(multiply(query * scale, key.transpose(-1, -2)), mask, causal))
+    return multiply(weights if dropout_p is None else dropout(weights, dropout_p), value)
 
 
 @autocasting
@@ -85,8 +111,8 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """`softmax(query @ key.mT * scale + mask) @ value`, for operands of shape `(..., length, features)`.
 
-    Either length may be jagged. A boolean mask is true where a query may see a key. Without a mask or dropout, memory
-    is linear in the lengths.
+    Either length may be jagged. A boolean mask is true where a query may see a key. The scores are not stored,
+    unless there is a mask or dropout and `backward()` is called outside a compiled function.
     """
     _check(query, key, value)
     if attn_mask is not None:
@@ -94,19 +120,23 @@ def scaled_dot_product_attention(
             raise RuntimeError(f"{_OP}: attn_mask cannot be set together with is_causal=True; put both in the mask")
         if expect_tensor(_OP, attn_mask, "attn_mask").dtype not in (dtypes.bool, dtypes.float32, query.dtype):
             raise RuntimeError(f"{_OP}: attn_mask must be boolean or have the query's dtype, not {attn_mask.dtype}")
-    if enable_gqa:
-        key, value = _with_repeated_heads(key, query), _with_repeated_heads(value, query)
-    dtype, wide = query.dtype, dtypes.computation_dtype(query.dtype)
+    # One query has few scores, and its time is that of reading the keys and the values: once, where they lie.
+    is_single = not any(x.is_nested for x in (query, key, value)) and prove(query.shape[-2] == 1)
+    by_groups = is_single and bool(enable_gqa)
+    if by_groups:
+        _group_size(key, query), _group_size(value, query)
+    elif enable_gqa:
+        key, value = with_repeated_heads(key, query), with_repeated_heads(value, query)
+    dtype, wide, operands = query.dtype, dtypes.computation_dtype(query.dtype), [query, key, value]
     factor = as_tensor_of(sym_max(query.shape[-1], 1) ** -0.5 if scale is None else scale, wide).detach()
-    batch = broadcast_shape(_OP, *(x.shape[:-2] for x in (query, key, value)))
-    query, key, value = (broadcast_into(_OP, convert(x, wide), (*batch, *x.shape[-2:])) for x in (query, key, value))
-    has_dropout = bool(dropout_p != 0)
-    if attn_mask is not None or has_dropout:
-        result = _masked_attention(
-            query, key, value, attn_mask, dropout_p if has_dropout else None, bool(is_causal), factor
-        )
-    elif batch:
-        result = tiled_attention(query, key, value, factor, bool(is_causal))
+    own = 3 if by_groups else 2
+    batch = broadcast_shape(_OP, *(x.shape[:-own] for x in operands))
+    operands = [broadcast_into(_OP, x, (*batch, *x.shape[-own:])) for x in operands]
+    has_dropout, causal = bool(dropout_p != 0), bool(is_causal)
+    if attn_mask is not None or has_dropout or is_single:
+        result = _plain_attention(operands, attn_mask, dropout_p if has_dropout else None, causal, factor, by_groups)
     else:
-        result = tiled_attention(query[None], key[None], value[None], factor, bool(is_causal)).squeeze(0)
+        query, key, value = (convert(x if batch else x[None], wide) for x in operands)
+        result = tiled_attention(query, key, value, factor, causal)
+        result = result if batch else result.squeeze(0)
     return convert(result, dtype)

@@ -75,6 +75,9 @@ class Value:
     def __ne__(self, other: Operand) -> Value:
         return self.function.compare("!=", self, other)
 
+    def __divmod__(self, other: Operand) -> tuple[Value, Value]:
+        return self // other, self % other
+
     def __neg__(self) -> Value:
         return self.function.emit(self.type, f"fneg {self}") if self.type.is_float else 0 - self
 

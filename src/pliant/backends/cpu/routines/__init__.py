@@ -1,4 +1,4 @@
-"""Hand-tiled native routines for the primitives that cannot be computed one element at a time.
+"""Hand-tiled native routines for contractions, and for the primitives that cannot be computed one element at a time.
 
 A routine is `i32 routine(ptr arguments)`, built once per process and element type. `arguments.py` says what it is
 given, and `tasks.py` how it shares its work among threads.
@@ -13,12 +13,12 @@ from pliant.backends.cpu import jit
 from pliant.backends.cpu.allocator import allocator_symbols
 from pliant.backends.cpu.builder import F32, F64, I8, I64, Module, Type
 from pliant.backends.cpu.llvm import once
-from pliant.backends.cpu.target import Target, host_target
+from pliant.backends.cpu.target import Target
 from pliant.backends.cpu.threads import thread_symbols
 
 
 class Routine(NamedTuple):
-    """How one primitive runs natively."""
+    """How one primitive, or one kind of contraction, runs natively."""
 
     # Names a function `(element, target) -> Module` in this package, which is imported only if the disk cache misses.
     builder: str
@@ -34,12 +34,11 @@ _WINDOW = ("kernel", "stride", "padding", "dilation", "groups")
 
 ROUTINES = {
     "argsort": Routine("argsort:build", (I8, *_NUMBERS), ("count", "descending")),
-    "attention_backward": Routine("attention.backward:build", _FLOATS, ("causal",)),
-    "attention_forward": Routine("attention.forward:build", _FLOATS, ("causal",)),
-    "block_matmul": Routine("matmul.ragged:build", _FLOATS, ("heads",)),
+    "chain": Routine("matmul.chained:build", _FLOATS),
     "convolution": Routine("convolution.forward:build", _FLOATS, _WINDOW),
     "convolution_filters": Routine("convolution.filters:build", _FLOATS, _WINDOW),
     "matmul": Routine("matmul.batched:build", _FLOATS),
+    "ragged_matmul": Routine("matmul.ragged:build", _FLOATS),
     "recurrence": Routine("scans:build_recurrence", _NUMBERS, ("reverse",)),
     "relocate": Routine("relocate:build", _NUMBERS),
     "running_maximum": Routine("scans:build_maximum", (I8, *_NUMBERS), ("reverse",)),
@@ -65,8 +64,8 @@ def load_routine(name: str, element: Type, target: Target) -> jit.Library:
 
 
 @once
-def routine_address(name: str, element: Type) -> int:
-    """Return the address of a routine for the host. It stays valid for the life of the process."""
-    library = load_routine(name, element, host_target())
+def routine_address(name: str, element: Type, target: Target) -> int:
+    """Return the address of a routine. It stays valid for the life of the process."""
+    library = load_routine(name, element, target)
     library.keep_for_ever()
     return library.address("routine")

@@ -1,9 +1,11 @@
 """Batched matrix multiplication with a fused epilogue.
 
 The arguments are A[b0, b1, M, K] and B[b0, b1, K, N] with any strides, a contiguous C[b0, b1, M, N] to overwrite, and
-two words: an epilogue, which may be null, and its arguments. Every element of C is passed exactly once to
+three callbacks, which may be null: an epilogue, `fetch` and `dot`. Every element of C is passed exactly once to
 `void epilogue(ptr arguments, i64 row_begin, i64 row_end, i64 column_begin, i64 column_end)`, in a block that is
 finished and still in cache, and which the epilogue may overwrite. Its rows count over b0 * b1 * M.
+
+With `fetch`, B is a formula and not memory: see `contractions/operands.py`.
 
 A task packs a block of B that fits the second-level cache, and then sweeps it with a few rows of A at a time.
 """
@@ -76,7 +78,7 @@ def build(element: Type, target: Target) -> Module:
     write_outer_tiles(module, tiling)
     write_dot_tiles(module, tiling)
     write_pack(module, tiling)
-    _write_pack_once(module)
+    _write_pack_once(module, tiling)
     _write_finish(module)
     _write_part(module, tiling)
     _write_task(module, tiling)
@@ -165,7 +167,7 @@ def _write_part(module: Module, tiling: Tiling) -> None:
                 is_last=start + depth == depth_end,
             )
             with function.when(plan.method == DOT):
-                _sweep_dots(function, tiling, plan, block)
+                _sweep_dots(function, tiling, plan, block, scratch)
             with function.otherwise():
                 packed = function.offset(scratch, _HEADER_BYTES)
                 _sweep_outer(function, tiling, plan, block, packed, unpacked, row - row_begin)
@@ -225,19 +227,33 @@ def _choose_prefetch(
     return start.get(), step.get(), panel.get(), last_panel.get()
 
 
-def _sweep_dots(function: Function, tiling: Tiling, plan: Plan, block: _Block) -> None:
-    element = tiling.element
-    # Every row meets a few columns of B before the next few are fetched.
-    stride = function.select(block.rows <= tiling.dot_rows, block.columns, 4 * DOT_COLUMNS)
-    with blocks(0, block.columns, stride) as (column, columns), blocks(0, block.rows, tiling.dot_rows) as (row, rows):
-        a = function.offset(block.a, row * plan.a_row, element)
-        b = function.offset(block.b, column * plan.b_column, element)
-        c = function.offset(block.c, row * plan.columns + column, element)
-        reading = (a, plan.a_row, b, plan.b_column, block.depth, columns)
-        function.call(dot_tile(function, rows), VOID, *reading, c, plan.columns, block.accumulate)
+def _position(tiling: Tiling, b: Value) -> Value:
+    """What a pointer into a B that is a formula stands for."""
+    return b.function.cast(b, I64) // tiling.element.bytes
 
 
-def _write_pack_once(module: Module) -> None:
+def _sweep_dots(function: Function, tiling: Tiling, plan: Plan, block: _Block, scratch: Value) -> None:
+    element, is_formula = tiling.element, plan.fetch != 0
+    with function.when(is_formula & (block.rows == 1)):
+        sizes = _position(tiling, block.b), block.depth, block.columns
+        function.call(plan.dot, VOID, plan.b_arguments, *sizes, block.a, block.c, block.accumulate)
+    with function.otherwise():
+        # Every row meets a few columns of B before the next few are fetched.
+        stride = function.select((block.rows <= tiling.dot_rows) & ~is_formula, block.columns, 4 * DOT_COLUMNS)
+        b_column = function.select(is_formula, round_up(block.depth, tiling.lanes), plan.b_column)
+        with blocks(0, block.columns, stride) as (column, columns):
+            b = function.offset(block.b, column * plan.b_column, element)
+            with function.when(is_formula):
+                sizes = _position(tiling, b), block.depth, columns
+                function.call(plan.fetch, VOID, plan.b_arguments, *sizes, scratch, b_column)
+            with blocks(0, block.rows, tiling.dot_rows) as (row, rows):
+                a = function.offset(block.a, row * plan.a_row, element)
+                c = function.offset(block.c, row * plan.columns + column, element)
+                reading = (a, plan.a_row, function.select(is_formula, scratch, b), b_column, block.depth, columns)
+                function.call(dot_tile(function, rows), VOID, *reading, c, plan.columns, block.accumulate)
+
+
+def _write_pack_once(module: Module, tiling: Tiling) -> None:
     """Pack a block of B into scratch, unless an earlier task of this call left it there."""
     function = module.function("pack_once", VOID, [POINTER, POINTER, POINTER, I64, I64])
     shared, scratch, b, depth, columns = function.arguments
@@ -254,7 +270,19 @@ def _write_pack_once(module: Module) -> None:
         function.atomic_store(address, visitor, "monotonic")
     for place, word in header:
         function.store(word, place)
-    function.call("pack", VOID, function.offset(scratch, _HEADER_BYTES), b, plan.b_step, plan.b_column, depth, columns)
+    packed, element = function.offset(scratch, _HEADER_BYTES), tiling.element
+    with function.when(plan.fetch == 0):
+        function.call("pack", VOID, packed, b, plan.b_step, plan.b_column, depth, columns)
+        function.return_()
+    with blocks(0, columns, tiling.panel_width) as (column, width):
+        sizes = _position(tiling, function.offset(b, column * plan.b_column, element)), depth, width
+        panel = function.offset(packed, column * depth, element)
+        with function.when(plan.b_step == 1):
+            staging, stride = function.offset(scratch, SCRATCH_BYTES // 2), round_up(depth, tiling.lanes)
+            function.call(plan.fetch, VOID, plan.b_arguments, *sizes, staging, stride)
+            function.call("pack", VOID, panel, staging, 1, stride, depth, width)
+        with function.otherwise():
+            function.call(plan.fetch, VOID, plan.b_arguments, *sizes, panel, tiling.panel_width)
 
 
 def _write_finish(module: Module) -> None:

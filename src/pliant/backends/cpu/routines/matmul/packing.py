@@ -9,8 +9,10 @@ from __future__ import annotations
 from pliant.backends.cpu.builder import I64, POINTER, VOID, Function, Module, Value
 from pliant.backends.cpu.builder.idioms import transposed
 from pliant.backends.cpu.routines.matmul.tiles import Tiling
+from pliant.backends.cpu.target import CACHE_LINE_BYTES
 
 _ROWS_AHEAD = 8
+_COLUMNS_AHEAD = 16
 
 
 def write_pack(module: Module, tiling: Tiling) -> None:
@@ -63,6 +65,10 @@ def _transpose_columns(function: Function, tiling: Tiling) -> None:
         top = _place(function, tiling, 0, first)
         with function.loop(0, whole, lanes) as row:
             square = [function.load(vector, function.offset(source, row, element)) for source in sources]
+            # Where the columns lie end to end, as a weight's do, this fetches later ones in the order of memory.
+            later = function.offset(b, (first + _COLUMNS_AHEAD) * column_stride + row * lanes, element)
+            for start in range(0, lanes * lanes * element.bytes, CACHE_LINE_BYTES):
+                function.prefetch(function.offset(later, start), locality=2)
             for index, values in enumerate(transposed(square)):
                 function.store(values, function.offset(top, (row + index) * tiling.panel_width, element))
         with function.when(whole < depth):

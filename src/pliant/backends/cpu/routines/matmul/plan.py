@@ -18,6 +18,9 @@ from pliant.backends.cpu.target import CACHE_LINE_BYTES
 # How B is read: packed into panels, in place by outer tiles, or in place by dot tiles.
 PACKED, IN_PLACE, DOT = 0, 1, 2
 
+# Where B is a formula, blocks of the depth start at multiples of this, and so never inside a group of packed values.
+FORMULA_GRANULE = 128
+
 # Work worth handing to another thread, in vector multiply-adds: about three microseconds.
 _GRAIN = 16384
 # The depth of a block for which `_runs_along_depth` holds. This one and the next share the second-level cache.
@@ -37,6 +40,9 @@ class Plan:
     c: Value
     epilogue: Value
     epilogue_arguments: Value
+    fetch: Value
+    dot: Value
+    b_arguments: Value
     a_outer: Value
     a_inner: Value
     a_row: Value
@@ -75,7 +81,7 @@ class Plan:
         return cls(*load_words(record, [POINTER if field.name in _POINTER_FIELDS else I64 for field in fields(cls)]))
 
 
-_POINTER_FIELDS = ("a", "b", "c", "epilogue", "epilogue_arguments")
+_POINTER_FIELDS = ("a", "b", "c", "epilogue", "epilogue_arguments", "fetch", "dot", "b_arguments")
 PLAN_WORDS = len(fields(Plan))
 
 
@@ -86,6 +92,7 @@ def read_problem(words: Value, element: Type) -> Plan:
     plan = Plan(*[function.constant(I64, 1)] * PLAN_WORDS)
     plan.a, plan.b, plan.c, plan.depth = a.data, b.data, c.data, a.sizes[3]
     plan.epilogue, plan.epilogue_arguments = arguments.word(POINTER), arguments.word(POINTER)
+    plan.fetch, plan.b_arguments, plan.dot = (arguments.word(POINTER) for _ in range(3))
     plan.a_outer, plan.a_inner, plan.a_row, plan.a_step = a.strides
     plan.b_outer, plan.b_inner, plan.b_step, plan.b_column = b.strides
     outer_batch, inner_batch, plan.rows, plan.columns = c.sizes
@@ -106,7 +113,7 @@ def _fold_batch(function: Function, plan: Plan, size: Value, a_stride: Value, sh
 
 def _flip_column(function: Function, plan: Plan) -> None:
     """Compute a single column as its transpose, a single row, which is the same memory and fills the vectors."""
-    flips = (plan.columns == 1) & (plan.rows > 1)
+    flips = (plan.columns == 1) & (plan.rows > 1) & (plan.fetch == 0)
     pairs = [("a", "b"), ("a_outer", "b_outer"), ("a_inner", "b_inner"), ("a_step", "b_step")]
     for left, right in [*pairs, ("a_row", "b_column"), ("rows", "columns")]:
         first, second = getattr(plan, left), getattr(plan, right)
@@ -128,7 +135,9 @@ def choose_blocks(function: Function, tiling: Tiling, plan: Plan) -> None:
     # Short, aligned rows are as good as packed already. Both ways add in one order, so the address changes no bits.
     is_aligned = (function.cast(plan.b, I64) | plan.b_step * element_bytes) & (tiling.target.vector_bytes - 1) == 0
     is_ready = _runs_along_depth(tiling, plan) & is_aligned & (plan.b_step <= 2 * tiling.panel_width)
+    in_place, is_ready = (choice & (plan.fetch == 0) for choice in (in_place, is_ready))
     plan.method = function.select(by_dots, DOT, function.select(in_place | is_ready, IN_PLACE, PACKED))
+    granule = function.select(plan.fetch == 0, tiling.lanes, FORMULA_GRANULE)
 
     # A deep product with a small result, such as a weight's gradient, is shared best along its depth.
     is_small = plan.products * plan.rows * plan.columns <= 1 << 16
@@ -137,7 +146,7 @@ def choose_blocks(function: Function, tiling: Tiling, plan: Plan) -> None:
     for count in (2, 4, 8, 16):
         is_worthwhile = is_small & (plan.depth >= 200 * count * count) & (work >= 4 * count * _GRAIN)
         slices = function.select(is_worthwhile, count, slices)
-    plan.slice_depth = round_up(divide_up(plan.depth, slices), tiling.lanes)
+    plan.slice_depth = round_up(divide_up(plan.depth, slices), granule)
     plan.slices = divide_up(plan.depth, plan.slice_depth)
 
     # A transposed A takes a cache line for each step, and lines that lie pages apart share few cache sets.
@@ -145,7 +154,7 @@ def choose_blocks(function: Function, tiling: Tiling, plan: Plan) -> None:
     limit = function.select(_runs_along_depth(tiling, plan), _RUN_DEPTH, limit)
     # A large B read in place is walked a few rows at a time, which the processor's prefetcher can follow.
     limit = function.select(by_dots, 4096, function.select(in_place & is_large, 32, limit))
-    plan.depth_block = round_up(divide_up(plan.slice_depth, divide_up(plan.slice_depth, limit)), tiling.lanes)
+    plan.depth_block = round_up(divide_up(plan.slice_depth, divide_up(plan.slice_depth, limit)), granule)
 
 
 def _block_bytes(tiling: Tiling) -> int:
@@ -158,7 +167,7 @@ def _runs_along_depth(tiling: Tiling, plan: Plan) -> Value:
     is_dense = (plan.a_row == 1) & (plan.a_step <= 2 * plan.rows) & (plan.b_step <= 2 * plan.columns)
     run_bytes = (plan.a_step + plan.b_step) * _RUN_DEPTH * tiling.element.bytes
     is_short = (plan.a_step > 1) & (plan.b_step > 1) & (run_bytes <= _block_bytes(tiling))
-    return (plan.rows > 8 * TILE_ROWS) & (plan.b_column == 1) & is_dense & is_short
+    return (plan.rows > 8 * TILE_ROWS) & (plan.b_column == 1) & is_dense & is_short & (plan.fetch == 0)
 
 
 def _work(tiling: Tiling, plan: Plan) -> Value:
@@ -177,13 +186,14 @@ def choose_tasks(function: Function, tiling: Tiling, plan: Plan) -> Value:
     widest = (_block_bytes(tiling) // tiling.element.bytes // plan.depth_block) & -tiling.panel_width
     widest = function.minimum(function.maximum(widest, tiling.panel_width), 2048)
     column_parts = round_up(divide_up(plan.columns, widest), sharers // plan.row_parts)
-    part_columns = round_up(divide_up(plan.columns, column_parts), tiling.panel_width)
+    unit = function.select(plan.method == DOT, CACHE_LINE_BYTES // tiling.element.bytes, tiling.panel_width)
+    part_columns = round_up(divide_up(plan.columns, column_parts), unit)
     # With few rows and a large transposed B, a part is one panel, and its tiles prefetch the next, a few columns each.
     is_thin = (plan.method == PACKED) & (plan.rows <= 256) & (plan.b_step == 1) & (plan.a_step == 1)
     is_thin = is_thin & (plan.depth * plan.columns * tiling.element.bytes > 128 << 10)
     share = divide_up(tiling.panel_width * TILE_ROWS, plan.part_rows)
     share = function.minimum(share, CACHE_LINE_BYTES // tiling.element.bytes)
-    plan.prefetched_columns = function.select(is_thin, share, 0)
+    plan.prefetched_columns = function.select(is_thin & (plan.fetch == 0), share, 0)
     plan.part_columns = function.select(is_thin, tiling.panel_width, part_columns)
     plan.column_parts = divide_up(plan.columns, plan.part_columns)
 

@@ -1,18 +1,22 @@
 """Matrix products of differing sizes, on the register tiles of matmul.
 
-The arguments are the vectors of the primitive `block_matmul`, its result, and the number of heads. Work is shared out
-by cost, not by product: the products are cut into groups of rows and laid end to end on a line, and each task takes
-the groups that begin in its stretch of that line. No sum is ever split, so the result does not depend on the tasks.
+The arguments are the memory of A, B and C, the length of C, how many products and heads there are, and the callback
+`void describe(ptr closure, i64 product, ptr record)`. A record has the start and the head, row and column strides of
+each of the three blocks, and then the rows, the depth and the columns.
+
+Work is shared out by cost, not by product: the products are cut into groups of rows and laid end to end on a line, and
+each task takes the groups that begin in its stretch of that line. No sum is ever split, so the result does not depend
+on the tasks.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from pliant.backends.cpu.builder import I64, POINTER, VOID, Function, Module, Type, Value
-from pliant.backends.cpu.builder.idioms import bisect, blocks, divide_up
-from pliant.backends.cpu.routines.arguments import Arguments
+from pliant.backends.cpu.builder.idioms import bisect, blocks, divide_up, evenly, load_words, round_up
 from pliant.backends.cpu.routines.matmul.packing import write_pack
 from pliant.backends.cpu.routines.matmul.tiles import (
     ROW_GROUP,
@@ -30,9 +34,12 @@ from pliant.backends.cpu.target import Target
 _TASK_COST = 1 << 21
 _ELEMENT_COST = 16
 _PRODUCT_COST = 2048
+# Enough rows to repay packing B.
+_GROUP_ROWS = 4 * ROW_GROUP
 # A block of B this large stays in the second-level cache.
 _DEPTH_BLOCK = 256
 _COLUMN_BLOCK = 256
+_RECORD_WORDS, _RESULT_START = 15, 8
 
 
 @dataclass(frozen=True)
@@ -55,32 +62,33 @@ class _Problem:
     """The arguments of a call."""
 
     def __init__(self, words: Value, element: Type) -> None:
-        arguments = Arguments(words)
-        self.function = words.function
-        a, b = arguments.array(element, 1), arguments.array(element, 1)
-        # For each of A, B and C, the vectors of its blocks' starts and of their three strides.
-        self._layouts = [[arguments.array(I64, 1) for _ in range(4)] for _ in range(3)]
-        self._sizes = [arguments.array(I64, 1) for _ in range(3)]
-        self.result, self.heads = arguments.array(element, 1), arguments.word()
-        self._flats = a, b, self.result
-        (self.count,), (self.total,) = self._sizes[0].sizes, self.result.sizes
+        self.function, self._element = words.function, element
+        *self._flats, self.total, self.count, self.heads, self._describe, self._closure = load_words(
+            words, [*[POINTER] * 3, *[I64] * 3, POINTER, POINTER]
+        )
+        self.result = self._flats[2]
+
+    def _record(self, index: Value) -> list[Value]:
+        record = self.function.stack(I64, _RECORD_WORDS)
+        self.function.call(self._describe, VOID, self._closure, index, record)
+        return load_words(record, [I64] * _RECORD_WORDS)
 
     def matrices(self, index: Value) -> Iterator[_Block]:
         """The blocks of product `index` in A, B and C."""
-        for flat, (starts, *strides) in zip(self._flats, self._layouts):
-            steps = [vector.load(index) * flat.strides[0] for vector in strides]
-            yield _Block(flat.element, flat.at(starts.load(index)), *steps)
+        words = iter(self._record(index))
+        for flat in self._flats:
+            start, *strides = itertools.islice(words, 4)
+            yield _Block(self._element, self.function.offset(flat, start, self._element), *strides)
 
     def sizes(self, index: Value) -> list[Value]:
         """The rows, depth and columns of product `index`."""
-        return [vector.load(index) for vector in self._sizes]
+        return self._record(index)[-3:]
 
     def territory(self, index: Value) -> tuple[Value, Value]:
         """The range of the result that product `index` must fill. Together these ranges are all of it."""
-        function, starts = self.function, self._layouts[2][0]
-        following = starts.load(function.minimum(index + 1, self.count - 1))
-        start = function.select(index == 0, 0, starts.load(index))
-        return start, function.select(index + 1 == self.count, self.total, following)
+        function = self.function
+        own, following = (self._record(x)[_RESULT_START] for x in (index, function.minimum(index + 1, self.count - 1)))
+        return function.select(index == 0, 0, own), function.select(index + 1 == self.count, self.total, following)
 
     def grouping(self, index: Value) -> tuple[Value, Value, Value]:
         """Whether a product leaves gaps to be zeroed, the rows in each of its groups, and the cost of a group."""
@@ -88,7 +96,9 @@ class _Problem:
         start, stop = self.territory(index)
         has_gaps = (self.heads * rows * columns != stop - start) | (depth == 0)
         # One task zeroes the territory, and so no other may write there.
-        group = function.select(has_gaps, function.maximum(rows, 1), ROW_GROUP)
+        group = function.select(
+            has_gaps, function.maximum(rows, 1), round_up(evenly(function.maximum(rows, 1), _GROUP_ROWS), TILE_ROWS)
+        )
         height = function.minimum(group, rows)
         cost = self.heads * (height * depth * columns + (height * (depth + columns) + depth * columns) * _ELEMENT_COST)
         return has_gaps, group, cost + function.select(has_gaps, stop - start, 0) + _PRODUCT_COST
@@ -111,7 +121,7 @@ def _write_routine(module: Module, element: Type) -> None:
     function, words = begin_routine(module)
     problem = _Problem(words, element)
     with function.when((problem.count == 0) | (problem.total == 0)):
-        function.zero_bytes(problem.result.data, problem.total * element.bytes)
+        function.zero_bytes(problem.result, problem.total * element.bytes)
         function.return_(DONE)
     with borrowed(problem.count * I64.bytes) as beginnings:
         length = function.variable(0)
@@ -142,7 +152,7 @@ def _write_task(module: Module, element: Type) -> None:
         last = function.minimum(divide_up(ahead + _TASK_COST, cost) * group, rows)
         with function.when(has_gaps & (first == 0)):
             start, stop = problem.territory(index)
-            function.zero_bytes(function.offset(problem.result.data, start, element), (stop - start) * element.bytes)
+            function.zero_bytes(function.offset(problem.result, start, element), (stop - start) * element.bytes)
         with function.when((first < last) & (depth * columns > 0)):
             function.call("rows", VOID, words, part.scratch, index, first, last - first)
 

@@ -99,7 +99,7 @@ def _write_outer(module: Module, tiling: Tiling, rows: int, vectors: int) -> Fun
             for _ in range(unroll):
                 a_column = a_cursor.get()
                 a_elements = [function.offset(a_column, offset, element) for offset in a_offsets]
-                _outer_step(function, sums, a_elements, b_cursor.get())
+                outer_step(function, sums, a_elements, b_cursor.get())
                 function.prefetch(ahead_cursor.get(), locality=2)
                 if isinstance(a_row, int):
                     # Every step of a transposed A is on a new cache line.
@@ -121,16 +121,17 @@ def _write_outer(module: Module, tiling: Tiling, rows: int, vectors: int) -> Fun
     run(remaining.get(), 1, a_row, a_step, b_step)
     mask = function.lane_mask(last_lanes, lanes)
     if tiling.target.cheap_masks:
-        _write_back(function, sums, places, accumulate, mask)
+        write_back(function, sums, places, accumulate, mask)
         return function
     with function.when(last_lanes == lanes):
-        _write_back(function, sums, places, accumulate, None)
+        write_back(function, sums, places, accumulate, None)
     with function.otherwise():
-        _write_back(function, sums, places, accumulate, mask)
+        write_back(function, sums, places, accumulate, mask)
     return function
 
 
-def _outer_step(function: Function, sums: list[list[Variable]], a_elements: list[Value], b_row: Value) -> None:
+def outer_step(function: Function, sums: list[list[Variable]], a_elements: list[Value], b_row: Value) -> None:
+    """Add to `sums` the outer product of some elements of A and a row of B."""
     vector = sums[0][0].type
     right = [function.load(vector, function.offset(b_row, column, vector)) for column in range(len(sums[0]))]
     for pointer, row_sums in zip(a_elements, sums):
@@ -139,9 +140,10 @@ def _outer_step(function: Function, sums: list[list[Variable]], a_elements: list
             total.set(function.fused_multiply_add(left, factor, total.get()))
 
 
-def _write_back(
+def write_back(
     function: Function, sums: list[list[Variable]], places: list[list[Value]], accumulate: Value, mask: Value | None
 ) -> None:
+    """Store `sums`, or add them to what is there. `mask` is for the last vector of each row."""
     masks = [None] * (len(sums[0]) - 1) + [mask]
     cells = [cell for row_sums, row_places in zip(sums, places) for cell in zip(row_sums, row_places, masks)]
     # Adding to C last, not starting from it, keeps the rounding error of a deep product small.
@@ -171,10 +173,10 @@ def _write_dot(module: Module, tiling: Tiling, rows: int) -> Function:
             _dot_step(function, sums, a_rows, b_columns, step, None)
         with function.when(whole < depth):
             _dot_step(function, sums, a_rows, b_columns, whole, tail_mask)
-        results = [function.variable(_sum_each(function, [total.get() for total in row])) for row in sums]
+        results = [function.variable(sum_each(function, [total.get() for total in row])) for row in sums]
         places = [[function.offset(c, c_row * row + first, element)] for row in range(rows)]
         mask = function.lane_mask(columns - first, DOT_COLUMNS)
-        _write_back(function, [[result] for result in results], places, accumulate, mask)
+        write_back(function, [[result] for result in results], places, accumulate, mask)
     return function
 
 
@@ -194,7 +196,7 @@ def _dot_step(
             total.set(function.fused_multiply_add(left, factor, total.get()))
 
 
-def _sum_each(function: Function, vectors: list[Value]) -> Value:
+def sum_each(function: Function, vectors: list[Value]) -> Value:
     """Return a vector whose lane i is the sum of the lanes of `vectors[i]`."""
     count, lanes = len(vectors), vectors[0].type.lanes
     run = 1

@@ -1,30 +1,41 @@
-"""The attention routines against the plain definition in NumPy."""
+"""The attention primitives, compiled to chains, against the plain definition in NumPy."""
 
+import functools
 import itertools
 
 import numpy as np
 import pytest
-from backend.native import HOST, TARGETS, call_routine, fenced
+from backend.native import HOST, TARGETS, fenced
 
+import pliant
 from pliant.backends.cpu import allocator, threads
-from pliant.backends.cpu.routines.tasks import OUT_OF_MEMORY
+from pliant.backends.cpu.executable import Executable
+from pliant.graph.tracer import Tracer
+from pliant.primitives.attention import attention_backward, attention_forward
 
 DTYPES = (np.float32, np.float64)
 NAMES = ("output", "logsumexp", "grad_query", "grad_key", "grad_value")
 
 
-def unwritten(shape, dtype):
-    return np.full(shape, np.nan, dtype)
+@functools.cache
+def program(dtype, causal, target, prepare=lambda x: x):
+    """Both primitives, for any sizes. `prepare` makes the query, the key and the value from the inputs."""
+    tracer, real = Tracer(), getattr(pliant, dtype.name)
+    with tracer.recording():
+        queries, keys, heads, size, value_size, rows = (tracer.new_symbol("s") for _ in range(6))
+        shapes = [(queries, heads, size), (keys, heads, size), (keys, heads, value_size), (rows,), (rows,), ()]
+        kinds = zip([*shapes, (queries, heads, value_size)], [*[real] * 3, *[pliant.int64] * 2, real, real])
+        *operands, grad_output = (
+            tracer.add_input(shape, kind, np.zeros([2] * len(shape), kind.numpy)) for shape, kind in kinds
+        )
+        operands[:3] = map(prepare, operands[:3])
+        forward = attention_forward(*operands, causal=causal)
+        results = [*forward, *attention_backward(*operands, *forward, grad_output, causal=causal)]
+    return Executable(tracer.finish(results), target=target)
 
 
-def attend(operands, grad_output, causal, target=HOST, allocate=unwritten, relayout=lambda array: array):
-    dtype = operands[0].dtype
-    forward = [allocate(grad_output.shape, dtype), allocate(grad_output.shape[:2], dtype)]
-    backward = [allocate(operand.shape, dtype) for operand in operands[:3]]
-    call_routine("attention_forward", [*operands, *forward], {"causal": causal}, target)
-    saved = [relayout(result) for result in forward]
-    call_routine("attention_backward", [*operands, *saved, grad_output, *backward], {"causal": causal}, target)
-    return forward + backward
+def attend(operands, grad_output, causal, target=HOST, **options):
+    return program(grad_output.dtype, causal, target, **options)([*operands, grad_output])
 
 
 def reference(operands, grad_output, causal):
@@ -79,7 +90,7 @@ both_dtypes = pytest.mark.parametrize("dtype", DTYPES)
 @both_dtypes
 @pytest.mark.parametrize("shape", TARGETS)
 def test_every_length_around_the_tile_edges(shape, dtype, causal):
-    lengths = [*range(37), 63, 64, 65, 127, 128, 129, 255, 256, 257, 0]
+    lengths = [*range(37), 63, 64, 65, 127, 128, 129, 287, 288, 289, 0]
     check(*problem(lengths, dtype=dtype), causal, target=TARGETS[shape])
     check(*problem(lengths, lengths[::-1], 1, 25, 43, dtype), causal, target=TARGETS[shape])
 
@@ -117,13 +128,14 @@ def test_heads_too_large_for_scratch_borrow_memory_and_return_it():
 
 @pytest.mark.parametrize("size", [2**45, 2**59])
 def test_running_out_of_memory_is_reported(size):
-    (_, _, value, *rest), grad_output = problem([2], heads=1, size=1)
-    endless = np.broadcast_to(np.float32(1), (2, 1, size))
+    @pliant.compile
+    def endless(x, value, size):
+        query = x.expand(1, 2, size)
+        return pliant.nn.functional.scaled_dot_product_attention(query, query, value)
+
     live = allocator.live_bytes()
-    results = [np.empty_like(grad_output), np.empty((2, 1), np.float32)]
-    call_routine(
-        "attention_forward", [endless, endless, value, *rest, *results], {"causal": False}, status=OUT_OF_MEMORY
-    )
+    with pytest.raises(MemoryError):
+        endless(pliant.ones(1, 2, 1), pliant.ones(1, 2, 3), size)
     assert allocator.live_bytes() == live
 
 
@@ -136,42 +148,36 @@ def test_nothing_to_attend_to(queries, keys, heads, causal):
 
 
 LAYOUTS = {
-    "sliced": lambda array: np.concatenate([array] * 3, -1)[..., array.shape[-1] : 2 * array.shape[-1]],
-    "stepped": lambda array: np.repeat(array, 2, -1)[..., ::2],
-    "transposed": np.asfortranarray,
-    "reversed": lambda array: np.flip(np.flip(array).copy()),
+    "sliced": lambda x: pliant.cat([x] * 3, -1)[..., x.shape[-1] : 2 * x.shape[-1]],
+    "stepped": lambda x: pliant.stack([x, x, x], -1)[..., 1],
+    "transposed": lambda x: (
+        x.permute(2, 1, 0).cumsum(0).diff(dim=0, prepend=x.new_zeros(1, *x.shape[1::-1])).permute(2, 1, 0)
+    ),
 }
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_strides_change_no_bit(layout):
     operands, grad_output = problem([37, 2, 70], [20, 41, 70], 3, 20, 33)
-    relayout = LAYOUTS[layout]
-    moved = [*map(relayout, operands[:5]), operands[5]]
-    actual = attend(moved, relayout(grad_output), True, relayout=relayout)
+    operands[:3] = (np.round(4 * array) / 4 for array in operands[:3])
+    actual = attend(operands, grad_output, True, prepare=LAYOUTS[layout])
     for result, expected in zip(actual, attend(operands, grad_output, True)):
         np.testing.assert_array_equal(result, expected)
 
 
 @pytest.mark.parametrize("axis", range(3))
 def test_broadcast_operands(axis):
-    def repeated(array):
-        return np.broadcast_to(array.take([0], axis), array.shape)
-
-    (query, key, value, *rest), grad_output = problem([37, 5], heads=3, size=20)
-    check([query, repeated(key), value, *rest], repeated(grad_output), causal=False)
-    check([repeated(query), key, repeated(value), *rest], grad_output, causal=True)
+    operands, grad_output = problem([37, 5], heads=3, size=20)
+    operands[:3] = (array.take([0], axis).repeat(array.shape[axis], axis) for array in operands[:3])
+    check(operands, grad_output, causal=True, prepare=lambda x: x.narrow(axis, 0, 1).expand(x.shape))
 
 
 @pytest.mark.parametrize("at_end", [False, True])
 @pytest.mark.parametrize("shape", TARGETS)
-def test_nothing_outside_the_arrays_is_touched(shape, at_end):
-    def allocate(sizes, dtype):
-        return fenced(unwritten(sizes, dtype), at_end)
-
+def test_nothing_outside_the_arrays_is_read(shape, at_end):
     operands, grad_output = problem([3, 33], [18, 5], 2, 25, 7)
     *operands, grad_output = (fenced(array, at_end) for array in (*operands, grad_output))
-    check(operands, grad_output, causal=False, target=TARGETS[shape], allocate=allocate)
+    check(operands, grad_output, causal=False, target=TARGETS[shape])
 
 
 @both_masks

@@ -1,1 +1,0 @@
-"""Attention over jagged rows, `forward` and `backward`, without ever storing the scores."""
