@@ -7,7 +7,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from pliant.core import dtypes
 from pliant.core.dtypes import computation_dtype
@@ -26,6 +25,7 @@ from pliant.ops.arguments import (
 from pliant.ops.keywords import accept_other_keywords
 from pliant.ops.promotion import inexact
 from pliant.ops.shapes import resized
+from pliant.ops.types import DeviceLike, DTypeLike
 from pliant.primitives import fourier
 from pliant.primitives.creation import iota
 from pliant.primitives.elementwise import conjugate, convert, copy
@@ -83,8 +83,8 @@ def _axes(op: str, input: Tensor, dim: Dims, count: int | None = None) -> tuple[
 
 
 def _prepared(
-    op: str, input: Tensor, s: Any, dim: Dims, is_half: bool = False
-) -> tuple[Tensor, tuple[int, ...], list[Any]]:
+    op: str, input: Tensor, s: Sequence[int | None] | None, dim: Dims, is_half: bool = False
+) -> tuple[Tensor, tuple[int, ...], list[int]]:
     """The input at the right size, the axes, and the signal's lengths. `is_half` marks a one-sided spectrum."""
     s = None if s is None else listed(s)
     axes = _axes(op, input, dim, None if s is None else len(s))
@@ -103,13 +103,17 @@ def _prepared(
     return signal, axes, lengths
 
 
-def _complex(op: str, input: Tensor, s: Any, dim: Dims, norm: str | None, inverse: bool) -> Tensor:
+def _complex(
+    op: str, input: Tensor, s: Sequence[int | None] | None, dim: Dims, norm: str | None, inverse: bool
+) -> Tensor:
     signal, axes, _ = _prepared(op, input, s, dim)
     signal, power = convert(signal, signal.dtype.to_complex()), _power(op, norm, inverse)
     return fourier.fft(signal, axes=axes, power=power, inverse=inverse) if axes else copy(signal)
 
 
-def _from_real(op: str, input: Tensor, s: Any, dim: Dims, norm: str | None, inverse: bool = False) -> Tensor:
+def _from_real(
+    op: str, input: Tensor, s: Sequence[int | None] | None, dim: Dims, norm: str | None, inverse: bool = False
+) -> Tensor:
     signal, axes, _ = _prepared(op, input, s, dim)
     if signal.dtype.is_complex:
         raise RuntimeError(f"{op}: expected a real tensor, not one of dtype {input.dtype}; fft() takes complex ones")
@@ -118,7 +122,9 @@ def _from_real(op: str, input: Tensor, s: Any, dim: Dims, norm: str | None, inve
     return conjugate(spectrum) if inverse else spectrum
 
 
-def _to_real(op: str, input: Tensor, s: Any, dim: Dims, norm: str | None, inverse: bool = True) -> Tensor:
+def _to_real(
+    op: str, input: Tensor, s: Sequence[int | None] | None, dim: Dims, norm: str | None, inverse: bool = True
+) -> Tensor:
     spectrum, axes, lengths = _prepared(op, input, s, dim, is_half=True)
     require(len(axes) > 0, op + ": must transform at least one dimension")
     spectrum = convert(spectrum if inverse else conjugate(spectrum), spectrum.dtype.to_complex())
@@ -227,19 +233,25 @@ def ifftshift(input: Tensor, dim: Dims = None) -> Tensor:
     return input.roll([(input.shape[axis] + 1) // 2 for axis in axes], axes) if axes else copy(input)
 
 
-def _frequencies(op: str, cycles: Tensor, duration: Any, dtype: Any, device: Any, requires_grad: bool) -> Tensor:
+def _frequencies(
+    op: str, cycles: Tensor, duration: float, dtype: DTypeLike, device: DeviceLike, requires_grad: bool
+) -> Tensor:
     expect_cpu(op, device)
     dtype = expect_inexact(op, dtype_of(op, dtype, dtypes.get_default_dtype()))
     return convert(convert(cycles, dtypes.float64) / duration, dtype).requires_grad_(requires_grad)
 
 
-def fftfreq(n: int, d: float = 1.0, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+def fftfreq(
+    n: int, d: float = 1.0, *, dtype: DTypeLike = None, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
     """The frequency of each element of `fft`, for `n` samples that are `d` apart."""
     cycles = iota(length=shape_of("fftfreq", [n])[0])
     return _frequencies("fftfreq", cycles.where(2 * cycles < n, cycles - n), n * d, dtype, device, requires_grad)
 
 
-def rfftfreq(n: int, d: float = 1.0, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+def rfftfreq(
+    n: int, d: float = 1.0, *, dtype: DTypeLike = None, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
     """The frequency of each element of `rfft`, for `n` samples that are `d` apart."""
     cycles = iota(length=shape_of("rfftfreq", [n])[0] // 2 + 1)
     return _frequencies("rfftfreq", cycles, n * d, dtype, device, requires_grad)

@@ -6,9 +6,9 @@ import math
 
 from pliant.core import dtypes
 from pliant.core.tensor import Tensor
-from pliant.ops import extremes, functions, reductions, scans, sorting, statistics
+from pliant.ops import extremes, functions, reductions, scans, statistics
 from pliant.ops.arguments import Dims, dtype_of, expect_mask, expect_tensor
-from pliant.ops.promotion import broadcast_into, inexact
+from pliant.ops.promotion import Operand, broadcast_into, inexact
 from pliant.ops.types import DTypeLike
 from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import convert
@@ -45,7 +45,7 @@ def _kept(input: Tensor, mask: Mask) -> Tensor:
     return broadcast_into("masked", expect_mask("masked", mask), input.shape)
 
 
-def _filled(input: Tensor, mask: Mask, value: float, dtype: DTypeLike = None) -> Tensor:
+def _filled(input: Tensor, mask: Mask, value: Operand, dtype: DTypeLike = None) -> Tensor:
     x = convert(expect_tensor("masked", input), dtype_of("masked", dtype, input.dtype))
     return x if mask is None else x.masked_fill(~_kept(x, mask), value)
 
@@ -123,7 +123,7 @@ def median(
     if not dtype.is_inexact:
         ensure(_kept(input, mask).any(dim), "masked.median: integers have no median where all are left out")
     values = _filled(input, mask, math.nan, dtype if dtype.is_inexact else dtypes.float64)
-    return convert(sorting.nanmedian(values, dim, keepdim).values, dtype)
+    return convert(values.nanmedian(dim, keepdim).values, dtype)
 
 
 def logsumexp(

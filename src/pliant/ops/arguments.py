@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar, overload
 
 from pliant.core import dtypes
 from pliant.core.dtypes import DType
@@ -12,42 +12,45 @@ from pliant.core.tensor import Tensor
 from pliant.sizes import BatchSize, SymBool, SymInt, require
 
 Dims = int | Sequence[int] | None
+Item = TypeVar("Item")
 
 _PYTHON_TYPES = {bool: dtypes.bool, int: dtypes.int64, float: dtypes.float64, complex: dtypes.complex128}
 
 
-def expect_tensor(op: str, value: Any, name: str = "input") -> Tensor:
+def expect_tensor(op: str, value: object, name: str = "input") -> Tensor:
     """`value`, which must be a tensor."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{op}: argument '{name}' must be a Tensor, not {type(value).__name__}; wrap it in tensor()")
     return value
 
 
-def expect_same_dtype(op: str, input: Tensor, other: Any, name: str) -> Tensor:
+def expect_same_dtype(op: str, input: Tensor, other: object, name: str) -> Tensor:
     """`other`, which must be a tensor of the dtype of `input`."""
-    if expect_tensor(op, other, name).dtype is not input.dtype:
+    other = expect_tensor(op, other, name)
+    if other.dtype is not input.dtype:
         raise RuntimeError(f"{op}: the input is {input.dtype} but '{name}' is {other.dtype}; convert one with to()")
     return other
 
 
-def expect_mask(op: str, mask: Any, name: str = "mask") -> Tensor:
+def expect_mask(op: str, mask: object, name: str = "mask") -> Tensor:
     """`mask`, which must be a boolean tensor."""
-    if expect_tensor(op, mask, name).dtype is not dtypes.bool:
+    mask = expect_tensor(op, mask, name)
+    if mask.dtype is not dtypes.bool:
         raise RuntimeError(f"{op}: '{name}' must be a bool tensor, not {mask.dtype}; compare it with 0 first")
     return mask
 
 
-def listed(value: Any) -> tuple[Any, ...]:
+def listed(value: Item | Sequence[Item]) -> tuple[Item, ...]:
     """An argument that is one value or a sequence of them, as a tuple."""
-    return tuple(value) if isinstance(value, (tuple, list)) else (value,)
+    return tuple(value) if isinstance(value, (tuple, list)) else (value,)  # type: ignore[return-value]
 
 
-def tensors_of(op: str, arguments: Sequence[Any]) -> list[Tensor]:
+def tensors_of(op: str, arguments: Sequence[object]) -> list[Tensor]:
     """Tensors that were given either one by one or as one sequence."""
     return [expect_tensor(op, x, "tensors") for x in (listed(arguments[0]) if len(arguments) == 1 else arguments)]
 
 
-def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+def tensors_in(values: Iterable[object]) -> list[Tensor]:
     """The tensors among the arguments of a call, also inside tuples and lists."""
     tensors = []
     for value in values:
@@ -58,7 +61,7 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     return tensors
 
 
-def axis_of(op: str, dim: Any, rank: int) -> int:
+def axis_of(op: str, dim: int, rank: int) -> int:
     """A dimension counted from the front. A 0-d tensor accepts 0 and -1."""
     if type(dim) is not int:
         if isinstance(dim, bool):
@@ -70,7 +73,7 @@ def axis_of(op: str, dim: Any, rank: int) -> int:
     return dim % limit
 
 
-def existing_axis_of(op: str, input: Tensor, dim: Any) -> int:
+def existing_axis_of(op: str, input: Tensor, dim: int) -> int:
     """`axis_of` for an op that has no meaning for a 0-d tensor."""
     rank = expect_tensor(op, input).ndim
     if not rank:
@@ -96,10 +99,10 @@ def one_axis_of(op: str, input: Tensor, dim: int) -> tuple[int, ...]:
     return (axis,) if input.ndim else ()
 
 
-def size_of(value: Any) -> Any:
+def size_of(value: Any) -> int:
     """An argument that stands for an integer, as a plain or symbolic int. Nothing is frozen."""
     if type(value) is int or isinstance(value, SymInt | BatchSize):
-        return value
+        return value  # type: ignore[return-value]
     if isinstance(value, SymBool):
         return value.as_int()
     if isinstance(value, Tensor) and not value.dtype.is_inexact:
@@ -107,21 +110,21 @@ def size_of(value: Any) -> Any:
     return int(operator.index(value))
 
 
-def sizes_of(arguments: Sequence[Any]) -> tuple[Any, ...]:
+def sizes_of(arguments: Sequence[object]) -> tuple[int, ...]:
     """Integers that were given either one by one or as one sequence."""
     if len(arguments) == 1 and isinstance(arguments[0], (tuple, list)):
         arguments = arguments[0]
     return tuple(map(size_of, arguments))
 
 
-def given_sizes(op: str, arguments: Sequence[Any]) -> tuple[Any, ...]:
+def given_sizes(op: str, arguments: Sequence[object]) -> tuple[int, ...]:
     """`sizes_of` for a parameter such as `*shape`, which may be an empty sequence but may not be left out."""
     if not arguments:
         raise TypeError(f"{op}: expected integers, one by one or as one sequence, but got none")
     return sizes_of(arguments)
 
 
-def shape_of(op: str, arguments: Sequence[Any]) -> tuple[Any, ...]:
+def shape_of(op: str, arguments: Sequence[object]) -> tuple[int, ...]:
     """Like `sizes_of`, for sizes that may not be negative."""
     shape = sizes_of(arguments)
     for size in shape:
@@ -135,7 +138,11 @@ def require_nonempty(op: str, input: Tensor, axis: int, error: type[Exception] =
     require(shape[axis] > 0, template, axis, shape, error=error)
 
 
-def dtype_of(op: str, dtype: Any, default: Any = None) -> DType:
+@overload
+def dtype_of(op: str, dtype: object, default: DType) -> DType: ...
+@overload
+def dtype_of(op: str, dtype: object, default: DType | None = None) -> DType | None: ...
+def dtype_of(op: str, dtype: object, default: DType | None = None) -> DType | None:
     """A `dtype` argument, which may also be one of Python's number types, or `None` for the default."""
     if dtype is None or isinstance(dtype, DType):
         return dtype or default
@@ -151,7 +158,7 @@ def expect_inexact(op: str, dtype: DType) -> DType:
     return dtype
 
 
-def expect_cpu(op: str, device: Any) -> None:
+def expect_cpu(op: str, device: object) -> None:
     """Check a `device` argument."""
     if device is not None and str(device).partition(":")[0] != "cpu":
         raise RuntimeError(f"{op}: Pliant runs on the CPU only, so it cannot use device {device!r}; pass 'cpu'")

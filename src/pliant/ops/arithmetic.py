@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from pliant.core import dtypes
 from pliant.core.dtypes import BOOLEAN, COMPLEX
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
+from pliant.core.types import Number
 from pliant.ops.arguments import expect_same_dtype, expect_tensor
 from pliant.ops.in_place import has_in_place_form, reads_input_once
 from pliant.ops.promotion import (
@@ -55,7 +57,7 @@ __all__ = [
 ]
 
 
-def _add_scaled(op: str, combine: Primitive, input: Operand, other: Operand, alpha: Any) -> Tensor:
+def _add_scaled(op: str, combine: Primitive, input: Operand, other: Operand, alpha: Number) -> Tensor:
     (left, right), dtype = promote(op, input, other)
     if common_dtype(op, alpha).kind > max(dtype.kind, dtypes.INTEGER):
         raise RuntimeError(f"{op}: alpha={alpha} is of a higher kind than the operands' {dtype}; convert them first")
@@ -64,7 +66,7 @@ def _add_scaled(op: str, combine: Primitive, input: Operand, other: Operand, alp
 
 @has_in_place_form
 @reads_input_once
-def add(input: Operand, other: Operand, *, alpha: Any = 1) -> Tensor:
+def add(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
     """`input + alpha * other`."""
     if type(alpha) is int and alpha == 1:
         return elementwise("add", primitive.add, input, other)
@@ -77,7 +79,7 @@ def _is_boolean(operand: Operand) -> bool:
 
 @has_in_place_form
 @reads_input_once
-def sub(input: Operand, other: Operand, *, alpha: Any = 1) -> Tensor:
+def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
     """`input - alpha * other`."""
     if _is_boolean(input) or _is_boolean(other):
         raise RuntimeError("sub: subtraction of bool tensors is not supported; use ^ or ~, or convert them first")
@@ -86,7 +88,7 @@ def sub(input: Operand, other: Operand, *, alpha: Any = 1) -> Tensor:
     return _add_scaled("sub", primitive.subtract, input, other, alpha)
 
 
-def rsub(input: Operand, other: Operand, *, alpha: Any = 1) -> Tensor:
+def rsub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
     """`other - alpha * input`."""
     return sub(other, input, alpha=alpha)
 
@@ -206,7 +208,7 @@ def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
 
 
 @has_in_place_form
-def pow(input: Operand, exponent: Operand) -> Tensor:
+def pow(input: Operand, exponent: Any) -> Tensor:
     """`input ** exponent`."""
     (base, power), dtype = promote("pow", input, exponent)
     is_literal = type(exponent) in (int, float, bool)
@@ -277,7 +279,14 @@ def copysign(input: Tensor, other: Operand) -> Tensor:
     return elementwise("copysign", primitive.copysign, input, other, to_inexact=True, refuse=(COMPLEX,))
 
 
-def _add_combined(op: str, combine: Any, input: Tensor, tensor1: Tensor, tensor2: Tensor, value: Any) -> Tensor:
+def _add_combined(
+    op: str,
+    combine: Callable[[Tensor, Tensor], Tensor],
+    input: Tensor,
+    tensor1: Tensor,
+    tensor2: Tensor,
+    value: Operand,
+) -> Tensor:
     tensors, dtype = promote(op, input, tensor1, tensor2)
     refuse_kinds(op, dtype, BOOLEAN)
     base, first, second = align(op, *tensors)
@@ -287,13 +296,13 @@ def _add_combined(op: str, combine: Any, input: Tensor, tensor1: Tensor, tensor2
 
 
 @has_in_place_form
-def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
     """`input + value * tensor1 * tensor2`."""
     return _add_combined("addcmul", mul, input, tensor1, tensor2, value)
 
 
 @has_in_place_form
-def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
     """`input + value * tensor1 / tensor2`."""
     if not common_dtype("addcdiv", tensor1, tensor2).is_inexact:
         raise RuntimeError("addcdiv: integer division is not supported; convert tensor1 or tensor2 to floats")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from pliant.ops.arguments import dtype_of, expect_tensor
 from pliant.ops.attributes import numel
 from pliant.ops.meta import moved
 from pliant.ops.promotion import kind_of_number
+from pliant.ops.types import DTypeLike
 from pliant.primitives.elementwise import cast, convert
 from pliant.primitives.views import reshape
 from pliant.sizes import require
@@ -44,7 +46,11 @@ TYPE_NAMES = {
 
 
 def target_of(
-    *target: Any, dtype: Any = None, device: DeviceLike = None, non_blocking: object = False, copy: object = False
+    *target: object,
+    dtype: DTypeLike = None,
+    device: DeviceLike = None,
+    non_blocking: object = False,
+    copy: object = False,
 ) -> tuple[DeviceLike, DType | None, builtins.bool]:
     """The device and the dtype, if any, that the arguments of `to` ask for, and whether they ask for a copy."""
     flags = [value for value in target if isinstance(value, builtins.bool)]
@@ -54,12 +60,17 @@ def target_of(
         elif isinstance(value, DType | builtins.type):
             dtype = value
         else:
-            device = value
+            device = value  # type: ignore[assignment]
     return device, dtype_of("to", dtype), builtins.bool(copy) or flags[1:] == [True]
 
 
 def to(
-    self: Tensor, *target: Any, dtype: Any = None, device: Any = None, non_blocking: Any = False, copy: Any = False
+    self: Tensor,
+    *target: object,
+    dtype: DTypeLike = None,
+    device: DeviceLike = None,
+    non_blocking: builtins.bool = False,
+    copy: builtins.bool = False,
 ) -> Tensor:
     """This tensor with another dtype or device, given as such or by a tensor that has them."""
     device, dtype, copy = target_of(*target, dtype=dtype, device=device, copy=copy)
@@ -72,17 +83,17 @@ def type_as(self: Tensor, other: Tensor) -> Tensor:
     return convert(self, expect_tensor("type_as", other, "other").dtype)
 
 
-def type(self: Tensor, dtype: Any = None, non_blocking: Any = False) -> Any:
+def type(self: Tensor, dtype: DTypeLike | str = None, non_blocking: builtins.bool = False) -> Tensor | str:
     """The name of this tensor's type, such as "pliant.FloatTensor". Given a dtype, a type or a name, `to` that."""
     if dtype is None:
         return f"pliant.{TYPE_NAMES[self.dtype]}Tensor"
     if isinstance(dtype, str):
         named = {f"{name}Tensor": known for known, name in TYPE_NAMES.items()}
         dtype = named.get(dtype.partition(".")[2], dtype)
-    return convert(self, dtype_of("type", getattr(dtype, "dtype", dtype)))
+    return convert(self, dtype_of("type", getattr(dtype, "dtype", dtype), self.dtype))
 
 
-def _converter(dtype: DType) -> Any:
+def _converter(dtype: DType) -> Callable[[Tensor], Tensor]:
     def method(self: Tensor) -> Tensor:
         return convert(self, dtype)
 
@@ -100,7 +111,7 @@ def item(self: Tensor) -> Any:
     return read_number(dense)
 
 
-def tolist(self: Tensor) -> Any:
+def tolist(self: Tensor) -> object:
     """The elements as nested lists of Python numbers."""
     array = None if self._is_wrapper else peek_array(self)
     if array is not None:
@@ -117,7 +128,7 @@ def numpy(self: Tensor, *, force: builtins.bool = False) -> np.ndarray:
     return lend(read_array(self))
 
 
-def __array__(self: Tensor, dtype: Any = None, copy: Any = None) -> np.ndarray:
+def __array__(self: Tensor, dtype: np.dtype | None = None, copy: builtins.bool | None = None) -> np.ndarray:
     return np.array(numpy(self), dtype, copy=copy)
 
 
@@ -151,7 +162,7 @@ def __len__(self: Tensor) -> builtins.int:
     return operator.index(self.shape[0])
 
 
-def __iter__(self: Tensor) -> Any:
+def __iter__(self: Tensor) -> Iterator[Tensor]:
     if not self.ndim:
         raise TypeError("iteration over a 0-d tensor")
     return iter(self.unbind())
@@ -161,7 +172,7 @@ def __reversed__(self: Tensor) -> Tensor:
     return self.flip(0) if self.ndim else self
 
 
-def __contains__(self: Tensor, element: Any) -> builtins.bool:
+def __contains__(self: Tensor, element: object) -> builtins.bool:
     if not isinstance(element, Tensor) and kind_of_number(element) is None:
         raise RuntimeError(f"'in' looks for a tensor or a number in a tensor, not {element.__class__.__name__}")
     return builtins.bool(self.eq(element).any())

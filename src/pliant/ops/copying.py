@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import typing
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -31,7 +30,7 @@ def _rebuilt(array: np.ndarray, requires_grad: bool) -> Tensor:
     return from_numpy(array if array.flags.writeable else array.copy()).requires_grad_(requires_grad)
 
 
-def __reduce_ex__(self: Tensor, protocol: Any) -> Any:
+def __reduce_ex__(self: Tensor, protocol: int) -> object:
     if self._is_wrapper:
         return object.__reduce_ex__(self, protocol)
     return _rebuilt, (self.numpy(force=True), self.requires_grad), vars(self) or None
@@ -64,7 +63,7 @@ def _in_copied_memory(tensor: Tensor, memo: dict[int, object]) -> Tensor:
     return from_array(copied, block._storage)
 
 
-def __deepcopy__(self: Tensor, memo: dict[int, Any]) -> Tensor:
+def __deepcopy__(self: Tensor, memo: dict[int, object]) -> Tensor:
     if not self.is_leaf:
         raise RuntimeError("deepcopy: only a tensor without history can be copied deeply; use clone() or detach()")
     if self._is_wrapper:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from pliant.ops.arguments import dtype_of, expect_cpu, expect_tensor, shape_of, 
 from pliant.ops.joining import stack
 from pliant.ops.promotion import Operand, common_dtype, inexact, kind_of_number, refuse_kinds
 from pliant.ops.scalars import assigned_value, require_fit, scalar_tensor_of
+from pliant.ops.types import DeviceLike, DTypeLike, Sizes
 from pliant.primitives import creation as primitive
 from pliant.primitives.elementwise import cast, convert, copy, where
 from pliant.primitives.views import expand
@@ -51,11 +52,11 @@ def from_numpy(ndarray: np.ndarray) -> Tensor:
     return from_data(borrow(ndarray))
 
 
-def _is_sequence(data: Any) -> bool:
+def _is_sequence(data: object) -> TypeGuard[Sequence[object]]:
     return isinstance(data, (list, tuple)) or (isinstance(data, Sequence) and not isinstance(data, str | bytes))
 
 
-def _leaves(data: Any) -> list[Any]:
+def _leaves(data: object) -> list[object]:
     if not _is_sequence(data):
         return [data]
     return list(data) if set(map(type, data)) <= {int, float, bool} else [x for item in data for x in _leaves(item)]
@@ -65,7 +66,7 @@ def _is_foreign(kind: type) -> bool:
     return hasattr(kind, "__array__") and not issubclass(kind, Tensor | np.ndarray | np.generic)
 
 
-def _with_numpy_arrays(data: Any) -> Any:
+def _with_numpy_arrays(data: object) -> Any:
     """`data`, with NumPy's arrays in place of those of other libraries."""
     if not _is_foreign(type(data)):
         return [_with_numpy_arrays(item) for item in data] if _is_sequence(data) else data
@@ -104,7 +105,7 @@ def _assembled(data: Any, dtype: dtypes.DType) -> Tensor:
     return cast(data.detach().reshape(()), dtype=dtype)
 
 
-def tensor(data: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+def tensor(data: object, *, dtype: DTypeLike = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
     """A new tensor from a number, nested sequences, or any library's array or tensor. It is always a copy."""
     expect_cpu("tensor", device)
     if isinstance(data, Tensor):
@@ -115,7 +116,8 @@ def tensor(data: Any, *, dtype: Any = None, device: Any = None, requires_grad: b
         return tensor(_with_numpy_arrays(data), dtype=dtype, requires_grad=requires_grad)
     # An array is converted by NumPy, which also knows dtypes that Pliant lacks, such as longdouble.
     is_numeric_array = isinstance(data, np.ndarray) and data.dtype.kind in "biufc"
-    dtype = dtype_of("tensor", dtype, None if dtype and is_numeric_array else _inferred_dtype(leaves))
+    given = dtype_of("tensor", dtype)
+    dtype = given if given and is_numeric_array else dtype_of("tensor", given, _inferred_dtype(leaves))
     if any(issubclass(kind, Tensor | SymFloat | SymInt | SymBool) for kind in kinds):
         return _assembled(data, dtype).requires_grad_(requires_grad)
     if dtype.is_floating_point and dtype.itemsize == 1:
@@ -134,7 +136,7 @@ def tensor(data: Any, *, dtype: Any = None, device: Any = None, requires_grad: b
     return primitive.literal(array=array).requires_grad_(requires_grad)
 
 
-def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
+def as_tensor(data: object, dtype: DTypeLike = None, device: DeviceLike = None) -> Tensor:
     """`data` as a tensor. A tensor or a NumPy array that has the dtype already is not copied."""
     expect_cpu("as_tensor", device)
     if (
@@ -149,7 +151,7 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     return tensor(data, dtype=dtype)
 
 
-def constructed(op: str, data: Sequence[Any], dtype: dtypes.DType, device: Any) -> Tensor:
+def constructed(op: str, data: Sequence[Any], dtype: dtypes.DType, device: DeviceLike) -> Tensor:
     """What the older constructors make of their arguments, which are either one piece of data or sizes."""
     expect_cpu(op, device)
     if len(data) == 1 and isinstance(data[0], Tensor):
@@ -161,12 +163,12 @@ def constructed(op: str, data: Sequence[Any], dtype: dtypes.DType, device: Any) 
     return empty(*(data or (0,)), dtype=dtype)
 
 
-def new(self: Tensor, *data: Any, device: Any = None) -> Tensor:
+def new(self: Tensor, *data: object, device: DeviceLike = None) -> Tensor:
     """`Tensor(*data)` with this tensor's dtype."""
     return constructed("new", data, self.dtype, device)
 
 
-def __init__(self: Tensor, *data: Any, device: Any = None) -> None:
+def __init__(self: Tensor, *data: Any, device: DeviceLike = None) -> None:
     """`Tensor(data)` holds sequences or an array in the default dtype, and `Tensor(n, m)` is `empty(n, m)`."""
     is_tensor = len(data) == 1 and isinstance(data[0], Tensor)
     made = constructed("Tensor", data, data[0].dtype if is_tensor else dtypes.get_default_dtype(), device)
@@ -174,11 +176,13 @@ def __init__(self: Tensor, *data: Any, device: Any = None) -> None:
     self._view, self._node, self._output_index = made._view, made._node, made._output_index
 
 
-def _filled(op: str, size: Sequence[Any], value: Operand, dtype: Any, device: Any, requires_grad: bool) -> Tensor:
+def _filled(
+    op: str, size: Sequence[Sizes], value: Operand, dtype: DTypeLike, device: DeviceLike, requires_grad: bool
+) -> Tensor:
     """What every factory of a constant tensor does."""
     expect_cpu(op, device)
     shape, dtype = shape_of(op, size), dtype_of(op, dtype, dtypes.default_of(common_dtype(op, value).kind))
-    if type(value) in (bool, int, float):
+    if type(value) is float or type(value) is int or type(value) is bool:
         require_fit(op, value, dtype)
         made = primitive.full(shape=shape, value=float(value) if dtype.is_inexact else value, dtype=dtype)
     else:
@@ -187,80 +191,105 @@ def _filled(op: str, size: Sequence[Any], value: Operand, dtype: Any, device: An
 
 
 def full(
-    size: Any, fill_value: Operand, *, dtype: Any = None, device: Any = None, requires_grad: bool = False
+    size: Sizes, fill_value: Operand, *, dtype: DTypeLike = None, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
     """A tensor of `size` filled with `fill_value`."""
     return _filled("full", (size,), fill_value, dtype, device, requires_grad)
 
 
-def zeros(*size: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+def zeros(*size: Sizes, dtype: DTypeLike = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
     """A tensor of zeros."""
     return _filled("zeros", size, 0.0, dtype, device, requires_grad)
 
 
-def ones(*size: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+def ones(*size: Sizes, dtype: DTypeLike = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
     """A tensor of ones."""
     return _filled("ones", size, 1.0, dtype, device, requires_grad)
 
 
-def empty(*size: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+def empty(*size: Sizes, dtype: DTypeLike = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
     """A tensor whose elements are yet to be written. They start as zeros, so that every mode gives one answer."""
     return _filled("empty", size, 0.0, dtype, device, requires_grad)
 
 
 def full_like(
-    input: Tensor, fill_value: Operand, *, dtype: Any = None, device: Any = None, requires_grad: bool = False
+    input: Tensor,
+    fill_value: Operand,
+    *,
+    dtype: DTypeLike = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """A tensor with the shape and dtype of `input`, filled with `fill_value`."""
     dense = expect_tensor("full_like", input)._unwrap()
     return input._rewrap(_filled("full_like", (dense.shape,), fill_value, dtype or input.dtype, device, requires_grad))
 
 
-def zeros_like(input: Tensor, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+def zeros_like(
+    input: Tensor, *, dtype: DTypeLike = None, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
     """Zeros with the shape and dtype of `input`."""
     return full_like(input, 0, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
-def ones_like(input: Tensor, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+def ones_like(
+    input: Tensor, *, dtype: DTypeLike = None, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
     """Ones with the shape and dtype of `input`."""
     return full_like(input, 1, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
-def empty_like(input: Tensor, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+def empty_like(
+    input: Tensor, *, dtype: DTypeLike = None, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
     """`empty` with the shape and dtype of `input`."""
     return full_like(input, 0, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
 def new_full(
-    self: Tensor, size: Any, fill_value: Operand, *, dtype: Any = None, device: Any = None, requires_grad: bool = False
+    self: Tensor,
+    size: Sizes,
+    fill_value: Operand,
+    *,
+    dtype: DTypeLike = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """`full` with this tensor's dtype."""
     return _filled("new_full", (size,), fill_value, dtype or self.dtype, device, requires_grad)
 
 
-def new_zeros(self: Tensor, *size: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+def new_zeros(
+    self: Tensor, *size: Sizes, dtype: DTypeLike = None, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
     """`zeros` with this tensor's dtype."""
     return _filled("new_zeros", size, 0, dtype or self.dtype, device, requires_grad)
 
 
-def new_ones(self: Tensor, *size: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+def new_ones(
+    self: Tensor, *size: Sizes, dtype: DTypeLike = None, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
     """`ones` with this tensor's dtype."""
     return _filled("new_ones", size, 1, dtype or self.dtype, device, requires_grad)
 
 
-def new_empty(self: Tensor, *size: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+def new_empty(
+    self: Tensor, *size: Sizes, dtype: DTypeLike = None, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
     """`empty` with this tensor's dtype."""
     return _filled("new_empty", size, 0, dtype or self.dtype, device, requires_grad)
 
 
 def new_tensor(
-    self: Tensor, data: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False
+    self: Tensor, data: object, *, dtype: DTypeLike = None, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
     """`tensor` with this tensor's dtype."""
     return tensor(data, dtype=dtype or self.dtype, device=device, requires_grad=requires_grad)
 
 
-def eye(n: Any, m: Any = None, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+def eye(
+    n: int, m: int | None = None, *, dtype: DTypeLike = None, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
     """The `n` by `m` matrix with ones on its diagonal. It is square if `m` is left out."""
     expect_cpu("eye", device)
     rows, columns = shape_of("eye", (n, n if m is None else m))
@@ -269,12 +298,12 @@ def eye(n: Any, m: Any = None, *, dtype: Any = None, device: Any = None, require
 
 
 def arange(
-    start: Any = 0,
-    end: Any = None,
-    step: Any = 1,
+    start: float = 0,
+    end: float | None = None,
+    step: float = 1,
     *,
-    dtype: Any = None,
-    device: Any = None,
+    dtype: DTypeLike = None,
+    device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
     """The values from `start` up to, but not including, `end`. With one argument, that is `end`."""
@@ -307,7 +336,7 @@ def arange(
     return convert(values, dtype).requires_grad_(requires_grad)
 
 
-def _spacing_dtype(op: str, start: Operand, end: Operand, dtype: Any) -> dtypes.DType:
+def _spacing_dtype(op: str, start: Operand, end: Operand, dtype: DTypeLike) -> dtypes.DType:
     is_complex = common_dtype(op, start, end).is_complex
     dtype = dtype_of(op, dtype, dtypes.default_of(dtypes.COMPLEX if is_complex else dtypes.FLOATING))
     refuse_kinds(op, dtype, dtypes.BOOLEAN)
@@ -316,7 +345,7 @@ def _spacing_dtype(op: str, start: Operand, end: Operand, dtype: Any) -> dtypes.
     return dtype
 
 
-def _evenly_spaced(op: str, start: Operand, end: Operand, steps: Any, dtype: dtypes.DType) -> Tensor:
+def _evenly_spaced(op: str, start: Operand, end: Operand, steps: int, dtype: dtypes.DType) -> Tensor:
     """The points of `linspace` in double precision. For an integer `dtype`, the ends are truncated first."""
     (count,) = shape_of(op, (size_of(steps),))
     wide = dtypes.complex128 if dtype.is_complex else dtypes.float64
@@ -332,7 +361,13 @@ def _evenly_spaced(op: str, start: Operand, end: Operand, steps: Any, dtype: dty
 
 
 def linspace(
-    start: Operand, end: Operand, steps: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False
+    start: Operand,
+    end: Operand,
+    steps: int,
+    *,
+    dtype: DTypeLike = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """`steps` evenly spaced values from `start` to `end`, both included."""
     expect_cpu("linspace", device)
@@ -343,11 +378,11 @@ def linspace(
 def logspace(
     start: Operand,
     end: Operand,
-    steps: Any,
-    base: Any = 10.0,
+    steps: int,
+    base: float = 10.0,
     *,
-    dtype: Any = None,
-    device: Any = None,
+    dtype: DTypeLike = None,
+    device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
     """`base` to the power of each value of `linspace(start, end, steps)`."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from pliant.core import dtypes
 from pliant.core.tensor import Tensor
@@ -15,6 +14,7 @@ from pliant.ops.joining import stack
 from pliant.ops.promotion import Operand
 from pliant.ops.rearranging import movedim, unit_steps
 from pliant.ops.shapes import positions_along
+from pliant.ops.types import DeviceLike, DTypeLike
 from pliant.primitives.creation import full, iota
 from pliant.primitives.elementwise import convert, copy, zero_where
 from pliant.primitives.indexing import scatter
@@ -31,7 +31,7 @@ def _two_axes(op: str, dim1: int, dim2: int, rank: int) -> tuple[int, int]:
     return first, second
 
 
-def diagonal(input: Tensor, offset: Any = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     """A view of the diagonal `offset` above the main one of two dimensions, as a last dimension in their place."""
     rank, shape, offset = expect_tensor("diagonal", input).ndim, input.shape, size_of(offset)
     rows, columns = _two_axes("diagonal", dim1, dim2, rank)
@@ -46,7 +46,7 @@ def diagonal(input: Tensor, offset: Any = 0, dim1: int = 0, dim2: int = 1) -> Te
     )
 
 
-def diag_embed(input: Tensor, offset: Any = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     """Square matrices along `dim1` and `dim2`, zero but for the last dimension of `input` on one diagonal."""
     if not expect_tensor("diag_embed", input).ndim:
         raise IndexError("diag_embed: expected a tensor with at least one dimension, but got a 0-d one")
@@ -57,7 +57,7 @@ def diag_embed(input: Tensor, offset: Any = 0, dim1: int = -2, dim2: int = -1) -
     return copy(movedim(scatter(zeros, movedim(input, -1, 0), rows, columns, combiner="replace"), (0, 1), axes))
 
 
-def diag(input: Tensor, diagonal: Any = 0) -> Tensor:
+def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     """The matrix with a vector on a diagonal, or a copy of that diagonal of a matrix."""
     if expect_tensor("diag", input).ndim not in (1, 2):
         raise RuntimeError(f"diag: expected a vector or a matrix, not shape {shown(input.shape)}; use diagonal()")
@@ -96,29 +96,34 @@ def _heights(op: str, input: Tensor) -> Tensor:
 
 
 @has_in_place_form
-def tril(input: Tensor, diagonal: Any = 0) -> Tensor:
+def tril(input: Tensor, diagonal: int = 0) -> Tensor:
     """Each matrix with zeros above the given diagonal."""
     return zero_where(_heights("tril", input) > size_of(diagonal), input)
 
 
 @has_in_place_form
-def triu(input: Tensor, diagonal: Any = 0) -> Tensor:
+def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     """Each matrix with zeros below the given diagonal."""
     return zero_where(_heights("triu", input) < size_of(diagonal), input)
 
 
 def _positions_in(
-    op: str, triangle: Callable[[Tensor, Any], Tensor], shape: tuple[Any, Any], offset: Any, dtype: Any, device: Any
+    op: str,
+    triangle: Callable[[Tensor, int], Tensor],
+    shape: tuple[int, int],
+    offset: int,
+    dtype: DTypeLike,
+    device: DeviceLike,
 ) -> Tensor:
     is_inside = triangle(ones(shape, dtype=dtypes.bool, device=device), offset)
     return convert(stack(true_coordinates(is_inside)), dtype_of(op, dtype, dtypes.int64))
 
 
-def tril_indices(row: Any, col: Any, offset: Any = 0, *, dtype: Any = None, device: Any = None) -> Tensor:
+def tril_indices(row: int, col: int, offset: int = 0, *, dtype: DTypeLike = None, device: DeviceLike = None) -> Tensor:
     """The rows, and under them the columns, of the elements that `tril` keeps of a `row` by `col` matrix."""
     return _positions_in("tril_indices", tril, (row, col), offset, dtype, device)
 
 
-def triu_indices(row: Any, col: Any, offset: Any = 0, *, dtype: Any = None, device: Any = None) -> Tensor:
+def triu_indices(row: int, col: int, offset: int = 0, *, dtype: DTypeLike = None, device: DeviceLike = None) -> Tensor:
     """The rows, and under them the columns, of the elements that `triu` keeps of a `row` by `col` matrix."""
     return _positions_in("triu_indices", triu, (row, col), offset, dtype, device)

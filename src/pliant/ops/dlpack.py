@@ -16,6 +16,7 @@ from pliant.core.number import read_array
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_cpu
 from pliant.ops.creation import from_numpy
+from pliant.ops.types import DeviceLike
 
 __all__ = ["from_dlpack", "to_dlpack"]
 
@@ -55,7 +56,7 @@ _address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 )
 
 
-def _description_in(capsule: Any) -> _Description:
+def _description_in(capsule: object) -> _Description:
     for name, offset in _OFFSETS.items():
         if _is_capsule(capsule, name):
             return _Description.from_address(_address_in(capsule, name) + offset)
@@ -67,14 +68,14 @@ def _description_in(capsule: Any) -> _Description:
 class _Offer:
     """A capsule, in the form in which NumPy takes it."""
 
-    def __init__(self, capsule: Any) -> None:
+    def __init__(self, capsule: object) -> None:
         self.capsule = capsule
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, **options: object) -> object:
         return self.capsule
 
 
-def _capsule_of(source: Any, may_copy: bool) -> Any:
+def _capsule_of(source: Any, may_copy: bool) -> object:
     # PyTorch keeps a pending conjugation or negation in a flag, which a capsule has no place for.
     if hasattr(source, "resolve_neg"):
         resolved = source.resolve_conj().resolve_neg()
@@ -89,7 +90,7 @@ def _capsule_of(source: Any, may_copy: bool) -> Any:
         return source.__dlpack__()
 
 
-def from_dlpack(ext_tensor: Any, *, device: Any = None, copy: bool | None = None) -> Tensor:
+def from_dlpack(ext_tensor: Any, *, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
     """A tensor over the memory of another library's array, or of a DLPack capsule."""
     expect_cpu("from_dlpack", device)
     capsule = _capsule_of(ext_tensor, may_copy=copy is not False)
@@ -103,14 +104,19 @@ def from_dlpack(ext_tensor: Any, *, device: Any = None, copy: bool | None = None
     return tensor.clone() if copy else tensor
 
 
-def to_dlpack(tensor: Tensor) -> Any:
+def to_dlpack(tensor: Tensor) -> object:
     """A DLPack capsule over the memory of `tensor`. It can be used once."""
     return __dlpack__(tensor.detach())
 
 
 def __dlpack__(
-    self: Tensor, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
-) -> Any:
+    self: Tensor,
+    *,
+    stream: object = None,
+    max_version: tuple[int, int] | None = None,
+    dl_device: tuple[int, int] | None = None,
+    copy: bool | None = None,
+) -> object:
     if self._is_wrapper:
         raise BufferError("DLPack: a jagged tensor cannot be exported; export its values() and offsets()")
     if self.requires_grad:

@@ -6,6 +6,7 @@ import collections
 import math
 import string
 from collections.abc import Collection, Sequence
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 from pliant.core.tensor import Tensor
@@ -29,7 +30,7 @@ class _Term(NamedTuple):
     tensor: Tensor
     labels: list[Label]
 
-    def sizes(self, labels: Sequence[Label]) -> list[Any]:
+    def sizes(self, labels: Sequence[Label]) -> list[int]:
         return [self.tensor.shape[self.labels.index(label)] for label in labels]
 
     def arranged(self, labels: Sequence[Label]) -> Tensor:
@@ -41,8 +42,8 @@ class _Term(NamedTuple):
         return _Term(self.tensor.sum(axes), [label for label in self.labels if label in needed]) if axes else self
 
 
-def _from_sublists(arguments: Sequence[Any]) -> tuple[str, Sequence[Any]]:
-    def spelled(sublist: Sequence[Any]) -> str:
+def _from_sublists(arguments: Sequence[Any]) -> tuple[str, Sequence[object]]:
+    def spelled(sublist: Sequence[int | EllipsisType]) -> str:
         if not all(item is ... or (isinstance(item, int) and 0 <= item < len(_LETTERS)) for item in sublist):
             raise ValueError(f"einsum: a sublist holds `...` and ints in [0, {len(_LETTERS)}), not {sublist}")
         return "".join("..." if item is ... else _LETTERS[item] for item in sublist)
@@ -95,7 +96,7 @@ def _without_repeats(term: _Term) -> _Term:
 
 def _without_broadcasts(terms: Sequence[_Term]) -> list[_Term]:
     """Drop each dimension of size 1 whose label has another size elsewhere: the term does not vary along it."""
-    sizes: dict[Label, Any] = {}
+    sizes: dict[Label, int] = {}
     for term in terms:
         for label, size in zip(term.labels, term.tensor.shape):
             sizes[label] = broadcast_shape(f"einsum, subscript {label}", [sizes.get(label, 1)], [size])[0]
@@ -130,7 +131,7 @@ def _contract(left: _Term, right: _Term, needed: set[Label]) -> _Term:
     return _Term(result, batch + rows + columns)
 
 
-def einsum(*args: Any) -> Tensor:
+def einsum(*args: object) -> Tensor:
     """`einsum("ij,jk->ik", a, b)`, or `einsum(a, [0, 1], b, [1, 2], [0, 2])`. Operands are taken left to right."""
     if len(args) < 2:
         raise ValueError("einsum: expected an equation and at least one operand, or an operand and its sublist")

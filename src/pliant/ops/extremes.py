@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pliant.core import dtypes
 from pliant.core.dtypes import BOOLEAN, COMPLEX
@@ -44,7 +44,9 @@ def _extreme(
     return reduction(widened(input, input.dtype), axes=axes)
 
 
-def _extremum(op: str, reduction: Reduction, input: Tensor, dim: Dims, keepdim: bool, initial: Any = None) -> Tensor:
+def _extremum(
+    op: str, reduction: Reduction, input: Tensor, dim: Dims, keepdim: bool, initial: float | None = None
+) -> Tensor:
     axes = axes_of(op, dim, expect_tensor(op, input).ndim)
     if initial is None:
         extreme = _extreme(op, reduction, input, axes, RuntimeError if dim in (None, (), []) else IndexError)
@@ -55,12 +57,12 @@ def _extremum(op: str, reduction: Reduction, input: Tensor, dim: Dims, keepdim: 
     return convert(drop_axes(extreme, axes, keepdim), input.dtype)
 
 
-def amax(input: Tensor, dim: Dims = None, keepdim: bool = False, *, initial: Any = None) -> Tensor:
+def amax(input: Tensor, dim: Dims = None, keepdim: bool = False, *, initial: float | None = None) -> Tensor:
     """The largest element over `dim`, or over everything. The number `initial` takes part, so there may be none."""
     return _extremum("amax", reduce_max, input, dim, keepdim, initial)
 
 
-def amin(input: Tensor, dim: Dims = None, keepdim: bool = False, *, initial: Any = None) -> Tensor:
+def amin(input: Tensor, dim: Dims = None, keepdim: bool = False, *, initial: float | None = None) -> Tensor:
     """The smallest element over `dim`, or over everything. The number `initial` takes part, so there may be none."""
     return _extremum("amin", reduce_min, input, dim, keepdim, initial)
 
@@ -106,19 +108,27 @@ def _chosen(op: str, input: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Te
     return convert(drop_axes(extreme, axes, keepdim), input.dtype), drop_axes(first, axes, keepdim)
 
 
-def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
+def max(
+    input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, other: Tensor | None = None
+) -> Tensor | ValuesAndIndices:
     """The largest element; with `dim`, the largest along it and their indices; with a second tensor, `maximum`."""
-    if other is not None or isinstance(dim, Tensor):
-        return maximum(input, dim if other is None else other)
+    if other is not None:
+        return maximum(input, other)
+    if isinstance(dim, Tensor):
+        return maximum(input, dim)
     if dim is None:
         return _extremum("max", reduce_max, input, None, keepdim)
     return ValuesAndIndices(*_chosen("max", input, dim, keepdim))
 
 
-def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
+def min(
+    input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, other: Tensor | None = None
+) -> Tensor | ValuesAndIndices:
     """The smallest element; with `dim`, the smallest along it and their indices; with a second tensor, `minimum`."""
-    if other is not None or isinstance(dim, Tensor):
-        return minimum(input, dim if other is None else other)
+    if other is not None:
+        return minimum(input, other)
+    if isinstance(dim, Tensor):
+        return minimum(input, dim)
     if dim is None:
         return _extremum("min", reduce_min, input, None, keepdim)
     return ValuesAndIndices(*_chosen("min", input, dim, keepdim))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 from pliant.core.dtypes import BOOLEAN, COMPLEX, INTEGER
 from pliant.core.primitive import Primitive
@@ -177,7 +176,7 @@ def logaddexp2(input: Tensor, other: Tensor) -> Tensor:
 
 
 @has_in_place_form
-def logit(input: Tensor, eps: Any = None) -> Tensor:
+def logit(input: Tensor, eps: float | None = None) -> Tensor:
     """`log(input / (1 - input))`. With `eps`, the input is first kept that far from 0 and 1."""
     (x,), dtype = promote("logit", expect_tensor("logit", input), to_inexact=True)
     refuse_kinds("logit", dtype, COMPLEX)

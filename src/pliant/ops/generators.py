@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import math
 import os
-from typing import Any
 
 from pliant.autograd.mutation import write
 from pliant.core import dtypes
@@ -14,6 +13,7 @@ from pliant.core.state import state as modes
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_cpu
 from pliant.ops.placement import CPU
+from pliant.ops.types import DeviceLike
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import add
 from pliant.primitives.random import STATE_INCREMENT, random_bits
@@ -38,12 +38,12 @@ class Generator:
 
     device = CPU
 
-    def __init__(self, device: Any = "cpu") -> None:
+    def __init__(self, device: DeviceLike = "cpu") -> None:
         expect_cpu("Generator", device)
         self._seed = number(_FIRST_SEED, dtypes.int64)
         self._state = number(_FIRST_SEED, dtypes.int64)
 
-    def manual_seed(self, seed: Any) -> Generator:
+    def manual_seed(self, seed: int) -> Generator:
         """Restart the stream from a 64-bit seed."""
         if not is_symbolic(seed):
             seed = int(seed)
@@ -79,7 +79,7 @@ class Generator:
         return self
 
 
-def draw_bits(op: str, generator: Generator | None, shape: tuple[Any, ...], dtype: DType) -> Tensor:
+def draw_bits(op: str, generator: Generator | None, shape: tuple[int, ...], dtype: DType) -> Tensor:
     """Fresh random int32 or int64 elements from `generator`, or from the default one."""
     if generator is None:
         generator = default_generator
@@ -92,7 +92,7 @@ def draw_bits(op: str, generator: Generator | None, shape: tuple[Any, ...], dtyp
     return random_bits(state, shape=shape, dtype=dtype)
 
 
-def manual_seed(seed: Any) -> Generator:
+def manual_seed(seed: int) -> Generator:
     """Seed the default generator, and return it."""
     return default_generator.manual_seed(seed)
 

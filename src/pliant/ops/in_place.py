@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from pliant.ops.scalars import scalar_tensor_of
 from pliant.primitives.elementwise import convert, copy
 from pliant.sizes import require_shape
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 # Below this many elements, a temporary costs less than making sure that none is needed.
 _WORTH_DONATING = 8192
@@ -39,12 +39,12 @@ def reads_input_once(function: Function) -> Function:
     return function
 
 
-def needs_grad(arguments: Iterable[Any]) -> bool:
+def needs_grad(arguments: Iterable[object]) -> bool:
     """Whether a call with these arguments is recorded on the tape."""
     return state.grad_enabled and any(tensor.requires_grad for tensor in tensors_in(arguments))
 
 
-def overwriting(function: Callable[..., Tensor], target: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+def overwriting(function: Callable[..., Tensor], target: Tensor, /, *args: object, **kwargs: object) -> Tensor:
     """`function(target, ...)`, for a function that reads its input once and a result that is to be written there."""
     is_large = not target._is_wrapper and type(target._data) is np.ndarray and target._data.size >= _WORTH_DONATING
     if not (is_large and state.interpreter is None and _may_donate(target, (*args, *kwargs.values()))):
@@ -56,7 +56,7 @@ def overwriting(function: Callable[..., Tensor], target: Tensor, /, *args: Any, 
         state.donated = None
 
 
-def _may_donate(target: Tensor, others: Sequence[Any]) -> bool:
+def _may_donate(target: Tensor, others: Sequence[object]) -> bool:
     """Whether a write to an eager `target` cannot fail, and nothing else needs its old elements."""
     array = target._data
     tensors = tensors_in(others)
@@ -94,7 +94,7 @@ def in_place(function: Callable[..., Tensor], name: str | None = None) -> Callab
     compute = functools.partial(overwriting, function) if hasattr(function, "reads_input_once") else function
 
     @functools.wraps(function)
-    def form(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def form(input: Tensor, *args: object, **kwargs: object) -> Tensor:
         if not needs_grad((input, *args, *kwargs.values())):
             return store(op, input, compute(input, *args, **kwargs))
         # The derivative may read the old elements, which the write is about to destroy.

@@ -38,7 +38,7 @@ _TENSOR_LIKE = (list, tuple, range, np.ndarray, bool, np.bool_)
 _NOT_NUMBERS = (Tensor, slice, list, tuple, range, np.ndarray)
 
 
-def _is_known_within(index: Tensor, size: Any) -> bool:
+def _is_known_within(index: Tensor, size: int) -> bool:
     """Whether an int64 index has its elements at hand, as in eager code, and none is negative or beyond `size`."""
     if state.interpreter is not None or index._is_wrapper or type(index._data) is not np.ndarray:
         return False
@@ -47,7 +47,7 @@ def _is_known_within(index: Tensor, size: Any) -> bool:
 
 
 def checked_index(
-    op: str, index: Tensor, axis: int, size: Any, allow_negative: bool = True, error: type[Exception] = IndexError
+    op: str, index: Tensor, axis: int, size: int, allow_negative: bool = True, error: type[Exception] = IndexError
 ) -> Tensor:
     """`index` as int64 positions from the front, after checking that each is in range."""
     if index.dtype.kind != dtypes.INTEGER:
@@ -69,7 +69,7 @@ def checked_index(
     return where(index < 0, index + size, index) if allow_negative else index
 
 
-def true_positions(mask: Tensor, least: Any = 0) -> Tensor:
+def true_positions(mask: Tensor, least: int = 0) -> Tensor:
     """The row-major positions at which a dense boolean tensor is true. It is known to be at `least` so many.
 
     Their number is a size that depends on data. One mask gives the same size each time it is used.
@@ -92,7 +92,7 @@ def true_coordinates(mask: Tensor) -> list[Tensor]:
     return [positions, *reversed(coordinates)]
 
 
-def _normalised(item: Any) -> Any:
+def _normalised(item: object) -> object:
     """An item of a key as `None`, `...`, a slice, an integer, a boolean tensor or another tensor."""
     if type(item) in (int, slice) or item is None or item is ...:
         return item
@@ -109,7 +109,7 @@ def _normalised(item: Any) -> Any:
     raise IndexError(f"only integers, slices, ..., None, and integer or bool tensors are valid indices, not {item!r}")
 
 
-def _items(key: Any) -> list[Any]:
+def _items(key: Any) -> list[object]:
     """The normalised items of a key. As in PyTorch, a short list that holds anything but numbers stands for a tuple."""
     is_short_list = isinstance(key, list) and len(key) < 32
     is_nested = is_short_list and any(x is None or x is ... or isinstance(x, _NOT_NUMBERS) for x in key)
@@ -190,7 +190,7 @@ def scatter_at(op: str, input: Tensor, indices: Indices, value: Tensor, combiner
     return reordered(primitive.scatter(base, update, *indices.values(), combiner=combiner), sorting_order(order))
 
 
-def _fitted(op: str, value: Tensor, shape: Sequence[Any]) -> Tensor:
+def _fitted(op: str, value: Tensor, shape: Sequence[int]) -> Tensor:
     """`value` broadcast to `shape`. In an assignment it may also have extra leading dimensions of size 1."""
     extra = value.ndim - len(shape)
     if extra > 0:
@@ -212,7 +212,7 @@ def _masked_rows(input: Tensor, tensors: Indices) -> Tensor:
     return select_where(rows, start, whole.flatten(start, last))
 
 
-def __getitem__(self: Tensor, key: Any) -> Tensor:
+def __getitem__(self: Tensor, key: object) -> Tensor:
     view, tensors = basic_view(self, _items(key))
     for item in tensors.values():
         if item._is_wrapper and item.dtype is dtypes.bool:
@@ -222,7 +222,7 @@ def __getitem__(self: Tensor, key: Any) -> Tensor:
     return reshape(self, shape=tuple(self.shape)) if view is self else view
 
 
-def __setitem__(self: Tensor, key: Any, value: Operand) -> None:
+def __setitem__(self: Tensor, key: object, value: Operand) -> None:
     op = "index assignment"
     if isinstance(value, list | tuple | np.ndarray):
         value = tensor(value, dtype=self.dtype)

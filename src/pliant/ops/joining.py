@@ -6,13 +6,13 @@ import functools
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 from pliant.core import dtypes
 from pliant.core.dtypes import promote_types
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import axis_of, existing_axis_of, expect_tensor, size_of, tensors_of
 from pliant.ops.shapes import part, select, slice_along, unsqueeze
+from pliant.ops.types import Sizes
 from pliant.primitives import views as primitive
 from pliant.primitives.elementwise import convert
 from pliant.primitives.sized import is_jagged
@@ -87,22 +87,22 @@ def _with_rank(rank: int, input: Tensor) -> Tensor:
     return primitive.reshape(input, shape=(*matrix, 1)[:rank])
 
 
-def _at_least(rank: int, *tensors: Any) -> Any:
+def _at_least(rank: int, *tensors: Tensor | Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
     results = tuple(_with_rank(rank, tensor) for tensor in tensors_of(f"atleast_{rank}d", tensors))
     return results[0] if len(tensors) == 1 and isinstance(tensors[0], Tensor) else results
 
 
-def atleast_1d(*tensors: Any) -> Any:
+def atleast_1d(*tensors: Tensor | Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
     """Each tensor with at least one dimension."""
     return _at_least(1, *tensors)
 
 
-def atleast_2d(*tensors: Any) -> Any:
+def atleast_2d(*tensors: Tensor | Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
     """Each tensor with at least two dimensions. A vector becomes a row."""
     return _at_least(2, *tensors)
 
 
-def atleast_3d(*tensors: Any) -> Any:
+def atleast_3d(*tensors: Tensor | Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
     """Each tensor with at least three dimensions. A matrix gets a last one."""
     return _at_least(3, *tensors)
 
@@ -138,12 +138,12 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     return tuple(select(input, axis, index) for index in range(input.shape[axis]))
 
 
-def _pieces(input: Tensor, axis: int, lengths: Sequence[Any]) -> tuple[Tensor, ...]:
+def _pieces(input: Tensor, axis: int, lengths: Sequence[int]) -> tuple[Tensor, ...]:
     starts = itertools.accumulate(lengths, initial=0)
     return tuple(part(input, axis, start, length) for start, length in zip(starts, lengths))
 
 
-def split(input: Tensor, split_size_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
+def split(input: Tensor, split_size_or_sections: Sizes, dim: int = 0) -> tuple[Tensor, ...]:
     """Views of consecutive pieces along `dim`: of one size, the last perhaps shorter, or of the listed sizes."""
     axis = existing_axis_of("split", input, dim)
     size = input.shape[axis]
@@ -174,7 +174,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     return split(input, length, axis)
 
 
-def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
+def tensor_split(input: Tensor, indices_or_sections: Sizes | Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     """Views of pieces along `dim`: so many of nearly equal size, the longer ones first, or cut at the given indices."""
     axis, cuts = existing_axis_of("tensor_split", input, dim), indices_or_sections
     if isinstance(cuts, Tensor):
@@ -185,7 +185,7 @@ def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple
         cuts = cuts.tolist()
     if isinstance(cuts, tuple | list):
         return tuple(slice_along(input, axis, slice(*limits)) for limits in itertools.pairwise((None, *cuts, None)))
-    count = operator.index(cuts)
+    count = int(size_of(cuts))
     if count <= 0:
         raise RuntimeError(f"tensor_split: the number of sections must be greater than 0, not {count}")
     length, longer = divmod(input.shape[axis], count)

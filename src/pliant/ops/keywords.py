@@ -76,7 +76,7 @@ _MOVES = ("cuda", "pin_memory", "to")
 class _Parameters:
     """The parameters of an op, and what other keywords mean for it."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         # `inspect.signature` for every op would slow `import pliant`.
         code = inspect.unwrap(function).__code__
         count = code.co_argcount + code.co_kwonlyargcount
@@ -85,7 +85,9 @@ class _Parameters:
         self.names = frozenset(code.co_varnames[:count])
         self.variadic = code.co_varnames[count] if code.co_flags & inspect.CO_VARARGS else None
 
-    def respelled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def respelled(
+        self, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> tuple[tuple[object, ...], dict[str, object]]:
         """The arguments of a call as the op takes them. A keyword that means nothing stays, for the op to refuse."""
         spellings = _NUMPY_KEYWORDS | _OTHER_KEYWORDS.get(self.op, {})
         own = {}
@@ -105,7 +107,7 @@ class _Parameters:
             own["dtype"] = out.dtype if all(can_cast(source, out.dtype) for source in sources) else None
         return args, own
 
-    def _is_hint(self, keyword: str, value: Any) -> bool:
+    def _is_hint(self, keyword: str, value: object) -> bool:
         """Whether an argument says only how to store the result, or restates the default."""
         if keyword == "memory_format":
             return value is None or isinstance(value, Arrangement)
@@ -113,7 +115,9 @@ class _Parameters:
         return is_for_factory and "device" in self.names
 
 
-def public_form(function: Callable[..., Any], module: str, path: str, takes_out: bool = True) -> Callable[..., Any]:
+def public_form(
+    function: Callable[..., object], module: str, path: str, takes_out: bool = True
+) -> Callable[..., object]:
     """`function` as users get it at `path` in `module`, which is where pickle looks for it.
 
     It also takes `out=`, other spellings of keywords, `size=` for `*size`, and hints on memory, which it ignores.
@@ -126,7 +130,7 @@ def public_form(function: Callable[..., Any], module: str, path: str, takes_out:
     scale, count_with_scale = _SCALES.get(function.__name__.removesuffix("_"), ("", -1))
 
     @functools.wraps(function)
-    def op(*args: Any, **kwargs: Any) -> Any:
+    def op(*args: object, **kwargs: object) -> object:
         if state.autocast is not None:
             return call_autocast(op.__name__, op, args, kwargs)
         if len(args) == count_with_scale and scale not in kwargs:

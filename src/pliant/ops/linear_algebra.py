@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pliant.core import dtypes
 from pliant.core.tensor import Tensor
@@ -14,6 +14,7 @@ from pliant.ops.arguments import Dims, axes_of, axis_of, dtype_of, expect_tensor
 from pliant.ops.promotion import Operand, as_tensor_of, broadcast_into, broadcast_shape
 from pliant.ops.shapes import positions_along, resized
 from pliant.ops.statistics import vector_norm
+from pliant.ops.types import DTypeLike
 from pliant.primitives import factorizations as primitive
 from pliant.primitives.elementwise import conjugate, convert, copy
 from pliant.primitives.factorizations import adjoint, identity_like
@@ -53,13 +54,13 @@ class SingularSystem(NamedTuple):
     Vh: Tensor
 
 
-def _shape_of_matrices(op: str, x: Tensor) -> tuple[Any, ...]:
+def _shape_of_matrices(op: str, x: Tensor) -> tuple[int, ...]:
     if expect_tensor(op, x).ndim < 2:
         raise RuntimeError(f"{op}: expected a matrix or a batch of matrices, but got shape {shown(x.shape)}")
     return tuple(x.shape)
 
 
-def _require_square(op: str, shape: tuple[Any, ...]) -> None:
+def _require_square(op: str, shape: tuple[int, ...]) -> None:
     require_equal(shape[-2], shape[-1], op + ": expected square matrices, but got shape {}", shape)
 
 
@@ -212,7 +213,14 @@ def is_negligible(values: Tensor, matrices: Tensor, atol: Operand | None, rtol: 
     return values <= (values.amax(-1, initial=0) * rtol).clamp(min=least).unsqueeze(-1)
 
 
-def pinv(A: Tensor, rcond: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None) -> Tensor:
+def pinv(
+    A: Tensor,
+    rcond: float | None = None,
+    hermitian: bool = False,
+    *,
+    atol: float | None = None,
+    rtol: float | None = None,
+) -> Tensor:
     """The pseudoinverse. Singular values up to `max(atol, rtol * largest)` count as zero.
 
     `rcond` is an older name for `rtol`. With `hermitian`, only the lower triangle is read.
@@ -249,7 +257,12 @@ def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
 
 
 def matrix_norm(
-    input: Tensor, ord: Any = "fro", dim: Sequence[int] = (-2, -1), keepdim: bool = False, *, dtype: Any = None
+    input: Tensor,
+    ord: float | str = "fro",
+    dim: Sequence[int] = (-2, -1),
+    keepdim: bool = False,
+    *,
+    dtype: DTypeLike = None,
 ) -> Tensor:
     """A norm of the matrices along the two dimensions `dim`. `ord` is "fro", "nuc", or plus or minus 1, 2 or inf."""
     op = "linalg.matrix_norm"
@@ -264,7 +277,7 @@ def matrix_norm(
     if not input.dtype.is_inexact or dtypes.promote_types(dtype, input.dtype) is not dtype:
         raise RuntimeError(f"{op}: cannot compute the norm of a {input.dtype} tensor in {dtype}; convert it first")
     matrices = convert(input, dtype).movedim(axes, (-2, -1))
-    if ord == "nuc":
+    if isinstance(ord, str):
         result = svdvals(matrices).sum(-1)
     else:
         norms = svdvals(matrices) if abs(ord) == 2 else matrices.abs().sum(-2 if abs(ord) == 1 else -1)
@@ -274,7 +287,7 @@ def matrix_norm(
 
 
 def linalg_norm(
-    input: Tensor, ord: Any = None, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+    input: Tensor, ord: float | str | None = None, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeLike = None
 ) -> Tensor:
     """`matrix_norm` if `ord` is given with two dimensions, else `vector_norm`."""
     rank = expect_tensor("linalg.norm", input).ndim
@@ -286,7 +299,9 @@ def linalg_norm(
     return vector_norm(input, 2 if ord is None else ord, dims, keepdim, dtype=dtype)
 
 
-def norm(input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+def norm(
+    input: Tensor, p: float | str | None = "fro", dim: Dims = None, keepdim: bool = False, *, dtype: DTypeLike = None
+) -> Tensor:
     """The vector norm of order `p` over `dim`, or over everything. "fro" is order 2, and "nuc" the nuclear norm."""
     if not isinstance(p, str):
         return vector_norm(input, 2 if p is None else p, dim, keepdim, dtype=dtype)

@@ -32,13 +32,13 @@ def _columns(op: str, arguments: Sequence[object]) -> list[Sequence[object]]:
 def _for_each(name: str, function: _Op) -> _ListOp:
     op, writes = f"_foreach_{name}", name.endswith("_")
 
-    def each(self: Sequence[Tensor], *args: object, **kwargs: object) -> Sequence[Tensor]:
+    def each(tensors: Sequence[Tensor], *args: object, **kwargs: object) -> Sequence[Tensor]:
         if name.startswith("addc"):
             # Their factors may also come as one vector.
             args = tuple(x.unbind() if isinstance(x, Tensor) and x.ndim else x for x in args)
-        rows, count = zip(*_columns(op, (self, *args, *kwargs.values()))), 1 + len(args)
+        rows, count = zip(*_columns(op, (tensors, *args, *kwargs.values()))), 1 + len(args)
         results = tuple(function(*row[:count], **dict(zip(kwargs, row[count:]))) for row in rows)
-        return self if writes else results
+        return tensors if writes else results
 
     each.__name__ = each.__qualname__ = op
     each.__doc__ = f"`{name}` for each tensor of a list."

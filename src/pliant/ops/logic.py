@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import overload
 
 from pliant.core import dtypes
 from pliant.core.dtypes import BOOLEAN, COMPLEX, FLOATING, computation_dtype
@@ -198,7 +198,7 @@ def signbit(input: Tensor) -> Tensor:
     return elementwise("signbit", primitive.copysign, 1.0, expect_tensor("signbit", input), refuse=(COMPLEX,)) < 0
 
 
-def isclose(input: Tensor, other: Tensor, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
+def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     """Whether `abs(input - other) <= atol + rtol * abs(other)`. An infinity is close only to itself."""
     expect_same_dtype("isclose", expect_tensor("isclose", input), other, "other")
     require((rtol >= 0) & (atol >= 0), "isclose: rtol and atol must not be negative, but are {} and {}", rtol, atol)
@@ -213,23 +213,29 @@ def isclose(input: Tensor, other: Tensor, rtol: Any = 1e-5, atol: Any = 1e-8, eq
     return is_same | (isfinite(error) & (error <= atol + abs(rtol * expected)))
 
 
-def allclose(input: Tensor, other: Tensor, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
     """Whether `isclose` holds everywhere, as a Python bool."""
     return isclose(input, other, rtol, atol, equal_nan).all().item()
 
 
-def equal(input: Tensor, other: Tensor) -> Any:
+def equal(input: Tensor, other: Tensor) -> bool:
     """Whether two tensors have the same shape and elements, as a Python bool."""
     if expect_tensor("equal", input).shape != expect_tensor("equal", other, "other").shape:
         return False
     return eq(input, other).all().item()
 
 
-def where(condition: Tensor, input: Operand = None, other: Operand = None) -> Any:
+@overload
+def where(condition: Tensor) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: Tensor, input: Operand, other: Operand) -> Tensor: ...
+def where(condition: Tensor, input: Operand | None = None, other: Operand | None = None) -> Tensor | tuple[Tensor, ...]:
     """`input` where `condition` holds and `other` elsewhere. Given only a condition, its nonzero positions."""
     expect_tensor("where", condition, "condition")
     if input is None and other is None:
         return condition.nonzero(as_tuple=True)
+    if input is None or other is None:
+        raise TypeError("where: pass both 'input' and 'other', or neither")
     dtype = common_dtype("where", input, other)
     input, other = assigned_value("where", input, dtype), assigned_value("where", other, dtype)
     if condition.dtype is dtypes.uint8:
@@ -246,7 +252,7 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
 
 
 @has_in_place_form
-def clamp(input: Tensor, min: Operand = None, max: Operand = None) -> Tensor:
+def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     """`input` limited to the range from `min` to `max`, either of which may be left out. NaN stays NaN."""
     limits = [limit for limit in (min, max) if limit is not None]
     if not limits:
@@ -277,7 +283,7 @@ def clamp_max(input: Tensor, max: Operand) -> Tensor:
 
 
 @has_in_place_form
-def nan_to_num(input: Tensor, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
+def nan_to_num(input: Tensor, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
     """`input` with NaN and the infinities replaced: by default with zero and the dtype's finite extremes."""
     dtype = expect_tensor("nan_to_num", input).dtype
     if dtype.is_complex:

@@ -31,14 +31,14 @@ def moved(op: str, tensor: Tensor, device: DeviceLike) -> Tensor:
         return copy(tensor)
 
 
-def placing(function: Callable[..., Any], takes_device: bool) -> Callable[..., Any]:
+def placing(function: Callable[..., object], takes_device: bool) -> Callable[..., object]:
     """For an op that makes or draws elements. On the meta device it runs as ever, but its primitives only infer.
 
     The device is the one that is named, else that of a first argument which is a tensor, else the default.
     """
 
     @functools.wraps(function)
-    def op(*args: object, **kwargs: Any) -> Any:
+    def op(*args: object, **kwargs: Any) -> object:
         device = kwargs.get("device") if takes_device else None
         if device is None:
             like = args[0] if args else None

@@ -16,7 +16,6 @@ import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 
@@ -29,7 +28,7 @@ from pliant.ops.in_place import in_place
 from pliant.ops.keywords import ALIASES, public_form
 from pliant.ops.placement import CPU, META
 from pliant.ops.pointwise import special
-from pliant.ops.promotion import kind_of_number
+from pliant.ops.promotion import Operand, kind_of_number
 from pliant.ops.shaping import copies
 
 _ONLY_FUNCTIONS = {
@@ -65,7 +64,7 @@ _IN_PLACE_FUNCTIONS = (
     *("sigmoid", "sin", "sinh", "sqrt", "square", "tan", "tanh", "trunc", "xlogy"),
 )
 
-_ARITHMETIC = {
+_ARITHMETIC: dict[str, Callable[..., Tensor]] = {
     "add": arithmetic.add,
     "sub": arithmetic.sub,
     "mul": arithmetic.mul,
@@ -83,8 +82,8 @@ _ARITHMETIC = {
 _COMPARISONS = {"eq": logic.eq, "ne": logic.ne, "lt": logic.lt, "le": logic.le, "gt": logic.gt, "ge": logic.ge}
 
 
-def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[[Tensor, Any], Any]:
-    def method(self: Tensor, other: Any) -> Any:
+def _operator(function: Callable[..., object], reflected: bool = False) -> Callable[[Tensor, object], object]:
+    def method(self: Tensor, other: object) -> object:
         if not isinstance(other, (Tensor, int, float)) and kind_of_number(other) is None:
             if not isinstance(other, np.ndarray):
                 return NotImplemented
@@ -94,7 +93,7 @@ def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable
     return method
 
 
-def _where(self: Tensor, condition: Tensor, other: Any) -> Tensor:
+def _where(self: Tensor, condition: Tensor, other: Operand) -> Tensor:
     """This tensor where `condition` holds and `other` elsewhere."""
     return logic.where(condition, self, other)
 
@@ -105,13 +104,13 @@ def _polygamma(self: Tensor, n: int) -> Tensor:
 
 
 def _part(get: Callable[[Tensor], Tensor]) -> property:
-    def assign(self: Tensor, value: Any) -> None:
+    def assign(self: Tensor, value: object) -> None:
         get(self).copy_(value)
 
     return property(get, assign, doc=get.__doc__)
 
 
-def _operators() -> Iterator[tuple[str, Any]]:
+def _operators() -> Iterator[tuple[str, object]]:
     for name, function in _ARITHMETIC.items():
         yield f"__{name}__", _operator(function)
         yield f"__r{name}__", _operator(function, reflected=True)
@@ -130,12 +129,12 @@ def _operators() -> Iterator[tuple[str, Any]]:
     yield "imag", _part(complex_parts.imag)
 
 
-def _first_parameter(function: Any) -> str | None:
+def _first_parameter(function: object) -> str | None:
     code = inspect.unwrap(function).__code__ if inspect.isfunction(function) else None
     return code.co_varnames[0] if code is not None and code.co_argcount else None
 
 
-def _members(module: ModuleType) -> Iterator[tuple[str, Any]]:
+def _members(module: ModuleType) -> Iterator[tuple[str, object]]:
     exported = getattr(module, "__all__", ())
     for name, member in vars(module).items():
         if name.startswith("_") and not name.endswith("__"):
@@ -154,8 +153,8 @@ def op_modules() -> list[ModuleType]:
     return [importlib.import_module(module.name) for module in found if not module.ispkg and module.name != __name__]
 
 
-def _with_other_spellings(members: dict[str, Any], prefix: str, takes_out: bool) -> dict[str, Any]:
-    spelled = {
+def _with_other_spellings(members: dict[str, object], prefix: str, takes_out: bool) -> dict[str, object]:
+    spelled: dict[str, object] = {
         name: public_form(member, "pliant", prefix + name, takes_out)
         for name, member in members.items()
         if inspect.isfunction(member) and not name.startswith("_")
@@ -165,7 +164,7 @@ def _with_other_spellings(members: dict[str, Any], prefix: str, takes_out: bool)
     return spelled | {alias: spelled[name] for alias, name in names if name in spelled}
 
 
-def public_functions() -> dict[str, Any]:
+def public_functions() -> dict[str, object]:
     """Everything that this package gives the `pliant` namespace, by name."""
     exported = {name: getattr(module, name) for module in op_modules() for name in getattr(module, "__all__", ())}
     in_place_forms = {f"{name}_": in_place(exported[name], name) for name in _IN_PLACE_FUNCTIONS}
@@ -174,7 +173,7 @@ def public_functions() -> dict[str, Any]:
     return functions
 
 
-def tensor_members() -> dict[str, Any]:
+def tensor_members() -> dict[str, object]:
     """Every method, operator and property that this package gives `Tensor`, by name."""
     members = dict(member for module in op_modules() for member in _members(module))
     return _with_other_spellings(members | dict(_operators()), "Tensor.", takes_out=False)

@@ -15,7 +15,7 @@ from pliant.primitives.views import reshape
 from pliant.sizes import shown
 
 
-def call_into(out: Any, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_into(out: Any, function: Callable[..., Any], args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
     """Call an op, and give `out` its result: a tensor, or one for each of several results."""
     op = function.__name__
     targets = list(out) if isinstance(out, tuple | list) else [out]

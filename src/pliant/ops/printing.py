@@ -72,7 +72,7 @@ class _Notation:
             return f".{_options.precision}e"
         return "#.0f" if (magnitudes == np.ceil(magnitudes)).all() else f".{_options.precision}f"
 
-    def __call__(self, value: Any) -> str:
+    def __call__(self, value: complex) -> str:
         return format(value, self.specification).rjust(self.width)
 
 
@@ -88,7 +88,7 @@ class _Layout:
         self.shown = array
         self.parts = [_Notation(part) for part in ((array.real, array.imag) if array.dtype.kind == "c" else (array,))]
 
-    def _number(self, value: Any) -> str:
+    def _number(self, value: complex) -> str:
         if len(self.parts) == 1:
             return self.parts[0](value)
         imaginary = self.parts[1](value.imag).lstrip()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from pliant.core import dtypes
 from pliant.core.dtypes import DType, computation_dtype, promote_types
@@ -12,7 +11,7 @@ from pliant.core.tensor import Tensor
 from pliant.eager.large_calls import compiled_when_large
 from pliant.ops.arguments import axis_of, expect_tensor
 from pliant.ops.in_place import has_in_place_form
-from pliant.ops.promotion import broadcast_into, broadcast_shape, kind_of_number, refuse_kinds
+from pliant.ops.promotion import Operand, broadcast_into, broadcast_shape, kind_of_number, refuse_kinds
 from pliant.primitives import products as primitive
 from pliant.primitives.elementwise import conjugate, convert, make_complex, split_complex
 from pliant.sizes import prove, require, require_equal, shown
@@ -152,15 +151,15 @@ def inner(input: Tensor, other: Tensor) -> Tensor:
     return _contract("inner", input, other, [input.ndim - 1], [other.ndim - 1])
 
 
-def _scaled_sum(op: str, input: Tensor, wide: Tensor, dtype: DType, beta: Any, alpha: Any) -> Tensor:
+def _scaled_sum(op: str, input: Tensor, wide: Tensor, dtype: DType, beta: Operand, alpha: Operand) -> Tensor:
     """`beta * input + alpha * wide`, rounded once. With `beta` zero, NaN in `input` does not spread."""
     dtype = _product_dtype(op, expect_tensor(op, input).dtype, dtype)
-    factors = []
+    factors: list[Operand] = []
     for name, factor in (("beta", beta), ("alpha", alpha)):
         kind = factor.dtype.kind if isinstance(factor, Tensor) else kind_of_number(factor)
         if kind is None or (kind == dtypes.COMPLEX and not dtype.is_complex):
             raise RuntimeError(f"{op}: {name} must be a number that {dtype} can hold, not {factor!r}")
-        factors.append(math.trunc(factor) if kind > dtype.kind else factor)
+        factors.append(math.trunc(factor) if kind > dtype.kind else factor)  # type: ignore[arg-type]
     beta, alpha = factors
     addend = broadcast_into(op, convert(input, computation_dtype(dtype)), wide.shape)
     if not prove(beta == 1):
@@ -171,21 +170,21 @@ def _scaled_sum(op: str, input: Tensor, wide: Tensor, dtype: DType, beta: Any, a
 
 
 @has_in_place_form
-def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
     """`beta * input + alpha * (mat1 @ mat2)`."""
     _expect_ranks("addmm", mat1, mat2, (2, 2))
     return _scaled_sum("addmm", input, *_wide_product("addmm", mat1, mat2), beta, alpha)
 
 
 @has_in_place_form
-def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
     """`beta * input + alpha * (mat @ vec)`."""
     _expect_ranks("addmv", mat, vec, (2, 1))
     return _scaled_sum("addmv", input, *_wide_product("addmv", mat, vec), beta, alpha)
 
 
 @has_in_place_form
-def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
     """`beta * input + alpha * outer(vec1, vec2)`."""
     _expect_ranks("addr", vec1, vec2, (1, 1))
     if expect_tensor("addr", input).dtype is vec1.dtype is vec2.dtype is dtypes.bool:
@@ -195,14 +194,14 @@ def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Any = 1, alpha: Any
 
 
 @has_in_place_form
-def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
     """`beta * input + alpha * bmm(batch1, batch2)`."""
     _expect_ranks("baddbmm", batch1, batch2, (3, 3))
     return _scaled_sum("baddbmm", input, *_wide_product("baddbmm", batch1, batch2), beta, alpha)
 
 
 @has_in_place_form
-def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
     """`beta * input + alpha * bmm(batch1, batch2).sum(0)`."""
     _expect_ranks("addbmm", batch1, batch2, (3, 3))
     products, dtype = _wide_product("addbmm", batch1, batch2)
@@ -224,7 +223,7 @@ def _contract(op: str, left: Tensor, right: Tensor, left_axes: Sequence[int], ri
     return product(op, left, right).reshape([*row_shape, *column_shape])
 
 
-def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
+def tensordot(a: Tensor, b: Tensor, dims: int | Tensor | Sequence[Sequence[int]] = 2) -> Tensor:
     """The sum of products over the last `dims` dimensions of `a` and the first of `b`, or over two lists of them."""
     a, b = expect_tensor("tensordot", a, "a"), expect_tensor("tensordot", b, "b")
     if isinstance(dims, Tensor):
@@ -276,7 +275,7 @@ def _euclidean_by_product(x1: Tensor, x2: Tensor) -> Tensor:
     return convert(squares.masked_fill(coincide, 1).sqrt().masked_fill(coincide, 0), x1.dtype)
 
 
-def cdist(x1: Tensor, x2: Tensor, p: Any = 2.0, compute_mode: str = _DISTANCE_MODES[0]) -> Tensor:
+def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _DISTANCE_MODES[0]) -> Tensor:
     """The `p`-norm distance between each row of `x1` and each row of `x2`."""
     if compute_mode not in _DISTANCE_MODES:
         raise ValueError(f"cdist: compute_mode must be one of {_DISTANCE_MODES}, not {compute_mode!r}")

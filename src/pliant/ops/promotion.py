@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from pliant.core.dtypes import DType, computation_dtype, promote_types
 from pliant.core.number import SymFloat
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
+from pliant.core.types import Number
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import convert
 from pliant.primitives.sized import is_jagged
@@ -20,7 +20,8 @@ from pliant.primitives.views import expand, reshape
 from pliant.sizes import SymInt, as_batch, example, is_batch, prove, require, require_equal, shown
 
 # What an elementwise op accepts: a tensor, or a Python, NumPy or symbolic number.
-Operand = Any
+Operand = Tensor | Number
+RealOperand = Tensor | float
 
 _PYTHON_KINDS = {bool: dtypes.BOOLEAN, int: dtypes.INTEGER, float: dtypes.FLOATING, complex: dtypes.COMPLEX}
 _NUMBER_KINDS = (
@@ -31,7 +32,7 @@ _NUMBER_KINDS = (
 )
 
 
-def kind_of_number(value: Any) -> int | None:
+def kind_of_number(value: object) -> int | None:
     """The dtype kind of a Python, NumPy or symbolic number. `None` for anything else."""
     if type(value) in _PYTHON_KINDS:
         return _PYTHON_KINDS[type(value)]
@@ -49,12 +50,13 @@ def _outranking(higher: DType | None, lower: DType) -> DType:
 
 
 def _dtype_of_tensors(operands: Sequence[Operand]) -> DType:
-    groups: list[Any] = [None, None]
+    # By whether the tensors have dimensions.
+    groups: dict[bool, DType] = {}
     for operand in operands:
         if isinstance(operand, Tensor):
-            group = 0 if operand.ndim else 1
-            groups[group] = promote_types(groups[group] or operand.dtype, operand.dtype)
-    return _outranking(*groups) if groups[1] else groups[0]
+            group = operand.ndim > 0
+            groups[group] = promote_types(groups.get(group, operand.dtype), operand.dtype)
+    return _outranking(groups.get(True), groups[False]) if False in groups else groups[True]
 
 
 def common_dtype(op: str, *operands: Operand) -> DType:
@@ -99,13 +101,13 @@ def as_tensor_of(operand: Operand, dtype: DType) -> Tensor:
     return number(operand, dtype)
 
 
-def _meet_jagged(jagged: Any, other: Any, template: str, *shapes: Sequence[Any]) -> None:
+def _meet_jagged(jagged: int, other: int, template: str, *shapes: Sequence[int]) -> None:
     """Check that `other` is 1 or has the same length in every row. A jagged size itself never broadcasts."""
     if is_jagged(other) or not (prove(other == 1) or (example(other) == 1 and other == 1)):
         require_equal(jagged, other, template, *map(tuple, shapes))
 
 
-def _broadcast_size(op: str, left: Any, right: Any, shapes: Sequence[Sequence[Any]]) -> Any:
+def _broadcast_size(op: str, left: int, right: int, shapes: Sequence[Sequence[int]]) -> int:
     template = op + ": shapes " + " and ".join("{}" for _ in shapes) + " cannot be broadcast together"
     if is_jagged(left) or is_jagged(right):
         jagged, other = (left, right) if is_jagged(left) else (right, left)
@@ -130,9 +132,9 @@ def _broadcast_size(op: str, left: Any, right: Any, shapes: Sequence[Sequence[An
     return result
 
 
-def broadcast_shape(op: str, *shapes: Sequence[Any]) -> tuple[Any, ...]:
+def broadcast_shape(op: str, *shapes: Sequence[int]) -> tuple[int, ...]:
     """The shape to which all of `shapes` broadcast."""
-    longest: Sequence[Any] = max(shapes, key=len)
+    longest: Sequence[int] = max(shapes, key=len)
     result = list(longest)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
@@ -181,7 +183,7 @@ def align(op: str, *tensors: Tensor) -> Sequence[Tensor]:
     return [_with_literal_ones(tensor) for tensor in tensors]
 
 
-def broadcast_into(op: str, tensor: Tensor, shape: Sequence[Any]) -> Tensor:
+def broadcast_into(op: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """`tensor` expanded to exactly `shape`."""
     own, shape = tuple(tensor.shape), tuple(shape)
     if _are_same_ints(own, shape):
@@ -215,10 +217,11 @@ def promote(op: str, *operands: Operand, to_inexact: bool = False) -> tuple[list
     if to_inexact:
         dtype = inexact(dtype)
     wide = computation_dtype(dtype)
-    tensors = list(operands)
-    for position, operand in enumerate(operands):
-        if not isinstance(operand, Tensor) or operand.dtype is not wide:
-            tensors[position] = as_tensor_of(operand, wide)
+    tensors = []
+    for operand in operands:
+        tensors.append(
+            operand if isinstance(operand, Tensor) and operand.dtype is wide else as_tensor_of(operand, wide)
+        )
     return tensors, dtype
 
 
@@ -239,7 +242,7 @@ def elementwise(
     return result if result.dtype is dtype else convert(result, dtype)
 
 
-def _are_same_ints(shape: Sequence[Any], other: Sequence[Any]) -> bool:
+def _are_same_ints(shape: Sequence[int], other: Sequence[int]) -> bool:
     """Whether two shapes are equal and hold nothing but plain ints. Asking records no guard."""
     for size, other_size in zip(shape, other):
         if type(size) is not int or type(other_size) is not int or size != other_size:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 from pliant.core import dtypes
 from pliant.core.tensor import Size, Tensor
@@ -23,6 +22,7 @@ from pliant.ops.arguments import (
 from pliant.ops.joining import cat
 from pliant.ops.promotion import broadcast_into, broadcast_shape
 from pliant.ops.shapes import expand, part, reshape, transpose, view_under
+from pliant.ops.types import Sizes
 from pliant.primitives import views as primitive
 from pliant.primitives.creation import iota
 from pliant.primitives.elementwise import conjugate, copy
@@ -48,7 +48,7 @@ __all__ = [
 ]
 
 
-def unit_steps(rank: int) -> tuple[tuple[Any, ...], ...]:
+def unit_steps(rank: int) -> tuple[tuple[int, ...], ...]:
     """The `steps` of the affine view that changes nothing."""
     return tuple(replaced((0,) * rank, axis, 1) for axis in range(rank))
 
@@ -121,12 +121,12 @@ def expand_as(self: Tensor, other: Tensor) -> Tensor:
     return expand(self, expect_tensor("expand_as", other, "other").shape)
 
 
-def broadcast_to(input: Tensor, size: Sequence[Any]) -> Tensor:
+def broadcast_to(input: Tensor, size: Sequence[int]) -> Tensor:
     """A view of `input` expanded to `size`."""
     return expand(expect_tensor("broadcast_to", input), size)
 
 
-def broadcast_shapes(*shapes: Any) -> Size:
+def broadcast_shapes(*shapes: Sizes) -> Size:
     """The shape to which tensors of all these shapes broadcast."""
     return Size(broadcast_shape("broadcast_shapes", (), *(shape_of("broadcast_shapes", (shape,)) for shape in shapes)))
 
@@ -139,7 +139,7 @@ def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(broadcast_into(op, tensor, shape) for tensor in given)
 
 
-def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
+def meshgrid(*tensors: Tensor | Sequence[Tensor], indexing: str | None = None) -> tuple[Tensor, ...]:
     """Views of the vectors, each spread over their grid. With `indexing="xy"` the first runs along the columns."""
     vectors = tensors_of("meshgrid", tensors)
     if indexing not in (None, "ij", "xy"):
@@ -155,7 +155,7 @@ def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
     return tuple(primitive.expand(line, shape=shape) for line in lines)
 
 
-def flip(input: Tensor, *dims: Any) -> Tensor:
+def flip(input: Tensor, *dims: Sizes) -> Tensor:
     """A copy with the order of the entries along `dims` reversed."""
     dims = given_sizes("flip", dims)
     rank, shape = expect_tensor("flip", input).ndim, tuple(input.shape)
@@ -183,7 +183,7 @@ def fliplr(input: Tensor) -> Tensor:
     return _flip_one("fliplr", input, 1)
 
 
-def roll(input: Tensor, shifts: Any, dims: int | Sequence[int] | None = None) -> Tensor:
+def roll(input: Tensor, shifts: Sizes, dims: int | Sequence[int] | None = None) -> Tensor:
     """A copy with the entries along `dims` moved by `shifts`, wrapping around. Without `dims` it moves flattened."""
     shape, amounts = tuple(expect_tensor("roll", input).shape), sizes_of((shifts,))
     dims = () if dims is None else listed(dims)
@@ -202,7 +202,7 @@ def roll(input: Tensor, shifts: Any, dims: int | Sequence[int] | None = None) ->
     return input
 
 
-def _repeated(op: str, input: Tensor, counts: tuple[Any, ...]) -> Tensor:
+def _repeated(op: str, input: Tensor, counts: tuple[int, ...]) -> Tensor:
     shape = (1,) * (len(counts) - input.ndim) + tuple(input.shape)
     for count in counts:
         require(count >= 0, op + ": the numbers of repeats {} must not be negative", counts)
@@ -218,7 +218,7 @@ def _repeated(op: str, input: Tensor, counts: tuple[Any, ...]) -> Tensor:
     return primitive.reshape(copies, shape=tuple(count * size for count, size in zip(counts, shape)))
 
 
-def repeat(self: Tensor, *repeats: Any) -> Tensor:
+def repeat(self: Tensor, *repeats: Sizes) -> Tensor:
     """Whole copies of this tensor side by side: so many along each dimension, new leading ones included."""
     counts = given_sizes("repeat", repeats)
     if len(counts) < self.ndim:
@@ -228,13 +228,13 @@ def repeat(self: Tensor, *repeats: Any) -> Tensor:
     return _repeated("repeat", self, counts)
 
 
-def tile(input: Tensor, *dims: Any) -> Tensor:
+def tile(input: Tensor, *dims: Sizes) -> Tensor:
     """Like `repeat`, but leading dimensions for which no number is given stay as they are."""
     counts = given_sizes("tile", dims)
     return _repeated("tile", input, (1,) * (expect_tensor("tile", input).ndim - len(counts)) + counts)
 
 
-def unfold(self: Tensor, dimension: int, size: Any, step: Any) -> Tensor:
+def unfold(self: Tensor, dimension: int, size: int, step: int) -> Tensor:
     """A view of the windows of `size` entries along `dimension`, `step` apart. A new last dimension runs over each."""
     axis, size, step = axis_of("unfold", dimension, self.ndim), size_of(size), size_of(step)
     length = self.shape[axis] if self.ndim else 1

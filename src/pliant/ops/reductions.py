@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from pliant.core import dtypes
 from pliant.core.dtypes import DType, computation_dtype
 from pliant.core.tensor import Tensor
 from pliant.eager.large_calls import compiled_when_large, elements
 from pliant.ops.arguments import Dims, axes_of, dtype_of, expect_inexact, expect_tensor
+from pliant.ops.types import DTypeLike
 from pliant.primitives.elementwise import convert, copy, zero_where
 from pliant.primitives.reductions import reduce_product, reduce_sum
 from pliant.primitives.views import reshape
@@ -48,26 +47,26 @@ def drop_axes(reduced: Tensor, axes: tuple[int, ...], keepdim: bool) -> Tensor:
     return reshape(reduced, shape=tuple([size for axis, size in enumerate(reduced.shape) if axis not in axes]))
 
 
-def total_dtype(op: str, input: Tensor, dtype: Any) -> DType:
+def total_dtype(op: str, input: Tensor, dtype: DTypeLike) -> DType:
     """The dtype of a sum or a product: the one asked for, else the input's, but int64 for integers and booleans."""
     return dtype_of(op, dtype, input.dtype if input.dtype.is_inexact else dtypes.int64)
 
 
-def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeLike = None) -> Tensor:
     """The sum over `dim`, or over everything. Integers and booleans sum as int64."""
     axes = axes_of("sum", dim, expect_tensor("sum", input).ndim)
     dtype = total_dtype("sum", input, dtype)
     return convert(drop_axes(_reduced("sum", input, dtype, axes), axes, keepdim), dtype)
 
 
-def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeLike = None) -> Tensor:
     """The mean over `dim`, or over everything. The mean of no elements is NaN."""
     axes = axes_of("mean", dim, expect_tensor("mean", input).ndim)
     dtype = expect_inexact("mean", dtype_of("mean", dtype, input.dtype))
     return convert(drop_axes(_reduced("sum", input, dtype, axes) / input._count(axes), axes, keepdim), dtype)
 
 
-def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeLike = None) -> Tensor:
     """The product over `dim`, or over everything. Integers and booleans multiply as int64."""
     axes = axes_of("prod", dim, expect_tensor("prod", input).ndim)
     dtype = total_dtype("prod", input, dtype)
@@ -75,13 +74,13 @@ def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any =
 
 
 @compiled_when_large(work=temporary_work)
-def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeLike = None) -> Tensor:
     """The sum of the elements that are not NaN."""
     return sum(zero_where(expect_tensor("nansum", input) != input, input), dim, keepdim, dtype=dtype)
 
 
 @compiled_when_large(work=temporary_work)
-def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeLike = None) -> Tensor:
     """The mean of the elements that are not NaN."""
     expect_inexact("nanmean", expect_tensor("nanmean", input).dtype)
     dtype = expect_inexact("nanmean", dtype_of("nanmean", dtype, input.dtype))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from pliant.core.dispatch import current
 from pliant.core.state import setting, state
@@ -11,6 +10,7 @@ from pliant.core.tape import Leaf
 from pliant.core.tensor import Size, Tensor
 from pliant.ops.arguments import Dims, expect_tensor, shape_of
 from pliant.ops.shapes import squeeze, t, transpose, unsqueeze
+from pliant.ops.types import Sizes
 from pliant.primitives.views import concatenate
 
 
@@ -63,7 +63,7 @@ def t_(self: Tensor) -> Tensor:
     return become("t_", self, t)
 
 
-def resize_(self: Tensor, *size: Any) -> Tensor:
+def resize_(self: Tensor, *size: Sizes) -> Tensor:
     """Take another shape, keeping the leading elements. Growing moves the tensor to new memory, and adds zeros."""
     shape = Size(shape_of("resize_", size))
     if self.requires_grad or not self.is_contiguous():

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import EllipsisType
 
 from pliant.autograd.mutation import write
 from pliant.core import dtypes
@@ -12,9 +13,10 @@ from pliant.core.dtypes import BOOLEAN, COMPLEX, INTEGER, DType, computation_dty
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import dtype_of, expect_cpu, expect_tensor, shape_of, size_of
 from pliant.ops.generators import Generator, draw_bits
-from pliant.ops.promotion import Operand, as_tensor_of, broadcast_into, common_dtype, inexact, refuse_kinds
+from pliant.ops.promotion import Operand, RealOperand, as_tensor_of, broadcast_into, common_dtype, inexact, refuse_kinds
 from pliant.ops.scalars import limits_of, require_fit
 from pliant.ops.sorting import searchsorted
+from pliant.ops.types import DeviceLike, DTypeLike, Sizes
 from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import convert, make_complex, remainder
 from pliant.sizes import is_symbolic, require
@@ -32,7 +34,7 @@ __all__ = [
     "randperm",
 ]
 
-Shape = tuple[Any, ...]
+Shape = tuple[int, ...]
 Source = Generator | None
 
 _LARGEST_INT64 = 2**63 - 1
@@ -83,10 +85,11 @@ def _whole_range(dtype: DType) -> tuple[int, int]:
     """The lowest and highest of the consecutive integers that `dtype` holds."""
     if dtype.is_inexact:
         return -(2 ** _precision(dtype)), 2 ** _precision(dtype)
-    return limits_of(dtype)
+    lowest, highest = limits_of(dtype)
+    return int(lowest), int(highest)
 
 
-def _integers(op: str, low: Any, high: Any, shape: Shape, dtype: DType, generator: Source) -> Tensor:
+def _integers(op: str, low: int, high: int, shape: Shape, dtype: DType, generator: Source) -> Tensor:
     """Integers from `low` up to, but not including, `high`.
 
     As in PyTorch they are remainders, so their chances differ by up to one part in `2**63 / (high - low)`.
@@ -108,34 +111,50 @@ def _integers(op: str, low: Any, high: Any, shape: Shape, dtype: DType, generato
     return convert(remainder(bits & _LARGEST_INT64, as_tensor_of(span, dtypes.int64)) + low, dtype)
 
 
-def _factory(op: str, sample: Any, size: Any, generator: Source, dtype: Any, device: Any, requires_grad: bool) -> Any:
+def _factory(
+    op: str,
+    sample: Callable[[str, Shape, DType, Source], Tensor],
+    size: Sequence[Sizes],
+    generator: Source,
+    dtype: DTypeLike,
+    device: DeviceLike,
+    requires_grad: bool,
+) -> Tensor:
     expect_cpu(op, device)
     dtype = dtype_of(op, dtype, dtypes.get_default_dtype())
     return convert(sample(op, shape_of(op, size), dtype, generator), dtype).requires_grad_(requires_grad)
 
 
 def rand(
-    *size: Any, generator: Source = None, dtype: Any = None, device: Any = None, requires_grad: bool = False
+    *size: Sizes,
+    generator: Source = None,
+    dtype: DTypeLike = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """Uniform values from 0 up to, but not including, 1."""
     return _factory("rand", _uniform, size, generator, dtype, device, requires_grad)
 
 
 def randn(
-    *size: Any, generator: Source = None, dtype: Any = None, device: Any = None, requires_grad: bool = False
+    *size: Sizes,
+    generator: Source = None,
+    dtype: DTypeLike = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """Normal values of mean 0 and variance 1."""
     return _factory("randn", _normal, size, generator, dtype, device, requires_grad)
 
 
 def randint(
-    low: Any = None,
-    high: Any = None,
-    size: Any = None,
+    low: int | None = None,
+    high: Sizes | None = None,
+    size: Sizes | None = None,
     *,
     generator: Source = None,
-    dtype: Any = None,
-    device: Any = None,
+    dtype: DTypeLike = None,
+    device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
     """Uniform integers from `low` up to, but not including, `high`. `randint(high, size)` starts from 0."""
@@ -143,13 +162,18 @@ def randint(
     given = [value for value in (low, high, size) if value is not None]
     if len(given) < 2 or not isinstance(given[-1], tuple | list):
         raise TypeError("randint: expected (high, size) or (low, high, size), where size is a tuple")
-    low, high, size = (0, *given)[-3:]
+    start, stop, size = (0, *given)[-3:]
     shape, dtype = shape_of("randint", (size,)), dtype_of("randint", dtype, dtypes.int64)
-    return _integers("randint", low, high, shape, dtype, generator).requires_grad_(requires_grad)
+    return _integers("randint", size_of(start), size_of(stop), shape, dtype, generator).requires_grad_(requires_grad)
 
 
 def rand_like(
-    input: Tensor, *, generator: Source = None, dtype: Any = None, device: Any = None, requires_grad: bool = False
+    input: Tensor,
+    *,
+    generator: Source = None,
+    dtype: DTypeLike = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """`rand` with the shape and dtype of `input`."""
     size = (_shape(expect_tensor("rand_like", input)),)
@@ -157,7 +181,12 @@ def rand_like(
 
 
 def randn_like(
-    input: Tensor, *, generator: Source = None, dtype: Any = None, device: Any = None, requires_grad: bool = False
+    input: Tensor,
+    *,
+    generator: Source = None,
+    dtype: DTypeLike = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """`randn` with the shape and dtype of `input`."""
     size = (_shape(expect_tensor("randn_like", input)),)
@@ -166,12 +195,12 @@ def randn_like(
 
 def randint_like(
     input: Tensor,
-    low: Any = None,
-    high: Any = None,
+    low: int | None = None,
+    high: int | None = None,
     *,
     generator: Source = None,
-    dtype: Any = None,
-    device: Any = None,
+    dtype: DTypeLike = None,
+    device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
     """`randint` with the shape and dtype of `input`."""
@@ -182,7 +211,7 @@ def randint_like(
 
 
 def randperm(
-    n: Any, *, generator: Source = None, dtype: Any = None, device: Any = None, requires_grad: bool = False
+    n: int, *, generator: Source = None, dtype: DTypeLike = None, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
     """The integers from 0 to `n - 1` in random order."""
     expect_cpu("randperm", device)
@@ -194,9 +223,9 @@ def randperm(
     return convert(order, dtype).requires_grad_(requires_grad)
 
 
-def _expect(op: str, holds: Any, rule: str, value: Operand) -> None:
+def _expect(op: str, holds: Tensor | bool, rule: str, value: RealOperand) -> None:
     """Check a parameter of a distribution, which is a number or a tensor."""
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and isinstance(holds, Tensor):
         ensure(holds, f"{op}: {rule}, but got {{}}", value.detach())
     else:
         require(holds, f"{op}: {rule}, but got {{}}", value)
@@ -204,12 +233,12 @@ def _expect(op: str, holds: Any, rule: str, value: Operand) -> None:
 
 def normal(
     mean: Operand = 0.0,
-    std: Operand = 1.0,
-    size: Any = None,
+    std: RealOperand = 1.0,
+    size: Sizes | None = None,
     *,
     generator: Source = None,
-    dtype: Any = None,
-    device: Any = None,
+    dtype: DTypeLike = None,
+    device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
     """Normal values. The shape is `size` for two numbers, and else that of the tensors. No gradient flows."""
@@ -218,14 +247,15 @@ def normal(
     if (isinstance(mean, Tensor) or isinstance(std, Tensor)) != (size is None):
         raise TypeError("normal: pass either two numbers and a size, or at least one tensor and no size")
     if size is None:
-        mean, std = (value.detach() if isinstance(value, Tensor) else value for value in (mean, std))
-        draws = randn_like(mean + std, generator=generator, dtype=promoted, device=device)
+        mean = mean.detach() if isinstance(mean, Tensor) else mean
+        std = std.detach() if isinstance(std, Tensor) else std
+        draws = randn_like(as_tensor_of(mean + std, promoted), generator=generator, dtype=promoted, device=device)
     else:
         draws = randn(size, generator=generator, dtype=dtype, device=device)
     return convert(draws * std + mean, dtype_of("normal", dtype, draws.dtype)).requires_grad_(requires_grad)
 
 
-def _trials(op: str, like: Tensor, p: Operand, generator: Source) -> Tensor:
+def _trials(op: str, like: Tensor, p: RealOperand, generator: Source) -> Tensor:
     """Ones with probability `p` and else zeros, with the shape and dtype of `like`."""
     _expect(op, (p >= 0) & (p <= 1), "a probability must be between 0 and 1", p)
     is_double = dtypes.float64 in (like.dtype, common_dtype(op, p))
@@ -234,14 +264,14 @@ def _trials(op: str, like: Tensor, p: Operand, generator: Source) -> Tensor:
     return convert(draws < (broadcast_into(op, chances, like.shape) if chances.ndim else chances), like.dtype)
 
 
-def bernoulli(input: Tensor, p: Any = None, *, generator: Source = None) -> Tensor:
+def bernoulli(input: Tensor, p: float | None = None, *, generator: Source = None) -> Tensor:
     """Ones with the probabilities in `input`, or with probability `p`, and else zeros."""
     if p is None:
         refuse_kinds("bernoulli", expect_tensor("bernoulli", input).dtype, BOOLEAN, INTEGER, COMPLEX)
     return _trials("bernoulli", input, input if p is None else p, generator)
 
 
-def multinomial(input: Tensor, num_samples: Any, replacement: bool = False, *, generator: Source = None) -> Tensor:
+def multinomial(input: Tensor, num_samples: int, replacement: bool = False, *, generator: Source = None) -> Tensor:
     """Positions along the last dimension of a vector or matrix of weights, drawn in proportion to those."""
     if expect_tensor("multinomial", input).ndim not in (1, 2) or not input.dtype.is_floating_point:
         raise RuntimeError(f"multinomial: expected a vector or matrix of floats, got {input.dtype} {input.ndim}-d")
@@ -267,7 +297,7 @@ def _fill(op: str, target: Tensor, samples: Tensor) -> Tensor:
     return target
 
 
-def uniform_(self: Tensor, from_: Any = 0.0, to: Any = 1.0, *, generator: Source = None) -> Tensor:
+def uniform_(self: Tensor, from_: float = 0.0, to: float = 1.0, *, generator: Source = None) -> Tensor:
     """Fill with uniform values from `from_`, which may also be named `from`, up to `to`."""
     low, high = from_, to
     require(low <= high, "uniform_: the low end {} must not be above the high end {}", low, high)
@@ -283,13 +313,13 @@ def uniform_(self: Tensor, from_: Any = 0.0, to: Any = 1.0, *, generator: Source
     return _fill("uniform_", self, samples.where(samples < high, low))
 
 
-def normal_(self: Tensor, mean: Any = 0.0, std: Any = 1.0, *, generator: Source = None) -> Tensor:
+def normal_(self: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Source = None) -> Tensor:
     """Fill with normal values."""
     _expect("normal_", std >= 0, "std must not be negative", std)
     return _fill("normal_", self, _normal("normal_", _shape(self), self.dtype, generator) * std + mean)
 
 
-def exponential_(self: Tensor, lambd: Any = 1.0, *, generator: Source = None) -> Tensor:
+def exponential_(self: Tensor, lambd: float = 1.0, *, generator: Source = None) -> Tensor:
     """Fill with exponentially distributed values of rate `lambd`."""
     _expect("exponential_", lambd > 0, "the rate must be positive", lambd)
     return _fill("exponential_", self, _exponential("exponential_", _shape(self), self.dtype, generator) / lambd)
@@ -320,13 +350,15 @@ def geometric_(self: Tensor, p: float, *, generator: Source = None) -> Tensor:
     return _fill("geometric_", self, (waits / -(-as_tensor_of(p, dtypes.float64)).log1p()).ceil())
 
 
-def bernoulli_(self: Tensor, p: Operand = 0.5, *, generator: Source = None) -> Tensor:
+def bernoulli_(self: Tensor, p: RealOperand = 0.5, *, generator: Source = None) -> Tensor:
     """Fill with ones with probability `p`, which is a number or a tensor, and else zeros."""
     write(self, _trials("bernoulli_", self, p, generator), "bernoulli_")
     return self
 
 
-def random_(self: Tensor, from_: Any = None, to: Any = ..., *, generator: Source = None) -> Tensor:
+def random_(
+    self: Tensor, from_: int | None = None, to: int | EllipsisType | None = ..., *, generator: Source = None
+) -> Tensor:
     """Fill with uniform integers: `random_(from_, to)`, or `random_(to)` from 0.
 
     Without an upper end, or with `None` for it, they go as far as the dtype is exact.

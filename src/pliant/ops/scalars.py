@@ -17,7 +17,7 @@ from pliant.sizes import SymInt, require, shown
 
 
 @functools.cache
-def limits_of(dtype: DType) -> tuple[Any, Any]:
+def limits_of(dtype: DType) -> tuple[float, float]:
     """The lowest and the highest finite value of a dtype, or of the parts of a complex one."""
     if dtype.is_inexact:
         largest = float(float_limits(dtype).max)
@@ -28,7 +28,7 @@ def limits_of(dtype: DType) -> tuple[Any, Any]:
     return int(limits.min), int(limits.max)
 
 
-def require_fit(op: str, value: Operand, dtype: DType) -> None:
+def require_fit(op: str, value: Any, dtype: DType) -> None:
     """Check that a real number does not overflow `dtype`. Any other operand passes."""
     if isinstance(value, np.generic):
         value = value.item()

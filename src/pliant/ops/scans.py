@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from pliant.ops.promotion import refuse_kinds
 from pliant.ops.reductions import total_dtype, widened
 from pliant.ops.shapes import positions_along
 from pliant.ops.sorting import ValuesAndIndices
+from pliant.ops.types import DTypeLike
 from pliant.primitives.elementwise import convert, make_complex, where, zero_where
 from pliant.primitives.indexing import gather
 from pliant.primitives.scans import as_lines, recurrence, running_maximum, running_product, running_sum, shifted
@@ -35,14 +35,14 @@ def _restored(lines: Tensor, input: Tensor, dtype: dtypes.DType) -> Tensor:
 
 
 @has_in_place_form
-def cumsum(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+def cumsum(input: Tensor, dim: int, *, dtype: DTypeLike = None) -> Tensor:
     """The running sum along `dim`. Integers and booleans sum as int64."""
     dtype = total_dtype("cumsum", expect_tensor("cumsum", input), dtype)
     return _restored(running_sum(_lines("cumsum", input, dim, dtype), reverse=False), input, dtype)
 
 
 @has_in_place_form
-def cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+def cumprod(input: Tensor, dim: int, *, dtype: DTypeLike = None) -> Tensor:
     """The running product along `dim`. Integers and booleans multiply as int64."""
     dtype = total_dtype("cumprod", expect_tensor("cumprod", input), dtype)
     return _restored(running_product(_lines("cumprod", input, dim, dtype), reverse=False), input, dtype)

@@ -6,11 +6,11 @@ Where an index repeats, a plain write keeps the last value, and a reduction comb
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from pliant.core import dtypes
 from pliant.core.dtypes import computation_dtype
 from pliant.core.tensor import Tensor
+from pliant.core.types import Number
 from pliant.ops.arguments import axis_of, expect_same_dtype, expect_tensor, tensors_of
 from pliant.ops.in_place import has_in_place_form, reads_input_once
 from pliant.ops.indexing import basic_view, checked_index, gather_at, indices_of, scatter_at
@@ -68,7 +68,7 @@ def gather_along(input: Tensor, axis: int, index: Tensor) -> Tensor:
 
 
 def _index(
-    op: str, index: Tensor, axis: int, size: Any, allow_negative: bool, error: type[Exception] = IndexError
+    op: str, index: Tensor, axis: int, size: int, allow_negative: bool, error: type[Exception] = IndexError
 ) -> Tensor:
     if expect_tensor(op, index, "index").dtype not in _INDEX_DTYPES:
         template = f"{op}: the index must be int64 or int32, not {index.dtype}; convert it with long()"
@@ -154,7 +154,7 @@ def _combined(
         refuse_kinds(op, dtype, dtypes.COMPLEX)
     base, update = convert(base, wide), convert(update, wide)
 
-    def reset(target: Tensor, value: Any) -> Tensor:
+    def reset(target: Tensor, value: Number) -> Tensor:
         filler = full(shape=tuple(update.shape), value=value, dtype=target.dtype)
         return target if include_self else primitive.scatter(target, filler, *indices, combiner="replace")
 
@@ -196,15 +196,22 @@ def _scattered(
 @has_in_place_form
 @reads_input_once
 def scatter(
-    input: Tensor, dim: int, index: Tensor, src: Operand = None, *, value: Operand = None, reduce: str | None = None
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Operand | None = None,
+    *,
+    value: Operand | None = None,
+    reduce: str | None = None,
 ) -> Tensor:
     """A copy of `input` with `src`, a tensor or a number, written where `gather` would read."""
-    if (src is None) == (value is None):
+    given = value if src is None else src
+    if given is None or (src is not None and value is not None):
         raise TypeError("scatter: expected exactly one of 'src' and 'value'")
     reductions = {None: None, "add": "sum", "multiply": "prod"}
     if reduce not in reductions:
         raise RuntimeError(f"scatter: reduce must be 'add' or 'multiply', not {reduce!r}; scatter_reduce() has more")
-    return _scattered("scatter", input, dim, index, value if src is None else src, reductions[reduce])
+    return _scattered("scatter", input, dim, index, given, reductions[reduce])
 
 
 @has_in_place_form
@@ -242,7 +249,7 @@ def _indexed(
 
 @has_in_place_form
 @reads_input_once
-def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
+def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Tensor:
     """A copy of `input` with `alpha` times each entry of `source` along `dim` added to the entry that `index` names."""
     axis, positions = _index_vector("index_add", input, dim, index)
     update = _source("index_add", input, source)

@@ -7,7 +7,7 @@ a new symbol, and the rest of the op is ordinary code of that size.
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Literal, overload
 
 from pliant.core import dtypes
 from pliant.core.number import read_number
@@ -42,7 +42,11 @@ __all__ = [
 ]
 
 
-def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+@overload
+def nonzero(input: Tensor, *, as_tuple: Literal[False] = False) -> Tensor: ...
+@overload
+def nonzero(input: Tensor, *, as_tuple: Literal[True]) -> tuple[Tensor, ...]: ...
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, ...]:
     """The coordinates of the nonzero elements: a row for each, or with `as_tuple` a vector for each dimension."""
     coordinates = true_coordinates(with_dimension(convert(expect_tensor("nonzero", input), dtypes.bool)))
     if as_tuple:
@@ -91,7 +95,9 @@ def _sorting_order(op: str, entries: Tensor) -> Tensor:
     return argsort_rows(reshape(comparable(op, entries), shape=(entries.shape[0], math.prod(entries.shape[1:]))))
 
 
-def _distinct(op: str, input: Tensor, dim: int | None, sorts: bool, return_inverse: bool, return_counts: bool) -> Any:
+def _distinct(
+    op: str, input: Tensor, dim: int | None, sorts: bool, return_inverse: bool, return_counts: bool
+) -> Tensor | tuple[Tensor, ...]:
     if dim is not None and not expect_tensor(op, input).ndim:
         raise IndexError(f"{op}: dimension {dim} was given, but the tensor has no dimensions")
     axis = 0 if dim is None else axis_of(op, dim, input.ndim)
@@ -119,7 +125,7 @@ def unique(
     return_inverse: bool = False,
     return_counts: bool = False,
     dim: int | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, ...]:
     """The distinct elements, or entries along `dim`, always in ascending order. Every NaN is distinct.
 
     On request also the position among them of each original one, and how often each occurs.
@@ -129,12 +135,12 @@ def unique(
 
 def unique_consecutive(
     input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
-) -> Any:
+) -> Tensor | tuple[Tensor, ...]:
     """Like `unique`, but it keeps the order, and one of each run of equal neighbours."""
     return _distinct("unique_consecutive", input, dim, False, return_inverse, return_counts)
 
 
-def bincount(input: Tensor, weights: Tensor | None = None, minlength: Any = 0) -> Tensor:
+def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     """How often each integer from 0 to the largest occurs in a vector, or the sum of its `weights`."""
     if expect_tensor("bincount", input).ndim != 1 or input.dtype.kind != dtypes.INTEGER:
         raise RuntimeError(f"bincount: expected a vector of integers, not {input.dtype} of shape {shown(input.shape)}")
@@ -154,7 +160,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: Any = 0) -
     return scatter(full(shape=(length,), value=0, dtype=update.dtype), update, bins, combiner="add")
 
 
-def _owners(repeats: Tensor, output_size: Any) -> Tensor:
+def _owners(repeats: Tensor, output_size: int | None) -> Tensor:
     """Each position in a vector of counts, that many times."""
     op = "repeat_interleave"
     if repeats.dtype not in (dtypes.int64, dtypes.int32):
@@ -171,7 +177,9 @@ def _owners(repeats: Tensor, output_size: Any) -> Tensor:
     return places_in(ends, iota(length=length), right=True)
 
 
-def repeat_interleave(input: Tensor, repeats: Any = None, dim: int | None = None, *, output_size: Any = None) -> Tensor:
+def repeat_interleave(
+    input: Tensor, repeats: Tensor | int | None = None, dim: int | None = None, *, output_size: int | None = None
+) -> Tensor:
     """Each entry along `dim` several times in a row: `repeats` is one count for all, or a count for each.
 
     Without `dim` the input is flattened. Without `repeats`, `input` holds the counts, and its indices are repeated.
@@ -181,7 +189,7 @@ def repeat_interleave(input: Tensor, repeats: Any = None, dim: int | None = None
     if isinstance(counts, Tensor) and (counts.ndim > 1 or (repeats is None and not counts.ndim)):
         raise RuntimeError(f"{op}: the repeats must be a vector, not of shape {shown(counts.shape)}")
     if repeats is None:
-        return convert(_owners(counts, output_size), counts.dtype)
+        return convert(_owners(input, output_size), input.dtype)
     source = flattened(expect_tensor(op, input)) if dim is None else with_dimension(expect_tensor(op, input))
     axis, shape = axis_of(op, dim or 0, source.ndim), tuple(source.shape)
     if isinstance(repeats, Tensor):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from pliant.core import dtypes, layout
 from pliant.core.state import state
@@ -24,6 +23,7 @@ from pliant.ops.arguments import (
     sizes_of,
 )
 from pliant.ops.promotion import broadcast_into
+from pliant.ops.types import Sizes
 from pliant.primitives import views as primitive
 from pliant.primitives.creation import full, iota, number
 from pliant.primitives.elementwise import copy
@@ -36,7 +36,7 @@ from pliant.sizes.symbolic import unwrap
 __all__ = ["flatten", "narrow", "permute", "reshape", "select", "squeeze", "t", "transpose", "unflatten", "unsqueeze"]
 
 
-def _is_placeholder(size: Any) -> bool:
+def _is_placeholder(size: int) -> bool:
     """Whether `size` is the -1 that stands for "whatever fits". An integer argument of a compiled function may be."""
     if type(size) is int:
         return size == -1
@@ -45,7 +45,7 @@ def _is_placeholder(size: Any) -> bool:
     return prove(size == -1) or (not prove(size >= 0) and not depends_on_data(unwrap(size)) and bool(size == -1))
 
 
-def resolved(op: str, old: Sequence[Any], new: tuple[Any, ...]) -> tuple[Any, ...]:
+def resolved(op: str, old: Sequence[int], new: tuple[int, ...]) -> tuple[int, ...]:
     """`new` with its -1 worked out, checked to hold as many elements as `old`."""
     template, shapes = op + ": shape {} is invalid for input of shape {}", (new, tuple(old))
     inferred = [axis for axis, size in enumerate(new) if _is_placeholder(size)]
@@ -70,7 +70,7 @@ def resolved(op: str, old: Sequence[Any], new: tuple[Any, ...]) -> tuple[Any, ..
     return new
 
 
-def _reshaped(op: str, input: Tensor, shape: tuple[Any, ...], may_copy: bool) -> Tensor:
+def _reshaped(op: str, input: Tensor, shape: tuple[int, ...], may_copy: bool) -> Tensor:
     if state.interpreter is None and layout.is_contiguous(input):
         return primitive.reshape(input, shape=shape)
     assumptions = layout.Assumptions()
@@ -87,7 +87,7 @@ def _reshaped(op: str, input: Tensor, shape: tuple[Any, ...], may_copy: bool) ->
     return result
 
 
-def _reshaped_to(op: str, input: Tensor, sizes: tuple[Any, ...], may_copy: bool) -> Tensor:
+def _reshaped_to(op: str, input: Tensor, sizes: tuple[int, ...], may_copy: bool) -> Tensor:
     """`_reshaped` for sizes as a user gives them."""
     if not (input._is_wrapper or any(map(is_jagged, sizes))):
         return _reshaped(op, input, resolved(op, input.shape, sizes), may_copy)
@@ -100,12 +100,12 @@ def _reshaped_to(op: str, input: Tensor, sizes: tuple[Any, ...], may_copy: bool)
     return primitive.reshape(input, shape=sizes)
 
 
-def reshape(input: Tensor, *shape: Any) -> Tensor:
+def reshape(input: Tensor, *shape: Sizes) -> Tensor:
     """The same elements under another shape: a view if the strides allow one, else a copy."""
     return _reshaped_to("reshape", expect_tensor("reshape", input), given_sizes("reshape", shape), may_copy=True)
 
 
-def view_under(tensor: Tensor, *size: Any) -> Tensor:
+def view_under(tensor: Tensor, *size: object) -> Tensor:
     """`Tensor.view` for a shape."""
     return _reshaped_to("view", tensor, given_sizes("view", size), may_copy=False)
 
@@ -133,7 +133,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     return primitive.reshape(input, shape=flat) if input._is_wrapper else _reshaped("flatten", input, flat, True)
 
 
-def unflatten(input: Tensor, dim: int, sizes: Sequence[Any]) -> Tensor:
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     """Split one dimension into several."""
     axis, shape = existing_axis_of("unflatten", input, dim), tuple(input.shape)
     parts = sizes_of((sizes,))
@@ -164,7 +164,7 @@ def squeeze(input: Tensor, dim: Dims = None) -> Tensor:
     return primitive.reshape(input, shape=tuple(shape[axis] for axis in kept))
 
 
-def permute(input: Tensor, *dims: Any) -> Tensor:
+def permute(input: Tensor, *dims: Sizes) -> Tensor:
     """Reorder the dimensions."""
     rank = expect_tensor("permute", input).ndim
     axes = tuple([axis_of("permute", dim, rank) for dim in given_sizes("permute", dims)])
@@ -189,7 +189,7 @@ def t(input: Tensor) -> Tensor:
     return primitive.permute(input, axes=tuple(reversed(range(input.ndim))))
 
 
-def expand(self: Tensor, *size: Any) -> Tensor:
+def expand(self: Tensor, *size: Sizes) -> Tensor:
     """A view that repeats dimensions of size 1 and adds leading ones. A size of -1 keeps that dimension."""
     sizes = given_sizes("expand", size)
     extra = len(sizes) - self.ndim
@@ -200,12 +200,12 @@ def expand(self: Tensor, *size: Any) -> Tensor:
     return primitive.reshape(self, shape=tuple(self.shape)) if expanded is self else expanded
 
 
-def from_front(position: Any, size: Any) -> Any:
+def from_front(position: int, size: int) -> int:
     """A position that may count from the end, counted from the front."""
     return sym_ite(position < 0, position + size, position)
 
 
-def narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
+def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     """A view of `length` entries along `dim`, from `start`."""
     axis, start, length = existing_axis_of("narrow", input, dim), size_of(start), size_of(length)
     size = input.shape[axis]
@@ -223,7 +223,7 @@ def slice_along(input: Tensor, axis: int, key: slice) -> Tensor:
         step > 0, "slice: the step must be greater than zero, not {}; use flip() to reverse", step, error=ValueError
     )
 
-    def clamped(limit: Any) -> Any:
+    def clamped(limit: int) -> int:
         if prove(limit >= 0):
             return sym_min(limit, size)
         return sym_max(limit + size, 0) if prove(limit < 0) else sym_min(sym_max(from_front(limit, size), 0), size)
@@ -234,7 +234,7 @@ def slice_along(input: Tensor, axis: int, key: slice) -> Tensor:
     return primitive.take_slice(input, axis=axis, start=start, length=length, step=step)
 
 
-def select(input: Tensor, dim: int, index: Any) -> Tensor:
+def select(input: Tensor, dim: int, index: int) -> Tensor:
     """A view of one entry along `dim`, without that dimension."""
     shape = tuple(expect_tensor("select", input).shape)
     if not shape:
@@ -249,7 +249,7 @@ def select(input: Tensor, dim: int, index: Any) -> Tensor:
     return primitive.reshape(entry, shape=shape[:axis] + shape[axis + 1 :])
 
 
-def part(input: Tensor, axis: int, start: Any, length: Any) -> Tensor:
+def part(input: Tensor, axis: int, start: int, length: int) -> Tensor:
     """`narrow` for a range that is known to fit."""
     return primitive.take_slice(input, axis=axis, start=start, length=length, step=1)
 
@@ -264,7 +264,7 @@ def with_dimension(input: Tensor) -> Tensor:
     return input if input.ndim else primitive.reshape(input, shape=(1,))
 
 
-def placed(x: Tensor, axis: int, start: Any, length: Any) -> Tensor:
+def placed(x: Tensor, axis: int, start: int, length: int) -> Tensor:
     """`x` among zeros, from `start` along an axis of `length`."""
     if prove(x.shape[axis] == length):
         return x
@@ -272,7 +272,7 @@ def placed(x: Tensor, axis: int, start: Any, length: Any) -> Tensor:
     return primitive.update_slice(zeros, x, axis=axis, start=start, step=1, combiner="replace")
 
 
-def resized(x: Tensor, axis: int, length: Any) -> Tensor:
+def resized(x: Tensor, axis: int, length: int) -> Tensor:
     """`x` trimmed to `length` along `axis`, or padded to it with zeros."""
     if not prove(x.shape[axis] <= length):
         x = part(x, axis, 0, sym_min(x.shape[axis], length))

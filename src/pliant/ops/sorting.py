@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pliant.core import dtypes
 from pliant.core.dtypes import computation_dtype
@@ -42,9 +42,9 @@ def comparable(op: str, input: Tensor) -> Tensor:
     return convert(input.detach(), computation_dtype(input.dtype) if input.dtype.is_inexact else dtypes.int64)
 
 
-def sorted_positions(op: str, input: Tensor, axis: int, descending: bool = False, count: Any = None) -> Tensor:
+def sorted_positions(op: str, input: Tensor, axis: int, descending: bool = False, count: int | None = None) -> Tensor:
     """The positions along `axis` of the elements in sorted order, or of the first `count` of them."""
-    if is_jagged(count):
+    if count is not None and is_jagged(count):
         # Such a count belongs to the rows of `input`, which the lines that are sorted no longer show.
         return copy(part(sorted_positions(op, input, axis, descending), axis, 0, count))
     moved = movedim(comparable(op, input), axis, -1)
@@ -79,7 +79,7 @@ def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool
     return _chosen(input, axis, sorted_positions("sort", lines, axis, descending))
 
 
-def topk(input: Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> ValuesAndIndices:
+def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> ValuesAndIndices:
     """The `k` largest or smallest elements along `dim`, in order, and their indices."""
     (lines, axis), k = _lines("topk", input, dim), size_of(k)
     size = lines.shape[axis]
@@ -87,7 +87,7 @@ def topk(input: Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: boo
     return _chosen(input, axis, sorted_positions("topk", lines, axis, largest, k if input.ndim else 1))
 
 
-def kthvalue(input: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
+def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
     """The `k`-th smallest element along `dim`, counting from 1, and its index."""
     (lines, axis), k = _lines("kthvalue", input, dim), size_of(k)
     size = lines.shape[axis]
@@ -105,7 +105,7 @@ def _median_position(op: str, lines: Tensor, axis: int, skips_nan: bool) -> Tens
     return gather_along(sorted_positions(op, lines, axis), axis, rank)
 
 
-def _median(op: str, input: Tensor, dim: int | None, keepdim: bool, skips_nan: bool) -> Any:
+def _median(op: str, input: Tensor, dim: int | None, keepdim: bool, skips_nan: bool) -> Tensor | ValuesAndIndices:
     if dim is not None:
         lines, axis = _lines(op, input, dim)
         require_nonempty(op, lines, axis)
@@ -122,12 +122,12 @@ def _median(op: str, input: Tensor, dim: int | None, keepdim: bool, skips_nan: b
     return convert(reshape(middle, shape=()), input.dtype)
 
 
-def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor | ValuesAndIndices:
     """The lower middle element, or NaN if there is one. With `dim`, those along it and their indices."""
     return _median("median", input, dim, keepdim, skips_nan=False)
 
 
-def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor | ValuesAndIndices:
     """Like `median`, over the elements that are not NaN."""
     return _median("nanmedian", input, dim, keepdim, skips_nan=True)
 

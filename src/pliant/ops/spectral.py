@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from pliant.core.dtypes import DType, computation_dtype
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_tensor, shape_of, size_of
@@ -23,8 +21,8 @@ _LEAST_OVERLAP = 1e-11
 
 
 def _framing(
-    op: str, n_fft: Any, hop_length: Any, win_length: Any, window: Tensor | None, dtype: DType
-) -> tuple[Any, Any, Tensor]:
+    op: str, n_fft: int, hop_length: int | None, win_length: int | None, window: Tensor | None, dtype: DType
+) -> tuple[int, int, Tensor]:
     """The frame length, the hop, and the window centred in a frame."""
     n_fft = size_of(n_fft)
     hop = n_fft // 4 if hop_length is None else size_of(hop_length)
@@ -38,7 +36,7 @@ def _framing(
     return n_fft, hop, placed(window, 0, (n_fft - width) // 2, n_fft)
 
 
-def _extended(signal: Tensor, margin: Any, mode: str) -> Tensor:
+def _extended(signal: Tensor, margin: int, mode: str) -> Tensor:
     """The signal with `margin` more samples at each end."""
     size = signal.shape[-1]
     if mode == "constant":
@@ -90,7 +88,7 @@ def stft(
     return view_as_real(spectra) if return_complex is False else spectra
 
 
-def _overlapped(frames: Tensor, hop: Any) -> Tensor:
+def _overlapped(frames: Tensor, hop: int) -> Tensor:
     """The sum of `(frame, sample, ...)` along one time axis, with each frame `hop` later than the one before."""
     count, n_fft, *batch = frames.shape
     times = iota(length=count).unsqueeze(1) * hop + iota(length=n_fft)

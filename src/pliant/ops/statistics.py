@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from pliant.core import dtypes
 from pliant.core.dtypes import BOOLEAN, COMPLEX, INTEGER, DType
@@ -22,6 +21,7 @@ from pliant.ops.arguments import (
 from pliant.ops.in_place import has_in_place_form
 from pliant.ops.promotion import inexact, refuse_kinds
 from pliant.ops.reductions import drop_axes, mean, temporary_work, widened
+from pliant.ops.types import DTypeLike
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import convert, sign, where, zero_where
 from pliant.primitives.reductions import reduce_max, reduce_min, reduce_sum
@@ -36,7 +36,7 @@ _SAFE = 2.0**400
 _UNIT = 2.0**650
 
 
-def _below_peak(op: str, input: Tensor, dim: int, dtype: Any) -> tuple[Tensor, tuple[int, ...], DType]:
+def _below_peak(op: str, input: Tensor, dim: int, dtype: DTypeLike) -> tuple[Tensor, tuple[int, ...], DType]:
     """`input` less its maximum along `dim`, so that no exponential overflows. The shift cancels, so it is detached."""
     axes, dtype = one_axis_of(op, input, dim), dtype_of(op, dtype, input.dtype)
     refuse_kinds(op, dtype, BOOLEAN, INTEGER, COMPLEX)
@@ -45,7 +45,7 @@ def _below_peak(op: str, input: Tensor, dim: int, dtype: Any) -> tuple[Tensor, t
 
 
 @compiled_when_large
-def softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
+def softmax(input: Tensor, dim: int, dtype: DTypeLike = None) -> Tensor:
     """The exponentials of `input`, scaled to sum to 1 along `dim`."""
     shifted, axes, dtype = _below_peak("softmax", input, dim, dtype)
     weights = exp(shifted)
@@ -53,7 +53,7 @@ def softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
 
 
 @compiled_when_large
-def log_softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
+def log_softmax(input: Tensor, dim: int, dtype: DTypeLike = None) -> Tensor:
     """`log(softmax(input, dim))`, accurate even where the softmax underflows."""
     shifted, axes, dtype = _below_peak("log_softmax", input, dim, dtype)
     return convert(shifted - log(reduce_sum(exp(shifted), axes=axes)), dtype)
@@ -74,7 +74,7 @@ def _squared_magnitude(x: Tensor) -> Tensor:
     return x.real * x.real + x.imag * x.imag if x.dtype.is_complex else x * x
 
 
-def _power_flat_at_zero(x: Tensor, exponent: Any) -> Tensor:
+def _power_flat_at_zero(x: Tensor, exponent: float) -> Tensor:
     """`x ** exponent` for a positive exponent, with a gradient of zero at zero, where a root's is infinite."""
     is_zero = x == 0
     return zero_where(is_zero, where(is_zero, number(1, x.dtype), x) ** exponent)
@@ -125,7 +125,12 @@ def _mean_beside_spread(input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
 
 @compiled_when_large
 def var(
-    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
 ) -> Tensor:
     """The variance over `dim`, or over everything. It divides by the count less `correction`, which defaults to 1."""
     return _spread("var", input, dim, unbiased, keepdim, correction, take_root=False)
@@ -133,21 +138,36 @@ def var(
 
 @compiled_when_large
 def std(
-    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
 ) -> Tensor:
     """The standard deviation, which is the square root of `var`."""
     return _spread("std", input, dim, unbiased, keepdim, correction, take_root=True)
 
 
 def var_mean(
-    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`var` and `mean` together."""
     return var(input, dim, unbiased, keepdim, correction=correction), _mean_beside_spread(input, dim, keepdim)
 
 
 def std_mean(
-    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`std` and `mean` together."""
     return std(input, dim, unbiased, keepdim, correction=correction), _mean_beside_spread(input, dim, keepdim)
@@ -180,7 +200,9 @@ def _norm(x: Tensor, order: float, axes: tuple[int, ...]) -> Tensor:
     return zero_where(reduce_sum(is_zero, axes=axes), total ** (1 / order) * unit)
 
 
-def vector_norm(x: Tensor, ord: Any = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+def vector_norm(
+    x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeLike = None
+) -> Tensor:
     """`sum(abs(x) ** ord) ** (1 / ord)` over `dim`, or over everything. Order 0 counts the nonzero elements."""
     axes = axes_of("vector_norm", dim, expect_tensor("vector_norm", x, "x").ndim)
     dtype = dtype_of("vector_norm", dtype, expect_inexact("vector_norm", x.dtype))
@@ -206,6 +228,6 @@ def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     return convert(x * (maxnorm / (norms.masked_fill(fits, 1) + 1e-7)).masked_fill(fits, 1), input.dtype)
 
 
-def dist(input: Tensor, other: Tensor, p: Any = 2) -> Tensor:
+def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
     """The norm of order `p` of `input - other`."""
     return vector_norm(input - other, p)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 from dataclasses import dataclass
 from math import e, inf, nan, pi
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from pliant.core.dtypes import DType, can_cast
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import dtype_of
 from pliant.ops.promotion import Operand, common_dtype
+from pliant.ops.types import DTypeLike
 
 __all__ = [
     "can_cast",
@@ -50,7 +50,7 @@ class finfo:
     bits: builtins.int
     dtype: str
 
-    def __init__(self, type: Any = None) -> None:
+    def __init__(self, type: DTypeLike = None) -> None:
         dtype = dtype_of("finfo", type, dtypes.get_default_dtype()).to_real()
         if not dtype.is_floating_point:
             raise TypeError(f"finfo: expected a floating-point or complex dtype, not {dtype}; use iinfo for integers")
@@ -70,7 +70,7 @@ class iinfo:
     bits: builtins.int
     dtype: str
 
-    def __init__(self, type: Any) -> None:
+    def __init__(self, type: DTypeLike) -> None:
         dtype = dtype_of("iinfo", type, dtypes.get_default_dtype())
         if dtype.kind != dtypes.INTEGER:
             raise TypeError(f"iinfo: expected an integer dtype, not {dtype}; use finfo for floats")
@@ -83,7 +83,7 @@ def result_type(tensor: Operand, other: Operand) -> DType:
     return common_dtype("result_type", tensor, other)
 
 
-def is_tensor(obj: Any) -> bool:
+def is_tensor(obj: object) -> bool:
     """Whether `obj` is a tensor."""
     return isinstance(obj, Tensor)
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
 from pliant.core.dtypes import DType
-from pliant.ops.placement import Device
+
+if TYPE_CHECKING:
+    from pliant.ops.placement import Device
 
 DTypeLike = DType | type | None
-DeviceLike = Device | str | int | None
+DeviceLike: TypeAlias = "Device | str | int | None"
 # An entry of `*size`: the sizes come one by one, or as one sequence.
 Sizes = int | Sequence[int]

@@ -87,7 +87,7 @@ scaled_bessel_k: Elementwise = _hosted(
 )
 
 airy: Elementwise = _hosted("airy", lambda x: _scipy("airy")(x)[0], lambda grad, x: grad * airy_slope(x))
-airy_slope = _hosted("airy_slope", lambda x: _scipy("airy")(x)[1], lambda grad, x: grad * x * airy(x))
+airy_slope: Elementwise = _hosted("airy_slope", lambda x: _scipy("airy")(x)[1], lambda grad, x: grad * x * airy(x))
 erfcx = _hosted("erfcx", _scipy("erfcx"), lambda grad, x, result: grad * (2 * x * result - 2 / math.sqrt(math.pi)))
 ndtri = _hosted("ndtri", _scipy("ndtri"), lambda grad, result: grad * math.sqrt(math.tau) * exp(result * result / 2))
 zeta: Elementwise = _hosted(

@@ -100,5 +100,5 @@ def gradient(
         )
     if edge_order not in (1, 2):
         raise RuntimeError(f"gradient: edge_order must be 1 or 2, not {edge_order}")
-    dtypes_of = (inexact(common_dtype("gradient", input, step)) for step in steps)
-    return tuple(_slopes(convert(input, dtype), *pair, edge_order) for dtype, *pair in zip(dtypes_of, axes, steps))
+    samples = (convert(input, inexact(common_dtype("gradient", input, step))) for step in steps)
+    return tuple(_slopes(y, axis, step, edge_order) for y, axis, step in zip(samples, axes, steps))

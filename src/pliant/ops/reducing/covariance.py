@@ -5,7 +5,6 @@ from __future__ import annotations
 from pliant.core import dtypes
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_tensor
-from pliant.ops.joining import atleast_2d
 from pliant.ops.promotion import as_tensor_of, inexact, refuse_kinds
 from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import convert, make_complex
@@ -29,7 +28,9 @@ def _covariance(op: str, input: Tensor, correction: int, fweights: Tensor | None
     if expect_tensor(op, input).ndim > 2:
         raise RuntimeError(f"{op}: expected at most 2 dimensions, but got shape {shown(input.shape)}")
     refuse_kinds(op, input.dtype, dtypes.BOOLEAN)
-    x = convert(atleast_2d(input), dtypes.promote_types(input.dtype, dtypes.float64))
+    x = convert(
+        input.reshape(1, input.numel()) if input.ndim < 2 else input, dtypes.promote_types(input.dtype, dtypes.float64)
+    )
     count, one = x.shape[1], as_tensor_of(1, dtypes.int64)
     frequencies = one.expand(count) if fweights is None else _weights(fweights, "fweights", dtypes.INTEGER, count)
     reliabilities = one if aweights is None else _weights(aweights, "aweights", dtypes.FLOATING, count)

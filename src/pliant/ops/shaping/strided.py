@@ -224,8 +224,8 @@ def as_strided_scatter(
     # The copy has the gaps and the order that `input` has in memory, and room on both sides for the part.
     own, lead = _layout(op, input.shape, layout.strides_of(input)), sym_max(-start, 0)
     room = full(shape=(lead + sym_max(own[2], start + span),), value=0, dtype=input.dtype)
-    for value, *place in ((input, *own[:2], lead), (src, shape, strides, lead + start)):
-        positions = _strided(iota(length=room.shape[0]), *place)
+    for value, steps, first in ((input, own[1], lead), (src, strides, lead + start)):
+        positions = _strided(iota(length=room.shape[0]), value.shape, steps, first)
         room = scatter(room, convert(value, input.dtype), positions, combiner="replace")
     return copy(_strided(room, *own[:2], lead))
 
