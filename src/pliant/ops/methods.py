@@ -34,7 +34,7 @@ from pliant.ops.shaping import copies
 _ONLY_FUNCTIONS = {
     *("empty_like", "full_like", "ones_like", "rand_like", "randint_like", "randn_like", "zeros_like"),
     *("bucketize", "rsub", "std_mean", "var_mean", "view_as_complex", "view_as_real"),
-    *("combinations", "fill", "gradient", "histogramdd", "as_strided_copy"),
+    *("combinations", "fill", "gradient", "histogramdd", "poisson", "as_strided_copy"),
     *(name for name in copies.__all__ if name.endswith("_copy") and name != "narrow_copy"),
 }
 
