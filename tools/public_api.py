@@ -19,6 +19,7 @@ _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 # Special methods that say how Python stores an object, rather than what a user can do with it.
 _MACHINERY = {"__init__", "__new__", "__getattr__", "__setattr__", "__delattr__", "__init_subclass__", "__dir__"}
 _MACHINERY |= {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__", "__replace__"}
+_MACHINERY |= {"__annotate__", "__annotate_func__"}
 ALIASED_PATHS = [f"pliant.{path}" for path in ALIASES]
 
 
@@ -52,7 +53,9 @@ def is_ours(value: Any) -> bool:
 
 def summary(value: Any) -> str:
     """The first paragraph of the docstring of a module, class, function or property, on one line."""
-    is_documented = inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value)
+    # From Python 3.14 on a partial counts as a routine, but its docstring is that of its class.
+    is_routine = inspect.isroutine(value) and not isinstance(value, functools.partial)
+    is_documented = inspect.ismodule(value) or inspect.isclass(value) or is_routine
     text = (value.__doc__ or "") if is_documented or isinstance(value, property) else ""
     return " ".join(inspect.cleandoc(text).split("\n\n")[0].split())
 
