@@ -2,8 +2,11 @@
 
 import ast
 import functools
+import graphlib
 import re
 from pathlib import Path
+
+import pytest
 
 SOURCE = Path(__file__).parents[2] / "src"
 
@@ -61,3 +64,40 @@ def test_under_a_tenth_of_the_annotations_are_any():
         annotations = (each for node in nodes for each in annotations_in(node))
         vague += [not names_in(each).isdisjoint({"Any", "_Any", *aliases[name], *imported}) for each in annotations]
     assert sum(vague) < len(vague) / 10, f"{sum(vague)} of {len(vague)}"
+
+
+def imports_of(tree, for_types_too):
+    """The modules that a module imports, also inside its functions."""
+    nodes = list(statements(tree))
+    guards = [node for node in nodes if isinstance(node, ast.If) and names_in(node.test) == {"TYPE_CHECKING"}]
+    for node in set(nodes).difference(*(() if for_types_too else (guard.body for guard in guards))):
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            names = (f"{node.module}.{each.name}" for each in node.names)
+            yield from (name if name in modules() else node.module for name in names)
+
+
+def expect_no_circle(package, for_types_too, as_one=()):
+    sorter = graphlib.TopologicalSorter()
+    for name, tree in modules().items():
+        for imported in imports_of(tree, for_types_too) if f"{name}.".startswith(f"{package}.") else ():
+            pair = [as_one if each in as_one else each for each in (name, imported)]
+            if pair[0] != pair[1]:
+                sorter.add(*pair)
+    sorter.prepare()
+
+
+# A tensor holds its history and its view, these hold tensors and primitives, and a primitive takes tensors. So the
+# annotations of these modules name each other's classes. No other module may join them.
+OBJECT_MODEL = ("batch_axes", "dispatch", "location", "primitive", "state", "storage", "tape", "tensor", "watching")
+
+
+def test_core_has_no_circle_of_imports():
+    expect_no_circle("pliant.core", for_types_too=False)
+    expect_no_circle("pliant.core", for_types_too=True, as_one=tuple(f"pliant.core.{name}" for name in OBJECT_MODEL))
+
+
+@pytest.mark.parametrize("layer", ["sizes", "scalar", "primitives", "graph", "compiler", "backends", "eager"])
+def test_a_layer_has_no_circle_of_imports_even_for_annotations(layer):
+    expect_no_circle(f"pliant.{layer}", for_types_too=True)

@@ -22,9 +22,9 @@ from pliant.core.locks import fork_safe_lock
 from pliant.core.primitive import Primitive
 from pliant.core.state import setting, state
 from pliant.core.storage import Storage, WriteObserver
-from pliant.core.tape import Edge, Leaf, Node, PrimitiveNode, TensorType, already_released, reachable
+from pliant.core.tape import Edge, Gradients, Leaf, Node, PrimitiveNode, TensorType, already_released, reachable
 from pliant.core.tensor import Tensor
-from pliant.core.types import Gradients, Params
+from pliant.core.types import Params
 from pliant.primitives.creation import full, zeros_like
 from pliant.primitives.elementwise import add, convert, copy
 from pliant.primitives.reductions import reduce_sum

@@ -15,9 +15,8 @@ from pliant.autograd.hooks import wrapping_of
 from pliant.autograd.mutation import write
 from pliant.core.dispatch import current
 from pliant.core.state import followed, setting, state
-from pliant.core.tape import Saved, TensorType, already_released
+from pliant.core.tape import Gradients, Saved, TensorType, already_released
 from pliant.core.tensor import Tensor
-from pliant.core.types import Gradients
 from pliant.primitives import elementwise
 from pliant.primitives.creation import zeros_like
 from pliant.primitives.views import detach

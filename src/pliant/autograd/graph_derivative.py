@@ -40,6 +40,7 @@ from pliant.core.number import read_number
 from pliant.core.state import setting, state
 from pliant.core.tape import (
     Edge,
+    Gradients,
     Leaf,
     Node,
     PinnedSaved,
@@ -50,7 +51,6 @@ from pliant.core.tape import (
     history_of,
 )
 from pliant.core.tensor import Size, Tensor, escaped, from_array
-from pliant.core.types import Gradients
 from pliant.graph import ir
 from pliant.graph.interpreter import replay
 from pliant.graph.ir import Graph, Value, live_nodes, map_sizes, shapes_of

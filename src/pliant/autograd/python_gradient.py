@@ -24,9 +24,9 @@ from pliant.core.dtypes import DType
 from pliant.core.number import SymFloat, read_number
 from pliant.core.primitive import RESULT, Primitive, TensorType
 from pliant.core.state import state
-from pliant.core.tape import PrimitiveNode
+from pliant.core.tape import Gradients, PrimitiveNode
 from pliant.core.tensor import Tensor
-from pliant.core.types import Gradients, Params
+from pliant.core.types import Params
 from pliant.graph.ir import Graph
 from pliant.graph.region_tracer import Region
 from pliant.sizes import SymBool, SymInt

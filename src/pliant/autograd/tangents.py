@@ -18,9 +18,8 @@ from pliant.autograd.presence import Gradient, taken_apart
 from pliant.autograd.row_gradient import RowGradient
 from pliant.core.dispatch import current
 from pliant.core.state import setting, state
-from pliant.core.tape import Edge, Node, history_of
+from pliant.core.tape import Edge, Gradients, Node, history_of
 from pliant.core.tensor import Tensor
-from pliant.core.types import Gradients
 from pliant.primitives.creation import zeros_like
 from pliant.primitives.views import detach, reshape
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from pliant.core import dtypes
 from pliant.core.dtypes import BOOLEAN, COMPLEX, FLOATING, INTEGER, DType
-from pliant.core.tape import TensorType
+from pliant.core.types import TensorType
 from pliant.sizes.arithmetic import maximum, minimum
 from pliant.sizes.expression import Expression, Size
 from pliant.sizes.scope import equality_margin

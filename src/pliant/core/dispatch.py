@@ -11,12 +11,11 @@ import numpy as np
 from numpy import ndarray
 
 from pliant.core.batch_axes import pass_on
-from pliant.core.devices import Blank
 from pliant.core.state import setting, state
 from pliant.core.storage import View
 from pliant.core.tape import PrimitiveNode, TensorType
 from pliant.core.tensor import Tensor, escaped, from_array, from_data
-from pliant.core.types import Params
+from pliant.core.types import Blank, Params
 
 if TYPE_CHECKING:
     from pliant.core.primitive import Primitive

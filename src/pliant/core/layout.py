@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,9 @@ import numpy as np
 from pliant.core.dispatch import current
 from pliant.core.storage import WriteObserver
 from pliant.core.tensor import Tensor
-from pliant.core.types import Shape
+from pliant.core.types import Decide, Shape
 from pliant.sizes import SymBool, sym_not
 from pliant.sizes.scope import current_scope
-
-# Answers a question about sizes. `bool` records guards; `Assumptions` puts that off.
-Decide = Callable[[object], bool]
 
 
 class Assumptions(WriteObserver):

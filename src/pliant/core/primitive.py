@@ -23,12 +23,11 @@ import numpy as np
 from pliant.core.contract import Conditions, Signature
 from pliant.core.dispatch import apply
 from pliant.core.dtypes import DType
-from pliant.core.tape import RESULT, TensorType
-from pliant.core.types import Params, Shape
+from pliant.core.tape import RESULT
+from pliant.core.types import Decide, Params, Shape, TensorType
 from pliant.sizes.expression import Size
 
 if TYPE_CHECKING:
-    from pliant.core.layout import Decide
     from pliant.core.tensor import Tensor
 
 Index = tuple[Size, ...]

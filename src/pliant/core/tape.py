@@ -10,30 +10,24 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from numpy import ndarray
 
-from pliant.core.dtypes import DType
 from pliant.core.state import state
 from pliant.core.storage import Storage, next_change
+from pliant.core.types import Params, TensorType
 
 if TYPE_CHECKING:
     from pliant.core.location import Location
     from pliant.core.primitive import Primitive
     from pliant.core.tensor import Tensor
-    from pliant.core.types import Gradients, Params
 
 # In `Primitive.reads`, stands for the primitive's own results.
 RESULT = -1
 
 _sequence = itertools.count()
 
+# A gradient for each of some tensors, with `None` for zero.
+Gradients: TypeAlias = "Sequence[Tensor | None]"
 # The node that made a tensor, and the tensor's position among its outputs.
 Edge: TypeAlias = "tuple[Node, int]"
-
-
-class TensorType(NamedTuple):
-    """What is known about a tensor without its elements."""
-
-    shape: tuple[Any, ...]
-    dtype: DType
 
 
 class Perhaps(NamedTuple):
@@ -229,8 +223,8 @@ class PrimitiveNode(Node):
     def backward(self, grads: Gradients, wanted: Sequence[bool]) -> Sequence[Gradient | None]:
         if self.inputs is None:
             raise already_released(self)
-        inputs = [x if type(x) is TensorType else x.unpack(self) for x in self.inputs]
-        results = [x if type(x) is TensorType else x.unpack(self) for x in self.results]
+        inputs = [x.unpack(self) if isinstance(x, Saved) else x for x in self.inputs]
+        results = [x.unpack(self) if isinstance(x, Saved) else x for x in self.results]
         return self.primitive.backward(grads, wanted, results, inputs, **self.params)
 
     def kept(self) -> list[Saved] | None:

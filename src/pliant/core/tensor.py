@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from pliant.core.devices import is_meta
 from pliant.core.dtypes import BY_NUMPY, DType
 from pliant.core.state import state
 from pliant.core.storage import Change, Storage, View
 from pliant.core.tape import Node
+from pliant.core.types import Blank
 from pliant.sizes.symbolic import wrap
 
 if TYPE_CHECKING:
@@ -184,7 +184,7 @@ def from_array(array: np.ndarray, storage: Storage | None = None) -> Tensor:
 
 def escaped(tensor: Tensor, error: type[Exception] = RuntimeError) -> NoReturn:
     """Refuse a tensor that has no elements: a meta tensor, or a traced one that has outlived its trace."""
-    if is_meta(tensor):
+    if type(tensor._data) is Blank:
         raise error(
             "a meta tensor has no data to read, copy or compile with; give a module memory with "
             "to_empty(device='cpu'), or with load_state_dict(state, assign=True)"

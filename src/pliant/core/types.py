@@ -5,11 +5,10 @@ Above the graph a size is annotated as `int`: a `SymInt` stands for one, and pas
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
-if TYPE_CHECKING:
-    from pliant.core.tensor import Tensor
+from pliant.core.dtypes import DType
 
 Shape: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = tuple[int, ...]
@@ -17,5 +16,21 @@ Axes: TypeAlias = tuple[int, ...]
 Number: TypeAlias = bool | int | float | complex
 # A primitive's parameters by name. Its `Signature` has their types.
 Params: TypeAlias = Mapping[str, Any]
-# A gradient for each of some tensors, with `None` for zero.
-Gradients: TypeAlias = "Sequence[Tensor | None]"
+# Answers a question about sizes. `bool` records guards; `layout.Assumptions` puts that off.
+Decide: TypeAlias = Callable[[object], bool]
+
+
+class TensorType(NamedTuple):
+    """What is known about a tensor without its elements."""
+
+    shape: tuple[Any, ...]
+    dtype: DType
+
+
+class Blank:
+    """The data of a meta tensor. A primitive that is given one infers its results, which are blank too."""
+
+    __slots__ = ("dtype", "shape")
+
+    def __init__(self, shape: tuple[int, ...], dtype: DType) -> None:
+        self.shape, self.dtype = shape, dtype

@@ -19,8 +19,8 @@ from pliant.core.blas import single_threaded_blas
 from pliant.core.contract import FLAG, FLOATING_KIND, Conditions, Signature, same_sizes
 from pliant.core.number import read_number
 from pliant.core.primitive import RESULT, Primitive, TensorType
+from pliant.core.tape import Gradients
 from pliant.core.tensor import Tensor
-from pliant.core.types import Gradients
 from pliant.primitives.block_products import segment_matmul
 from pliant.primitives.creation import iota, number, zeros_like
 from pliant.primitives.elementwise import where, zero_where

@@ -16,7 +16,7 @@ from pliant.core import dtypes
 from pliant.core.blas import single_threaded_blas
 from pliant.core.contract import FLAG, INEXACT_KINDS, SIZE, Conditions, Signature, same_sizes
 from pliant.core.primitive import RESULT, TensorType
-from pliant.core.types import Gradients
+from pliant.core.tape import Gradients
 from pliant.primitives.creation import iota, zeros_like
 from pliant.primitives.elementwise import conjugate, zero_where
 from pliant.primitives.factorizations import LinAlgError, MatrixFunction, adjoint, cholesky, identity_like, solve

@@ -13,8 +13,8 @@ import numpy as np
 from pliant.core.blas import single_threaded_blas
 from pliant.core.contract import FLAG, INEXACT_KINDS, TEXT, Conditions, Signature, optional, same_sizes
 from pliant.core.primitive import RESULT, Primitive, TensorType
+from pliant.core.tape import Gradients
 from pliant.core.tensor import Tensor
-from pliant.core.types import Gradients
 from pliant.primitives.creation import iota, zeros_like
 from pliant.primitives.elementwise import conjugate, convert, zero_where
 from pliant.primitives.products import swap_last

@@ -16,8 +16,8 @@ from pliant import scalar
 from pliant.core import dtypes
 from pliant.core.contract import SIZE, Conditions, OneOf, Signature, have_ranks, same_sizes
 from pliant.core.primitive import Index, Operand, Primitive, TensorType, UpdatePrimitive
+from pliant.core.tape import Gradients
 from pliant.core.tensor import Tensor
-from pliant.core.types import Gradients
 from pliant.primitives.creation import number, zeros_like
 from pliant.primitives.elementwise import (
     are_broadcast,

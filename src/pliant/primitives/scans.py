@@ -14,8 +14,9 @@ import numpy as np
 from pliant.core import dtypes
 from pliant.core.contract import FLAG, Conditions, Signature, have_ranks, same_sizes
 from pliant.core.primitive import RESULT, Primitive, TensorType
+from pliant.core.tape import Gradients
 from pliant.core.tensor import Tensor
-from pliant.core.types import Gradients, Number
+from pliant.core.types import Number
 from pliant.primitives.creation import full
 from pliant.primitives.elementwise import conjugate
 from pliant.primitives.views import concatenate, replaced, reshape, take_slice

@@ -26,10 +26,11 @@ from pliant.core.contract import (
     stays_inside,
     tuple_of,
 )
-from pliant.core.layout import Decide, contiguous_strides, reshaped_strides
+from pliant.core.layout import contiguous_strides, reshaped_strides
 from pliant.core.primitive import Index, Operand, Primitive, TensorType, UpdatePrimitive, ViewPrimitive
+from pliant.core.tape import Gradients
 from pliant.core.tensor import Tensor
-from pliant.core.types import Axes, Gradients, Shape
+from pliant.core.types import Axes, Decide, Shape
 from pliant.primitives.creation import iota, zeros_like
 from pliant.primitives.elementwise import broadcast_element, copy
 from pliant.primitives.indexing import Scatter, scatter

@@ -53,7 +53,7 @@ class Fetcher:
         """Without the sampler, which stays with the loader and need not be picklable."""
         return self if self.is_stream else dataclasses.replace(self, source=())
 
-    def __call__(self, drawn: object) -> object:
+    def __call__(self, drawn: Any) -> object:
         if self.is_stream:
             return self.collate(drawn)
         if not self.is_batched:
