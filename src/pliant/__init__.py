@@ -25,14 +25,13 @@ _NAMES = {
     "pliant.capture.profiling": ("profile",),
     "pliant.capture.statistics": ("stats",),
     "pliant.compat.amp": (
-        "GradScaler",
-        "autocast",
-        "get_autocast_dtype",
-        "is_autocast_cpu_enabled",
-        "is_autocast_enabled",
+        *("GradScaler", "autocast", "is_autocast_cpu_enabled", "is_autocast_enabled"),
+        *("get_autocast_cpu_dtype", "get_autocast_dtype", "get_autocast_gpu_dtype"),
     ),
     "pliant.compat.settings": (
         *("get_default_device", "set_default_device", "set_default_tensor_type", "use_deterministic_algorithms"),
+        *("are_deterministic_algorithms_enabled", "get_num_interop_threads", "set_num_interop_threads"),
+        "set_flush_denormal",
         *("get_float32_matmul_precision", "set_float32_matmul_precision"),
     ),
     "pliant.compat.tensor_types": (

@@ -26,6 +26,7 @@ ALIASES = {
     "compiler": "compat.compiler",
     "compiler.config": "compat.compiler_switches",
     "cpu": "compat.cpu",
+    "cpu.amp": "compat.cpu_amp",
     "cuda": "compat.cuda",
     "cuda.amp": "compat.cuda_amp",
     "cuda.amp.autocast_mode": "compat.cuda_amp",
@@ -50,7 +51,7 @@ ALIASES = {
     "optim.nadam": "optim.adam_variants",
     "optim.radam": "optim.adam_variants",
     "optim.sparse_adam": "optim.adam_variants",
-    "random": "ops.generators",
+    "random": "compat.random",
     "serialization": "utils.serialization",
     "utils.dlpack": "ops.dlpack",
     "version": "compat.version",
@@ -73,6 +74,9 @@ ALIASES |= {
     for ours, paths in _DISTRIBUTIONS.items()
     for theirs in paths.split()
 }
+
+# Under `pliant.run`, the missing modules that a program may reach without importing them.
+stand_ins: set[str] = set()
 
 
 class AliasFinder:
@@ -99,7 +103,7 @@ def _target_of(name: str) -> str | None:
 
 def aliased_submodule(package: str, name: str) -> ModuleType:
     """What the `__getattr__` of a package ends with."""
-    if _target_of(f"{package}.{name}") is None:
+    if _target_of(f"{package}.{name}") is None and f"{package}.{name}" not in stand_ins:
         raise AttributeError(f"module {package!r} has no attribute {name!r}; {COVERAGE_NOTE}")
     return importlib.import_module(f"{package}.{name}")
 

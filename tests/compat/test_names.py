@@ -44,6 +44,7 @@ IDIOMS = [
     "T.as_tensor(np.asarray(x))",
     "T.nn.DataParallel(T.nn.ReLU())(x)",
     "T.tensor(T.nn.modules.utils._pair(3))",
+    "T.nn.init.constant(T.nn.modules.conv._ConvNd(2, 4, (3,), (1,), (0,), (1,), 1, (0,), 2, 0, 'zeros').weight, 1)",
     "T.distributions.Categorical(x + 1).log_prob(T.tensor([[0], [2]]))",
     "T.distributions.Categorical(x).logits",
     "T.distributions.Categorical(logits=x.log()).entropy()",
@@ -53,7 +54,7 @@ IDIOMS = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore:This overload", "ignore:where received a uint8")
+@pytest.mark.filterwarnings("ignore:This overload", "ignore:where received a uint8", "ignore::FutureWarning")
 @pytest.mark.parametrize("idiom", IDIOMS)
 def test_an_idiom_means_what_it_does_in_pytorch(idiom):
     found, expected = (eval(idiom, {"T": T, "np": np, "x": T.arange(6.0).view(2, 3)}) for T in (pliant, torch))

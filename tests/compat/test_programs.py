@@ -77,6 +77,8 @@ def log(writer: SummaryWriter | None = None): ...
 
 torch._dynamo.config.suppress_errors = config.triton.cudagraphs = True
 torch._dynamo.reset()
+with torch.profiler.record_function("step"):
+    assert torch.__version__ >= "2.2" and torch.__version__ < (2, 14) and not torch.onnx.is_in_onnx_export()
 print(hasattr(torch.onnx, "export"), is_compiling(), "fusion" in dir(torch.compiler))
 print(torch.compiler.compile(lambda x: x + torch.compiler.is_compiling())(torch.ones(())).item())
 """
@@ -97,6 +99,9 @@ from torch.nn import functional
 def rectified(x):
     return torch.__name__, functional.relu(x)
 
+def count(number, counts):
+    counts[number] = number + 1
+
 if __name__ == "__main__":
     torch.multiprocessing.set_sharing_strategy("file_system")
     print(sys.path[0], mp.get_sharing_strategy())
@@ -104,6 +109,9 @@ if __name__ == "__main__":
         with mp.get_context(method).Pool(1) as pool:
             library, result = pool.apply(rectified, (torch.tensor([-1, 2]),))
         print(library, result.tolist())
+    counts = torch.zeros(2).share_memory_()
+    mp.spawn(count, (counts,), 2, start_method="fork")
+    assert counts.tolist() == [1, 2]
 """
 
 
@@ -111,7 +119,7 @@ def test_the_processes_that_a_program_starts_get_pliant_too(tmp_path):
     (tmp_path / "script.py").write_text(WITH_CHILDREN)
     finished = run(tmp_path / "script.py")
     expected = [f"{tmp_path.resolve()} file_system", "pliant [0, 2]", "pliant [0, 2]"]
-    assert finished.stdout.splitlines() == expected, finished.stderr
+    assert finished.returncode == 0 and finished.stdout.splitlines() == expected, finished.stderr
 
 
 def test_other_failures_and_exit_codes_pass_through(tmp_path):

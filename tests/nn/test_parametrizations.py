@@ -1,6 +1,7 @@
 """Lazy modules, parametrized weights and the adaptive softmax, beside PyTorch's."""
 
 import copy
+import importlib
 import pickle
 
 import numpy as np
@@ -166,3 +167,27 @@ def test_the_adaptive_softmax_is_pytorchs_and_compiles_once():
     assert compiled.compile_count == 1
     with pytest.raises(RuntimeError, match="target 9"):
         ours(x[0][0], pliant.tensor(9))
+
+
+def test_repeated_pruning_leaves_what_pytorchs_does():
+    def pruned(T, model):
+        prune = importlib.import_module(f"{T.__name__}.nn.utils.prune")
+        prune.l1_unstructured(model[0], "weight", 0.2)
+        prune.ln_structured(model[0], "weight", 1, n=2, dim=0)
+        prune.ln_structured(model[0], "weight", 0.5, n=1, dim=0)
+        prune.global_unstructured([(model[0], "weight"), (model[1], "bias")], prune.L1Unstructured, amount=0.3)
+        found = outcome(model, model(normal(T, 2, 3)))
+        original = model[0].weight_orig
+        assert prune.is_pruned(model) and prune.remove(model[0], "weight").weight is original
+        assert (prune.random_structured(model[1], "weight", 2, dim=1).weight == 0).all(0).sum() == 2
+        return [*found, original.detach().numpy()]
+
+    ours, theirs = twins("Sequential(Linear(3, 5), Linear(5, 4))")
+    assert_alike(pruned(pliant, ours), pruned(torch, theirs))
+
+
+def test_a_fused_layer_does_what_it_and_its_norm_did():
+    for layer, is_transposed in ((nn.Conv1d(2, 3, 2, bias=False), False), (nn.ConvTranspose1d(2, 3, 2), True)):
+        both, x = nn.Sequential(layer, nn.BatchNorm1d(3)).double(), normal(pliant, 4, 2, 5)
+        both(x)
+        assert_close(nn.utils.fuse_conv_bn_eval(*both.eval(), is_transposed)(x), both(x))

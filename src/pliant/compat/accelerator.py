@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pliant.core.devices import DeviceLike
 
-__all__ = ["current_accelerator", "device_count", "empty_cache", "is_available", "synchronize"]
+__all__ = ["current_accelerator", "device_count", "empty_cache", "is_available", "manual_seed", "synchronize"]
 
 
 def is_available() -> bool:
@@ -32,3 +32,7 @@ def synchronize(device: DeviceLike = None) -> None:
 
 def empty_cache() -> None:
     """Return at once, since no accelerator holds memory."""
+
+
+def manual_seed(seed: int) -> None:
+    """Seed every accelerator, of which there are none. `pliant.manual_seed` seeds the CPU."""

@@ -114,3 +114,13 @@ def custom_bwd(bwd: Callable[..., Result] | None = None, *, device_type: str) ->
             return bwd(context, *grads)
 
     return backward
+
+
+def get_autocast_cpu_dtype() -> DType:
+    """`get_autocast_dtype("cpu")`."""
+    return get_autocast_dtype("cpu")
+
+
+def get_autocast_gpu_dtype() -> DType:
+    """`get_autocast_dtype("cuda")`."""
+    return get_autocast_dtype("cuda")

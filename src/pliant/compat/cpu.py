@@ -1,22 +1,14 @@
-"""`pliant.cpu`: the questions that programs ask of every device, and the older spelling of `autocast` for this one."""
+"""`pliant.cpu`: the questions that programs ask of every device."""
 
 from __future__ import annotations
 
-import functools
-from types import SimpleNamespace
-
+from pliant.compat import cpu_amp as amp
 from pliant.compat.accelerator import synchronize
-from pliant.compat.amp import GradScaler, autocast
-from pliant.core.dtypes import DType
 
 __all__ = ["amp", "current_device", "device_count", "is_available", "synchronize"]
 
-
-def _autocast(enabled: bool = True, dtype: DType | None = None, cache_enabled: bool = True) -> autocast:
-    return autocast("cpu", dtype, enabled)
-
-
-amp = SimpleNamespace(autocast=_autocast, GradScaler=functools.partial(GradScaler, "cpu"))
+# The import system looks for `pliant.cpu.amp` only in something that has a path.
+__path__: list[str] = []
 
 
 def is_available() -> bool:

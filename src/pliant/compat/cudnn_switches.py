@@ -3,8 +3,9 @@
 from types import SimpleNamespace
 
 from pliant.compat.accelerator import is_available
+from pliant.compat.cuda_switches import sdp_kernel as flags
 
-__all__ = ["allow_tf32", "benchmark", "conv", "deterministic", "enabled", "is_available", "rnn", "version"]
+__all__ = ["allow_tf32", "benchmark", "conv", "deterministic", "enabled", "flags", "is_available", "rnn", "version"]
 
 allow_tf32 = enabled = True
 benchmark = deterministic = False

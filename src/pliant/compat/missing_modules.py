@@ -5,6 +5,8 @@ Programs often import what only one of their options needs, as `torch.onnx` or T
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
@@ -12,6 +14,14 @@ from types import ModuleType
 from typing import NoReturn
 
 from pliant._aliases import COVERAGE_NOTE
+
+
+class _Label(contextlib.nullcontext[None], contextlib.ContextDecorator):
+    """A name for a block in PyTorch's profiler."""
+
+    def __init__(self, name: str, args: str | None = None) -> None:
+        super().__init__()
+
 
 # PyTorch's public submodules, by package. A misspelt import, or one of a missing function, still fails at once.
 SUBMODULES = {
@@ -33,13 +43,30 @@ SUBMODULES = {
     "torch.nn": "backends cpp grad intrinsic qat quantizable quantized",
     "torch.nn.attention": "bias experimental flex_attention varlen",
     "torch.nn.modules": "linear_cross_entropy linear_cross_entropy_options",
-    "torch.nn.parallel": "comm parallel_apply replicate scatter_gather",
-    "torch.nn.utils": "fusion memory_format prune stateless",
+    "torch.nn.parallel": "comm data_parallel distributed parallel_apply replicate scatter_gather",
+    "torch.nn.utils": "memory_format",
     "torch.utils": """backcompat backend_registration benchmark bundled_inputs collect_env cpp_backtrace cpp_extension
         debug_log deterministic file_baton flop_counter hipify hooks jit mkldnn mobile_optimizer model_dump model_zoo
         module_tracker show_pickle tensorboard throughput_benchmark viz weak""",
     "torch.utils.data": "backward_compatibility datapipes graph graph_settings",
     "torch.xpu": "graphs memory random streams",
+}
+
+# What missing modules have nevertheless, by the path of the value in Pliant or as the value itself. These are names
+# that models use in passing, and PyTorch's further paths for what Pliant has.
+MEMBERS: dict[str, dict[str, object]] = {
+    "torch._C": {"_log_api_usage_once": lambda name: None, "_get_tracing_state": lambda: None},
+    "torch.autograd.profiler": {"record_function": _Label},
+    "torch.backends.mha": {"set_fastpath_enabled": lambda value: None},
+    "torch.backends.mkl": {"is_available": lambda: False},
+    "torch.backends.mkldnn": {"is_available": lambda: False},
+    "torch.fx": {"wrap": lambda function: function},
+    "torch.nn.parallel.data_parallel": {"DataParallel": "nn.parallel", "data_parallel": "nn.parallel"},
+    "torch.nn.parallel.distributed": {"DistributedDataParallel": "nn.parallel"},
+    "torch.onnx": {"is_in_onnx_export": lambda: False},
+    "torch.profiler": {"record_function": _Label},
+    "torch.utils.data._utils.collate": {"default_collate": "utils.data", "default_convert": "utils.data"},
+    "torch.utils.hooks": {"RemovableHandle": "autograd.hooks"},
 }
 
 
@@ -55,7 +82,9 @@ class MissingModule(ModuleType):
         name = _in_pytorch(self.__name__)
         raise AttributeError(f"{use.replace('{}', name, 1)}: Pliant has no {name}; {COVERAGE_NOTE}", obj=self)
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> object:
+        if (member := MEMBERS.get(_in_pytorch(self.__name__), {}).get(name)) is not None:
+            return getattr(importlib.import_module(f"pliant.{member}"), name) if isinstance(member, str) else member
         # After this error `from module import name` tries a submodule, and so gets another of these.
         self._refuse("{}." + name)
 

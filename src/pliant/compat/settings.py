@@ -38,3 +38,22 @@ def get_default_device() -> Device:
 def set_default_tensor_type(t: type | str) -> None:
     """`set_default_dtype`, given a type such as `DoubleTensor` or its name."""
     set_default_dtype(zeros(()).type(t).dtype)
+
+
+def are_deterministic_algorithms_enabled() -> bool:
+    """True."""
+    return True
+
+
+def set_num_interop_threads(count: int) -> None:
+    """A speed hint about running several ops at once. Pliant runs one at a time."""
+
+
+def get_num_interop_threads() -> int:
+    """One."""
+    return 1
+
+
+def set_flush_denormal(mode: bool) -> bool:
+    """False, which says that tiny numbers cannot be flushed to zero."""
+    return False

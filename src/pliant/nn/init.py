@@ -132,10 +132,14 @@ def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Generator | Non
     return normal_(tensor, 0.0, _xavier_deviation(tensor, gain), generator)
 
 
-def _kaiming_deviation(tensor: Tensor, slope: float, mode: str, nonlinearity: str) -> float:
+def _calculate_correct_fan(tensor: Tensor, mode: str) -> int:
     fans = dict(zip(("fan_in", "fan_out"), _calculate_fan_in_and_fan_out(tensor)))
     expect_choice("kaiming initialisation", "mode", mode.lower(), fans)
-    return calculate_gain(nonlinearity, slope) / math.sqrt(max(fans[mode.lower()], 1))
+    return fans[mode.lower()]
+
+
+def _kaiming_deviation(tensor: Tensor, slope: float, mode: str, nonlinearity: str) -> float:
+    return calculate_gain(nonlinearity, slope) / math.sqrt(max(_calculate_correct_fan(tensor, mode), 1))
 
 
 def kaiming_uniform_(
@@ -181,3 +185,9 @@ def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Gener
     expect_rank("sparse_", "tensor", tensor, 2, 2, error=ValueError)
     ranks = pliant.zeros(tensor.shape, dtype=pliant.float64).uniform_(generator=generator).argsort(dim=0)
     return normal_(tensor, 0.0, std, generator).masked_fill_(ranks < math.ceil(sparsity * tensor.shape[0]), 0)
+
+
+# Their names in older programs.
+constant, dirac, eye, normal, orthogonal, sparse = constant_, dirac_, eye_, normal_, orthogonal_, sparse_
+kaiming_normal, kaiming_uniform, uniform = kaiming_normal_, kaiming_uniform_, uniform_
+xavier_normal, xavier_uniform, _no_grad_trunc_normal_ = xavier_normal_, xavier_uniform_, trunc_normal_

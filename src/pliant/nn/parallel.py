@@ -16,7 +16,19 @@ from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn.modules.module import Module
 
-__all__ = ["DataParallel", "DistributedDataParallel"]
+__all__ = ["DataParallel", "DistributedDataParallel", "data_parallel"]
+
+
+def data_parallel(
+    module: Module,
+    inputs: object,
+    device_ids: object = None,
+    output_device: DeviceLike = None,
+    dim: int = 0,
+    module_kwargs: dict[str, object] | None = None,
+) -> object:
+    """Call `module`, as `DataParallel` does."""
+    return module(*(inputs if isinstance(inputs, tuple) else (inputs,)), **(module_kwargs or {}))
 
 
 class DataParallel(Module):

@@ -9,8 +9,9 @@ import sys
 from types import ModuleType
 
 import pliant
-from pliant._aliases import AliasFinder
-from pliant.compat.missing_modules import MissingModuleFinder
+from pliant._aliases import AliasFinder, stand_ins
+from pliant.compat.missing_modules import MEMBERS, MissingModuleFinder
+from pliant.compat.version import PyTorchVersion
 
 
 def _own_path(name: str) -> str | None:
@@ -34,4 +35,7 @@ class _StandInFinder(AliasFinder):
 
 sys.meta_path.insert(0, _StandInFinder(_own_path))
 sys.meta_path.append(MissingModuleFinder())
+stand_ins.update(path.replace("torch", "pliant", 1) for path in MEMBERS)
+# Programs choose their code by it, and should choose that for the PyTorch whose names Pliant has.
+pliant.__version__ = PyTorchVersion("2.13.0+pliant")
 sys.modules[__name__] = pliant

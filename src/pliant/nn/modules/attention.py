@@ -47,7 +47,7 @@ class MultiheadAttention(Layer):
             batch_first=batch_first,
         )
         self.head_dim = embed_dim // num_heads
-        is_joint = self.kdim == self.vdim == embed_dim
+        is_joint = self._qkv_same_embed_dim = self.kdim == self.vdim == embed_dim
         for name, shape, wanted in (
             ("in_proj_weight", (3 * embed_dim, embed_dim), is_joint),
             ("q_proj_weight", (embed_dim, embed_dim), not is_joint),

@@ -143,3 +143,7 @@ class InstanceNorm3d(_InstanceNorm):
     """Normalises each channel of each volume by itself."""
 
     _ranks = (4, 5)
+
+
+# PyTorch's name for it.
+_NormBase = _RunningNorm

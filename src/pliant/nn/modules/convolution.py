@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import ClassVar
 
 from pliant.core.devices import DeviceLike
 from pliant.core.dtypes import DType
@@ -15,19 +15,47 @@ from pliant.nn.functional.spatial import Ints, per_dimension
 from pliant.nn.modules.layer import FunctionLayer, new_parameter, reset_uniformly
 from pliant.sizes import require
 
+_PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
+
 
 class _ConvNd(FunctionLayer):
-    _padding_modes: ClassVar[tuple[str, ...]]
-    transposed: ClassVar[bool]
+    """The settings and the filters of a convolution. Custom layers subclass it, with PyTorch's arguments."""
 
-    def _make_filters(self, bias: bool, device: DeviceLike, dtype: DType | None) -> None:
-        name, groups = type(self).__name__, self.groups
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sequence[int],
+        stride: Sequence[int],
+        padding: Sequence[int] | str,
+        dilation: Sequence[int],
+        transposed: bool,
+        output_padding: Sequence[int],
+        groups: int,
+        bias: bool,
+        padding_mode: str = "zeros",
+        device: DeviceLike = None,
+        dtype: DType | None = None,
+    ) -> None:
+        super().__init__(
+            in_channels=in_channels,
+            out_channels=out_channels,
+            kernel_size=kernel_size,
+            stride=stride,
+            padding=padding,
+            **({"output_padding": output_padding} if transposed else {}),
+            dilation=dilation,
+            groups=groups,
+            padding_mode=padding_mode,
+        )
+        self.transposed, self.output_padding = transposed, output_padding
+        name = type(self).__name__
         if groups <= 0 or self.in_channels % groups or self.out_channels % groups:
             raise ValueError(
                 f"{name}: groups ({groups}) must be positive and divide both in_channels ({self.in_channels}) and "
                 f"out_channels ({self.out_channels})"
             )
-        expect_choice(name, "padding_mode", self.padding_mode, self._padding_modes)
+        expect_choice(name, "padding_mode", padding_mode, ("zeros",) if transposed else _PADDING_MODES)
         outer, inner = (self.out_channels, self.in_channels)[:: -1 if self.transposed else 1]
         self.register_parameter("weight", new_parameter((outer, inner // groups, *self.kernel_size), device, dtype))
         self.register_parameter("bias", new_parameter((self.out_channels,), device, dtype, bias))
@@ -46,9 +74,6 @@ class _ConvNd(FunctionLayer):
 
 
 class _Conv(_ConvNd):
-    _padding_modes = ("zeros", "reflect", "replicate", "circular")
-    transposed = False
-
     def __init__(
         self,
         in_channels: int,
@@ -63,23 +88,18 @@ class _Conv(_ConvNd):
         device: DeviceLike = None,
         dtype: DType | None = None,
     ) -> None:
-        super().__init__(
-            in_channels=in_channels,
-            out_channels=out_channels,
-            kernel_size=per_dimension(kernel_size, self._rank),
-            stride=per_dimension(stride, self._rank),
-            padding=padding if isinstance(padding, str) else per_dimension(padding, self._rank),
-            dilation=per_dimension(dilation, self._rank),
-            groups=groups,
-            padding_mode=padding_mode,
-        )
-        if isinstance(padding, str) and padding != "valid" and (padding != "same" or set(self.stride) != {1}):
+        if (
+            isinstance(padding, str)
+            and padding != "valid"
+            and (padding != "same" or set(per_dimension(stride, 1)) != {1})
+        ):
             raise ValueError(
                 f"{type(self).__name__}: padding must be numbers, 'valid', or with a stride of 1 'same'; "
                 f"got padding={padding!r} and stride={stride}"
             )
-        self.output_padding = (0,) * self._rank
-        self._make_filters(bias, device, dtype)
+        each = functools.partial(per_dimension, rank=self._rank)
+        window = each(kernel_size), each(stride), padding if isinstance(padding, str) else each(padding), each(dilation)
+        super().__init__(in_channels, out_channels, *window, False, each(0), groups, bias, padding_mode, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         return self._conv_forward(input, self.weight, self.bias)
@@ -106,9 +126,6 @@ class Conv3d(_Conv, function=F.conv3d, rank=3):
 
 
 class _ConvTranspose(_ConvNd):
-    _padding_modes = ("zeros",)
-    transposed = True
-
     def __init__(
         self,
         in_channels: int,
@@ -124,18 +141,11 @@ class _ConvTranspose(_ConvNd):
         device: DeviceLike = None,
         dtype: DType | None = None,
     ) -> None:
+        each = functools.partial(per_dimension, rank=self._rank)
+        window = each(kernel_size), each(stride), each(padding), each(dilation)
         super().__init__(
-            in_channels=in_channels,
-            out_channels=out_channels,
-            kernel_size=per_dimension(kernel_size, self._rank),
-            stride=per_dimension(stride, self._rank),
-            padding=per_dimension(padding, self._rank),
-            output_padding=per_dimension(output_padding, self._rank),
-            dilation=per_dimension(dilation, self._rank),
-            groups=groups,
-            padding_mode=padding_mode,
+            in_channels, out_channels, *window, True, each(output_padding), groups, bias, padding_mode, device, dtype
         )
-        self._make_filters(bias, device, dtype)
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
         extra = self.output_padding if output_size is None else self._padding_to_reach(input, output_size)
@@ -167,3 +177,7 @@ class ConvTranspose2d(_ConvTranspose, function=F.conv_transpose2d, rank=2):
 
 class ConvTranspose3d(_ConvTranspose, function=F.conv_transpose3d, rank=3):
     """The transpose of `Conv3d`, which enlarges a volume by `stride`."""
+
+
+# PyTorch's name for it.
+_ConvTransposeNd = _ConvTranspose

@@ -24,6 +24,11 @@ Activation = str | Callable[[Tensor], Tensor]
 Mask = Tensor | None
 
 
+def _get_clones(module: Module, N: int) -> ModuleList:
+    """`N` separate copies. Many programs call it by this name."""
+    return ModuleList(copy.deepcopy(module) for _ in range(N))
+
+
 class _TransformerLayer(Module):
     """Attention blocks and then a feed-forward block, each with a norm, a dropout and a residual connection."""
 
@@ -120,7 +125,7 @@ class TransformerDecoderLayer(_TransformerLayer):
 class _Stack(Module):
     def __init__(self, layer: Module, num_layers: int, norm: Module | None) -> None:
         super().__init__()
-        self.layers = ModuleList(copy.deepcopy(layer) for _ in range(num_layers))
+        self.layers = _get_clones(layer, num_layers)
         self.num_layers = num_layers
         self.norm = norm
 

@@ -56,8 +56,9 @@ class WeightHook:
         hook = cls._find(module, name)
         if hook is None:
             raise ValueError(f"remove_{cls.op}: {cls.op} has not been applied to {name!r} of {type(module).__name__}")
-        weight = hook.compute_weight(module)
+        weight, original = hook.compute_weight(module), getattr(module, f"{name}_orig", None)
         hook._handle.remove()
         for suffix in ("", *hook._suffixes):
             delattr(module, name + suffix)
-        module.register_parameter(name, Parameter(weight))
+        # An optimizer that holds the original goes on training it.
+        module.register_parameter(name, Parameter(weight) if original is None else original.copy_(weight))
