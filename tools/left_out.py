@@ -35,7 +35,7 @@ REASONS = {
     """,
     "Storages as objects. Memory is reached through tensors: `as_strided`, `view`, `frombuffer` and `.data =`.": r"""
         .*Storage(Base)? | (Tensor.)?(is_|untyped_)?storage(_type)? | from_file
-        | Tensor.(set_|is_set_to|const_data_ptr|share_memory_|is_shared)
+        | Tensor.(set_|is_set_to|const_data_ptr)
     """,
     "Memory formats. A result that is not a view is always contiguous.": r"""
         .*(memory|contiguous)_format | channels_last_3d | layout | Tensor.dim_order
@@ -43,8 +43,8 @@ REASONS = {
     """,
     "Removed or deprecated in PyTorch. Use the name in `linalg`, or the one that its warning gives.": r"""
         (Tensor.)?(eig|lstsq|solve|symeig) | matrix_rank | (frobenius|nuclear)_norm | range
-        | Tensor.(reinforce|volatile|resize|resize_as) | nn.init.[a-z_]*[a-z] | nn.(Container|NLLLoss2d|CrossMapLRN2d)
-        | autograd.NestedIOFunction | sparse.\w+Tensor | [gs]et_autocast_cpu_.* | has_.*
+        | Tensor.(reinforce|volatile|resize|resize_as) | nn.(Container|NLLLoss2d|CrossMapLRN2d)
+        | autograd.NestedIOFunction | sparse.\w+Tensor | set_autocast_cpu_.* | has_.*
     """,
     "The kernels behind `nn`. Use the module, or the function in `nn.functional`.": r"""
         .*_loss | kl_div | binary_cross_entropy_with_logits | (gru|lstm|rnn_relu|rnn_tanh)(_cell)? | batch_norm_.*
@@ -65,13 +65,13 @@ REASONS = {
     "They call Python for each element, or change a tensor's class. Write the function with ops.": r"""
         Tensor.(apply_|map_|map2_|as_subclass)
     """,
-    "Rewrites of a model by hand. `compile` fuses by itself, and `init` can be left to run.": r"""
-        nn.utils.(fuse_.*|skip_init)
+    "Rewrites of a model by hand. `compile` fuses by itself.": r"""
+        nn.utils.fuse_.*
     """,
     "Settings of PyTorch's runtime. Pliant has one thread pool, is always deterministic, and caches no casts.": r"""
-        .*(determinis|interop_threads|warn_always|autocast|multithreading).* | init_num_threads | set_flush_denormal
+        .*(determinis|warn_always|autocast|multithreading).* | init_num_threads
         | set_anomaly_enabled | thread_safe_generator | .*is_inference.* | (Tensor.)?is_(distributed|neg)
-        | Tensor.(grad_dtype|is_pinned|is_meta) | nn.LinearCrossEntropyOptions
+        | Tensor.(grad_dtype|is_pinned) | nn.LinearCrossEntropyOptions
     """,
     "PyTorch's own tracers and exporters. Use `compile` and `jit.save`, in which sizes are always symbolic.": r"""
         sym_.* | Sym(Int|Float|Bool) | fx | export | onnx | library | overrides | package | fork | wait
