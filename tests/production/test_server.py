@@ -32,7 +32,9 @@ def run(tmp_path, *parts, **environment):
     """The output of a program. The timeout turns a hang into a failure."""
     path = tmp_path / "program.py"
     path.write_text("\n".join(map(textwrap.dedent, parts)))
-    inherited = {name: value for name, value in os.environ.items() if name != "PLIANT_NUM_THREADS"}
+    inherited = {
+        name: value for name, value in os.environ.items() if name not in ("PLIANT_NUM_THREADS", "OMP_NUM_THREADS")
+    }
     done = subprocess.run(
         [sys.executable, path], env=inherited | environment, capture_output=True, text=True, timeout=120
     )
@@ -279,6 +281,7 @@ def test_the_default_thread_count_respects_affinity_and_quotas(tmp_path, monkeyp
     (tmp_path / "cpu.max").write_text("250000 100000\n")
     limits = threads.container_limits(tmp_path, tmp_path / "missing")
     monkeypatch.delenv("PLIANT_NUM_THREADS", raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(threads, "container_limits", lambda *paths: limits)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(np.arange(64)))
     assert threads._default_thread_count() == 3
