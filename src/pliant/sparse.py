@@ -141,7 +141,7 @@ class _TensorType(type):
 
     def __call__(cls, *arguments: Sequence[int]) -> Tensor:
         is_sized = all(isinstance(argument, int) for argument in arguments)
-        return sparse_coo_tensor(*((arguments or (0,),) if is_sized else arguments), dtype=cls.dtype)  # type: ignore[arg-type]
+        return sparse_coo_tensor(*((arguments or (0,),) if is_sized else arguments), dtype=cls.dtype)
 
     def __instancecheck__(cls, value: object) -> bool:
         return isinstance(value, Tensor) and value.is_sparse and value.dtype is cls.dtype

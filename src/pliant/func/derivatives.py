@@ -60,7 +60,8 @@ class Recording:
                     returned = function(*with_leaves(primals, variables))  # type: ignore[misc]
                 if has_aux and not (isinstance(returned, tuple) and len(returned) == 2):
                     raise RuntimeError(f"{op}: with has_aux=True the function must return a tuple (output, aux)")
-                self.returned, self._aux = returned if has_aux else (returned, None)  # type: ignore[misc]
+                self.returned: object = returned[0] if has_aux else returned  # type: ignore[index]
+                self._aux: object = returned[1] if has_aux else None  # type: ignore[index]
                 self.outputs = tensors_in(op, "function's output", self.returned)
                 self.ends = list(map(edge_of, self.outputs))
         finally:

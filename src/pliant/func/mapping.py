@@ -61,7 +61,8 @@ class _Call:
     def _on_row(self, parts: Sequence[Tensor]) -> list[Tensor]:
         """Call the function, and give the dense tensors that its results consist of."""
         returned = self.function(self.batch.arguments(parts))
-        found, outputs = leaves(returned), []
+        found = leaves(returned)
+        outputs: list[Tensor] = []
         for place, leaf in enumerate(found):
             if isinstance(leaf, Tensor):
                 outputs += map(current, own := parts_of(leaf))
@@ -84,7 +85,7 @@ class _Call:
 
     def _replayed(self, tracer: RowTracer, rows: Sequence[Tensor], outputs: Sequence[Output]) -> list[Tensor]:
         captures = tracer.written_captures()
-        targets = [(row, part) for row, part in zip(rows, self.batch.parts) if row._storage.writes]
+        targets: list[tuple[Tensor, Tensor]] = [(row, part) for row, part in zip(rows, self.batch.parts) if row._storage.writes]
         targets += [(capture.stand_in, capture.original) for capture in captures]
         ends = [*outputs, *(tracer.output_of(stand_in) for stand_in, _ in targets)]
         graph = tracer.graph_of(ends)
@@ -171,7 +172,7 @@ def _stacked(rows: Sequence[Tensor], jagged_axes: Sequence[int], root: Level) ->
     axes = [axis for axis, column in enumerate(sizes) if axis in jagged_axes or len(set(column)) > 1]
     levels = {column: Level(root, lengths=lambda column=column: tensor(column)) for column in sizes}  # type: ignore[misc]
     shape = tuple(JaggedSize(levels[column]) if axis in axes else column[0] for axis, column in enumerate(sizes))
-    return from_blocks(cat([as_block(row, axes) for row in rows]), shape, root)
+    return from_blocks(cat([as_block(row, axes) for row in rows]), shape, root)  # type: ignore[arg-type]
 
 
 def _with_draws(steps: range, randomness: str) -> Iterator[int]:

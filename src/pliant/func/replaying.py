@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from typing import cast
 
 from pliant.autograd.grad_mode import is_grad_enabled, recording
 from pliant.autograd.regions import cond, loop, record_loop
@@ -18,7 +19,6 @@ from pliant.core import dtypes
 from pliant.core.number import read_number
 from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
-from pliant.core.types import Params
 from pliant.func.regions import shared_branch, shared_loop
 from pliant.func.rows import as_block, for_each_row, from_blocks, one_row, packing_of_rows
 from pliant.graph.interpreter import Replay
@@ -154,7 +154,7 @@ class AllRows(Replay):
         except NotImplementedError:
             self._row_by_row(node, inputs)
         else:
-            self.bind(node.outputs, results if node.primitive.has_many_results else [results])
+            self.bind(node.outputs, cast(Sequence[Tensor], results if node.primitive.has_many_results else [results]))
 
     def _together(self, node: Node, inputs: Sequence[Tensor]) -> Callable[..., list[Tensor]] | None:
         """How to run a branch or a loop on all rows together, if they take the same way and keep their shapes."""
@@ -170,7 +170,7 @@ class AllRows(Replay):
     def _run_region(self, region: Graph, inputs: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
         return AllRows(self.root, self.draws_for_each).run(region, inputs, sizes)
 
-    def _params(self, node: Node) -> Params:
+    def _params(self, node: Node) -> dict[str, object]:
         return {name: map_sizes(param, self.size) for name, param in node.params.items()}
 
     def _row_by_row(self, node: Node, inputs: Sequence[Tensor]) -> None:
@@ -188,8 +188,8 @@ class AllRows(Replay):
                 lowest = symbol.lower if isinstance(symbol.lower, int) else None
                 run.sizes[symbol] = unwrap(read_number(self._for_rows(symbol)[row], lowest))
             for value, x in zip(node.inputs, inputs):
-                is_mapped = isinstance(x, JaggedTensor)
-                run.values[value] = one_row(x, row, map_sizes(value.shape, run.size)) if is_mapped else x
+                shape = map_sizes(value.shape, run.size)
+                run.values[value] = one_row(x, row, shape) if isinstance(x, JaggedTensor) else x
             run.step(dataclasses.replace(node, grad_enabled=True))
             sizes = [full(shape=(1,), value=run.size(symbol), dtype=dtypes.int64) for symbol in node.defines]
             return [*(as_block(run.values[y], axes) for y, axes in zip(node.outputs, jagged_axes)), *sizes]

@@ -158,7 +158,7 @@ def _scatter(primitive: Scatter, base: Tensor, update: Tensor, *indices: Tensor,
 @rule("update_slice")
 def _update_slice(primitive: Primitive, base: Tensor, update: Tensor, *, combiner: str, **where: int) -> Tensor:
     base, axis = _for_each_row(base, update), where["axis"]
-    is_alike = not update._is_wrapper or (base._is_wrapper and update._packing.axes == base._packing.axes)
+    is_alike = len({x._packing.axes for x in (base, update) if isinstance(x, JaggedTensor)}) == 1
     is_dense_axis = not (is_packed(base, axis) or any(map(is_jagged, where.values())))
     if isinstance(base, JaggedTensor) and is_alike and is_dense_axis:
         where["axis"] = 1 + base._packing.dense_axes(base.ndim).index(axis)

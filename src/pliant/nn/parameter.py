@@ -30,8 +30,8 @@ def _sharing(cls: type[Kind], data: Tensor | None, requires_grad: bool) -> Kind:
     """An instance of `cls`, without history, over the memory of `data`."""
     source = zeros(0) if data is None else expect_tensor(cls.__name__, data, "data")
     if isinstance(source, SparseTensor):
-        tensor = object.__new__(cls if issubclass(cls, SparseTensor) else _sparse_kind(cls))
-        SparseTensor.__init__(tensor, source._entries.detach(), source._pattern)  # type: ignore[arg-type]
+        tensor = object.__new__(cls if issubclass(cls, SparseTensor) else _sparse_kind(cls))  # type: ignore[arg-type]
+        SparseTensor.__init__(tensor, source._entries.detach(), source._pattern)
     elif source._is_wrapper:
         raise TypeError(f"{cls.__name__}: the data cannot be jagged; pass its values()")
     else:

@@ -252,10 +252,11 @@ def to_dense(self: Tensor, dtype: DType | None = None, *, masked_grad: bool | No
 
 def sparse_mask(self: Tensor, mask: Tensor) -> Tensor:
     """The elements of this tensor at the places where the sparse `mask` has entries."""
-    if not isinstance(expect_tensor("sparse_mask", mask, "mask"), SparseTensor):
+    mask = expect_tensor("sparse_mask", mask, "mask").detach()
+    if not isinstance(mask, SparseTensor):
         raise RuntimeError("sparse_mask: the mask must be sparse; call to_sparse() on it")
     require_shape(self.shape, mask.shape, "sparse_mask: the tensor has shape {}, but the mask has shape {}")
-    pattern = coalesced(mask.detach())._pattern
+    pattern = coalesced(mask)._pattern
     source = with_sparse_axes(self, len(pattern.sizes)) if isinstance(self, SparseTensor) else self
     return SparseTensor(entries_at(source, pattern), pattern)
 
