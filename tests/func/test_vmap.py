@@ -203,3 +203,14 @@ def test_a_table_that_the_function_caches_stays_usable(branches):
     assert vmap(shifted)(pliant.eye(2)).tolist() == [[1, 1], [0, 1 if branches else 2]]
     cache["first"] += 1
     assert (cache["first"].tolist(), cache["second"].tolist()) == ([1, 2], [0, 1])
+
+
+def test_a_hook_in_the_function_sees_each_row():
+    def clipped(row):
+        doubled = 2 * row
+        doubled.register_hook(lambda gradient: gradient / gradient.sum())
+        return doubled
+
+    x = pliant.ones(3, 2, requires_grad=True)
+    vmap(clipped)(x).sum().backward()
+    assert x.grad.tolist() == [[1, 1]] * 3

@@ -34,7 +34,15 @@ CASES = {
     "batched_product": lambda T, s, t, d, w: (s @ T.stack([w, -w]), T.stack([s, t]) @ w, T.stack([d, -d]) @ s.t()),
     "sums": lambda T, s, t, d, w: (s + t, s.sub(t, alpha=2), d + s, s.sum(), s.sum(0), s.sum(1, keepdim=True)),
     "scaling": lambda T, s, t, d, w: (s * 2, s / 4, -s, s * d, d[:, :1] * s, s * d[0], s * t, s * s),
-    "functions": lambda T, s, t, d, w: (s.sin(), T.relu(s), s**2, s.abs(), T.maximum(s, t).detach(), (s > 0).double()),
+    "functions": lambda T, s, t, d, w: (
+        s.sin(),
+        T.relu(s),
+        s**2,
+        s.abs(),
+        T.maximum(s, t).detach(),
+        (s > 0).double(),
+        s.signbit().double(),
+    ),
     "parts": lambda T, s, t, d, w: (s[0], s[0, -1], s[1:, ::2], s.index_select(1, T.tensor([0, -0, 0]))),
     "shapes": lambda T, s, t, d, w: (T.cat([s, t]), T.cat([s, t], 1), s.unsqueeze(1), s.flatten(), s.unsqueeze(-1)),
 }

@@ -85,7 +85,9 @@ class _Call:
 
     def _replayed(self, tracer: RowTracer, rows: Sequence[Tensor], outputs: Sequence[Output]) -> list[Tensor]:
         captures = tracer.written_captures()
-        targets: list[tuple[Tensor, Tensor]] = [(row, part) for row, part in zip(rows, self.batch.parts) if row._storage.writes]
+        targets: list[tuple[Tensor, Tensor]] = [
+            (row, part) for row, part in zip(rows, self.batch.parts) if row._storage.writes
+        ]
         targets += [(capture.stand_in, capture.original) for capture in captures]
         ends = [*outputs, *(tracer.output_of(stand_in) for stand_in, _ in targets)]
         graph = tracer.graph_of(ends)

@@ -11,12 +11,12 @@ import numpy as np
 from pliant.core.dispatch import current
 from pliant.core.state import state
 from pliant.core.storage import Storage
-from pliant.core.tape import Leaf
+from pliant.core.tape import Leaf, reachable
 from pliant.core.tensor import Tensor
 from pliant.func.rows import eager_row
 from pliant.graph.interpreter import replay
 from pliant.graph.ir import Graph, Value, live_nodes
-from pliant.graph.region_tracer import Boundary, Region
+from pliant.graph.region_tracer import Boundary, CaptureError, Region
 from pliant.graph.tracer import Capture, Tracer
 from pliant.jagged.levels import Level
 from pliant.jagged.size import JaggedSize
@@ -98,12 +98,19 @@ class RowTracer(Tracer):
 
     def trace(self, function: Callable[[], list[Tensor]]) -> list[Output]:
         """Record a function."""
+        floor = Boundary((), ()).order
         try:
             with self.recording():
-                return list(map(self.output_of, function()))
+                return self._outputs_of(function(), floor)
         finally:
             if self.parent is None:
                 self._settle()
+
+    def _outputs_of(self, tensors: Sequence[Tensor], floor: int) -> list[Output]:
+        nodes = reachable((x._node for x in tensors if x._node is not None), floor)
+        if any(node.order > floor and node.hooks and any(node.hooks.values()) for node in nodes):
+            raise CaptureError("vmap: the function registers a hook, which has to run for each row; use a Function")
+        return list(map(self.output_of, tensors))
 
     def graph_of(self, outputs: Sequence[Output], keep_effects: bool = True) -> Graph:
         """The graph that computes `outputs`."""

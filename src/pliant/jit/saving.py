@@ -241,7 +241,7 @@ class _Writer:
 
     def _tensor(self, tensor: Tensor, name: str | None) -> str:
         if tensor._is_wrapper:
-            raise TypeError(f"{name} is jagged")
+            raise TypeError(f"{name} is jagged or sparse")
         if id(tensor) not in self.stored:
             self.stored[id(tensor)] = self._store(read_array(tensor), name)
         return self.stored[id(tensor)]

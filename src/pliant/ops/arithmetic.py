@@ -18,6 +18,7 @@ from pliant.ops.promotion import (
     as_tensor_of,
     common_dtype,
     elementwise,
+    keeps_zeros,
     promote,
     refuse_kinds,
 )
@@ -266,6 +267,7 @@ def sign(input: Tensor) -> Tensor:
 
 
 @has_in_place_form
+@keeps_zeros
 def sgn(input: Tensor) -> Tensor:
     """`input / abs(input)`, and 0 for zero. Unlike `sign`, it takes complex values."""
     if expect_tensor("sgn", input).dtype.is_complex:

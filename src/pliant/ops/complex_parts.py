@@ -8,7 +8,7 @@ from pliant.core import dtypes, layout
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_tensor
 from pliant.ops.in_place import has_in_place_form
-from pliant.ops.promotion import align, inexact
+from pliant.ops.promotion import align, inexact, keeps_zeros
 from pliant.primitives import elementwise, views
 from pliant.primitives.creation import number
 from pliant.sizes import prove, require, require_equal
@@ -98,6 +98,7 @@ def polar(abs: Tensor, angle: Tensor) -> Tensor:
     return elementwise.make_complex(abs * angle.cos(), abs * angle.sin())
 
 
+@keeps_zeros
 def angle(input: Tensor) -> Tensor:
     """The angle of each element from the positive real axis, in radians. At zero its gradient is zero."""
     x = elementwise.convert(input, inexact(expect_tensor("angle", input).dtype))

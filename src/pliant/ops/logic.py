@@ -11,7 +11,17 @@ from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_mask, expect_same_dtype, expect_tensor
 from pliant.ops.in_place import has_in_place_form
-from pliant.ops.promotion import Operand, align, as_tensor_of, common_dtype, elementwise, inexact, promote, refuse_kinds
+from pliant.ops.promotion import (
+    Operand,
+    align,
+    as_tensor_of,
+    common_dtype,
+    elementwise,
+    inexact,
+    keeps_zeros,
+    promote,
+    refuse_kinds,
+)
 from pliant.ops.scalars import assigned_value, limits_of, require_fit, scalar_tensor_of
 from pliant.primitives import elementwise as primitive
 from pliant.primitives.elementwise import convert
@@ -193,6 +203,7 @@ def isneginf(input: Tensor) -> Tensor:
     return _compare("isneginf", primitive.equal, expect_tensor("isneginf", input), -math.inf, COMPLEX)
 
 
+@keeps_zeros
 def signbit(input: Tensor) -> Tensor:
     """Whether each element's sign is negative, as that of -0.0 is."""
     return elementwise("signbit", primitive.copysign, 1.0, expect_tensor("signbit", input), refuse=(COMPLEX,)) < 0

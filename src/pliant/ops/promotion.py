@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -240,6 +241,17 @@ def elementwise(
         refuse_kinds(op, dtype, *refuse)
     result = apply(primitive, tensors if _plainly_fit(tensors) else align(op, *tensors), {})
     return result if result.dtype is dtype else convert(result, dtype)
+
+
+def keeps_zeros(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Mark an elementwise op that leaves zero as it is although some of its steps do not, as sparse tensors need."""
+
+    @functools.wraps(function)
+    def op(input: Tensor) -> Tensor:
+        on_entries = getattr(input, "_on_entries", None)
+        return function(input) if on_entries is None else on_entries(function)
+
+    return op
 
 
 def _are_same_ints(shape: Sequence[int], other: Sequence[int]) -> bool:

@@ -264,6 +264,11 @@ class SparseTensor(Tensor):
                 return _rules[key](primitive, *inputs, **params)
         raise unsupported(primitive.name, "this op does not take sparse tensors")
 
+    def _on_entries(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """An elementwise `function` that leaves zero as it is."""
+        x = coalesced(self)
+        return x._rewrap(function(x._entries))
+
     def _unwrap(self) -> Tensor:
         return self._entries
 
