@@ -112,6 +112,10 @@ def batch_axes(lines, names):
     return dict(zip(names, axes))
 
 
+def _unlike_rows(name, rank, axis):
+    return f"{name} = {name} + y[:, 0].view({[-1 if a == axis else 1 for a in range(rank)]})"
+
+
 def generate(seed):
     """A program, its source, and the batch axis of each result."""
     choices, lines, names = random.Random(seed), [], ["x", "z", "other", "y", "w"]
@@ -133,6 +137,10 @@ def generate(seed):
             statements.append(f"if {condition}:\n        {statements[0]}\n    else:\n        {statements[1]}")
         try:
             outcomes = [batch_axes([*lines, statement], grown) for statement in statements]
+            # Rows that hold the same constants would not show that they have been mixed.
+            unlike = [_unlike_rows(name, *known[name]) for name in names[5:] if known[name][1] is not None]
+            for statement in statements[:2] if unlike else ():
+                batch_axes([*lines, *unlike, statement], grown)
         except Exception:
             continue
         if all(outcome == outcomes[0] for outcome in outcomes):

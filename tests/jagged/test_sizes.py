@@ -32,7 +32,8 @@ SPELLINGS = {
     "merged and split": lambda x, B, j: (x.mT @ x).flatten(0, 1).tanh().unflatten(0, (-1, x.size(2))) / j,
     "transposed in place": lambda x, B, j: (x.amax(1).t_() * j).T,
     "made from the size": lambda x, B, j: pliant.zeros(B, 3) + j,
-    "repeated for each row": lambda x, B, j: W[:1].repeat(B, 1) / j + W[:1].expand(B, -1) * j,
+    "repeated for each row": lambda x, B, j: W[:1].repeat(B, 1) / j,
+    "expanded for each row": lambda x, B, j: W[:1].expand(B, -1) * j,
     "weight over j": lambda x, B, j: x @ (W / j),
     "vector over j": lambda x, B, j: x * (W[0] / j),
     "identity over j": lambda x, B, j: x.mT @ x + pliant.eye(3) / j,
@@ -137,3 +138,13 @@ def test_an_expansion_without_a_batch_takes_no_memory_for_each_row():
     tracemalloc.stop()
     assert peak < 20 * x.values().numpy().nbytes
     assert y.grad.unique().tolist() == [10]
+
+
+def test_the_batch_passes_through_compiled_functions():
+    pool, head = pliant.compile(lambda x: x.sum(1)), pliant.compile(lambda pooled: (pooled @ W).tanh())
+    divide = pliant.compile(lambda x, pooled: pooled / x.shape[1])
+    for lengths in ([4], [3, 1, 4], [2, 5]):
+        x = batch(*lengths)
+        assert_close(divide(x, head(pool(x)[:, None])[:, 0]), (x.sum(1) @ W).tanh() / x.lengths()[:, None])
+    assert (pool.compile_count, head.compile_count, divide.compile_count) == (1, 1, 1)
+    assert divide(batch(3, 1, 4), W).is_nested

@@ -3,6 +3,7 @@
 import math
 import weakref
 
+import numpy as np
 import pytest
 
 import pliant
@@ -212,3 +213,42 @@ def test_a_dense_tensor_expanded_along_j_is_a_view():
     assert spread.tolist() == [[6, 6], [7]]
     with pytest.raises(RuntimeError, match=r"clone\(\)"):
         spread[:, :1] *= 2
+
+
+@MODES
+@pytest.mark.parametrize("size", [1, 5000])
+def test_a_slice_sees_numpy_write_to_the_whole(wrap, size):
+    buffer = np.zeros((5, size), np.float32)
+    x = jagged.from_lengths(pliant.from_numpy(buffer), [3, 2])
+    tail, last, total = x[:, 1:].mT, x[:, 1:][:, -1], wrap(lambda x: x.sum())
+    for value in (1, 2):
+        buffer[:] = value
+        assert (total(tail).item(), total(last).item()) == (3 * value * size, 2 * value * size)
+
+
+def test_numpy_writes_pass_both_ways_and_none_is_lost():
+    x = jagged.from_list([[1.0, 2.0, 3.0], [4.0, 5.0]])
+    tail, last = x[:, 1:], x[:, -1]
+    x.values().numpy()[1] = 20
+    assert tail.tolist() == [[20, 3], [5]]
+    last.numpy()[0] = 30
+    x.values().numpy()[4] = 50
+    assert (tail.tolist(), last.tolist()) == ([[20, 30], [50]], [30, 50])
+    array = tail.values().numpy()
+    array[0] = 7
+    x += 1
+    assert (x.tolist(), array.tolist()) == ([[2, 8, 31], [5, 51]], [8, 31, 51])
+    last.numpy()[1] = 0
+    del last
+    assert x.tolist() == [[2, 8, 31], [5, 0]]
+    assert not x.unfold(1, 1, 1).values().numpy().flags.writeable
+
+
+def test_a_slice_of_a_slice_lets_go_of_the_first():
+    whole = x = jagged.from_lengths(pliant.zeros(9), [4, 5])
+    x = x[:, 1:]
+    first = weakref.ref(x.values()._data), weakref.ref(x.shape[1].level)
+    x = x[:, 1:][:, 1:]
+    assert [reference() for reference in first] == [None, None]
+    x += 1
+    assert whole.tolist() == [[0, 0, 0, 1], [0, 0, 0, 1, 1]]

@@ -40,6 +40,13 @@ class BatchAxis(NamedTuple):
         return prove(self.outer == 1) and prove(self.inner == 1)
 
 
+def sole_batch_axis(tensor: Tensor) -> int | None:
+    """The axis of an eager tensor that is the batch, unless none is or several are. One row is at the first."""
+    axes = [known.axis for known in tensor._batch if known.is_alone]
+    wide = [axis for axis in axes if tensor.shape[axis] != 1]
+    return None if len(wide) > 1 else min(wide or axes, default=None)
+
+
 def mark_sizes(result: Tensor, shape: Sequence[int]) -> None:
     """Mark the axes of `result` whose size in `shape` is that of a batch."""
     named = [BatchAxis(axis) for axis, size in enumerate(shape) if is_batch(size)]

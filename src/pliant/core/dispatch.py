@@ -51,6 +51,8 @@ def apply(primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> Any
             return tensor._apply(primitive, inputs, params)
         if tensor._batch:
             marked = inputs
+        if tensor._storage.on_write and not primitive.is_view:
+            tensor._storage.before_read()
     interpreter = state.interpreter
     if interpreter is not None:
         inputs = [interpreter.adopt(tensor) for tensor in inputs]
@@ -137,6 +139,8 @@ def refresh(tensor: Tensor) -> None:
 
 def current(tensor: Tensor) -> Tensor:
     """`tensor` as the current interpreter knows it, and up to date."""
+    if tensor._storage.on_write:
+        tensor._storage.before_read()
     if state.interpreter is not None:
         tensor = state.interpreter.adopt(tensor)
     if tensor._view is not None and tensor._view.writes != tensor._storage.writes:

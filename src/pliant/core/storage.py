@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from pliant.core.lending import lend
 from pliant.sizes.symbolic import DataDependentError
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from pliant.core.primitive import ViewPrimitive
     from pliant.core.tensor import Tensor
 
@@ -31,6 +34,13 @@ class WriteObserver:
 
     def after_write(self) -> None:
         """Called when the write and its history are complete."""
+
+    def before_read(self) -> None:
+        """Called before the elements are used, so that writes which only NumPy has seen can be passed on."""
+
+    def before_loan(self) -> bool:
+        """Called before NumPy is given the memory. Says whether it may write there."""
+        return True
 
 
 class InputPlace:
@@ -85,6 +95,19 @@ class Storage:
         """Tell the observers that a write is complete."""
         for observer in self.on_write:
             observer.after_write()
+
+    def before_read(self) -> None:
+        """Tell the observers that the elements are about to be used."""
+        for observer in self.on_write:
+            observer.before_read()
+
+    def lend(self, array: np.ndarray) -> np.ndarray:
+        """A view of `array`, which lies in this memory, to give to the user."""
+        loan = lend(array)
+        for observer in self.on_write:
+            if not observer.before_loan():
+                loan.flags.writeable = False
+        return loan
 
 
 class DataStorage(Storage):

@@ -19,7 +19,7 @@ from pliant.autograd.graph_derivative import GraphDerivative
 from pliant.backends.cpu.executable import Executable
 from pliant.core import dtypes
 from pliant.core.batch_axes import BatchAxis
-from pliant.core.dispatch import current, refresh
+from pliant.core.dispatch import current
 from pliant.core.layout import Assumptions, is_contiguous
 from pliant.core.location import warn
 from pliant.core.locks import fork_safe_lock
@@ -86,8 +86,8 @@ class _Call:
         return (float,)
 
     def _describe_dense(self, tensor: Tensor) -> tuple[object, ...]:
-        if tensor._view is not None:
-            refresh(tensor)
+        if tensor._view is not None or tensor._storage.on_write:
+            current(tensor)
         array, order, batch = (
             tensor._data,
             None,

@@ -97,7 +97,13 @@ class Level:
     @_remembered
     def lengths(self) -> Tensor:
         """The length of each row."""
-        return lengths_of(self.offsets()) if self._lengths is None else self._lengths()
+        if self._lengths is None:
+            return lengths_of(self.offsets())
+        lengths = self._lengths()
+        if self.is_eager:
+            # The function holds the levels that these lengths came from, and they hold theirs.
+            self._lengths = lambda: lengths
+        return lengths
 
     @_remembered
     def offsets(self) -> Tensor:

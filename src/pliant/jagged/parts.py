@@ -2,6 +2,7 @@
 
 `x[:, 1:]` is a view of each row, but the values of all rows together have gaps of unequal size. So such a part is a
 copy that is kept equal to the whole: a write to either is repeated on the other, through the hooks of their storages.
+No hook sees a write through NumPy. So while either has been lent out, the two are compared before each read.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import numpy as np
 
 from pliant.autograd.mutation import write
 from pliant.core.dispatch import current
+from pliant.core.lending import is_lent
 from pliant.core.state import setting, state
 from pliant.core.storage import Change, Storage, WriteObserver, next_change
 from pliant.core.tape import Leaf
@@ -34,9 +36,9 @@ class Part(WriteObserver):
         self._data, self._node = values._data, values._node
         self._is_tracked = state.grad_enabled or whole._node is None
         self._is_busy = False
+        self.may_be_stale = type(whole._data) is np.ndarray and is_lent(whole._data)
         values._storage.add_observer(self)
-        known = (hook for hook in whole._storage.on_write if isinstance(hook, _Parts))
-        (next(known, None) or _Parts(whole._storage)).add(self)
+        (_parts_of(whole._storage) or _Parts(whole._storage)).add(self)
 
     @property
     def whole(self) -> Tensor:
@@ -88,6 +90,52 @@ class Part(WriteObserver):
             self._is_busy = False
             self._node = self._copy()._node
 
+    def before_loan(self) -> bool:
+        """Have the whole watch the copy, if a write to that has one meaning and a direct way there."""
+        storage, arrays = self.whole._storage, self._arrays()
+        if self.may_overlap or not arrays or is_copy(storage) or not arrays[1].flags.writeable:
+            return False
+        if not any(isinstance(hook, _LentCopy) and hook.copy is arrays[0] for hook in storage.on_write):
+            storage.add_observer(_LentCopy(storage, *arrays))
+        return True
+
+    def before_read(self) -> None:
+        """Take over what NumPy has written to the whole."""
+        if self._is_busy:
+            return
+        self.whole._storage.before_read()
+        if self.may_be_stale and (arrays := self._arrays()):
+            own, whole, *indices = arrays
+            self.may_be_stale = is_lent(whole)
+            if _differences(own, fresh := whole[tuple(indices)]).any():
+                self._repeat(self._copy(), lambda: from_array(np.asarray(fresh)), is_recorded=False)
+
+    def _arrays(self) -> list[np.ndarray]:
+        """The elements of the copy, the whole and the indices, if they are at hand. A program settles its inputs."""
+        arrays = [tensor._data for tensor in (self._copy(), self.whole, *self.indices)]
+        is_compiling = state.interpreter is not None and not state.interpreter.keeps_tape
+        return arrays if not is_compiling and all(type(array) is np.ndarray for array in arrays) else []
+
+    def continued(self, values: Tensor, indices: Sequence[Tensor], may_overlap: bool) -> bool:
+        """Make `values`, a part of the copy, a part of the whole instead if that is the same. The copy can then go."""
+        copy = self._copy()
+        if len(indices) > 1 or any(index.ndim != 1 for index in self.indices) or copy._node is not self._node:
+            return False
+        part = Part(
+            values,
+            current(self.whole),
+            [gather(own, *indices) for own in self.indices],
+            may_overlap or self.may_overlap,
+        )
+        part._is_tracked = self._is_tracked and (state.grad_enabled or copy._node is None)
+        return True
+
+
+def _differences(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Where two arrays of one dtype have other bits."""
+    bits = f"V{left.itemsize}"
+    return np.asarray(left.view(bits) != np.asarray(right).view(bits))
+
 
 class _Parts(WriteObserver):
     """The hook on the storage of a whole. It leaves with the last part, since a hook rules out the fastest writes."""
@@ -114,11 +162,49 @@ class _Parts(WriteObserver):
         for part in self._parts():
             part.follow()
 
+    def before_loan(self) -> bool:
+        """From now on the parts may miss a write."""
+        for part in self._parts():
+            part.may_be_stale = True
+        return True
+
+
+class _LentCopy(WriteObserver):
+    """The hook on the storage of a whole while NumPy has the copy of a part. That array may outlive the part."""
+
+    def __init__(self, storage: Storage, copy: np.ndarray, whole: np.ndarray, *indices: np.ndarray) -> None:
+        self._storage = weakref.ref(storage)
+        self.copy, self._whole, self._indices = copy, whole, indices
+        self._agreed = copy.copy()
+
+    def before_read(self) -> None:
+        """Give the whole what NumPy has written to the copy."""
+        storage, is_changed = self._storage(), _differences(self.copy, self._agreed)
+        assert storage is not None
+        if is_changed.any():
+            self._whole[self._indices] = np.where(is_changed, self.copy, self._whole[self._indices])
+            if (parts := _parts_of(storage)) is not None:
+                parts.before_loan()
+        self.after_write()
+        if not is_lent(self.copy):
+            storage.remove_observer(self)
+
+    def after_write(self) -> None:
+        """Show NumPy the elements of the whole."""
+        self.copy[...] = self._agreed = self._whole[self._indices]
+
+
+def _parts_of(storage: Storage) -> _Parts | None:
+    return next((hook for hook in storage.on_write if isinstance(hook, _Parts)), None)
+
 
 def part_of(whole: Tensor, *indices: Tensor, may_overlap: bool = False) -> Tensor:
     """`gather(whole, *indices)` of dense tensors, as a view. One that may repeat elements cannot be written."""
-    values = gather(whole, *indices)
-    return keep_equal(values, current(whole), indices, may_overlap)
+    values, whole = gather(whole, *indices), current(whole)
+    outer = part_in(whole._storage)
+    if outer is not None and outer._values() is whole and outer.continued(values, indices, may_overlap):
+        return values
+    return keep_equal(values, whole, indices, may_overlap)
 
 
 def keep_equal(values: Tensor, whole: Tensor, indices: Sequence[Tensor], may_overlap: bool) -> Tensor:

@@ -40,7 +40,7 @@ class JaggedTensor(Tensor):
 
     __slots__ = ("_packing", "_shape", "_values")
     _is_wrapper = True
-    _data = _view = property(_refuse_dense_state)
+    _data = _storage = _view = property(_refuse_dense_state)
 
     def __init__(self, values: Tensor, packing: Packing) -> None:
         self._values = values

@@ -12,7 +12,6 @@ import numpy as np
 from pliant.core import dtypes
 from pliant.core.devices import DeviceLike
 from pliant.core.dtypes import DType
-from pliant.core.lending import lend
 from pliant.core.number import peek_array, read_array, read_number
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
@@ -125,7 +124,7 @@ def numpy(self: Tensor, *, force: builtins.bool = False) -> np.ndarray:
         raise RuntimeError("numpy: an array cannot be jagged; call values(), to_padded() or unbind() first")
     if self.requires_grad and state.grad_enabled and not force:
         raise RuntimeError("numpy: can't call numpy() on a tensor that requires grad; use detach().numpy() instead")
-    return lend(read_array(self))
+    return self._storage.lend(read_array(self))
 
 
 def __array__(self: Tensor, dtype: np.dtype | None = None, copy: builtins.bool | None = None) -> np.ndarray:

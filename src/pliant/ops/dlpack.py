@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from pliant.core import dtypes
-from pliant.core.lending import lend
 from pliant.core.number import read_array
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_cpu
@@ -121,7 +120,7 @@ def __dlpack__(
         raise BufferError("DLPack: a jagged tensor cannot be exported; export its values() and offsets()")
     if self.requires_grad:
         raise BufferError("DLPack: a tensor that requires grad cannot be exported; use detach()")
-    array: Any = lend(read_array(self))
+    array: Any = self._storage.lend(read_array(self))
     # PyTorch aborts on a negative stride, and writes into memory that is marked as read-only.
     if not array.flags.writeable or any(stride < 0 for stride in array.strides):
         if copy is False:

@@ -28,7 +28,7 @@ from pliant.primitives.creation import iota
 from pliant.primitives.elementwise import conjugate, copy
 from pliant.primitives.sized import is_jagged
 from pliant.primitives.views import replaced
-from pliant.sizes import prove, require, shown, sym_max
+from pliant.sizes import is_batch, prove, require, shown, sym_max
 
 __all__ = [
     "adjoint",
@@ -208,11 +208,13 @@ def _repeated(op: str, input: Tensor, counts: tuple[int, ...]) -> Tensor:
         require(count >= 0, op + ": the numbers of repeats {} must not be negative", counts)
     for axis, size in enumerate(shape):
         if is_jagged(size) and not prove(counts[axis] == 1):
-            # A new dimension before a jagged one would be taken for the batch if it happened to have that size.
+            # One gather, where an expansion and a merge of the jagged dimension would take two.
             entries = iota(length=counts[axis] * size) % sym_max(size, 1)
             return _repeated(op, input.index_select(axis - len(shape), entries), replaced(counts, axis, 1))
     # Each repeated dimension gets a new one before it, along which the input is expanded.
-    groups = [(size,) if prove(count == 1) else (count, size) for count, size in zip(counts, shape)]
+    groups = [
+        (size,) if prove(count == 1) and not is_batch(count) else (count, size) for count, size in zip(counts, shape)
+    ]
     spaced = primitive.reshape(input, shape=tuple(n for group in groups for n in (1, group[-1])[-len(group) :]))
     copies = copy(primitive.expand(spaced, shape=tuple(itertools.chain(*groups))))
     return primitive.reshape(copies, shape=tuple(count * size for count, size in zip(counts, shape)))

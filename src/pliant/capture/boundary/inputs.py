@@ -17,6 +17,7 @@ from pliant.capture.boundary.aliasing import pass_on_write, share_history, share
 from pliant.capture.boundary.overlap import Neighbours, overlap
 from pliant.capture.boundary.source import Miss, Source
 from pliant.core import dtypes
+from pliant.core.batch_axes import BatchAxis, sole_batch_axis
 from pliant.core.dispatch import refresh
 from pliant.core.memory import offset_in_block
 from pliant.core.number import SymFloat
@@ -164,7 +165,14 @@ class ProgramTracer(HistoryTracer):
         """The stand-in for the tensor that the variable `name` holds on each call. Without `shape`, sizes are free."""
         if tensor._is_wrapper:
             return self._admit_wrapper(tensor, name, label)
-        return self._admit_dense(tensor, name, label, shape)
+        stand_in = self._admit_dense(tensor, name, label, shape)
+        axis = sole_batch_axis(tensor)
+        is_same = f"{self.source.call(sole_batch_axis, name)} == {axis}"
+        miss = Miss(f"{label} has the batch of a jagged tensor elsewhere, or no longer lacks one", is_circumstance=True)
+        self.source.guard(f"(not {name}._batch or {is_same})" if axis is None else is_same, miss)
+        if axis is not None:
+            stand_in._batch = (BatchAxis(axis),)
+        return stand_in
 
     def admit_integer(self, value: Any, name: str, label: str) -> Any:
         """The symbol for the int that the variable `name` holds on each call."""
@@ -194,7 +202,7 @@ class ProgramTracer(HistoryTracer):
         fetched, fetched_structure = source.unpack(f"{name}._flatten()", 2)
         source.guard(f"{fetched_structure} == {source.constant(structure)} and len({fetched}) == {len(parts)}", miss)
         names = source.unpack(fetched, len(parts))
-        stand_ins = [self.admit_tensor(part, each, f"a part of {label}") for part, each in zip(parts, names)]
+        stand_ins = [self._admit_dense(part, each, f"a part of {label}") for part, each in zip(parts, names)]
         stand_in = structure.unflatten(stand_ins)
         self.wrappers.append((stand_in, name))
         return stand_in
@@ -248,6 +256,7 @@ class ProgramTracer(HistoryTracer):
         stand_in._grad = UNREAD
         stand_in._storage.place = _Place(self, original, name)
         self.source.add(f"if {name}._view is not None: {self.source.call(refresh, name)}")
+        self.source.add(f"if {name}._storage.on_write: {name}._storage.before_read()")
         self.source.guard(
             f"{name}._node is {'' if entrance is None else 'not '}None",
             Miss(f"{label} {'now' if entrance is None else 'no longer'} requires grad", is_circumstance=True),
