@@ -15,9 +15,11 @@ from pliant.nn.parameter import Buffer as Buffer
 from pliant.nn.parameter import Parameter as Parameter
 from pliant.nn.parameter import UninitializedBuffer as UninitializedBuffer
 from pliant.nn.parameter import UninitializedParameter as UninitializedParameter
+from pliant.nn.quantization import QuantizedLinear as QuantizedLinear
+from pliant.nn.quantization import quantize as quantize
 
 __all__ = ["Buffer", "DataParallel", "Parameter", "attention", "functional", "init", "parallel", "utils"]
-__all__ += ["UninitializedBuffer", "UninitializedParameter"]
+__all__ += ["QuantizedLinear", "UninitializedBuffer", "UninitializedParameter", "quantize"]
 __all__ += _modules.__all__
 
 

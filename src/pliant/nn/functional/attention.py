@@ -23,34 +23,35 @@ from pliant.sizes import prove, require, require_equal, shown, sym_max
 _OP = "scaled_dot_product_attention"
 
 
-def _check(query: Tensor, key: Tensor, value: Tensor) -> None:
+def check_operands(op: str, query: Tensor, key: Tensor, value: Tensor) -> None:
+    """Raise unless these are the operands of some attention."""
     for name, operand in (("query", query), ("key", key), ("value", value)):
-        if expect_tensor(_OP, operand, name).ndim < 2:
-            raise RuntimeError(f"{_OP}: the {name} needs shape (..., length, features), not {shown(operand.shape)}")
+        if expect_tensor(op, operand, name).ndim < 2:
+            raise RuntimeError(f"{op}: the {name} needs shape (..., length, features), not {shown(operand.shape)}")
         if operand.dtype is not query.dtype or not operand.dtype.is_floating_point:
             found = query.dtype, key.dtype, value.dtype
-            raise RuntimeError(f"{_OP}: query, key and value must have one floating-point dtype, but have {found}")
+            raise RuntimeError(f"{op}: query, key and value must have one floating-point dtype, but have {found}")
         if is_jagged(operand.shape[-1]):
-            raise RuntimeError(f"{_OP}: the features of the {name} are jagged in shape {shown(operand.shape)}")
-    template = _OP + ": the query {} and the key {} must have the same last size"
+            raise RuntimeError(f"{op}: the features of the {name} are jagged in shape {shown(operand.shape)}")
+    template = op + ": the query {} and the key {} must have the same last size"
     require_equal(query.shape[-1], key.shape[-1], template, tuple(query.shape), tuple(key.shape))
-    template = _OP + ": the key {} and the value {} must have the same length"
+    template = op + ": the key {} and the value {} must have the same length"
     require_equal(key.shape[-2], value.shape[-2], template, tuple(key.shape), tuple(value.shape))
 
 
-def _group_size(x: Tensor, query: Tensor) -> int:
+def _group_size(op: str, x: Tensor, query: Tensor) -> int:
     """How many query heads share each key or value head."""
     if min(x.ndim, query.ndim) < 3:
-        raise RuntimeError(f"{_OP}: enable_gqa needs shapes (..., heads, length, features), not {shown(x.shape)}")
+        raise RuntimeError(f"{op}: enable_gqa needs shapes (..., heads, length, features), not {shown(x.shape)}")
     heads, wanted = x.shape[-3], query.shape[-3]
     group = wanted // sym_max(heads, 1)
-    require(heads * group == wanted, _OP + ": {} key or value heads do not divide {} query heads", heads, wanted)
+    require(heads * group == wanted, op + ": {} key or value heads do not divide {} query heads", heads, wanted)
     return group
 
 
-def with_repeated_heads(x: Tensor, query: Tensor) -> Tensor:
+def with_repeated_heads(op: str, x: Tensor, query: Tensor) -> Tensor:
     """Key or value heads, each repeated for the group of query heads that shares it. Compiled, that copies nothing."""
-    group = _group_size(x, query)
+    group = _group_size(op, x, query)
     if prove(group == 1):
         return x
     return x.unsqueeze(-3).expand(*x.shape[:-2], group, *x.shape[-2:]).flatten(-4, -3)
@@ -58,7 +59,7 @@ def with_repeated_heads(x: Tensor, query: Tensor) -> Tensor:
 
 def _product_by_groups(rows: Tensor, shared: Tensor) -> Tensor:
     """`rows @ shared`, for one row in each query head. The heads of a group make the rows of one product."""
-    grouped = rows.squeeze(-2).unflatten(-2, (shared.shape[-3], _group_size(shared, rows)))
+    grouped = rows.squeeze(-2).unflatten(-2, (shared.shape[-3], _group_size(_OP, shared, rows)))
     return (grouped @ shared).flatten(-3, -2).unsqueeze(-2)
 
 
@@ -114,7 +115,7 @@ def scaled_dot_product_attention(
     Either length may be jagged. A boolean mask is true where a query may see a key. The scores are not stored,
     unless there is a mask or dropout and `backward()` is called outside a compiled function.
     """
-    _check(query, key, value)
+    check_operands(_OP, query, key, value)
     if attn_mask is not None:
         if is_causal:
             raise RuntimeError(f"{_OP}: attn_mask cannot be set together with is_causal=True; put both in the mask")
@@ -124,9 +125,9 @@ def scaled_dot_product_attention(
     is_single = not any(x.is_nested for x in (query, key, value)) and prove(query.shape[-2] == 1)
     by_groups = is_single and bool(enable_gqa)
     if by_groups:
-        _group_size(key, query), _group_size(value, query)
+        _group_size(_OP, key, query), _group_size(_OP, value, query)
     elif enable_gqa:
-        key, value = with_repeated_heads(key, query), with_repeated_heads(value, query)
+        key, value = with_repeated_heads(_OP, key, query), with_repeated_heads(_OP, value, query)
     dtype, wide, operands = query.dtype, dtypes.computation_dtype(query.dtype), [query, key, value]
     factor = as_tensor_of(sym_max(query.shape[-1], 1) ** -0.5 if scale is None else scale, wide).detach()
     own = 3 if by_groups else 2

@@ -1,4 +1,4 @@
-"""PyTorch's choice among attention kernels. It is a speed hint, and Pliant has one kernel, so it has no effect."""
+"""`flex_attention`, and PyTorch's choice among attention kernels, which is a speed hint that Pliant does not need."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import contextlib
 import enum
 from collections.abc import Iterator
 
-__all__ = ["SDPBackend", "sdpa_kernel"]
+from pliant.nn.attention import flex_attention as flex_attention
+
+__all__ = ["SDPBackend", "flex_attention", "sdpa_kernel"]
 
 
 class SDPBackend(enum.Enum):
