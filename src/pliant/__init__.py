@@ -6,6 +6,7 @@ Most names here are gathered when the package is imported, so editors read them 
 import importlib as _importlib
 from typing import Any as _Any
 
+from pliant import _platform  # noqa: F401  (importing it checks the system)
 from pliant._aliases import aliased_submodule as _aliased_submodule
 from pliant.ops.methods import public_functions as _public_functions
 

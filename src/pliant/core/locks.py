@@ -37,7 +37,4 @@ def _acquire_all() -> None:
         _held.locks += (missing[0],)
 
 
-if not hasattr(os, "register_at_fork"):
-    # Every import of Pliant passes here. Its generated code calls the POSIX threads that such a system lacks too.
-    raise ImportError("Pliant needs a POSIX system such as Linux, and does not run on Windows; there, use it under WSL")
 os.register_at_fork(before=_acquire_all, after_in_parent=_release_all, after_in_child=_release_all)
