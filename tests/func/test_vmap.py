@@ -214,3 +214,11 @@ def test_a_hook_in_the_function_sees_each_row():
     x = pliant.ones(3, 2, requires_grad=True)
     vmap(clipped)(x).sum().backward()
     assert x.grad.tolist() == [[1, 1]] * 3
+
+
+def test_compiled_rows_broadcast_and_check_their_indices():
+    function = pliant.compile(vmap(lambda row, shift, index: (row + shift)[index], (0, None, 0)))
+    rows, shift = jagged.from_list([[1.0, 2.0], [3.0, 4.0, 5.0]]), pliant.ones(1)
+    assert function(rows, shift, pliant.tensor([[1], [2]])).tolist() == [[3], [6]]
+    with pytest.raises(IndexError, match="index 2 is out of bounds"):
+        function(rows, shift, pliant.tensor([[2], [2]]))

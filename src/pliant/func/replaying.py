@@ -28,13 +28,14 @@ from pliant.jagged.dispatch import apply_rule
 from pliant.jagged.levels import Level
 from pliant.jagged.size import JaggedSize
 from pliant.jagged.tensor import JaggedTensor
+from pliant.primitives.checks import ensure_all
 from pliant.primitives.creation import full, iota, number
 from pliant.primitives.elementwise import floor_divide, maximum, minimum
 from pliant.primitives.indexing import gather
 from pliant.primitives.random import random_bits
 from pliant.primitives.views import concatenate, expand, refine, take_slice
 from pliant.sizes.expression import Binary, Expression, Maximum, Minimum, Quotient, Remainder, Size, Symbol, symbols_of
-from pliant.sizes.symbolic import unwrap
+from pliant.sizes.symbolic import recordable, unwrap
 
 # What `Binary` sizes mean for tensors. NumPy and compiled code give 0 for a division by zero, as sizes do.
 _BINARY: dict[type, Callable[[Tensor, Tensor], Tensor]] = {
@@ -148,9 +149,12 @@ class AllRows(Replay):
     def _by_rule(self, node: Node, inputs: list[Tensor], is_mapped: bool) -> None:
         if inputs and not is_mapped and node.primitive not in (take_slice, expand):
             inputs = [for_each_row(inputs[0], self.root), *inputs[1:]]
+        params = self._params(node)
+        if node.primitive is ensure_all:
+            params["values"] = recordable(params["values"])
         try:
             with _modes_of(node):
-                results = apply_rule(node.primitive, inputs, self._params(node))
+                results = apply_rule(node.primitive, inputs, params)
         except NotImplementedError:
             self._row_by_row(node, inputs)
         else:

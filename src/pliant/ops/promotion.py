@@ -120,7 +120,7 @@ def _broadcast_size(op: str, left: int, right: int, shapes: Sequence[Sequence[in
         return left
     template += "; counting from the last dimension, sizes must be equal or 1"
     examples = example(left), example(right)
-    if None in examples:
+    if None in examples and 1 not in examples:
         require_equal(left, right, template, *map(tuple, shapes))
         return left
     # The pattern that the example shows is guarded, and a call with another pattern gets its own program.
@@ -205,7 +205,7 @@ def broadcast_into(op: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
             is_expanded |= not is_jagged(size)
             continue
         examples = example(size), example(target)
-        if prove(size == 1) or (None not in examples and examples[0] != examples[1] and size == 1):
+        if prove(size == 1) or (examples[0] == 1 != examples[1] and size == 1):
             is_expanded = True
         elif None in examples or size != target:
             require_equal(size, target, template, own, shape)
