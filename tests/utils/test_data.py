@@ -79,6 +79,16 @@ def test_a_subclass_of_subset_sees_each_sample():
     assert [batch.tolist() for batch in data.DataLoader(Doubled(range(5), [4, 1]), 2)] == [[8, 2]]
 
 
+def test_a_batch_of_rows_is_the_stack_of_its_samples():
+    whole = data.TensorDataset(pliant.arange(12.0).view(6, 2).requires_grad_(), pliant.arange(6))
+    part = data.Subset(data.Subset(whole, [5, -2, 0, 1]), range(3))
+    (batch,) = data.DataLoader(part, 3)
+    pliant.testing.assert_close(batch, data.default_collate([part[index] for index in range(3)]))
+    assert batch[0].requires_grad
+    with pytest.raises(IndexError):
+        next(iter(data.DataLoader(whole, sampler=[6])))
+
+
 def test_datasets_side_by_side():
     assert data.StackDataset("ab", [1, 2])[1] == ("b", 2) and data.StackDataset(x="ab")[0] == {"x": "a"}
     with pytest.raises(ValueError, match="one length"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pliant.core.devices import DeviceLike
+from pliant.ops.types import DeviceLike
 
 __all__ = ["current_accelerator", "device_count", "empty_cache", "is_available", "manual_seed", "synchronize"]
 

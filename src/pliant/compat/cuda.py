@@ -7,8 +7,8 @@ from typing import NoReturn
 
 from pliant.compat import cuda_amp as amp
 from pliant.compat.accelerator import device_count, empty_cache, is_available, manual_seed, synchronize
-from pliant.core.devices import DeviceLike
 from pliant.core.tensor import Tensor
+from pliant.ops.types import DeviceLike
 
 __all__ = [
     "Event",

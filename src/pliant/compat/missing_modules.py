@@ -41,7 +41,7 @@ SUBMODULES = {
     "torch.mps": "event profiler",
     "torch.multiprocessing": "pool queue reductions spawn",
     "torch.nn": "backends cpp grad intrinsic qat quantizable quantized",
-    "torch.nn.attention": "bias experimental flex_attention varlen",
+    "torch.nn.attention": "bias experimental varlen",
     "torch.nn.modules": "linear_cross_entropy linear_cross_entropy_options",
     "torch.nn.parallel": "comm data_parallel distributed parallel_apply replicate scatter_gather",
     "torch.nn.utils": "memory_format",

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from pliant.core import dtypes
-from pliant.core.devices import DeviceLike
 from pliant.core.tensor import Tensor
 from pliant.ops.creation import constructed
+from pliant.ops.types import DeviceLike
 
 
 class _TensorType(type):

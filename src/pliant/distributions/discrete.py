@@ -51,6 +51,10 @@ class Odds(Distribution):
         return probs_to_logits(self.probs, is_binary=True)
 
     @property
+    def _param(self) -> Tensor:
+        return getattr(self, self._given)
+
+    @property
     def param_shape(self) -> Size:
         """The shape of `probs` and `logits`."""
         return self.batch_shape
@@ -94,7 +98,15 @@ class Weights(Distribution):
     @property
     def param_shape(self) -> Size:
         """The shape of `probs` and `logits`."""
-        return getattr(self, self._given).shape
+        return self._param.shape
+
+    @property
+    def _param(self) -> Tensor:
+        return getattr(self, self._given)
+
+    @property
+    def _num_events(self) -> int:
+        return self._param.shape[-1]
 
     def _choices(self, sample_shape: Shape) -> Tensor:
         probs = self.probs.detach()
@@ -316,7 +328,7 @@ class Categorical(Weights):
     @constraints.dependent_property(is_discrete=True)
     def support(self) -> Constraint:
         """The positions along the last dimension."""
-        weights = getattr(self, self._given)
+        weights = self._param
         count = weights._count((weights.ndim - 1,))
         return constraints.integer_interval(0, (count.squeeze(-1) if isinstance(count, Tensor) else count) - 1)
 

@@ -235,7 +235,7 @@ class LogitRelaxedBernoulli(Odds):
         validate_args: bool | None = None,
     ) -> None:
         super().__init__(probs, logits, validate_args)
-        self.temperature = pliant.as_tensor(temperature, getattr(self, self._given).dtype)
+        self.temperature = pliant.as_tensor(temperature, self._param.dtype)
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
         return (self.logits + open_uniform(self._for_each_draw(self.logits, sample_shape)).logit()) / self.temperature
@@ -258,7 +258,7 @@ class ExpRelaxedCategorical(Weights):
         validate_args: bool | None = None,
     ) -> None:
         super().__init__(probs, logits, validate_args)
-        self.temperature = pliant.as_tensor(temperature, getattr(self, self._given).dtype)
+        self.temperature = pliant.as_tensor(temperature, self._param.dtype)
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
         noise = -(-open_uniform(self._for_each_draw(self.logits, sample_shape)).log()).log()

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 import pliant
 from pliant.autograd.grad_mode import enable_grad
-from pliant.core.devices import DeviceLike
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.ops.promotion import as_tensor_of, common_dtype, inexact, kind_of_number
+from pliant.ops.types import DeviceLike
 
 __all__ = [
     "broadcast_all",

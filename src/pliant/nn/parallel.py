@@ -11,10 +11,10 @@ from pliant import distributed
 from pliant.autograd.completion import after_backward
 from pliant.autograd.engine import possible_grad
 from pliant.autograd.hooks import after_possible_accumulation
-from pliant.core.devices import DeviceLike
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn.modules.module import Module
+from pliant.ops.types import DeviceLike
 
 __all__ = ["DataParallel", "DistributedDataParallel", "data_parallel"]
 

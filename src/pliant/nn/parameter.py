@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NoReturn, Self, SupportsIndex, TypeVar
 
 import pliant
-from pliant.core.devices import DeviceLike
 from pliant.core.dispatch import current
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Size, Tensor
 from pliant.ops.arguments import expect_tensor
 from pliant.ops.creation import zeros
 from pliant.ops.sparse.tensor import SparseTensor
+from pliant.ops.types import DeviceLike
 
 __all__ = ["Buffer", "Parameter", "UninitializedBuffer", "UninitializedParameter", "is_lazy"]
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from pliant.core import dtypes
-from pliant.core.devices import DeviceLike
 from pliant.core.dtypes import DType
 from pliant.core.number import peek_array, read_array, read_number
 from pliant.core.state import state
@@ -19,7 +18,7 @@ from pliant.ops.arguments import dtype_of, expect_tensor
 from pliant.ops.attributes import numel
 from pliant.ops.meta import moved
 from pliant.ops.promotion import kind_of_number
-from pliant.ops.types import DTypeLike
+from pliant.ops.types import DeviceLike, DTypeLike
 from pliant.primitives.elementwise import cast, convert
 from pliant.primitives.views import reshape
 from pliant.sizes import require

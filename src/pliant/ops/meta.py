@@ -6,10 +6,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from pliant.core.devices import DeviceLike, is_meta
+from pliant.core.devices import is_meta
 from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor, escaped
 from pliant.ops.arguments import expect_cpu
+from pliant.ops.types import DeviceLike
 from pliant.primitives.elementwise import copy
 
 

@@ -10,6 +10,7 @@ from pliant.core import devices
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.ops.meta import device_type, moved
+from pliant.ops.types import DeviceLike
 
 __all__ = ["channels_last", "contiguous_format", "device", "preserve_format", "strided"]
 
@@ -87,12 +88,12 @@ def cpu(self: Tensor) -> Tensor:
     return moved("cpu", self, CPU)
 
 
-def cuda(self: Tensor, device: devices.DeviceLike = None, non_blocking: bool = False) -> Tensor:
+def cuda(self: Tensor, device: DeviceLike = None, non_blocking: bool = False) -> Tensor:
     """Raises, since Pliant runs on the CPU only."""
     raise RuntimeError("cuda: Pliant runs on the CPU only; test cuda.is_available() first")
 
 
-def pin_memory(self: Tensor, device: devices.DeviceLike = None) -> Tensor:
+def pin_memory(self: Tensor, device: DeviceLike = None) -> Tensor:
     """This tensor. Pinning is a speed hint for copies to a GPU."""
     return self
 

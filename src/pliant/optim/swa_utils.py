@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 import pliant
 from pliant.autograd.grad_mode import no_grad
-from pliant.core.devices import DeviceLike
 from pliant.core.tensor import Tensor
 from pliant.nn.modules.batch_norm import _BatchNorm
 from pliant.nn.modules.module import Module
+from pliant.ops.types import DeviceLike
 from pliant.optim.lr_scheduler import LRScheduler
 from pliant.optim.optimizer import Optimizer
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pliant.core.devices import DeviceLike
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
@@ -11,6 +10,7 @@ from pliant.nn.functional.operands import expect_rank
 from pliant.nn.modules.attention import MultiheadAttention as MultiheadAttention  # where PyTorch keeps it
 from pliant.nn.modules.layer import FunctionLayer, Layer, UnaryLayer, new_parameter
 from pliant.nn.modules.module import Module
+from pliant.ops.types import DeviceLike
 
 
 class _Plain(UnaryLayer):

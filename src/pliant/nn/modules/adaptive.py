@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import pliant
-from pliant.core.devices import DeviceLike
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn.modules.container import ModuleList, Sequential
 from pliant.nn.modules.linear import Linear
 from pliant.nn.modules.module import Module
+from pliant.ops.types import DeviceLike
 from pliant.primitives.checks import ensure
 from pliant.sizes import require_shape
 

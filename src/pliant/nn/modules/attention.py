@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from pliant.core.devices import DeviceLike
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
 from pliant.nn import init
 from pliant.nn.modules.layer import Layer, check_batch_first, new_parameter
 from pliant.nn.modules.linear import Linear
+from pliant.ops.types import DeviceLike
 
 
 class MultiheadAttention(Layer):

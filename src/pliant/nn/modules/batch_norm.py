@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import ClassVar
 
 import pliant
-from pliant.core.devices import DeviceLike
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
 from pliant.nn.functional.operands import expect_rank
 from pliant.nn.modules.normalization import AffineNorm
+from pliant.ops.types import DeviceLike
 
 
 class _RunningNorm(AffineNorm):

@@ -6,13 +6,13 @@ import functools
 import math
 from collections.abc import Sequence
 
-from pliant.core.devices import DeviceLike
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
 from pliant.nn.functional.operands import expect_choice
 from pliant.nn.functional.spatial import Ints, per_dimension
 from pliant.nn.modules.layer import FunctionLayer, new_parameter, reset_uniformly
+from pliant.ops.types import DeviceLike
 from pliant.sizes import require
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")

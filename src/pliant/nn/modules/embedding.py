@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, Self
 
-from pliant.core.devices import DeviceLike
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
@@ -12,6 +11,7 @@ from pliant.nn import init
 from pliant.nn.functional.operands import expect_rank
 from pliant.nn.modules.layer import Layer, new_parameter
 from pliant.nn.parameter import Parameter
+from pliant.ops.types import DeviceLike
 
 
 class _Table(Layer):

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import pliant
-from pliant.core.devices import DeviceLike
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn import init
 from pliant.nn.modules.module import Module
 from pliant.nn.parameter import Parameter
+from pliant.ops.types import DeviceLike
 from pliant.primitives.sized import is_jagged
 
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from pliant.autograd.grad_mode import no_grad
-from pliant.core.devices import DeviceLike
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn.functional.operands import expect_rank
@@ -15,6 +14,7 @@ from pliant.nn.modules import batch_norm, convolution
 from pliant.nn.modules.linear import Linear
 from pliant.nn.modules.module import Module
 from pliant.nn.parameter import UninitializedBuffer, UninitializedParameter, UninitializedTensorMixin, is_lazy
+from pliant.ops.types import DeviceLike
 
 
 class LazyModuleMixin(Module):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from pliant.core.devices import DeviceLike
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
 from pliant.nn.modules.layer import Layer, new_parameter, reset_uniformly
+from pliant.ops.types import DeviceLike
 
 
 class Identity(Layer):

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from pliant.core.devices import DeviceLike
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
@@ -14,6 +13,7 @@ from pliant.nn.functional.ctc import Lengths
 from pliant.nn.functional.loss_reduction import overridden
 from pliant.nn.modules.layer import FunctionLayer
 from pliant.nn.modules.linear import Linear
+from pliant.ops.types import DeviceLike
 
 Legacy = bool | None
 

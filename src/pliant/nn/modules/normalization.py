@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pliant.core.devices import DeviceLike
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
 from pliant.nn import init
 from pliant.nn.functional.spatial import per_dimension
 from pliant.nn.modules.layer import Layer, UnaryLayer, new_parameter
+from pliant.ops.types import DeviceLike
 
 
 class AffineNorm(Layer):

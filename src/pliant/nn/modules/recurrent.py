@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from pliant.capture.control_flow import counted_loop
-from pliant.core.devices import DeviceLike
 from pliant.core.dtypes import DType
 from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
@@ -20,6 +19,7 @@ from pliant.ops.arguments import expect_tensor
 from pliant.ops.autocast import cast_eligible
 from pliant.ops.creation import zeros
 from pliant.ops.joining import cat, stack
+from pliant.ops.types import DeviceLike
 from pliant.sizes import require_equal, require_shape
 
 # The hidden state, and for an LSTM the cell state after it.

@@ -5,13 +5,13 @@ from __future__ import annotations
 import pliant
 from pliant import autograd, distributed
 from pliant.autograd.grad_mode import no_grad
-from pliant.core.devices import DeviceLike
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.distributed.primitives import all_reduce
 from pliant.nn.functional.operands import along, as_float
 from pliant.nn.modules.batch_norm import _BatchNorm
 from pliant.nn.modules.module import Module
+from pliant.ops.types import DeviceLike
 
 
 class _SumOverRanks(autograd.Function):

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import pliant
-from pliant.core.devices import DeviceLike
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
@@ -19,6 +18,7 @@ from pliant.nn.modules.dropout import Dropout
 from pliant.nn.modules.linear import Linear
 from pliant.nn.modules.module import Module
 from pliant.nn.modules.normalization import LayerNorm
+from pliant.ops.types import DeviceLike
 
 Activation = str | Callable[[Tensor], Tensor]
 Mask = Tensor | None

@@ -5,9 +5,9 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from pliant.core.devices import DeviceLike
 from pliant.nn.modules.module import Module
 from pliant.nn.utils.parametrize import Model
+from pliant.ops.types import DeviceLike
 
 
 def skip_init(module_cls: type[Model], *args: Any, device: DeviceLike = "cpu", **kwargs: Any) -> Model:

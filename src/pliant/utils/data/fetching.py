@@ -6,8 +6,10 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
+import pliant
+from pliant.core.tensor import Tensor
 from pliant.utils.data.collate import default_collate, jagged_collate, without_samples
-from pliant.utils.data.dataset import IterableDataset, samples_at
+from pliant.utils.data.dataset import IterableDataset, Subset, TensorDataset, samples_at
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +34,18 @@ def become_worker(info: WorkerInfo) -> None:
     """Make `get_worker_info` give `info` in this process."""
     global _worker_info
     _worker_info = info
+
+
+def _rows_at_once(dataset: object, indices: object) -> list[Tensor] | None:
+    """The default batch of a plain `TensorDataset`, or of a `Subset` of one, by one gather from each tensor."""
+    if type(indices) is not list or not all(type(index) is int for index in indices):
+        return None
+    if type(dataset) is Subset:
+        return _rows_at_once(dataset.dataset, [dataset.indices[index] for index in indices])
+    if type(dataset) is not TensorDataset or any(tensor._is_wrapper for tensor in dataset.tensors):
+        return None
+    rows = pliant.tensor(indices, device="cpu")
+    return [tensor[rows] for tensor in dataset.tensors]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,4 +76,6 @@ class Fetcher:
         if is_own and isinstance(drawn, list) and not drawn:
             # A rank's part of a batch may be empty, and only a sample shows which fields it has.
             return without_samples(self([0]))
+        if self.collate is default_collate and (batch := _rows_at_once(self.dataset, drawn)) is not None:
+            return batch
         return self.collate(samples_at(self.dataset, drawn))
