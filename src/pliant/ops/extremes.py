@@ -11,7 +11,7 @@ from pliant.eager.large_calls import compiled_when_large
 from pliant.ops.arguments import Dims, axes_of, expect_tensor, one_axis_of, require_nonempty
 from pliant.ops.arithmetic import maximum, minimum
 from pliant.ops.promotion import refuse_kinds
-from pliant.ops.reductions import drop_axes, temporary_work, widened
+from pliant.ops.reductions import drop_axes, reduced_widely, temporary_work, widened
 from pliant.ops.shapes import positions_along
 from pliant.ops.sorting import ValuesAndIndices
 from pliant.primitives.creation import number
@@ -41,7 +41,7 @@ def _extreme(
     else:
         for axis in axes:
             require_nonempty(op, input, axis, error)
-    return reduction(widened(input, input.dtype), axes=axes)
+    return reduced_widely(reduction.name, input, input.dtype, axes)
 
 
 def _extremum(

@@ -9,10 +9,12 @@ from pliant.eager.large_calls import compiled_when_large, elements
 from pliant.ops.arguments import Dims, axes_of, dtype_of, expect_inexact, expect_tensor
 from pliant.ops.types import DTypeLike
 from pliant.primitives.elementwise import convert, copy, zero_where
-from pliant.primitives.reductions import reduce_product, reduce_sum
+from pliant.primitives.reductions import reduce_max, reduce_min, reduce_product, reduce_sum
 from pliant.primitives.views import reshape
 
 __all__ = ["all", "any", "count_nonzero", "mean", "nanmean", "nansum", "prod", "sum"]
+
+_REDUCTIONS = {"sum": reduce_sum, "max": reduce_max, "min": reduce_min}
 
 
 def widened(input: Tensor, dtype: DType) -> Tensor:
@@ -30,10 +32,10 @@ def _widening_work(reduction: str, input: Tensor, dtype: DType, axes: tuple[int,
 
 
 @compiled_when_large(work=_widening_work)
-def _reduced(reduction: str, input: Tensor, dtype: DType, axes: tuple[int, ...]) -> Tensor:
-    """The "sum" or "product" of the widened input. A program widens each element as it reads it."""
-    if reduction == "sum":
-        return reduce_sum(widened(input, dtype), axes=axes)
+def reduced_widely(reduction: str, input: Tensor, dtype: DType, axes: tuple[int, ...]) -> Tensor:
+    """The "sum", "product", "max" or "min" of the widened input. A program widens each element as it reads it."""
+    if reduction != "product":
+        return _REDUCTIONS[reduction](widened(input, dtype), axes=axes)
     product = widened(input, dtype) if axes else copy(widened(input, dtype))
     for axis in reversed(axes):
         product = reduce_product(product, axes=(axis,))
@@ -56,21 +58,21 @@ def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeL
     """The sum over `dim`, or over everything. Integers and booleans sum as int64."""
     axes = axes_of("sum", dim, expect_tensor("sum", input).ndim)
     dtype = total_dtype("sum", input, dtype)
-    return convert(drop_axes(_reduced("sum", input, dtype, axes), axes, keepdim), dtype)
+    return convert(drop_axes(reduced_widely("sum", input, dtype, axes), axes, keepdim), dtype)
 
 
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeLike = None) -> Tensor:
     """The mean over `dim`, or over everything. The mean of no elements is NaN."""
     axes = axes_of("mean", dim, expect_tensor("mean", input).ndim)
     dtype = expect_inexact("mean", dtype_of("mean", dtype, input.dtype))
-    return convert(drop_axes(_reduced("sum", input, dtype, axes) / input._count(axes), axes, keepdim), dtype)
+    return convert(drop_axes(reduced_widely("sum", input, dtype, axes) / input._count(axes), axes, keepdim), dtype)
 
 
 def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeLike = None) -> Tensor:
     """The product over `dim`, or over everything. Integers and booleans multiply as int64."""
     axes = axes_of("prod", dim, expect_tensor("prod", input).ndim)
     dtype = total_dtype("prod", input, dtype)
-    return convert(drop_axes(_reduced("product", input, dtype, axes), axes, keepdim), dtype)
+    return convert(drop_axes(reduced_widely("product", input, dtype, axes), axes, keepdim), dtype)
 
 
 @compiled_when_large(work=temporary_work)

@@ -12,12 +12,14 @@ from typing import Literal, overload
 from pliant.core import dtypes
 from pliant.core.number import read_number
 from pliant.core.tensor import Tensor
+from pliant.eager.large_calls import compiled_when_large
 from pliant.ops.arguments import axis_of, expect_mask, expect_same_dtype, expect_tensor, size_of
 from pliant.ops.in_place import has_in_place_form
 from pliant.ops.indexing import gather_at, true_coordinates, true_positions
 from pliant.ops.joining import stack
 from pliant.ops.promotion import broadcast_into
 from pliant.ops.rearranging import broadcast_tensors, diff, movedim
+from pliant.ops.reductions import temporary_work
 from pliant.ops.scalars import limits_of
 from pliant.ops.shapes import flattened, part, with_dimension
 from pliant.ops.sorting import comparable, places_in, sorted_positions
@@ -140,6 +142,7 @@ def unique_consecutive(
     return _distinct("unique_consecutive", input, dim, False, return_inverse, return_counts)
 
 
+@compiled_when_large(work=temporary_work)
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     """How often each integer from 0 to the largest occurs in a vector, or the sum of its `weights`."""
     if expect_tensor("bincount", input).ndim != 1 or input.dtype.kind != dtypes.INTEGER:
