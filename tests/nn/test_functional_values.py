@@ -261,3 +261,12 @@ def test_what_spans_a_jagged_batch_sees_only_its_values(name):
         pliant.manual_seed(0)
         results.append(SPANNING[name](x).item())
     assert results[0] == pytest.approx(results[1])
+
+
+def test_attention_takes_its_extra_key_and_value_as_vectors():
+    x, weight, extra = pliant.randn(3, 2, 4), pliant.randn(12, 4), pliant.randn(2, 4)
+
+    def attend(biases):
+        return F.multi_head_attention_forward(x, x, x, 4, 2, weight, None, *biases, False, 0.0, weight[:4], None)[0]
+
+    assert attend(extra).equal(attend(extra.view(2, 1, 1, 4)))

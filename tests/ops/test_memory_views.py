@@ -44,6 +44,7 @@ PROGRAMS = {
     "before the view": lambda T, x: (x * 2)[2:].as_strided((3,), (2,), 1),
     "after a transpose": lambda T, x: x.T[1:].as_strided((2, 2), (1, 5)),
     "after a detach": lambda T, x: x[1:].detach().as_strided((2, 2), (1, 5), 1),
+    "of a new leaf": lambda T, x: (x * 2).detach().requires_grad_()[1:].as_strided((2, 2), (1, 5), 1),
     "from the offset": lambda T, x: x.as_strided((2,), (1,), x.diagonal(1)[1:].storage_offset()),
     "of complex parts": lambda T, x: T.complex(x, -x).imag.as_strided((5,), (1,)),
     "scatter": lambda T, x: x.T.as_strided_scatter(x[0, :3] * 9, (3,), (3,), 1),

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pliant.autograd.mutation import root_of
 from pliant.core import layout, memory
 from pliant.core.dispatch import current
 from pliant.core.dtypes import DType
@@ -43,10 +44,10 @@ def _dense(op: str, tensor: Tensor) -> Tensor:
     return current(tensor)
 
 
-def _base_and_offset(tensor: Tensor) -> tuple[Tensor, int]:
+def _base_and_offset(tensor: Tensor, tracked_only: bool = False) -> tuple[Tensor, int]:
     """The tensor that `tensor` is known to be a view of, and how many bytes into that it starts."""
     offset = 0
-    while (step := tensor._view) is not None:
+    while (step := tensor._view) is not None and (step.is_tracked or not tracked_only):
         tensor = step.parent
         if step.primitive is views.take_slice:
             steps = step.params["start"] * layout.strides_of(tensor)[step.params["axis"]]
@@ -133,34 +134,27 @@ def _as_vector(tensor: Tensor) -> Tensor | None:
     return views.reshape(tensor, shape=(tensor.numel(),))
 
 
-def _keeps_history(tensor: Tensor) -> bool:
-    """Whether gradients flow all the way from `tensor` to its base."""
-    while tensor._view is not None and tensor._view.is_tracked:
-        tensor = tensor._view.parent
-    return tensor._view is None
-
-
 def _memory_around(op: str, input: Tensor, start: int, span: int) -> tuple[Tensor, int]:
     """A vector with the `span` elements from `start` elements after the first of `input`, and where it has them."""
-    base, offset = _base_and_offset(input)
+    base, offset = _base_and_offset(input, tracked_only=input.requires_grad)
     place, width = base._storage.place, input.dtype.itemsize
     if place is not None:
         place.use()
     if prove(start >= 0) and prove(start + span <= input.numel()) and (vector := _as_vector(input)) is not None:
         return vector, start
-    first, is_tracked = offset // width + start, _keeps_history(input)
+    first, is_tracked = offset // width + start, base is root_of(input)
     fits = ((first >= 0) & (first + span <= base.nbytes // width)) | (span == 0)
-    is_whole = type(base._data) is not np.ndarray and place is None
+    is_whole = type(base._data) is not np.ndarray and place is None and base._view is None
     template = op + ": {} elements from offset {} are out of bounds for a memory of {} elements"
     if is_whole:
         require(fits, template, span, first, base.nbytes // width)
-    if (is_whole or fits) and (is_tracked or not input.requires_grad) and (vector := _as_vector(base)) is not None:
+    if (is_whole or fits) and (vector := _as_vector(base)) is not None:
         vector = vector if is_tracked else vector.detach()
         if base.dtype.itemsize < width:
             vector = vector[: base.nbytes // width * width // base.dtype.itemsize]
         return _retyped(vector, input.dtype), first
     if type(base._data) is not np.ndarray:
-        raise DataDependentError(f"{op}: this reaches memory outside the argument; pass the whole tensor")
+        raise DataDependentError(f"{op}: this reaches outside an argument or a leaf; pass the whole tensor")
     block, first = memory.block_of(base), first + memory.offset_in_block(base) // width
     count = block.size // width
     require(first >= 0 and first + span <= count, template, span, first, count)
