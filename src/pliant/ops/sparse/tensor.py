@@ -58,7 +58,7 @@ class SparseTensor(Tensor):
 
     __slots__ = ("_entries", "_maker", "_pattern")
     _is_wrapper = True
-    _data = _view = property(_refuse_dense_state)
+    _data = _storage = _view = property(_refuse_dense_state)
 
     def __init__(self, entries: Tensor, pattern: Pattern) -> None:
         self._entries, self._pattern = entries, pattern
