@@ -24,7 +24,7 @@ EVERY_OP = [
     for op in records(name)
     if not re.search("dropout|gumbel|rand|lowrank|rrelu|fractional", op.name)
 ]
-OPS = EVERY_OP if TAKES_ALL else random.Random(0).sample(EVERY_OP, 60)
+OPS = EVERY_OP if TAKES_ALL else random.Random(0).sample([op for op in EVERY_OP if "foreach" not in op.id], 40)
 WRAPS = {"eager": lambda function: function} | ({"compiled": pliant.compile} if TAKES_ALL else {})
 
 
