@@ -41,6 +41,7 @@ FUNCTIONS = {
     "masked_sum": lambda row: row[row > 0].log().sum(),
     "nonzero": lambda row: (row > 0).nonzero() * row.sum(),
     "two_masks": lambda row: row[row > 0][:, None] * row[row < 0],
+    "regrouped": lambda row: (row[:, :1] * row[row > 0]).reshape(-1, row.shape[0]),
     "unique": lambda row: (row * 2).long().unique() * row.mean(),
     "size": lambda row: pliant.arange((row > 0).sum()) * row.mean() / row.shape[0],
     "scores": lambda row: (row @ row.T).tril().softmax(-1) @ row,

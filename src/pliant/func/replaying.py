@@ -33,7 +33,7 @@ from pliant.primitives.creation import full, iota, number
 from pliant.primitives.elementwise import floor_divide, maximum, minimum
 from pliant.primitives.indexing import gather
 from pliant.primitives.random import random_bits
-from pliant.primitives.views import concatenate, expand, refine, take_slice
+from pliant.primitives.views import concatenate, expand, refine, reshape, take_slice
 from pliant.sizes.expression import Binary, Expression, Maximum, Minimum, Quotient, Remainder, Size, Symbol, symbols_of
 from pliant.sizes.symbolic import recordable, unwrap
 
@@ -149,6 +149,9 @@ class AllRows(Replay):
     def _by_rule(self, node: Node, inputs: list[Tensor], is_mapped: bool) -> None:
         if inputs and not is_mapped and node.primitive not in (take_slice, expand):
             inputs = [for_each_row(inputs[0], self.root), *inputs[1:]]
+        if node.primitive is reshape and not self._keeps_jagged_sizes(node):
+            # The rule would pair the jagged axes of the two shapes.
+            inputs = [inputs[0].flatten()]
         params = self._params(node)
         if node.primitive is ensure_all:
             params["values"] = recordable(params["values"])
@@ -159,6 +162,11 @@ class AllRows(Replay):
             self._row_by_row(node, inputs)
         else:
             self.bind(node.outputs, cast(Sequence[Tensor], results if node.primitive.has_many_results else [results]))
+
+    def _keeps_jagged_sizes(self, node: Node) -> bool:
+        shapes = node.inputs[0].shape, node.outputs[0].shape
+        before, after = ([size for size in shape if not self.varying.isdisjoint(symbols_of(size))] for shape in shapes)
+        return before == after
 
     def _together(self, node: Node, inputs: Sequence[Tensor]) -> Callable[..., list[Tensor]] | None:
         """How to run a branch or a loop on all rows together, if they take the same way and keep their shapes."""
