@@ -13,9 +13,9 @@ from pliant.utils.checkpoint import checkpoint
 PROGRAMS = []
 
 
-def program(compiles=1, lazy=True):
+def program(compiles=1):
     """A generator of results, from a library and a way to compile. `compiles` is the most that a function may take."""
-    return lambda function: PROGRAMS.append(pytest.param(function, compiles, lazy, id=function.__name__)) or function
+    return lambda function: PROGRAMS.append(pytest.param(function, compiles, id=function.__name__)) or function
 
 
 def leaf(T, size, seed=0):
@@ -81,6 +81,49 @@ def separate_backward_passes(T, jit):
         for loss in (first, second, linear, linear):
             loss.backward()
         yield x.grad, y.grad, raises(first.backward), raises(third.backward)
+
+
+@program()
+def separate_backward_passes_through_a_branch_and_a_loop(T, jit):
+    @jit
+    def heads(x, y):
+        if x.sum() > 0:
+            x, y = x.sin(), y.exp()
+        for _ in range(x.shape[0]):
+            x, y = x.tanh(), y.cos()
+        return x.sum(), y.sum()
+
+    for size in (3, 4, 5):
+        x, y = leaf(T, size), leaf(T, size, 1)
+        losses = heads(x, y)
+        for loss in losses:
+            loss.backward()
+        yield x.grad, y.grad, raises(losses[0].backward)
+
+
+@program()
+def a_result_is_what_its_arm_made_it(T, jit):
+    @jit
+    def choose(x, w):
+        doubled, scaled = x, x + 1
+        if x.sum() > 0:
+            doubled, scaled = x * 2, x * w
+        return doubled, scaled
+
+    for value in (1.0, -1.0):
+        x = T.full((2,), value, dtype=T.float64)
+        doubled, scaled = choose(x, leaf(T, 2))
+        yield doubled is x, scaled.requires_grad
+
+
+@program(compiles=2)
+def contiguous_results_share_memory_for_some_sizes(T, jit):
+    for counts in ((3, 1, 2), (1, 3)):
+        column = jit(lambda x: x[:, 1:].contiguous())
+        for count in counts:
+            x = T.zeros(count, 3, dtype=T.float64)
+            column(x).add_(1)
+            yield x
 
 
 @program()
@@ -309,8 +352,8 @@ def checkpointed_blocks(T, jit):
             yield gradients, T.autograd.grad(gradients[0].square().sum(), w)
 
 
-@pytest.mark.parametrize(("function", "compiles", "lazy"), PROGRAMS)
-def test_every_mode_agrees_with_pytorch(function, compiles, lazy):
+@pytest.mark.parametrize(("function", "compiles"), PROGRAMS)
+def test_every_mode_agrees_with_pytorch(function, compiles):
     def run(T, jit=lambda f: f, context=contextlib.nullcontext):
         with context():
             return [plain(results) for results in function(T, jit)]
@@ -320,8 +363,7 @@ def test_every_mode_agrees_with_pytorch(function, compiles, lazy):
     assert_same(run(pliant, lambda f: made.append(pliant.compile(f)) or made[-1]), want)
     if compiles is not None:
         assert max(each.compile_count for each in made) <= compiles and pliant.stats().eager_calls == uncompiled
-    if lazy:
-        assert_same(run(pliant, context=pliant.lazy), want)
+    assert_same(run(pliant, context=pliant.lazy), want)
 
 
 def test_a_compiled_checkpoint_keeps_only_its_arguments():

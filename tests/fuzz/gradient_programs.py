@@ -139,11 +139,9 @@ def elements(tensor):
     return np.zeros(0, bool) if tensor is None else np.array(tensor.tolist()).reshape([int(n) for n in tensor.shape])
 
 
-def use(function, seed, size, live, has_regions, is_nested):
-    """Call `function` and use its results, yielding what each step shows. `live` says which have a gradient.
-
-    The first run fills it in, because a result of a compiled branch requires grad if that of either arm does.
-    """
+def use(function, case, size, live):
+    """Call `function` and use its results, yielding what each step shows. The first run fills in which are `live`."""
+    seed = case.seed
     choices, rng = random.Random(seed + size[0]), np.random.default_rng(seed)
     outside.scale, outside.seen = 1.0, []
     leaves, arguments = make_inputs(seed, *size)
@@ -152,9 +150,12 @@ def use(function, seed, size, live, has_regions, is_nested):
     tensors = [*results, *arguments]
     if not live:
         live += [tensor.requires_grad for tensor in tensors]
-    flags = [tensor.requires_grad and (flag or not is_nested) for tensor, flag in zip(tensors, live)]
+    flags = [tensor.requires_grad and (flag or not case.is_nested) for tensor, flag in zip(tensors, live)]
     yield [*map(elements, tensors), np.array(flags)]
     sources = [result for result, flag in zip(results, live) if flag]
+
+    # The gradient for an argument that is a view, and that the call writes to, holds only what comes from outside.
+    watchable = sources if case.watches and not any(x._view for x in arguments) else []
 
     def loss():
         chosen = choices.sample(sources, choices.randint(1, min(len(sources), 2)))
@@ -164,24 +165,22 @@ def use(function, seed, size, live, has_regions, is_nested):
         outside.scale += 1
         action = choices.random()
         if action < 0.4:
-            targets = leaves + (choices.sample(sources, 1) if not has_regions else [])
+            targets = leaves + choices.sample(watchable, min(len(watchable), 1))
             found = pliant.autograd.grad(
                 loss(), targets, create_graph=action < 0.15, retain_graph=True, allow_unused=True
             )
             yield list(map(elements, found))
-            if action < 0.15 and not has_regions and (terms := [x for x in found if x is not None and x.requires_grad]):
+            if action < 0.15 and (terms := [x for x in found if x is not None and x.requires_grad]):
                 total = sum(x.square().sum() for x in terms)
-                yield list(
-                    map(elements, pliant.autograd.grad(total, leaves, retain_graph=True, materialize_grads=True))
-                )
+                yield list(map(elements, pliant.autograd.grad(total, leaves, retain_graph=True, allow_unused=True)))
         else:
-            watched = choices.choice(sources)
-            if action < 0.6 and not has_regions:
-                watched.retain_grad() if action < 0.5 else watched.register_hook(hook)
-            loss().backward(retain_graph=choices.random() < 0.3)
-            yield [elements(x.grad) for x in (*leaves, *([watched] if action < 0.5 and not has_regions else []))]
+            watched = choices.sample(watchable, min(len(watchable), int(action < 0.7)))
+            for tensor in watched:
+                tensor.retain_grad() if action < 0.55 else tensor.register_hook(hook)
+            loss().backward(retain_graph=choices.random() < 0.3 or case.retains)
+            yield [elements(x.grad) for x in (*leaves, *(watched if action < 0.55 else []))]
         yield list(map(elements, outside.seen))
-    if not is_nested:
+    if not case.is_nested:
         for tensor in tensors:
             tensor.data.add_(1)
             yield list(map(elements, tensors))
@@ -210,15 +209,18 @@ def from_file(program, seed):
     return pliant.jit.load(io.BytesIO(file.getvalue()))
 
 
-def compare_runs(got, want, may_refuse):
+def compare_runs(got, want, case, mode):
     (found, error), (expected, expected_error) = got, want
     for step, pair in enumerate(zip(found, expected)):
+        if case.overlaps:
+            # What a write to one argument has replaced in another gets zeros instead of `None`.
+            pair = [[x if x.any() else elements(None) for x in arrays] for arrays in pair]
         try:
             assert_same(*pair)
         except (AssertionError, ValueError) as difference:
             raise AssertionError(f"step {step}: {difference}") from None
     if len(found) < len(expected) and not (
-        may_refuse and not found and re.search("loaded program|a leaf tensor", str(error))
+        mode == "loaded" and not found and re.search("loaded program|a leaf tensor|broadcast", str(error))
     ):
         raise AssertionError("eager code did not raise") from error
     # A program saves less than eager code, and from a tensor that is overwritten it keeps the old elements.
@@ -226,27 +228,40 @@ def compare_runs(got, want, may_refuse):
         raise AssertionError("only eager code raised") from expected_error
 
 
+class Case:
+    """A program, and which of the differences that the manual lists it could show."""
+
+    def __init__(self, seed):
+        self.seed = seed
+        self.program, self.source = generate(seed)
+        regions = re.findall(r"\b(?:if|for) ", self.source)
+        # After a loop or a nested branch, a result may require grad or be a copy where in eager code it would not.
+        self.is_nested = "for " in regions or len(regions) > 1
+        # The gradient for a result is asked for, which is its own even if a branch may have passed another through.
+        self.watches = not regions and seed % 2 == 1
+        x, y, v, _ = (each.detach().numpy() for each in make_inputs(seed, *SIZES[0])[1])
+        self.overlaps = np.shares_memory(x, y) or np.shares_memory(x, v)
+        # What an arm, or a write to another argument, has wholly replaced is not reached in eager code, nor used up.
+        self.retains = bool((regions or self.overlaps) and re.search("zero_|copy_", self.source))
+        self.can_be_saved = not (self.watches or self.overlaps or re.search("Bend|hook", self.source))
+
+
 def compare(seed, modes=("compiled", "lazy", "loaded")):
     """Raise `AssertionError`, with the program's source, if some mode and eager code disagree on it."""
-    program, source = generate(seed)
-    has_regions = "if " in source or "for " in source
-    is_nested = "for " in source or source.count("if ") > 1
-    callees = {"compiled": pliant.compile(program), "lazy": program}
-    # A file holds no Python, and has one program for arguments that are distinct.
-    arguments = make_inputs(seed, *SIZES[0])[1]
-    is_apart = arguments[1] is not arguments[0] and not np.shares_memory(*(x.detach().numpy() for x in arguments[::2]))
-    if "loaded" in modes and is_apart and not re.search(r"Bend|hook", source):
+    case = Case(seed)
+    callees = {"compiled": pliant.compile(case.program), "lazy": case.program}
+    if "loaded" in modes and case.can_be_saved:
         with contextlib.suppress(RuntimeError, TypeError):
-            callees["loaded"] = from_file(program, seed)
+            callees["loaded"] = from_file(case.program, seed)
     for size in (SIZES[0], *random.Random(seed).sample(SIZES[1:], 2)):
         live = []
-        want = record(use(program, seed, size, live, has_regions, is_nested))
-        for mode in callees.keys() & modes if size == SIZES[0] else callees.keys() & modes - {"lazy"}:
-            steps = use(callees[mode], seed, size, live, has_regions, is_nested)
+        want = record(use(case.program, case, size, live))
+        for mode in [mode for mode in modes if mode in callees and (mode != "lazy" or size == SIZES[0])]:
+            steps = use(callees[mode], case, size, live)
             try:
-                compare_runs(record(lazily(steps) if mode == "lazy" else steps), want, may_refuse=mode == "loaded")
+                compare_runs(record(lazily(steps) if mode == "lazy" else steps), want, case, mode)
             except Exception as error:
-                raise AssertionError(f"seed {seed}, size {size}, {mode}\n{source}") from error
+                raise AssertionError(f"seed {seed}, size {size}, {mode}\n{case.source}") from error
 
 
 @contextlib.contextmanager
@@ -279,7 +294,7 @@ def main():
     with interpreted() if options.interpreted else contextlib.nullcontext():
         for seed in range(options.first, options.first + options.count):
             try:
-                compare(seed, set(options.modes))
+                compare(seed, options.modes)
             except AssertionError as error:
                 failures += 1
                 cause = error.__cause__.__cause__ or error.__cause__

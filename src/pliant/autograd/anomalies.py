@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pliant.autograd.presence import taken_apart
 from pliant.core.location import user_location
 from pliant.core.state import setting, state
-from pliant.core.tape import Node
+from pliant.core.tape import Gradient, Node
 from pliant.core.tensor import Tensor
 from pliant.primitives.checks import ensure
 from pliant.sizes import as_template
@@ -63,7 +63,7 @@ def _forward_line(node: Node) -> str:
     return f"its forward call was at {node.origin}: {linecache.getline(*node.origin).strip()}"
 
 
-def checked_backward(node: Node, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+def checked_backward(node: Node, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Gradient | None]:
     """`node.backward` while anomaly detection is on."""
     try:
         gradients = node.backward(grads, wanted)

@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
-from pliant.core.state import state
+from pliant.core.state import Interpreter, state
 
 
 class _Passes(threading.local):
     def __init__(self) -> None:
         # By interpreter, since a trace that starts during an eager pass has passes of its own.
-        self.waiting: dict[Any, dict[Callable[[], None], None]] = {}
+        self.waiting: dict[Interpreter | None, dict[Callable[[], None], None]] = {}
 
 
 _passes = _Passes()

@@ -11,7 +11,7 @@ The compiler replaces each result by its output, so the node costs nothing when 
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,9 @@ import numpy as np
 from pliant.core.contract import COUNT, COUNTS, FLAG, SIZES, TEXT, Conditions, Signature, optional
 from pliant.core.primitive import RESULT, Primitive, TensorType
 from pliant.core.state import setting, state
-from pliant.core.tape import Node, PrimitiveNode
+from pliant.core.tape import Gradients, Node, PrimitiveNode
 from pliant.core.tensor import Tensor
+from pliant.core.types import Params
 from pliant.graph.interpreter import replay
 from pliant.graph.ir import Graph
 from pliant.graph.region_tracer import Region
@@ -72,20 +73,27 @@ class CustomGradient(Primitive):
             operands = inputs[:output_count] * (1 + params["reads_results"]) + inputs[len(inputs) - captured_count :]
             yield kinds_of(backward.inputs) == kinds_of(operands) and len(backward.size_inputs) == len(params["sizes"])
 
-    def infer(self, *operands: TensorType, output_count: int, **params: Any) -> Any:
+    def infer(self, *operands: TensorType, output_count: int, **params: object) -> Sequence[TensorType]:
         return operands[:output_count]
 
-    def evaluate(self, *arrays: np.ndarray, output_count: int, **params: Any) -> Any:
+    def evaluate(self, *arrays: np.ndarray, output_count: int, **params: object) -> list[np.ndarray]:
         return [array.copy() for array in arrays[:output_count]]
 
     def reads(self, position: int, count: int) -> Collection[int]:
         return (*range(count), RESULT)
 
-    def saves(self, position: int, count: int, params: Mapping[str, Any]) -> Collection[int]:
+    def saves(self, position: int, count: int, params: Params) -> Collection[int]:
         """Only what the user saved, so that everything else may be freed or written to, as in eager code."""
         return [*range(count - params["captured_count"], count), *([RESULT] if params["reads_results"] else [])]
 
-    def backward(self, grads: Any, wanted: Any, results: Any, inputs: Any, **params: Any) -> list[Tensor | None]:
+    def backward(
+        self,
+        grads: Gradients,
+        wanted: Sequence[bool],
+        results: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        **params: Any,
+    ) -> list[Tensor | None]:
         if any(wanted[position] for position in params["refused"]):
             raise RuntimeError(params["reason"])
         gradients = {}
@@ -113,7 +121,7 @@ def guard_derivatives(tracer: Tracer, tape: Iterable[Node]) -> None:
                         tracer.check(margin, None)
 
 
-def _trace(derivative: Derivative, outputs: Sequence[Tensor]) -> tuple[list[Tensor], dict[str, Any]]:
+def _trace(derivative: Derivative, outputs: Sequence[Tensor]) -> tuple[list[Tensor], dict[str, object]]:
     """The tensors that `derivative` captures, and the parameters that describe its region."""
     assert isinstance(state.interpreter, Tracer)
     if _order.get() >= _MOST_ORDERS:
@@ -153,7 +161,7 @@ def with_derivative(
     refused = tuple(position for position, tensor in zip(positions, inputs) if tensor._node is None)
     reason = f"{name} was traced with an input that did not require grad; trace it again with one that does"
     captured: list[Tensor] = []
-    params: dict[str, Any] = {"backward": None, "sizes": (), "reads_results": False, "positions": ()}
+    params: dict[str, object] = {"backward": None, "sizes": (), "reads_results": False, "positions": ()}
     if len(refused) < len(inputs):
         try:
             captured, params = _trace(derivative, outputs)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from pliant.autograd import anomalies
 from pliant.autograd.completion import backward_pass
@@ -30,6 +30,10 @@ from pliant.primitives.elementwise import add, convert, copy
 from pliant.primitives.reductions import reduce_sum
 from pliant.primitives.views import reshape, take_slice
 from pliant.sizes import as_template, prove, require, require_shape, sym_not
+
+Tensors = Tensor | Iterable[Tensor]
+Seeds = Tensor | Iterable[Tensor | None] | None
+_Item = TypeVar("_Item")
 
 # The key in `Node.hooks` of the functions that are called once a leaf's `.grad` has been updated. They get the leaf,
 # and the condition on which the gradient that was added exists.
@@ -68,11 +72,12 @@ class CompoundNode(Node):
         raise NotImplementedError
 
     def unfold(
-        self, grads: Gradients, wanted: Sequence[bool], observed: Collection[int], targets: Collection[int]
+        self, grads: Gradients, wanted: Sequence[bool], observed: Collection[int], targets: Collection[int] | None
     ) -> Unfolded | None:
         """Nodes that lead to the `wanted` edges and to `targets`, with a `Gate` at each of the `observed` outputs.
 
-        `None` says that `grads` are the whole gradients of those outputs already, and that `backward` will do.
+        Without `targets` nothing is pruned. `None` says that `grads` are the whole gradients of those outputs
+        already, and that `backward` will do.
         """
         raise NotImplementedError
 
@@ -251,10 +256,10 @@ class _Walk:
             return self.is_plain and isinstance(node, Leaf) and not _hooks(node, position)
         return (node, position) in self.sparse_ends
 
-    def send(self, edge: Edge, gradient: Any) -> None:
+    def send(self, edge: Edge, gradient: Gradient) -> None:
         """Add to the total of `edge`."""
         node, position = edge
-        if self.conditions or type(gradient) is Perhaps:
+        if isinstance(gradient, Perhaps) or self.conditions:
             gradient, exists = taken_apart(gradient)
             self.conditions.arrived(edge, exists, self.total_at(node, position) is None)
         if type(gradient) is not RowGradient:
@@ -305,7 +310,7 @@ class _Walk:
         """Go on through the parts of `node` instead of through the node, if that is needed."""
         targets = self.targets.get(node, set())
         observed = {*targets, *(node.retained or ()), *(key for key in node.hooks or () if _hooks(node, key))}
-        if (unfolded := node.unfold(grads, wanted, observed, targets if self.is_pruned else observed)) is None:
+        if (unfolded := node.unfold(grads, wanted, observed, targets if self.is_pruned else None)) is None:
             return False
         self.pending += unfolded.nodes
         self.routes.update((part, [edge is not None for edge in part.edges]) for part in unfolded.nodes)
@@ -339,31 +344,34 @@ class _Walk:
         if position in self.targets.get(node, ()):
             self.found[observed] = perhaps(gradient, exists)
 
-    def pull_back(self, node: Any, grads: list[Any], wanted: list[bool]) -> None:
+    def pull_back(self, node: Node, grads: list[Tensor | None], wanted: list[bool]) -> None:
         """Send the gradients of a node's outputs along its `wanted` edges."""
         primitive = node.primitive if type(node) is PrimitiveNode else None
         if primitive is take_slice and self.may_add_in_place:
+            assert type(node) is PrimitiveNode and node.edges[0] is not None and grads[0] is not None
             self.send_slice(node.edges[0], grads[0], node.params)
             return
         if self.conditions and _runs_python(node, primitive):
             if not [position for position in range(len(grads)) if self.is_present((node, position), grads)]:
                 return
-            gradients: Sequence[Gradient | None] = self.derive(node, primitive, wanted, grads)
+            gradients: Sequence[Gradient | None] = self.derive(node, wanted, grads)
         elif self.conditions:
             conditions = [self.conditions.get((node, position), True) for position in range(len(grads))]
-            derive = functools.partial(self.derive, node, primitive, wanted)
+            derive = functools.partial(self.derive, node, wanted)
             gradients = pull_back_possible(primitive, derive, grads, conditions)
         else:
-            gradients = self.derive(node, primitive, wanted, grads)
+            gradients = self.derive(node, wanted, grads)
         for edge, gradient, is_wanted in zip(node.edges, gradients, wanted):
-            if is_wanted and gradient is not None:
+            if is_wanted and gradient is not None and edge is not None:
                 self.send(edge, gradient)
         if not self.retain_graph:
             node.release()
 
-    def derive(self, node: Any, primitive: Primitive | None, wanted: list[bool], grads: list[Any]) -> Sequence[Any]:
+    def derive(self, node: Node, wanted: list[bool], grads: list[Tensor | None]) -> Sequence[Gradient | None]:
         """The gradients of a node's inputs, from those of its outputs."""
-        if primitive is look_up_rows and self.takes_rows(*node.edges[0]):
+        primitive = node.primitive if type(node) is PrimitiveNode else None
+        if primitive is look_up_rows and (table := node.edges[0]) is not None and self.takes_rows(*table):
+            assert type(node) is PrimitiveNode and grads[0] is not None
             return [RowGradient.of_lookup(node, grads[0])]
         backward = anomalies.checked_backward if self.is_watched else type(node).backward
         if _runs_python(node, primitive):
@@ -415,12 +423,12 @@ def _runs_python(node: Node, primitive: Primitive | None) -> bool:
     return isinstance(node, UserNode) if primitive is None else primitive.runs_python
 
 
-def _hooks(node: Node, key: int) -> list[Callable[..., Any]]:
+def _hooks(node: Node, key: int) -> list[Callable[..., Tensor | None]]:
     # A copy, since a hook may remove itself.
     return list(node.hooks.get(key, {}).values()) if node.hooks else []
 
 
-def _store_retained(node: Node, tensor: Tensor | None, gradient: Tensor, exists: Any) -> None:
+def _store_retained(node: Node, tensor: Tensor | None, gradient: Tensor, exists: Condition) -> None:
     # A leaf that was frozen after the forward pass gets no gradient.
     if tensor is not None and tensor._node is not None:
         if state.interpreter is None:
@@ -462,13 +470,13 @@ def set_grad(tensor: Tensor, gradient: Tensor | None) -> None:
     current(tensor)._grad = gradient
 
 
-def _set_grad_if(tensor: Tensor, gradient: Tensor, exists: Any) -> None:
+def _set_grad_if(tensor: Tensor, gradient: Tensor, exists: Condition) -> None:
     if gradient._exists is not exists:
         gradient._exists = exists
     set_grad(tensor, gradient)
 
 
-def _add_to_grad(tensor: Tensor, gradient: Tensor, exists: Any) -> None:
+def _add_to_grad(tensor: Tensor, gradient: Tensor, exists: Condition) -> None:
     """Add to the `.grad` of a dense tensor, in place unless the sum is to be differentiated."""
     previous = stored_grad(tensor)
     if previous is None:
@@ -482,7 +490,7 @@ def _add_to_grad(tensor: Tensor, gradient: Tensor, exists: Any) -> None:
             previous._exists |= exists
 
 
-def as_tuple(value: Any) -> tuple[Any, ...]:
+def as_tuple(value: Tensor | Iterable[_Item]) -> tuple[Tensor | _Item, ...]:
     """One tensor, or any iterable of them, as a tuple."""
     return (value,) if isinstance(value, Tensor) else tuple(value)
 
@@ -499,9 +507,9 @@ def _edge_of(tensor: Tensor, op: str, role: str) -> Edge:
     return dense._node, dense._output_index
 
 
-def _seeds(op: str, outputs: Any, gradients: Any) -> list[tuple[Edge, Tensor]]:
-    outputs = as_tuple(outputs)
-    gradients = (None,) * len(outputs) if gradients is None else as_tuple(gradients)
+def _seeds(op: str, tensors: Tensors, given: Seeds) -> list[tuple[Edge, Tensor]]:
+    outputs = as_tuple(tensors)
+    gradients = (None,) * len(outputs) if given is None else as_tuple(given)
     if len(gradients) != len(outputs):
         raise RuntimeError(f"{op}: got {len(outputs)} outputs but {len(gradients)} gradients; give one for each")
     return [
@@ -528,12 +536,12 @@ def _seed(op: str, output: Tensor, gradient: Tensor | None) -> Tensor:
 
 
 def backward(
-    tensors: Any,
-    grad_tensors: Any = None,
+    tensors: Tensors,
+    grad_tensors: Seeds = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
     *,
-    inputs: Any = None,
+    inputs: Tensors | Mapping[str, Tensor] | None = None,
 ) -> None:
     """Add the gradient of `tensors` to the `.grad` of every leaf behind them, or only to that of `inputs`."""
     seeds = _seeds("backward", tensors, grad_tensors)
@@ -550,9 +558,9 @@ def backward(
 
 
 def grad(
-    outputs: Any,
-    inputs: Any,
-    grad_outputs: Any = None,
+    outputs: Tensors,
+    inputs: Tensors | Mapping[str, Tensor],
+    grad_outputs: Seeds = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
     only_inputs: bool = True,
@@ -565,7 +573,7 @@ def grad(
     The result is a tuple, or a dict with the same keys if `inputs` is one.
     """
     names = list(inputs) if isinstance(inputs, Mapping) else None
-    inputs = as_tuple(inputs if names is None else inputs.values())
+    inputs = as_tuple(inputs.values() if isinstance(inputs, Mapping) else inputs)
     if not inputs:
         raise RuntimeError("grad: `inputs` cannot be empty; name the tensors to differentiate with respect to")
     if not only_inputs:

@@ -7,8 +7,8 @@ import functools
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeGuard
 
 from pliant.autograd.engine import UserNode, fit_gradient
 from pliant.autograd.hooks import wrapping_of
@@ -69,7 +69,7 @@ class FunctionCtx:
         self._materializes = value
 
 
-def _position(tensor: Any, among: Sequence[Any]) -> int | None:
+def _position(tensor: object, among: Sequence[object]) -> int | None:
     return next((position for position, other in enumerate(among) if other is tensor), None)
 
 
@@ -170,7 +170,7 @@ def _keeps_python() -> bool:
     return state.interpreter is not None and state.interpreter.keeps_python and state.forward is None
 
 
-def _is_inexact(value: Any) -> bool:
+def _is_inexact(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.dtype.is_inexact
 
 
@@ -240,15 +240,15 @@ def _unpacked(node: FunctionNode | None, name: str) -> tuple[Tensor | None, ...]
     return tuple(entry and _wrapped(entry[0], entry[1].unpack(node)) for entry in node.saved)
 
 
-def _traced(call: _Call, inputs: list[Tensor], outputs: list[Tensor], originals: Sequence[Any]) -> list[Tensor]:
+def _traced(call: _Call, inputs: list[Tensor], outputs: list[Tensor], originals: Sequence[object]) -> list[Tensor]:
     """`outputs`, with the user's derivative kept in the graph. `originals` are they as `forward` returned them."""
     # Eager code has no use for the tracer, which this would load.
     from pliant.autograd.custom_gradient import with_derivative
 
     def derivative(grads: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor | None]:
-        def restored(tensor: Any) -> Any:
+        def restored(tensor: Tensor | None) -> Tensor | None:
             position = _position(tensor, originals)
-            return tensor if position is None else tensor._rewrap(results[position])
+            return tensor if tensor is None or position is None else tensor._rewrap(results[position])
 
         # The real backward pass may yet come, and must find the context as `forward` left it.
         ctx = copy.copy(call.ctx)
@@ -319,12 +319,14 @@ def _record(function: type[Function], ctx: FunctionCtx, args: Sequence[Any], out
         ctx._to_save = ctx._for_forward = ctx._dirty = ctx._constant = ()
 
 
-def _save(tensor: Tensor, originals: Sequence[Any], results: Sequence[Tensor]) -> Saved:
+def _save(tensor: Tensor, originals: Sequence[object], results: Sequence[Tensor]) -> Saved:
     position = _position(tensor, originals)
     return Saved(_dense(tensor)) if position is None else Saved(results[position], position)
 
 
-def _by_position(function: type[Function], takes_ctx: bool, args: Any, kwargs: Any) -> tuple[Any, ...]:
+def _by_position(
+    function: type[Function], takes_ctx: bool, args: Sequence[object], kwargs: Mapping[str, object]
+) -> tuple[object, ...]:
     """The arguments of `forward` but for `ctx`, as `backward` counts them. `setup_context` also gets the defaults."""
     forward = functools.partial(function.forward, None) if takes_ctx else function.forward
     bound = inspect.signature(forward).bind(*args, **kwargs)
@@ -362,7 +364,7 @@ class Function:
         raise NotImplementedError("this subclass of autograd.Function does not define jvp")
 
     @classmethod
-    def apply(cls, *args: Any, **kwargs: Any) -> Any:
+    def apply(cls, *args: object, **kwargs: object) -> Any:
         """Run `forward`, and record the call so that `backward` is its derivative."""
         takes_ctx = cls.setup_context is Function.setup_context
         if kwargs or not takes_ctx:
@@ -392,19 +394,19 @@ class _NotTwice(Function):
     """The gradients that a `once_differentiable` method gave, as a function of those that it was given."""
 
     @staticmethod
-    def forward(ctx: Any, compute: Callable[[], Any], *dependencies: Any) -> Any:
+    def forward(ctx: FunctionCtx, compute: Callable[[], object], *dependencies: object) -> object:
         return compute()
 
     @staticmethod
-    def backward(ctx: Any, *grad_outputs: Any) -> Any:
+    def backward(ctx: FunctionCtx, *grad_outputs: Tensor) -> NoReturn:
         raise RuntimeError("trying to differentiate twice a function that was marked with @once_differentiable")
 
 
-def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
+def once_differentiable(backward: Callable[..., object]) -> Callable[..., object]:
     """Mark a `backward` that autograd cannot follow, so that a second derivative raises instead of being wrong."""
 
     @functools.wraps(backward)
-    def guarded(ctx: Any, *grads: Any) -> Any:
+    def guarded(ctx: FunctionCtx, *grads: Tensor | None) -> object:
         return _NotTwice.apply(lambda: followed(backward)(ctx, *grads), *grads, *ctx.saved_tensors)
 
     return guarded

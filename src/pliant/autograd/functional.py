@@ -7,7 +7,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from pliant.autograd.engine import as_tuple, grad
 from pliant.core.state import setting
@@ -19,22 +19,25 @@ from pliant.sizes import require_shape
 __all__ = ["hessian", "hvp", "jacobian", "jvp", "vhp", "vjp"]
 
 _Tensors = tuple[Tensor, ...]
+_Point = Tensor | _Tensors
+_Function = Callable[..., _Point]
+_Item = TypeVar("_Item")
 
 
-def _tensors(op: str, role: str, value: Any) -> _Tensors:
+def _tensors(op: str, role: str, value: _Point) -> _Tensors:
     if not all(isinstance(item, Tensor) for item in (value if isinstance(value, tuple) else (value,))):
         raise TypeError(f"{op}: the {role} must be a tensor or a tuple of tensors, not {value!r}")
     return as_tuple(value)
 
 
-def _nested_like(template: Any, items: Sequence[Any]) -> Any:
+def _nested_like(template: _Point, items: Sequence[_Item]) -> _Item | tuple[_Item, ...]:
     return tuple(items) if isinstance(template, tuple) else items[0]
 
 
 class _Evaluation:
     """A function's value at a point, ready to be differentiated."""
 
-    def __init__(self, op: str, func: Callable[..., Any], inputs: Any, create_graph: bool, strict: bool) -> None:
+    def __init__(self, op: str, func: _Function, inputs: _Point, create_graph: bool, strict: bool) -> None:
         self.op, self.given, self.create_graph, self.strict = op, inputs, create_graph, strict
         with setting(grad_enabled=True):
             # A tensor that is passed twice counts as two inputs.
@@ -45,7 +48,9 @@ class _Evaluation:
             self.returned = func(*self.inputs)
         self.outputs = _tensors(op, "function's result", self.returned)
 
-    def pull_back(self, outputs: _Tensors, inputs: _Tensors, seeds: Sequence[Any], create_graph: bool) -> _Tensors:
+    def pull_back(
+        self, outputs: _Tensors, inputs: _Tensors, seeds: Sequence[Tensor | None], create_graph: bool
+    ) -> _Tensors:
         """The product of `seeds` with the Jacobian, with zeros for inputs that are not used."""
         live = [(output, seed) for output, seed in zip(outputs, seeds) if output.requires_grad]
         gradients: Sequence[Tensor | None] = [None] * len(inputs)
@@ -68,7 +73,7 @@ class _Evaluation:
             raise RuntimeError(f"{self.op}: the function must return a single tensor with a single element")
         return self.pull_back(self.outputs, self.inputs, [None], True)
 
-    def vectors(self, v: Any, like: _Tensors) -> _Tensors:
+    def vectors(self, v: _Point | None, like: _Tensors) -> _Tensors:
         """The argument `v`, which may be left out if it would have a single element."""
         if v is None and (len(like) != 1 or like[0].numel() != 1):
             raise RuntimeError(f"{self.op}: v can be left out only where it would be a single number; pass it")
@@ -79,14 +84,14 @@ class _Evaluation:
             require_shape(vector.shape, tensor.shape, self.op + ": v has shape {}, but shape {} is needed")
         return vectors
 
-    def with_value(self, template: Any, products: _Tensors) -> tuple[Any, Any]:
+    def with_value(self, template: _Point, products: _Tensors) -> tuple[_Point, _Point]:
         """The function's value and `products`, nested as `template` is."""
         outputs = self.outputs
         if not self.create_graph:
             outputs, products = (tuple(x.detach() for x in tensors) for tensors in (outputs, products))
         return _nested_like(self.returned, outputs), _nested_like(template, products)
 
-    def rows(self, output: Tensor) -> Any:
+    def rows(self, output: Tensor) -> _Point:
         """The Jacobian of one output with respect to each input, a row at a time."""
         rows: list[list[Tensor]] = [[x.new_zeros(0, *x.shape)] for x in self.inputs]
         for position in range(output.numel()):
@@ -97,35 +102,43 @@ class _Evaluation:
         return _nested_like(self.given, blocks)
 
 
-def vjp(func: Callable[..., Any], inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False) -> Any:
+def vjp(
+    func: _Function, inputs: _Point, v: _Point | None = None, create_graph: bool = False, strict: bool = False
+) -> tuple[_Point, _Point]:
     """The function's value, and the product of `v` with its Jacobian."""
     point = _Evaluation("vjp", func, inputs, create_graph, strict)
     products = point.pull_back(point.outputs, point.inputs, point.vectors(v, point.outputs), create_graph)
     return point.with_value(inputs, products)
 
 
-def jvp(func: Callable[..., Any], inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False) -> Any:
+def jvp(
+    func: _Function, inputs: _Point, v: _Point | None = None, create_graph: bool = False, strict: bool = False
+) -> tuple[_Point, _Point]:
     """The function's value, and the product of its Jacobian with `v`."""
     point = _Evaluation("jvp", func, inputs, create_graph, strict)
     return point.with_value(point.returned, point.push_forward(point.outputs, point.vectors(v, point.inputs)))
 
 
-def vhp(func: Callable[..., Any], inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False) -> Any:
+def vhp(
+    func: _Function, inputs: _Point, v: _Point | None = None, create_graph: bool = False, strict: bool = False
+) -> tuple[_Point, _Point]:
     """The value of a scalar function, and the product of `v` with its Hessian."""
     point = _Evaluation("vhp", func, inputs, create_graph, strict)
     products = point.pull_back(point.gradient(), point.inputs, point.vectors(v, point.inputs), create_graph)
     return point.with_value(inputs, products)
 
 
-def hvp(func: Callable[..., Any], inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False) -> Any:
+def hvp(
+    func: _Function, inputs: _Point, v: _Point | None = None, create_graph: bool = False, strict: bool = False
+) -> tuple[_Point, _Point]:
     """The value of a scalar function, and the product of its Hessian with `v`. For a smooth one, `vhp` is cheaper."""
     point = _Evaluation("hvp", func, inputs, create_graph, strict)
     return point.with_value(inputs, point.push_forward(point.gradient(), point.vectors(v, point.inputs)))
 
 
 def jacobian(
-    func: Callable[..., Any],
-    inputs: Any,
+    func: _Function,
+    inputs: _Point,
     create_graph: bool = False,
     strict: bool = False,
     vectorize: bool = False,
@@ -141,8 +154,8 @@ def jacobian(
 
 
 def hessian(
-    func: Callable[..., Any],
-    inputs: Any,
+    func: _Function,
+    inputs: _Point,
     create_graph: bool = False,
     strict: bool = False,
     vectorize: bool = False,

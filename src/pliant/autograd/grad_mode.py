@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Generator
+from typing import Any, ParamSpec, TypeVar, cast
 
 from pliant.core.state import setting, state
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 def is_grad_enabled() -> bool:
@@ -26,7 +29,7 @@ class _GradMode:
 
     _enabled: bool
 
-    def __new__(cls, function: Any = None, **kwargs: Any) -> Any:
+    def __new__(cls, function: object = None, **kwargs: object) -> Any:
         # `@no_grad` works without parentheses.
         return cls()(function) if callable(function) else super().__new__(cls)
 
@@ -40,15 +43,15 @@ class _GradMode:
     def __exit__(self, *exception: object) -> None:
         state.grad_enabled, state.tangents_only = self._previous.pop()
 
-    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         enabled = self._enabled
 
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
             with setting(**recording(enabled)):
                 return function(*args, **kwargs)
 
-        def generate(*args: Any, **kwargs: Any) -> Any:
-            generator = function(*args, **kwargs)
+        def generate(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Generator[object, object, object]:
+            generator: Any = function(*args, **kwargs)
             resume, sent = generator.send, None
             while True:
                 try:
@@ -61,7 +64,8 @@ class _GradMode:
                 except BaseException as error:
                     resume, sent = generator.throw, error
 
-        return functools.wraps(function)(generate if inspect.isgeneratorfunction(function) else call)
+        wrapper = generate if inspect.isgeneratorfunction(function) else call
+        return functools.wraps(function)(cast("Callable[_Arguments, _Result]", wrapper))
 
 
 class no_grad(_GradMode):
@@ -98,6 +102,6 @@ class set_grad_enabled(_GradMode):
         else:
             super().__enter__()
 
-    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         self.__exit__()
         return super().__call__(function)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from types import EllipsisType
 
 import numpy as np
 
@@ -19,12 +19,14 @@ from pliant.primitives.creation import zeros_like
 Position = tuple[int, ...]
 _OTHER_CHECKS = {"check_batched_grad", "check_batched_forward_grad", "check_undefined_grad", "check_grad_dtypes"}
 
+_Tensors = Tensor | Sequence[Tensor]
+
 
 class GradcheckError(RuntimeError):
     """A derivative disagrees with finite differences."""
 
 
-def units(array: np.ndarray) -> Iterator[tuple[Position, Any]]:
+def units(array: np.ndarray) -> Iterator[tuple[Position, complex]]:
     """Each real coordinate of `array`: a position, and 1 for the real part or 1j for the imaginary one."""
     for position in np.ndindex(array.shape):
         for unit in (1, 1j) if array.dtype.kind == "c" else (1,):
@@ -32,8 +34,12 @@ def units(array: np.ndarray) -> Iterator[tuple[Position, Any]]:
 
 
 def central_difference(
-    evaluate: Callable[[], np.ndarray], array: np.ndarray, position: Any, direction: Any, step: float
-) -> Any:
+    evaluate: Callable[[], np.ndarray],
+    array: np.ndarray,
+    position: Position | EllipsisType,
+    direction: complex | np.ndarray,
+    step: float,
+) -> np.ndarray:
     """How fast `evaluate()` changes as `array[position]` moves in `direction`. The array is restored afterwards."""
     original = np.copy(array[position])
     try:
@@ -68,7 +74,7 @@ def _named(role: str, tensors: dict[int, Tensor], coordinate: int) -> str:
     return f"{part}element {position} of {role} {index}"
 
 
-def _differentiated(op: str, inputs: Sequence[Any]) -> dict[int, Tensor]:
+def _differentiated(op: str, inputs: Sequence[object]) -> dict[int, Tensor]:
     found = {k: x for k, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad}
     if not found:
         raise ValueError(f"{op}: expected at least one input that requires grad; call requires_grad_() on it")
@@ -81,7 +87,7 @@ def _differentiated(op: str, inputs: Sequence[Any]) -> dict[int, Tensor]:
     return found
 
 
-def _inexact_outputs(returned: Any) -> dict[int, Tensor]:
+def _inexact_outputs(returned: _Tensors) -> dict[int, Tensor]:
     return {k: y for k, y in enumerate(as_tuple(returned)) if isinstance(y, Tensor) and y.dtype.is_inexact}
 
 
@@ -100,7 +106,7 @@ def _analytical_jacobian(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) ->
 
 
 def _forward_jacobian(
-    func: Callable[..., object], arguments: Sequence[Tensor], inputs: Sequence[int], outputs: Sequence[int]
+    func: Callable[..., _Tensors], arguments: Sequence[Tensor], inputs: Sequence[int], outputs: Sequence[int]
 ) -> np.ndarray:
     columns = []
     for place in inputs:
@@ -118,8 +124,8 @@ def _forward_jacobian(
 
 
 def gradcheck(
-    func: Callable[..., Any],
-    inputs: Any,
+    func: Callable[..., _Tensors],
+    inputs: _Tensors,
     *,
     eps: float = 1e-6,
     atol: float = 1e-5,
@@ -181,9 +187,9 @@ def gradcheck(
 
 
 def gradgradcheck(
-    func: Callable[..., Any],
-    inputs: Any,
-    grad_outputs: Any = None,
+    func: Callable[..., _Tensors],
+    inputs: _Tensors,
+    grad_outputs: _Tensors | None = None,
     *,
     eps: float = 1e-6,
     atol: float = 1e-5,
@@ -201,7 +207,7 @@ def gradgradcheck(
             for y in _inexact_outputs(func(*arguments)).values()
         ]
 
-    def gradients(*operands: Any) -> tuple[Any, ...]:
+    def gradients(*operands: Tensor) -> tuple[Tensor, ...]:
         outputs = _inexact_outputs(func(*operands[: len(arguments)])).values()
         live = [(y, seed) for y, seed in zip(outputs, operands[len(arguments) :]) if y.requires_grad]
         variables = [operands[position] for position in positions]

@@ -233,7 +233,7 @@ class TraceDerivative:
         return self._wholes[seeded, wanted]
 
     def steps(
-        self, seeded: Pattern, wanted: Pattern, observed: frozenset[int], targets: frozenset[int]
+        self, seeded: Pattern, wanted: Pattern, observed: frozenset[int], targets: frozenset[int] | None
     ) -> list[Step] | None:
         """`TracedTape.steps`, by position."""
         key = seeded, wanted, observed, targets
@@ -246,7 +246,8 @@ class TraceDerivative:
             # Two outputs may have one history, and then what reaches either is only part of its gradient.
             given = collections.Counter(seeds)
             is_split = any(given[edge] > seeded[k] for edge, positions in watched.items() for k in positions)
-            goals = {*self._goals(wanted).values(), *self._exits_at(targets)}
+            ends = [*watched, *self.tape.hooked] if targets is None else self._exits_at(targets)
+            goals = {*self._goals(wanted).values(), *ends}
             self._steps[key] = self.tape.steps(seeds, goals, watched, needs_stop=is_split)
         return self._steps[key]
 
@@ -474,10 +475,12 @@ class GraphBackward(CompoundNode):
     # The call as several nodes.
 
     def unfold(
-        self, grads: Gradients, wanted: Sequence[bool], observed: Collection[int], targets: Collection[int]
+        self, grads: Gradients, wanted: Sequence[bool], observed: Collection[int], targets: Collection[int] | None
     ) -> Unfolded | None:
         derivative, seeded = self.derivative, tuple(grad is not None for grad in grads)
-        steps = derivative.steps(seeded, tuple(wanted), frozenset(observed), frozenset(targets))
+        steps = derivative.steps(
+            seeded, tuple(wanted), frozenset(observed), None if targets is None else frozenset(targets)
+        )
         if steps is None:
             return None
         # Where the gradient for each edge of the traced tape has to be sent.

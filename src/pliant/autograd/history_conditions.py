@@ -59,7 +59,7 @@ def condition_of(edge: Edge | None) -> Condition:
     while pending:
         node = pending.pop()
         if node not in _known:
-            edges = [each for each in node.edges if each is not None]
+            edges = [each for each in node.origins() if each is not None]
             if unknown := [source for source, _ in edges if source not in _known]:
                 pending += (node, *unknown)
             else:

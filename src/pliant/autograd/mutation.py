@@ -7,17 +7,19 @@ that tensor a new value, so graphs stay pure. Either way its other views catch u
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from types import EllipsisType
 
 import numpy as np
 
 from pliant.core.devices import Blank
 from pliant.core.dispatch import apply, current
 from pliant.core.layout import Assumptions, strides_of
+from pliant.core.primitive import ViewPrimitive
 from pliant.core.state import setting, state
 from pliant.core.storage import DataStorage, View
-from pliant.core.tape import Leaf, Node, TensorType
+from pliant.core.tape import Edge, Leaf, Node, TensorType
 from pliant.core.tensor import Tensor, escaped
+from pliant.core.types import Params
 from pliant.primitives.creation import zeros_like
 from pliant.primitives.identities import in_place_of
 from pliant.primitives.indexing import scatter
@@ -26,7 +28,7 @@ from pliant.primitives.views import as_complex, as_real, detach, positions_of, s
 from pliant.sizes import prove, require
 
 # A view without its tensors: the primitive and its parameters.
-Step = tuple[Any, Any]
+Step = tuple[ViewPrimitive, Params]
 
 
 def _through(tensor: Tensor, steps: Sequence[Step]) -> Tensor:
@@ -55,18 +57,24 @@ def _replaces_all(steps: Sequence[Step]) -> bool:
 class WriteBackward(Node):
     """The history of a tensor after a write to it or to a view of it."""
 
-    __slots__ = ("steps",)
+    __slots__ = ("_replaced", "steps")
 
     def __init__(self, root: Tensor, steps: Sequence[Step], value: Tensor) -> None:
         self.steps = steps
         super().__init__((root, value), (root,))
+        self._replaced = None
         if _replaces_all(steps):
+            # Outside a trace nobody asks, and it would keep the old tape alive.
+            self._replaced = None if state.interpreter is None or state.interpreter.keeps_tape else self.edges[0]
             self.edges[0] = None
+
+    def origins(self) -> Sequence[Edge | None]:
+        return (*self.edges, self._replaced)
 
     def sizes(self) -> tuple[object, ...]:
         return (*super().sizes(), *(param for _, params in self.steps for param in params.values()))
 
-    def backward(self, grads: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+    def backward(self, grads: Sequence[Tensor], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
         written_part = _through(grads[0], self.steps)
         return _written(grads[0], self.steps, zeros_like(written_part)) if wanted[0] else None, written_part
 
@@ -190,7 +198,7 @@ def _refuse_overlap(target: Tensor, op: str) -> None:
             )
 
 
-def _write_eager(target: Tensor, value: Tensor, op: str, rows: Any = ...) -> None:
+def _write_eager(target: Tensor, value: Tensor, op: str, rows: np.ndarray | EllipsisType = ...) -> None:
     if type(target._data) is Blank:
         target._storage.writes += 1
         target._storage.version += 1

@@ -12,15 +12,20 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
+import numpy as np
+
+from pliant import scalar
 from pliant.core import dtypes
+from pliant.core.contract import Signature
+from pliant.core.number import read_number
 from pliant.core.primitive import Primitive
 from pliant.core.state import state
-from pliant.core.tape import Gradient, Perhaps
+from pliant.core.tape import Gradient, Gradients, Perhaps
 from pliant.core.tensor import Tensor
 from pliant.primitives.creation import number
-from pliant.primitives.elementwise import where
+from pliant.primitives.elementwise import Elementwise, where
 from pliant.primitives.indexing import Gather
 
 Key = TypeVar("Key")
@@ -28,36 +33,59 @@ Key = TypeVar("Key")
 Condition: TypeAlias = bool
 
 
-def perhaps(gradient: Tensor, exists: Any) -> Gradient | None:
+def perhaps(gradient: Tensor, exists: Condition) -> Gradient | None:
     """`gradient` if it `exists`, else `None`. Where only a run can tell, both."""
     if type(exists) is bool or state.interpreter is None or state.interpreter.keeps_tape:
         return gradient if exists else None
     return Perhaps(gradient, exists)
 
 
-def taken_apart(gradient: Tensor | Perhaps) -> tuple[Tensor, Any]:
+def taken_apart(gradient: Tensor | Perhaps) -> tuple[Tensor, Condition]:
     """The tensor of a gradient, and the condition on which it exists."""
     return gradient if isinstance(gradient, Perhaps) else (gradient, True)
 
 
-def zero_unless(exists: Any, gradient: Any) -> Any:
-    """What a derivative or a hook gave, or zeros if the gradient that it was given does not exist."""
+class _IfPresent(Elementwise):
+    """`where(exists, gradient, 0)`, through which a second derivative also passes only where the first exists."""
+
+    def backward(
+        self, grads: Gradients, wanted: Sequence[bool], results: Sequence[Tensor], inputs: Sequence[Tensor]
+    ) -> Sequence[Gradient | None]:
+        _, gradient, _ = super().backward(grads, (False, True, False), results, inputs)
+        assert isinstance(gradient, Tensor)
+        return None, perhaps(gradient, read_number(inputs[0])), None
+
+
+if_present = _IfPresent(
+    "if_present",
+    Signature("bTT"),
+    np.where,
+    None,
+    lambda grad, x: where(x, grad, number(0, grad.dtype)),
+    None,
+    element=scalar.select,
+    on_pairs=True,
+)
+
+
+def zero_unless(exists: Condition, gradient: Gradient) -> Gradient:
+    """What a derivative gave, or zeros if the gradient that it was given does not exist."""
     if exists is True:
         return gradient
-    if isinstance(gradient, Perhaps):
-        return Perhaps(zero_unless(exists, gradient.gradient), gradient.exists)
-    return where(number(exists, dtypes.bool), gradient, number(0, gradient.dtype))
+    tensor, own = taken_apart(gradient)
+    zeroed = if_present(number(exists, dtypes.bool), tensor, number(0, tensor.dtype))
+    return zeroed if own is True else Perhaps(zeroed, own)
 
 
 def pull_back_possible(
     primitive: Primitive | None,
-    backward: Callable[[list[Any]], Sequence[Any]],
+    backward: Callable[..., Sequence[Gradient | None]],
     grads: list[Tensor | None],
-    conditions: Sequence[Any],
-) -> list[Any]:
+    conditions: Sequence[Condition],
+) -> list[Gradient | None]:
     """`backward(grads)`, where each of `grads` exists on a condition. `primitive` is `None` for other kinds of node."""
     exists = functools.reduce(operator.or_, (c for grad, c in zip(grads, conditions) if grad is not None))
-    given: list[Any] = grads
+    given: Sequence[Gradient | None] = grads
     if primitive is not None and primitive.takes_conditions:
         given = [None if grad is None else Perhaps(grad, condition) for grad, condition in zip(grads, conditions)]
     gradients = list(backward(given))
@@ -71,10 +99,10 @@ def pull_back_possible(
     return gradients
 
 
-class Conditions(dict[Key, Any]):
+class Conditions(dict[Key, Condition]):
     """For each place that collects gradients and may have received none, the condition on which it has."""
 
-    def arrived(self, key: Key, exists: Any, is_first: bool) -> None:
+    def arrived(self, key: Key, exists: Condition, is_first: bool) -> None:
         """Note one more gradient."""
         if not is_first:
             exists = exists | self.pop(key, True)

@@ -30,6 +30,7 @@ from pliant.core.types import Params
 from pliant.graph.ir import Graph
 from pliant.graph.region_tracer import Region
 from pliant.sizes import SymBool, SymInt
+from pliant.sizes.symbolic import wrap
 
 # From what was held and a gradient for each output, to a gradient for each input.
 Derivative = Callable[..., Gradients]
@@ -120,7 +121,7 @@ class _Splitter:
 
     def _size(self, size: SymInt | SymBool) -> _Builder:
         position, is_bool = len(self.sizes), type(size) is SymBool
-        self.sizes.append(size + 0)
+        self.sizes.append(size.as_int() if isinstance(size, SymBool) else wrap(size.expression))
         return lambda parts: parts.sizes[position] >= 1 if is_bool else parts.sizes[position]
 
 

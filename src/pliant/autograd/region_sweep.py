@@ -10,15 +10,15 @@ import functools
 import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
 
 from pliant.autograd.engine import add_gradients, fit_gradient
-from pliant.autograd.presence import Conditions, pull_back_possible, taken_apart
+from pliant.autograd.presence import Condition, Conditions, pull_back_possible, taken_apart
 from pliant.core import dtypes
 from pliant.core.primitive import RESULT, Primitive
 from pliant.core.state import setting
-from pliant.core.tape import TensorType
+from pliant.core.tape import Gradient, TensorType
 from pliant.core.tensor import Tensor
+from pliant.core.types import Params
 from pliant.graph.interpreter import Replay
 from pliant.graph.ir import Graph, Node, Value, map_sizes
 from pliant.graph.regions import Cond, Loop
@@ -47,7 +47,7 @@ def active_values(graph: Graph, wanted: Sequence[bool], carry_count: int = 0) ->
         active |= carried
 
 
-def active_results(primitive: Primitive, wanted: Sequence[bool], params: Any) -> Iterable[bool]:
+def active_results(primitive: Primitive, wanted: Sequence[bool], params: Params) -> Iterable[bool]:
     """For each result of a call, whether it may depend differentiably on the wanted inputs."""
     if isinstance(primitive, Loop):
         body, count = params["body"], params["carry_count"]
@@ -85,7 +85,7 @@ def _values_read(graph: Graph, active: Collection[Value]) -> Iterator[Value]:
     return (value for node in graph.nodes for value in values_read(node, active))
 
 
-def conform(tensor: Tensor, shape: Sequence[Any]) -> Tensor:
+def conform(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """`tensor` under `shape`, which is certain to be its own although the sizes may be spelled differently."""
     is_same = all(prove(size == other) for size, other in zip(tensor.shape, shape, strict=True))
     return tensor if is_same else refine(tensor, shape=tuple(shape))
@@ -111,7 +111,7 @@ class Sweep(Replay):
 
     def restore(self) -> None:
         """Compute the sizes that are still unknown, and the values that derivatives will read."""
-        needed: set[Any] = {*_values_read(self.graph, self.reached)}
+        needed: set[Value] = {*_values_read(self.graph, self.reached)}
         nodes = []
         for node in reversed(self.graph.nodes):
             lacks_value = any(value in needed and value not in self.values for value in node.outputs)
@@ -121,7 +121,7 @@ class Sweep(Replay):
         for node in reversed(nodes):
             self.step(node)
 
-    def send(self, value: Value, gradient: Any) -> None:
+    def send(self, value: Value, gradient: Gradient | None) -> None:
         """Add to the gradient of `value`."""
         if gradient is not None and value in self.reached:
             gradient, exists = taken_apart(gradient)
@@ -134,7 +134,7 @@ class Sweep(Replay):
         """What has been sent to `value`, which is zeros if nothing has."""
         return self.grads[value] if value in self.grads else zeros_like(self.type_of(value))
 
-    def has_gradient(self, value: Value) -> Any:
+    def has_gradient(self, value: Value) -> Condition:
         """The condition on which anything has been sent to `value`."""
         return self.conditions.get(value, True) if value in self.grads else False
 
@@ -197,7 +197,7 @@ def with_saved(
     symbols = body.size_inputs[:1] if is_conditional else []
     symbols += [s for value in body.inputs for s in value.shape if isinstance(s, Symbol) and s not in outer]
     symbols += [symbol for node in body.nodes for symbol in node.defines]
-    calls: dict[Value | Symbol, tuple[Primitive, tuple[Value, ...], dict[str, Any]]] = {
+    calls: dict[Value | Symbol, tuple[Primitive, tuple[Value, ...], Params]] = {
         symbol: (full, (), {"shape": (1,), "value": symbol, "dtype": dtypes.int64}) for symbol in symbols
     }
     for value in _values_to_save(body, carry_count, active):

@@ -12,7 +12,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from pliant.autograd.history_conditions import condition_of, conditions_after, either, note_condition
 from pliant.autograd.hooks import GradientHook
@@ -42,7 +42,7 @@ from pliant.core.number import read_number
 from pliant.core.primitive import RESULT, Primitive
 from pliant.core.state import setting, state
 from pliant.core.storage import Storage
-from pliant.core.tape import Leaf, PrimitiveNode, TensorType, history_of, reachable
+from pliant.core.tape import Gradient, Leaf, PrimitiveNode, TensorType, history_of, reachable
 from pliant.core.tensor import Tensor, from_data
 from pliant.core.types import Params
 from pliant.graph import ir
@@ -53,13 +53,13 @@ from pliant.graph.tracer import Capture, Tracer
 from pliant.primitives.creation import number, zeros_like
 from pliant.primitives.elementwise import overwrite
 from pliant.primitives.views import refine, reshape, take_slice
-from pliant.sizes import SymBool, SymInt, sym_max, sym_not
+from pliant.sizes import SymBool, sym_max, sym_not
 from pliant.sizes.expression import Size, Symbol, oldest_first, symbols_of
 from pliant.sizes.symbolic import DataDependentError, margin_of, unwrap, wrap
 
 T = TypeVar("T")
 # Takes the step and the carries. Gives the next carries, and the tensors to append to the stacks.
-LoopBody = Callable[[Any, Sequence[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
+LoopBody = Callable[[int, Sequence[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
 
 
 class CarryMismatch(CaptureError):
@@ -166,7 +166,7 @@ def _call(
     refuse_writes_to_parts(list(written), inputs)
     originals, inputs = inputs, [_snapshot(tensor) for tensor in inputs]
     with setting(grad_enabled=True):
-        results = primitive.replay(inputs, params)
+        results = list(primitive.replay(inputs, params))
     for (target, is_recorded), result in zip(written.items(), results[at:]):
         with setting(grad_enabled=is_recorded and not isinstance(target._node, Leaf)):
             write(target, result, allow_overlap=True)
@@ -175,11 +175,11 @@ def _call(
     return results[:at] + results[at + len(written) :]
 
 
-class Branches:
+class Branches(Generic[T]):
     """Both arms of a branch, traced. `finish` records it, once the caller has chosen results from the `outcomes`."""
 
-    def __init__(self, condition: SymBool | Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> None:
-        def arm(function: Callable[[], Any], holds: bool, region: Region) -> Any:
+    def __init__(self, condition: SymBool | Tensor, if_true: Callable[[], T], if_false: Callable[[], T]) -> None:
+        def arm(function: Callable[[], T], holds: bool, region: Region) -> T:
             if isinstance(condition, SymBool):
                 region.assume(condition.margin if holds else -condition.margin - 1)
             return function()
@@ -217,7 +217,8 @@ class Branches:
         inputs = (predicate, *captured.values())
         sizes = tuple(map(wrap, symbols))
         results = _call(cond, inputs, written, 0, if_true=graphs[0], if_false=graphs[1], sizes=sizes)
-        if isinstance(condition := self.condition, SymBool):
+        if isinstance(self.condition, SymBool):
+            condition = cast("Condition", self.condition)
             conditions = (lambda: condition, lambda: sym_not(condition))
             for region, tensors, holds in zip(self.regions, (if_true, if_false), conditions):
                 link_results(_tracer(), results, [sources(region.adopt(x)) for x in tensors], region.origins(), holds)
@@ -253,7 +254,9 @@ class _Step(NamedTuple):
     outputs: list[Tensor]
 
 
-def _trace_steps(body: LoopBody, carries: Sequence[Tensor], limit: Any) -> tuple[Region, _Step, set[tuple[int, int]]]:
+def _trace_steps(
+    body: LoopBody, carries: Sequence[Tensor], limit: int | None
+) -> tuple[Region, _Step, set[tuple[int, int]]]:
     """Trace `body` until it is known which sizes of the carries vary. Those are returned as (carry, axis)."""
     shapes = [_tracer().value_of(carry).shape for carry in carries]
     varying: set[tuple[int, int]] = set()
@@ -270,7 +273,7 @@ def _trace_steps(body: LoopBody, carries: Sequence[Tensor], limit: Any) -> tuple
             if carry._node is not None or (state.grad_enabled and carry.dtype.is_inexact):
                 region.require_grad(inputs[-1])
         starts = [tensor._data for tensor in inputs]
-        ends, emitted = body(SymInt(counter), inputs)
+        ends, emitted = body(wrap(counter), inputs)
         _check_carries(region, carries, inputs, ends)
         return _Step(counter, inputs, starts, list(map(current, (*ends, *emitted))))
 
@@ -288,7 +291,7 @@ def _trace_steps(body: LoopBody, carries: Sequence[Tensor], limit: Any) -> tuple
 
 
 def record_loop(
-    body: LoopBody, carries: Sequence[Tensor], limit: Any, is_conditional: bool = False
+    body: LoopBody, carries: Sequence[Tensor], limit: int | None, is_conditional: bool = False
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Record a `Loop`, and return its final carries and its stacks. A negative `limit` counts as 0."""
     carries = [current(carry) for carry in carries]
@@ -383,7 +386,7 @@ def _link_loop(
         origins[start._storage] = carry
         link(tracer, result, carry, lambda: sym_not(has_steps()))
         is_untouched = step.outputs[position] is start and position not in written
-        note_identity(result, carry, lambda is_untouched=is_untouched: is_untouched or sym_not(has_steps()))
+        note_identity(result, carry, (lambda: True) if is_untouched else lambda: sym_not(has_steps()))
     memories = list(map(sources, step.outputs))
     for _ in carries:
         # What a step got as a carry is what the step before it handed on.
@@ -410,14 +413,21 @@ class DifferentiableCond(Cond):
         arms = zip(conditions_after(params["if_true"], given), conditions_after(params["if_false"], given))
         return _with_histories(results, (either(lambda: read_number(inputs[0]), *pair) for pair in arms))
 
-    def backward(self, grads: Any, wanted: Any, results: Any, inputs: Any, **params: Any) -> list[Any]:
+    def backward(
+        self,
+        grads: Sequence[Gradient | None],
+        wanted: Sequence[bool],
+        results: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        **params: Any,
+    ) -> list[Gradient | None]:
         predicate, *operands = inputs
         arms = params["if_true"], params["if_false"]
         seeded = [grad is not None for grad in grads]
         reached = set().union(*(reached_values(arm, active_values(arm, wanted[1:]), seeded) for arm in arms))
         positions = [k for k in range(len(operands)) if any(arm.inputs[k] in reached for arm in arms)]
 
-        def pull_back(arm: Graph) -> tuple[list[Tensor], list[Any]]:
+        def pull_back(arm: Graph) -> tuple[list[Tensor], list[Condition]]:
             sweep = Sweep(arm, reached)
             sweep.sizes.update(zip(arm.size_inputs, map(unwrap, params["sizes"])))
             for value, operand in zip(arm.inputs, operands):
@@ -438,7 +448,9 @@ class DifferentiableCond(Cond):
         return [None, *map(found.get, range(len(operands)))]
 
 
-def _finish_with_conditions(branches: Branches) -> tuple[list[Tensor], list[Any]]:
+def _finish_with_conditions(
+    branches: Branches[tuple[list[Tensor], list[Condition]]],
+) -> tuple[list[Tensor], list[Condition]]:
     """Record a branch whose arms each gave tensors and conditions. Each distinct pair of conditions is one result."""
     (first, first_conditions), (second, second_conditions) = branches.outcomes
     keys = list(zip(map(margin_of, first_conditions), map(margin_of, second_conditions)))
@@ -480,7 +492,16 @@ class DifferentiableLoop(Loop):
         carried = [either(has_steps, last, first) for first, last in zip(firsts, lasts)]
         return _with_histories(results, [*carried, *lasts[count:]])
 
-    def backward(self, grads: Any, wanted: Any, results: Any, inputs: Any, *, body: Graph, **params: Any) -> list[Any]:
+    def backward(
+        self,
+        grads: Sequence[Gradient | None],
+        wanted: Sequence[bool],
+        results: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        *,
+        body: Graph,
+        **params: Any,
+    ) -> list[Gradient | None]:
         way_back = _WayBack(grads, wanted, results, inputs, body, params)
         carried = way_back.start()
         if state.interpreter is None:
@@ -493,7 +514,9 @@ class DifferentiableLoop(Loop):
         return [gradients.get(position) for position in range(len(inputs))]
 
 
-def _step_count(body: Graph, saved: Mapping[Value | Symbol, int], results: Sequence[TensorType], params: Params) -> int:
+def _step_count(
+    body: Graph, saved: Mapping[Value | Symbol, int], results: Sequence[Tensor | TensorType], params: Params
+) -> int:
     """How many steps a loop that has `saved` for its derivative has taken."""
     return results[saved[body.size_inputs[0]]].shape[0] if params["is_conditional"] else params["limit"]
 
@@ -520,7 +543,15 @@ class _WayBack:
     Unless one step is enough to give each of them a gradient, it also carries whether each exists.
     """
 
-    def __init__(self, grads: Any, wanted: Any, results: Any, inputs: Any, body: Graph, params: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        grads: Sequence[Gradient | None],
+        wanted: Sequence[bool],
+        results: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        body: Graph,
+        params: Params,
+    ) -> None:
         self.grads, self.exist = zip(*((None, False) if grad is None else taken_apart(grad) for grad in grads))
         self.inputs, self.body, self.sizes = inputs, body, params["sizes"]
         self.carry_count = carry_count = params["carry_count"]
@@ -548,10 +579,10 @@ class _WayBack:
         reached = reached_values(self.body, self.reached, seeded)
         return all(self.body.inputs[position] in reached for position in self.flowing)
 
-    def _is_seeded(self, position: int) -> Any:
+    def _is_seeded(self, position: int) -> Condition:
         return position < self.carry_count and self.exist[position]
 
-    def conditions(self, carried: Sequence[Tensor]) -> list[Any]:
+    def conditions(self, carried: Sequence[Tensor]) -> list[Condition]:
         """Whether each gradient exists, if they are carried, or otherwise once the loop has ended."""
         if self.carries_conditions:
             return list(map(read_number, carried[len(self.flowing) + len(self.ragged) :]))
@@ -569,17 +600,17 @@ class _WayBack:
         heights = [number(self.results[position].shape[0], dtypes.int64) for position in self.ragged]
         return [*gradients, *heights, *self._flags(map(self._is_seeded, self.flowing))]
 
-    def _flags(self, conditions: Iterable[Any]) -> list[Tensor]:
+    def _flags(self, conditions: Iterable[Condition]) -> list[Tensor]:
         return [number(exists, dtypes.bool) for exists in conditions] if self.carries_conditions else []
 
-    def step(self, steps_done: Any, carried: Sequence[Tensor]) -> tuple[list[Tensor], tuple[()]]:
+    def step(self, steps_done: int, carried: Sequence[Tensor]) -> tuple[list[Tensor], tuple[()]]:
         """A `LoopBody` that takes the gradients back through one step."""
         body, step = self.body, self.count - 1 - steps_done
         sweep = Sweep(body, self.reached)
         sweep.sizes.update(zip(body.size_inputs, map(unwrap, (step, *self.sizes))))
         starts = dict(zip(self.ragged, carried[len(self.flowing) :]))
 
-        def length(position: int) -> Any:
+        def length(position: int) -> int:
             return sweep.size(self.saving_body.outputs[position].shape[0])
 
         def emitted(stacks: Sequence[Tensor], position: int) -> Tensor:

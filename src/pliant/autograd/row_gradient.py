@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from pliant.core import dtypes
 from pliant.core.contract import Conditions
 from pliant.core.number import read_number
 from pliant.core.primitive import Primitive, TensorType
-from pliant.core.tape import PrimitiveNode, already_released
+from pliant.core.tape import PrimitiveNode, Saved, already_released
 from pliant.core.tensor import Size, Tensor
+from pliant.core.types import Params
 from pliant.primitives.creation import full, iota
 from pliant.primitives.elementwise import convert, copy
 from pliant.primitives.indexing import Gather, gather, scatter, true_positions
@@ -47,11 +47,13 @@ class RowGradient(Tensor):
         self.dtype = entries.dtype
 
     @classmethod
-    def of_lookup(cls, node: PrimitiveNode, gradient: Any) -> RowGradient:
+    def of_lookup(cls, node: PrimitiveNode, gradient: Tensor) -> RowGradient:
         """From the gradient of a call of `look_up_rows`. It keeps copies, since the user may go on to write."""
         if node.inputs is None:
             raise already_released(node)
-        height, indices = node.inputs[0].shape[0], node.inputs[1].unpack(node)
+        table, saved = node.inputs
+        assert isinstance(table, TensorType) and isinstance(saved, Saved)
+        height, indices = table.shape[0], saved.unpack(node)
         count = indices.shape.numel()
         entries = reshape(gradient, shape=(count, gradient.shape[-1]))
         return cls(
@@ -89,10 +91,10 @@ class RowGradient(Tensor):
         rows, totals = self.summed()
         return scatter(full(shape=tuple(self.shape), value=0, dtype=self.dtype), totals, rows, combiner="replace")
 
-    def _apply(self, primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, Any]) -> Any:
+    def _apply(self, primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> Tensor | tuple[Tensor, ...]:
         return primitive(*(x.dense() if isinstance(x, RowGradient) else x for x in inputs), **params)
 
-    def _flatten(self) -> tuple[list[Tensor], Any]:
+    def _flatten(self) -> tuple[list[Tensor], type[RowGradient]]:
         return [self.rows, self.entries, self.extent], RowGradient
 
     @classmethod

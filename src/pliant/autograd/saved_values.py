@@ -183,7 +183,9 @@ def _settled(saved: Saved, node: Node) -> _Need:
     """
     assert saved.snapshot is not None
     original, storage = saved.tensor, saved.snapshot.storage
-    is_outdated = original._storage.version + original._version_shift != saved.version or is_doubted(original)
+    is_outdated = saved.version not in (None, original._storage.version + original._version_shift) or is_doubted(
+        original
+    )
     edge = saved.history(node)
     saved.tensor = from_data(saved.snapshot.value if is_outdated else current(original)._data)
     if edge is not None and saved.output_index is None:

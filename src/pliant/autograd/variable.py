@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from pliant.core.tensor import Tensor
 
 
@@ -13,7 +11,7 @@ class _VariableType(type):
             raise TypeError(f"Variable: the data must be a Tensor, not {type(data).__name__}; wrap it in tensor()")
         return data.detach().requires_grad_(requires_grad)
 
-    def __instancecheck__(cls, value: Any) -> bool:
+    def __instancecheck__(cls, value: object) -> bool:
         return isinstance(value, Tensor)
 
 

@@ -17,7 +17,7 @@ import sys
 import time
 import traceback
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,11 +31,12 @@ from pliant.core.dispatch import evaluate
 from pliant.core.lending import is_lent
 from pliant.core.location import is_internal
 from pliant.core.locks import fork_safe_lock
+from pliant.core.number import SymFloat
 from pliant.core.primitive import Primitive
 from pliant.core.state import setting, state
 from pliant.core.storage import DataStorage, Storage
 from pliant.core.tensor import Tensor, escaped
-from pliant.core.types import Params
+from pliant.core.types import Number, Params
 from pliant.graph.ir import Graph, Value, live_nodes, map_sizes, sizes_in
 from pliant.graph.size_nodes import item
 from pliant.graph.tracer import Tracer, parameter_key
@@ -57,7 +58,7 @@ _LARGEST_FILL = 2**16
 _FORMATTERS = frozenset({"__format__", "__str__", "formats_values", "shows_value"})
 _LARGEST_COPY = 2**20
 _MOST_PROGRAMS = 256
-_programs: collections.OrderedDict[Any, Executable] = collections.OrderedDict()
+_programs: collections.OrderedDict[Hashable, Executable] = collections.OrderedDict()
 _programs_lock = fork_safe_lock()
 # What `_Fingerprint` puts in place of a graph's first symbol, its second, and so on.
 _placeholders: dict[int, Symbol] = {}
@@ -68,7 +69,7 @@ class _Fingerprint:
 
     def __init__(self) -> None:
         self._symbols: dict[Symbol, Size] = {}
-        self._bounds: list[Any] = []
+        self._bounds: list[Hashable] = []
 
     def size(self, size: Size) -> Size:
         for symbol in oldest_first(symbols_of(size) - self._symbols.keys()):
@@ -77,9 +78,11 @@ class _Fingerprint:
             self._bounds.append((position, map_sizes((symbol.lower, symbol.upper), self.size)))
         return substitute(size, self._symbols)
 
-    def of(self, graph: Graph) -> Any:
+    def of(self, graph: Graph) -> Hashable:
         positions = {value: position for position, value in enumerate(graph.inputs)}
-        parts: list[Any] = [map_sizes((*(tuple(value.type) for value in graph.inputs), *graph.size_inputs), self.size)]
+        parts: list[Hashable] = [
+            map_sizes((*(tuple(value.type) for value in graph.inputs), *graph.size_inputs), self.size)
+        ]
         for node in graph.nodes:
             params = map_sizes(map_sizes(tuple(node.params.items()), self.of, Graph), self.size)
             shapes = map_sizes((*(value.shape for value in node.outputs), *node.defines), self.size)
@@ -101,7 +104,7 @@ def _executable(graph: Graph, updates: dict[int, int]) -> Executable:
         return _programs[key]
 
 
-def _is_static(param: Any) -> bool:
+def _is_static(param: object) -> bool:
     return not any(True for _ in sizes_in(map_sizes(param, unwrap, SymInt | SymBool)))
 
 
@@ -213,7 +216,7 @@ class Recorder(Tracer):
         # The tape holds the histories, and these graphs are never differentiated.
         return self.value_of(new)
 
-    def run(self, primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> tuple[Any, ...]:
+    def run(self, primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> tuple[Value | np.ndarray, ...]:
         # Numbers, literals and slices of a data set differ from step to step, so they must be inputs of the program.
         is_input = primitive is literal or (primitive is full and prove(math.prod(params["shape"]) <= _LARGEST_FILL))
         if is_input or (primitive.is_view and type(inputs[0]._data) is np.ndarray):
@@ -235,7 +238,7 @@ class Recorder(Tracer):
         unwrapped = {name: map_sizes(param, unwrap, SymInt | SymBool) for name, param in params.items()}
         return {name: map_sizes(param, self._value_of_size) for name, param in unwrapped.items()}
 
-    def read(self, tensor: Tensor, lower: Any = None, upper: Any = None) -> Any:
+    def read(self, tensor: Tensor, lower: int | None = None, upper: int | None = None) -> Number:
         # An op that counts elements gives bounds. Anything else is the user's code, which wants a real number.
         if lower is None and upper is None:
             return (tensor._data if type(tensor._data) is np.ndarray else self.freeze(tensor)).item()
@@ -262,7 +265,7 @@ class Recorder(Tracer):
         codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
         return not is_internal(next(code for code in codes if code.co_name not in _FORMATTERS).co_filename)
 
-    def as_float(self, size: Size) -> Any:
+    def as_float(self, size: Size) -> float | SymFloat:
         return float(size) if isinstance(size, int) else super().as_float(size)
 
     # Running what was recorded.
@@ -326,14 +329,14 @@ class Recorder(Tracer):
         updates = {position: inputs.index(value) for position, value in targets.items()}
         with setting(interpreter=None), using_scope(None):
             executable = _executable(Graph(inputs, sizes, nodes, outputs), updates)
-            results = executable(passed, [self._value_of_size(symbol) for symbol in sizes])
+            results = executable(passed, [wrap(self._value_of_size(symbol)) for symbol in sizes])
         for position in updates.values():
             if passed[position] is not arrays[position]:
                 np.copyto(arrays[position], passed[position])
         count(syncs=1)
         return results
 
-    def _value_of_size(self, size: Size) -> Any:
+    def _value_of_size(self, size: Size) -> Size:
         return substitute(size, self._settled)
 
     def _array_of(self, tensor: Tensor) -> np.ndarray:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,8 @@ class Assumptions(WriteObserver):
 
     def __init__(self) -> None:
         self.conditions: list[object] = []
+        # The tensor that an op has returned as it was, on these answers, instead of a copy.
+        self.uncopied: Tensor | None = None
 
     def __call__(self, condition: object) -> bool:
         if not isinstance(condition, SymBool):
@@ -37,6 +40,10 @@ class Assumptions(WriteObserver):
         if not all(self.conditions):
             raise RuntimeError("cannot tell whether this write reaches another tensor; write to a clone() instead")
 
+    def before_singling_out(self, tensor: Tensor) -> None:
+        if tensor is self.uncopied:
+            self.before_write()
+
     def confirm_on_write(self, *tensors: Tensor) -> None:
         """Guard what was assumed if any of `tensors` is ever written: only then does view or copy matter."""
         if self.conditions:
@@ -44,7 +51,18 @@ class Assumptions(WriteObserver):
                 current(tensor._unwrap())._storage.add_observer(self)
 
 
-def contiguous_strides(shape: Sequence[Any]) -> tuple[Any, ...]:
+def confirm_uncopied(tensor: Tensor) -> None:
+    """Guard that no `contiguous()` on the way to a dense tensor would have made a copy. Its caller may write to it."""
+    assumed = [observer for observer in tensor._storage.on_write if isinstance(observer, Assumptions)]
+    while assumed:
+        for assumptions in assumed:
+            assumptions.before_singling_out(tensor)
+        if tensor._view is None:
+            return
+        tensor = tensor._view.parent
+
+
+def contiguous_strides(shape: Sequence[int]) -> Shape:
     """Row-major strides, in elements."""
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
@@ -75,6 +93,13 @@ def is_contiguous(tensor: Tensor, decide: Decide = bool) -> bool:
         return tensor._data.flags.c_contiguous
     shape = tensor.shape
     return _are_contiguous(shape, strides_of(tensor, decide), decide) or decide(shape.numel() == 0)
+
+
+def contiguity(tensor: Tensor) -> bool:
+    """`is_contiguous` of a traced tensor as a condition, which guards nothing."""
+    shape = tensor.shape
+    axes = zip(shape, strides_of(tensor, Assumptions()), contiguous_strides(shape))
+    return functools.reduce(operator.and_, ((n == 1) | (step == needed) for n, step, needed in axes), True)
 
 
 def _are_contiguous(shape: Sequence[int], strides: Sequence[int], decide: Decide) -> bool:

@@ -76,6 +76,10 @@ class Node:
         """What has been saved for `backward`, or `None` if it has been released."""
         return []
 
+    def origins(self) -> Sequence[Edge | None]:
+        """The histories for whose sake this node was recorded."""
+        return self.edges
+
     def sizes(self) -> tuple[object, ...]:
         """Nested tuples that hold every size that `backward` uses."""
         return tuple(tuple(output.shape) for output in self.outputs)
@@ -132,6 +136,14 @@ class Snapshot(NamedTuple):
     edge: Edge | None
 
 
+def _is_data_view(tensor: Tensor) -> bool:
+    while (view := tensor._view) is not None and view.parent is not None:
+        if not view.is_versioned:
+            return True
+        tensor = view.parent
+    return False
+
+
 class Saved:
     """A tensor kept for a derivative, which refuses to be read once it has been written to."""
 
@@ -141,9 +153,13 @@ class Saved:
         # A node's own output is kept without its history, which would be a reference cycle.
         self.tensor = tensor if output_index is None else tensor._alias()
         self.output_index = output_index
-        self.version = tensor._storage.version + self.tensor._version_shift
+        self.version: int | None = tensor._storage.version + self.tensor._version_shift
         self.snapshot = None
-        if type(tensor._data) is not ndarray and not (state.interpreter and state.interpreter.keeps_tape):
+        if type(tensor._data) is ndarray:
+            return
+        if _is_data_view(tensor):
+            self.version = None  # in eager code it has counters of its own
+        if not (state.interpreter and state.interpreter.keeps_tape):
             self.snapshot = Snapshot(tensor._data, tensor._storage, history_of(self.tensor))
 
     def history(self, node: Node) -> Edge | None:
@@ -155,7 +171,7 @@ class Saved:
         """The tensor, with its history."""
         tensor = self.tensor
         version = tensor._storage.version + tensor._version_shift
-        if version != self.version:
+        if version != self.version and self.version is not None:
             raise RuntimeError(
                 f"{node.name()}: a {tensor.dtype} tensor of shape {tuple(tensor.shape)} needed for gradient "
                 f"computation has been modified by an inplace operation (it is at version {version}, "

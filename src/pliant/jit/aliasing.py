@@ -17,7 +17,7 @@ from pliant.capture.boundary.inputs import ProgramTracer
 from pliant.capture.boundary.results import shared_memories
 from pliant.core import dtypes
 from pliant.core.dispatch import apply, current
-from pliant.core.layout import contiguous_strides, is_contiguous, strides_of
+from pliant.core.layout import confirm_uncopied, contiguous_strides, is_contiguous, strides_of
 from pliant.core.number import read_array, read_number
 from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor, from_array
@@ -71,6 +71,8 @@ class Sharing:
         # An output, the place of the tensor that a branch or a loop may have passed through as it, and a bool output.
         self.identities: list[tuple[int, Place, int]] = []
         self._described: set[Tensor] = set()
+        if any(known.stand_in._node is not known.memory._node for known in tracer.tensors.values()):
+            raise TypeError("it assigns `.data` of an input, and then changes its history; use a new tensor")
         for output in list(outputs):
             self._describe(output)
 
@@ -87,6 +89,7 @@ class Sharing:
         if tensor in self._described or tensor._storage not in self._shared:
             return
         self._described.add(tensor)
+        confirm_uncopied(tensor)
         base = tensor
         while (view := base._view) is not None:
             if not view.is_tracked and base._node is not None:
@@ -129,7 +132,7 @@ def results_of(
     results = list(outputs)
     for position, output in enumerate(outputs):
         if position not in views:
-            results[position] = copy(output) if output._storage in taken else output
+            results[position] = copy(output) if output._storage in taken or _may_repeat(output) else _unrefined(output)
             taken.add(output._storage)
     pending = dict(views)
 
@@ -148,6 +151,20 @@ def results_of(
         elif is_same:
             results[position] = at(place)
     return [at(len(inputs) + position) for position in range(len(outputs))]
+
+
+def _may_repeat(tensor: Tensor) -> bool:
+    """Whether several elements of a view may be one in memory, as after a write of a broadcast value."""
+    while (view := tensor._view) is not None and view.primitive.is_invertible:
+        tensor = view.parent
+    return view is not None
+
+
+def _unrefined(tensor: Tensor) -> Tensor:
+    """The tensor that the program's other results were computed from, whose sizes may be spelled otherwise."""
+    while (view := tensor._view) is not None and view.primitive is refine and view.is_tracked:
+        tensor = view.parent
+    return tensor
 
 
 def _view(run: Replay, base: Tensor, steps: Sequence[Node], replayed: Tensor) -> Tensor:

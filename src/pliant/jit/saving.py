@@ -17,6 +17,7 @@ from pliant.capture.program import Trace, Varying, argument_labels, tracing_lock
 from pliant.capture.rewriting import rewrite
 from pliant.core import dtypes
 from pliant.core.dispatch import current
+from pliant.core.layout import confirm_uncopied
 from pliant.core.number import SymFloat, read_array
 from pliant.core.state import setting, state
 from pliant.core.tape import Leaf, reachable
@@ -185,6 +186,7 @@ class _Writer:
                 raise TypeError(f"{label} is a {type(value).__name__}")
             kind, tensor = "tensor", current(value)
             if tensor in self.tracer.tensors:
+                confirm_uncopied(tensor)
                 return ["input", self.tracer.graph.inputs.index(self.tracer.tensors[tensor].value)]
         else:
             return None

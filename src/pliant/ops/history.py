@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 from pliant.autograd import engine, hooks
 from pliant.autograd.mutation import rebind, single_out
@@ -165,7 +164,7 @@ def backward(
     gradient: Tensor | None = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
-    inputs: Any = None,
+    inputs: Tensor | Iterable[Tensor] | None = None,
 ) -> None:
     """Add the gradient of this tensor to the `.grad` of every leaf behind it, or only to that of `inputs`."""
     engine.backward(self, gradient, retain_graph, create_graph, inputs=inputs)

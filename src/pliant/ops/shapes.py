@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
 
 from pliant.core import dtypes, layout
+from pliant.core.dispatch import current
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.jagged.reshaping import merge
@@ -70,6 +72,17 @@ def resolved(op: str, old: Sequence[int], new: tuple[int, ...]) -> tuple[int, ..
     return new
 
 
+def _contiguous_copy(input: Tensor, assumptions: layout.Assumptions) -> Tensor:
+    """A copy of a tensor that is not contiguous in the example. For other sizes a program's caller gets `input`."""
+    result = copy(input)
+    if assumptions.conditions and not input._is_wrapper and state.interpreter and not state.interpreter.keeps_tape:
+        # Eager code has no use for the tracer, which this would load.
+        from pliant.autograd.region_aliases import note_identity
+
+        note_identity(result, current(input), functools.partial(layout.contiguity, current(input)))
+    return result
+
+
 def _reshaped(op: str, input: Tensor, shape: tuple[int, ...], may_copy: bool) -> Tensor:
     if state.interpreter is None and layout.is_contiguous(input):
         return primitive.reshape(input, shape=shape)
@@ -81,7 +94,7 @@ def _reshaped(op: str, input: Tensor, shape: tuple[int, ...], may_copy: bool) ->
                 f"{op}: view size {shown(shape)} is not compatible with the strides of the input of shape "
                 f"{shown(input.shape)}; use reshape() instead"
             )
-        source = copy(input)
+        source = _contiguous_copy(input, assumptions)
     result = primitive.reshape(source, shape=shape)
     assumptions.confirm_on_write(input, result)
     return result
@@ -113,7 +126,13 @@ def view_under(tensor: Tensor, *size: object) -> Tensor:
 def contiguous(self: Tensor) -> Tensor:
     """This tensor if its elements lie in row-major order without gaps, else such a copy."""
     assumptions = layout.Assumptions()
-    result = self if layout.is_contiguous(self._unwrap(), assumptions) and is_in_order(self) else copy(self)
+    result = (
+        self
+        if layout.is_contiguous(self._unwrap(), assumptions) and is_in_order(self)
+        else _contiguous_copy(self, assumptions)
+    )
+    if result is self and assumptions.conditions:
+        assumptions.uncopied = current(self._unwrap())
     assumptions.confirm_on_write(self, result)
     return result
 

@@ -5,22 +5,24 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from pliant.autograd.engine import run_backward
 from pliant.autograd.function import separated
 from pliant.capture.structures import leaves, map_leaves
 from pliant.core.dispatch import current
 from pliant.core.state import setting, state
-from pliant.core.tape import Edge, Leaf, Node, already_released, reachable
+from pliant.core.tape import Edge, Gradient, Leaf, Node, already_released, history_of, reachable
 from pliant.core.tensor import Tensor
 from pliant.ops.generators import get_rng_state, set_rng_state
 
 __all__ = ["checkpoint", "checkpoint_sequential"]
 
+_Result = TypeVar("_Result")
 
-def _dense_tensors(value: Any) -> list[Tensor]:
+
+def _dense_tensors(value: object) -> list[Tensor]:
     """The dense form of each distinct tensor inside nested containers."""
     tensors = (current(leaf._unwrap()) for leaf in leaves(value) if isinstance(leaf, Tensor))
     return list({id(tensor): tensor for tensor in tensors}.values())
@@ -42,7 +44,13 @@ def _random_state(saved: Tensor | None) -> Iterator[None]:
 class _Segment:
     """A call that can be made again. The nodes that it creates have an `order` of at least `floor`."""
 
-    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any, preserve_rng_state: bool) -> None:
+    def __init__(
+        self,
+        function: Callable[..., object],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        preserve_rng_state: bool,
+    ) -> None:
         self.call = functools.partial(function, *args, **kwargs)
         self.arguments = _dense_tensors((args, kwargs))
         self.versions = {tensor._storage: tensor._storage.version for tensor in self.arguments}
@@ -50,7 +58,7 @@ class _Segment:
         self.autocast = state.autocast
         self.floor = Node((), ()).order
 
-    def computed(self, returned: Any) -> list[Tensor]:
+    def computed(self, returned: object) -> list[Tensor]:
         """The tensors in `returned` whose history the call made."""
         return [x for x in _dense_tensors(returned) if x.grad_fn is not None and x.grad_fn.order >= self.floor]
 
@@ -95,7 +103,7 @@ class CheckpointBackward(Node):
         self.edges = [*segment.sources(outputs)]
         self.segment: _Segment | None = segment
 
-    def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+    def backward(self, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Gradient | None]:
         if self.segment is None:
             raise already_released(self)
         outputs, floor = self.segment.repeat(), self.segment.floor
@@ -107,7 +115,7 @@ class CheckpointBackward(Node):
                 "checkpoint: the function did something else when it was run again; pass whatever changes between "
                 "the forward and the backward pass as an argument"
             )
-        seeds: list[Any] = [((x._node, x._output_index), grad) for x, grad in zip(outputs, grads) if grad is not None]
+        seeds = [(edge, grad) for x, grad in zip(outputs, grads) if (edge := history_of(x)) and grad is not None]
         targets = [edge for edge, is_wanted in zip(self.edges, wanted) if edge is not None and is_wanted]
         gradients = dict(zip(targets, run_backward(seeds, targets, False, state.grad_enabled, floor)))
         return [None if edge is None else gradients.get(edge) for edge in self.edges]
@@ -117,16 +125,16 @@ class CheckpointBackward(Node):
 
 
 def checkpoint(
-    function: Callable[..., Any],
-    *args: Any,
+    function: Callable[..., _Result],
+    *args: object,
     use_reentrant: bool | None = None,
     context_fn: None = None,
     determinism_check: str = "default",
     debug: bool = False,
     early_stop: bool = True,
     preserve_rng_state: bool = True,
-    **kwargs: Any,
-) -> Any:
+    **kwargs: object,
+) -> _Result:
     """`function(*args, **kwargs)`, keeping only the arguments for the backward pass, which runs the function again.
 
     The second run draws the same random numbers unless `preserve_rng_state` is false. `use_reentrant`,
@@ -135,9 +143,9 @@ def checkpoint(
     """
     if context_fn is not None:
         raise NotImplementedError("checkpoint: context_fn is not supported; enter the context inside the function")
-    if not state.grad_enabled or (state.interpreter is not None and state.interpreter.keeps_tape):
+    if not state.grad_enabled:
         return function(*args, **kwargs)
-    if state.interpreter is not None:
+    if state.interpreter is not None and not state.interpreter.keeps_tape:
         # Eager code has no use for the tracer, which this would load.
         from pliant.autograd.recomputation import forget_since, mark
 
@@ -146,29 +154,34 @@ def checkpoint(
         forget_since(start, _dense_tensors(returned))
         return returned
     segment = _Segment(function, args, kwargs, preserve_rng_state)
-    returned = segment.call()
+    returned = function(*args, **kwargs)
     outputs = segment.computed(returned)
     segment.watch(outputs)
     results = [separated(output, segment.arguments) for output in outputs]
     CheckpointBackward(segment, outputs).attach(results)
     replacements = {id(output): result for output, result in zip(outputs, results)}
 
-    def replaced(leaf: Any) -> Any:
-        result = replacements.get(id(leaf._unwrap())) if isinstance(leaf, Tensor) else None
-        return leaf if result is None else leaf._rewrap(result)
+    def replaced(leaf: object) -> object:
+        if isinstance(leaf, Tensor) and (result := replacements.get(id(leaf._unwrap()))) is not None:
+            return leaf._rewrap(result)
+        return leaf
 
     return map_leaves(replaced, returned)
 
 
 def checkpoint_sequential(
-    functions: Any, segments: int, input: Any, use_reentrant: bool | None = None, **kwargs: Any
-) -> Any:
+    functions: Iterable[Callable[[_Result], _Result]],
+    segments: int,
+    input: _Result,
+    use_reentrant: bool | None = None,
+    **kwargs: Any,
+) -> _Result:
     """Run a `Sequential`, or a list of functions, as `segments` parts, of which all but the last are checkpointed."""
     steps = list(functions)
     if not 1 <= segments <= len(steps):
         raise ValueError(f"checkpoint_sequential: segments must be between 1 and {len(steps)}, not {segments}")
 
-    def run(part: Sequence[Callable[[Any], Any]], value: Any) -> Any:
+    def run(part: Sequence[Callable[[_Result], _Result]], value: _Result) -> _Result:
         return functools.reduce(lambda result, step: step(result), part, value)
 
     length = len(steps) // segments

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -48,7 +47,7 @@ class CapturedArrays:
         self._is_apart = is_apart
         self._types = [_type_of(tensor._data) for tensor in self._tensors]
         self._misses = [Miss(f"{known.label} has another shape, dtype or layout") for known in inputs]
-        self.checked: tuple[Any, ...] = (None,) * (len(inputs) + 1)
+        self.checked: tuple[Footprint | np.ndarray | None, ...] = (None,) * (len(inputs) + 1)
 
     def check(self) -> Miss | None:
         """Accept the tensors' present arrays as `checked`, after their footprint, or say why not."""
@@ -64,11 +63,11 @@ class CapturedArrays:
         return None
 
 
-def _type_of(array: Any) -> Any:
+def _type_of(array: object) -> object:
     return type(array) is np.ndarray and (array.shape, array.dtype, array.flags.c_contiguous or array.strides)
 
 
-def _hooks_of(node: Node) -> list[Any]:
+def _hooks_of(node: Node) -> list[object]:
     return [hook for hooks in node.hooks.values() for hook in hooks.values()] if node.hooks else []
 
 
@@ -83,8 +82,8 @@ def _register(edge: Edge, key: int, hook: GradientHook) -> None:
     add_hook(edge[0], key if key == AFTER_ACCUMULATION else edge[1], hook)
 
 
-def _continue_backward(seeds: Sequence[Any], retain_graph: bool) -> None:
-    seeds = [(edge, gradient) for edge, gradient in seeds if gradient is not None]
+def _continue_backward(given: Sequence[tuple[Edge, Tensor | None]], retain_graph: bool) -> None:
+    seeds = [(edge, gradient) for edge, gradient in given if gradient is not None]
     with setting(grad_enabled=any(gradient._node is not None for _, gradient in seeds)), backward_pass():
         run_backward(seeds, None, True, retain_graph)
 

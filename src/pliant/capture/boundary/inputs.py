@@ -28,7 +28,9 @@ from pliant.core.tensor import Tensor, escaped
 from pliant.graph.ir import Value
 from pliant.graph.tracer import Capture
 from pliant.primitives.views import detach
+from pliant.sizes import SymInt
 from pliant.sizes.expression import Size
+from pliant.sizes.symbolic import wrap
 
 # The `.grad` of a stand-in until the trace reads or assigns it. Only a read needs a guard.
 UNREAD: Any = object()
@@ -40,12 +42,12 @@ class _Entrance(Node):
     is_reached = False
 
     @property
-    def edges(self) -> Any:
+    def edges(self) -> list[Edge | None]:
         self.is_reached = True
         return self._edges
 
     @edges.setter
-    def edges(self, edges: Any) -> None:
+    def edges(self, edges: list[Edge | None]) -> None:
         self._edges = edges
 
 
@@ -174,7 +176,7 @@ class ProgramTracer(HistoryTracer):
             stand_in._batch = (BatchAxis(axis),)
         return stand_in
 
-    def admit_integer(self, value: Any, name: str, label: str) -> Any:
+    def admit_integer(self, value: int | np.integer, name: str, label: str) -> SymInt:
         """The symbol for the int that the variable `name` holds on each call."""
         condition = f"type({name}) is {self.source.constant(type(value))} and {-(2**62)} < {name} < {2**62}"
         self.source.guard(condition, Miss(f"{label} is no longer an int"))
@@ -183,7 +185,7 @@ class ProgramTracer(HistoryTracer):
         self.symbol_labels[str(size.expression)] = label
         return size
 
-    def admit_float(self, value: Any, name: str, label: str) -> SymFloat:
+    def admit_float(self, value: complex | np.inexact, name: str, label: str) -> SymFloat:
         """The symbol for the float or complex number that the variable `name` holds on each call."""
         kind = type(value)
         self.source.guard(
@@ -241,7 +243,7 @@ class ProgramTracer(HistoryTracer):
         if not is_contiguous or tensor._storage.strides:
             self.integers += [f"{array}.strides[{axis}] // {data.itemsize}" for axis in range(data.ndim)]
             examples = tensor._storage.strides or [step // data.itemsize for step in data.strides]
-            stand_in._storage.strides = tuple(map(self.add_size_input, examples))
+            stand_in._storage.strides = tuple(wrap(self.add_size_input(step).expression) for step in examples)
         return stand_in
 
     def _enter(self, capture: Capture, label: str, name: str, array: str, is_captured: bool) -> Tensor:

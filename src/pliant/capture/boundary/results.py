@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterable
-from typing import Any
 
 from pliant.autograd.history_conditions import condition_of
 from pliant.autograd.mutation import rebind
@@ -14,15 +13,17 @@ from pliant.capture.boundary.source import Source, as_tuple
 from pliant.core import dtypes
 from pliant.core.batch_axes import BatchAxis
 from pliant.core.dispatch import apply, current
+from pliant.core.layout import confirm_uncopied
 from pliant.core.number import SymFloat
 from pliant.core.primitive import Primitive
 from pliant.core.state import state
 from pliant.core.storage import DataStorage, Storage
 from pliant.core.tape import Edge, Leaf, history_of
 from pliant.core.tensor import Tensor
+from pliant.core.types import Params
 from pliant.jagged.parts import home_of, keep_equal, part_in
 from pliant.primitives.creation import number
-from pliant.primitives.views import detach
+from pliant.primitives.views import detach, reshape
 from pliant.sizes import SymBool, SymInt
 from pliant.sizes.symbolic import unwrap
 
@@ -46,23 +47,24 @@ class Results:
         self.new_leaves: list[Tensor] = []
         self.with_gradients: list[Tensor] = []  # the new leaves, and the results that retain their gradients
         self._tensors: dict[Tensor, str] = {}
+        self._passed: set[Tensor] = set()  # what a result is on the runs that pass it through a branch or a loop
         self._tensor_lines: list[str] = []
         self._container_lines: list[str] = []
         # By identity: the objects that have an expression already. Holding them keeps identities apart.
-        self._known: dict[int, tuple[Any, str]] = {id(copy): (copy, name) for copy, name in tracer.wrappers}
+        self._known: dict[int, tuple[object, str]] = {id(copy): (copy, name) for copy, name in tracer.wrappers}
 
     def add_output(self, tensor: Tensor) -> str:
         """Make `tensor` an output of the graph."""
         self.outputs.append(tensor)
         return f"output_{len(self.outputs) - 1}"
 
-    def expression(self, value: Any) -> str:
+    def expression(self, value: object) -> str:
         """An expression for what `value` is on each call."""
         if id(value) not in self._known:
             self._known[id(value)] = (value, self._new_expression(value))
         return self._known[id(value)][1]
 
-    def _new_expression(self, value: Any) -> str:
+    def _new_expression(self, value: object) -> str:
         source = self.source
         if isinstance(value, Tensor):
             if not value._is_wrapper:
@@ -73,7 +75,7 @@ class Results:
             return self._number(value)
         return source.constant(value)
 
-    def _items(self, items: Any) -> str:
+    def _items(self, items: Iterable[object]) -> str:
         return as_tuple(map(self.expression, items))
 
     def _statement(self, expression: str) -> str:
@@ -81,7 +83,7 @@ class Results:
         self._container_lines.append(f"{name} = {expression}")
         return name
 
-    def _number(self, value: Any) -> str:
+    def _number(self, value: SymInt | SymBool | SymFloat) -> str:
         if isinstance(value, SymFloat):
             tensor = current(value.tensor)
         elif isinstance(size := unwrap(value), int):
@@ -161,15 +163,22 @@ class Results:
             self._history_if_any(tensor, made)
             for other, condition in identities(tensor) if view is None and not is_leaf else ():
                 if home_of(other._storage) in shared:
-                    same = self._define(current(other), shared, defined)
+                    self._passed.add(other)
+                    known = self.tracer.tensors.get(other)
+                    same = self._define(current(other), shared, defined) if known is None else known.name
                     made = f"{same} if {self.expression(condition())} else {made}"
         else:
+            confirm_uncopied(tensor)
             parent = self._define(current(view.parent), shared, defined)
             params = ", ".join(f"{key!r}: {self._param(param)}" for key, param in view.params.items())
             flags = repr(view.is_tracked), repr(view.is_versioned)
             made = self.source.call(_view_of, parent, self.source.constant(view.primitive), f"{{{params}}}", *flags)
         self._tensor_lines.append(f"{name} = {made}")
-        if view is not None and is_shared and (tensor in self._tensors or not view.is_tracked):
+        if (
+            view is not None
+            and is_shared
+            and (tensor in self._tensors or tensor in self._passed or not view.is_tracked)
+        ):
             self._give_history(tensor, name)
         if type(tensor) is not Tensor:
             self._tensor_lines.append(f"{name}.__class__ = {self.source.constant(type(tensor))}")
@@ -178,7 +187,7 @@ class Results:
         defined[tensor] = name
         return name
 
-    def _param(self, param: Any) -> str:
+    def _param(self, param: object) -> str:
         return as_tuple(map(self._param, param)) if isinstance(param, tuple) else self.expression(param)
 
 
@@ -194,7 +203,8 @@ def shared_memories(results: Iterable[Tensor], inputs: Iterable[Tensor]) -> set[
 
 def _possible_homes(tensor: Tensor) -> list[Storage]:
     """The memory of a dense tensor, and then each that a branch or a loop may have passed through in its place."""
-    found, pending = {}, [tensor]
+    found: dict[Storage, None] = {}
+    pending = [tensor]
     while pending:
         tensor = pending.pop()
         if (home := home_of(tensor._storage)) not in found:
@@ -203,10 +213,11 @@ def _possible_homes(tensor: Tensor) -> list[Storage]:
     return list(found)
 
 
-def _view_of(parent: Tensor, primitive: Primitive, params: dict[str, Any], is_tracked: bool, is_versioned: bool) -> Any:
+def _view_of(parent: Tensor, primitive: Primitive, params: Params, is_tracked: bool, is_versioned: bool) -> Tensor:
     grad_enabled, state.grad_enabled = state.grad_enabled, is_tracked
     try:
-        tensor = apply(primitive, (parent,), params)
+        # For the strides of this call, a reshape may have to copy.
+        tensor = parent.reshape(params["shape"]) if primitive is reshape else apply(primitive, (parent,), params)
     finally:
         state.grad_enabled = grad_enabled
     if not is_versioned:
