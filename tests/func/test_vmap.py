@@ -28,6 +28,13 @@ def filled(row):
     return result
 
 
+def cleared(row):
+    result = row.exp() + row
+    with pliant.no_grad():
+        result.fill_(2)
+    return result
+
+
 def grown(row):
     return pliant.while_loop(
         lambda x: x.shape[0] < (row > 0).sum(), lambda x: (pliant.cat([x, x + 1]),), (row[:1, 0],)
@@ -54,6 +61,7 @@ FUNCTIONS = {
     "loop": halved,
     "branch": branched,
     "write": filled,
+    "unseen_write": cleared,
     "growth": grown,
 }
 BATCHES = ((3, 1, 4), (2, 2), (1,))

@@ -30,7 +30,7 @@ from pliant.jagged.size import JaggedSize
 from pliant.jagged.tensor import JaggedTensor
 from pliant.primitives.checks import ensure_all
 from pliant.primitives.creation import full, iota, number
-from pliant.primitives.elementwise import floor_divide, maximum, minimum
+from pliant.primitives.elementwise import floor_divide, maximum, minimum, overwrite
 from pliant.primitives.indexing import gather
 from pliant.primitives.random import random_bits
 from pliant.primitives.views import concatenate, expand, refine, reshape, take_slice
@@ -149,6 +149,9 @@ class AllRows(Replay):
     def _by_rule(self, node: Node, inputs: list[Tensor], is_mapped: bool) -> None:
         if inputs and not is_mapped and node.primitive not in (take_slice, expand):
             inputs = [for_each_row(inputs[0], self.root), *inputs[1:]]
+        if node.primitive is overwrite:
+            # Unlike other elementwise primitives, it does not broadcast.
+            inputs = [for_each_row(x, self.root) for x in inputs]
         if node.primitive is reshape and not self._keeps_jagged_sizes(node):
             # The rule would pair the jagged axes of the two shapes.
             inputs = [inputs[0].flatten()]
