@@ -1,6 +1,6 @@
 """Every primitive keeps its contract. A new one is tested as soon as it is defined, with no record here.
 
-`CONTRACT_SAMPLES=200 pytest tests/graph/test_contracts.py` is the long sweep.
+`CONTRACT_SAMPLES=40 pytest tests/graph/test_contracts.py` is the long sweep.
 """
 
 import contextlib
@@ -26,6 +26,7 @@ from pliant.graph.saved.encoding import decode_graph, encode_graph
 from pliant.graph.saved.securing import secured
 from pliant.graph.size_nodes import item
 from pliant.graph.tracer import Tracer
+from pliant.jagged import dispatch as jagged_dispatch
 from pliant.jit.loading import register_primitives
 
 SAMPLE_COUNT = int(os.environ.get("CONTRACT_SAMPLES", 4))
@@ -41,8 +42,9 @@ def runs_alone(primitive):
     return primitive.signature and not (primitive.is_collective or has_code or primitive is item)
 
 
+SAMPLED = list(filter(runs_alone, PRIMITIVES.values()))
 every_primitive = pytest.mark.parametrize("primitive", PRIMITIVES.values(), ids=repr)
-every_sampled = pytest.mark.parametrize("primitive", list(filter(runs_alone, PRIMITIVES.values())), ids=repr)
+every_sampled = pytest.mark.parametrize("primitive", SAMPLED, ids=repr)
 
 
 @functools.cache
@@ -165,3 +167,38 @@ def test_a_saved_and_compiled_call_gives_what_evaluation_does(primitive):
     for position, (actual, result) in enumerate(zip(Executable(graph)(arrays), expected, strict=True)):
         message = repr(calls[position * len(calls) // len(expected)])
         np.testing.assert_allclose(actual, result, rtol=1e-4, atol=1e-5, strict=True, err_msg=message)
+
+
+def test_each_jagged_rule_is_named_by_a_primitive_and_each_name_has_its_rule():
+    assert {each.jagged_rule for each in PRIMITIVES.values()} - {None} == set(jagged_dispatch._rules)
+
+
+def in_rows(array, rank):
+    """Multiples of `array`, along two new leading axes of which the second is jagged."""
+    entries = [array * (1 + step) if array.dtype.kind in "fc" else array for step in range(3)]
+    values = np.stack(entries).reshape(len(entries), *(1,) * (rank - array.ndim), *array.shape)
+    return pliant.jagged.from_offsets(from_array(values), OFFSETS)
+
+
+OFFSETS = pliant.tensor([0, 2, 3])
+
+
+def is_row_by_row(primitive):
+    # A random draw also depends on the element's position in the batch.
+    return primitive.jagged_rule in ("elementwise", "on_values", "matrix_function") and not primitive.name.startswith(
+        "draw_"
+    )
+
+
+@pytest.mark.parametrize("primitive", list(filter(is_row_by_row, SAMPLED)), ids=repr)
+def test_a_rule_for_any_leading_axes_gives_each_row_what_it_gets_alone(primitive):
+    """The other rules depend on their axes, and `tests/jagged` holds them to a loop over rows."""
+    for sample in samples(primitive)[:2]:
+        if outcome(primitive, sample) is None:
+            continue
+        inputs = [in_rows(array, max(array.ndim for array in sample.arrays)) for array in sample.arrays]
+        results = primitive(*inputs, **sample.params)
+        for row, parts in enumerate(zip(*(x.unbind() for x in inputs))):
+            alone = evaluate(primitive, [part.numpy()[None] for part in parts], sample.params)
+            for result, expected in zip(results if primitive.has_many_results else [results], alone, strict=True):
+                np.testing.assert_allclose(result.unbind()[row].numpy(), expected[0], rtol=1e-5, atol=1e-6, strict=True)

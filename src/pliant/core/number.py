@@ -45,7 +45,7 @@ def peek_array(tensor: Tensor) -> np.ndarray | None:
 
 
 def _operator(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[SymFloat, Any], Any]:
-    def method(self: SymFloat, other: object) -> Any:
+    def method(self: SymFloat, other: object) -> object:
         # A number that differs from row to row answers for itself.
         if not isinstance(other, int | float | complex | np.number) or hasattr(other, "_apply"):
             return NotImplemented
@@ -63,11 +63,11 @@ def _operator(function: Callable[[Any, Any], Any], reflected: bool = False) -> C
     return method
 
 
-def _zero(number: Any) -> Any:
+def _zero(number: object) -> Any:
     return number.tensor == 0 if isinstance(number, SymFloat) else number == 0
 
 
-def _refuse(divides_by_zero: Any) -> None:
+def _refuse(divides_by_zero: object) -> None:
     if divides_by_zero is not False:
         flag = read_number(divides_by_zero) if isinstance(divides_by_zero, Tensor) else divides_by_zero
         require(flag == 0, "float division by zero", error=ZeroDivisionError)
@@ -113,11 +113,11 @@ class SymFloat:
         """Whether the number is whole."""
         return read_number(self.tensor - self.tensor.trunc() == 0)
 
-    def minimum(self, other: Any) -> SymFloat:
+    def minimum(self, other: object) -> SymFloat:
         """The smaller of two numbers, for `sym_min`."""
         return SymFloat(self.tensor.clamp(max=other))
 
-    def maximum(self, other: Any) -> SymFloat:
+    def maximum(self, other: object) -> SymFloat:
         """The larger of two numbers, for `sym_max`."""
         return SymFloat(self.tensor.clamp(min=other))
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pliant.core.lending import lend
+from pliant.core.types import Params
 from pliant.sizes.symbolic import DataDependentError
 
 if TYPE_CHECKING:
@@ -166,7 +166,7 @@ class View:
         "writes",
     )
 
-    def __init__(self, parent: Tensor, primitive: ViewPrimitive, params: Mapping[str, Any], is_tracked: bool) -> None:
+    def __init__(self, parent: Tensor, primitive: ViewPrimitive, params: Params, is_tracked: bool) -> None:
         self._parent = parent
         self._change = parent._change or next_change(parent)
         self.primitive = primitive

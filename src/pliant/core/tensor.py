@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -12,7 +12,7 @@ from pliant.core.dtypes import BY_NUMPY, DType
 from pliant.core.state import state
 from pliant.core.storage import Change, Storage, View
 from pliant.core.tape import Node
-from pliant.core.types import Blank
+from pliant.core.types import Blank, Params
 from pliant.sizes.symbolic import wrap
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Size(tuple):
     def __getitem__(self, key: Any) -> Any:
         return Size(tuple.__getitem__(self, key)) if type(key) is slice else tuple.__getitem__(self, key)
 
-    def __add__(self, other: Iterable[Any]) -> Size:
+    def __add__(self, other: Iterable[int]) -> Size:
         return Size((*self, *other)) if isinstance(other, tuple) else NotImplemented
 
 
@@ -128,7 +128,7 @@ class Tensor(TensorMethods):
         self._node = node
         self._output_index = output_index
 
-    def _apply(self, primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, Any]) -> Any:
+    def _apply(self, primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> Any:
         """For a wrapper among `inputs`: the result of `primitive`."""
         raise NotImplementedError
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import string
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,7 @@ from pliant.core.state import setting, state
 from pliant.core.storage import InputPlace, Storage
 from pliant.core.tape import Leaf
 from pliant.core.tensor import Tensor, escaped, from_data
+from pliant.core.types import Params
 from pliant.graph.interpreter import Evaluation
 from pliant.graph.ir import Graph, Node, Value, live_nodes, map_sizes, parameter_key, shapes_of
 from pliant.graph.size_nodes import check, check_parameters, item
@@ -147,9 +148,7 @@ class Tracer(Scope):
         shape = tuple(map(self.simplify, value.shape))
         return value if shape == value.shape else self.record(refine, (value,), {"shape": shape}, True).outputs[0]
 
-    def record(
-        self, primitive: Primitive, inputs: tuple[Value, ...], params: Mapping[str, Any], grad_enabled: bool
-    ) -> Node:
+    def record(self, primitive: Primitive, inputs: tuple[Value, ...], params: Params, grad_enabled: bool) -> Node:
         """Append a node, or find the one that computes the same already."""
         # Sizes may have been found equal since an earlier call, so they are compared as they are known now.
         listed = tuple(params.items())
@@ -173,7 +172,7 @@ class Tracer(Scope):
         self,
         primitive: Primitive,
         inputs: tuple[Value, ...],
-        params: Mapping[str, Any],
+        params: Params,
         types: Sequence[TensorType],
         grad_enabled: bool,
     ) -> Node:
@@ -205,7 +204,7 @@ class Tracer(Scope):
             escaped(tensor)
         return (self.captures.get(id(tensor)) or self.capture(tensor)).stand_in
 
-    def run(self, primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[str, Any]) -> tuple[Value, ...]:
+    def run(self, primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> tuple[Value, ...]:
         """Record a call."""
         params = {name: map_sizes(param, unwrap, SymInt | SymBool) for name, param in params.items()}
         grad_enabled = state.grad_enabled and not state.tangents_only
@@ -248,7 +247,7 @@ class Tracer(Scope):
         inputs = (self.value_of(old), self.value_of(new))
         return self.record(elementwise.overwrite, inputs, {}, True).outputs[0] if old.dtype.is_inexact else inputs[1]
 
-    def read(self, tensor: Tensor, lower: Any = None, upper: Any = None) -> Any:
+    def read(self, tensor: Tensor, lower: int | None = None, upper: int | None = None) -> Any:
         """A 0-d tensor as a symbolic number. Reading one value twice gives one symbol."""
         dtype = tensor.dtype
         if dtype.is_inexact:

@@ -45,9 +45,9 @@ def _condition(margin: Size) -> Any:
 
 
 def _integer_operator(
-    combine: Callable[[Size, Size], Any], on_floats: Callable[[Any, Any], Any], reflected: bool = False
+    combine: Callable[[Size, Size], object], on_floats: Callable[[Any, Any], Any], reflected: bool = False
 ) -> Callable[[Any, Any], Any]:
-    def method(self: SymInt, other: object) -> Any:
+    def method(self: SymInt, other: object) -> object:
         if isinstance(other, int) or (type(other).__module__ == "numpy" and hasattr(other, "__index__")):
             if getattr(other, "ndim", 0):
                 return NotImplemented
@@ -61,7 +61,7 @@ def _integer_operator(
 
 
 def _arithmetic(combine: Callable[[Size, Size], Size], on_floats: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
-    def wrapped(left: Size, right: Size) -> Any:
+    def wrapped(left: Size, right: Size) -> object:
         return wrap(combine(left, right))
 
     return _integer_operator(wrapped, on_floats), _integer_operator(wrapped, on_floats, reflected=True)
@@ -244,7 +244,7 @@ class SymInt:
         return f"{size if isinstance(size, Symbol) else f'({size})'}<={limit if example is None else example}"
 
 
-def _frozen_operator(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def _frozen_operator(function: Callable[[int, int], int]) -> Callable[[Any, Any], Any]:
     return lambda self, other: function(int(self), int(other)) if isinstance(other, int) else NotImplemented
 
 
@@ -355,7 +355,7 @@ class SymBool:
         return describe(current_scope().simplify(self.margin))
 
 
-def _as_number(name: str) -> Callable[..., Any]:
+def _as_number(name: str) -> Callable[..., object]:
     def method(self: SymBool, *operands: object) -> object:
         size = self.as_int()
         return getattr(size if isinstance(size, SymInt) else SymInt(size), name)(*operands)
@@ -515,7 +515,7 @@ def sym_max(left: Any, right: Any) -> Any:
     return _extreme(left, right, max, arithmetic.maximum, "maximum")
 
 
-def _extreme(left: Any, right: Any, plain: Callable[..., Any], symbolic: Callable[..., Size], method: str) -> Any:
+def _extreme(left: Any, right: Any, plain: Callable[..., float], symbolic: Callable[..., Size], method: str) -> Any:
     if type(left) is int and type(right) is int:
         return plain(left, right)
     # Symbolic floats and jagged sizes answer for themselves.
@@ -535,14 +535,14 @@ def sym_not(condition: object) -> bool:
     return condition.negated() if isinstance(condition, SymBool) else not condition
 
 
-def sym_ite(condition: object, if_true: Any, if_false: Any) -> Any:
+def sym_ite(condition: object, if_true: int, if_false: int) -> int:
     """`if_true if condition else if_false` for sizes, without a guard."""
     if isinstance(condition, SymBool):
         return if_false + condition.as_int() * (if_true - if_false)
     return if_true if condition else if_false
 
 
-def upper_bound(size: Any) -> Any:
+def upper_bound(size: int) -> int:
     """The bound that `size` is known to keep whatever the data. It may itself depend on the inputs' sizes."""
     limit = arithmetic.bound(unwrap(size), upper=True)
     if limit is None:
