@@ -28,7 +28,7 @@ from pliant.backends.cpu.routines.matmul.tiles import (
     write_outer_tiles,
 )
 from pliant.backends.cpu.routines.tasks import DONE, begin_part, begin_routine, borrowed, run_parts
-from pliant.backends.cpu.target import Target
+from pliant.backends.cpu.target import CACHE_LINE_BYTES, Target
 
 # Costs are in multiplications.
 _TASK_COST = 1 << 21
@@ -191,19 +191,27 @@ def _sweep(
 ) -> None:
     """Run outer tiles over one block of B, which is packed unless its rows are whole vectors that lie close."""
     element, lanes, (rows, depth, columns) = tiling.element, tiling.lanes, sizes
-    is_close = (b.row <= _COLUMN_BLOCK) | (rows <= TILE_ROWS)
+    is_close = (b.row <= 2 * tiling.panel_width) | (rows <= 2 * TILE_ROWS)
     in_place = (b.column == 1) & (columns & (lanes - 1) == 0) & is_close
     with function.when(~in_place):
         function.call("pack", VOID, scratch, b.data, b.row, b.column, depth, columns)
     b_step = function.select(in_place, b.row, tiling.panel_width)
     staging = function.stack(element, TILE_ROWS * tiling.panel_width)
+    # The larger of B and C is most often a weight or its gradient, which is not in cache and lies in one run. So while
+    # the tiles work, they share out the prefetching of what comes next: a block of B, or a row of tiles of C.
+    is_deep, tile_rows = depth > rows, divide_up(rows, TILE_ROWS)
+    share = divide_up(tiling.panel_width * function.select(is_deep, depth, TILE_ROWS * tile_rows), tile_rows * depth)
+    share = function.minimum(share, CACHE_LINE_BYTES // element.bytes)
+    following = function.variable(function.offset(b.data, depth * columns, element))
     with blocks(0, rows, TILE_ROWS) as (row, height), blocks(0, columns, tiling.panel_width) as (column, width):
         vectors = divide_up(width, lanes)
         tile, last_lanes = outer_tile(function, tiling, height, vectors), width - (vectors - 1) * lanes
         packed = function.offset(scratch, column * depth, element)
         panel = function.select(in_place, b.at(0, 0, column).data, packed)
         reading = (a.at(0, row, 0).data, a.row, a.column, panel, b_step, depth)
-        prefetching = (a.at(0, row + TILE_ROWS, 0).data, TILE_ROWS)
+        next_rows = c.at(0, row + TILE_ROWS, column * TILE_ROWS).data
+        prefetching = (function.select(is_deep, following.get(), next_rows), share)
+        following.set(function.offset(following.get(), share * depth, element))
         out = c.at(0, row, column)
         with function.when(c.column == 1):
             function.call(tile, VOID, *reading, *prefetching, out.data, c.row, last_lanes, accumulate)
