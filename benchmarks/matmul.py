@@ -100,6 +100,12 @@ def measure(cases: list[tuple] = CASES, duration: float = 0.03, rounds: int = 3)
     }
 
 
+def peak_byte_rate() -> float:
+    """Return the best rate at which any library reads a gibibyte, as the matrix of a product with one row."""
+    calls = contenders("NT", 1, 1, 2048, 2**17).values()
+    return max((settle(), 2**30 / median_seconds(call))[1] for call in calls)
+
+
 def peak_flop_rate() -> float:
     """Return the best rate of any of the libraries on a large product, which stands for the hardware's limit."""
     (rates,) = measure([("NN", 1, 1536, 1536, 1536)], rounds=2).values()

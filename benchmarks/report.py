@@ -9,7 +9,7 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from rows import Row, format_table
+from rows import Row, describe_limits, format_table
 from table import RESULTS
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
@@ -46,11 +46,11 @@ def main():
     parser.add_argument("--json", type=Path, default=RESULTS)
     results = json.loads(parser.parse_args().json.read_text())
     rows = [Row(**row) for rows in results["measures"].values() for row in rows]
-    peak = results["peak_flop_rate"]
-    draw([row for row in rows if row.flop_rate], CHART)
-    machine = textwrap.fill(f"Measured on {results['machine']}. The FLOP limit is {peak / 1e9:.0f} GFLOP/s.", 120)
+    table = format_table(rows, results["peak_flop_rate"], results["peak_byte_rate"])
+    draw([row for row in rows if row.flop_rate or row.byte_rate], CHART)
+    machine = textwrap.fill(f"Measured on {results['machine']}. {describe_limits(results)}", 120)
     chart = f"![Pliant's speed over the fastest peer's, on each workload]({CHART.name})"
-    section = f"\n{chart}\n\n{machine}\n\n{format_table(rows, peak)}\n\n"
+    section = f"\n{chart}\n\n{machine}\n\n{table}\n\n"
     PAGE.write_text(BETWEEN_MARKERS.sub(lambda _: section, PAGE.read_text()))
 
 

@@ -1,6 +1,7 @@
-"""The rows for how the `encoder` step holds up: its memory, more tokens, more layers, and a busy neighbour."""
+"""The rows for how a step holds up: its memory, more tokens, more layers, and a busy neighbour."""
 
 import contextlib
+import importlib
 import statistics
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from rows import Row
 from timing import MEBIBYTE, peak_bytes, take_turns
 from training import Trainer
 from workers import Worker
-from workloads import data
+from workloads import data, ragged
 
 FACTOR = 10
 STEPS = 10_000
@@ -68,10 +69,37 @@ def measure_memory(options):
     with Worker(Encoder, "pliant", options) as worker:
         our_start, ours = np.divide(worker.call("memory"), MEBIBYTE)
         early, *_, late = np.divide(worker.call("memory_over_time"), MEBIBYTE)
-    detail = f"{ours:.0f} MiB; {theirs:.0f} MiB. Warming up took {our_start:.0f} and {their_start:.0f} MiB."
+    ours, theirs = ours + our_start, theirs + their_start
+    detail = f"{ours:.0f} MiB; {theirs:.0f} MiB. Of that, warming up took {our_start:.0f} and {their_start:.0f} MiB."
     yield Row("`encoder` peak memory over hand-packed PyTorch's", ours / theirs, 1, detail, True)
     detail = f"{late:.1f} MiB; {early:.1f} MiB"
     yield Row(f"Memory after {STEPS:,} steps over that after {STEPS // 10:,}", late / early, 1.01, detail, True)
+
+
+class LongRow:
+    """A block of attention, on a batch that has one row of 4,096."""
+
+    def __init__(self, kind):
+        lengths, library = [[8] * 16, [4096] + [32] * 15], importlib.import_module("pliant")
+        self.step, self.batches = ragged.attention(kind, library, "pliant", np.random.default_rng(0), 128, lengths)
+
+    def memory(self):
+        """The mebibytes that a step adds at its peak, once it is compiled."""
+        self.step(*self.batches[0])
+        idle = resident_bytes()
+        self.step(*self.batches[1])
+        return (peak_bytes() - idle) / MEBIBYTE
+
+
+def measure_attention_memory(options):
+    """The peak of hand-written attention beside that of `scaled_dot_product_attention`."""
+    peaks = {}
+    for kind in ("causal", "window", "alibi", "hstu"):
+        with Worker(LongRow, kind) as worker:
+            peaks[kind] = worker.call("memory")
+    detail = ", ".join(f"`{kind}` {peak:.0f} MiB" for kind, peak in peaks.items())
+    causal, *by_hand = peaks.values()
+    yield Row("Hand-written attention: peak memory over `causal`'s", max(by_hand) / causal, 2, detail, True)
 
 
 def measure_tokens(options):
@@ -82,13 +110,13 @@ def measure_tokens(options):
 
 
 def measure_layers(options):
-    """The cold compile time of ten times the layers."""
+    """The cold compile time of many equal layers."""
     times = []
-    for layers in (2, 2 * FACTOR):
+    for layers in (4, 48):
         with Worker(Encoder, "pliant", options, layers) as worker:
             times.append(worker.call("first_step") - worker.call("first_step"))
     few, many = times
-    yield Row("Ten times the layers: compile time", many / few, 10, f"{many:.1f} s; {few:.2f} s", True)
+    yield Row("48 layers over 4: cold compile", many / few, 3, f"{many:.1f} s; {few:.2f} s", True)
 
 
 @contextlib.contextmanager

@@ -20,11 +20,13 @@ import time
 import traceback
 from pathlib import Path
 
+import decoding
 import embedding
 import overheads
+import sampling
 import scaling
 import training
-from rows import Row, format_table
+from rows import Row, describe_limits, format_table
 from workers import Worker
 
 RESULTS = Path(__file__).parents[1] / "build" / "bench.json"
@@ -54,6 +56,10 @@ def measure_matmul(options):
 MEASURES = {
     **{workload: functools.partial(training.measure, workload) for workload in training.ENGINES},
     **{case: functools.partial(embedding.measure, case) for case in embedding.CASES},
+    "encoder-160": training.measure_odd_width,
+    **decoding.MEASURES,
+    "sampling": sampling.measure,
+    "attention-memory": scaling.measure_attention_memory,
     "cache": training.measure_disk_cache,
     "matmul": measure_matmul,
     "call": overheads.measure_calls,
@@ -91,9 +97,9 @@ def main():
     compileall.compile_dir(Path(importlib.util.find_spec("pliant").origin).parent, quiet=1)
 
     with Worker(Products) as worker:
-        peak = worker.call("run", "peak_flop_rate")
+        peaks = {name: worker.call("run", name) for name in ("peak_flop_rate", "peak_byte_rate")}
     measured = json.loads(options.json.read_text())["measures"] if options.update else {}
-    results = {"machine": describe_machine(), "peak_flop_rate": peak, "measures": measured}
+    results = {"machine": describe_machine(), **peaks, "measures": measured}
     failed = []
     options.json.parent.mkdir(parents=True, exist_ok=True)
     for name in options.measures or MEASURES:
@@ -106,8 +112,8 @@ def main():
             failed.append(name)
         options.json.write_text(json.dumps(results, indent=1))
         print(f"{name}: {time.perf_counter() - start:.0f} s", file=sys.stderr)
-    print(f"\n{results['machine']}. The FLOP limit is {peak / 1e9:.0f} GFLOP/s.\n")
-    print(format_table([Row(**row) for rows in measured.values() for row in rows], peak))
+    print(f"\n{results['machine']}. {describe_limits(results)}\n")
+    print(format_table([Row(**row) for rows in measured.values() for row in rows], **peaks))
     if failed:
         sys.exit(f"could not measure: {', '.join(failed)}")
 

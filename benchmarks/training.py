@@ -1,5 +1,6 @@
 """The rows for training: step time, compile time, the disk cache and uncompiled code."""
 
+import argparse
 import contextlib
 import importlib
 import statistics
@@ -10,16 +11,25 @@ import numpy as np
 from rows import NAMES, Row
 from timing import seconds
 from workers import Worker, peers_among, race, speed_up
-from workloads import flops
+from workloads import flops, ragged, torch_like
 
 ENGINES = {
     "masked": ("pliant", "pliant-eager", "torch", "torch-compile", "jax"),
     "encoder": ("pliant", "pliant-eager", "torch-packed", "torch", "torch-compile", "jax"),
     "optics": ("pliant", "torch", "torch-compile", "jax"),
+    "window": ("pliant", "torch", "torch-fused"),
+    "alibi": ("pliant", "torch", "torch-fused"),
+    "hstu": ("pliant", "torch"),
+    "causal": ("pliant", "torch"),
+    "experts": ("pliant", "torch", "torch-fused"),
+    "graphs": ("pliant", "torch", "torch-compile"),
+    "forces": ("pliant", "torch"),
 }
-TARGETS = {"masked": 3.0, "encoder": 1.8, "optics": 2.5}
+# With AVX2 and with AVX-512, which widens Pliant's lead.
+TARGETS = {"masked": (3, 3.5), "encoder": (1.8, 1.8), "window": (2.2, 3.5), "alibi": (2.2, 3.5), "hstu": (2.2, 4)}
+TARGETS |= {"experts": (1.8, 2.5), **dict.fromkeys(("optics", "causal", "graphs", "forces"), (2.5, 2.5))}
 # The peer of uncompiled Pliant, and the target.
-UNCOMPILED = {"masked": ("torch", 0.7), "encoder": ("torch-packed", 0.8)}
+UNCOMPILED = {"masked": ("torch", 0.8), "encoder": ("torch-packed", 0.8)}
 ROUNDS = 5
 
 
@@ -33,7 +43,7 @@ class Trainer:
             self.step, self.batches = make(self.rng, options.width)
         else:
             self.library = importlib.import_module(engine.partition("-")[0])
-            make = getattr(importlib.import_module("workloads.torch_like"), workload)
+            make = getattr(torch_like, workload, None) or getattr(ragged, workload)
             self.step, self.batches = make(self.library, engine, self.rng, options.width, *arguments)
 
     def first_step(self):
@@ -53,6 +63,10 @@ class Trainer:
         """The mean seconds of a step, over all batches."""
         return seconds(lambda: [self.step(*batch).item() for batch in self.batches]) / len(self.batches)
 
+    def has_wide_vectors(self):
+        """Whether Pliant's code uses AVX-512."""
+        return importlib.import_module("pliant.backends.cpu.target").host_target().vector_bytes == 64
+
     def compile_count(self):
         """How many programs Pliant has captured."""
         return self.step.compile_count
@@ -68,6 +82,7 @@ def measure(workload, options):
             np.testing.assert_allclose(losses["pliant"], losses[engine], rtol=5e-3, err_msg=f"the losses of {engine}")
         times = race(workers, ROUNDS)
         assert workers["pliant"].call("compile_count") == 1
+        target = TARGETS[workload][workers["pliant"].call("has_wide_vectors")]
 
     step = {engine: statistics.median(times[engine]) for engine in workers}
     ratio, peer = speed_up(times, "pliant", peers_among(workers))
@@ -76,14 +91,21 @@ def measure(workload, options):
     def beside(ours, peer):
         return f"{step[ours] * 1e3:.3g} ms a step; {NAMES[peer]} {step[peer] * 1e3:.3g}"
 
-    measured = f"`{workload}` against the fastest peer"
-    yield Row(measured, ratio, TARGETS[workload], beside("pliant", peer), flop_rate=work / step["pliant"])
-    ours, theirs = (sum(first_times[name]) - len(losses[name]) * step[name] for name in ("pliant", "torch-compile"))
-    yield Row(f"`{workload}` cold compile against torch.compile", theirs / ours, 10, f"{ours:.2f} s; {theirs:.1f} s")
+    measured = f"`{workload}`{'' if options.width == 128 else f' of width {options.width}'} against the fastest peer"
+    yield Row(measured, ratio, target, beside("pliant", peer), flop_rate=work / step["pliant"])
+    if "torch-compile" in workers:
+        ours, theirs = (sum(first_times[name]) - len(losses[name]) * step[name] for name in ("pliant", "torch-compile"))
+        detail = f"{ours:.2f} s; {theirs:.1f} s"
+        yield Row(f"`{workload}` cold compile against torch.compile", theirs / ours, 10, detail)
     if workload in UNCOMPILED:
         peer, target = UNCOMPILED[workload]
         ratio, _ = speed_up(times, "pliant-eager", [peer])
         yield Row(f"`{workload}` uncompiled against eager PyTorch", ratio, target, beside("pliant-eager", peer))
+
+
+def measure_odd_width(options):
+    """`encoder` with heads of 40 features, which fill no whole number of tiles."""
+    yield next(measure("encoder", argparse.Namespace(width=160, seed=options.seed)))
 
 
 def measure_disk_cache(options):
