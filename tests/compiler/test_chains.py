@@ -9,8 +9,10 @@ import os
 
 import numpy as np
 import pytest
+from backend.native import HOST, TARGETS
 
 import pliant
+from pliant.backends.cpu import executable
 from pliant.compiler import kernel_ir as ir
 from pliant.compiler import pipeline
 from pliant.compiler.contraction import Contraction
@@ -39,6 +41,16 @@ def by_hand(s, i, j, **_):
     return weights / (weights.sum(-1, keepdim=True) + 0.5)
 
 
+def counted(s, i, j, **_):
+    is_kept = (s > 0) & (j <= i)
+    return s.where(is_kept, 0).where(is_kept.any(-1, keepdim=True), 1) / (1 + is_kept.sum(-1, keepdim=True))
+
+
+def shared_by_heads(s, i, j, **_):
+    near = ((i - j).to(s.dtype) / 7).cos()
+    return (s * near + (near + 2).log()).softmax(-1) * near
+
+
 # Each gives the weights from the scores, the two positions and some more tensors. The flag says that it has a band.
 FORMULAS = {
     "plain": (lambda s, i, j, **_: s.softmax(-1), False),
@@ -55,6 +67,8 @@ FORMULAS = {
         False,
     ),
     "prefix": (softmax_of(lambda s, i, j, **_: hide(s, (j <= i) | (j < 5))), False),
+    "counted": (counted, False),
+    "shared by heads": (shared_by_heads, False),
     "by hand": (by_hand, False),
     "nan behind the mask": (lambda s, i, j, **_: s * (i - j + 40).to(s.dtype).sqrt() * (i >= j), False),
     "squared relu": (lambda s, i, j, slopes, **_: (s * slopes.sum()).relu().square().tril(), True),
@@ -149,6 +163,29 @@ def test_memory_follows_the_rows_and_not_the_pairs(contractions):
     assert read_from_data and not any(read_from_data & getattr(size, "symbols", set()) for size in sizes)
 
 
+@pytest.mark.parametrize("target", ["avx512", "avx2"])
+def test_the_vectors_of_another_processor(target, monkeypatch):
+    if TARGETS[target].vector_bytes == HOST.vector_bytes:
+        target = "neon"
+    monkeypatch.setattr(executable, "host_target", lambda: TARGETS[target])
+    run = attention(lambda s, i, j, **rest: hide(hstu(s, i, j, **rest), i - j < 40).softmax(-1), "jagged")
+    assert_agree(*(f(*arguments("jagged", [130, 0, 7], "float32")) for f in (pliant.compile(run), run)))
+
+
+def test_a_chain_inside_a_loop_and_in_bfloat16(contractions):
+    def run(x, count):
+        def layer(step, x):
+            return step + 1, (x @ x.mT / 8).softmax(-1) @ x
+
+        return pliant.while_loop(lambda step, x: step < count, layer, (pliant.zeros_like(count), x))[1]
+
+    x = pliant.randn(2, 33, 8).bfloat16()
+    pliant.testing.assert_close(*(f(x, pliant.tensor(2)) for f in (pliant.compile(run), run)))
+    assert [step.chain is not None for step in contractions(ir.Repeat)[0].body.steps if type(step) is Contraction] == [
+        True
+    ]
+
+
 def test_bits_do_not_depend_on_threads():
     compiled, count, runs = pliant.compile(attention(hstu, "jagged")), pliant.get_num_threads(), []
     for threads in (1, 2, 5, count):
@@ -173,6 +210,8 @@ STORED = {
     "the weights are returned": lambda q, w: [w := (q @ q.mT).softmax(-1), w @ q],
     "scores meet their transpose": lambda q, w: [((s := q @ q.mT) + s.mT).softmax(-1) @ q],
     "a softmax down the columns": lambda q, w: [(q @ q.mT).softmax(-2) @ q],
+    "the precision changes": lambda q, w: [((q @ q.mT).softmax(-1).double() @ q.double()).float()],
+    "totals in blocks": lambda q, w: [(q[0] @ q[1].T).T.exp().sum(0)],
     "a perceptron": lambda q, w: [(q @ w).relu() @ w.mT],
 }
 

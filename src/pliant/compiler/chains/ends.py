@@ -133,8 +133,11 @@ class Ends:
             self.found[kernel] = End(total=combined)
             self._derive_from(store.buffer)
             return
-        dtype = next(iter(pairs.products.values())).left.dtype
-        if combiner != "add" or value.dtype != dtype or not pairs.is_whole:
+        if (
+            combiner != "add"
+            or any(first.left.dtype != value.dtype for first in pairs.products.values())
+            or not pairs.is_whole
+        ):
             raise Unfit
         if self._is_small(store.buffer.length):
             self.found[kernel] = self._sum(kernel, combined)
@@ -189,6 +192,8 @@ class Ends:
     def _is_total(self, kernel: Kernel, loops: list[Scalar], values: Values, store: Store) -> bool:
         """Whether each element of a kernel's result combines the columns of one row."""
         pairs, writers = self._pairs, self._uses.writers[store.buffer]
+        if pairs.column in symbols_of(store.address):
+            return False
         if pairs.entry is None or pairs.entry_count is None:
             return len(writers) == 1 and [values[x.variable] for x in loops if x.variable is not None] == [pairs.column]
         heads = extent_of(pairs.groups[-1])

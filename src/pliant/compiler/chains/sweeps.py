@@ -117,10 +117,13 @@ class _Sweep:
         nodes = walk(*roots, *(end.product.left for end in self.ends if end.product))
         if any(ends.is_dropped(read.buffer) for read in unstored) or len(nodes) > _LARGEST_CHAIN or not self.products:
             raise Unfit
+        products = (*self.products, *(end.product for end in self.ends if end.product))
+        if len({each.left.dtype for each in products}) > 1:
+            raise Unfit
         peaks = [end.total for end in ends.found.values() if end.total and end.total.combiner == "maximum"]
         self._replaced = {node: weight_of(node.operands[0]) for node in nodes if _is_weight(node, peaks)}
-        products = tuple(self._factored(end.product) for end in self.ends if end.product)
-        self.chain = Chain(self._stages(), products, tuple(self._store(end.sum) for end in self.ends if end.sum))
+        seconds = tuple(self._factored(end.product) for end in self.ends if end.product)
+        self.chain = Chain(self._stages(), seconds, tuple(self._store(end.sum) for end in self.ends if end.sum))
 
     def _store(self, store: Store) -> Store:
         return store._replace(value=replace_operands(store.value, self._replaced))

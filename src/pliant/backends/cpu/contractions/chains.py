@@ -395,7 +395,8 @@ class _Task:
             for total in totals:
                 store = total.store
                 if store in each.totals:
-                    emitter.store(store.buffer, store.address, store.value.dtype, total.result())
+                    result = function.cast(total.result(), scalar_ops.memory_type(store.value.dtype))
+                    emitter.store(store.buffer, store.address, store.value.dtype, result)
                 else:
                     self._add_to_table(store, emitter.size(store.address), total.result(), line & (_TABLE_COPIES - 1))
 

@@ -65,7 +65,8 @@ class StripPlan:
         self.shares_heads = bool(shared or over_heads) and isinstance(heads, int) and 1 < heads <= _MOST_SHARING_HEADS
         self.before, self.after = Pass(), Pass()
         if self.shares_heads:
-            self._computed_by.update(dict.fromkeys(shared, self.before))
+            for value in shared:
+                self._in(self.before, value)
             sums = [store for store in sums if store not in over_heads]
         self.passes = [Pass() for _ in (*stages, weights)]
         for own, totals in zip(self.passes, stages):
