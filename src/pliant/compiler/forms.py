@@ -13,6 +13,8 @@ from pliant.compiler.kernel_ir import Buffer, Kernel
 from pliant.scalar.expression import Computed, Scalar
 from pliant.sizes.expression import Binary, Expression, Symbol
 
+_SEQUENCES, _NODES = (tuple, list), (Buffer, Expression, Scalar)
+
 
 def form_of(step: Kernel | Contraction, arguments: Sequence[Buffer | Symbol]) -> str:
     """The form of a kernel, or of a contraction without its epilogue, that is passed `arguments`, in that order."""
@@ -34,9 +36,9 @@ class _Listing:
         self._names: dict[Buffer | Expression | Scalar, str] = {}
 
     def name(self, part: object) -> str:
-        if isinstance(part, tuple | list):
+        if isinstance(part, _SEQUENCES):
             return f"({' '.join(map(self.name, part))})"
-        if not isinstance(part, Buffer | Expression | Scalar):
+        if not isinstance(part, _NODES):
             return repr(part)
         if part not in self._names:
             line = f"{type(part).__name__}{self.name(_contents(part))}"

@@ -207,6 +207,6 @@ def _write_run(module: Module) -> None:
         result.set(function.call("wrap", POINTER, frame, data))
     with function.when((status.get() != tables.SUCCESS) & (status.get() != tables.PYTHON_ERROR)):
         result.set(function.call("PyLong_FromLongLong", POINTER, status.get()))
-    function.call("pliant_release_all", VOID, frame, data, _header(function, data, tables.OWNED))
+    function.call("release_all", I64, frame, data, _header(function, data, tables.OWNED))
     function.call("pliant_release", VOID, frame)
     function.return_(result.get())

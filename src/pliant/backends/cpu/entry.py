@@ -9,14 +9,13 @@ from collections import ChainMap
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
-from pliant.backends.cpu import tables
-from pliant.backends.cpu.builder import F64, I64, POINTER, VOID, Module, Value
+from pliant.backends.cpu import runtime, tables
+from pliant.backends.cpu.builder import F64, I64, POINTER, Module, Value
 from pliant.backends.cpu.contractions.calls import call_for
 from pliant.backends.cpu.expressions import Emitter
 from pliant.backends.cpu.host_calls import host_symbols
 from pliant.backends.cpu.kernels import Callback, KernelWriter
 from pliant.backends.cpu.routines import ROUTINES
-from pliant.backends.cpu.runtime import CALLBACKS
 from pliant.backends.cpu.tables import Address, Tables, Word
 from pliant.backends.cpu.target import Target
 from pliant.backends.cpu.timeline import Labels, StepLabel
@@ -70,6 +69,7 @@ class ProgramWriter:
         self._function = self._module.function("body", I64, [POINTER, POINTER], exported=True)
         # The slots that already hold the value of an expression, at this point of the code.
         self._size_slots: ChainMap[Expression, int] = ChainMap()
+        self._queued: list[list[int]] = []
         self._owned: dict[int, None] = {}
         self._undo_log: list[list[int]] = []
         self._status = self._function.variable(tables.SUCCESS)
@@ -125,6 +125,7 @@ class ProgramWriter:
 
     def _evaluate(self, size: Size) -> Value:
         """The value of an expression now. Nothing is remembered, because buffers and symbols change."""
+        self._flush()
         emitter = _CheckedEmitter(
             self._function,
             self._target,
@@ -149,11 +150,16 @@ class ProgramWriter:
 
     # Steps
 
-    def _run(self, name: str, table: int, can_fail: bool = False) -> None:
-        """Call a function of the runtime on a table."""
-        frame, data = self._function.arguments
-        status = self._function.call(name, I64 if can_fail else VOID, frame, data, table)
-        if can_fail:
+    def _run(self, kind: int, table: int) -> None:
+        """Have the runtime carry out a step, before any code that is emitted later."""
+        self._queued.append([kind, table])
+
+    def _flush(self) -> None:
+        if self._queued:
+            status = self._function.call(
+                "pliant_steps", I64, *self._function.arguments, self.tables.add_list(self._queued)
+            )
+            self._queued = []
             self._stop_unless(status == tables.SUCCESS, status)
 
     def _stop_unless(self, condition: Value, status: Value | int) -> None:
@@ -164,6 +170,7 @@ class ProgramWriter:
     def _block(self, block: ir.Block) -> None:
         for step in block.steps:
             self._WRITERS[type(step)](self, step)
+        self._flush()
 
     def _inner_block(self, block: ir.Block) -> None:
         self._size_slots = self._size_slots.new_child()
@@ -172,10 +179,10 @@ class ProgramWriter:
 
     def _acquire(self, step: ir.Acquire) -> None:
         records = [[self._slot(b), b.dtype.itemsize, len(b.shape), *map(self._size, b.shape)] for b in step.buffers]
-        self._run("pliant_acquire_all", self.tables.add_list(records), can_fail=True)
+        self._run(runtime.ACQUIRE, self.tables.add_list(records))
 
     def _release(self, step: ir.Release) -> None:
-        self._run("pliant_release_all", self.tables.add_list([self._slot(buffer)] for buffer in step.buffers))
+        self._run(runtime.RELEASE, self.tables.add_list([self._slot(buffer)] for buffer in step.buffers))
 
     def _kernel(self, kernel: ir.Kernel, range_count: int) -> list[Word]:
         """A kernel's function, and the table of its arguments."""
@@ -190,7 +197,7 @@ class ProgramWriter:
         stages = [word for kernel, scale in step.stages for word in (*self._kernel(kernel, 1), self._size(scale))]
         table = self.tables.add([self._size(step.rows), self._size(work), len(step.stages), *stages])
         self.labels[table] = StepLabel(summary(step), step.stages[0].kernel.location)
-        self._run("pliant_launch", table)
+        self._run(runtime.LAUNCH, table)
 
     def _call(self, step: ir.Call) -> None:
         views, name = (*step.operands, *step.results), step.node.primitive.name
@@ -201,7 +208,7 @@ class ProgramWriter:
             table = self._call_table(0, [len(self.host_calls), *views, *host_symbols(step)], [])
             self.host_calls.append(step)
         self.labels[table] = StepLabel(summary(step), step.node.location)
-        self._run("pliant_call", table, can_fail=True)
+        self._run(runtime.CALL, table)
 
     def _contraction(self, step: Contraction) -> None:
         call, callbacks = call_for(step), []
@@ -215,7 +222,7 @@ class ProgramWriter:
         routine = self._routine_of(call.routine, step.products[0].buffer.dtype)
         table = self._call_table(routine, call.arguments, callbacks)
         self.labels[table] = StepLabel(summary(step), step.location)
-        self._run("pliant_call", table, can_fail=True)
+        self._run(runtime.CALL, table)
 
     def _call_table(
         self, routine: int, arguments: Sequence[ir.Strided | Buffer | Size], callbacks: Sequence[list[Word]]
@@ -228,8 +235,10 @@ class ProgramWriter:
                 words += [(self._size(size), zero) for size in (*each.shape, *each.strides)]
             else:
                 words.append((self._slot(each) if isinstance(each, Buffer) else self._size(each), zero))
-        functions = [word for callback in callbacks for word in callback] + [0, 0] * (CALLBACKS - len(callbacks))
-        header = [routine, *functions, self.tables.new_slots(len(words) + 2 * CALLBACKS), len(words)]
+        functions = [word for callback in callbacks for word in callback] + [0, 0] * (
+            runtime.CALLBACKS - len(callbacks)
+        )
+        header = [routine, *functions, self.tables.new_slots(len(words) + 2 * runtime.CALLBACKS), len(words)]
         return self.tables.add([*header, *(slot for word in words for slot in word)])
 
     def _assign(self, step: ir.Assign) -> None:
@@ -245,18 +254,18 @@ class ProgramWriter:
 
     def _move(self, step: ir.Move) -> None:
         function = self._function
+        self._flush()
         pointers = [function.load(POINTER, self._at(self._slot(source))) for source in step.sources]
         for source in step.sources:
             function.store(function.constant(POINTER, 0), self._at(self._slot(source)))
         self._release(ir.Release(list(step.targets)))
+        self._flush()
         for target, pointer in zip(step.targets, pointers):
             function.store(pointer, self._at(self._slot(target)))
 
     def _append(self, step: ir.Append) -> None:
         sizes = (self._size(length * _scalar_bytes(step.stack)) for length in (step.used, step.source.length))
-        self._run(
-            "pliant_append", self.tables.add([self._slot(step.stack), self._slot(step.source), *sizes]), can_fail=True
-        )
+        self._run(runtime.APPEND, self.tables.add([self._slot(step.stack), self._slot(step.source), *sizes]))
 
     def _undo(self, step: ir.Undo) -> None:
         # The count stays zero, and so the entry does nothing, until the program gets here.
@@ -272,10 +281,12 @@ class ProgramWriter:
             self._inner_block(step.arms[1])
 
     def _repeat(self, step: ir.Repeat) -> None:
+        self._flush()
         with self._function.forever() as loop:
             loop.break_if(self._evaluate(step.margin) < 0)
             self._inner_block(step.body)
-            self._run("pliant_poll", 0, can_fail=True)
+            self._run(runtime.POLL, 0)
+            self._flush()
 
     _WRITERS: ClassVar[dict[type[ir.Step], Callable[..., None]]] = {
         ir.Acquire: _acquire,

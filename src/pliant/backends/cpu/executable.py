@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+import gc
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -36,6 +38,18 @@ def _routine_address(target: Target, name: str, dtype: dtypes.DType) -> int:
     return routine_address(name, _ELEMENTS[dtype], target)
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Compiling makes many objects that all stay alive, and Python would search them for garbage again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Executable:
     """The program for `graph`. `updates` maps an output's position to that of the input which it overwrites.
 
@@ -44,6 +58,7 @@ class Executable:
     if a requirement on the inputs' sizes alone does. A call that raises has changed nothing.
     """
 
+    @_without_collections()
     def __init__(self, graph: Graph, updates: Mapping[int, int] | None = None, target: Target | None = None) -> None:
         self.graph = graph
         self.updates = dict(updates or {})

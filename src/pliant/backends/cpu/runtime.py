@@ -1,4 +1,4 @@
-"""The native functions that carry out a program's steps. Each takes `(ptr frame, ptr data, i64 table)`.
+"""The native functions that carry out a program's steps. Each is `i64 (ptr frame, ptr data, i64 table)`.
 
 They are compiled once for the process. `entry.py` lays out the tables that they read.
 """
@@ -12,14 +12,10 @@ from pliant.backends.cpu import tables, timeline
 from pliant.backends.cpu.builder import I1, I8, I32, I64, POINTER, VOID, Function, Module, Type, Value
 from pliant.backends.cpu.builder.idioms import divide_up, load_words, stack_words, store_words
 
-STEP_FUNCTIONS = (
-    "pliant_acquire_all",
-    "pliant_release_all",
-    "pliant_launch",
-    "pliant_call",
-    "pliant_append",
-    "pliant_poll",
-)
+STEP_FUNCTIONS = ("pliant_steps",)
+# The kinds of step in its list.
+ACQUIRE, RELEASE, LAUNCH, CALL, APPEND, POLL = range(6)
+_KINDS = ("acquire_all", "release_all", "launch", "call", "append", "poll")
 
 # After its other arguments, a routine gets this many functions, which may be null, each with its closure.
 CALLBACKS = 3
@@ -70,11 +66,24 @@ def write_steps(module: Module) -> None:
     """Write `STEP_FUNCTIONS`."""
     for write in (_write_acquire, _write_release, _write_task, _write_launch, _write_call, _write_append, _write_poll):
         write(module)
+    _write_list(module)
 
 
-def _step(module: Module, name: str, result: Type) -> tuple[Function, Cursor]:
-    function = module.function(name, result, [POINTER, POINTER, I64], exported=True)
+def _step(module: Module, name: str) -> tuple[Function, Cursor]:
+    function = module.function(name, I64, [POINTER, POINTER, I64], exported=name in STEP_FUNCTIONS)
     return function, Cursor(function, *function.arguments)
+
+
+def _write_list(module: Module) -> None:
+    """For each step: its kind and its table. A long program is thus data, which takes no time to compile."""
+    function, cursor = _step(module, "pliant_steps")
+    module.global_table("kinds", [module.functions[name] for name in _KINDS])
+    with cursor.each():
+        step = function.load(POINTER, function.offset(function.symbol("kinds"), cursor.word(), POINTER))
+        status = function.call(step, I64, *function.arguments[:2], cursor.word())
+        with function.when(status != tables.SUCCESS):
+            function.return_(status)
+    function.return_(tables.SUCCESS)
 
 
 def _timed(function: Function) -> contextlib.AbstractContextManager[None]:
@@ -91,7 +100,7 @@ def _allocate(function: Function, size: Value) -> Value:
 
 def _write_acquire(module: Module) -> None:
     """For each buffer: its slot, its element's bytes, its rank and the slots of its sizes."""
-    function, cursor = _step(module, "pliant_acquire_all", I64)
+    function, cursor = _step(module, "acquire_all")
     with cursor.each():
         slot, size = cursor.slot(), function.variable(cursor.word())
         with cursor.each():
@@ -103,11 +112,12 @@ def _write_acquire(module: Module) -> None:
 
 def _write_release(module: Module) -> None:
     """For each buffer: its slot."""
-    function, cursor = _step(module, "pliant_release_all", VOID)
+    function, cursor = _step(module, "release_all")
     with cursor.each():
         slot = cursor.slot()
         function.call("pliant_release", VOID, function.load(POINTER, slot))
         function.store(function.constant(POINTER, 0), slot)
+    function.return_(tables.SUCCESS)
 
 
 def _write_task(module: Module) -> None:
@@ -127,7 +137,7 @@ def _write_task(module: Module) -> None:
 
 def _write_launch(module: Module) -> None:
     """The slots of the rows and of the work in each, then the stages."""
-    function, cursor = _step(module, "pliant_launch", VOID)
+    function, cursor = _step(module, "launch")
     frame, data, table = function.arguments
     rows, work = cursor.value(), function.maximum(cursor.value(), 1)
     chunk = function.maximum(_TASK_WORK // work, 1)
@@ -138,6 +148,7 @@ def _write_launch(module: Module) -> None:
             function.call("task", VOID, launch, 0, function.constant(POINTER, 0))
         with function.otherwise():
             function.call("pliant_parallel", VOID, function.symbol("task"), launch, divide_up(rows, chunk))
+    function.return_(tables.SUCCESS)
 
 
 @contextlib.contextmanager
@@ -150,7 +161,7 @@ def _holding_gil(function: Function, frame: Value) -> Iterator[None]:
 
 def _write_call(module: Module) -> None:
     """The routine or 0 for the host, each callback and its table, slots to build the arguments in, and their words."""
-    function, cursor = _step(module, "pliant_call", I64)
+    function, cursor = _step(module, "call")
     frame, routine = cursor.frame, cursor.word(POINTER)
     callbacks = [word for _ in range(CALLBACKS) for word in (cursor.word(POINTER), cursor.closure())]
     arguments = cursor.slot()
@@ -176,7 +187,7 @@ def _write_call(module: Module) -> None:
 
 def _write_append(module: Module) -> None:
     """The slots of the stack, of the source, of the bytes in use and of the bytes to add."""
-    function, cursor = _step(module, "pliant_append", I64)
+    function, cursor = _step(module, "append")
     stack, source, used, added = cursor.slot(), cursor.value(POINTER), cursor.value(), cursor.value()
 
     def capacity(size: Value) -> Value:
@@ -194,7 +205,7 @@ def _write_append(module: Module) -> None:
 
 def _write_poll(module: Module) -> None:
     """Let Python run its signal handlers now and then. There is no table."""
-    function, cursor = _step(module, "pliant_poll", I64)
+    function, cursor = _step(module, "poll")
     now = timeline.now(function)
     next_poll = function.offset(cursor.frame, tables.NEXT_POLL, I64)
     due = function.load(I64, next_poll)
