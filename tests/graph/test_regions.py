@@ -188,3 +188,14 @@ def test_a_loop_that_does_not_fit_its_body_is_malformed(change):
     loop.params = {**loop.params, **change}
     with pytest.raises(MalformedGraph):
         verify(graph)
+
+
+@pytest.mark.parametrize("combine", [lambda t, u: t + u, lambda t, u: u * t, lambda t, u: t.clone().copy_(u)])
+def test_an_arm_that_the_example_could_not_take_still_broadcasts(combine):
+    compiled = pliant.compile(lambda t, u, c: pliant.cond(c, lambda: combine(t, u), lambda: t + 0))
+    t = pliant.arange(4.0)
+    assert compiled(t, pliant.ones(6), pliant.tensor(False)).tolist() == t.tolist()
+    for u in (pliant.ones(4), pliant.ones(1)):
+        assert compiled(t, u, pliant.tensor(True)).tolist() == combine(t, u).tolist()
+    with pytest.raises(RuntimeError, match="broadcast"):
+        compiled(t, pliant.ones(6), pliant.tensor(True))

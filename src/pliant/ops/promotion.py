@@ -18,7 +18,9 @@ from pliant.primitives.creation import number
 from pliant.primitives.elementwise import convert
 from pliant.primitives.sized import is_jagged
 from pliant.primitives.views import expand, reshape
-from pliant.sizes import SymInt, as_batch, example, is_batch, prove, require, require_equal, shown
+from pliant.sizes import SymBool, SymInt, as_batch, example, is_batch, prove, require, require_equal, shown
+from pliant.sizes.prover import depends_on_data
+from pliant.sizes.scope import current_scope
 
 # What an elementwise op accepts: a tensor, or a Python, NumPy or symbolic number.
 Operand = Tensor | Number
@@ -108,6 +110,16 @@ def _meet_jagged(jagged: int, other: int, template: str, *shapes: Sequence[int])
         require_equal(jagged, other, template, *map(tuple, shapes))
 
 
+def _assume_no_stretching(size: int, other: int) -> None:
+    """Where no example shows the pattern, as in an arm that it does not take, guard that `size` is not a 1 that grows.
+
+    A call in which it is then gets a program of its own. Another trace could not settle a size that data decides.
+    """
+    stretches = (size == 1) & (other != 1)
+    if isinstance(stretches, SymBool) and not depends_on_data(stretches.margin):
+        current_scope().check(-stretches.margin - 1, None)
+
+
 def _broadcast_size(op: str, left: int, right: int, shapes: Sequence[Sequence[int]]) -> int:
     template = op + ": shapes " + " and ".join("{}" for _ in shapes) + " cannot be broadcast together"
     if is_jagged(left) or is_jagged(right):
@@ -121,6 +133,8 @@ def _broadcast_size(op: str, left: int, right: int, shapes: Sequence[Sequence[in
     template += "; counting from the last dimension, sizes must be equal or 1"
     examples = example(left), example(right)
     if None in examples and 1 not in examples:
+        _assume_no_stretching(left, right)
+        _assume_no_stretching(right, left)
         require_equal(left, right, template, *map(tuple, shapes))
         return left
     # The pattern that the example shows is guarded, and a call with another pattern gets its own program.
@@ -208,6 +222,8 @@ def broadcast_into(op: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         if prove(size == 1) or (examples[0] == 1 != examples[1] and size == 1):
             is_expanded = True
         elif None in examples or size != target:
+            if None in examples:
+                _assume_no_stretching(size, target)
             require_equal(size, target, template, own, shape)
     return expand(_with_literal_ones(tensor), shape=shape) if is_expanded else tensor
 
