@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 NEWEST := .venv-newest
 ARM := .venv-arm
 # What the tests that do without PyTorch need.
-TEST_TOOLS := hypothesis mpmath pytest pytest-xdist
+TEST_TOOLS := einops hypothesis mpmath pytest pytest-xdist
 
 .PHONY: demo quick test test-newest test-arm fuzz fuzz-jagged fuzz-files lint generated install-check bench
 
@@ -15,7 +15,7 @@ demo: $(VENV)/installed
 # For everyday use, in under a minute.
 QUICK := tests/autograd/test_engine.py tests/capture/test_training.py tests/capture/test_mutation.py \
 	tests/compiler tests/graph/test_tracing.py tests/jagged/test_construction.py tests/nn/test_module.py \
-	tests/optim/test_optimizers.py tests/production/test_public_api.py tests/rewriting/test_script.py tests/sizes
+	tests/optim/test_optimizers.py tests/production/test_public_api.py tests/control_flow/test_script.py tests/sizes
 
 quick: $(VENV)/installed-test
 	$(BIN)/python -m pytest -q -n auto --dist worksteal $(QUICK)

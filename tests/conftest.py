@@ -20,3 +20,5 @@ pipeline.observers.append(verify)
 def pytest_configure(config):
     # Users get a warning and the right result when the compiler fails on an eager op. A test fails.
     config.addinivalue_line("filterwarnings", "error::pliant.eager.CompilerFaultWarning")
+    # Python gives the right answer too, so a test would not notice that it has stopped testing compiled code.
+    config.addinivalue_line("filterwarnings", "error:part of .* runs uncompiled")

@@ -120,8 +120,7 @@ def test_a_changed_container_is_seen_under_its_other_names():
 
     twice = []
     assert [function([], []), function(twice, twice)] == [(0, 0), (1, 0)]
-    with pytest.warns(pliant.RecompileWarning, match="also reaches in another way"):
-        assert function(shared, []) == (0, 1)
+    assert function(shared, []) == (0, 1)
 
 
 def test_a_branch_adds_one_variant_for_each_arm():

@@ -22,7 +22,7 @@ def test_a_trace_takes_any_size_in_any_grad_mode():
 
 def test_a_trace_raises_with_the_line_that_assumed_a_size():
     def function(x):
-        return x * len(x)
+        return x * 2 if len(x) == 2 else x
 
     traced = jit.trace(function, (pliant.ones(2),))
     assert traced(pliant.ones(2)).tolist() == [2, 2]
@@ -70,11 +70,11 @@ def test_a_scripted_class_is_the_class():
         jit.script(nn.Linear)
 
 
-def test_without_source_compile_guards():
+def test_code_without_source_is_captured_too():
     compiled = pliant.compile(eval("lambda x: x * len(x) if x.sum() > 0 else x"))
     arguments = (pliant.ones(2), pliant.ones(3), -pliant.ones(1), -pliant.ones(2))
     assert [compiled(x).sum().item() for x in arguments] == [4, 9, -1, -2]
-    assert compiled.compile_count == 3
+    assert compiled.compile_count == 1
 
 
 def test_compile_guards_a_branch_that_cannot_be_captured():

@@ -165,11 +165,11 @@ def test_assigning_the_present_value_is_still_a_write():
     assert model.training
 
 
-def test_a_failed_trace_leaves_the_module_as_it_was():
-    module = Stateful()
-    with pytest.raises(RuntimeError):
-        pliant.compile(lambda x: module(x).view(7))(pliant.ones(2))
-    assert (module.calls, module.cache.shape, module.last) == (0, (0,), None)
+def test_a_first_call_that_fails_changes_no_tensor():
+    total, calls = pliant.zeros(()), []
+    with pytest.raises(RuntimeError, match="view"):
+        pliant.compile(lambda x: (calls.append("called"), total.add_(1), x.view(7)))(pliant.ones(2))
+    assert (total.item(), calls) == (0, ["called"])
 
 
 def test_random_state_advances_as_in_eager():

@@ -94,7 +94,7 @@ def test_getenv_is_watched(monkeypatch):
         (lambda n: np.log(n + 1) + np.ceil(n / 2), 1),
         (lambda n: (n / 2).is_integer() + divmod(n / 2, 2)[1] + np.float32(2) * (n > 1) ** 2, 1),
         (lambda n: (n + 2).bit_length(), 2),
-        (lambda n: np.arctan(n), 3),
+        (lambda n: np.arctan(n), 1),
         (lambda n: (np.arange(3) * n).sum(), 3),
     ],
 )
@@ -138,12 +138,12 @@ def test_a_number_as_text_is_its_value(compile):
     def function(x, layer):
         return f"layer{layer}", str(x.shape[0]), f"{x.sum().item()} {x.shape[0] > 2}"
 
-    agrees(function, [(pliant.ones(2), 0), (pliant.ones(3), 1)], compiles=2, wrap=compile)
+    agrees(function, [(pliant.ones(2), 0), (pliant.ones(3), 1)], wrap=compile)
 
 
-def test_text_is_only_shown_if_the_function_itself_is_a_loggers():
+def test_text_can_be_a_key():
     layers = types.SimpleNamespace(info={"layer0": 2, "layer1": 3})
-    agrees(lambda layer: layers.info.get(f"layer{layer}", 0), [(0,), (1,)], compiles=2)
+    agrees(lambda layer: layers.info.get(f"layer{layer}", 0), [(0,), (1,), (2,)])
 
 
 @pytest.mark.parametrize("compile", [pliant.compile, pliant.jit.script])
@@ -157,7 +157,7 @@ def test_a_number_that_is_only_shown_stays_symbolic(compile, capsys):
     compiled = compile(function)
     for size in (2, 3):
         compiled(pliant.ones(size))
-    assert capsys.readouterr().out == "s0 rows: s0 sum: <symbolic float>\n"
+    assert capsys.readouterr().out == "2 rows: 2 sum: 2.0\n3 rows: 3 sum: 3.0\n"
     assert compiled.compile_count == 1
 
 
@@ -197,32 +197,21 @@ def test_an_iterator_goes_on_where_a_break_left_it(pairs):
         assert_close(compiled(x), function(x))
 
 
-def test_an_assignment_in_an_arm_of_cond_warns():
+def test_an_assignment_in_an_arm_of_cond_happens_if_it_is_taken():
     counts = {"taken": 0}
 
     def taken(x):
         counts["taken"] += 1
         return x
 
-    with pytest.warns(UserWarning) as caught:
-        pliant.compile(lambda x: pliant.cond(x.sum() > 0, taken, pliant.neg, (x,)))(pliant.ones(1))
-    assert str(caught[0].message).startswith("cond: its functions assign `counts['taken']`")
+    compiled = pliant.compile(lambda x: pliant.cond(x.sum() > 0, taken, pliant.neg, (x,)))
+    assert [compiled(pliant.tensor([value])).item() for value in (1.0, -2.0, 3.0)] == [1, 2, 3]
+    assert (counts, compiled.compile_count) == ({"taken": 2}, 1)
 
 
 def features_and_loss(x):
     features = x * 2
     return features, features.square().sum()
-
-
-@pytest.mark.parametrize("observe", [lambda h: h.retain_grad(), lambda h: h.register_hook(lambda grad: grad * 2)])
-def test_a_partial_gradient_of_a_result_is_refused(observe):
-    compiled, x = pliant.compile(features_and_loss), pliant.ones(2, requires_grad=True)
-    features, loss = compiled(x)
-    observe(features)
-    with pytest.raises(RuntimeError, match="another result of the same call"):
-        (loss + features.sum()).backward()
-    features, loss = compiled(x)
-    assert pliant.autograd.grad(features.sum() * 3, features)[0].tolist() == [3, 3]
 
 
 def test_a_gradient_that_is_retained_inside_comes_out():
@@ -240,9 +229,11 @@ def test_script_refuses_a_branch_on_data_that_it_cannot_capture():
     def ranks_differ(x):
         if x.sum() > 0:
             x = x[0]
-        return x
+        return pliant.flatten(x)
 
-    with pytest.raises(CaptureError, match=rf"branch at .*:{ranks_differ.__code__.co_firstlineno + 1}: .*compile"):
+    with pytest.raises(
+        CaptureError, match=rf"branch before the line at .*:{ranks_differ.__code__.co_firstlineno + 3}: .*rank.*compile"
+    ):
         pliant.jit.script(ranks_differ)(pliant.ones(2))
     compiled = pliant.compile(ranks_differ)
-    assert [compiled(sign * pliant.ones(2)).tolist() for sign in (1, -1)] == [1, [-1, -1]]
+    assert [compiled(sign * pliant.ones(2)).tolist() for sign in (1, -1)] == [[1], [-1, -1]]

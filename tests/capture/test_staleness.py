@@ -290,7 +290,7 @@ def test_a_closure_that_only_a_library_holds_is_found():
 
     functions, change = make()
     compiled = pliant.compile(lambda x: next(functions)(x))
-    with pytest.warns(UserWarning, match="`functions` advances"):
+    with pytest.warns(UserWarning, match="runs uncompiled"):
         compiled(pliant.ones(1))
         change()
         assert compiled(pliant.ones(1)).item() == 5

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import json
 import random
-import threading
 import types
 
 import numpy as np
@@ -13,7 +12,6 @@ import pytest
 
 import pliant
 from pliant import nn
-from pliant.capture.snapshot import Snapshot
 from pliant.testing import assert_close
 
 STEP = 0
@@ -203,12 +201,12 @@ def entries_that_are_taken_in_order():
         (slots_of_an_object_on_a_module, 1),
         (flag_that_is_cleared, 2),
         (cached_property, 2),
-        (window_of_results, 4),
+        (window_of_results, 3),
         (list_that_is_used_up, 4),
-        (array_that_counts, 4),
-        (list_that_is_only_measured, 4),
-        (counter_that_must_be_a_real_int, 4),
-        (slot_of_a_frozen_object, 2),
+        (array_that_counts, 1),
+        (list_that_is_only_measured, 1),
+        (counter_that_must_be_a_real_int, 1),
+        (slot_of_a_frozen_object, 1),
         (counter_beside_a_cached_tensor, 1),
         (entries_that_are_taken_in_order, 4),
     ],
@@ -232,9 +230,8 @@ def test_a_trace_alone_changes_nothing():
     assert (counts, cache.shape) == ({"steps": 0}, (0,))
 
 
-def test_a_trace_that_raises_changes_nothing():
+def test_the_statements_before_an_error_happen():
     state = types.SimpleNamespace(steps=0, waiting={"first": 1, "second": 2}, scales=[1, 2])
-    before = repr(state)
 
     @pliant.compile
     def step(x):
@@ -244,7 +241,7 @@ def test_a_trace_that_raises_changes_nothing():
 
     with pytest.raises(IndexError):
         step(pliant.ones(1))
-    assert repr(state) == before
+    assert (state.steps, state.waiting, state.scales, state.last.item()) == (1, {"second": 2}, [1], 2)
 
 
 class Scaler:
@@ -264,30 +261,6 @@ def test_an_object_is_made_again_unless_a_cache_holds_it():
     assert cached is shared()
 
 
-def test_the_items_of_a_dataset_are_not_searched():
-    snapshot = Snapshot(is_complete=False)
-    snapshot.include(([[{"token": 0} for _ in range(100)] for _ in range(100)], "dataset"))
-    assert len(snapshot.holders) == 1 + 100
-
-
-def test_a_program_on_another_thread_does_not_assign_into_a_trace():
-    state = types.SimpleNamespace()
-    assign = pliant.compile(lambda x: state.__setattr__("last", x))
-    assign(pliant.zeros(1))
-    thread = threading.Thread(target=assign, args=(pliant.zeros(1),))
-
-    @pliant.compile
-    def function(x):
-        state.last = x * 2
-        thread.start()
-        thread.join(0.1)
-
-    function(pliant.ones(1))
-    thread.join()
-    function(pliant.full((1,), 3.0))
-    assert state.last.item() == 6
-
-
 def test_an_assignment_of_the_old_value_is_not_lost():
     state = types.SimpleNamespace(cache=None)
 
@@ -299,38 +272,6 @@ def test_an_assignment_of_the_old_value_is_not_lost():
     state.cache = pliant.ones(1)
     reset()
     assert state.cache is None
-
-
-def test_what_another_thread_assigns_during_a_trace_is_left_alone():
-    server = types.SimpleNamespace(requests=0, scale=2)
-    thread = threading.Thread(target=setattr, args=(server, "requests", 5))
-
-    @pliant.compile
-    def function(x):
-        thread.start()
-        thread.join()
-        return x * server.scale
-
-    function(pliant.ones(1))
-    assert server.requests == 5
-    server.requests = 6
-    function(pliant.ones(1))
-    assert (server.requests, function.compile_count) == (6, 1)
-
-
-def test_what_is_not_repeated_warns():
-    log, calls, batches = [], 0, iter([pliant.ones(1)] * 3)
-
-    def function(x):
-        nonlocal calls
-        calls += 1
-        log.append("called")
-        return x + next(batches)
-
-    with pytest.warns(UserWarning, match="only while the function is being traced") as caught:
-        pliant.compile(function)(pliant.ones(1))
-    assert sorted(str(warning.message).split()[0] for warning in caught) == ["`batches`", "`calls`", "`log`"]
-    assert {warning.filename for warning in caught} == {__file__}
 
 
 def seeded(seed, draw):
@@ -352,7 +293,7 @@ def test_a_draw_from_another_librarys_generator_runs_uncompiled(make):
     want = [draw() for _ in range(3)]
     draw = make()
     compiled = pliant.compile(lambda x: x * draw())
-    with pytest.warns(pliant.RecompileWarning, match="draws from"):
+    with pytest.warns(pliant.RecompileWarning, match="runs uncompiled, because it calls"):
         assert [compiled(pliant.ones((), dtype=pliant.float64)).item() for _ in range(3)] == want
 
 

@@ -25,7 +25,7 @@ def trace(function, *examples):
     return graph
 
 
-def assert_one_graph_fits(function, make_inputs, sizes=(7, 0, 1, 12)):
+def assert_one_graph_fits(function, make_inputs, sizes=(7, 0, 1, 12), trace=trace):
     graph = trace(function, *make_inputs(sizes[0]))
     for size in sizes:
         arrays = make_inputs(size)

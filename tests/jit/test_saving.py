@@ -241,10 +241,10 @@ def scheduled():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (Counter(), "changes `Counter.calls`"),
+        (Counter(), "changes self.calls"),
         (lambda x: x.sum().backward(), r"\.grad"),
         (hooked, "backward hook"),
-        (lambda x: {"call": print}, r"the result\['call'\] is a builtin_function"),
+        (lambda x: {"call": print}, r"the result\['call'\] is a function"),
         (scheduled(), "jit.save: cannot save"),
     ],
 )

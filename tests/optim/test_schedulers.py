@@ -126,26 +126,26 @@ def test_compiled_function_may_step_first_twice_and_to_a_fraction():
     assert step.compile_count == 1
 
 
-def test_compiled_step_past_the_end_raises_and_changes_nothing():
+def test_compiled_step_past_the_end_raises_and_changes_no_rate():
     run = Run(pliant, "OneCycleLR(o, 0.5, 4, pct_start=0.5)")
     step = pliant.compile(run.step)
     before = run.history(range(4), step)[-1][1:]
     with pytest.raises(ValueError, match="total_steps is 4"):
         run.history([4], step)
-    assert (run.rates(), run.scheduler.last_epoch) == (before, 4)
+    assert run.rates() == before
 
 
-def test_scheduler_whose_state_cannot_be_carried_raises_in_a_compiled_step():
+def test_a_scheduler_of_ones_own_may_keep_any_state():
     class Phased(pliant.optim.lr_scheduler.LRScheduler):
         def get_lr(self):
             self.phase = "early" if self.last_epoch < 2 else "late"
             return [base / (1 + self.last_epoch) for base in self.base_lrs]
 
-    step = pliant.compile(Phased(optimizer := Run(pliant, "None").optimizer).step)
+    step = pliant.compile((scheduler := Phased(optimizer := Run(pliant, "None").optimizer)).step)
     step()
     assert optimizer.param_groups[0]["lr"] == 0.05
-    with pytest.raises(RuntimeError, match="'phase' became 'late'"):
-        step()
+    step()
+    assert (scheduler.phase, step.compile_count) == ("late", 1)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)

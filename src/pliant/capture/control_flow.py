@@ -2,35 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
-from pliant.autograd.regions import Branches, LoopBody, record_loop
-from pliant.capture.region_state import RegionState
-from pliant.capture.region_values import (
-    ChangesType,
-    Join,
-    can_capture,
-    from_tensor,
-    kind_of,
-    leaves_of,
-    to_tensor,
-    truth,
-    wider,
-    with_leaves,
-)
-from pliant.capture.snapshot import WHOLE, Slot
-from pliant.capture.structures import is_same
+from pliant.autograd.regions import LoopBody, record_loop
+from pliant.capture.control.leaves import can_capture
 from pliant.core.dispatch import current
-from pliant.core.location import warn
 from pliant.core.state import setting, state
 from pliant.core.tape import Node
 from pliant.core.tensor import Tensor
 from pliant.graph.tracer import Tracer
 from pliant.primitives.creation import full, zeros_like
 from pliant.primitives.views import concatenate, reshape
-from pliant.sizes import SymBool, require
+from pliant.sizes import require
 
 if TYPE_CHECKING:
     from pliant.capture.lazy_mode import Recorder
@@ -47,14 +31,7 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], o
     tensors and numbers, with the same dtypes and ranks; sizes may differ.
     """
     operands = _as_arguments("cond", "operands", operands)
-    condition = truth(pred)
-    if not isinstance(condition, SymBool):
-        return (true_fn if condition else false_fn)(*operands)
-    with _without_assignments("cond", true_fn, false_fn):
-        branches = Branches(condition, lambda: true_fn(*operands), lambda: false_fn(*operands))
-    join = Join(branches)
-    result = join.values(branches.outcomes[0], branches.outcomes[1], "the result of cond")
-    return result(join.finish())
+    return (true_fn if pred else false_fn)(*operands)
 
 
 def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried: Sequence[Any]) -> tuple[Any, ...]:
@@ -63,51 +40,10 @@ def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried
     `carried` is a tuple of tensors and numbers, which may be nested. Each keeps its dtype and rank; sizes may change.
     """
     carried = _as_arguments("while_loop", "carried", carried)
-
-    def advance(values: tuple[Any, ...]) -> tuple[Any, ...]:
-        result = body_fn(*values)
-        return tuple(result) if isinstance(result, tuple | list) else (result,)
-
-    if not can_capture():
-        while cond_fn(*carried):
-            carried = advance(carried)
-        return carried
-
-    name = "a value that while_loop carries"
-    firsts = leaves_of(carried, carried, name)
-    moving = [leaf for leaf in firsts if kind_of(leaf)]
-
-    def values_of(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-        leaves = map(from_tensor, tensors, moving)
-        return with_leaves(carried, (next(leaves) if kind_of(first) else first for first in firsts))
-
-    def step(_: Any, tensors: Sequence[Tensor]) -> tuple[list[Tensor], tuple[()]]:
-        values = advance(values_of(tensors[1:]))
-        ends = []
-        for first, leaf in zip(firsts, leaves_of(values, carried, name)):
-            if kind_of(first) and wider(first, leaf) is first:
-                ends.append(to_tensor(leaf, first))
-            elif not is_same(first, leaf):
-                raise ChangesType(name, first, leaf)
-        return [to_tensor(truth(cond_fn(*values)), True), *ends], ()
-
-    goes = to_tensor(truth(cond_fn(*carried)), True)
-    with _without_assignments("while_loop", cond_fn, body_fn):
-        finals, _ = record_loop(step, [goes, *map(to_tensor, moving, moving)], None, is_conditional=True)
-    return values_of(finals[1:])
-
-
-@contextlib.contextmanager
-def _without_assignments(op: str, *functions: Callable[..., Any]) -> Iterator[None]:
-    """Warn if the functions assign anything outside themselves, which would then happen whether or not they run."""
-    before = RegionState(*functions, is_complete=False)
-    yield
-    for holder in before.holders:
-        for key in holder.changes().keys() - {WHOLE}:
-            warn(
-                f"{op}: its functions assign {Slot(holder, key).name}, which then does not depend on the condition; "
-                "return the value instead, or use Python's own `if` and `while`"
-            )
+    while cond_fn(*carried):
+        result = body_fn(*carried)
+        carried = tuple(result) if isinstance(result, tuple | list) else (result,)
+    return carried
 
 
 def counted_loop(

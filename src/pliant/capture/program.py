@@ -2,54 +2,60 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import re
-import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from pliant.autograd.anomalies import is_anomaly_check_nan_enabled
 from pliant.backends.cpu.executable import Executable
 from pliant.capture.boundary.calling import Call
+from pliant.capture.boundary.inputs import ProgramTracer
 from pliant.capture.boundary.source import Miss, Source, as_tuple
-from pliant.capture.bytecode import has_except_clause
-from pliant.capture.environment import Environment
-from pliant.capture.executed import Executed
-from pliant.capture.object_state import ObjectState, RunTimeSlots, SlotKey, Write
-from pliant.capture.rewriting import rewrite
-from pliant.capture.snapshot import WHOLE, store
-from pliant.capture.structures import MISSING, take_apart
-from pliant.capture.values import CallResults, CallTracer, tags_of
-from pliant.core import dtypes
-from pliant.core.location import Location, warn
-from pliant.core.locks import fork_safe_lock
+from pliant.capture.control.branches import MODES, Capturing
+from pliant.capture.interpreter.flow import END
+from pliant.capture.interpreter.machine import Machine
+from pliant.capture.log.heap import Heap
+from pliant.capture.log.paths import Paths
+from pliant.capture.log.values import Lessons, Pending, Retrace, Unsupported, Variation
+from pliant.capture.models import iteration, prelude
+from pliant.capture.origins import Origin
+from pliant.capture.rebuilding import Rebuilder
+from pliant.core import dtypes, journal
+from pliant.core.location import Location
 from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
-from pliant.core.watching import watching
-from pliant.graph.ir import Graph
+from pliant.graph.ir import Graph, Node
 from pliant.graph.region_tracer import CaptureError
-from pliant.graph.size_nodes import GuardMiss
+from pliant.graph.size_nodes import GuardMiss, check
+from pliant.sizes.symbolic import DataDependentError
 
-# A trace works on the real objects, so one thread traces at a time, and meanwhile no program assigns to them.
-tracing_lock = fork_safe_lock()
+Arguments = tuple[object, ...]
+Keywords = dict[str, object]
+
+# Each pass learns something new, so only a function with very many things to learn gets this far.
+_MOST_PASSES = 64
 
 
 @dataclass(eq=False)
-class Program:
+class CapturedProgram:
     """One variant of a compiled function."""
 
     # Takes `args` and `kwargs`. Gives the result or a `Miss`, or raises `GuardMiss`.
-    run: Callable[[tuple[Any, ...], dict[str, Any]], Any]
+    run: Callable[[Arguments, Keywords], Any]
     graph: Graph
-    executable: Executable | None
+    executable: Executable | None = None
     # The Python values that are constants of the graph, with the lines that read them.
-    static_values: dict[str, Location | None]
-    # The containers under modules, whose entries could be fetched at run time, by identity.
-    state_containers: set[int]
-    symbol_labels: dict[str, str]
+    static_values: dict[str, Location | None] = field(default_factory=dict)
+    symbol_labels: dict[str, str] = field(default_factory=dict)
     # The lines at which Python took the value of something that data decides.
-    frozen_at: set[Location]
+    frozen_at: set[Location | None] = field(default_factory=set)
+    # If set, all that `run` does is to tell the calls that have to run as Python, for this reason.
+    refusal: Miss | None = None
 
     def miss_for(self, failure: GuardMiss) -> Miss:
         """A guard of the graph that has failed, in the user's terms."""
@@ -61,80 +67,102 @@ class Program:
         return Miss(f"a size or value is not as assumed: {reason}", failure.location)
 
 
-@dataclass
-class Varying:
-    """What has been seen to change between calls, so that later programs fetch it instead of guarding it."""
+class ExampleFails(BaseException):
+    """The graph so far raises on the example. That happened at an earlier line, so no handler here may see it."""
 
-    slots: RunTimeSlots = field(default_factory=dict)
-    # Cells and dicts of globals, by their identity and the variable's name.
-    variables: dict[tuple[int, str], Any] = field(default_factory=dict)
-    # The code that changed some of the slots, with its globals. Through it a later trace finds them from the start.
-    code: dict[tuple[int, int], tuple[types.CodeType, dict[str, Any]]] = field(default_factory=dict)
 
-    def extended_by(self, trace: Trace) -> Varying | None:
-        """A copy with the slots that a trace both read and replaced, or `None` if none of them is news."""
-        if trace.objects.evolving.keys() <= self.slots.keys():
-            return None
-        return Varying(self.slots | trace.objects.evolving, self.variables, self.code | trace.executed.code)
+class _Tracer(ProgramTracer):
+    def _run_example(self) -> bool:
+        with _as_example_failure():
+            return super()._run_example()
 
-    def learn_from_miss(self, program: Program, miss: Miss) -> None:
-        """A tensor, or a module's float such as a temperature, that has been replaced once is likely to be again."""
-        if miss.variable is not None:
-            container, name = miss.variable
-            self.variables[id(container), name] = container
-        elif miss.slot is not None and id(miss.slot[0]) in program.state_containers:
-            container, key = miss.slot
-            if isinstance(container, dict) and type(container.get(key)) in (float, Tensor):
-                self.slots[id(container), key] = container
+    def _run_scalars(self, node: Node, depth: int = 0) -> bool:
+        with _as_example_failure():
+            return super()._run_scalars(node, depth)
+
+
+@contextlib.contextmanager
+def _as_example_failure() -> Iterator[None]:
+    try:
+        yield
+    except DataDependentError:
+        raise
+    except Exception as error:
+        raise ExampleFails from error
 
 
 class Trace:
-    """One call of `function`, recorded. If it `rewrites`, Python's control flow is captured too."""
+    """One call of `function`, recorded. Nothing outside it is changed."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        varying: Varying,
-        rewrites: bool,
-    ) -> None:
+    def __init__(self, function: Callable[..., object], lessons: Lessons, capturing: Capturing) -> None:
         self.function = function
         self.source = Source()
-        self.tracer = CallTracer(self.source)
-        self.objects = ObjectState(self.tracer, varying.slots)
-        self.executed = Executed(self.objects.entering)
-        self._guard_modes()
-        # Restoring the grad mode undoes a bare `set_grad_enabled`, which the program then does on each call.
-        with self.tracer.recording(), setting(grad_enabled=state.grad_enabled):
-            args, kwargs = self._admit_arguments(args, kwargs)
-            for (_, name), container in varying.variables.items():
-                self.tracer.admit_variable(container, name)
-            try:
-                self.objects.include((function, "self"), *self.tracer.static_arguments)
-                for code, variables in varying.code.values():
-                    self.objects.entering(code, variables)
-                with watching(self.objects), self.executed.noting():
-                    self.result = (rewrite(function) if rewrites else function)(*args, **kwargs)
-            finally:
-                self.objects.roll_back(lambda: self._environment(Source()).slots_read)
-            self.grad_enabled = state.grad_enabled
-        if (misled := self.executed.misled) is not None:
-            raise CaptureError(
-                f"{misled.co_name} ({Location(misled.co_filename, misled.co_firstlineno)}) is not rewritten, and may "
-                "read a list that a captured loop or branch has filled; make it a plain function or method, or stack "
-                "the list first"
-            )
+        self.tracer: ProgramTracer = _Tracer(self.source)
+        self.heap = Heap(Paths(self.tracer, lessons))
+        self.machine = Machine(self.heap, capturing, _rehearse)
+        self.result: object = None
+        # What ended it, if it did not get to the end.
+        self.error: BaseException | None = None
+        self.location: Location | None = None
+        # The thread's modes before the call, and those that it leaves changed.
+        self._modes = {name: getattr(state, name) for name in MODES}
+        self.changed_modes: dict[str, object] = {}
 
-    def _environment(self, source: Source) -> Environment:
-        environment = Environment(source, self.tracer, self.objects, self.executed)
-        environment.guard(self.function)
-        return environment
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Let the trace go on."""
+        with self.tracer.recording(), setting(**self._modes, follower=self.machine.follow, location=None):
+            yield
+
+    def record(
+        self, args: Arguments, kwargs: Keywords, prepare: Callable[[Trace, Sequence[Pending]], None] | None = None
+    ) -> None:
+        """Run the call, after `prepare` has seen the arguments. Only a `Retrace` is raised."""
+        machine = self.machine
+        self._guard_modes()
+        positional, named = self._arguments(args, kwargs)
+        with self.recording():
+            try:
+                if prepare is not None:
+                    prepare(self, [*positional, *named.values()])
+                call = self.heap.paths.fixed(self.function, "self"), positional, named
+                self.result = machine.interpret(prelude.invoke, Origin.FRAMEWORK, call, {})  # type: ignore[arg-type]
+                if any(each.frame.position != END and each.frame.is_guarded for each in machine.generators):
+                    raise Unsupported("it leaves a generator unfinished inside a `with` or a `try`")
+                self.heap.check_promises()
+            except (Retrace, KeyboardInterrupt):
+                raise
+            except BaseException as error:
+                if not isinstance(error, Exception | Unsupported | ExampleFails) and not machine.is_thrown(error):
+                    raise
+                self.error, self.location = error, getattr(error, "location", None) or machine.last_location
+            modes = {name: getattr(state, name) for name in MODES}
+            self.changed_modes = {name: mode for name, mode in modes.items() if mode != self._modes[name]}
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the call itself raises, as opposed to the trace being unable to follow it."""
+        return isinstance(self.error, ExampleFails) or (self.error is not None and self.machine.is_thrown(self.error))
+
+    def exception(self) -> BaseException:
+        """The error, for a caller that cannot leave the call to Python."""
+        error: Any = self.error
+        if isinstance(error, Unsupported):
+            return CaptureError(f"the call cannot be captured, because {error.reason}, at {self.location}")
+        error = error.__cause__ if isinstance(error, ExampleFails) else error
+        if self.has_failed or isinstance(error, DataDependentError):
+            # The interpreter's frames would tell the user nothing.
+            error.__traceback__, error.__suppress_context__ = None, True
+        error.add_note(f"This happened while the call was being traced, at {self.location}")
+        return error
 
     def _guard_modes(self) -> None:
         source, default = self.source, dtypes.get_default_dtype()
-        miss = Miss(f"grad mode is now {'off' if state.grad_enabled else 'on'}", is_circumstance=True)
-        source.guard(f"{source.constant(state)}.grad_enabled is {state.grad_enabled}", miss)
+        for name in ("grad_enabled", "autocast", "default_device", "forward"):
+            mode = self._modes[name]
+            reason = f"grad mode is now {'off' if mode else 'on'}" if name == "grad_enabled" else f"{name} has changed"
+            condition = f"{source.constant(state)}.{name} {'==' if type(mode) is str else 'is'} {source.literal(mode)}"
+            source.guard(condition, Miss(reason, is_circumstance=True))
         is_checked = is_anomaly_check_nan_enabled()
         condition = f"{source.call(is_anomaly_check_nan_enabled)} is {is_checked}"
         miss = Miss(f"anomaly detection is now {'off' if is_checked else 'on'}", is_circumstance=True)
@@ -144,97 +172,118 @@ class Trace:
         miss = Miss(f"the default dtype is no longer {default.name}")
         source.guard(f"{source.call(dtypes.get_default_dtype)} is {source.constant(default)}", miss)
 
-    def _admit_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        source, admit = self.source, self.tracer.admit
-        keywords = f"tuple(kwargs) == {tuple(kwargs)!r}" if kwargs else "not kwargs"
+    def _arguments(self, args: Arguments, kwargs: Keywords) -> tuple[tuple[Pending, ...], dict[str, Pending]]:
+        source = self.source
+        keywords = f"tuple(kwargs) == {source.constant(tuple(kwargs))}" if kwargs else "not kwargs"
         source.guard(f"len(args) == {len(args)} and {keywords}", Miss("other arguments are passed"))
+
+        def argument(value: object, name: str, label: str) -> Pending:
+            # The object of a method stays the same, as a module does.
+            variation = Variation.NONE if label == "argument self" else Variation.ALL
+            return Pending(value, name, (None, label), label, variation)
+
         labels = argument_labels(self.function, len(args))
         return (
-            tuple(map(admit, args, source.unpack("args", len(args)), labels)),
-            {key: admit(value, f"kwargs[{key!r}]", f"argument {key}") for key, value in kwargs.items()},
+            tuple(map(argument, args, source.unpack("args", len(args)), labels)),
+            {
+                key: argument(x, source.assign(f"kwargs[{source.literal(key)}]"), f"argument {key}")
+                for key, x in kwargs.items()
+            },
         )
 
-    def compile(self) -> Program:
+    def written_tensors(self) -> list[Tensor]:
+        """The tensors from outside that the call has written so far."""
+        return [known.original for known in self.tracer.tensors.values() if known.is_target]
+
+    def compile(self) -> CapturedProgram:
         """The program that does what the call did."""
-        source = self.source
-        with self.tracer.recording():
-            results = CallResults(self.tracer, self.objects.reached, self.executed.constructed)
-            may_catch = any(has_except_clause(code) for code, _ in self.executed.code.values())
-            call = Call(self.tracer, results, may_catch)
-            returned = results.expression(self.result)
-            effects = [f"    {self._state_write(write, results)}" for write in self.objects.writes]
-            if effects:
-                effects.insert(0, f"with {source.constant(tracing_lock)}:")
-            effects += self._argument_writes(results)
+        source, machine, effects = self.source, self.machine, self.heap.trials[0].effects
+        with self.recording():
+            results = Rebuilder(self.heap, machine.forced, lambda steps: iteration.settled(machine, steps))
+            call = Call(self.tracer, results, may_catch=False)
+            returned = results.write(effects, self.result)
             graph = call.close()
-        environment = self._environment(source)
-        self._guard_containers(environment.slots_read)
-        if self.objects.generators_used:
-            reason = f"it draws from {self.objects.generators_used[0]}; draw with Pliant's functions, or outside it"
-            source.add(f"return {source.constant(Miss(reason, needs_eager=True))}")
-        else:
-            self._warn_of_side_effects(environment)
-            call.write(graph)
-            source.lines += effects
-            if self.grad_enabled != state.grad_enabled:
-                source.add(f"{source.constant(state)}.grad_enabled = {self.grad_enabled}")
-            source.add(f"return {returned}")
-        return Program(
-            source.build(),
-            graph,
-            call.executable,
-            environment.watched,
-            set(self.objects.module_containers),
-            self.tracer.symbol_labels,
-            {each.location for each in self.tracer.decisions if each.is_from_data and not each.is_branch},
-        )
+        self.heap.finish()
+        start = len(source.lines)
+        call.write(graph)
+        if effects or self.changed_modes or machine.needs_python_on_failure:
+            self._leave_failures_to_python(start)
+        source.lines += results.statements()
+        source.lines += [
+            f"{source.constant(state)}.{name} = {source.literal(x)}" for name, x in self.changed_modes.items()
+        ]
+        source.add(f"return {returned}")
+        frozen_at = {each.location for each in machine.decisions if each.is_from_data and not each.is_branch}
+        labels = self.tracer.symbol_labels
+        return CapturedProgram(source.build(), graph, call.executable, self.heap.paths.static_values, labels, frozen_at)
 
-    def _warn_of_side_effects(self, environment: Environment) -> None:
-        for name in self.objects.side_effects:
-            warn(
-                f"{name} changes only while the function is being traced, and not on later calls; return the value "
-                "and store it outside, or assign it to an attribute"
-            )
-        for name in environment.iterators:
-            warn(
-                f"`{name}` advances only while the function is being traced, so later calls see one value; take its "
-                "items outside, and pass them as arguments"
-            )
+    def _leave_failures_to_python(self, start: int) -> None:
+        """A program that fails has changed nothing, so Python can run the statements that come before the error."""
+        source, inputs = self.source, self.tracer.tensors.values()
+        written = as_tuple(known.name for known in inputs if known.is_target)
+        tracked = as_tuple(known.name for known in inputs if known.entrance is not None)
+        source.lines[start:] = ["try:", *(f"    {line}" for line in source.lines[start:])]
+        source.add(f"except {source.constant(GuardMiss)}: raise")
+        source.add(f"except Exception: return {source.call(Miss.of_failure, written, tracked)}")
 
-    def _guard_containers(self, slots_read: Collection[SlotKey]) -> None:
-        """The trace got copies of the containers that were passed, so it cannot see a change under another name."""
-        source, passed = self.source, self.tracer.containers.values()
-        others = {id(write.container): write.container for write in self.objects.writes}
-        identities = as_tuple(f"id({known.name})" for known in passed)
-        if any(known.is_changed for known in passed):
-            reached = self.objects.reached
-            others.update((identity, reached[identity]) for identity, _ in slots_read if identity in reached)
-            if len(passed) > 1:
-                miss = Miss("two containers that were distinct are now the same one")
-                source.guard(f"len(set({identities})) == {len(passed)}", miss)
-        if passed and others:
-            miss = Miss("it changes a container that it is passed and also reaches in another way", needs_eager=True)
-            source.guard(f"{source.constant(others)}.keys().isdisjoint({identities})", miss)
+    def refusal(self, miss: Miss) -> CapturedProgram:
+        """What recognises the calls that would get as far as this trace did."""
+        source, tracer = self.source, self.tracer
+        self.heap.finish()
+        guards = [node for node in tracer.graph.nodes if node.primitive is check and node.params["error"] is None]
+        graph = tracer.finish([]) if guards else Graph()
+        # A collective must not run only to find out that Python has to run it.
+        if guards and not any(node.primitive.is_collective for node in graph.nodes):
+            tensors = {known.value: f"{known.name}._data" for known in tracer.tensors.values()}
+            for known in (each for each in tracer.tensors.values() if each.is_captured):
+                array, kind = tensors[known.value], (known.original._data.shape, known.original._data.dtype)
+                same = f"({array}.shape, {array}.dtype) == {source.constant(kind)}"
+                source.guard(same, Miss(f"{known.label} has another shape or dtype"))
+            arrays = (source.call(_contiguous, tensors.get(value) or tracer.arrays[value]) for value in graph.inputs)
+            source.add(f"try: {source.call(Executable(graph, {}), as_tuple(arrays), as_tuple(tracer.integers))}")
+            source.add(f"except {source.constant(GuardMiss)}: raise")
+            source.add("except Exception: pass")
+        source.add(f"return {source.constant(miss)}")
+        return CapturedProgram(source.build(), graph, symbol_labels=tracer.symbol_labels, refusal=miss)
 
-    def _state_write(self, write: Write, results: CallResults) -> str:
-        container, key = self.source.constant(write.container), self.source.constant(write.key)
-        value = results.expression(write.value)
-        if isinstance(write.container, dict) and write.key is not WHOLE and write.value is not MISSING:
-            return f"{container}[{key}] = {value}"
-        return self.source.call(store, container, key, value)
 
-    def _argument_writes(self, results: CallResults) -> list[str]:
-        """Statements that change the caller's containers, and its tensors' attributes, as the trace changed copies."""
-        statements = []
-        for known in self.tracer.containers.values():
-            if known.is_changed:
-                layout, items = take_apart(known.copy)
-                statements.append(self.source.call(layout.fill, known.name, as_tuple(map(results.expression, items))))
-        for tensor in list(self.tracer.tensors.values()):
-            for name, value in tags_of(tensor.stand_in).items():
-                if value is not vars(tensor.original).get(name, MISSING):
-                    statements.append(f"{tensor.name}.__dict__[{name!r}] = {results.expression(value)}")
-        return statements
+def _contiguous(array: np.ndarray) -> np.ndarray:
+    return np.asarray(array, order="C")
+
+
+def _rehearse(function: Callable[..., object], args: Arguments, kwargs: Keywords) -> Heap | None:
+    """What a call would read and change, if a trace can tell."""
+    with setting(interpreter=None):
+        trace = traced(function, args, kwargs, Lessons(), Capturing.NEEDED)
+    return trace.heap if trace.error is None else None
+
+
+def traced(
+    function: Callable[..., object],
+    args: Arguments,
+    kwargs: Keywords,
+    lessons: Lessons,
+    capturing: Capturing,
+    prepare: Callable[[Trace, Sequence[Pending]], None] | None = None,
+) -> Trace:
+    """A trace that has nothing left to learn from itself. It may have ended with an error."""
+    for _ in range(_MOST_PASSES):
+        journal.rewind()
+        trace = Trace(function, lessons, capturing)
+        try:
+            trace.record(args, kwargs, prepare)
+        except Retrace:
+            continue
+        machine = trace.machine
+        if trace.heap.paths.learn_replaced() and not trace.has_failed:
+            continue
+        if trace.error is None and capturing is Capturing.NEEDED and machine.has_regions and machine.has_guarded_sizes:
+            # With control flow in the graph anyway, one more branch costs little, and saves a program.
+            capturing = Capturing.ALL
+            continue
+        return trace
+    trace.error = Unsupported("too many of its branches and calls have to be traced again")
+    return trace
 
 
 def argument_labels(function: Any, count: int) -> list[str]:

@@ -6,17 +6,33 @@ import collections
 import dataclasses
 import operator
 import os
+import re
 import types
 from collections.abc import Callable, Collection, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pliant.core.watching import Watched
+from pliant.capture.origins import is_model
+from pliant.ops.placement import Device
 from pliant.sizes import SymInt
 
 # Types whose instances stand for a value, so that an equal one is as good as the same one.
-_VALUE_TYPES = (int, str, bytes, range, frozenset, np.dtype, os.PathLike, types.MethodType, types.BuiltinMethodType)
+_VALUE_TYPES = (
+    int,
+    str,
+    bytes,
+    range,
+    frozenset,
+    np.dtype,
+    os.PathLike,
+    Device,
+    Fraction,
+    re.Pattern,
+    types.MethodType,
+    types.BuiltinMethodType,
+)
 _FLOAT_TYPES = (float, complex, np.generic)
 
 
@@ -114,7 +130,7 @@ def is_container(value: Any) -> bool:
     kind = type(value)
     if issubclass(kind, tuple | list | dict | types.SimpleNamespace):
         return True
-    return dataclasses.is_dataclass(kind) and not issubclass(kind, Watched)
+    return dataclasses.is_dataclass(kind) and not is_model(kind)
 
 
 def take_apart(container: Any) -> tuple[Layout, list[Any]]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from pliant.capture.compiled import compile as compile
+from pliant.capture.compiled import disable as disable
 from pliant.core.state import state
 
 Function = TypeVar("Function")

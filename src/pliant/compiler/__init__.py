@@ -13,6 +13,7 @@ __all__ = [
     "assume_constant_result",
     "compile",
     "cudagraph_mark_step_begin",
+    "disable",
     "is_compiling",
     "is_dynamo_compiling",
     "is_exporting",

@@ -8,7 +8,7 @@ import warnings
 from types import FrameType
 from typing import NamedTuple
 
-from pliant.core.state import state
+from pliant.core.state import followed, state
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DEMO = _PACKAGE + "demo"
@@ -52,4 +52,4 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Issue a warning at the user's line, however many of the framework's calls lie in between."""
     if state.warning_observer is not None:
         state.warning_observer()
-    warnings.warn(message, category, stacklevel=_user_frame()[1])
+    followed(warnings.warn)(message, category, stacklevel=1 if state.follower else _user_frame()[1])

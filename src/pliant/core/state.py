@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from pliant.core.storage import Storage
     from pliant.core.tape import Node
     from pliant.core.tensor import Tensor
-    from pliant.core.watching import Watcher
 
 _Result = TypeVar("_Result")
 
@@ -94,10 +93,6 @@ class _State(threading.local):
     location: Location | None = None
     # Called before an op warns. A trace that could not repeat the warning raises from it.
     warning_observer: Callable[[], None] | None = None
-    # Who is told how modules and optimizers are used. See `core.watching`.
-    watcher: Watcher | None = None
-    # While source is being rewritten: gives the version of a function that captures control flow.
-    rewriter: Callable[[Any], Any] | None = None
     # While Python is being captured: gives the version of a callable whose loads, stores and effects are logged.
     follower: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pliant.capture.boundary.source import Miss
 from pliant.capture.compiled import CompiledFunction
-from pliant.capture.program import Program
+from pliant.capture.program import Arguments, CapturedProgram, Keywords
 from pliant.capture.structures import map_leaves
 from pliant.core.tensor import Tensor
 
@@ -45,14 +45,15 @@ class ExampleKeeper(CompiledFunction):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        self._examples: weakref.WeakKeyDictionary[Program, Example] = weakref.WeakKeyDictionary()
+        self._examples: weakref.WeakKeyDictionary[CapturedProgram, Example] = weakref.WeakKeyDictionary()
 
-    def _add_program(self, tried: tuple[Program, ...], misses: list[Miss], args: Any, kwargs: Any) -> Program:
-        program = super()._add_program(tried, misses, args, kwargs)
+    def _added(
+        self, program: CapturedProgram, misses: list[Miss], args: Arguments, kwargs: Keywords, seconds: float
+    ) -> None:
+        super()._added(program, misses, args, kwargs, seconds)
         # Without their histories, so that the example keeps no tape alive.
         example = Example(args, kwargs)
         self._examples[program] = map_tensors(lambda x: x.detach().requires_grad_(x.requires_grad), example)
-        return program
 
     def latest_example(self) -> Example | None:
         """The call from which the program used last was captured, if there is a program."""

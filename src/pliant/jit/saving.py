@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import operator
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from pliant.capture.boundary.inputs import UNREAD, TensorInput
 from pliant.capture.compiled import compiled_function_of
-from pliant.capture.program import Trace, Varying, argument_labels, tracing_lock
-from pliant.capture.rewriting import rewrite
+from pliant.capture.control.branches import Capturing
+from pliant.capture.log.heap import Layer
+from pliant.capture.log.values import Lessons, Pending, Unsupported
+from pliant.capture.program import Trace, argument_labels, traced
+from pliant.capture.structures import is_container, take_apart
 from pliant.core import dtypes
 from pliant.core.dispatch import current
 from pliant.core.layout import confirm_uncopied
+from pliant.core.location import warn
 from pliant.core.number import SymFloat, read_array
 from pliant.core.state import setting, state
 from pliant.core.tape import Leaf, reachable
 from pliant.core.tensor import Tensor
-from pliant.core.watching import Watched
 from pliant.graph.ir import Graph, Node, Value
 from pliant.graph.saved.encoding import encode_graph
 from pliant.graph.size_nodes import check
@@ -66,8 +70,10 @@ def save(m: Any, f: File, *, example_inputs: Any = None, example_kwarg_inputs: M
             "scripted function once first"
         )
     # Gradients are on so that the loaded program has them, in whatever mode the example ran.
-    with tracing_lock, setting(grad_enabled=True):
-        writer = _Writer(function, example, rewrites=not isinstance(compiled, TracedFunction))
+    with setting(grad_enabled=True):
+        writer = _Writer(
+            function, example, Capturing.NONE if isinstance(compiled, TracedFunction) else Capturing.STRICT
+        )
         document = writer.document()
     text = json.dumps(document, separators=(",", ":"))
     # A file that cannot be loaded must not replace one that can.
@@ -79,47 +85,40 @@ def _unsaveable(reason: str, remedy: str) -> RuntimeError:
     return RuntimeError(f"jit.save: cannot save a program that {reason}; {remedy}")
 
 
-class _ModeReads:
-    """A watcher that notes which modules are asked for their mode, and passes everything on."""
-
-    def __init__(self, watcher: Any, readers: set[int]) -> None:
-        self.watcher = watcher
-        self.readers = readers
-
-    def created(self, owner: Watched) -> None:
-        self.watcher.created(owner)
-
-    def reading(self, owner: Watched, name: str) -> None:
-        if name == "training":
-            self.readers.add(id(owner))
-        self.watcher.reading(owner, name)
-
-    def writing(self, owner: Watched, name: str) -> None:
-        self.watcher.writing(owner, name)
+def _admit(trace: Trace, arguments: Sequence[Pending]) -> None:
+    """Make inputs of all tensors and numbers among the arguments, in order, whether or not the function uses them."""
+    trace.tracer.keeps_python = False
+    machine = trace.machine
+    for argument in arguments:
+        if is_container(argument.example):
+            layout = take_apart(argument.example)[0]
+            get = operator.getitem if issubclass(layout.kind, tuple | list | dict) else getattr
+            _admit(trace, [machine.call(get, argument, key) for key in layout.keys])
+        else:
+            machine.use(argument)
 
 
 class _Writer:
     """One trace, on its way into a file."""
 
-    def __init__(self, function: Callable[..., Any], example: Example, rewrites: bool) -> None:
+    def __init__(self, function: Callable[..., Any], example: Example, capturing: Capturing) -> None:
         self.function = function
         self.example: Example = map_tensors(aliasing.example_for, example)
         self.arrays: dict[str, np.ndarray] = {}
         self.stored: dict[int, str] = {}  # the names of tensors, by identity
-        self.mode_readers: set[int] = set()
         self.input_labels: list[str] = []
         self.size_labels: list[str] = []
         self.outputs: dict[Tensor, int] = {}
 
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            assert state.interpreter is not None
-            state.interpreter.keeps_python = False
-            with setting(watcher=_ModeReads(state.watcher, self.mode_readers)):
-                return (rewrite(function) if rewrites else function)(*args, **kwargs)
-
-        self.trace = Trace(watched, self.example.args, self.example.kwargs, Varying(), rewrites=False)
+        self.trace = traced(function, *self.example, Lessons(), capturing, _admit)
         self.tracer = self.trace.tracer
-        if not rewrites:
+        if isinstance(self.trace.error, Unsupported):
+            raise _unsaveable(
+                f"runs as Python, because {self.trace.error.reason}", "do that outside, and pass the result"
+            )
+        if self.trace.error is not None:
+            raise self.trace.exception()
+        if capturing is Capturing.NONE:
             refuse_decisions_on_data(self.trace, "the function")
 
     def document(self) -> dict[str, Any]:
@@ -135,8 +134,10 @@ class _Writer:
         named = [*zip(names, args), *kwargs.items()]
         arguments = [[name, nesting.describe(value, name, self._argument)] for name, value in named]
         modules = self._modules()
-        with self.tracer.recording():
-            result = nesting.describe(self.trace.result, "the result", self._result)
+        with self.trace.recording():
+            result = nesting.describe(
+                self.trace.machine.bridge.outward(self.trace.result, relays=True), "the result", self._result
+            )
             inputs = {known.value: known for known in self.tracer.tensors.values()}
             written = [known for known in inputs.values() if known.is_written]
             moved = {known: data for known in inputs.values() if (data := known.new_data) is not None}
@@ -188,6 +189,8 @@ class _Writer:
             if tensor in self.tracer.tensors:
                 confirm_uncopied(tensor)
                 return ["input", self.tracer.graph.inputs.index(self.tracer.tensors[tensor].value)]
+        elif callable(value):
+            raise TypeError(f"{label} is a function")
         else:
             return None
         return [kind, self.outputs.setdefault(tensor, len(self.outputs))]
@@ -200,18 +203,16 @@ class _Writer:
                 raise _unsaveable("uses or sets .grad", "call backward() and the optimizer on the loaded program")
             if known.stand_in._storage.place is not None and known.stand_in._storage.place.is_used:
                 raise _unsaveable(f"depends on how {known.label} lies in memory", "apply as_strided() to a clone()")
-        for write in self.trace.objects.writes:
-            raise _unsaveable(f"changes {write.name}", "keep that state in a buffer, and update it with copy_()")
-        for name in self.trace.objects.generators_used:
-            raise _unsaveable(f"draws from {name}", "draw with Pliant's functions, or pass the numbers as arguments")
-        for container in tracer.containers.values():
-            if container.is_changed:
-                kind = container.layout.kind.__name__
-                raise _unsaveable(f"changes a {kind} that was passed to it", "return the new one")
+        for record in self.trace.heap.records.values():
+            for place in record.written:
+                label = record.origin.label if isinstance(place, Layer) else place.label(record.origin.label)
+                raise _unsaveable(f"changes {label}", "return the new value, or update a buffer with copy_()")
+        if self.trace.heap.trials[0].effects:
+            warn("jit.save: the function prints or has another effect, which the saved program will not have")
         if tracer.aliases or tracer.has_mixed_aliases:
             raise _unsaveable("writes to memory that two of its tensors share", "take the view inside the function")
-        if not self.trace.grad_enabled:
-            raise _unsaveable("leaves grad mode off", "use a no_grad() block")
+        if self.trace.changed_modes:
+            raise _unsaveable("leaves grad mode or autocast changed", "use a `with` block")
         for node in reachable(output._node for output in outputs if output._node is not None):
             if not isinstance(node, Leaf) and node.hooks and any(node.hooks.values()):
                 raise _unsaveable("registers a backward hook", "use an autograd.Function")
@@ -230,11 +231,15 @@ class _Writer:
             parameters = module.named_parameters(path, recurse=False, remove_duplicate=False)
             buffers = module.named_buffers(path, recurse=False, remove_duplicate=False)
             hidden = module._non_persistent_buffers_set
-            entry = {"path": path, "training": module.training, "reads_mode": id(module) in self.mode_readers}
+            entry = {"path": path, "training": module.training, "reads_mode": self._reads_mode(module)}
             entry["parameters"] = [[_last(name), self._tensor(x, name), x.requires_grad] for name, x in parameters]
             entry["buffers"] = [[_last(name), self._tensor(x, name), _last(name) not in hidden] for name, x in buffers]
             entries.append(entry)
         return entries
+
+    def _reads_mode(self, module: Module) -> bool:
+        record = self.trace.heap.records.get(id(vars(module)))
+        return record is not None and self.trace.heap.item("training") in record.loaded
 
     def _source(self, tensor: Tensor) -> list[str]:
         if tensor is default_generator._state or tensor is default_generator._seed:

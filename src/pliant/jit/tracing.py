@@ -7,7 +7,8 @@ from typing import Any
 
 from pliant.capture.boundary.source import Miss
 from pliant.capture.compiled import public_form
-from pliant.capture.program import Program, Trace
+from pliant.capture.control.branches import Capturing
+from pliant.capture.program import Trace
 from pliant.jit.examples import Example, ExampleKeeper
 
 __all__ = ["trace"]
@@ -15,7 +16,7 @@ __all__ = ["trace"]
 
 def refuse_decisions_on_data(recording: Trace, name: str) -> None:
     """Raise if Python looked at a tensor's elements during `recording`."""
-    for decision in recording.tracer.decisions:
+    for decision in recording.machine.decisions:
         if decision.is_from_data:
             raise RuntimeError(
                 f"jit.trace: {name} {'branches on' if decision.is_branch else 'makes a Python number of'} a "
@@ -27,15 +28,15 @@ def refuse_decisions_on_data(recording: Trace, name: str) -> None:
 class TracedFunction(ExampleKeeper):
     """A function that is recorded again only for another grad mode, layout or aliasing."""
 
+    _capturing = Capturing.NONE
+
     def __init__(self, function: Callable[..., Any], example: Example | None = None) -> None:
         super().__init__(function)
         if example is not None:
             self._prepare(*example)
 
-    def _capture(self, args: Any, kwargs: Any) -> Program:
-        recording = self._trace(args, kwargs)
-        refuse_decisions_on_data(recording, self._name)
-        return recording.compile()
+    def _inspect(self, trace: Trace) -> None:
+        refuse_decisions_on_data(trace, self._name)
 
     def _expect_new_program(self, misses: list[Miss]) -> None:
         for miss in misses:

@@ -9,21 +9,18 @@ from typing import Any
 
 from pliant.core.location import warn
 from pliant.core.tensor import Tensor
-from pliant.core.watching import Watched
 
 __all__ = ["Optimizer"]
 
 Parameters = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 
 
-class Optimizer(Watched):
+class Optimizer:
     """The base of all optimizers.
 
     `params` lists tensors, pairs of a name and a tensor, or groups. A group is a dict with its own `"params"`, and with
     those hyperparameters in which it differs from `defaults`. A subclass defines `step`.
     """
-
-    _run_time_attributes = ("param_groups",)
 
     def __init__(self, params: Parameters, defaults: dict[str, Any]) -> None:
         name = type(self).__name__

@@ -6,18 +6,15 @@ few tens of nanoseconds for each guard.
 
 from __future__ import annotations
 
-import collections
 import os
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from pliant.capture.snapshot import fetch
-from pliant.capture.structures import MISSING, is_same, is_value
+from pliant.capture.structures import is_same, is_value
 from pliant.core.location import Location
+from pliant.core.tensor import Tensor
 
 # Within the package, so that tracebacks and warnings treat generated code as the framework's.
 _FILE_NAME = os.path.join(os.path.dirname(__file__), "<generated>")
@@ -29,23 +26,20 @@ class Miss:
 
     reason: str
     location: Location | None = None
-    # The container and key of the watched value that has changed, if that is the reason.
-    slot: tuple[Any, Any] | None = None
-    # The cell or the globals, and the name, of the variable that has changed, if that is the reason.
-    variable: tuple[Any, str] | None = None
     # Whether no program could fit, so that the function has to run as plain Python.
     needs_eager: bool = False
     # Whether it is about grad mode, layout or aliasing, which say how a function is called and not what it computes.
     is_circumstance: bool = False
+    # If the program has raised: the tensors that it would have written, and those that could have got gradients.
+    failure: tuple[Sequence[Tensor], Sequence[Tensor]] | None = None
+
+    @staticmethod
+    def of_failure(written: Sequence[Tensor], tracked: Sequence[Tensor]) -> Miss:
+        """A call that raises in the program or in its trace, and that Python has to take as far as the error."""
+        return Miss("an op raises, and an `except` clause handles that", needs_eager=True, failure=(written, tracked))
 
     def __str__(self) -> str:
         return self.reason if self.location is None else f"{self.reason}, at {self.location}"
-
-
-def _has_same_elements(array: Any, known: np.ndarray) -> bool:
-    """Whether `array` is a NumPy array like `known`, bit for bit."""
-    is_alike = isinstance(array, np.ndarray) and array.dtype == known.dtype and array.shape == known.shape
-    return is_alike and array.tobytes() == known.tobytes()
 
 
 class Source:
@@ -73,11 +67,15 @@ class Source:
         """An expression that calls `function`."""
         return f"{self.constant(function)}({', '.join(arguments)})"
 
-    def fetch(self, container: Any, key: Any) -> str:
-        """An expression for `fetch(container, key)`."""
-        if type(container) in (dict, collections.OrderedDict):
-            return f"{self.constant(container)}.get({self.constant(key)}, {self.constant(MISSING)})"
-        return self.call(fetch, self.constant(container), self.constant(key))
+    def literal(self, value: object) -> str:
+        """An expression for a value, or for any that is as good."""
+        return (
+            repr(value) if type(value) is str or (type(value) is int and abs(value) < 2**63) else self.constant(value)
+        )
+
+    def is_constant(self, expression: str) -> bool:
+        """Whether `expression` is one that `constant` gave."""
+        return expression in self._namespace
 
     def variable(self) -> str:
         """A fresh local name."""
@@ -109,20 +107,17 @@ class Source:
             self._conditions.add(condition)
             self.add(f"if not ({condition}): return {self.constant(miss)}")
 
-    def guard_same(self, expression: str, value: Any, miss: Miss) -> None:
-        """Return `miss` unless `expression` is as good as `value`."""
-        known = self.constant(value)
-        if isinstance(value, np.ndarray):
-            # The array's own elements are guarded wherever it is found, so they are not compared a second time.
-            self.guard(f"{expression} is {known} or {self.call(_has_same_elements, expression, known)}", miss)
-        elif is_value(value):
-            self.guard(f"{expression} is {known} or {self.call(is_same, expression, known)}", miss)
-        else:
-            self.guard(f"{expression} is {known}", miss)
+    def attempt(self, expression: str, miss: Miss) -> str:
+        """Like `assign`, but return `miss` if `expression` raises."""
+        name = self.variable()
+        self.add(f"try: {name} = {expression}")
+        self.add(f"except Exception: return {self.constant(miss)}")
+        return name
 
-    def guard_elements(self, array: np.ndarray, miss: Miss) -> None:
-        """Return `miss` unless `array` has the elements that it has now."""
-        self.guard(self.call(_has_same_elements, self.constant(array), self.constant(array.copy())), miss)
+    def sameness(self, name: str, value: object) -> str:
+        """A condition that holds if the variable `name` is as good as `value`."""
+        known = self.constant(value)
+        return f"{name} is {known} or {self.call(is_same, name, known)}" if is_value(value) else f"{name} is {known}"
 
     def build(self) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
         """The function."""

@@ -13,9 +13,7 @@ import pliant
 from pliant.autograd.grad_mode import no_grad
 from pliant.core import dtypes
 from pliant.core.devices import DeviceLike
-from pliant.core.state import state
 from pliant.core.tensor import Tensor
-from pliant.core.watching import Watched, report_write
 from pliant.nn.modules.hooks import HookHandle, Hooks
 from pliant.nn.modules.shared_memory import move_to_shared_memory
 from pliant.nn.modules.state_loading import EXTRA_STATE, IncompatibleKeys, load_state, planned_writes
@@ -28,7 +26,7 @@ def _joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
-class Module(Watched):
+class Module:
     """The base of all layers and models. Assign parameters and submodules to attributes, and define `forward`."""
 
     training: bool
@@ -51,8 +49,7 @@ class Module(Watched):
         raise NotImplementedError(f"{type(self).__name__} has no forward method; define one")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        forward = self.forward if state.rewriter is None else state.rewriter(self.forward)
-        hooks = self._hooks_around_calls
+        forward, hooks = self.forward, self._hooks_around_calls
         return hooks.call(self, forward, args, kwargs) if hooks else forward(*args, **kwargs)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
@@ -88,7 +85,6 @@ class Module(Watched):
         if (registry := self._registry_of(name)) is None:
             super().__delattr__(name)
         else:
-            report_write(self, name)
             del vars(self)[registry][name]
             self._set_persistence(name, True)
 
@@ -112,7 +108,6 @@ class Module(Watched):
             raise KeyError(f"{owner}: the name of a {kind.__name__} cannot be empty or contain a dot, as {name!r} does")
         if name not in vars(self)[registry] and kind is not Module and hasattr(self, name):
             raise KeyError(f"{owner}: attribute {name!r} already exists; delete it first, or choose another name")
-        report_write(self, name)
         vars(self)[registry][name] = value
 
     def _set_persistence(self, name: str, persistent: bool) -> None:

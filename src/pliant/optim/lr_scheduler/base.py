@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pliant.core.state import state
 from pliant.core.tensor import Tensor
-from pliant.core.watching import Watched
-from pliant.optim.lr_scheduler import host_step
 from pliant.optim.optimizer import Optimizer
 
 
-class LRScheduler(Watched):
+class LRScheduler:
     """The base of all schedulers. A subclass defines `get_lr`, from `last_epoch` and `base_lrs`.
 
     A `last_epoch` other than -1 resumes a schedule, on an optimizer whose state has been loaded.
@@ -57,7 +54,10 @@ class LRScheduler(Watched):
 
     def _set_rates(self, rates: Sequence[float]) -> None:
         for group, rate in zip(self.optimizer.param_groups, rates):
-            host_step.assign(group, "lr", rate if isinstance(rate, Tensor) else 1.0 * rate)
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(rate)
+            else:
+                group["lr"] = rate if isinstance(rate, Tensor) else 1.0 * rate
         self._last_lr = self._rates()
 
     def _per_group(self, name: str, value: Any) -> list[Any]:
@@ -86,23 +86,13 @@ class LRScheduler(Watched):
 
     def step(self, epoch: float | None = None) -> None:
         """Move on to the next epoch, or jump to `epoch`."""
-        self._run_step(*(() if epoch is None else (epoch,)))
-
-    def _run_step(self, *args: Any) -> None:
-        if state.interpreter is None or state.interpreter.keeps_tape:
-            self._advance(*args)
-        else:
-            host_step.record(self._advance, args, list(self._family()), self.optimizer.param_groups)
+        self._advance(epoch)
 
     def _advance(self, epoch: Any = None) -> None:
-        """What a step does. It always runs on plain numbers."""
+        """What a step does."""
         self._step_count += 1
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         self._set_rates(self.get_lr() if epoch is None else self._get_closed_form_lr())
-
-    def _family(self) -> Iterator[LRScheduler]:
-        """This scheduler, and those that its step advances."""
-        yield self
 
     def state_dict(self) -> dict[str, Any]:
         """The attributes, without the optimizer and without functions."""

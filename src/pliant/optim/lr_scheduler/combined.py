@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pliant.optim.lr_scheduler.base import LRScheduler
@@ -24,16 +24,11 @@ class _Combined(LRScheduler):
 
     def step(self) -> None:
         """Move on to the next epoch."""
-        self._run_step()
+        self._advance()
 
     def _rewind(self) -> None:
         for scheduler in self._schedulers:
             scheduler._rewind()
-
-    def _family(self) -> Iterator[LRScheduler]:
-        yield self
-        for scheduler in self._schedulers:
-            yield from scheduler._family()
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"_schedulers": [scheduler.state_dict() for scheduler in self._schedulers]}

@@ -217,7 +217,10 @@ class OneCycleLR(_WithMomentum):
         step = self.last_epoch
         self._expect(step <= self.total_steps, f"tried to step {step} times, but total_steps is {self.total_steps}")
         phases = list(zip(self._corners, self._corners[1:]))
-        start, end = next((phase for phase in phases if step <= phase[1][0]), phases[-1])
+        start, end = phases[-1]
+        for phase in reversed(phases):
+            if step <= phase[1][0]:
+                start, end = phase
         progress = (step - start[0]) / (end[0] - start[0]) if end[0] != start[0] else 1.0
         return start, end, 1 - _half_wave(progress) if self.anneal_strategy == "cos" else progress
 

@@ -49,7 +49,7 @@ class ReduceLROnPlateau(LRScheduler):
 
     def step(self, metrics: Any, epoch: int | None = None) -> None:
         """Take note of this epoch's metric, a number or a tensor of one element."""
-        self._run_step(metrics, *(() if epoch is None else (epoch,)))
+        self._advance(metrics, epoch)
 
     def _is_improvement(self, metric: float) -> bool:
         margin = -self.threshold if self.mode == "min" else self.threshold

@@ -1,0 +1,1 @@
+"""Turns Python's branches and loops on symbolic values into regions of the graph."""
