@@ -68,18 +68,18 @@ def test_a_save_that_is_killed_at_any_moment_leaves_a_whole_file(tmp_path):
     program = """
 import itertools, os, signal, sys, pliant
 save, x = pliant.save, pliant.zeros(2**20)
-save(x, "state")
+save(x, sys.argv[1])
 for _ in sys.stdin:
     if not (child := os.fork()):
         for count in itertools.count():
             x.numpy()[:] = count
-            save(x, "state")
+            save(x, sys.argv[1])
     sys.stdin.readline()
     os.kill(child, signal.SIGKILL)
     print(os.waitpid(child, 0)[1], flush=True)
 """
     generator, pipes = random.Random(0), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-    with subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path, **pipes) as parent:
+    with subprocess.Popen([sys.executable, "-c", program, tmp_path / "state"], **pipes) as parent:
         for _ in range(25):
             parent.stdin.write(b"start\n")
             time.sleep(generator.uniform(0, 0.06))
