@@ -168,3 +168,21 @@ def test_weight_averaging_is_pytorchs(averaging):
         return [before, *averaged.state_dict().values()]
 
     assert_same(program, 1e-6)
+
+
+def test_hooks_run_as_pytorchs():
+    def events(T):
+        optimizer, seen = T.optim.SGD([T.ones(1, requires_grad=True)]), []
+        optimizer.register_step_pre_hook(lambda _, args, kwargs: (args, {"closure": lambda: "replaced"}))
+        with optimizer.register_step_post_hook(lambda _, args, kwargs: seen.append((len(args), list(kwargs)))):
+            seen.append(optimizer.step())
+        optimizer.step()
+        optimizer.register_state_dict_pre_hook(lambda _: seen.append("second"))
+        optimizer.register_state_dict_pre_hook(lambda _: seen.append("first"), prepend=True)
+        optimizer.register_state_dict_post_hook(lambda _, saved: {"inner": saved})
+        optimizer.register_load_state_dict_pre_hook(lambda _, saved: saved["inner"])
+        optimizer.register_load_state_dict_post_hook(lambda _: seen.append("loaded"))
+        optimizer.load_state_dict(optimizer.state_dict())
+        return seen
+
+    assert events(pliant) == events(torch)

@@ -53,9 +53,10 @@ _NAMES = {
         pliant.backends pliant.capture pliant.core.dtypes.set_default_dtype
         pliant.distributed.collectives.all_gather_object pliant.distributed.collectives.broadcast_object_list
         pliant.distributed.world.destroy_process_group pliant.distributed.world.init_process_group pliant.interop
-        pliant.jit pliant.nn.modules.shared_memory pliant.ops.dlpack pliant.ops.generators.Generator.seed
+        pliant.jit pliant.ops.shared_memory pliant.ops.dlpack pliant.ops.generators.Generator.seed
         pliant.ops.generators.seed pliant.ops.printing.set_printoptions pliant.testing.comparison pliant.utils.data
         pliant.utils.files pliant.utils.serialization
+        pliant.nn.modules.lazy._initialize pliant.nn.parameter.UninitializedTensorMixin pliant.optim.lbfgs
         asyncio logging scipy
     """,
 }

@@ -2,16 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeAlias
-
 from pliant.core.tensor import Tensor
 from pliant.core.types import Blank
-
-if TYPE_CHECKING:
-    from pliant.ops.placement import Device
-
-# What `device=` takes.
-DeviceLike: TypeAlias = "Device | str | int | None"
 
 
 def is_meta(tensor: Tensor) -> bool:

@@ -53,7 +53,8 @@ def _direction(state: dict[str, Any], grad: Tensor) -> Tensor:
 class LBFGS(Optimizer):
     """Limited-memory BFGS over one group. Each `step(closure)` iterates up to `max_iter` times.
 
-    `line_search_fn` is `None`, for steps of the length `lr`, or "strong_wolfe".
+    `line_search_fn` is `None`, for steps of the length `lr`, or "strong_wolfe". The iteration always runs as Python, so
+    compile the closure, not the step.
     """
 
     def __init__(

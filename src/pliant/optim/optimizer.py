@@ -7,12 +7,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from pliant.autograd.hooks import RemovableHandle
 from pliant.core.location import warn
 from pliant.core.tensor import Tensor
+from pliant.optim.hooks import HookedLoading, HookedSaving, HookedStep
 
 __all__ = ["Optimizer"]
 
 Parameters = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
+ParamsT = Parameters
+
+# The default of a hyperparameter that each group must set, in optimizers that are written for PyTorch.
+required = object()
 
 
 class Optimizer:
@@ -58,6 +64,8 @@ class Optimizer:
                 raise ValueError(f"{name}: a parameter of shape {tuple(parameter.shape)} is in more than one group")
         if len(set(map(id, parameters))) < len(parameters):
             warn(f"{name}: a group has duplicate parameters, which each step will update twice; list each once")
+        if missing := [key for key, value in self.defaults.items() if value is required and key not in param_group]:
+            raise ValueError(f"{name}: a parameter group needs a value for {', '.join(missing)}")
         # The caller's dict becomes the group, so that a hyperparameter can still be changed through it.
         param_group |= {"params": parameters, **({"param_names": names} if names else {})}
         param_group |= {key: value for key, value in self.defaults.items() if key not in param_group}
@@ -109,6 +117,30 @@ class Optimizer:
         _load_in_place(self.state, states)
         # This is where an optimizer that is written for PyTorch brings the states of its older releases up to date.
         self.__setstate__({"state": self.state, "param_groups": self.param_groups})
+
+    def register_step_pre_hook(self, hook: Callable[..., object]) -> RemovableHandle:
+        """Call `hook(optimizer, args, kwargs)` before each step. It may return new `args` and `kwargs`."""
+        return HookedStep.register(self, "step", "before", hook, False)
+
+    def register_step_post_hook(self, hook: Callable[..., object]) -> RemovableHandle:
+        """Call `hook(optimizer, args, kwargs)` after each step."""
+        return HookedStep.register(self, "step", "after", hook, False)
+
+    def register_state_dict_pre_hook(self, hook: Callable[..., object], prepend: bool = False) -> RemovableHandle:
+        """Call `hook(optimizer)` before `state_dict`."""
+        return HookedSaving.register(self, "state_dict", "before", hook, prepend)
+
+    def register_state_dict_post_hook(self, hook: Callable[..., object], prepend: bool = False) -> RemovableHandle:
+        """Call `hook(optimizer, state_dict)` after `state_dict`. It may return another."""
+        return HookedSaving.register(self, "state_dict", "after", hook, prepend)
+
+    def register_load_state_dict_pre_hook(self, hook: Callable[..., object], prepend: bool = False) -> RemovableHandle:
+        """Call `hook(optimizer, state_dict)` before `load_state_dict`. It may return another."""
+        return HookedLoading.register(self, "load_state_dict", "before", hook, prepend)
+
+    def register_load_state_dict_post_hook(self, hook: Callable[..., object], prepend: bool = False) -> RemovableHandle:
+        """Call `hook(optimizer)` after `load_state_dict`."""
+        return HookedLoading.register(self, "load_state_dict", "after", hook, prepend)
 
     def _complete_states(self, groups: list[dict[str, Any]], states: dict[Any, Any]) -> None:
         """Check `states`, and add what the parameters of `groups` should have before their first step."""

@@ -12,14 +12,13 @@ from typing import Any, ClassVar, Self
 import pliant
 from pliant.autograd.grad_mode import no_grad
 from pliant.core import dtypes
-from pliant.core.devices import DeviceLike
 from pliant.core.tensor import Tensor
 from pliant.nn.modules.hooks import HookHandle, Hooks
-from pliant.nn.modules.shared_memory import move_to_shared_memory
 from pliant.nn.modules.state_loading import EXTRA_STATE, IncompatibleKeys, load_state, planned_writes
 from pliant.nn.parameter import Buffer, Parameter
 from pliant.ops.conversion import target_of
 from pliant.ops.meta import device_type
+from pliant.ops.types import DeviceLike
 
 
 def _joined(prefix: str, name: str) -> str:
@@ -260,7 +259,7 @@ class Module:
                 parameter.grad = parameter.grad.detach().zero_()
 
     @no_grad()
-    def _convert_tensors(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Convert every tensor. Parameters keep their identity, since optimizers hold them."""
         for parameter in self.parameters(recurse):
             converted, gradient = convert(parameter), parameter.grad
@@ -280,18 +279,18 @@ class Module:
         device_type("Module.to", device)
         if dtype is not None and not dtype.is_inexact:
             raise TypeError(f"Module.to: expected a floating-point or complex dtype, not {dtype}")
-        return self._convert_tensors(lambda x: x.to(device=device, dtype=dtype if x.dtype.is_inexact else None))
+        return self._apply(lambda x: x.to(device=device, dtype=dtype if x.dtype.is_inexact else None))
 
     def to_empty(self, *, device: DeviceLike, recurse: bool = True) -> Self:
         """Give the parameters and buffers fresh memory on `device`, as a module on the meta device needs."""
-        return self._convert_tensors(lambda tensor: pliant.empty_like(tensor, device=device), recurse)
+        return self._apply(lambda tensor: pliant.empty_like(tensor, device=device), recurse)
 
     def type(self, dst_type: Any) -> Self:
         """Convert every parameter and buffer, also those of integers, to a dtype or a tensor type."""
-        return self._convert_tensors(lambda tensor: tensor.type(dst_type))
+        return self._apply(lambda tensor: tensor.type(dst_type))
 
     def _to_real(self, dtype: dtypes.DType) -> Self:
-        return self._convert_tensors(lambda tensor: tensor.to(dtype) if tensor.dtype.is_floating_point else tensor)
+        return self._apply(lambda tensor: tensor.to(dtype) if tensor.dtype.is_floating_point else tensor)
 
     def float(self) -> Self:
         """Convert real floating-point parameters and buffers to float32."""
@@ -323,7 +322,7 @@ class Module:
         A process gets them by a fork or among its arguments. Sending one through a queue or a pipe raises.
         """
         for tensor in (*self.parameters(), *self.buffers()):
-            move_to_shared_memory(tensor)
+            tensor.share_memory_()
         return self
 
     # Hooks
@@ -353,6 +352,9 @@ class Module:
     def register_full_backward_hook(self, hook: Callable[..., Any], prepend: bool = False) -> HookHandle:
         """Call `hook(module, grad_input, grad_output)` when the inputs' gradients are known. It may return new ones."""
         return HookHandle(self, "after_backward", hook, prepend)
+
+    # In PyTorch this older form sees only the last op of a call. Programs mean the whole call by it.
+    register_backward_hook = register_full_backward_hook
 
     # State dicts
 
@@ -446,6 +448,9 @@ class Module:
 
     # Printing
 
+    def _get_name(self) -> str:
+        return type(self).__name__
+
     def extra_repr(self) -> str:
         """What `repr` shows about this module besides its submodules."""
         return ""
@@ -453,9 +458,9 @@ class Module:
     def __repr__(self) -> str:
         lines = self.extra_repr().splitlines()
         if len(lines) <= 1 and not self._modules:
-            return f"{type(self).__name__}({''.join(lines)})"
+            return f"{self._get_name()}({''.join(lines)})"
         lines += (f"({name}): {module!r}" for name, module in self._modules.items())
-        return "{}(\n{}\n)".format(type(self).__name__, textwrap.indent("\n".join(lines), "  "))
+        return "{}(\n{}\n)".format(self._get_name(), textwrap.indent("\n".join(lines), "  "))
 
 
 # Where a module keeps each kind of attribute. A name can move to an earlier registry, but never to a later one.
