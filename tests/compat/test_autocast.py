@@ -85,6 +85,14 @@ def test_compiled_code_has_one_program_for_all_sizes_and_heeds_the_block_inside_
     assert forward(rows).values().equal(forward(x)) and compiled.compile_count == 1
 
 
+def test_a_program_is_guarded_on_the_block_around_its_call():
+    compiled, x = pliant.compile(lambda x: x @ x), matrix(pliant)
+    before = compiled(x)
+    with pliant.autocast("cpu"):
+        assert_close(compiled(x), x @ x)
+    assert compiled(x).equal(before)
+
+
 def test_a_custom_function_gets_the_autocast_of_its_forward_pass():
     seen = []
 

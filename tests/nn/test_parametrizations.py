@@ -191,3 +191,23 @@ def test_a_fused_layer_does_what_it_and_its_norm_did():
         both, x = nn.Sequential(layer, nn.BatchNorm1d(3)).double(), normal(pliant, 4, 2, 5)
         both(x)
         assert_close(nn.utils.fuse_conv_bn_eval(*both.eval(), is_transposed)(x), both(x))
+
+
+def test_a_step_with_a_lazy_module_is_compiled_whole_from_its_second_call():
+    model = nn.LazyLinear(2)
+    optimizer = pliant.optim.SGD(model.parameters(), 1.0)
+
+    @pliant.compile
+    def step(x):
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+
+    with pytest.warns(pliant.RecompileWarning, match="lazy"):
+        step(pliant.ones(1, 3))
+    weight, calls = model.weight.clone(), pliant.stats().eager_calls
+    step(pliant.ones(2, 3))
+    count = step.compile_count
+    step(pliant.ones(5, 3))
+    assert (step.compile_count, pliant.stats().eager_calls) == (count, calls)
+    assert_close(model.weight, weight - 7)

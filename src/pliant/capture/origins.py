@@ -56,7 +56,8 @@ _NAMES = {
         pliant.jit pliant.ops.shared_memory pliant.ops.dlpack pliant.ops.generators.Generator.seed
         pliant.ops.generators.seed pliant.ops.printing.set_printoptions pliant.testing.comparison pliant.utils.data
         pliant.utils.files pliant.utils.serialization
-        pliant.nn.modules.lazy._initialize pliant.nn.parameter.UninitializedTensorMixin pliant.optim.lbfgs
+        pliant.nn.modules.lazy._materialize_lazy_module pliant.nn.parameter.UninitializedTensorMixin.materialize
+        pliant.optim.lbfgs
         asyncio logging scipy
     """,
 }

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, NoReturn, Self, SupportsIndex, TypeVar
 
 import pliant
@@ -88,6 +87,20 @@ class Buffer(Tensor):
         self.persistent = persistent
 
 
+def _set_as_empty_vector(name: str) -> property:
+    """The property of that name, for a lazy tensor. Assigning it reads the shape, which only an ordinary one has."""
+
+    def assign(self: UninitializedTensorMixin, value: object) -> None:
+        kind = type(self)
+        self.__class__ = self.cls_to_become  # type: ignore[assignment]
+        try:
+            setattr(self, name, value)
+        finally:
+            self.__class__ = kind
+
+    return property(getattr(Tensor, name).fget, assign)
+
+
 class UninitializedTensorMixin(Tensor):
     """A tensor that has a dtype, and gets its shape from `materialize`. Until then it cannot be computed with."""
 
@@ -108,15 +121,6 @@ class UninitializedTensorMixin(Tensor):
         self.data = pliant.zeros(tuple(shape), device=device or self.device, dtype=dtype or self.dtype)
         self.__class__ = self.cls_to_become  # type: ignore[assignment]
 
-    @contextlib.contextmanager
-    def _as_empty_vector(self) -> Iterator[None]:
-        kind = type(self)
-        self.__class__ = self.cls_to_become  # type: ignore[assignment]
-        try:
-            yield
-        finally:
-            self.__class__ = kind
-
     def _refuse(self, error: type[Exception]) -> NoReturn:
         raise error(f"an {type(self).__name__} has no shape yet; call its module on an input, or load a state dict")
 
@@ -129,12 +133,7 @@ class UninitializedTensorMixin(Tensor):
         """Raises."""
         self._refuse(ValueError)
 
-    def __setattr__(self, name: str, value: object) -> None:
-        if name in ("data", "requires_grad"):
-            with self._as_empty_vector():
-                setattr(self, name, value)
-        else:
-            super().__setattr__(name, value)
+    data, requires_grad = _set_as_empty_vector("data"), _set_as_empty_vector("requires_grad")  # type: ignore[assignment]
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Choose whether the tensor that this becomes has gradients."""

@@ -27,7 +27,7 @@ class LazyModuleMixin(Module):
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
-        self._initialize_hook = self.register_forward_pre_hook(_initialize, with_kwargs=True)
+        self._initialize_hook = self.register_forward_pre_hook(_materialize_lazy_module, with_kwargs=True)
 
     def initialize_parameters(self, *args: Any, **kwargs: Any) -> None:
         """Materialize the lazy parameters and buffers for a call with these arguments, and give them values."""
@@ -71,7 +71,7 @@ class LazyModuleMixin(Module):
                 setattr(self, name, kind(device=tensor.device, dtype=tensor.dtype))
 
 
-def _initialize(module: LazyModuleMixin, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+def _materialize_lazy_module(module: LazyModuleMixin, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     with no_grad():
         module.initialize_parameters(*args, **kwargs)
     if module.has_uninitialized_params():
