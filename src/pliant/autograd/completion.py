@@ -6,7 +6,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
-from pliant.core.state import Interpreter, state
+from pliant.core.state import Interpreter, followed, state
 
 
 class _Passes(threading.local):
@@ -31,7 +31,7 @@ def backward_pass() -> Iterator[None]:
     finally:
         del _passes.waiting[interpreter]
     for callback in callbacks:
-        callback()
+        followed(callback)()
 
 
 def after_backward(callback: Callable[[], None]) -> None:
