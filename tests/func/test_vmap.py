@@ -32,7 +32,7 @@ def cleared(row):
     result = row.exp() + row
     with pliant.no_grad():
         result.fill_(2)
-    return result
+    return result + row.sum(0).fill_(1)
 
 
 def grown(row):
@@ -63,6 +63,9 @@ FUNCTIONS = {
     "write": filled,
     "unseen_write": cleared,
     "growth": grown,
+    "gradient_of_branch": func.grad(
+        lambda row: branched(row.square() - 1).sum() if row[0, 0] > 0 else row.new_ones(())
+    ),
 }
 BATCHES = ((3, 1, 4), (2, 2), (1,))
 
@@ -89,9 +92,7 @@ def test_eager(name, is_jagged):
 @pytest.mark.parametrize("is_jagged", [False, True])
 @pytest.mark.parametrize(
     "name",
-    [n for n in FUNCTIONS if n not in ("loop", "branch")]
-    if os.environ.get("ALL_OPS")
-    else ["mask", "scores", "growth"],
+    FUNCTIONS if os.environ.get("ALL_OPS") else ["mask", "loop", "branch"],
 )
 def test_compiles_once(name, is_jagged):
     uncompiled = pliant.stats().eager_calls

@@ -149,8 +149,8 @@ class AllRows(Replay):
     def _by_rule(self, node: Node, inputs: list[Tensor], is_mapped: bool) -> None:
         if inputs and not is_mapped and node.primitive not in (take_slice, expand):
             inputs = [for_each_row(inputs[0], self.root), *inputs[1:]]
-        if node.primitive is overwrite:
-            # Unlike other elementwise primitives, it does not broadcast.
+        if node.primitive is overwrite or node.primitive.only_for_gradients:
+            # These pass on one operand as it is, without broadcasting it.
             inputs = [for_each_row(x, self.root) for x in inputs]
         if node.primitive is reshape and not self._keeps_jagged_sizes(node):
             # The rule would pair the jagged axes of the two shapes.
