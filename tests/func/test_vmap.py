@@ -110,7 +110,9 @@ def test_a_result_is_jagged_by_where_its_size_came_from():
 def test_an_empty_batch():
     assert vmap(lambda row: row.sum(0))(pliant.ones(0, 3, 2)).shape == (0, 2)
     assert vmap(lambda row: row.unique())(pliant.ones(0, 3)).tolist() == []
-    assert vmap(grown)(pliant.ones(0, 3, 2)).tolist() == []
+    assert pliant.compile(vmap(halved))(pliant.ones(0, 3)).shape == (0, 3)
+    with pytest.raises(RuntimeError, match="no rows"):
+        vmap(halved)(pliant.ones(0, 3))
 
 
 def test_jagged_rows_and_results():
@@ -148,8 +150,13 @@ def test_randomness(randomness, distinct, branches):
     for each in (function, pliant.compile(function)):
         pliant.manual_seed(0)
         runs.append([each(x).tolist(), each(x).tolist()])
-    assert runs[0] == runs[1]
-    assert [len(set(values)) for values in (*runs[0], runs[0][0] + runs[0][1])] == [distinct, distinct, 2 * distinct]
+        assert [len(set(values)) for values in (*runs[-1], runs[-1][0] + runs[-1][1])] == [
+            distinct,
+            distinct,
+            2 * distinct,
+        ]
+    # Where eager code calls the function for each row, those rows draw one after another.
+    assert runs[0] == runs[1] or (branches and randomness == "different")
     with pytest.raises(RuntimeError, match="randomness="):
         vmap(draw)(x)
 

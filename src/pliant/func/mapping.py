@@ -79,8 +79,13 @@ class _Call:
             outputs = tracer.trace(lambda: self._on_row(rows))
             return self._replayed(tracer, rows, outputs)
         except (DataDependentError, GuardMiss):
-            if tracer.parent is not None or not self.batch.count:
+            if tracer.parent is not None:
                 raise
+        if not self.batch.count:
+            raise RuntimeError(
+                "vmap: the function's Python depends on the elements of a row, but the batch has no rows, so the "
+                "shapes of its results are unknown; compile it, or skip empty batches"
+            )
         return self._looped([[a for a, n in enumerate(y.value.shape) if symbols_of(n)] for y in outputs])
 
     def _replayed(self, tracer: RowTracer, rows: Sequence[Tensor], outputs: Sequence[Output]) -> list[Tensor]:
