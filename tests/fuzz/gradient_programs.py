@@ -170,7 +170,8 @@ def use(function, case, size, live):
                 loss(), targets, create_graph=action < 0.15, retain_graph=True, allow_unused=True
             )
             yield list(map(elements, found))
-            if action < 0.15 and (terms := [x for x in found if x is not None and x.requires_grad]):
+            terms = [x for x in found if x is not None and x.requires_grad]
+            if terms and not (case.overlaps and case.retains):
                 total = sum(x.square().sum() for x in terms)
                 yield list(map(elements, pliant.autograd.grad(total, leaves, retain_graph=True, allow_unused=True)))
         else:
@@ -241,9 +242,9 @@ class Case:
         self.watches = not regions and seed % 2 == 1
         x, y, v, _ = (each.detach().numpy() for each in make_inputs(seed, *SIZES[0])[1])
         self.overlaps = np.shares_memory(x, y) or np.shares_memory(x, v)
-        # What an arm, or a write to another argument, has wholly replaced is not reached in eager code, nor used up.
-        self.retains = bool((regions or self.overlaps) and re.search("zero_|copy_", self.source))
         self.can_be_saved = not (self.watches or self.overlaps or re.search("Bend|hook", self.source))
+        # Eager code does not reach what has been wholly replaced. A graph may lead there, and use up what it passes.
+        self.retains = bool((regions or self.overlaps or self.can_be_saved) and re.search("zero_|copy_", self.source))
 
 
 def compare(seed, modes=("compiled", "lazy", "loaded")):

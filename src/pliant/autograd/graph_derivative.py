@@ -64,6 +64,9 @@ from pliant.sizes.symbolic import margin_of, unwrap, wrap
 
 Pattern = tuple[bool, ...]
 
+# The type of an output that has no history. Nothing reads it, and a training step has hundreds of them.
+_NO_GRADIENT = TensorType((), dtypes.bool)
+
 
 def _contiguous_array(tensor: Tensor) -> np.ndarray:
     """The elements of an eager tensor, as a program takes them."""
@@ -142,16 +145,16 @@ class TraceDerivative:
             results = [*outputs, *self.saved.extra_outputs]
             entries = self._needed(entries, results)
             self._size_places = self._place_sizes(entries, results)
-        self._has_history = [*exits[: len(outputs)], *self.saved.extra_exits]
-        self._has_history += [None] * (len(results) - len(self._has_history))
-        self.exits = [*self._has_history, *exits[len(outputs) :]]
+        own_exits = [*exits[: len(outputs)], *self.saved.extra_exits]
+        self._differentiable = [position for position, edge in enumerate(own_exits) if edge is not None]
+        self.exits = [*own_exits, *[None] * (len(results) - len(own_exits)), *exits[len(outputs) :]]
         self.entrances = [entry.edge for entry in entries]
         self.graph = self._tracer.finish(results)
         self.graph.inputs = [entry.value for entry in entries]
         positions = {value: position for position, value in enumerate(self.graph.inputs)}
         self._saved_inputs = [(x, positions[x], is_pinned) for x, is_pinned in self.saved.inputs.items()]
         self._saved_outputs = [(x, k, None if self.exits[k] is None else k) for x, k in self.saved.outputs.items()]
-        self.updates = {position: positions[value] for position, value in updates.items()}
+        self.updates = {position: positions[updates[position]] for position in sorted(updates)}
         self.executable = Executable(self.graph, self.updates)
 
     def _needed(self, entries: Sequence[Entry], results: Sequence[Tensor]) -> list[Entry]:
@@ -196,10 +199,11 @@ class TraceDerivative:
     ) -> tuple[GraphBackward, list[Tensor]]:
         """The call's node, and the outputs with their history. An update shows the array that it overwrote."""
         results = self.executable(arrays, sizes)
-        for position in sorted(self.updates):
-            results.insert(position, arrays[self.updates[position]])
+        for position, target in self.updates.items():
+            results.insert(position, arrays[target])
         outputs = list(map(from_array, results))
-        node = GraphBackward(inputs, outputs)
+        node = GraphBackward(inputs, ())
+        node.outputs = [_NO_GRADIENT] * len(outputs)
         node.derivative, node.ran, node.spent, node.objects = self, 0, 0, {}
         node.saved = saved = {}
         for value, position, is_pinned in self._saved_inputs:
@@ -213,10 +217,10 @@ class TraceDerivative:
                 node.symbols[symbol] = sizes[axis or 0]
             else:
                 node.symbols[symbol] = int(shown[place]) if axis is None else shown[place].shape[axis]
-        for position, edge in enumerate(self._has_history):
-            if edge is not None:
-                outputs[position]._node = node
-                outputs[position]._output_index = position
+        for position in self._differentiable:
+            output = outputs[position]
+            output._node, output._output_index = node, position
+            node.outputs[position] = TensorType(Size(output._data.shape), output.dtype)
         return node, outputs[: self._output_count]
 
     def _goals(self, wanted: Pattern) -> dict[int, Edge]:

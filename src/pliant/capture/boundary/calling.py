@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,7 +22,7 @@ from pliant.capture.boundary.overlap import Footprint, is_writable, overlap
 from pliant.capture.boundary.results import Results
 from pliant.capture.boundary.source import Miss, as_tuple
 from pliant.core.state import setting
-from pliant.core.tape import Edge, Leaf, Node, history_of, reachable
+from pliant.core.tape import Edge, Gradients, Leaf, Node, already_released, history_of, reachable
 from pliant.core.tensor import Tensor, from_array
 from pliant.graph.ir import Graph, sizes_in
 from pliant.graph.size_nodes import GuardMiss
@@ -65,6 +66,22 @@ class CapturedArrays:
 
 def _type_of(array: object) -> object:
     return type(array) is np.ndarray and (array.shape, array.dtype, array.flags.c_contiguous or array.strides)
+
+
+class _UsedUp(Node):
+    """The history of a result whose tape a backward pass inside the call has freed."""
+
+    __slots__ = ()
+
+    def __init__(self, inputs: Sequence[Tensor], output: Tensor) -> None:
+        super().__init__(inputs, (output,))
+        self.attach((output,))
+
+    def name(self) -> str:
+        return "CompiledBackward"
+
+    def backward(self, grads: Gradients, wanted: Sequence[bool]) -> Gradients:
+        raise already_released(self)
 
 
 def _hooks_of(node: Node) -> list[object]:
@@ -290,7 +307,7 @@ class Call:
     def _write_call(self, graph: Graph, exits: Sequence[Edge | None]) -> None:
         source, numbers = self.source, self.results.numbers
         by_value = {known.value: known for known in self.tracer.tensors.values()}
-        derivative = self._derivative(graph, exits) if any(exits) else None
+        derivative = self._derivative(graph, exits) if any(exits) and not self._is_used_up(exits) else None
         inputs = graph.inputs if derivative is None else derivative.graph.inputs
         arrays = {value: source.assign(self.tracer.arrays[value]) for value in inputs if value not in by_value}
         for value in inputs:
@@ -315,9 +332,22 @@ class Call:
                 for position in returned
                 if position not in numbers
             ]
+            tracked = as_tuple(known.name for known in by_value.values() if known.edge is not None)
+            for position in itertools.compress(positions, exits):
+                source.add(source.call(_UsedUp, tracked, f"output_{position}"))
         for known in self.updates.values():
             if known.is_target and known.is_copied:
                 source.add(f"{known.array}[...] = {arrays[known.value]}")
+
+    def _is_used_up(self, exits: Sequence[Edge | None]) -> bool:
+        """Whether a backward pass inside has left no gradient to take from outside, as in a training step."""
+        if self.results.views or any(exits[position] for position in self.updates):
+            return False
+        tape = TracedTape((), exits)
+        still_open = tape.open_nodes(exits, is_freed)
+        reached = {edge for node in still_open for edge in node.edges if edge is not None}
+        ends_early = all(any(node.edges) and node not in tape.python_nodes and not node.hooks for node in still_open)
+        return ends_early and reached.isdisjoint(exits)
 
     def _derivative(self, graph: Graph, exits: Sequence[Edge | None]) -> TraceDerivative:
         by_value, needed = {known.value: known for known in self.tracer.tensors.values()}, set(graph.inputs)
