@@ -207,6 +207,19 @@ def hooks_from_inside_run_outside(T, jit):
         yield x.grad, settings.seen
 
 
+@program()
+def a_hook_holds_values_of_its_own_call(T, jit):
+    @jit
+    def model(x):
+        hidden, mask, seen = x.exp(), x > 0, []
+        hidden.register_hook(lambda grad: seen.append(grad) or grad * mask * x.shape[0])
+        return hidden.sin().sum(), seen
+
+    inputs = [leaf(T, size) for size in (3, 5)]
+    for x, (loss, seen) in zip(inputs, list(map(model, inputs))):
+        yield T.autograd.grad(loss, x), seen
+
+
 @program(compiles=None)
 def a_hook_in_a_branch(T, jit):
     @jit

@@ -50,6 +50,8 @@ MODES = ["with T.no_grad():", "with T.no_grad():", "with T.enable_grad():"]
 REGIONS = ["if {a}.sum() > 0.1:", "if {a}.sum() > 0.1:", "for _ in range(x.shape[0] % 3):"]
 PARAMETERS = ["x", "y", "v", "w"]
 SIZES = [(4, 3), (3, 3), (1, 2), (5, 1), (0, 3)]
+# Errors of eager code that a program may lack. It saves less, keeps what it overwrites, and may have more history.
+_NOT_RAISED = ("inplace", "second time", "cannot register a hook")
 
 # What the hook and the `Function` read and write. It changes between the forward and the backward pass.
 outside = types.SimpleNamespace(scale=1.0, seen=[])
@@ -224,8 +226,7 @@ def compare_runs(got, want, case, mode):
         mode == "loaded" and not found and re.search("loaded program|a leaf tensor|broadcast", str(error))
     ):
         raise AssertionError("eager code did not raise") from error
-    # A program saves less than eager code, and from a tensor that is overwritten it keeps the old elements.
-    if len(found) > len(expected) and not any(text in str(expected_error) for text in ("inplace", "second time")):
+    if len(found) > len(expected) and not any(text in str(expected_error) for text in _NOT_RAISED):
         raise AssertionError("only eager code raised") from expected_error
 
 

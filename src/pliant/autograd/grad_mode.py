@@ -21,7 +21,7 @@ def is_grad_enabled() -> bool:
 def recording(enabled: bool) -> dict[str, bool]:
     """The modes that turn autograd on or off. Turning it off does not stop tangents, as it does not in PyTorch."""
     tangents_only = not enabled and state.forward is not None and state.grad_enabled
-    return {"grad_enabled": enabled or tangents_only, "tangents_only": tangents_only}
+    return {"grad_enabled": bool(enabled or tangents_only), "tangents_only": tangents_only}
 
 
 class _GradMode:
