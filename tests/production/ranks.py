@@ -198,16 +198,16 @@ def recompiles():
         first, second = x.clone(), x.clone()
         distributed.all_reduce(first)
         distributed.all_reduce(second if RANK else first * 0 + x)
-        name = "up" if (first * flag).sum() > 0 else "down"
-        kind = {True: "many", False: "few"}[bool(rows.shape[0] > 2)]
+        by_data = pliant.ones(1, dtype=pliant.int32 if (first * flag).sum() > 0 else pliant.int64)
+        by_size = pliant.ones(1, dtype=pliant.int32 if rows.shape[0] > 2 else pliant.int64)
         distributed.all_reduce(first)
-        return first, name, kind
+        return first, by_data.dtype is pliant.int32, by_size.dtype is pliant.int32
 
     for count, (flag, rows) in enumerate([(1, 1), (-1, 1), (1, 5), (-1, 5), (1, 1), (-1, 5)], 1):
         flag, rows = (flag, rows) if RANK == 0 else (1, 1)
-        total, *names = step(pliant.tensor([count * (RANK + 1.0)]), pliant.tensor(flag), pliant.zeros(rows))
+        total, *choices = step(pliant.tensor([count * (RANK + 1.0)]), pliant.tensor(flag), pliant.zeros(rows))
         assert total.item() == count * TOTAL * SIZE
-        assert names == ["up" if flag > 0 else "down", "many" if rows > 2 else "few"]
+        assert choices == [flag > 0, rows > 2]
     assert step.compile_count == (4 if RANK == 0 else 1)
     if RANK == 1:
         assert "only a real call" in raised(step.explain, pliant.ones(1), pliant.tensor(1), pliant.zeros(1))

@@ -200,7 +200,7 @@ class Trace:
         source, machine, effects = self.source, self.machine, self.heap.trials[0].effects
         with self.recording():
             results = Rebuilder(self.heap, machine.forced, lambda steps: iteration.settled(machine, steps))
-            call = Call(self.tracer, results, may_catch=False)
+            call = Call(self.tracer, results)
             returned = results.write(effects, self.result)
             graph = call.close()
         self.heap.finish()

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import operator
 import os
 import re
 import types
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -67,11 +66,6 @@ def is_same(value: Any, known: Any) -> bool:
     return issubclass(kind, _VALUE_TYPES) and value == known
 
 
-def are_identical(values: Collection[Any], known: Collection[Any]) -> bool:
-    """Whether two collections hold the very same objects in the same order. It is much faster than `is_same`."""
-    return len(values) == len(known) and all(map(operator.is_, values, known))
-
-
 def slot_names(kind: type) -> list[str]:
     """The attributes for which a class and its bases declare slots, unless a property hides them."""
     members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).items())
@@ -88,13 +82,9 @@ class Layout(NamedTuple):
     # What an instance of a subclass of tuple, list or dict has besides its entries. `None` if they are the same.
     attributes: tuple[str, ...] | None = ()
 
-    def label(self, key: Any) -> str:
+    def label(self, key: object) -> str:
         """How Python code reaches the item under one of `keys`."""
         return f"[{key!r}]" if issubclass(self.kind, tuple | list | dict) else f".{key}"
-
-    def labels(self) -> list[str]:
-        """How Python code reaches each item."""
-        return [*map(self.label, self.keys), *(f".{name}" for name in self.attributes or ())]
 
     def build(self, items: Sequence[Any]) -> Any:
         """A container of this layout. Constructors do not run again: they may check or convert the items."""
@@ -147,14 +137,6 @@ def take_apart(container: Any) -> tuple[Layout, list[Any]]:
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else slot_names(kind)
     names = [name for name in dict.fromkeys((*fields, *getattr(container, "__dict__", ()))) if hasattr(container, name)]
     return Layout(kind, tuple(names)), [getattr(container, name) for name in names]
-
-
-def items_if_laid_out(container: Any, layout: Layout) -> list[Any] | None:
-    """The items of `container` if it has `layout`."""
-    if type(container) is not layout.kind:
-        return None
-    found, items = take_apart(container)
-    return items if found == layout else None
 
 
 def leaves(value: Any) -> list[Any]:

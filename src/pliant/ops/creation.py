@@ -52,6 +52,9 @@ def from_numpy(ndarray: np.ndarray) -> Tensor:
     return from_data(borrow(ndarray))
 
 
+_OWN_DATA = (Tensor, SymFloat, SymInt, SymBool, np.ndarray, np.generic)
+
+
 def _is_sequence(data: object) -> TypeGuard[Sequence[object]]:
     return isinstance(data, (list, tuple)) or (isinstance(data, Sequence) and not isinstance(data, str | bytes))
 
@@ -63,7 +66,7 @@ def _leaves(data: object) -> list[object]:
 
 
 def _is_foreign(kind: type) -> bool:
-    return hasattr(kind, "__array__") and not issubclass(kind, Tensor | np.ndarray | np.generic)
+    return hasattr(kind, "__array__") and not issubclass(kind, _OWN_DATA)
 
 
 def _with_numpy_arrays(data: object) -> Any:

@@ -34,7 +34,7 @@ _MIXED = Miss("it writes to memory that another of its inputs shows as another d
 _ALIASED_REGION = Miss("a captured branch or loop writes to memory that two of its inputs share", needs_eager=True)
 _ENTANGLED = Miss("it differentiates an input that was computed from another of its inputs", needs_eager=True)
 _NEW_LEAF = Miss("a leaf tensor that it creates and uses is still needed afterwards", needs_eager=True)
-_MAY_BE_CAUGHT = Miss("an op raised, and one of its `except` clauses may catch that", needs_eager=True)
+
 _PART_WRITE = Miss("it writes to a jagged tensor or a slice of one, and also uses the other", needs_eager=True)
 _LEAF_WRITE = Miss("it writes to a leaf that requires grad", needs_eager=True)
 
@@ -108,8 +108,7 @@ def _continue_backward(given: Sequence[tuple[Edge, Tensor | None]], retain_graph
 class Call:
     """Finishes a trace: closes its graph, and appends the code that calls it to the tracer's source."""
 
-    def __init__(self, tracer: ProgramTracer, results: Results, may_catch: bool) -> None:
-        self._may_catch = may_catch
+    def __init__(self, tracer: ProgramTracer, results: Results) -> None:
         self.tracer = tracer
         self.source = tracer.source
         self.results = results
@@ -319,14 +318,14 @@ class Call:
             self.executable = derivative.executable
             tensors = [by_value[x].name if x in by_value else source.call(from_array, arrays[x]) for x in inputs]
             called = source.call(derivative.run, as_tuple(tensors), *arguments)
-            self._add_run(f"call_node, {_outputs(positions)} = {called}")
+            self.source.add(f"call_node, {_outputs(positions)} = {called}")
             source.lines += [f"output_{position} = output_{position}._data" for position in sorted(numbers)]
         else:
             updates = {position: inputs.index(known.value) for position, known in self.updates.items()}
             self.executable = Executable(graph, updates)
             returned = [position for position in positions if position not in updates]
             source.add("call_node = None")
-            self._add_run(f"{_outputs(returned)} = {source.call(self.executable, *arguments)}")
+            self.source.add(f"{_outputs(returned)} = {source.call(self.executable, *arguments)}")
             source.lines += [
                 f"output_{position} = {source.call(from_array, f'output_{position}')}"
                 for position in returned
@@ -357,16 +356,6 @@ class Call:
             entries.append(Entry(value, tensor, edge, value in needed or (edge is not None and edge in exits)))
         updates = {position: known.value for position, known in self.updates.items()}
         return TraceDerivative(self.tracer, entries, self.results.outputs, exits, updates)
-
-    def _add_run(self, statement: str) -> None:
-        source = self.source
-        if not self._may_catch:
-            source.add(statement)
-            return
-        # A program that fails has changed nothing, so plain Python can take over and find the clause.
-        source.add(f"try: {statement}")
-        source.add(f"except {source.constant(GuardMiss)}: raise")
-        source.add(f"except Exception: return {source.constant(_MAY_BE_CAUGHT)}")
 
     def _write_updates(self, exits: Sequence[Edge | None]) -> None:
         for position, known in self.updates.items():

@@ -326,7 +326,7 @@ class ProgramTracer(HistoryTracer):
 
     def adopt(self, tensor: Tensor) -> Tensor:
         stand_in = super().adopt(tensor)
-        if stand_in is tensor or not self.is_fixed(tensor):
+        if stand_in is tensor:
             return stand_in
         if not (known := self.tensors[stand_in]).is_captured:
             miss = Miss(
@@ -336,10 +336,6 @@ class ProgramTracer(HistoryTracer):
             )
             self.source.guard(f"{known.name} is {self.source.constant(tensor)}", miss)
         return stand_in
-
-    def is_fixed(self, tensor: Tensor) -> bool:
-        """Whether code that uses a tensor from outside directly means this very object on every call."""
-        return True
 
     def gradient_of(self, tensor: Tensor) -> Tensor | None:
         if tensor._grad is UNREAD:

@@ -126,6 +126,11 @@ class Form(NamedTuple):
         return made
 
 
+def has_shell(kind: type) -> bool:
+    """Whether an empty instance can be made, and all of its state is in its parts."""
+    return Form(kind).is_mutable and _fields_of(kind) is not None
+
+
 def _own_dict(kind: type) -> Field | None:
     return None if kind in _CONSTRUCTOR_FIELDS else dict_field(kind)
 

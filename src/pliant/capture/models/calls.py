@@ -10,6 +10,7 @@ import inspect
 import operator
 import pathlib
 import sys
+import threading
 import types
 import typing
 import weakref
@@ -20,7 +21,7 @@ import numpy as np
 
 from pliant.capture.control.choices import distribute
 from pliant.capture.interpreter.natives import Followed
-from pliant.capture.log.forms import Form, built_in_base, take_apart
+from pliant.capture.log.forms import Form, built_in_base, has_shell
 from pliant.capture.log.values import ATOMS, Choice, Unsupported
 from pliant.capture.models import (
     arrays,
@@ -167,7 +168,9 @@ def _new(machine: Machine, base: type, kind: Any, /, *args: object, **kwargs: ob
         made = base.__new__(kind, items if base is tuple else map(machine.key, items))
     elif issubclass(base, BaseException):
         made = machine.native(base.__new__, kind, *args, **kwargs)
-    elif built_in_base(kind) in ATOMS or take_apart(made := machine.native(Form(kind).shell)) is None:
+    elif has_shell(kind):
+        made = machine.native(Form(kind).shell)
+    else:
         raise _opaque(kind)
     return machine.heap.made(made)
 
@@ -263,6 +266,18 @@ def _call_getter(machine: Machine, getter: Any, owner: object) -> object:
 
     parts = tuple(map(part, getter.__reduce__()[1]))
     return parts[0] if len(parts) == 1 else parts
+
+
+@models(weakref.ref)
+def _refer(machine: Machine, target: object, *callback: object) -> object:
+    if callback or (reference := pure.derive(machine, weakref.ref, target)) is None:
+        raise _opaque(weakref.ref)
+    return reference
+
+
+# Each call of the program asks these itself.
+for _question in (abc.get_cache_token, threading.get_ident):
+    MODELS[_question] = functools.partial(pure.derive_model, _question)
 
 
 @models_instances(weakref.ref)

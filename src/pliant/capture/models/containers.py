@@ -186,6 +186,21 @@ def contents(machine: Machine, container: Any) -> Any:
     )
 
 
+def before_and_appended(machine: Machine, sequence: object) -> tuple[object, tuple[object, ...]]:
+    """A list or a deque as what is left of its items from before the call, whatever their number, and the rest."""
+    record = machine.heap.records.get(id(sequence))
+    if record is None or type(sequence) not in (list, collections.deque) or record.overlay.keys() != {Layer.TAIL}:
+        return sequence, ()
+    origin, tail = record.origin, record.overlay[Layer.TAIL]
+    limit = None if isinstance(sequence, list) else _maxlen(machine, sequence)
+    if runs.has_run(list(tail)) or (limit is not None and limit <= len(tail)):
+        return sequence, ()
+    start = 0 if limit is None else len(tail) - limit
+    machine.heap.read_whole(record)
+    example, expression = list(origin.example)[start:], f"list({origin.name})[{start}:]"
+    return machine.paths.child(origin, ("before", start), example, expression, origin.label), tail
+
+
 def _first_keys(machine: Machine, record: Record) -> list[Item]:
     if "keys" not in record.derived:
         paths, origin, source = machine.paths, record.origin, machine.heap.source

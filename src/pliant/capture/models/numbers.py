@@ -17,7 +17,7 @@ from pliant.capture.control.joining import form_of
 from pliant.capture.control.leaves import kind_of, to_tensor
 from pliant.capture.log.paths import LARGEST_INTEGER
 from pliant.capture.log.values import SYMBOLS, Choice, Deferred, Outcome, Pending, is_atom
-from pliant.capture.models import attributes, iteration, prelude, pure
+from pliant.capture.models import attributes, containers, iteration, prelude, pure
 from pliant.capture.models.registry import MODELS, models
 from pliant.capture.structures import MISSING
 from pliant.core import dtypes
@@ -201,9 +201,14 @@ MODELS[max] = functools.partial(_extreme, max, sym_max, operator.gt)
 
 def _of_data(machine: Machine, function: Any, values: object, *rest: object) -> object:
     """A reduction of a container of numbers from outside, whatever its length."""
-    is_outside = type(values) not in (Choice, Deferred) and id(machine.use(values)) in machine.heap.records
-    is_filled = is_outside and pure.early(machine, values) and (function is sum or len(machine.use(values)))
-    return pure.derive(machine, function, values, *rest) if is_filled else None
+    if type(values) in (Choice, Deferred) or id(values := machine.use(values)) not in machine.heap.records:
+        return None
+    before, appended = containers.before_and_appended(machine, values)
+    is_filled = pure.early(machine, before) and (function is sum or len(machine.use(before)))
+    derived = pure.derive(machine, function, before, *rest) if is_filled else None
+    if derived is None or not appended:
+        return derived
+    return machine.call(sum, appended, derived) if function is sum else machine.call(function, derived, *appended)
 
 
 @models(sum)

@@ -326,6 +326,26 @@ def _count_elements(counts: MutableMapping[object, int], iterable: Iterable[obje
         counts[item] = counts.get(item, 0) + 1
 
 
+@_replaces(collections.OrderedDict.__reduce__)
+def _reduce_ordered(value: collections.OrderedDict[object, object]) -> tuple[object, ...]:
+    return type(value), (), value.__getstate__(), None, iter(value.items())
+
+
+@_replaces(collections.defaultdict.__reduce__)
+def _reduce_default(value: collections.defaultdict[object, object]) -> tuple[object, ...]:
+    return type(value), () if value.default_factory is None else (value.default_factory,), None, None, iter(value.items())
+
+
+@_replaces(collections.deque.__reduce__)
+def _reduce_queue(value: collections.deque[object]) -> tuple[object, ...]:
+    return type(value), () if value.maxlen is None else ((), value.maxlen), value.__getstate__(), iter(value)
+
+
+@_replaces(set.__reduce__, frozenset.__reduce__)
+def _reduce_set(value: set[object]) -> tuple[object, ...]:
+    return type(value), (list(value),), value.__getstate__()
+
+
 def reduction(value: Any) -> tuple[object, ...]:
     """`object.__reduce_ex__`, through which `copy` works."""
     arguments = value.__getnewargs__() if hasattr(value, "__getnewargs__") else ()

@@ -164,6 +164,13 @@ def derive(machine: Machine, function: Any, *args: object, **kwargs: object) -> 
     return derived
 
 
+def derive_model(function: Callable[..., object], machine: Machine, /, *args: object) -> Pending:
+    """`derive`, in the form of a model, for a function that reads state which no compiled call changes."""
+    if (derived := derive(machine, function, *args)) is None:
+        raise Unsupported(f"it gives {name_of(function)} something that is not known before the call")
+    return derived
+
+
 class Snapshot:
     """Copies the arguments of a call as they are now. Symbolic values stay, and Python's objects become plain data."""
 

@@ -91,6 +91,8 @@ def _deferrable(machine: Machine, frame: Frame, function: Any) -> tuple[Any, tup
         and origin_of(function) is not Origin.OPAQUE
     ):
         return None
+    if getattr(function, "__name__", "") in ("__enter__", "__exit__"):
+        return None
     is_display = type(function) is not types.FunctionType and getattr(function, "__name__", "") in _DISPLAYS
     is_foreign = origin_of(function) in (Origin.LIBRARY, Origin.OPAQUE) and function not in MODELS
     is_foreign = (

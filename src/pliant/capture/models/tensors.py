@@ -199,4 +199,4 @@ def _remove_hook(machine: Machine, op: object, handle: object, *exception: objec
 
 
 for _getter in (world.get_rank, world.get_world_size, world.is_initialized, pliant.get_num_threads):
-    MODELS[_getter] = functools.partial(lambda getter, machine, *args: pure.derive(machine, getter, *args), _getter)
+    MODELS[_getter] = functools.partial(pure.derive_model, _getter)

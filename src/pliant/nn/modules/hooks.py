@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,13 +15,11 @@ if TYPE_CHECKING:
 
 _BACKWARD_MOMENTS = ("before_backward", "after_backward")
 
-_identities = itertools.count()
-
 
 class Hook(NamedTuple):
     """A registered function, and when and how it is called."""
 
-    identity: int
+    identity: object
     moment: str  # "before" or "after" the forward pass, or one of `_BACKWARD_MOMENTS`
     function: Callable[..., Any]
     with_kwargs: bool
@@ -75,15 +72,20 @@ class HookHandle:
         always_call: bool = False,
     ) -> None:
         self._module = module
-        self.id = next(_identities)
-        hook = Hook(self.id, moment, function, with_kwargs, always_call)
+        self._identity = object()
+        hook = Hook(self._identity, moment, function, with_kwargs, always_call)
         others = module._hooks_around_calls
         module._hooks_around_calls = Hooks((hook, *others) if prepend else (*others, hook))
+
+    @property
+    def id(self) -> int:
+        """A number that no other hook has while this one lasts."""
+        return id(self._identity)
 
     def remove(self) -> None:
         """Stop calling the hook."""
         self._module._hooks_around_calls = Hooks(
-            hook for hook in self._module._hooks_around_calls if hook.identity != self.id
+            hook for hook in self._module._hooks_around_calls if hook.identity is not self._identity
         )
 
     def __enter__(self) -> HookHandle:
