@@ -31,6 +31,7 @@ from pliant.core.state import followed, setting, state
 from pliant.core.tensor import Tensor
 from pliant.graph.region_tracer import CaptureError
 from pliant.graph.size_nodes import GuardMiss
+from pliant.graph.tracer import NeedsRealCall
 from pliant.sizes.scope import using_scope
 from pliant.sizes.symbolic import DataDependentError
 
@@ -305,7 +306,7 @@ class CompiledFunction:
         if program is None and (args or kwargs or not gaps):
             with journal.closed():
                 trace, program = self._capture(args, kwargs)
-            if program is None and (trace.has_failed or isinstance(trace.error, ControlFlowError)):
+            if program is None and (trace.has_failed or isinstance(trace.error, ControlFlowError | NeedsRealCall)):
                 raise trace.exception()
             gaps += [] if program else [_miss_for(trace)]
         callees = {each._name: each._programs[0] for each in self._callees.values() if each.compile_count}
@@ -435,7 +436,9 @@ def public_form(compiled: CompiledFunction) -> Any:
     """What the user gets: a module if a module was compiled, else the function itself."""
     if not _is_module(module := compiled.__wrapped__):
         return compiled
-    remake, (_, *options) = compiled.__reduce__()  # type: ignore[misc]
+    reduction = compiled.__reduce__()
+    assert not isinstance(reduction, str), "only a decorated function is pickled by name"
+    remake, (_, *options) = reduction
     members = {
         "__call__": staticmethod(compiled),
         "__copy__": lambda self: public_form(remake(copy.copy(module), *options)),

@@ -19,6 +19,7 @@ from pliant.capture.boundary.source import Miss, Source, as_tuple
 from pliant.capture.control.branches import MODES, Capturing
 from pliant.capture.interpreter.flow import END
 from pliant.capture.interpreter.machine import Machine
+from pliant.capture.log.closing import add_last_guards
 from pliant.capture.log.heap import Heap
 from pliant.capture.log.paths import Paths
 from pliant.capture.log.values import Lessons, Pending, Retrace, Unsupported, Variation
@@ -203,7 +204,7 @@ class Trace:
             call = Call(self.tracer, results)
             returned = results.write(effects, self.result)
             graph = call.close()
-        self.heap.finish()
+        add_last_guards(self.heap)
         start = len(source.lines)
         call.write(graph)
         if effects or self.changed_modes or machine.needs_python_on_failure:
@@ -229,7 +230,7 @@ class Trace:
     def refusal(self, miss: Miss) -> CapturedProgram:
         """What recognises the calls that would get as far as this trace did."""
         source, tracer = self.source, self.tracer
-        self.heap.finish()
+        add_last_guards(self.heap)
         guards = [node for node in tracer.graph.nodes if node.primitive is check and node.params["error"] is None]
         graph = tracer.finish([]) if guards else Graph()
         # A collective must not run only to find out that Python has to run it.

@@ -61,15 +61,16 @@ class Redirection:
             by_file[code.co_filename] = instructions.to_code()
         return by_file[code.co_filename]
 
-    def _redirected(self, entries: Sequence[Any]) -> Iterator[object]:
+    def _redirected(self, entries: Sequence[object]) -> Iterator[object]:
         waiting: list[Instr] = []
         previous = ""
         for entry in entries:
             if not isinstance(entry, Instr):
                 yield entry
                 continue
-            name, argument = entry.name, entry.arg
-            new = functools.partial(Instr, location=entry.location)
+            name = entry.name
+            argument: Any = entry.arg
+            new: Callable[..., Instr] = functools.partial(Instr, location=entry.location)
             if name in ("KW_NAMES", "PRECALL"):
                 waiting.append(entry)
                 continue
@@ -77,8 +78,8 @@ class Redirection:
                 # A method has to be one object, to be replaced.
                 yield new("LOAD_ATTR", argument if name == "LOAD_METHOD" else (False, argument[1]))
                 yield from _with_empty_slot(new)
-            elif name == "LOAD_SUPER_ATTR" and argument[0]:  # type: ignore[index]
-                yield new(name, (False, *argument[1:]))  # type: ignore[index]
+            elif name == "LOAD_SUPER_ATTR" and argument[0]:
+                yield new(name, (False, *argument[1:]))
                 yield from _with_empty_slot(new)
             elif name == "LOAD_CONST" and type(argument) is types.CodeType and argument.co_name.endswith("comp>"):
                 yield new(name, self._code(argument))

@@ -45,6 +45,10 @@ _MOST_CANDIDATES = 32
 _DEEPEST_SCALARS = 32
 
 
+class NeedsRealCall(DataDependentError):
+    """A trace that is part of no call would have to exchange data with other processes."""
+
+
 @dataclass(eq=False)
 class Capture:
     """A tensor from outside the trace that the traced code used."""
@@ -333,7 +337,7 @@ class Tracer(Scope):
         with setting(interpreter=None), using_scope(None):
             for node in self.graph.nodes[self._evaluated_count :]:
                 if node.primitive.is_collective and journal.is_needed and not journal.is_open():
-                    raise DataDependentError(
+                    raise NeedsRealCall(
                         f"Python needs a value that follows {node.primitive.name} ({node.location}), and only a real "
                         "call may run a collective; call the function, and then explain() without arguments"
                     )

@@ -15,7 +15,7 @@ import numpy as np
 from pliant.capture.boundary.inputs import UNREAD, TensorInput
 from pliant.capture.compiled import compiled_function_of
 from pliant.capture.control.branches import Capturing
-from pliant.capture.log.heap import Layer
+from pliant.capture.log.records import Layer
 from pliant.capture.log.values import Lessons, Pending, Unsupported
 from pliant.capture.program import Trace, argument_labels, traced
 from pliant.capture.structures import is_container, take_apart
@@ -110,7 +110,8 @@ class _Writer:
         self.size_labels: list[str] = []
         self.outputs: dict[Tensor, int] = {}
 
-        self.trace = traced(function, *self.example, Lessons(), capturing, _admit)
+        args, kwargs = self.example
+        self.trace = traced(function, args, kwargs, Lessons(), capturing, _admit)
         self.tracer = self.trace.tracer
         if isinstance(self.trace.error, Unsupported):
             raise _unsaveable(

@@ -25,7 +25,6 @@ from pliant.core.state import setting
 from pliant.core.tape import Edge, Gradients, Leaf, Node, already_released, history_of, reachable
 from pliant.core.tensor import Tensor, from_array
 from pliant.graph.ir import Graph, sizes_in
-from pliant.graph.size_nodes import GuardMiss
 from pliant.jagged.parts import can_repeat_later, repeat_writes
 
 _OVERLAP = Miss("a tensor that it writes now shares memory with another of its inputs", is_circumstance=True)

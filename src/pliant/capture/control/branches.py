@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from pliant.autograd.regions import Branches
 from pliant.capture.control.joining import Join
-from pliant.capture.log.heap import Loss, Trial
+from pliant.capture.log.records import Loss, Trial
 from pliant.capture.log.values import Condition, Deferred, Unsupported, as_resolved
 from pliant.capture.origins import Origin
 from pliant.core.state import state

@@ -20,7 +20,7 @@ from pliant.capture.control.leaves import from_tensor, is_inside, kind_of, leaf_
 from pliant.capture.control.runs import EarlierItems, ListIsRead, Run, has_run, pack
 from pliant.capture.log.effects import Conditional, Entry, Repeated, Store
 from pliant.capture.log.forms import take_apart
-from pliant.capture.log.heap import Change, Layer, Loss, Trial
+from pliant.capture.log.records import Change, Layer, Loss, Trial
 from pliant.capture.log.values import NOTHING, Choice, Condition, Deferred, Outcome, Pending, as_resolved
 from pliant.capture.structures import MISSING, is_same
 from pliant.core.state import state
@@ -271,15 +271,15 @@ class LoopCapture:
         if identity in heap.iterators:
             return False
         if (record := heap.overlays.get(identity)) is not None:
-            old, new = (dict(zip(change.form.keys, change.parts)) for change in (before, after))
+            old, new = before.as_overlay(), after.as_overlay()
             if any(not is_same(old.get(layer), new.get(layer)) for layer in Layer):
                 return False
             owner = record.origin.example
             for place, end in new.items():
                 if not isinstance(place, Layer) and (place not in old or old[place] is not end):
-                    first = self.machine.present(old[place] if place in old else heap.first_value(record, place))  # type: ignore[arg-type]
+                    first = self.machine.present(old[place] if place in old else heap.first_value(record, place))
                     put = functools.partial(heap.overlay, record, place)
-                    self._note(found, (identity, place), place.label(record.origin.label), first, end, put)  # type: ignore[attr-defined]
+                    self._note(found, (identity, place), place.label(record.origin.label), first, end, put)
                     if (identity, place) in self.variables:
                         self.places[id(owner), place] = owner, place
             return True

@@ -9,7 +9,8 @@ from typing import Any
 
 from pliant.capture.control.leaves import is_inside, kind_of
 from pliant.capture.control.steps import Steps
-from pliant.capture.log.heap import Heap, Loss, Trial, is_traced
+from pliant.capture.log.heap import Heap, is_traced
+from pliant.capture.log.records import Loss, Trial
 from pliant.capture.log.values import Site
 from pliant.core.tensor import Tensor
 from pliant.graph.region_tracer import CaptureError, Region

@@ -14,7 +14,8 @@ from pliant.capture.control.leaves import from_tensor, is_inside, kind_of, leaf_
 from pliant.capture.control.runs import Run, has_run, pack
 from pliant.capture.log.effects import Conditional
 from pliant.capture.log.forms import Form
-from pliant.capture.log.heap import Change, Heap, Layer, Loss, Record, Trial
+from pliant.capture.log.heap import Heap
+from pliant.capture.log.records import Change, Layer, Loss, Record, Trial
 from pliant.capture.log.values import NOTHING, Choice, Deferred, Pending, Site, Unloaded, as_resolved
 from pliant.capture.structures import MISSING, is_same
 from pliant.core.tensor import Tensor
@@ -31,7 +32,7 @@ def form_of(value: object) -> Hashable:
     if type(value) is Choice:
         return form if (form := form_of(value.if_true)) == form_of(value.if_false) else None
     value = value.example if type(value) is Pending else value
-    return type(None) if value is None else leaf_form(value)
+    return "None" if value is None else leaf_form(value)
 
 
 def aligned(value: object, like: Choice) -> Choice | None:
@@ -170,7 +171,7 @@ class Join:
         if not form.is_mutable:
             is_callable = callable(left) and not is_same(first[1][0], second[1][0])
             laters = None if is_callable or not form.is_like(second[0]) else list(map(self.values, first[1], second[1]))
-            return laters and (lambda: form.build([later() for later in laters]))
+            return (lambda: form.build([later() for later in laters])) if laters else None
         are_made = [id(value) in trial.made for value, trial in zip((left, right), self.trials)]
         is_shared = any(id(value) in export.planned for value, export in zip((left, right), self._exports))
         is_changed = any(id(value) in trial.after for value in (left, right) for trial in self.trials)
@@ -253,7 +254,7 @@ class Join:
         return lambda: change.form.fill(change.target, [later() for later in laters])
 
     def _overlay(self, record: Record, *changes: Change) -> Callable[[], None] | None:
-        left, right = (dict(zip(change.form.keys, change.parts)) for change in changes)
+        left, right = (change.as_overlay() for change in changes)
         if any(not is_same(left.get(layer), right.get(layer)) for layer in Layer):
             return None
 
@@ -263,8 +264,8 @@ class Join:
             return record.loaded.get(place, Unloaded(functools.partial(self.heap.first_value, record, place)))
 
         laters = {place: self.values(value(left, place), value(right, place)) for place in left | right}
-        for place in laters.keys() & record.loaded.keys():
-            if type(before := record.loaded[place]) is Pending:  # type: ignore[index]
+        for place in record.loaded.keys() & laters.keys():
+            if type(before := record.loaded[place]) is Pending:
                 self.heap.paths.note_replaced(before)
         return lambda: record.overlay.update({place: later() for place, later in laters.items()})
 

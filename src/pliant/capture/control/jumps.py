@@ -19,7 +19,7 @@ from pliant.capture.control.joining import changes_too_much
 from pliant.capture.control.steps import Cursor
 from pliant.capture.interpreter.flow import END, Cycle
 from pliant.capture.interpreter.frames import EXIT, GOES_ON, MOST_IDLE_INSTRUCTIONS, Extent, Frame
-from pliant.capture.log.heap import Loss
+from pliant.capture.log.records import Loss
 from pliant.capture.log.values import NOTHING, Condition, Unsupported
 from pliant.core.state import state
 from pliant.graph.region_tracer import CaptureError
@@ -187,7 +187,7 @@ def for_loop(machine: Machine, frame: Frame, cursor: Cursor) -> bool:
 def _finish_loop(machine: Machine, frame: Frame, extent: Extent, others: Sequence[Cycle]) -> None:
     """Go on from the end of a step after which it may not be known whether there is another."""
     cycle: Any = extent.cycle
-    iterator = machine.use(frame.stack[-1]) if _is_for(frame, cycle) else None
+    iterator: Any = machine.use(frame.stack[-1]) if _is_for(frame, cycle) else None
     is_counted = type(iterator) is Cursor and iterator.steps.is_indexable
     is_endless = iterator is None or (is_counted and iterator.steps.count() is None)
     advanced: dict[int, object] = {}
@@ -195,10 +195,11 @@ def _finish_loop(machine: Machine, frame: Frame, extent: Extent, others: Sequenc
         if type(goes := machine.truth(frame.variables[GOES_ON])) is not SymBool:
             break
         is_from_data = machine.is_from_data(goes)
-        failure: BaseException | None = CaptureError("it is too long")
+        failure: BaseException = CaptureError("it is too long")
         if is_endless or (is_counted and not steps_taken and (is_from_data or is_symbolic(iterator.steps.count()))):
-            if (failure := _capture_loop(machine, frame, extent, goes, others)) is None:
+            if (obstacle := _capture_loop(machine, frame, extent, goes, others)) is None:
                 return
+            failure = obstacle
             if is_endless and is_from_data and frame.attempts[cycle.header] >= _MOST_ATTEMPTS:
                 if machine.capturing is Capturing.STRICT:
                     branches.refuse("loop", failure)
@@ -235,7 +236,7 @@ def _capture_loop(
 ) -> BaseException | None:
     """Capture the remaining steps and leave the loop, or change nothing and give the reason why not."""
     cycle: Any = extent.cycle
-    cursor = machine.use(frame.stack[-1]) if _is_for(frame, cycle) else None
+    cursor: Any = machine.use(frame.stack[-1]) if _is_for(frame, cycle) else None
     count = None if cursor is None else cursor.steps.count()
     before = frame.at, frame.position, frame.extent, list(frame.stack)
 

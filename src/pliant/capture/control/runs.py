@@ -144,7 +144,7 @@ def _as_run(item: Any, name: str) -> Run:
     if isinstance(item := as_resolved(item), Run):
         return item
     kind = kind_of(item)
-    if kind is None or (kind is Tensor and item._is_wrapper):
+    if kind is None or (isinstance(item, Tensor) and item._is_wrapper):
         raise CaptureError(
             f"{summary(item)} is appended to {name}; a captured branch or loop can collect dense tensors and numbers, "
             "so keep one list for each"

@@ -228,7 +228,7 @@ def decode(code: types.CodeType) -> list[Instruction]:
     bytecode = dis.Bytecode(code)
     entries = bytecode.exception_entries  # type: ignore[attr-defined]
     positions: dict[int, int] = {}
-    steps = []
+    steps: list[tuple[str, Any, int, Any]] = []
     line = code.co_firstlineno
     for native in bytecode:
         positions[native.offset] = len(steps)
@@ -236,7 +236,8 @@ def decode(code: types.CodeType) -> list[Instruction]:
         entry = next((each for each in entries if each.start <= native.offset < each.end), None)
         steps += [(*step, line, entry) for step in _translate(native, code)]
 
-    instructions, endings = [], []
+    instructions: list[Instruction] = []
+    endings: list[Instruction] = []
     for operation, argument, line, entry in steps:
         handler = entry and Handler(positions[entry.target], entry.depth, entry.lasti)
         argument = positions[argument] if operation in JUMPS else argument

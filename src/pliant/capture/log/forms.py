@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import functools
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from pliant.capture.log.places import CONTENTS, Field, base_of
@@ -14,6 +14,7 @@ from pliant.capture.log.values import Choice, Deferred, View
 from pliant.capture.origins import is_built_in
 
 _Class = TypeVar("_Class", bound=type)
+_Result = TypeVar("_Result")
 
 _MEMBERS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 # The classes written in C whose whole state is in their items, these fields and their `__dict__`.
@@ -28,6 +29,10 @@ _CONSTRUCTOR_FIELDS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
 }
+
+
+def _cached_by_class(function: Callable[[type], _Result]) -> Callable[[type], _Result]:
+    return functools.lru_cache(maxsize=1024)(function)
 
 
 def made_of_its_fields(kind: _Class) -> _Class:
@@ -46,7 +51,7 @@ def built_in_base(kind: type) -> type[Any]:
     return next(base for base in kind.__mro__ if is_built_in(base))
 
 
-@functools.lru_cache(maxsize=1024)
+@_cached_by_class
 def _fields_of(kind: type) -> tuple[Field, ...] | None:
     base = built_in_base(kind)
     if issubclass(base, BaseException):
@@ -59,7 +64,7 @@ def _fields_of(kind: type) -> tuple[Field, ...] | None:
     return tuple(map(Field, [*own, *(member for member in slots if type(member) is types.MemberDescriptorType)]))
 
 
-@functools.lru_cache(maxsize=1024)
+@_cached_by_class
 def dict_field(kind: type) -> Field | None:
     """Where instances keep their attributes."""
     found = (vars(base).get("__dict__") for base in kind.__mro__)
@@ -89,7 +94,7 @@ class Form(NamedTuple):
     def shell(self) -> Any:
         """An empty object."""
         base = built_in_base(self.kind)
-        shell = base.__new__(self.kind)
+        shell = base.__new__(self.kind)  # type: ignore[call-overload]
         if base is collections.deque:
             collections.deque.__init__(shell, (), self.maxlen)
         return shell
@@ -106,11 +111,11 @@ class Form(NamedTuple):
                 (set.update if base is set else base.extend)(target, parts[: self.length])
         for place, part in zip(_fields_of(self.kind) or (), parts[self.length :]):
             place.write(target, part)
-        if (place := _own_dict(self.kind)) is not None and place.read(target) is not parts[-1]:
+        if (own := _own_dict(self.kind)) is not None and own.read(target) is not parts[-1]:
             if isinstance(target, types.SimpleNamespace):
                 vars(target).update(parts[-1])
             else:
-                place.write(target, parts[-1])
+                own.write(target, parts[-1])
 
     def build(self, parts: Sequence[Any]) -> Any:
         """A new object."""

@@ -8,37 +8,33 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import enum
-import gc
 import threading
 import types
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from pliant.capture.boundary.source import Miss, as_tuple
-from pliant.capture.log.effects import Effect, Entry, Store
+from pliant.capture.log.effects import Effect, Store
 from pliant.capture.log.forms import Form, dict_field, take_apart
 from pliant.capture.log.paths import Paths
-from pliant.capture.log.places import Field, Item, Member, Place, base_of
+from pliant.capture.log.places import Field, Item, Member, Place
+from pliant.capture.log.records import Change, Layer, Loss, Record, Trial
+from pliant.capture.log.resolving import PINNED, resolved
 from pliant.capture.log.values import (
     SYMBOLS,
     Outcome,
     Pending,
     Retrace,
-    Site,
     Unloaded,
     Unsupported,
     Variation,
-    View,
     as_resolved,
     is_atom,
 )
-from pliant.capture.origins import Origin, is_built_in, is_model, origin_of
+from pliant.capture.origins import Origin, is_built_in, origin_of
 from pliant.capture.structures import MISSING, is_same
-from pliant.core.location import Location
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
 
@@ -47,71 +43,6 @@ _CONTAINERS = frozenset(
     {tuple, list, dict, set, frozenset, slice, bytearray, np.ndarray, types.CellType, types.MethodType}
     | {collections.OrderedDict, collections.defaultdict, collections.deque}
 )
-_PINNED = (
-    *(type, types.ModuleType, types.CodeType, types.BuiltinFunctionType, enum.Enum, np.ufunc, types.UnionType),
-    *(property, staticmethod, classmethod, types.MethodDescriptorType, types.WrapperDescriptorType),
-    *(types.MemberDescriptorType, types.GetSetDescriptorType, types.ClassMethodDescriptorType),
-)
-_VIEWS = {
-    type(getattr(kind(), name)()): name
-    for kind in (dict, collections.OrderedDict)
-    for name in ("keys", "values", "items")
-}
-_LONGEST_CONSTANT_TUPLE = 16
-
-
-class Layer(enum.Enum):
-    """What an overlay holds besides places."""
-
-    # Whether the container's own items are all gone.
-    CLEARED = enum.auto()
-    # The items that have been appended to a list or a deque.
-    TAIL = enum.auto()
-    # The entries that have been deleted at some point, and so have lost their position.
-    MOVED = enum.auto()
-
-
-@dataclass(eq=False)
-class Record:
-    """An object from outside."""
-
-    origin: Pending
-    loaded: dict[Place, object] = field(default_factory=dict)
-    overlay: dict[Place | Layer, Any] = field(default_factory=dict)
-    # Unlike the overlay, these also hold what an arm did that has since been undone.
-    written: set[Place | Layer] = field(default_factory=set)
-    is_read_whole: bool = False
-    is_key: bool = False
-    # What `__dict__` gives, a tensor over an array, and so on.
-    derived: dict[Hashable, Any] = field(default_factory=dict)
-
-
-class Loss(NamedTuple):
-    """Why the state of an object is no longer known. If a `site` is to blame, guarding it would avoid that."""
-
-    target: object
-    reason: str
-    site: Site | None = None
-    location: Location | None = None
-
-
-class Change(NamedTuple):
-    """An object, and a state of it."""
-
-    target: Any
-    form: Form
-    parts: list[object]
-
-
-@dataclass(eq=False)
-class Trial:
-    """What the code of an arm or of a loop's step did."""
-
-    before: dict[int, Change] = field(default_factory=dict)
-    after: dict[int, Change] = field(default_factory=dict)
-    made: dict[int, object] = field(default_factory=dict)
-    effects: list[Entry] = field(default_factory=list)
-    lost: dict[int, Loss] = field(default_factory=dict)
 
 
 class Heap:
@@ -142,12 +73,14 @@ class Heap:
         # The arrays from outside that Python reads before the native code, and those that it writes after.
         self.arrays_read: list[Pending] = []
         self.arrays_written: list[Pending] = []
+        # The stand-in for each tensor from outside, and how each stand-in was reached.
+        self.tensors: dict[int, tuple[Tensor, Pending]] = {}
+        self.tensor_origins: dict[int, Pending] = {}
+        # The names that were looked for in vain in a module or a class.
+        self.absent: dict[Record, list[str]] = {}
         self._local: dict[int, object] = {}
-        self._tensors: dict[int, tuple[Tensor, Pending]] = {}
-        self._names: dict[int, Pending] = {}
         self._dicts: dict[Pending, object] = {}
         self._literals: dict[Hashable, str] = {}
-        self._absent: dict[Record, list[str]] = {}
 
     # Which objects are which
 
@@ -191,17 +124,18 @@ class Heap:
     def record(self, value: object) -> Record | None:
         """The record of an object, or `None` if it is local. One that no path has led to is the same on each call."""
         if (record := self.records.get(id(value))) is None and not self.is_local(value):
-            record = self.outside(value, getattr(value, "__name__", "") if isinstance(value, _PINNED) else "an object")
+            record = self.outside(value, getattr(value, "__name__", "") if isinstance(value, PINNED) else "an object")
         return record
 
     def outside(self, value: object, label: str) -> Record:
         """The record of an object that is the same on every call."""
         record = self.records.get(id(value))
         if record is None or not self.source.is_constant(record.origin.name):
-            return self._enter(self.paths.fixed(value, label))
+            return self.enter(self.paths.fixed(value, label))
         return record
 
-    def _enter(self, pending: Pending) -> Record:
+    def enter(self, pending: Pending) -> Record:
+        """The record of the object that a path leads to. If another path led there too, each call checks that."""
         record = self.records.get(id(pending.example))
         if record is None:
             record = self.records[id(pending.example)] = Record(pending)
@@ -221,107 +155,28 @@ class Heap:
         """How an object or a tensor that the trace has was reached, if it is from outside."""
         if (record := self.records.get(id(value))) is not None:
             return record.origin
-        if isinstance(value, Tensor) and id(value) not in self._names and value in self.paths.tracer.tensors:
+        if isinstance(value, Tensor) and id(value) not in self.tensor_origins and value in self.paths.tracer.tensors:
             known = self.paths.tracer.tensors[value]
-            self._names[id(value)] = Pending(known.original, known.name, (None, known.label), known.label, value=value)
-        return self._names.get(id(value))
+            self.tensor_origins[id(value)] = Pending(
+                known.original, known.name, (None, known.label), known.label, value=value
+            )
+        return self.tensor_origins.get(id(value))
 
     def resolve(self, pending: Pending) -> object:
         """What the trace has in place of a value from outside. Each call checks that it is right to."""
         if pending.value is MISSING:
-            pending.value = self._resolved(pending)
+            pending.value = resolved(self, pending)
         return pending.value
-
-    def _resolved(self, pending: Pending) -> object:
-        paths, example, kind = self.paths, pending.example, type(pending.example)
-        if kind is not bool and is_atom(example) and issubclass(kind, int | float | complex | np.inexact | np.int64):
-            return paths.number(pending)
-        if is_atom(example) or (kind in (frozenset, slice) and all(map(is_atom, take_apart(example)[1]))):  # type: ignore[index]
-            paths.varies(pending)
-            return paths.constant(pending)
-        if issubclass(kind, Tensor):
-            return self._tensor(pending)
-        if issubclass(kind, tuple) or kind is slice:
-            return self._tuple(pending)
-        if kind is types.MethodType or (kind is types.BuiltinMethodType and _is_bound(example)):
-            return self._method(pending)
-        if kind in _VIEWS:
-            paths.guard_type(pending)
-            mapping = paths.child(
-                pending, "mapping", _viewed(example), self.source.call(_viewed, pending.name), pending.label
-            )
-            return View(mapping, _VIEWS[kind])
-        if example is state:
-            return state
-        is_function = kind is types.FunctionType
-        if isinstance(example, _PINNED) or (is_function and not (_is_local_def(example) and paths.varies(pending))):
-            paths.pin(pending)
-            if isinstance(example, type | types.ModuleType | types.FunctionType | enum.Enum):
-                self.outside(example, getattr(example, "__name__", pending.label))
-            return example
-        if is_model(kind):
-            pending.variation = Variation.NONE
-        self._enter(pending)
-        return example
-
-    def _tensor(self, pending: Pending) -> Tensor:
-        if (known := self._tensors.get(id(pending.example))) is None:
-            known = self._tensors[id(pending.example)] = self.paths.tensor(pending), pending
-            self._names[id(known[0])] = pending
-        else:
-            miss = Miss(f"{pending.label} is no longer the same tensor as {known[1].label}", is_circumstance=True)
-            self.source.guard(f"{pending.name} is {known[1].name}", miss)
-        return known[0]
-
-    def _tuple(self, pending: Pending) -> object:
-        """A tuple from outside may be the very object that a constant of the code is, so the trace has a copy."""
-        paths, example = self.paths, pending.example
-        form, parts = take_apart(example)  # type: ignore[misc]
-        is_simple = len(parts) == form.length <= _LONGEST_CONSTANT_TUPLE and all(map(is_atom, parts))
-        if is_simple and pending.variation is Variation.NONE and not paths.varies(pending):
-            return paths.constant(pending)
-        paths.guard_type(pending)
-        if isinstance(example, tuple):
-            length = self.source.call(tuple.__len__, pending.name) if form.kind is not tuple else f"len({pending.name})"
-            paths.guard(pending, f"{length} == {form.length}", f"no longer has {form.length} items")
-        is_plain = form.kind is tuple
-        taken = pending.name if is_plain else f"{self.source.call(take_apart, pending.name)}[1]"
-        labels = (f"{pending.label}[{position}]" for position in range(len(parts)))
-        items = [
-            Pending(part, name, (pending.path, position), label, pending.variation, pending.location)
-            for position, (part, name, label) in enumerate(zip(parts, self.source.unpack(taken, len(parts)), labels))
-        ]
-        copy = form.build([*items[: form.length], *map(self.resolve, items[form.length :])] if form.length else items)
-        if parts:
-            self.copies[id(copy)] = copy, pending
-        return copy
-
-    def _method(self, pending: Pending) -> types.MethodType:
-        paths, name = self.paths, pending.name
-        example: Any = pending.example
-        paths.guard_type(pending)
-        owner = paths.child(pending, "__self__", example.__self__, f"{name}.__self__", f"{pending.label}.__self__")
-        if type(example) is types.MethodType:
-            function = self.resolve(
-                paths.child(pending, "__func__", example.__func__, f"{name}.__func__", pending.label)
-            )
-        else:
-            paths.guard(pending, f"{name}.__name__ == {self.source.literal(example.__name__)}", "is another method")
-            function = next(
-                vars(base)[example.__name__] for base in paths.guard_type(owner).__mro__ if _has(base, example)
-            )
-        method = types.MethodType(function, owner)  # type: ignore[arg-type]
-        self.copies[id(method)] = method, pending
-        return method
 
     def attributes(self, owner: object) -> dict[str, object] | None:
         """The `__dict__` of an object, if it has one."""
-        origin = self.origin(owner) if isinstance(owner, Tensor) else (record := self.record(owner)) and record.origin
+        origin = self.origin(owner) if isinstance(owner, Tensor) or self.record(owner) else None
         place = dict_field(type(owner))
         if origin is None:
             return vars(state) if owner is state else place and place.read(owner)  # type: ignore[return-value]
         if isinstance(owner, types.ModuleType):
             return self.outside(vars(owner), f"{owner.__name__}.").origin.example  # type: ignore[return-value]
+        example: object
         if origin not in self._dicts:
             # `threading.local` gives each thread its dict in `__getattribute__`, and has no descriptor.
             is_plain = is_built_in(next(base for base in type(owner).__mro__ if "__getattribute__" in vars(base)))
@@ -336,7 +191,7 @@ class Heap:
                 record = self.records[id(example)] = Record(found)
                 self.overlays[id(record.overlay)] = record
             else:
-                self._enter(found)
+                self.enter(found)
             self._dicts[origin] = example
         return self._dicts[origin]  # type: ignore[return-value]
 
@@ -357,7 +212,7 @@ class Heap:
                 base = tuple if isinstance(key, tuple) else frozenset
                 expression = f"{base.__name__}({as_tuple(part.expression for part in parts)})"
                 return Item(key, base(part.real_key for part in parts), expression)
-        is_fixed = isinstance(key, _PINNED) and not self.is_local(key)
+        is_fixed = isinstance(key, PINNED) and not self.is_local(key)
         return Item(key, key, self.source.constant(key) if is_fixed else None)
 
     def load(self, owner: object, place: Place) -> object:
@@ -390,7 +245,7 @@ class Heap:
                 type(owner) is dict and type(place.key) is str and not place.is_run_time
             )
             if is_name and self.source.is_constant(origin.name):
-                self._absent.setdefault(record, []).append(place[0])
+                self.absent.setdefault(record, []).append(place[0])
             else:
                 miss = Miss(f"{label} has been set", state.location)
                 self.source.guard(place.absence(self.source, owner, origin.name), miss)
@@ -408,7 +263,7 @@ class Heap:
     def forget_absence(self, namespace: dict[str, object], name: str) -> None:
         """Do not rely on a name being absent from a module."""
         record = self.records[id(namespace)]
-        self._absent[record] = [each for each in self._absent.get(record, ()) if each != name]
+        self.absent[record] = [each for each in self.absent.get(record, ()) if each != name]
 
     def is_always_present(self, owner: object, place: Place) -> bool:
         """Whether a place of an outside object has a value before the call, and throughout."""
@@ -502,7 +357,7 @@ class Heap:
         if loss := self.unsettled.get(identity) or self.unsettled.get(None):
             # Calls that are deferred change data, and do not replace functions or hide methods.
             example = value.example if type(value) is Pending else value
-            is_code = callable(example) or isinstance(example, _PINNED)
+            is_code = callable(example) or isinstance(example, PINNED)
             is_namespace = type(place) is Member or record.origin.label[-1:] in ("", ".")
             if not (is_code or (example is MISSING and is_namespace)):
                 label = record.origin.label if place is None else place.label(record.origin.label)
@@ -551,81 +406,11 @@ class Heap:
         self.trials[-1].made.update(trial.made if len(self.trials) > 1 else ())
         self.lost.update(trial.lost)
 
-    # The last guards
-
     def check_promises(self) -> None:
         """End the trace if it has done something after a deferred call that the call would see."""
         for is_kept, loss in self.promises:
             if not is_kept():
                 self.give_up(loss)
-
-    def finish(self) -> None:
-        """Guard the names that were looked for in vain, and that objects which were distinct still are."""
-        source = self.source
-        inputs = self.paths.tracer.tensors.values()
-        miss = Miss("Python uses a NumPy array that shares memory with one of its tensors", needs_eager=True)
-        for arrays, only_written in ((self.arrays_read, True), (self.arrays_written, False)):
-            tensors = as_tuple(f"{known.name}._data" for known in inputs if known.is_target or not only_written)
-            for array in arrays if tensors != "()" else ():
-                source.guard(source.call(_is_apart, array.name, tensors), miss)
-        for record, names in self._absent.items():
-            owner = record.origin.example
-            keys = source.constant((vars(owner) if isinstance(owner, type) else owner).keys())  # type: ignore[attr-defined]
-            label = record.origin.label.rstrip(".") or "the module"
-            miss = Miss(f"{label} now defines one of {', '.join(names[:8])}")
-            source.guard(f"{keys}.isdisjoint({source.constant(tuple(names))})", miss)
-        for group in self._possible_aliases():
-            names = [record.origin.name for record in group]
-            if len(names) > 1 and not all(map(source.is_constant, names)):
-                distinct = f"len({{{', '.join(f'id({name})' for name in names)}}}) == {len(names)}"
-                miss = Miss(f"two {type(group[0].origin.example).__name__}s that were distinct are now the same one")
-                source.guard(f"{names[0]} is not {names[1]}" if len(names) == 2 else distinct, miss)
-
-    def _possible_aliases(self) -> Iterator[list[Record]]:
-        """Groups of objects for which the trace would have gone otherwise if two of them had been one."""
-        families = collections.defaultdict(list)
-        for record in self.records.values():
-            families[type(record.origin.example)].append(record)
-        for family in families.values():
-            yield [record for record in family if record.is_key]
-            if not (writers := [record for record in family if record.written]):
-                continue
-            places = {place for record in writers for place in record.written}
-            is_reshaped = Layer.CLEARED in places or any(getattr(place, "is_run_time", False) for place in places)
-            is_indexed = base_of(family[0].origin.example) in (list, collections.deque)
-            readers = [
-                record
-                for record in family
-                if record.is_read_whole
-                or (record.loaded and (is_reshaped or is_indexed))
-                or places & record.loaded.keys()
-            ]
-            if readers:
-                yield list(dict.fromkeys((*readers, *writers)))
-
-
-def _viewed(view: object) -> object:
-    """The dict itself. Its view shows only a proxy."""
-    return gc.get_referents(view)[0]
-
-
-def _is_apart(array: np.ndarray, others: tuple[np.ndarray, ...]) -> bool:
-    return not any(np.may_share_memory(array, other) for other in others)
-
-
-def _is_bound(function: Any) -> bool:
-    """Whether a built-in function is a method of an instance, rather than part of a module or a class."""
-    owner = function.__self__
-    return not isinstance(owner, types.ModuleType | type) and any(_has(base, function) for base in type(owner).__mro__)
-
-
-def _has(base: type, method: Any) -> bool:
-    return is_built_in(base) and method.__name__ in vars(base)
-
-
-def _is_local_def(function: Any) -> bool:
-    """Whether running some code again makes another function that is just like this one."""
-    return "<" in function.__code__.co_qualname and origin_of(function) in (Origin.USER, Origin.LIBRARY)
 
 
 def is_traced(value: object) -> bool:

@@ -45,7 +45,7 @@ class Paths:
         self.static_values: dict[str, Location | None] = {}
         self._constants: list[Path] = []
         self._replaced: set[Path] = set()
-        self._symbol_names: dict[Symbol, str] = {}
+        self._symbol_names: dict[Size, str] = {}
         self._floats: dict[int, Pending] = {}
         self._derived: dict[str, Pending] = {}
 
@@ -69,14 +69,10 @@ class Paths:
             if varies and type(example) is bool:
                 # A flag is worth a program for each value, but a test on a number that keeps changing may not be.
                 self.guard_type(found)
-                found.value = (
-                    self.number(
-                        Pending(
-                            int(example), self.source.assign(f"int({found.name})"), found.path, label, Variation.ALL
-                        )
-                    )
-                    != 0
+                as_int = Pending(
+                    int(example), self.source.assign(f"int({found.name})"), found.path, label, Variation.ALL
                 )
+                found.value = self.number(as_int) != 0
         return self._derived[expression]
 
     def guard(self, pending: Pending, condition: str, change: str) -> None:
@@ -173,7 +169,7 @@ class Paths:
 
     def array(self, pending: Pending) -> Tensor:
         """The stand-in for a tensor over a NumPy array from outside."""
-        example, label = from_numpy(pending.example), pending.label
+        example, label = from_numpy(np.asarray(pending.example)), pending.label
         name = self.source.attempt(self.source.call(from_numpy, pending.name), Miss(f"{label} has another dtype"))
         if (shape := self._fixed_shape(pending, tuple(example.shape))) is not None:
             self.guard(pending, f"{pending.name}.shape == {shape}", f"no longer has shape {shape}")
@@ -192,7 +188,7 @@ class Paths:
             margin = self._early_size(number.margin)
             return margin and (f"({margin[0]} >= 0)", margin[1] >= 0)
         pending = self._floats.get(id(number))
-        return pending and (pending.name, pending.example)
+        return None if pending is None else (pending.name, pending.example)
 
     def _early_size(self, size: Size) -> tuple[str, int] | None:
         names = self._symbol_names

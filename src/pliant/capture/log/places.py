@@ -11,6 +11,9 @@ from typing import Any, NamedTuple, TypeAlias
 from pliant.capture.boundary.source import Source
 from pliant.capture.structures import MISSING
 
+DICTS = (dict, collections.OrderedDict)
+MAPPINGS = (*DICTS, types.MappingProxyType)
+SEQUENCES = (list, tuple, collections.deque)
 _BASES: tuple[type[Any], ...] = (collections.OrderedDict, dict, list, collections.deque, set, types.MappingProxyType)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pliant.capture.log.effects import Effect
-from pliant.capture.log.heap import Loss
+from pliant.capture.log.records import Loss
 from pliant.capture.log.values import Unsupported, as_resolved
 from pliant.capture.models import pure
+from pliant.capture.models.registry import MODELS
 from pliant.capture.structures import is_same
 from pliant.core.tensor import Tensor
+from pliant.graph.region_tracer import CaptureError
 
 if TYPE_CHECKING:
     from pliant.capture.interpreter.machine import Machine
@@ -29,7 +32,8 @@ def call_method(
     if method.__name__ in _REFUSED or type(array) is not np.ndarray or array.dtype.hasobject:
         raise Unsupported(f"it calls {method.__name__} of a {type(array).__name__}")
     if method.__name__ in _CHANGING and id(array) in machine.heap.records and not kwargs:
-        return _write(machine, method, array, args)
+        _write(machine, method, array, args)
+        return None
     if method.__name__ == "__getitem__" and (value := _just_written(machine, array, *args)) is not None:
         return value
     return pure.call(machine, method, (array, *args), kwargs)
@@ -79,6 +83,28 @@ def _only_array(value: object) -> object:
     if type(value) is not np.ndarray:
         raise Unsupported(f"it writes a {type(value).__name__} to a NumPy array")
     return value
+
+
+def _seeded(make: Callable[..., object], machine: Machine, seed: object = None) -> object:
+    """A generator that the call makes from a seed draws the same numbers each time."""
+    if (seed := pure.frozen(machine, pure.Snapshot(machine, is_text=False).of(seed))) is None:
+        raise Unsupported("it makes a random generator without a seed")
+    generator = machine.heap.made(machine.native(make, seed))
+    machine.heap.natives[id(generator)] = generator
+    return generator
+
+
+for _make in (np.random.default_rng, np.random.RandomState):
+    MODELS[_make] = functools.partial(_seeded, _make)
+
+
+def draw(machine: Machine, generator: object, name: str, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    """A method of such a generator."""
+    if len(machine.heap.trials) > 1 and id(generator) not in machine.heap.trials[-1].made:
+        raise CaptureError("a NumPy generator from before a branch or a loop draws inside it")
+    if name in ("seed", "shuffle", "spawn") or "out" in kwargs:
+        raise Unsupported(f"it calls {name} of a NumPy generator")
+    return pure.call(machine, getattr(generator, name), args, kwargs, may_defer=False)
 
 
 def for_op(machine: Machine, array: np.ndarray) -> Any:

@@ -11,6 +11,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from pliant.capture.control.choices import distribute
 from pliant.capture.control.steps import Cursor, Steps
 from pliant.capture.interpreter.frames import Generator
@@ -94,7 +96,7 @@ def bind(machine: Machine, member: Any, instance: object, kind: type) -> Any:
     raise Unsupported(f"it reads an attribute through a {member_kind.__name__}")
 
 
-def _part(machine: Machine, value: object) -> object:
+def _part(machine: Machine, value: Callable[..., object]) -> Callable[..., object]:
     """Part of a descriptor, which never changes."""
     is_plain = type(value) is types.FunctionType or (machine.heap.is_local(value) and not hasattr(value, "__wrapped__"))
     return value if is_plain else machine.use(machine.paths.fixed(value, "a static method"))
@@ -178,8 +180,8 @@ def _has(machine: Machine, owner: object, name: object) -> bool:
 def _get(machine: Machine, owner: Any, name: str) -> object:
     kind = type(owner)
     is_text = (kind is Pending and type(owner.example) is str) or (kind is Deferred and owner.kind is str)
-    if is_text and type(method := vars(str).get(name)) in _BINDING and type_of(machine, owner):
-        return types.MethodType(method, owner)
+    if is_text and type(vars(str).get(name)) in _BINDING and type_of(machine, owner):
+        return types.MethodType(vars(str)[name], owner)
     if kind is Outcome and owner.is_file and name in ("write", "writelines", "flush", "close", "__enter__", "__exit__"):
         return types.MethodType(on_lazy, (owner, name))
     owner = machine.use(owner)
@@ -195,6 +197,10 @@ def _get(machine: Machine, owner: Any, name: str) -> object:
     if isinstance(owner, SYMBOLS):
         is_symbolic = hasattr(kind, name) or not hasattr(owner.__class__, name)
         return machine.native(getattr, owner if is_symbolic else machine.freeze(owner), name)
+    if kind in (np.random.Generator, np.random.RandomState):
+        if id(owner) not in machine.heap.natives or not callable(getattr(owner, name, None)):
+            raise Unsupported(f"it uses {name} of a NumPy generator, which may give another result each time")
+        return types.MethodType(on_lazy, (owner, name))
     if machine.heap.is_native(owner) or (is_atom(owner) and not is_built_in(kind)):
         value = machine.bridge.inward(machine.native(getattr, owner, name))
         if id(owner) in machine.heap.natives and origin_of(kind) is Origin.PURE and not callable(value):

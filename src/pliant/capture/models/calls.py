@@ -23,15 +23,20 @@ from pliant.capture.control.choices import distribute
 from pliant.capture.interpreter.natives import Followed
 from pliant.capture.log.forms import Form, built_in_base, has_shell
 from pliant.capture.log.values import ATOMS, Choice, Unsupported
+
+# Importing a module registers its models.
 from pliant.capture.models import (
     arrays,
     attributes,
     caches,  # noqa: F401
     containers,
+    context_variables,  # noqa: F401
     iteration,
+    mappings,  # noqa: F401
     numbers,  # noqa: F401
     prelude,
     pure,
+    sequences,  # noqa: F401
     sinks,
     tensors,
 )
@@ -92,6 +97,9 @@ def _call_instance(machine: Machine, function: Any, args: tuple[object, ...], kw
     kind = type(function)
     if (model := next(filter(None, map(INSTANCE_MODELS.get, kind.__mro__)), None)) is not None:
         return model(machine, function, *args, **kwargs)
+    if function is np.random.default_rng:
+        # Cython's functions are instances of a class of its own.
+        return MODELS[function](machine, *args, **kwargs)
     if not isinstance(function, type) and origin_of(kind) is Origin.PURE and origin_of(function) is Origin.PURE:
         pure.fix(machine, function)
         return (MODELS.get(function) or functools.partial(pure.model, function))(machine, *args, **kwargs)

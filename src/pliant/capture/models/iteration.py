@@ -17,7 +17,7 @@ from pliant.capture.interpreter.flow import END
 from pliant.capture.interpreter.frames import RESULT, Generator
 from pliant.capture.log.places import base_of
 from pliant.capture.log.values import Deferred, Outcome, Unsupported, View, is_atom
-from pliant.capture.models import attributes, containers, numbers, prelude, pure, sinks
+from pliant.capture.models import arrays, attributes, containers, numbers, prelude, pure, sinks
 from pliant.capture.models.registry import models
 from pliant.capture.origins import Origin, origin_of
 from pliant.capture.structures import MISSING
@@ -251,6 +251,8 @@ def _call_on_lazy(machine: Machine, target: tuple[Any, str], /, *args: Any, **kw
     owner, name = target
     if type(owner) is Outcome:
         return sinks.call_on_file(machine, owner, name, args)
+    if id(owner) in machine.heap.natives:
+        return arrays.draw(machine, owner, name, args, kwargs)
     if name in ("__iter__", "__next__", "__len__"):
         return machine.call({"__iter__": iter, "__next__": next, "__len__": len}[name], owner)
     if type(owner) in (Steps, View):

@@ -104,7 +104,7 @@ def operate(machine: Machine, function: Callable[[Any, Any], Any], left: Any, ri
         for number, limit in limits:
             for margin in (limit - unwrap(number), limit + unwrap(number)):
                 if not current_scope().decide(margin):
-                    current_scope().record_check(margin, None)
+                    current_scope().record_check(margin, None)  # type: ignore[arg-type]
     return result
 
 
@@ -278,23 +278,10 @@ for _name, _op in (
 def _numpy(function: np.ufunc, machine: Machine, /, *args: object, **kwargs: object) -> object:
     """A NumPy function of one symbolic float. Unlike those of `math`, it gives NaN outside its domain."""
     if len(args) == 1 and not kwargs and type(args[0]) is SymFloat and isinstance(args[0], float):
-        return read_number(getattr(pliant, function.__name__)(args[0].tensor))  # type: ignore[attr-defined]
+        return read_number(getattr(pliant, function.__name__)(args[0].tensor))
     return pure.call(machine, function, args, kwargs)
 
 
-for _name in (
-    "ceil",
-    "cos",
-    "exp",
-    "floor",
-    "isfinite",
-    "isnan",
-    "log",
-    "log10",
-    "log1p",
-    "log2",
-    "sin",
-    "sqrt",
-    "tanh",
-):
+_NUMPY_NAMES = "ceil cos exp floor isfinite isnan log log10 log1p log2 sin sqrt tanh"
+for _name in _NUMPY_NAMES.split():
     MODELS[getattr(np, _name)] = functools.partial(_numpy, getattr(np, _name))

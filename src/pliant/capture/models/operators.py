@@ -38,21 +38,8 @@ from pliant.sizes import SymBool, SymInt, sym_not
 if TYPE_CHECKING:
     from pliant.capture.interpreter.machine import Machine
 
-_ARITHMETIC = (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "matmul",
-    "lshift",
-    "rshift",
-    "and",
-    "or",
-    "xor",
-)
+_ARITHMETIC: tuple[str, ...] = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+_ARITHMETIC += ("lshift", "rshift", "and", "or", "xor")
 _REFLECTED = {name: f"r{name}" for name in _ARITHMETIC} | {"divmod": "rdivmod"}
 _COMPARISONS = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
 _STAND_INS = (Steps, View)

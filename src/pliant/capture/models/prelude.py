@@ -125,7 +125,7 @@ def enumerated(iterator: Iterator[_Item], position: int) -> Iterator[tuple[int, 
 def zipped(iterators: tuple[Iterator[object], ...], strict: bool) -> Iterator[tuple[object, ...]]:
     """`zip`."""
     while iterators:
-        row = []
+        row: list[object] = []
         for iterator in iterators:
             if (item := next(iterator, _UNSET)) is _UNSET:
                 if strict and (row or any(next(other, _UNSET) is not _UNSET for other in iterators[1:])):
@@ -333,7 +333,13 @@ def _reduce_ordered(value: collections.OrderedDict[object, object]) -> tuple[obj
 
 @_replaces(collections.defaultdict.__reduce__)
 def _reduce_default(value: collections.defaultdict[object, object]) -> tuple[object, ...]:
-    return type(value), () if value.default_factory is None else (value.default_factory,), None, None, iter(value.items())
+    return (
+        type(value),
+        () if value.default_factory is None else (value.default_factory,),
+        None,
+        None,
+        iter(value.items()),
+    )
 
 
 @_replaces(collections.deque.__reduce__)

@@ -21,8 +21,8 @@ from pliant.capture.control.steps import Cursor, Steps
 from pliant.capture.interpreter.frames import Generator
 from pliant.capture.log.effects import Effect
 from pliant.capture.log.forms import take_apart
-from pliant.capture.log.heap import Record
 from pliant.capture.log.places import base_of
+from pliant.capture.log.records import Record
 from pliant.capture.log.values import (
     ATOMS,
     SYMBOLS,
@@ -95,10 +95,10 @@ def early(machine: Machine, value: Any) -> Early | None:
         return _early_data(machine, record)
     if not isinstance(value, tuple | list | slice) or (apart := heap.parts(value)) is None:
         return None
-    parts = [early(machine, part) for part in apart[1]]
+    parts: list[Any] = [early(machine, part) for part in apart[1]]
     if None in parts:
         return None
-    expressions, examples, sources, varies = zip(*parts) if parts else ((),) * 4  # type: ignore[misc]
+    expressions, examples, sources, varies = zip(*parts) if parts else ((),) * 4
     items = as_tuple(expressions)
     return Early(
         items if kind is tuple else source.call(apart[0].build, items), apart[0].build(examples), sources, any(varies)

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import collections
 import gc
-import io
 import json
 import logging
 import operator
@@ -26,8 +25,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pliant.capture.log.effects import Effect
-from pliant.capture.log.heap import Loss
 from pliant.capture.log.places import CONTENTS
+from pliant.capture.log.records import Loss
 from pliant.capture.log.values import Choice, Outcome, Pending, Retrace, Unsupported, is_atom
 from pliant.capture.models import pure
 from pliant.capture.models.registry import MODELS, models
@@ -69,7 +68,8 @@ def call_or_defer(
     """A call in the code. One of a library's that cannot be followed is deferred, if its result is dropped."""
     is_dropped = frame.flow.instructions[frame.position].operation == "pop"
     if is_dropped and frame.site in machine.lessons.deferred and (target := _deferrable(machine, frame, function)):
-        return _defer(machine, *target, args, kwargs)
+        _defer(machine, *target, args, kwargs)
+        return None
     try:
         return machine.call(function, *args, **kwargs)
     except Unsupported:
@@ -322,11 +322,7 @@ def _dump(machine: Machine, value: object, file: object, **options: object) -> N
 
 def is_writing(method: Any) -> bool:
     """Whether a method that is written in C sends something to a file."""
-    return issubclass(method.__objclass__, io.IOBase | io._io._IOBase) and method.__name__ in (
-        "write",
-        "writelines",
-        "flush",
-    )  # type: ignore[attr-defined]
+    return method.__objclass__.__module__ == "_io" and method.__name__ in ("write", "writelines", "flush")
 
 
 def write(machine: Machine, method: Any, file: object, args: Sequence[object], kwargs: dict[str, object]) -> Outcome:
