@@ -148,3 +148,15 @@ def test_the_batch_passes_through_compiled_functions():
         assert_close(divide(x, head(pool(x)[:, None])[:, 0]), (x.sum(1) @ W).tanh() / x.lengths()[:, None])
     assert (pool.compile_count, head.compile_count, divide.compile_count) == (1, 1, 1)
     assert divide(batch(3, 1, 4), W).is_nested
+
+
+def test_scores_may_leave_an_arm_that_is_not_taken():
+    def mix(x):
+        j = x.shape[1]
+        mask = pliant.ones(j, j) if j == 1 else pliant.ones(j, j).tril()
+        return mask @ x
+
+    compiled = pliant.compile(mix)
+    for lengths in ([2, 3], [1, 1], [4]):
+        check(mix, batch(*lengths), compiled)
+    assert compiled.compile_count == 1

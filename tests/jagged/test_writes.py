@@ -180,9 +180,12 @@ def test_a_captured_branch_does_not_lose_a_write_between_a_slice_and_its_whole()
         pliant.cond(flag, lambda: x[:, 0], lambda: x[:, -1]).zero_()
 
     assert pliant.compile(read_after)(jagged.from_list([[1.0, 2.0]]), pliant.tensor(True)).tolist() == [3]
-    for function in (read_inside, write_to_result):
-        with pytest.raises(RuntimeError, match="captured branch"):
-            pliant.compile(function)(jagged.from_list([[1.0, 2.0]]), pliant.tensor(True))
+    x = jagged.from_list([[1.0, 2.0]])
+    with pytest.raises(RuntimeError, match="captured branch"):
+        pliant.compile(read_inside)(x, pliant.tensor(True))
+    with pytest.warns(pliant.RecompileWarning, match="captured branch"):
+        pliant.compile(write_to_result)(x, pliant.tensor(True))
+    assert x.tolist() == [[0, 2]]
 
 
 @MODES

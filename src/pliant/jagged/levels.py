@@ -164,8 +164,11 @@ class Level:
         """Whether this level is `other`, or took its place when outer dimensions were merged."""
         return self is other or (self._predecessor is not None and self._predecessor.stands_for(other))
 
-    def under(self, parent: Level) -> Level:
-        """This level's rows, repeated for each entry of `parent`, which lies at or below its own parent."""
+    def under(self, parent: Level, total: int | None = None) -> Level:
+        """This level's rows, repeated for each entry of `parent`, which lies at or below its own parent.
+
+        `total` is the number of entries that this gives, if it is known.
+        """
         origin = self.origin
         if self.parent is parent or origin.parent is parent:
             return self if self.parent is parent else origin
@@ -175,7 +178,7 @@ class Level:
         unify(origin.parent, parent.chain[depth])
         if parent.depth == depth:
             return origin
-        return Level(parent, lengths=lambda: parent.inherit(origin.lengths(), depth), origin=origin)
+        return Level(parent, lengths=lambda: parent.inherit(origin.lengths(), depth), total=total, origin=origin)
 
 
 def _is_one_tensor(first: Tensor | None, second: Tensor | None) -> bool:

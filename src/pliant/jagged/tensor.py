@@ -182,15 +182,16 @@ class Structure:
     # For each level under the root, the depth of the level that it was lifted from, or its own.
     origin_depths: tuple[int, ...]
 
-    def unflatten(self, tensors: Sequence[Tensor]) -> Tensor:
-        """The inverse of `JaggedTensor._flatten`."""
+    def unflatten(self, tensors: Sequence[Tensor], is_checked: bool = True) -> Tensor:
+        """The inverse of `JaggedTensor._flatten`. What an untaken arm leaves fits nothing, and must not be checked."""
         values, *offsets = tensors
         level = Level(None, total=offsets[0].shape[0] - 1 if offsets else values.shape[0], is_batch=True)
         for depth, (vector, origin_depth) in enumerate(zip(offsets, self.origin_depths), 1):
-            parent = level.chain[origin_depth - 1]
-            require_equal(parent.total(), vector.shape[0] - 1, "the levels of a jagged tensor do not fit together")
-            is_innermost = origin_depth == depth == len(offsets)
-            level = Level(parent, offsets=vector, total=values.shape[0] if is_innermost else None).under(level)
+            parent, total = level.chain[origin_depth - 1], values.shape[0] if depth == len(offsets) else None
+            if is_checked:
+                require_equal(parent.total(), vector.shape[0] - 1, "the levels of a jagged tensor do not fit together")
+            origin = Level(parent, offsets=vector, total=total if origin_depth == depth else None)
+            level = origin.under(level, None if is_checked else total)
         require_equal(level.total(), values.shape[0], "the values of a jagged tensor do not fit its offsets")
         return JaggedTensor(values, Packing(level, self.axes))
 

@@ -74,7 +74,8 @@ class Export:
         if isinstance(value, Tensor) and value._is_wrapper:
             parts, structure = value._flatten()
             laters = list(map(self.plan, parts))
-            return lambda: structure.unflatten([later() for later in laters])
+            options = {"is_checked": False} if value.is_nested else {}
+            return lambda: structure.unflatten([later() for later in laters], **options)
         refuse_attributes(value)
         return self.leaf(value)
 
