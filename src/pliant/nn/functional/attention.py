@@ -98,6 +98,13 @@ def _plain_attention(
     return multiply(weights if dropout_p is None else dropout(weights, dropout_p), value)
 
 
+@compiled_when_large(work=lambda operands, scale, causal: 4 * elements(operands))
+def _dense_attention(operands: list[Tensor], scale: Tensor, causal: bool) -> Tensor:
+    """With the queries as its second dimension, as they lie. Packing the operands is then part of one program."""
+    query, key, value = operands
+    return tiled_attention(query, key, value, scale, causal).movedim(-2, 1)
+
+
 @autocasting
 def scaled_dot_product_attention(
     query: Tensor,
@@ -122,7 +129,8 @@ def scaled_dot_product_attention(
         if expect_tensor(_OP, attn_mask, "attn_mask").dtype not in (dtypes.bool, dtypes.float32, query.dtype):
             raise RuntimeError(f"{_OP}: attn_mask must be boolean or have the query's dtype, not {attn_mask.dtype}")
     # One query has few scores, and its time is that of reading the keys and the values: once, where they lie.
-    is_single = not any(x.is_nested for x in (query, key, value)) and prove(query.shape[-2] == 1)
+    is_dense = not any(x.is_nested for x in (query, key, value))
+    is_single = is_dense and prove(query.shape[-2] == 1)
     by_groups = is_single and bool(enable_gqa)
     if by_groups:
         _group_size(_OP, key, query), _group_size(_OP, value, query)
@@ -138,6 +146,9 @@ def scaled_dot_product_attention(
         result = _plain_attention(operands, attn_mask, dropout_p if has_dropout else None, causal, factor, by_groups)
     else:
         query, key, value = (convert(x if batch else x[None], wide) for x in operands)
-        result = tiled_attention(query, key, value, factor, causal)
+        if is_dense:
+            result = _dense_attention([query, key, value], factor, causal).movedim(1, -2)
+        else:
+            result = tiled_attention(query, key, value, factor, causal)
         result = result if batch else result.squeeze(0)
     return convert(result, dtype)
