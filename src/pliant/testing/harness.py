@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -82,7 +83,7 @@ def _check_by_differences(function: Callable[..., Any], trial: Trial, order: int
     is_finite = np.isfinite(terms)
     noise = 1e-14 / _STEP * (1 + np.linalg.norm(terms[is_finite]))
 
-    def slope(array: np.ndarray, position: object, direction: object) -> float:
+    def slope(array: np.ndarray, position: tuple[int, ...] | EllipsisType, direction: complex | np.ndarray) -> float:
         return central_difference(previous_level, array, position, direction, _STEP)[is_finite].sum()
 
     generator = np.random.default_rng(order)
