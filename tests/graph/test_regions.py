@@ -6,22 +6,46 @@ import torch
 from graph.test_tracing import assert_one_graph_fits, normal, trace
 
 import pliant
+from pliant.autograd.regions import Branches, record_loop
 from pliant.capture.control_flow import counted_loop
+from pliant.core.state import state
 from pliant.graph.interpreter import interpret, replay
 from pliant.graph.region_tracer import CaptureError
 from pliant.graph.verify import MalformedGraph, verify
+from pliant.primitives.creation import number
+
+
+def as_tensors(values):
+    """A region takes and gives only tensors. Capture does this for the numbers in a user's code."""
+    kinds = {bool: pliant.bool, int: pliant.int64, float: pliant.float64}
+    return [x if pliant.is_tensor(x) else number(x, kinds[x.__class__]) for x in values]
 
 
 def cond(T, pred, true_fn, false_fn):
-    return pliant.cond(pred, true_fn, false_fn) if T is pliant else true_fn() if pred else false_fn()
+    if T is torch or state.interpreter is None or type(pred) is bool:
+        return true_fn() if pred else false_fn()
+
+    def arm(function):
+        return lambda: as_tensors(result if isinstance(result := function(), tuple) else [result])
+
+    branches = Branches(pred, arm(true_fn), arm(false_fn))
+    results = branches.finish(*branches.outcomes)
+    return results if len(results) > 1 else results[0]
 
 
 def while_loop(T, cond_fn, body_fn, carried):
-    if T is pliant:
-        return pliant.while_loop(cond_fn, body_fn, carried)
-    while cond_fn(*carried):
-        carried = body_fn(*carried)
-    return carried
+    if T is torch or state.interpreter is None:
+        while cond_fn(*carried):
+            carried = body_fn(*carried)
+        return carried
+
+    def with_condition(values):
+        return as_tensors([cond_fn(*values), *values])
+
+    def step(counter, carries):
+        return with_condition(body_fn(*carries[1:])), ()
+
+    return record_loop(step, with_condition(carried), None, is_conditional=True)[0][1:]
 
 
 def scan(T, count, body, first):
@@ -167,16 +191,20 @@ def test_a_check_fails_only_in_the_arm_that_is_taken():
 @pytest.mark.parametrize(
     ("program", "message"),
     [
-        (lambda x: pliant.cond(x.sum() > 0, lambda: x, lambda: x[0]), "rank 2 in one arm"),
-        (lambda x: pliant.while_loop(lambda y: y.sum() > 0, lambda y: (y.long(),), (x,)), "int64 tensor"),
+        (lambda x: while_loop(pliant, lambda y: y.sum() > 0, lambda y: (y.long(),), (x,)), "int64.* after it"),
         (lambda x: scan(pliant, x.shape[0], lambda t, h: h + x[t], x.new_zeros(1)), "start it with"),
         (lambda x: scan(pliant, x.shape[0], lambda t, h: h.add_(1) * 2, x), "in place"),
-        (lambda x: pliant.cond(x.requires_grad_().sum() > 0, lambda: x.sum().backward(), lambda: None), "gradient"),
+        (lambda x: cond(pliant, x.requires_grad_().sum() > 0, lambda: x.sum().backward(), lambda: 0), "gradient"),
     ],
 )
 def test_what_cannot_be_captured_is_refused(program, message):
     with pytest.raises(CaptureError, match=message):
         trace(lambda T, x: program(x), normal(3, 2))
+
+
+def test_arms_of_different_ranks_each_get_a_program():
+    compiled = pliant.compile(lambda x: pliant.cond(x.sum() > 0, lambda: x, lambda: x[0]))
+    assert [compiled(sign * pliant.ones(3, 2)).shape for sign in (1, -1)] == [(3, 2), (2,)]
 
 
 @pytest.mark.parametrize(

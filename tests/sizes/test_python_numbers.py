@@ -10,8 +10,7 @@ import pliant
 def test_a_size_never_wraps_around(function):
     compiled = pliant.compile(lambda x: function(x.shape[0]))
     assert compiled(pliant.ones(300)) == function(300)
-    with pytest.raises(OverflowError, match="64 bits"):
-        compiled(pliant.ones(100_000))
+    assert compiled(pliant.ones(100_000)) == function(100_000)
 
 
 def test_numpy_sees_numbers():

@@ -20,7 +20,7 @@ from pliant import scalar
 from pliant.core import dtypes
 from pliant.core.contract import Signature
 from pliant.core.number import read_number
-from pliant.core.primitive import Primitive
+from pliant.core.primitive import Primitive, TensorType
 from pliant.core.state import state
 from pliant.core.tape import Gradient, Gradients, Perhaps
 from pliant.core.tensor import Tensor
@@ -48,9 +48,15 @@ def taken_apart(gradient: Tensor | Perhaps) -> tuple[Tensor, Condition]:
 class _IfPresent(Elementwise):
     """`where(exists, gradient, 0)`, through which a second derivative also passes only where the first exists."""
 
+    def requires(self, exists: TensorType, *others: TensorType) -> Conditions:
+        yield not exists.shape
+        yield from super().requires(exists, *others)
+
     def backward(
         self, grads: Gradients, wanted: Sequence[bool], results: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> Sequence[Gradient | None]:
+        if not wanted[1]:
+            return None, None, None
         _, gradient, _ = super().backward(grads, (False, True, False), results, inputs)
         assert isinstance(gradient, Tensor)
         return None, perhaps(gradient, read_number(inputs[0])), None
