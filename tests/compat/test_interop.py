@@ -69,6 +69,12 @@ def test_the_advice_to_wrap_a_value_in_tensor_works(value, dtype):
         assert (converted.dtype, converted.add_(1).tolist()) == (dtype, [2, 3])
 
 
+def test_symbolic_numbers_are_not_taken_for_another_librarys_arrays():
+    function = pliant.compile(lambda x: pliant.tensor([x.shape[0], x.shape[0] > 2, x.sum().item()]))
+    assert [function(pliant.ones(n)).tolist() for n in (2, 3, 4)] == [[2, 0, 2], [3, 1, 3], [4, 1, 4]]
+    assert function.compile_count == 1
+
+
 def test_arrows_unsigned_ids_convert_and_its_refusals_have_remedies():
     ids = pliant.jagged.from_arrow(pa.array([[2, 1], None], pa.list_(pa.uint32())).fill_null([]))
     assert pliant.nn.functional.embedding(ids, pliant.eye(3)).sum(1).tolist() == [[0, 1, 1], [0, 0, 0]]

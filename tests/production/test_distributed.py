@@ -99,12 +99,18 @@ def test_a_collective_needs_a_group():
         (lambda: distributed.all_gather([pliant.ones(2)], pliant.ones(1)), RuntimeError),
         (lambda: distributed.all_gather([pliant.tensor([1])], pliant.ones(1)), ValueError),
         (lambda: distributed.mean_over_ranks(pliant.ones(2), 2), ValueError),
-        (pliant.compile(lambda: distributed.all_gather_object([None], 1)), RuntimeError),
     ],
 )
 def test_bad_arguments_raise(group, call, error):
     with pytest.raises(error):
         call()
+
+
+def test_objects_are_exchanged_as_python(group):
+    gathered = [None]
+    with pytest.warns(pliant.RecompileWarning, match="all_gather_object"):
+        pliant.compile(lambda: distributed.all_gather_object(gathered, 7))()
+    assert gathered == [7]
 
 
 @pytest.mark.parametrize(("count", "drop_last"), [(10, False), (10, True), (1, False), (0, False), (9, False)])

@@ -188,6 +188,7 @@ def test_a_size_that_cannot_be_allocated_raises(make, is_compiled):
         lambda n: pliant.ones(1, 1).repeat(n, n),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*its trace ends with OverflowError")
 def test_a_size_that_overflows_raises(make, is_compiled):
     """The square of 2**32 wraps to 0 in 64 bits."""
     function = pliant.compile(make, disable=not is_compiled)
