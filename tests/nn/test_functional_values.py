@@ -183,9 +183,12 @@ def test_a_wild_grid_reads_nothing_out_of_bounds():
     assert sample(pliant.ones(1, 1, 3, 3), grid).flatten().tolist() == [0, 0, 0, 1]
 
 
+PROJECTIONS = normal(12, 4), normal(12), normal(4, 4), normal(4)
+
+
 def attention(x, **options):
     x = x.transpose(0, 1)
-    arguments = x, x, x, 4, 2, normal(12, 4), normal(12), None, None, False, 0.0, normal(4, 4), normal(4)
+    arguments = x, x, x, 4, 2, *PROJECTIONS[:2], None, None, False, 0.0, *PROJECTIONS[2:]
     if options.get("is_causal") and type(x.shape[0]) is int:
         options["attn_mask"] = pliant.ones(x.shape[0], x.shape[0]).triu(1).bool()
     return F.multi_head_attention_forward(*arguments, **options)[0].transpose(0, 1)

@@ -193,6 +193,8 @@ def test_compiled_layer_matches_pytorch_with_one_compile(case):
 LAYERS = [
     name for name, value in vars(pliant.nn).items() if isinstance(value, type) and issubclass(value, pliant.nn.Module)
 ]
+# PyTorch has nothing to compare it with. `test_quantization.py` tests it.
+LAYERS.remove("QuantizedLinear")
 
 
 def test_every_layer_has_a_case():

@@ -57,7 +57,7 @@ def _class_targets(op: str, input: Tensor, target: Tensor, axis: int, ignore_ind
     require_shape(target.shape, expected, op + ": the target has shape {}, but class indices need shape {}")
     target, classes = target.unsqueeze(axis), shape[axis]
     is_ignored = target == ignore_index
-    is_valid = is_ignored | ((target >= 0) & (target < classes))
+    is_valid = is_ignored | ((target >= 0) & (target < input._count((axis,))))
     template = op + ": target {} is out of bounds for {} classes"
     ensure(is_valid, template, target, values=(classes,), error=IndexError)
     return target, is_ignored
