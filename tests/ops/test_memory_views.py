@@ -36,7 +36,9 @@ def write_through_dtype(T, x):
 def write_to_deep_copy(T, x):
     whole, row = copy.deepcopy([x, x[1]])
     row.zero_()
-    return T.cat([whole, x])
+    row_first = copy.deepcopy([x[2], x])
+    row_first[1].neg_()
+    return T.cat([whole, x, row_first[0][None]])
 
 
 PROGRAMS = {

@@ -139,8 +139,10 @@ def test_changes_of_shape_that_are_refused():
         leaf.t_()
     leaf.sum().backward()
     assert leaf.is_leaf and leaf.grad.shape == (3, 2)
-    with pytest.raises(NotImplementedError, match=r"use unsqueeze\(\) instead"):
-        pliant.compile(lambda x: x.unsqueeze_(0))(pliant.ones(2))
+    argument = pliant.ones(2)
+    with pytest.warns(pliant.RecompileWarning, match=r"use unsqueeze\(\) instead"):
+        pliant.compile(lambda x: x.unsqueeze_(0))(argument)
+    assert argument.shape == (1, 2)
     inner = leaf * 2
     loss = inner.sin().sum()
     inner.t_()

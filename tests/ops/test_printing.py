@@ -62,8 +62,9 @@ def test_format_takes_a_0d_tensor_as_its_number():
     assert f"{pliant.tensor(0.25):.1%} {pliant.tensor(3)} {pliant.ones(1)}" == "25.0% 3 tensor([1.])"
 
 
-def test_a_traced_tensor_shows_its_symbolic_shape():
+def test_compiled_code_shows_the_elements_of_each_call():
     seen = []
-    with pytest.warns(UserWarning, match="only while the function is being traced"):
-        pliant.compile(lambda x: seen.append(repr(x.sum(0))) or x)(pliant.ones(2, 3))
-    assert seen == ["tensor(..., size=(s1,), dtype=pliant.float32)"]
+    show = pliant.compile(lambda x: seen.append(repr(x.sum(0))) or x)
+    for rows in (2, 3):
+        show(pliant.ones(rows, 2))
+    assert seen == ["tensor([2., 2.])", "tensor([3., 3.])"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import typing
-from collections.abc import Callable
+import weakref
 
 import numpy as np
 
@@ -12,12 +12,16 @@ from pliant.core.dispatch import apply, current
 from pliant.core.lending import whole_of
 from pliant.core.memory import block_of, offset_in_block
 from pliant.core.number import peek_array
+from pliant.core.storage import Storage
 from pliant.core.tensor import Tensor, from_array
 from pliant.ops.arguments import expect_tensor
 from pliant.ops.creation import from_numpy
 from pliant.primitives import elementwise
 
 __all__ = ["clone"]
+
+# For each memory that a traced `deepcopy` made, the one that it copied.
+_traced_originals: weakref.WeakKeyDictionary[Storage, Storage] = weakref.WeakKeyDictionary()
 
 
 def clone(input: Tensor) -> Tensor:
@@ -44,21 +48,35 @@ def __copy__(self: Tensor) -> Tensor:
     return duplicate
 
 
-def _once(memo: dict[int, object], original: object, make_copy: Callable[[], Tensor]) -> Tensor:
-    # `deepcopy` keeps its own copies under positive keys. The original is kept so that nothing else takes its id.
-    if -id(original) not in memo:
-        memo[-id(original)] = original, make_copy()
-    return typing.cast(tuple[object, Tensor], memo[-id(original)])[1]
+def _base_of(tensor: Tensor) -> Tensor:
+    while tensor._view is not None:
+        tensor = tensor._view.parent
+    return tensor
+
+
+def _in_traced_copy(tensor: Tensor, memo: dict[int, object]) -> Tensor:
+    """In a trace an op cannot add to the `memo`, so the copy of a memory is found through the tensors that it lists."""
+    if (view := tensor._view) is not None:
+        return apply(view.primitive, (_in_traced_copy(view.parent, memo),), view.params)
+    for earlier in memo.values():
+        if isinstance(earlier, Tensor) and _traced_originals.get(earlier._unwrap()._storage) is tensor._storage:
+            return _base_of(current(earlier._unwrap()))
+    whole = tensor.detach().clone()
+    _traced_originals[whole._storage] = tensor._storage
+    return whole
 
 
 def _in_copied_memory(tensor: Tensor, memo: dict[int, object]) -> Tensor:
     """The like of `tensor` in the copy of its memory, which one `deepcopy` makes once."""
     array, tensor = peek_array(tensor), current(tensor)
-    if array is None and (view := tensor._view) is not None:
-        return apply(view.primitive, (_in_copied_memory(view.parent, memo),), view.params)
-    if array is None or not array.size:
-        return _once(memo, tensor._storage, tensor.detach().clone) if array is None else tensor.detach().clone()
-    block = _once(memo, whole_of(array), lambda: from_array(block_of(tensor).copy()))
+    if array is None:
+        return _in_traced_copy(tensor, memo)
+    if not array.size:
+        return tensor.detach().clone()
+    # `deepcopy` keeps its own copies under positive keys. The original is kept so that nothing else takes its id.
+    if (key := -id(whole := whole_of(array))) not in memo:
+        memo[key] = whole, from_array(block_of(tensor).copy())
+    block = typing.cast(tuple[object, Tensor], memo[key])[1]
     copied = np.ndarray(array.shape, array.dtype, block._data, offset_in_block(tensor), array.strides)
     return from_array(copied, block._storage)
 
