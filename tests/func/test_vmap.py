@@ -239,3 +239,17 @@ def test_compiled_rows_broadcast_and_check_their_indices():
     assert function(rows, shift, pliant.tensor([[1], [2]])).tolist() == [[3], [6]]
     with pytest.raises(IndexError, match="index 2 is out of bounds"):
         function(rows, shift, pliant.tensor([[2], [2]]))
+
+
+def test_functional_call_compiles_for_a_module_without_data():
+    models = [nn.Linear(2, 1) for _ in range(3)]
+    (parameters, _), shell, x = func.stack_module_state(models), nn.Linear(2, 1).to("meta"), pliant.randn(4, 2)
+    ensemble = pliant.compile(vmap(lambda weights: func.functional_call(shell, weights, x)), fullgraph=True)
+    assert_close(ensemble(parameters), pliant.stack([model(x) for model in models]))
+    assert shell.weight.is_meta
+
+
+def test_batched_gradients():
+    x = pliant.randn(3, requires_grad=True)
+    rows = pliant.autograd.grad(x.sin(), x, pliant.eye(3), is_grads_batched=True)
+    assert_close(rows, (x.detach().cos().diag(),))

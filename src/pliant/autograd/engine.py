@@ -28,7 +28,7 @@ from pliant.core.types import Params
 from pliant.primitives.creation import full, zeros_like
 from pliant.primitives.elementwise import add, convert, copy
 from pliant.primitives.reductions import reduce_sum
-from pliant.primitives.views import reshape, take_slice
+from pliant.primitives.views import concatenate, reshape, take_slice
 from pliant.sizes import as_template, prove, require, require_shape, sym_not
 
 Tensors = Tensor | Iterable[Tensor]
@@ -557,6 +557,16 @@ def backward(
         run_backward(seeds, targets, True, bool(create_graph if retain_graph is None else retain_graph))
 
 
+def _rows_of(batches: Seeds) -> list[tuple[Tensor, ...]]:
+    given = () if batches is None else as_tuple(batches)
+    counts = [x.shape[0] if isinstance(x, Tensor) and x.ndim else 0 for x in given]
+    if not counts or any(count != counts[0] for count in counts) or counts[0] == 0:
+        raise RuntimeError(
+            "grad: with is_grads_batched=True, each of grad_outputs needs the same number of rows, not 0"
+        )
+    return list(zip(*(x.unbind() for x in given if x is not None)))
+
+
 def grad(
     outputs: Tensors,
     inputs: Tensors | Mapping[str, Tensor],
@@ -565,12 +575,13 @@ def grad(
     create_graph: bool = False,
     only_inputs: bool = True,
     allow_unused: bool | None = None,
-    *,
+    is_grads_batched: bool = False,
     materialize_grads: bool = False,
 ) -> Any:
     """The gradient of `outputs` with respect to each of `inputs`. No leaf's `.grad` changes.
 
-    The result is a tuple, or a dict with the same keys if `inputs` is one.
+    The result is a tuple, or a dict with the same keys if `inputs` is one. With `is_grads_batched`, each row of
+    `grad_outputs` is taken in turn; `func.vmap` of this function takes all at once.
     """
     names = list(inputs) if isinstance(inputs, Mapping) else None
     inputs = as_tuple(inputs.values() if isinstance(inputs, Mapping) else inputs)
@@ -580,6 +591,16 @@ def grad(
         raise NotImplementedError("grad: only_inputs=False is not supported; use backward() to fill in `.grad`")
     if materialize_grads and allow_unused is False:
         raise ValueError("grad: materialize_grads=True needs allow_unused to be True, or left out")
+    if is_grads_batched:
+        rows = [
+            grad(outputs, inputs, row, True, create_graph, True, allow_unused, False, materialize_grads)
+            for row in _rows_of(grad_outputs)
+        ]
+        stacks = [
+            None if column[0] is None else concatenate(*(x.unsqueeze(0) for x in column), axis=0)
+            for column in zip(*rows)
+        ]
+        return tuple(stacks) if names is None else dict(zip(names, stacks))
     seeds = _seeds("grad", outputs, grad_outputs)
     targets = [_edge_of(tensor, "grad", "one of the differentiated tensors") for tensor in inputs]
     for tensor in inputs:

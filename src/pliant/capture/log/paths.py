@@ -154,6 +154,10 @@ class Paths:
     def tensor(self, pending: Pending) -> Tensor:
         """The stand-in for a tensor from outside. Its sizes are symbols, unless it is a parameter or a fixed object."""
         example: Any = pending.example
+        if example.is_meta and pending.variation is not Variation.ALL:
+            # It cannot be an input, but `functional_call` only sets it aside and puts it back.
+            self.pin(pending)
+            return example
         # Parameters are replaced by others of their shape, and kernels that know it are faster.
         is_parameter = type(example) is not Tensor and not example._is_wrapper
         shape = self._fixed_shape(pending, example._data.shape) if is_parameter else None
