@@ -6,7 +6,7 @@ from pliant.compat.tensor_types import ByteTensor as ByteTensor
 from pliant.compat.tensor_types import CharTensor as CharTensor
 from pliant.compat.tensor_types import DoubleTensor as DoubleTensor
 from pliant.compat.tensor_types import FloatTensor as FloatTensor
-from pliant.ops.generators import Generator as Generator
+from pliant.ops.making.generators import Generator as Generator
 from pliant.compat.amp import GradScaler as GradScaler
 from pliant.compat.tensor_types import HalfTensor as HalfTensor
 from pliant.compat.tensor_types import IntTensor as IntTensor
@@ -16,15 +16,25 @@ from pliant.compat.tensor_types import ShortTensor as ShortTensor
 from pliant.core.tensor import Size as Size
 from pliant.core.tensor import Tensor as Tensor
 from pliant.compat.version import __version__ as __version__
+from pliant.nn.functional import adaptive_avg_pool1d as adaptive_avg_pool1d
+from pliant.nn.functional.native import alpha_dropout as alpha_dropout
+from pliant.compat.settings import are_deterministic_algorithms_enabled as are_deterministic_algorithms_enabled
 from pliant.compat.amp import autocast as autocast
 from pliant import autograd as autograd
+from pliant.nn.functional import avg_pool1d as avg_pool1d
 from pliant import backends as backends
+from pliant.nn.functional.native import batch_norm as batch_norm
 from pliant.core.dtypes import bfloat16 as bfloat16
+from pliant.nn.functional import bilinear as bilinear
 from pliant.core.dtypes import bool as bool
+from pliant.nn.functional import celu as celu
+from pliant.nn.functional import celu_ as celu_
+from pliant.nn.functional import channel_shuffle as channel_shuffle
 from pliant.capture.compiled import compile as compile
 from pliant.core.dtypes import complex128 as complex128
 from pliant.core.dtypes import complex64 as complex64
 from pliant.capture.control_flow import cond as cond
+from pliant.nn.functional.native import constant_pad_nd as constant_pad_nd
 from pliant.nn.functional import conv1d as conv1d
 from pliant.nn.functional import conv2d as conv2d
 from pliant.nn.functional import conv3d as conv3d
@@ -34,19 +44,37 @@ from pliant.nn.functional import conv_transpose3d as conv_transpose3d
 from pliant.nn.functional import cosine_similarity as cosine_similarity
 from pliant import distributed as distributed
 from pliant import distributions as distributions
+from pliant.nn.functional.native import dropout as dropout
 from pliant.core.dtypes import dtype as dtype
+from pliant.nn.functional.native import embedding as embedding
 from pliant.autograd.grad_mode import enable_grad as enable_grad
 from pliant import fft as fft
 from pliant.ops.type_queries import finfo as finfo
 from pliant.core.dtypes import float16 as float16
 from pliant.core.dtypes import float32 as float32
 from pliant.core.dtypes import float64 as float64
+from pliant.core.dtypes import float8_e4m3fn as float8_e4m3fn
+from pliant.core.dtypes import float8_e4m3fnuz as float8_e4m3fnuz
+from pliant.core.dtypes import float8_e5m2 as float8_e5m2
+from pliant.core.dtypes import float8_e5m2fnuz as float8_e5m2fnuz
+from pliant.core.dtypes import float8_e8m0fnu as float8_e8m0fnu
+from pliant import func as func
+from pliant.compat.amp import get_autocast_cpu_dtype as get_autocast_cpu_dtype
+from pliant.compat.amp import get_autocast_dtype as get_autocast_dtype
+from pliant.compat.amp import get_autocast_gpu_dtype as get_autocast_gpu_dtype
 from pliant.compat.settings import get_default_device as get_default_device
 from pliant.core.dtypes import get_default_dtype as get_default_dtype
 from pliant.compat.settings import get_float32_matmul_precision as get_float32_matmul_precision
+from pliant.compat.settings import get_num_interop_threads as get_num_interop_threads
 from pliant.backends.cpu.threads import get_num_threads as get_num_threads
+from pliant.nn.functional.native import grid_sampler as grid_sampler
+from pliant.nn.functional.native import grid_sampler_2d as grid_sampler_2d
+from pliant.nn.functional.native import grid_sampler_3d as grid_sampler_3d
+from pliant.nn.functional.native import group_norm as group_norm
+from pliant.nn.functional import hardshrink as hardshrink
 from pliant.ops.type_queries import iinfo as iinfo
 from pliant.autograd.grad_mode import inference_mode as inference_mode
+from pliant.nn.functional.native import instance_norm as instance_norm
 from pliant.core.dtypes import int16 as int16
 from pliant.core.dtypes import int32 as int32
 from pliant.core.dtypes import int64 as int64
@@ -54,28 +82,51 @@ from pliant.core.dtypes import int8 as int8
 from pliant import interop as interop
 from pliant.autograd.anomalies import is_anomaly_check_nan_enabled as is_anomaly_check_nan_enabled
 from pliant.autograd.anomalies import is_anomaly_enabled as is_anomaly_enabled
+from pliant.compat.amp import is_autocast_cpu_enabled as is_autocast_cpu_enabled
 from pliant.compat.amp import is_autocast_enabled as is_autocast_enabled
 from pliant.autograd.grad_mode import is_grad_enabled as is_grad_enabled
 from pliant import jagged as jagged
 from pliant import jit as jit
+from pliant.nn.functional.native import layer_norm as layer_norm
 from pliant.capture.lazy_mode import lazy as lazy
 from pliant import linalg as linalg
 from pliant.utils.serialization import load as load
+from pliant import masked as masked
+from pliant.nn.functional import max_pool1d as max_pool1d
+from pliant.nn.functional import max_pool1d_with_indices as max_pool1d_with_indices
+from pliant.nn.functional import max_pool2d as max_pool2d
+from pliant.nn.functional import max_pool3d as max_pool3d
+from pliant.nn.functional.native import native_batch_norm as native_batch_norm
+from pliant.nn.functional.native import native_group_norm as native_group_norm
+from pliant.nn.functional.native import native_layer_norm as native_layer_norm
 from pliant import nested as nested
 from pliant import nn as nn
 from pliant.autograd.grad_mode import no_grad as no_grad
 from pliant import optim as optim
 from pliant.nn.functional import pairwise_distance as pairwise_distance
+from pliant.nn.functional import pdist as pdist
+from pliant.nn.functional import pixel_shuffle as pixel_shuffle
+from pliant.nn.functional import pixel_unshuffle as pixel_unshuffle
+from pliant.nn.functional import prelu as prelu
 from pliant.capture.profiling import profile as profile
 from pliant.core.dtypes import promote_types as promote_types
 from pliant.nn.functional import relu_ as relu_
+from pliant.nn.functional import rms_norm as rms_norm
+from pliant.nn.functional import rrelu as rrelu
+from pliant.nn.functional import rrelu_ as rrelu_
 from pliant.utils.serialization import save as save
+from pliant.nn.functional import selu as selu
+from pliant.nn.functional import selu_ as selu_
 from pliant.compat.settings import set_default_device as set_default_device
 from pliant.core.dtypes import set_default_dtype as set_default_dtype
 from pliant.compat.settings import set_default_tensor_type as set_default_tensor_type
 from pliant.compat.settings import set_float32_matmul_precision as set_float32_matmul_precision
+from pliant.compat.settings import set_flush_denormal as set_flush_denormal
 from pliant.autograd.grad_mode import set_grad_enabled as set_grad_enabled
+from pliant.compat.settings import set_num_interop_threads as set_num_interop_threads
 from pliant.backends.cpu.threads import set_num_threads as set_num_threads
+from pliant import signal as signal
+from pliant import sparse as sparse
 from pliant import special as special
 from pliant.capture.statistics import stats as stats
 from pliant.sizes import sym_max as sym_max
@@ -83,10 +134,16 @@ from pliant.sizes import sym_min as sym_min
 from pliant.sizes import sym_not as sym_not
 from pliant.capture.lazy_mode import sync as sync
 from pliant import testing as testing
+from pliant.nn.functional import threshold as threshold
+from pliant.nn.functional import threshold_ as threshold_
+from pliant.core.dtypes import uint16 as uint16
+from pliant.core.dtypes import uint32 as uint32
+from pliant.core.dtypes import uint64 as uint64
 from pliant.core.dtypes import uint8 as uint8
 from pliant.sizes import upper_bound as upper_bound
 from pliant.compat.settings import use_deterministic_algorithms as use_deterministic_algorithms
 from pliant import utils as utils
+from pliant.func import vmap as vmap
 from pliant.capture.control_flow import while_loop as while_loop
 
 __all__ = [
@@ -106,20 +163,118 @@ __all__ = [
     "Size",
     "Tensor",
     "__version__",
+    "_foreach_abs",
+    "_foreach_abs_",
+    "_foreach_acos",
+    "_foreach_acos_",
+    "_foreach_add",
+    "_foreach_add_",
+    "_foreach_addcdiv",
+    "_foreach_addcdiv_",
+    "_foreach_addcmul",
+    "_foreach_addcmul_",
+    "_foreach_asin",
+    "_foreach_asin_",
+    "_foreach_atan",
+    "_foreach_atan_",
+    "_foreach_ceil",
+    "_foreach_ceil_",
+    "_foreach_clamp_max",
+    "_foreach_clamp_max_",
+    "_foreach_clamp_min",
+    "_foreach_clamp_min_",
+    "_foreach_clone",
+    "_foreach_copy_",
+    "_foreach_cos",
+    "_foreach_cos_",
+    "_foreach_cosh",
+    "_foreach_cosh_",
+    "_foreach_div",
+    "_foreach_div_",
+    "_foreach_erf",
+    "_foreach_erf_",
+    "_foreach_erfc",
+    "_foreach_erfc_",
+    "_foreach_exp",
+    "_foreach_exp_",
+    "_foreach_expm1",
+    "_foreach_expm1_",
+    "_foreach_floor",
+    "_foreach_floor_",
+    "_foreach_frac",
+    "_foreach_frac_",
+    "_foreach_lerp",
+    "_foreach_lerp_",
+    "_foreach_lgamma",
+    "_foreach_lgamma_",
+    "_foreach_log",
+    "_foreach_log10",
+    "_foreach_log10_",
+    "_foreach_log1p",
+    "_foreach_log1p_",
+    "_foreach_log2",
+    "_foreach_log2_",
+    "_foreach_log_",
+    "_foreach_max",
+    "_foreach_maximum",
+    "_foreach_maximum_",
+    "_foreach_minimum",
+    "_foreach_minimum_",
+    "_foreach_mm",
+    "_foreach_mul",
+    "_foreach_mul_",
+    "_foreach_neg",
+    "_foreach_neg_",
+    "_foreach_norm",
+    "_foreach_pow",
+    "_foreach_pow_",
+    "_foreach_powsum",
+    "_foreach_reciprocal",
+    "_foreach_reciprocal_",
+    "_foreach_round",
+    "_foreach_round_",
+    "_foreach_rsqrt",
+    "_foreach_rsqrt_",
+    "_foreach_sigmoid",
+    "_foreach_sigmoid_",
+    "_foreach_sign",
+    "_foreach_sign_",
+    "_foreach_sin",
+    "_foreach_sin_",
+    "_foreach_sinh",
+    "_foreach_sinh_",
+    "_foreach_sqrt",
+    "_foreach_sqrt_",
+    "_foreach_sub",
+    "_foreach_sub_",
+    "_foreach_tan",
+    "_foreach_tan_",
+    "_foreach_tanh",
+    "_foreach_tanh_",
+    "_foreach_trunc",
+    "_foreach_trunc_",
+    "_foreach_zero_",
     "abs",
+    "abs_",
     "absolute",
     "acos",
+    "acos_",
     "acosh",
+    "acosh_",
+    "adaptive_avg_pool1d",
     "add",
     "addbmm",
     "addcdiv",
     "addcmul",
     "addmm",
     "addmv",
+    "addmv_",
     "addr",
     "adjoint",
+    "alias_copy",
     "all",
     "allclose",
+    "alpha_dropout",
     "amax",
     "amin",
     "aminmax",
@@ -127,33 +282,52 @@ __all__ = [
     "any",
     "arange",
     "arccos",
+    "arccos_",
     "arccosh",
+    "arccosh_",
     "arcsin",
+    "arcsin_",
     "arcsinh",
+    "arcsinh_",
     "arctan",
     "arctan2",
+    "arctan_",
     "arctanh",
+    "arctanh_",
+    "are_deterministic_algorithms_enabled",
     "argmax",
     "argmin",
     "argsort",
     "argwhere",
+    "as_strided",
+    "as_strided_copy",
+    "as_strided_scatter",
     "as_tensor",
+    "asarray",
     "asin",
+    "asin_",
     "asinh",
+    "asinh_",
     "atan",
     "atan2",
+    "atan_",
     "atanh",
+    "atanh_",
     "atleast_1d",
     "atleast_2d",
     "atleast_3d",
     "autocast",
     "autograd",
+    "avg_pool1d",
     "backends",
     "baddbmm",
     "bartlett_window",
+    "batch_norm",
     "bernoulli",
     "bfloat16",
+    "bilinear",
     "bincount",
+    "binomial",
     "bitwise_and",
     "bitwise_left_shift",
     "bitwise_not",
@@ -161,6 +335,7 @@ __all__ = [
     "bitwise_right_shift",
     "bitwise_xor",
     "blackman_window",
+    "block_diag",
     "bmm",
     "bool",
     "broadcast_shapes",
@@ -168,20 +343,33 @@ __all__ = [
     "broadcast_to",
     "bucketize",
     "can_cast",
+    "cartesian_prod",
     "cat",
     "cdist",
     "cdouble",
     "ceil",
+    "ceil_",
+    "celu",
+    "celu_",
     "cfloat",
+    "chain_matmul",
+    "channel_shuffle",
     "channels_last",
+    "cholesky",
+    "cholesky_inverse",
     "cholesky_solve",
     "chunk",
     "clamp",
+    "clamp_",
     "clamp_max",
+    "clamp_max_",
     "clamp_min",
+    "clamp_min_",
     "clip",
+    "clip_",
     "clone",
     "column_stack",
+    "combinations",
     "compile",
     "complex",
     "complex128",
@@ -191,6 +379,7 @@ __all__ = [
     "cond",
     "conj",
     "conj_physical",
+    "constant_pad_nd",
     "contiguous_format",
     "conv1d",
     "conv2d",
@@ -199,23 +388,33 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "copysign",
+    "corrcoef",
     "cos",
+    "cos_",
     "cosh",
+    "cosh_",
     "cosine_similarity",
     "count_nonzero",
+    "cov",
     "cross",
     "cummax",
     "cummin",
     "cumprod",
     "cumsum",
+    "cumulative_trapezoid",
     "default_generator",
     "deg2rad",
+    "deg2rad_",
     "det",
     "detach",
+    "detach_copy",
     "device",
     "diag",
     "diag_embed",
+    "diagflat",
     "diagonal",
+    "diagonal_copy",
+    "diagonal_scatter",
     "diff",
     "digamma",
     "dist",
@@ -225,25 +424,39 @@ __all__ = [
     "divide",
     "dot",
     "double",
+    "dropout",
+    "dsplit",
     "dstack",
     "dtype",
     "e",
     "einsum",
+    "embedding",
     "empty",
     "empty_like",
+    "empty_permuted",
+    "empty_strided",
     "enable_grad",
     "eq",
     "equal",
     "erf",
+    "erf_",
     "erfc",
+    "erfc_",
     "erfinv",
     "exp",
     "exp2",
+    "exp2_",
+    "exp_",
+    "expand_copy",
     "expm1",
+    "expm1_",
     "eye",
     "fft",
+    "fill",
+    "fill_",
     "finfo",
     "fix",
+    "fix_",
     "flatten",
     "flip",
     "fliplr",
@@ -252,43 +465,81 @@ __all__ = [
     "float16",
     "float32",
     "float64",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "float8_e5m2",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+    "float_power",
     "floor",
+    "floor_",
     "floor_divide",
     "fmax",
     "fmin",
     "fmod",
     "frac",
+    "frac_",
+    "frexp",
     "from_dlpack",
     "from_numpy",
+    "frombuffer",
     "full",
     "full_like",
+    "func",
     "gather",
+    "gcd",
+    "gcd_",
     "ge",
+    "geqrf",
+    "ger",
+    "get_autocast_cpu_dtype",
+    "get_autocast_dtype",
+    "get_autocast_gpu_dtype",
     "get_default_device",
     "get_default_dtype",
     "get_float32_matmul_precision",
+    "get_num_interop_threads",
     "get_num_threads",
     "get_rng_state",
+    "gradient",
     "greater",
     "greater_equal",
+    "grid_sampler",
+    "grid_sampler_2d",
+    "grid_sampler_3d",
+    "group_norm",
     "gt",
     "half",
     "hamming_window",
     "hann_window",
+    "hardshrink",
+    "hash_tensor",
+    "heaviside",
+    "histc",
+    "histogram",
+    "histogramdd",
+    "hsplit",
+    "hspmm",
     "hstack",
     "hypot",
+    "i0",
+    "i0_",
+    "igamma",
+    "igammac",
     "iinfo",
     "imag",
     "index_add",
     "index_copy",
     "index_fill",
     "index_put",
+    "index_put_",
     "index_reduce",
     "index_select",
     "inf",
     "inference_mode",
     "initial_seed",
     "inner",
+    "instance_norm",
     "int",
     "int16",
     "int32",
@@ -298,11 +549,15 @@ __all__ = [
     "inverse",
     "is_anomaly_check_nan_enabled",
     "is_anomaly_enabled",
+    "is_autocast_cpu_enabled",
     "is_autocast_enabled",
     "is_complex",
     "is_conj",
     "is_floating_point",
     "is_grad_enabled",
+    "is_nonzero",
+    "is_same_size",
+    "is_signed",
     "is_tensor",
     "isclose",
     "isfinite",
@@ -315,9 +570,15 @@ __all__ = [
     "istft",
     "jagged",
     "jit",
+    "kaiser_window",
     "kron",
     "kthvalue",
+    "layer_norm",
     "lazy",
+    "lcm",
+    "lcm_",
+    "ldexp",
+    "ldexp_",
     "le",
     "lerp",
     "less",
@@ -328,8 +589,12 @@ __all__ = [
     "load",
     "log",
     "log10",
+    "log10_",
     "log1p",
+    "log1p_",
     "log2",
+    "log2_",
+    "log_",
     "log_softmax",
     "logaddexp",
     "logaddexp2",
@@ -340,17 +605,27 @@ __all__ = [
     "logical_or",
     "logical_xor",
     "logit",
+    "logit_",
     "logspace",
     "logsumexp",
     "long",
     "lt",
+    "lu",
+    "lu_solve",
+    "lu_unpack",
     "manual_seed",
+    "masked",
     "masked_fill",
     "masked_scatter",
     "masked_select",
     "matmul",
+    "matrix_exp",
     "matrix_power",
     "max",
+    "max_pool1d",
+    "max_pool1d_with_indices",
+    "max_pool2d",
+    "max_pool3d",
     "maximum",
     "mean",
     "median",
@@ -358,25 +633,39 @@ __all__ = [
     "min",
     "minimum",
     "mm",
+    "mode",
     "moveaxis",
     "movedim",
+    "msort",
     "mul",
     "multinomial",
     "multiply",
     "mv",
+    "mvlgamma",
     "nan",
     "nan_to_num",
+    "nan_to_num_",
     "nanmean",
     "nanmedian",
+    "nanquantile",
     "nansum",
     "narrow",
+    "narrow_copy",
+    "native_batch_norm",
+    "native_group_norm",
+    "native_layer_norm",
     "ne",
     "neg",
+    "neg_",
     "negative",
+    "negative_",
     "nested",
+    "newaxis",
+    "nextafter",
     "nn",
     "no_grad",
     "nonzero",
+    "nonzero_static",
     "norm",
     "normal",
     "not_equal",
@@ -384,18 +673,33 @@ __all__ = [
     "ones",
     "ones_like",
     "optim",
+    "orgqr",
+    "ormqr",
     "outer",
     "pairwise_distance",
+    "pca_lowrank",
+    "pdist",
     "permute",
+    "permute_copy",
     "pi",
+    "pinverse",
+    "pixel_shuffle",
+    "pixel_unshuffle",
+    "poisson",
     "polar",
+    "polygamma",
     "positive",
     "pow",
+    "prelu",
     "preserve_format",
     "prod",
     "profile",
     "promote_types",
+    "put",
+    "qr",
+    "quantile",
     "rad2deg",
+    "rad2deg_",
     "rand",
     "rand_like",
     "randint",
@@ -406,48 +710,90 @@ __all__ = [
     "ravel",
     "real",
     "reciprocal",
+    "reciprocal_",
     "relu",
     "relu_",
     "remainder",
+    "renorm",
     "repeat_interleave",
     "reshape",
     "resolve_conj",
     "resolve_neg",
     "result_type",
+    "rms_norm",
     "roll",
+    "rot90",
     "round",
+    "round_",
+    "row_stack",
+    "rrelu",
+    "rrelu_",
     "rsqrt",
+    "rsqrt_",
     "rsub",
     "save",
+    "scalar_tensor",
     "scatter",
     "scatter_add",
     "scatter_reduce",
     "searchsorted",
     "seed",
+    "segment_reduce",
     "select",
+    "select_copy",
+    "select_scatter",
+    "selu",
+    "selu_",
     "set_default_device",
     "set_default_dtype",
     "set_default_tensor_type",
     "set_float32_matmul_precision",
+    "set_flush_denormal",
     "set_grad_enabled",
+    "set_num_interop_threads",
     "set_num_threads",
     "set_printoptions",
     "set_rng_state",
     "sgn",
     "short",
     "sigmoid",
+    "sigmoid_",
     "sign",
+    "signal",
     "signbit",
     "sin",
+    "sin_",
+    "sinc",
+    "sinc_",
     "sinh",
+    "sinh_",
+    "slice_copy",
+    "slice_scatter",
     "slogdet",
+    "smm",
     "softmax",
     "sort",
+    "sparse",
+    "sparse_compressed_tensor",
+    "sparse_coo",
+    "sparse_coo_tensor",
+    "sparse_csc",
+    "sparse_csc_tensor",
+    "sparse_csr",
+    "sparse_csr_tensor",
     "special",
     "split",
+    "split_copy",
+    "split_with_sizes",
+    "split_with_sizes_copy",
+    "spmm",
     "sqrt",
+    "sqrt_",
     "square",
+    "square_",
     "squeeze",
+    "squeeze_copy",
+    "sspaddmm",
     "stack",
     "stats",
     "std",
@@ -457,6 +803,8 @@ __all__ = [
     "sub",
     "subtract",
     "sum",
+    "svd",
+    "svd_lowrank",
     "swapaxes",
     "swapdims",
     "sym_max",
@@ -464,55 +812,270 @@ __all__ = [
     "sym_not",
     "sync",
     "t",
+    "t_copy",
     "take",
     "take_along_dim",
     "tan",
+    "tan_",
     "tanh",
+    "tanh_",
     "tensor",
     "tensor_split",
     "tensordot",
     "testing",
+    "threshold",
+    "threshold_",
     "tile",
     "to_dlpack",
     "topk",
     "trace",
     "transpose",
+    "transpose_copy",
+    "trapezoid",
+    "trapz",
+    "triangular_solve",
     "tril",
     "tril_indices",
     "triu",
     "triu_indices",
     "true_divide",
     "trunc",
+    "trunc_",
+    "uint16",
+    "uint32",
+    "uint64",
     "uint8",
     "unbind",
+    "unbind_copy",
     "unflatten",
+    "unfold_copy",
     "unique",
     "unique_consecutive",
+    "unravel_index",
+    "unsafe_chunk",
+    "unsafe_split",
+    "unsafe_split_with_sizes",
     "unsqueeze",
+    "unsqueeze_copy",
     "upper_bound",
     "use_deterministic_algorithms",
     "utils",
+    "vander",
     "var",
     "var_mean",
     "vdot",
     "view_as_complex",
+    "view_as_complex_copy",
     "view_as_real",
+    "view_as_real_copy",
+    "view_copy",
+    "vmap",
+    "vsplit",
     "vstack",
     "where",
     "while_loop",
     "xlogy",
+    "xlogy_",
     "zeros",
     "zeros_like",
 ]
 
+def _foreach_abs(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`abs` for each tensor of a list."""
+def _foreach_abs_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`abs_` for each tensor of a list."""
+def _foreach_acos(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`acos` for each tensor of a list."""
+def _foreach_acos_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`acos_` for each tensor of a list."""
+def _foreach_add(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`add` for each tensor of a list."""
+def _foreach_add_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`add_` for each tensor of a list."""
+def _foreach_addcdiv(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`addcdiv` for each tensor of a list."""
+def _foreach_addcdiv_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`addcdiv_` for each tensor of a list."""
+def _foreach_addcmul(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`addcmul` for each tensor of a list."""
+def _foreach_addcmul_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`addcmul_` for each tensor of a list."""
+def _foreach_asin(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`asin` for each tensor of a list."""
+def _foreach_asin_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`asin_` for each tensor of a list."""
+def _foreach_atan(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`atan` for each tensor of a list."""
+def _foreach_atan_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`atan_` for each tensor of a list."""
+def _foreach_ceil(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`ceil` for each tensor of a list."""
+def _foreach_ceil_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`ceil_` for each tensor of a list."""
+def _foreach_clamp_max(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`clamp_max` for each tensor of a list."""
+def _foreach_clamp_max_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`clamp_max_` for each tensor of a list."""
+def _foreach_clamp_min(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`clamp_min` for each tensor of a list."""
+def _foreach_clamp_min_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`clamp_min_` for each tensor of a list."""
+def _foreach_clone(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`clone` for each tensor of a list."""
+def _foreach_copy_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`copy_` for each tensor of a list."""
+def _foreach_cos(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`cos` for each tensor of a list."""
+def _foreach_cos_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`cos_` for each tensor of a list."""
+def _foreach_cosh(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`cosh` for each tensor of a list."""
+def _foreach_cosh_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`cosh_` for each tensor of a list."""
+def _foreach_div(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`div` for each tensor of a list."""
+def _foreach_div_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`div_` for each tensor of a list."""
+def _foreach_erf(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`erf` for each tensor of a list."""
+def _foreach_erf_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`erf_` for each tensor of a list."""
+def _foreach_erfc(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`erfc` for each tensor of a list."""
+def _foreach_erfc_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`erfc_` for each tensor of a list."""
+def _foreach_exp(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`exp` for each tensor of a list."""
+def _foreach_exp_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`exp_` for each tensor of a list."""
+def _foreach_expm1(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`expm1` for each tensor of a list."""
+def _foreach_expm1_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`expm1_` for each tensor of a list."""
+def _foreach_floor(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`floor` for each tensor of a list."""
+def _foreach_floor_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`floor_` for each tensor of a list."""
+def _foreach_frac(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`frac` for each tensor of a list."""
+def _foreach_frac_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`frac_` for each tensor of a list."""
+def _foreach_lerp(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`lerp` for each tensor of a list."""
+def _foreach_lerp_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`lerp_` for each tensor of a list."""
+def _foreach_lgamma(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`lgamma` for each tensor of a list."""
+def _foreach_lgamma_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`lgamma_` for each tensor of a list."""
+def _foreach_log(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`log` for each tensor of a list."""
+def _foreach_log10(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`log10` for each tensor of a list."""
+def _foreach_log10_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`log10_` for each tensor of a list."""
+def _foreach_log1p(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`log1p` for each tensor of a list."""
+def _foreach_log1p_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`log1p_` for each tensor of a list."""
+def _foreach_log2(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`log2` for each tensor of a list."""
+def _foreach_log2_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`log2_` for each tensor of a list."""
+def _foreach_log_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`log_` for each tensor of a list."""
+def _foreach_max(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`max` for each tensor of a list."""
+def _foreach_maximum(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`maximum` for each tensor of a list."""
+def _foreach_maximum_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`maximum_` for each tensor of a list."""
+def _foreach_minimum(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`minimum` for each tensor of a list."""
+def _foreach_minimum_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`minimum_` for each tensor of a list."""
+def _foreach_mm(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`mm` for each tensor of a list."""
+def _foreach_mul(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`mul` for each tensor of a list."""
+def _foreach_mul_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`mul_` for each tensor of a list."""
+def _foreach_neg(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`neg` for each tensor of a list."""
+def _foreach_neg_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`neg_` for each tensor of a list."""
+def _foreach_norm(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`norm` for each tensor of a list."""
+def _foreach_pow(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`pow` for each tensor of a list."""
+def _foreach_pow_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`pow_` for each tensor of a list."""
+def _foreach_powsum(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`powsum` for each tensor of a list."""
+def _foreach_reciprocal(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`reciprocal` for each tensor of a list."""
+def _foreach_reciprocal_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`reciprocal_` for each tensor of a list."""
+def _foreach_round(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`round` for each tensor of a list."""
+def _foreach_round_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`round_` for each tensor of a list."""
+def _foreach_rsqrt(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`rsqrt` for each tensor of a list."""
+def _foreach_rsqrt_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`rsqrt_` for each tensor of a list."""
+def _foreach_sigmoid(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`sigmoid` for each tensor of a list."""
+def _foreach_sigmoid_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`sigmoid_` for each tensor of a list."""
+def _foreach_sign(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`sign` for each tensor of a list."""
+def _foreach_sign_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`sign_` for each tensor of a list."""
+def _foreach_sin(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`sin` for each tensor of a list."""
+def _foreach_sin_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`sin_` for each tensor of a list."""
+def _foreach_sinh(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`sinh` for each tensor of a list."""
+def _foreach_sinh_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`sinh_` for each tensor of a list."""
+def _foreach_sqrt(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`sqrt` for each tensor of a list."""
+def _foreach_sqrt_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`sqrt_` for each tensor of a list."""
+def _foreach_sub(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`sub` for each tensor of a list."""
+def _foreach_sub_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`sub_` for each tensor of a list."""
+def _foreach_tan(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`tan` for each tensor of a list."""
+def _foreach_tan_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`tan_` for each tensor of a list."""
+def _foreach_tanh(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`tanh` for each tensor of a list."""
+def _foreach_tanh_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`tanh_` for each tensor of a list."""
+def _foreach_trunc(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`trunc` for each tensor of a list."""
+def _foreach_trunc_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`trunc_` for each tensor of a list."""
+def _foreach_zero_(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`zero_` for each tensor of a list."""
 def abs(input: Any, *, out: Any = None) -> Tensor:
     """The absolute value, or the magnitude of a complex value."""
+def abs_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `abs`."""
 def absolute(input: Any, *, out: Any = None) -> Tensor:
     """The absolute value, or the magnitude of a complex value."""
 def acos(input: Any, *, out: Any = None) -> Tensor:
     """The inverse cosine."""
+def acos_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `acos`."""
 def acosh(input: Any, *, out: Any = None) -> Tensor:
     """The inverse hyperbolic cosine."""
+def acosh_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `acosh`."""
 def add(input: Any, other: Any, *, alpha: Any = 1, out: Any = None) -> Tensor:
     """`input + alpha * other`."""
 def addbmm(input: Any, batch1: Any, batch2: Any, *, beta: Any = 1, alpha: Any = 1, out: Any = None) -> Tensor:
@@ -525,10 +1088,14 @@ def addmm(input: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1, ou
     """`beta * input + alpha * (mat1 @ mat2)`."""
 def addmv(input: Any, mat: Any, vec: Any, *, beta: Any = 1, alpha: Any = 1, out: Any = None) -> Tensor:
     """`beta * input + alpha * (mat @ vec)`."""
+def addmv_(input: Any, mat: Any, vec: Any, *, beta: Any = 1, alpha: Any = 1, out: Any = None) -> Tensor:
+    """The in-place form of `addmv`."""
 def addr(input: Any, vec1: Any, vec2: Any, *, beta: Any = 1, alpha: Any = 1, out: Any = None) -> Tensor:
     """`beta * input + alpha * outer(vec1, vec2)`."""
 def adjoint(input: Any, *, out: Any = None) -> Tensor:
     """The conjugate transpose of each matrix in a batch."""
+def alias_copy(input: Any, *, out: Any = None) -> Tensor:
+    """`input` in new memory."""
 def all(input: Any, dim: Any = None, keepdim: Any = False, *, out: Any = None) -> Tensor:
     """Whether every element over `dim`, or at all, is nonzero."""
 def allclose(input: Any, other: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: Any = False) -> Any:
@@ -547,18 +1114,30 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None,
     """The values from `start` up to, but not including, `end`. With one argument, that is `end`."""
 def arccos(input: Any, *, out: Any = None) -> Tensor:
     """The inverse cosine."""
+def arccos_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `acos`."""
 def arccosh(input: Any, *, out: Any = None) -> Tensor:
     """The inverse hyperbolic cosine."""
+def arccosh_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `acosh`."""
 def arcsin(input: Any, *, out: Any = None) -> Tensor:
     """The inverse sine."""
+def arcsin_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `asin`."""
 def arcsinh(input: Any, *, out: Any = None) -> Tensor:
     """The inverse hyperbolic sine."""
+def arcsinh_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `asinh`."""
 def arctan(input: Any, *, out: Any = None) -> Tensor:
     """The inverse tangent."""
 def arctan2(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """The angle of the point whose x is `other` and whose y is `input`."""
+def arctan_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `atan`."""
 def arctanh(input: Any, *, out: Any = None) -> Tensor:
     """The inverse hyperbolic tangent."""
+def arctanh_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `atanh`."""
 def argmax(input: Any, dim: Any = None, keepdim: Any = False, *, out: Any = None) -> Tensor:
     """The position of the first largest element along `dim`, or in the flattened input. NaN counts as largest."""
 def argmin(input: Any, dim: Any = None, keepdim: Any = False, *, out: Any = None) -> Tensor:
@@ -567,18 +1146,34 @@ def argsort(input: Any, dim: Any = -1, descending: Any = False, *, stable: Any =
     """The indices that sort `input` along `dim`."""
 def argwhere(input: Any, *, out: Any = None) -> Tensor:
     """The coordinates of each nonzero element, as a row."""
+def as_strided(input: Any, size: Any, stride: Any, storage_offset: Any = None, *, out: Any = None) -> Tensor:
+    """A view of the memory of `input` under any shape and strides. By default it starts where `input` does."""
+def as_strided_copy(input: Any, size: Any, stride: Any, storage_offset: Any = None, *, out: Any = None) -> Tensor:
+    """Like `as_strided`, but in new memory."""
+def as_strided_scatter(input: Any, src: Any, size: Any, stride: Any, storage_offset: Any = None, *, out: Any = None) -> Tensor:
+    """A copy of `input` in which what `as_strided` shows is `src`."""
 def as_tensor(data: Any, dtype: Any = None, device: Any = None, *, out: Any = None) -> Tensor:
     """`data` as a tensor. A tensor or a NumPy array that has the dtype already is not copied."""
+def asarray(obj: Any, *, dtype: Any = None, device: Any = None, copy: Any = None, requires_grad: Any = None, out: Any = None) -> Tensor:
+    """`obj` as a tensor. It shares the memory of a tensor, an array or a buffer if it can, or as `copy` demands."""
 def asin(input: Any, *, out: Any = None) -> Tensor:
     """The inverse sine."""
+def asin_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `asin`."""
 def asinh(input: Any, *, out: Any = None) -> Tensor:
     """The inverse hyperbolic sine."""
+def asinh_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `asinh`."""
 def atan(input: Any, *, out: Any = None) -> Tensor:
     """The inverse tangent."""
 def atan2(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """The angle of the point whose x is `other` and whose y is `input`."""
+def atan_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `atan`."""
 def atanh(input: Any, *, out: Any = None) -> Tensor:
     """The inverse hyperbolic tangent."""
+def atanh_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `atanh`."""
 def atleast_1d(*tensors: Any) -> Any:
     """Each tensor with at least one dimension."""
 def atleast_2d(*tensors: Any) -> Any:
@@ -593,6 +1188,8 @@ def bernoulli(input: Any, p: Any = None, *, generator: Any = None, out: Any = No
     """Ones with the probabilities in `input`, or with probability `p`, and else zeros."""
 def bincount(input: Any, weights: Any = None, minlength: Any = 0, *, out: Any = None) -> Tensor:
     """How often each integer from 0 to the largest occurs in a vector, or the sum of its `weights`."""
+def binomial(count: Any, prob: Any, generator: Any = None, *, out: Any = None) -> Tensor:
+    """The numbers of successes in `count` trials with the chances `prob`."""
 def bitwise_and(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """`input & other`."""
 def bitwise_left_shift(input: Any, other: Any, *, out: Any = None) -> Tensor:
@@ -607,6 +1204,8 @@ def bitwise_xor(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """`input ^ other`."""
 def blackman_window(window_length: Any, periodic: Any = True, *, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
     """A sum of three cosines, with low side lobes."""
+def block_diag(*tensors: Any, out: Any = None) -> Tensor:
+    """The matrix that has these blocks along its diagonal. A vector is a block of one row."""
 def bmm(input: Any, mat2: Any, *, out: Any = None) -> Tensor:
     """The products of two equally long stacks of matrices."""
 def broadcast_shapes(*shapes: Any) -> Any:
@@ -619,6 +1218,8 @@ def bucketize(input: Any, boundaries: Any, *, out_int32: Any = False, right: Any
     """The bucket of each element, among those that the sorted vector `boundaries` separates."""
 def can_cast(from_: Any, to: Any) -> Any:
     """Whether a result of dtype `from_` may be stored in a tensor of dtype `to`."""
+def cartesian_prod(*tensors: Any, out: Any = None) -> Tensor:
+    """A row for each way to pick one element of each vector. A single vector stays as it is."""
 def cat(tensors: Any, dim: Any = 0, *, out: Any = None) -> Tensor:
     """Join tensors along an existing dimension. An empty vector may stand among tensors of any shape."""
 def cdist(x1: Any, x2: Any, p: Any = 2.0, compute_mode: Any = 'use_mm_for_euclid_dist_if_necessary', *, out: Any = None) -> Tensor:
@@ -626,24 +1227,42 @@ def cdist(x1: Any, x2: Any, p: Any = 2.0, compute_mode: Any = 'use_mm_for_euclid
 cdouble: Any
 def ceil(input: Any, *, out: Any = None) -> Tensor:
     """Round up."""
+def ceil_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `ceil`."""
 cfloat: Any
+def chain_matmul(*matrices: Any, out: Any = None) -> Tensor:
+    """The older form of `linalg.multi_dot`, for one or more matrices."""
 channels_last: Any
+def cholesky(input: Any, upper: Any = False, *, out: Any = None) -> Tensor:
+    """The older form of `linalg.cholesky`."""
+def cholesky_inverse(input: Any, upper: Any = False, *, out: Any = None) -> Tensor:
+    """The inverse of the matrix whose Cholesky factor is `input`."""
 def cholesky_solve(input: Any, input2: Any, upper: Any = False, *, out: Any = None) -> Tensor:
     """`X` with `A @ X == input`, from the Cholesky factor `input2` of `A`."""
 def chunk(input: Any, chunks: Any, dim: Any = 0) -> Any:
     """Views of at most `chunks` consecutive pieces along `dim`, of equal size but for the last."""
 def clamp(input: Any, min: Any = None, max: Any = None, *, out: Any = None) -> Tensor:
     """`input` limited to the range from `min` to `max`, either of which may be left out. NaN stays NaN."""
+def clamp_(input: Any, min: Any = None, max: Any = None, *, out: Any = None) -> Tensor:
+    """The in-place form of `clamp`."""
 def clamp_max(input: Any, max: Any, *, out: Any = None) -> Tensor:
     """`input`, lowered to `max` where it is higher."""
+def clamp_max_(input: Any, max: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `clamp_max`."""
 def clamp_min(input: Any, min: Any, *, out: Any = None) -> Tensor:
     """`input`, raised to `min` where it is lower."""
+def clamp_min_(input: Any, min: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `clamp_min`."""
 def clip(input: Any, min: Any = None, max: Any = None, *, out: Any = None) -> Tensor:
     """`input` limited to the range from `min` to `max`, either of which may be left out. NaN stays NaN."""
+def clip_(input: Any, min: Any = None, max: Any = None, *, out: Any = None) -> Tensor:
+    """The in-place form of `clamp`."""
 def clone(input: Any, *, out: Any = None) -> Tensor:
     """A contiguous copy, through which gradients flow."""
 def column_stack(tensors: Any, *, out: Any = None) -> Tensor:
     """Join tensors along their second dimension, with each vector as a column."""
+def combinations(input: Any, r: Any = 2, with_replacement: Any = False, *, out: Any = None) -> Tensor:
+    """A row for each way to pick `r` elements of a vector, in the order of `itertools.combinations`."""
 def complex(real: Any, imag: Any, *, out: Any = None) -> Tensor:
     """The complex tensor with these real and imaginary parts."""
 def concat(tensors: Any, dim: Any = 0, *, out: Any = None) -> Tensor:
@@ -657,12 +1276,20 @@ def conj_physical(input: Any, *, out: Any = None) -> Tensor:
 contiguous_format: Any
 def copysign(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """The magnitude of `input` with the sign of `other`."""
+def corrcoef(input: Any, *, out: Any = None) -> Tensor:
+    """Pearson's correlation of each pair of rows, whose columns are observations. That of a single row is 0-d."""
 def cos(input: Any, *, out: Any = None) -> Tensor:
     """The cosine."""
+def cos_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `cos`."""
 def cosh(input: Any, *, out: Any = None) -> Tensor:
     """The hyperbolic cosine."""
+def cosh_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `cosh`."""
 def count_nonzero(input: Any, dim: Any = None, *, out: Any = None) -> Tensor:
     """How many elements over `dim`, or in all, are nonzero."""
+def cov(input: Any, *, correction: Any = 1, fweights: Any = None, aweights: Any = None, out: Any = None) -> Tensor:
+    """The covariance of each pair of rows, whose columns are observations. That of a single row is 0-d."""
 def cross(input: Any, other: Any, dim: Any = None, *, out: Any = None) -> Tensor:
     """The cross product of 3-vectors along `dim`, by default the first dimension of size 3."""
 def cummax(input: Any, dim: Any) -> Any:
@@ -673,20 +1300,32 @@ def cumprod(input: Any, dim: Any, *, dtype: Any = None, out: Any = None) -> Tens
     """The running product along `dim`. Integers and booleans multiply as int64."""
 def cumsum(input: Any, dim: Any, *, dtype: Any = None, out: Any = None) -> Tensor:
     """The running sum along `dim`. Integers and booleans sum as int64."""
+def cumulative_trapezoid(y: Any, x: Any = None, *, dx: Any = None, dim: Any = -1, out: Any = None) -> Tensor:
+    """`trapezoid` up to each point but the first."""
 default_generator: Any
 def deg2rad(input: Any, *, out: Any = None) -> Tensor:
     """Degrees as radians."""
+def deg2rad_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `deg2rad`."""
 def det(input: Any, *, out: Any = None) -> Tensor:
     """The determinant of each matrix."""
 def detach(input: Any, *, out: Any = None) -> Tensor:
     """The same memory, without history."""
+def detach_copy(input: Any, *, out: Any = None) -> Tensor:
+    """`input` in new memory, without its history."""
 device: Any
 def diag(input: Any, diagonal: Any = 0, *, out: Any = None) -> Tensor:
     """The matrix with a vector on a diagonal, or a copy of that diagonal of a matrix."""
 def diag_embed(input: Any, offset: Any = 0, dim1: Any = -2, dim2: Any = -1, *, out: Any = None) -> Tensor:
     """Square matrices along `dim1` and `dim2`, zero but for the last dimension of `input` on one diagonal."""
+def diagflat(input: Any, offset: Any = 0, *, out: Any = None) -> Tensor:
+    """The matrix that has all the elements of `input` on one diagonal."""
 def diagonal(input: Any, offset: Any = 0, dim1: Any = 0, dim2: Any = 1, *, out: Any = None) -> Tensor:
     """A view of the diagonal `offset` above the main one of two dimensions, as a last dimension in their place."""
+def diagonal_copy(input: Any, offset: Any = 0, dim1: Any = 0, dim2: Any = 1, *, out: Any = None) -> Tensor:
+    """Like `diagonal`, but in new memory."""
+def diagonal_scatter(input: Any, src: Any, offset: Any = 0, dim1: Any = 0, dim2: Any = 1, *, out: Any = None) -> Tensor:
+    """A copy of `input` in which what `diagonal` shows is `src`."""
 def diff(input: Any, n: Any = 1, dim: Any = -1, prepend: Any = None, append: Any = None, *, out: Any = None) -> Tensor:
     """The differences between neighbours along `dim`, taken `n` times. Booleans give whether they differ."""
 def digamma(input: Any, *, out: Any = None) -> Tensor:
@@ -700,6 +1339,8 @@ def divide(input: Any, other: Any, *, rounding_mode: Any = None, out: Any = None
 def dot(input: Any, tensor: Any, *, out: Any = None) -> Tensor:
     """The dot product of two vectors, without conjugation."""
 double: Any
+def dsplit(input: Any, indices_or_sections: Any) -> Any:
+    """Like `hsplit`, along the third dimension."""
 def dstack(tensors: Any, *, out: Any = None) -> Tensor:
     """Join tensors along their third dimension."""
 e: Any
@@ -709,26 +1350,48 @@ def empty(*size: Any, dtype: Any = None, device: Any = None, requires_grad: Any 
     """A tensor whose elements are yet to be written. They start as zeros, so that every mode gives one answer."""
 def empty_like(input: Any, *, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
     """`empty` with the shape and dtype of `input`."""
+def empty_permuted(size: Any, physical_layout: Any, *, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
+    """`empty`, whose dimensions lie in memory in the order `physical_layout`, from the outermost in."""
+def empty_strided(size: Any, stride: Any, *, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
+    """`empty` with these strides."""
 def eq(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """`input == other`."""
 def equal(input: Any, other: Any) -> Any:
     """Whether two tensors have the same shape and elements, as a Python bool."""
 def erf(input: Any, *, out: Any = None) -> Tensor:
     """The error function."""
+def erf_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `erf`."""
 def erfc(input: Any, *, out: Any = None) -> Tensor:
     """`1 - erf(input)`, accurate for large inputs."""
+def erfc_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `erfc`."""
 def erfinv(input: Any, *, out: Any = None) -> Tensor:
     """The inverse of the error function."""
 def exp(input: Any, *, out: Any = None) -> Tensor:
     """e to the power of each element."""
 def exp2(input: Any, *, out: Any = None) -> Tensor:
     """2 to the power of each element."""
+def exp2_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `exp2`."""
+def exp_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `exp`."""
+def expand_copy(input: Any, size: Any, *, out: Any = None) -> Tensor:
+    """Like `expand`, but in new memory."""
 def expm1(input: Any, *, out: Any = None) -> Tensor:
     """`exp(input) - 1`, accurate near zero."""
+def expm1_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `expm1`."""
 def eye(n: Any, m: Any = None, *, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
     """The `n` by `m` matrix with ones on its diagonal. It is square if `m` is left out."""
+def fill(input: Any, value: Any, *, out: Any = None) -> Tensor:
+    """A copy of `input` in which every element is `value`."""
+def fill_(input: Any, value: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `fill`."""
 def fix(input: Any, *, out: Any = None) -> Tensor:
     """Round towards zero."""
+def fix_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `trunc`."""
 def flatten(input: Any, start_dim: Any = 0, end_dim: Any = -1, *, out: Any = None) -> Tensor:
     """Merge the dimensions from `start_dim` to `end_dim` into one."""
 def flip(input: Any, *dims: Any, out: Any = None) -> Tensor:
@@ -738,8 +1401,12 @@ def fliplr(input: Any, *, out: Any = None) -> Tensor:
 def flipud(input: Any, *, out: Any = None) -> Tensor:
     """A copy with the rows reversed."""
 float: Any
+def float_power(input: Any, exponent: Any, *, out: Any = None) -> Tensor:
+    """`input ** exponent` in double precision."""
 def floor(input: Any, *, out: Any = None) -> Tensor:
     """Round down."""
+def floor_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `floor`."""
 def floor_divide(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """`input // other`, as Python computes it."""
 def fmax(input: Any, other: Any, *, out: Any = None) -> Tensor:
@@ -750,20 +1417,36 @@ def fmod(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """The remainder of a division that rounds towards zero, with the sign of `input`."""
 def frac(input: Any, *, out: Any = None) -> Tensor:
     """The fractional part, with the sign of `input`."""
+def frac_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `frac`."""
+def frexp(input: Any) -> Any:
+    """A mantissa whose magnitude is at least 0.5 and below 1, and the int32 exponent of 2 that goes with it."""
 def from_dlpack(ext_tensor: Any, *, device: Any = None, copy: Any = None, out: Any = None) -> Tensor:
     """A tensor over the memory of another library's array, or of a DLPack capsule."""
 def from_numpy(ndarray: Any, *, out: Any = None) -> Tensor:
     """A tensor that shares the memory of a NumPy array."""
+def frombuffer(buffer: Any, *, dtype: Any, count: Any = -1, offset: Any = 0, requires_grad: Any = False, out: Any = None) -> Tensor:
+    """A vector that shares the memory of a buffer, from `offset` bytes on. By default it takes all that is left."""
 def full(size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
     """A tensor of `size` filled with `fill_value`."""
 def full_like(input: Any, fill_value: Any, *, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
     """A tensor with the shape and dtype of `input`, filled with `fill_value`."""
 def gather(input: Any, dim: Any, index: Any, *, sparse_grad: Any = False, out: Any = None) -> Tensor:
     """The elements of `input` at `index` along `dim`, and at their own position along the other dimensions."""
+def gcd(input: Any, other: Any, *, out: Any = None) -> Tensor:
+    """The greatest common divisor. That of two zeros is zero."""
+def gcd_(input: Any, other: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `gcd`."""
 def ge(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """`input >= other`."""
+def geqrf(input: Any) -> Any:
+    """The QR factorization as LAPACK packs it, for `ormqr` and `linalg.householder_product`."""
+def ger(input: Any, vec2: Any, *, out: Any = None) -> Tensor:
+    """The matrix of all products of an element of one vector and an element of another."""
 def get_rng_state(*, out: Any = None) -> Tensor:
     """The state of the default generator."""
+def gradient(input: Any, *, spacing: Any = None, dim: Any = None, edge_order: Any = 1) -> Any:
+    """The slope of the samples along each of `dim`, or of all dimensions, by central differences."""
 def greater(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """`input > other`."""
 def greater_equal(input: Any, other: Any, *, out: Any = None) -> Tensor:
@@ -775,10 +1458,32 @@ def hamming_window(window_length: Any, periodic: Any = True, alpha: Any = 0.54, 
     """The raised cosine `alpha - beta * cos`."""
 def hann_window(window_length: Any, periodic: Any = True, *, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
     """A raised cosine that falls to zero."""
+def hash_tensor(input: Any, dim: Any = None, *, keepdim: Any = False, mode: Any = 0, out: Any = None) -> Tensor:
+    """The exclusive or of the elements over `dim`, or over everything, each widened to 64 bits."""
+def heaviside(input: Any, values: Any, *, out: Any = None) -> Tensor:
+    """0 below zero, 1 above it, and `values` at zero."""
+def histc(input: Any, bins: Any = 100, min: Any = 0, max: Any = 0, *, out: Any = None) -> Tensor:
+    """How many elements lie in each of `bins` equal parts of a range. If `min == max`, it is that of the data."""
+def histogram(input: Any, bins: Any = 100, *, range: Any = None, weight: Any = None, density: Any = False) -> Any:
+    """The count, `weight` or `density` of the elements in each bin. `bins` is their number, or their edges."""
+def histogramdd(input: Any, bins: Any, *, range: Any = None, weight: Any = None, density: Any = False) -> Any:
+    """`histogram` for points whose coordinates lie along the last dimension."""
+def hsplit(input: Any, indices_or_sections: Any) -> Any:
+    """Views of equal pieces, or of those between the indices, of a vector or along the second dimension."""
+def hspmm(mat1: Any, mat2: Any, *, out: Any = None) -> Tensor:
+    """The product of a sparse matrix and a dense one, as a sparse tensor of dense rows."""
 def hstack(tensors: Any, *, out: Any = None) -> Tensor:
     """Join vectors end to end, and other tensors along their second dimension."""
 def hypot(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """`sqrt(input ** 2 + other ** 2)`, without overflow."""
+def i0(input: Any, *, out: Any = None) -> Tensor:
+    """The modified Bessel function of the first kind and order 0."""
+def i0_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `i0`."""
+def igamma(input: Any, other: Any, *, out: Any = None) -> Tensor:
+    """The regularized lower incomplete gamma function of shape `input`, at `other`."""
+def igammac(input: Any, other: Any, *, out: Any = None) -> Tensor:
+    """`1 - igamma(input, other)`, accurate in the upper tail."""
 def imag(input: Any, *, out: Any = None) -> Tensor:
     """A view of the imaginary parts."""
 def index_add(input: Any, dim: Any, index: Any, source: Any, *, alpha: Any = 1, out: Any = None) -> Tensor:
@@ -789,6 +1494,8 @@ def index_fill(input: Any, dim: Any, index: Any, value: Any, *, out: Any = None)
     """A copy of `input` in which the entries along `dim` that `index` names are all `value`."""
 def index_put(input: Any, indices: Any, values: Any, accumulate: Any = False, *, out: Any = None) -> Tensor:
     """A copy of `input` after `input[indices] = values`. With `accumulate` they are added, once for each mention."""
+def index_put_(input: Any, indices: Any, values: Any, accumulate: Any = False, *, out: Any = None) -> Tensor:
+    """The in-place form of `index_put`."""
 def index_reduce(input: Any, dim: Any, index: Any, source: Any, reduce: Any, *, include_self: Any = True, out: Any = None) -> Tensor:
     """Like `index_add`, with the reductions of `scatter_reduce`."""
 def index_select(input: Any, dim: Any, index: Any, *, out: Any = None) -> Tensor:
@@ -807,6 +1514,12 @@ def is_conj(input: Any) -> Any:
     """Whether a conjugation is pending, which it never is."""
 def is_floating_point(input: Any) -> Any:
     """Whether the dtype is a real floating-point one."""
+def is_nonzero(input: Any) -> Any:
+    """Whether the only element is nonzero."""
+def is_same_size(input: Any, other: Any) -> Any:
+    """Whether two tensors have one shape."""
+def is_signed(input: Any) -> Any:
+    """Whether the dtype has negative values."""
 def is_tensor(obj: Any) -> Any:
     """Whether `obj` is a tensor."""
 def isclose(input: Any, other: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: Any = False, *, out: Any = None) -> Tensor:
@@ -827,10 +1540,20 @@ def isreal(input: Any, *, out: Any = None) -> Tensor:
     """Whether each element's imaginary part is zero."""
 def istft(input: Any, n_fft: Any, hop_length: Any = None, win_length: Any = None, window: Any = None, center: Any = True, normalized: Any = False, onesided: Any = None, length: Any = None, return_complex: Any = False, *, out: Any = None) -> Tensor:
     """The signal whose `stft` is closest to `input`. `length` trims it, or pads it with zeros."""
+def kaiser_window(window_length: Any, periodic: Any = True, beta: Any = 12.0, *, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
+    """Kaiser's window, whose side lobes fall as `beta` grows."""
 def kron(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """The Kronecker product: a copy of `other` for each element of `input`, scaled by it."""
 def kthvalue(input: Any, k: Any, dim: Any = -1, keepdim: Any = False) -> Any:
     """The `k`-th smallest element along `dim`, counting from 1, and its index."""
+def lcm(input: Any, other: Any, *, out: Any = None) -> Tensor:
+    """The least common multiple."""
+def lcm_(input: Any, other: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `lcm`."""
+def ldexp(input: Any, other: Any, *, out: Any = None) -> Tensor:
+    """`input * 2 ** other`."""
+def ldexp_(input: Any, other: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `ldexp`."""
 def le(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """`input <= other`."""
 def lerp(input: Any, end: Any, weight: Any, *, out: Any = None) -> Tensor:
@@ -847,10 +1570,18 @@ def log(input: Any, *, out: Any = None) -> Tensor:
     """The natural logarithm."""
 def log10(input: Any, *, out: Any = None) -> Tensor:
     """The logarithm to base 10."""
+def log10_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `log10`."""
 def log1p(input: Any, *, out: Any = None) -> Tensor:
     """`log(1 + input)`, accurate near zero."""
+def log1p_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `log1p`."""
 def log2(input: Any, *, out: Any = None) -> Tensor:
     """The logarithm to base 2."""
+def log2_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `log2`."""
+def log_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `log`."""
 def log_softmax(input: Any, dim: Any, dtype: Any = None, *, out: Any = None) -> Tensor:
     """`log(softmax(input, dim))`, accurate even where the softmax underflows."""
 def logaddexp(input: Any, other: Any, *, out: Any = None) -> Tensor:
@@ -871,6 +1602,8 @@ def logical_xor(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """Whether exactly one of two elements is nonzero."""
 def logit(input: Any, eps: Any = None, *, out: Any = None) -> Tensor:
     """`log(input / (1 - input))`. With `eps`, the input is first kept that far from 0 and 1."""
+def logit_(input: Any, eps: Any = None, *, out: Any = None) -> Tensor:
+    """The in-place form of `logit`."""
 def logspace(start: Any, end: Any, steps: Any, base: Any = 10.0, *, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
     """`base` to the power of each value of `linspace(start, end, steps)`."""
 def logsumexp(input: Any, dim: Any, keepdim: Any = False, *, out: Any = None) -> Tensor:
@@ -878,6 +1611,12 @@ def logsumexp(input: Any, dim: Any, keepdim: Any = False, *, out: Any = None) ->
 long: Any
 def lt(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """`input < other`."""
+def lu(input: Any, pivot: Any = True, get_infos: Any = False) -> Any:
+    """The older form of `linalg.lu_factor`, and with `get_infos` of `linalg.lu_factor_ex`."""
+def lu_solve(input: Any, LU_data: Any, LU_pivots: Any, *, out: Any = None) -> Tensor:
+    """The older form of `linalg.lu_solve`, which takes the right side first."""
+def lu_unpack(LU_data: Any, LU_pivots: Any, unpack_data: Any = True, unpack_pivots: Any = True) -> Any:
+    """`P`, `L` and `U` from what `linalg.lu_factor` gives. What is not asked for is empty."""
 def manual_seed(seed: Any) -> Any:
     """Seed the default generator, and return it."""
 def masked_fill(input: Any, mask: Any, value: Any, *, out: Any = None) -> Tensor:
@@ -888,6 +1627,8 @@ def masked_select(input: Any, mask: Any, *, out: Any = None) -> Tensor:
     """A vector of the elements at which `mask` is true. The two broadcast together."""
 def matmul(input: Any, other: Any, transpose_x: Any = False, transpose_y: Any = False, *, out: Any = None) -> Tensor:
     """The matrix product, with NumPy's rules for vectors and for batch dimensions."""
+def matrix_exp(input: Any, *, out: Any = None) -> Tensor:
+    """The exponential of each square matrix: the sum of `matrix_power(input, k) / k!`."""
 def matrix_power(input: Any, n: Any, *, out: Any = None) -> Tensor:
     """Each matrix multiplied by itself `n` times, or its inverse if `n` is negative."""
 def max(input: Any, dim: Any = None, keepdim: Any = False, *, other: Any = None) -> Any:
@@ -906,10 +1647,14 @@ def minimum(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """The smaller of two elements, or NaN if either is NaN."""
 def mm(input: Any, mat2: Any, *, out: Any = None) -> Tensor:
     """The product of two matrices."""
+def mode(input: Any, dim: Any = -1, keepdim: Any = False) -> Any:
+    """The smallest of the most frequent elements along `dim`, and the index of its last occurrence."""
 def moveaxis(input: Any, source: Any, destination: Any, *, out: Any = None) -> Tensor:
     """A view in which the dimensions `source` stand at `destination`. The others keep their order."""
 def movedim(input: Any, source: Any, destination: Any, *, out: Any = None) -> Tensor:
     """A view in which the dimensions `source` stand at `destination`. The others keep their order."""
+def msort(input: Any, *, out: Any = None) -> Tensor:
+    """The elements sorted along the first dimension."""
 def mul(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """`input * other`."""
 def multinomial(input: Any, num_samples: Any, replacement: Any = False, *, generator: Any = None, out: Any = None) -> Tensor:
@@ -918,25 +1663,42 @@ def multiply(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """`input * other`."""
 def mv(input: Any, vec: Any, *, out: Any = None) -> Tensor:
     """The product of a matrix and a vector."""
+def mvlgamma(input: Any, p: Any, *, out: Any = None) -> Tensor:
+    """The logarithm of the multivariate gamma function of dimension `p`. The elements should exceed `(p - 1) / 2`."""
 nan: Any
 def nan_to_num(input: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None, *, out: Any = None) -> Tensor:
     """`input` with NaN and the infinities replaced: by default with zero and the dtype's finite extremes."""
+def nan_to_num_(input: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None, *, out: Any = None) -> Tensor:
+    """The in-place form of `nan_to_num`."""
 def nanmean(input: Any, dim: Any = None, keepdim: Any = False, *, dtype: Any = None, out: Any = None) -> Tensor:
     """The mean of the elements that are not NaN."""
 def nanmedian(input: Any, dim: Any = None, keepdim: Any = False) -> Any:
     """Like `median`, over the elements that are not NaN."""
+def nanquantile(input: Any, q: Any, dim: Any = None, keepdim: Any = False, *, interpolation: Any = 'linear', out: Any = None) -> Tensor:
+    """Like `quantile`, over the elements that are not NaN."""
 def nansum(input: Any, dim: Any = None, keepdim: Any = False, *, dtype: Any = None, out: Any = None) -> Tensor:
     """The sum of the elements that are not NaN."""
 def narrow(input: Any, dim: Any, start: Any, length: Any, *, out: Any = None) -> Tensor:
     """A view of `length` entries along `dim`, from `start`."""
+def narrow_copy(input: Any, dim: Any, start: Any, length: Any, *, out: Any = None) -> Tensor:
+    """Like `narrow`, but in new memory."""
 def ne(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """`input != other`."""
 def neg(input: Any, *, out: Any = None) -> Tensor:
     """`-input`."""
+def neg_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `neg`."""
 def negative(input: Any, *, out: Any = None) -> Tensor:
     """`-input`."""
+def negative_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `neg`."""
+newaxis: Any
+def nextafter(input: Any, other: Any, *, out: Any = None) -> Tensor:
+    """The number of the dtype that lies next to `input`, in the direction of `other`."""
 def nonzero(input: Any, *, as_tuple: Any = False) -> Any:
     """The coordinates of the nonzero elements: a row for each, or with `as_tuple` a vector for each dimension."""
+def nonzero_static(input: Any, *, size: Any, fill_value: Any = -1, out: Any = None) -> Tensor:
+    """The first `size` rows of `nonzero`. Where there are fewer, the rest hold `fill_value`."""
 def norm(input: Any, p: Any = 'fro', dim: Any = None, keepdim: Any = False, *, dtype: Any = None, out: Any = None) -> Tensor:
     """The vector norm of order `p` over `dim`, or over everything. \"fro\" is order 2, and \"nuc\" the nuclear norm."""
 def normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, *, generator: Any = None, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
@@ -949,13 +1711,27 @@ def ones(*size: Any, dtype: Any = None, device: Any = None, requires_grad: Any =
     """A tensor of ones."""
 def ones_like(input: Any, *, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
     """Ones with the shape and dtype of `input`."""
+def orgqr(input: Any, input2: Any, *, out: Any = None) -> Tensor:
+    """The older name of `linalg.householder_product`."""
+def ormqr(input: Any, input2: Any, input3: Any, left: Any = True, transpose: Any = False, *, out: Any = None) -> Tensor:
+    """`Q @ input3`, or unless `left` `input3 @ Q`, for the `Q` that `geqrf` gives. `transpose` takes `Q.mH`."""
 def outer(input: Any, vec2: Any, *, out: Any = None) -> Tensor:
     """The matrix of all products of an element of one vector and an element of another."""
+def pca_lowrank(A: Any, q: Any = None, center: Any = True, niter: Any = 2) -> Any:
+    """`svd_lowrank` of samples in rows, less their mean if `center`. `V` holds the principal directions."""
 def permute(input: Any, *dims: Any, out: Any = None) -> Tensor:
     """Reorder the dimensions."""
+def permute_copy(input: Any, *dims: Any, out: Any = None) -> Tensor:
+    """Like `permute`, but in new memory."""
 pi: Any
+def pinverse(input: Any, rcond: Any = 1e-15, *, out: Any = None) -> Tensor:
+    """The older form of `linalg.pinv`."""
+def poisson(input: Any, generator: Any = None, *, out: Any = None) -> Tensor:
+    """Counts from Poisson distributions with the rates in `input`."""
 def polar(abs: Any, angle: Any, *, out: Any = None) -> Tensor:
     """The complex tensor with these magnitudes and angles."""
+def polygamma(n: Any, input: Any, *, out: Any = None) -> Tensor:
+    """Derivative number `n` of `digamma`."""
 def positive(input: Any, *, out: Any = None) -> Tensor:
     """`+input`, which is `input` itself."""
 def pow(input: Any, exponent: Any, *, out: Any = None) -> Tensor:
@@ -963,8 +1739,16 @@ def pow(input: Any, exponent: Any, *, out: Any = None) -> Tensor:
 preserve_format: Any
 def prod(input: Any, dim: Any = None, keepdim: Any = False, *, dtype: Any = None, out: Any = None) -> Tensor:
     """The product over `dim`, or over everything. Integers and booleans multiply as int64."""
+def put(input: Any, index: Any, source: Any, accumulate: Any = False, *, out: Any = None) -> Tensor:
+    """A copy of `input` with `source` written, or with `accumulate` added, where `take` would read."""
+def qr(input: Any, some: Any = True) -> Any:
+    """The older form of `linalg.qr`, in which `some` stands for the reduced mode."""
+def quantile(input: Any, q: Any, dim: Any = None, keepdim: Any = False, *, interpolation: Any = 'linear', out: Any = None) -> Tensor:
+    """The value below which the share `q` of the elements along `dim`, or of all, lies. NaN spreads."""
 def rad2deg(input: Any, *, out: Any = None) -> Tensor:
     """Radians as degrees."""
+def rad2deg_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `rad2deg`."""
 def rand(*size: Any, generator: Any = None, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
     """Uniform values from 0 up to, but not including, 1."""
 def rand_like(input: Any, *, generator: Any = None, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
@@ -985,10 +1769,14 @@ def real(input: Any, *, out: Any = None) -> Tensor:
     """A view of the real parts. A real tensor gives itself."""
 def reciprocal(input: Any, *, out: Any = None) -> Tensor:
     """`1 / input`."""
+def reciprocal_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `reciprocal`."""
 def relu(input: Any, *, out: Any = None) -> Tensor:
     """`max(input, 0)`."""
 def remainder(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """`input % other`, with the sign of `other`."""
+def renorm(input: Any, p: Any, dim: Any, maxnorm: Any, *, out: Any = None) -> Tensor:
+    """`input` with each entry along `dim` scaled down until its norm of order `p` is at most `maxnorm`."""
 def repeat_interleave(input: Any, repeats: Any = None, dim: Any = None, *, output_size: Any = None, out: Any = None) -> Tensor:
     """Each entry along `dim` several times in a row: `repeats` is one count for all, or a count for each."""
 def reshape(input: Any, *shape: Any, out: Any = None) -> Tensor:
@@ -1001,12 +1789,22 @@ def result_type(tensor: Any, other: Any) -> Any:
     """The dtype of the sum of two tensors or numbers."""
 def roll(input: Any, shifts: Any, dims: Any = None, *, out: Any = None) -> Tensor:
     """A copy with the entries along `dims` moved by `shifts`, wrapping around. Without `dims` it moves flattened."""
+def rot90(input: Any, k: Any = 1, dims: Any = (0, 1), *, out: Any = None) -> Tensor:
+    """A copy turned `k` times by a right angle, from the first of `dims` towards the second."""
 def round(input: Any, *, decimals: Any = 0, out: Any = None) -> Tensor:
     """Round to the nearest value with that many decimals. A tie goes to the even one."""
+def round_(input: Any, *, decimals: Any = 0, out: Any = None) -> Tensor:
+    """The in-place form of `round`."""
+def row_stack(tensors: Any, *, out: Any = None) -> Tensor:
+    """Join tensors along their first dimension, with each vector as a row."""
 def rsqrt(input: Any, *, out: Any = None) -> Tensor:
     """`1 / sqrt(input)`."""
+def rsqrt_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `rsqrt`."""
 def rsub(input: Any, other: Any, *, alpha: Any = 1, out: Any = None) -> Tensor:
     """`other - alpha * input`."""
+def scalar_tensor(s: Any, *, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
+    """A 0-d tensor, by default of the default floating-point dtype."""
 def scatter(input: Any, dim: Any, index: Any, src: Any = None, *, value: Any = None, reduce: Any = None, out: Any = None) -> Tensor:
     """A copy of `input` with `src`, a tensor or a number, written where `gather` would read."""
 def scatter_add(input: Any, dim: Any, index: Any, src: Any, *, out: Any = None) -> Tensor:
@@ -1017,8 +1815,14 @@ def searchsorted(sorted_sequence: Any, input: Any, *, out_int32: Any = False, ri
     """Where each element of `input` would go in its row of `sorted_sequence`: before its equals, or after."""
 def seed() -> Any:
     """Give the default generator an unpredictable seed, and return that."""
+def segment_reduce(data: Any, reduce: Any, *, lengths: Any = None, indices: Any = None, offsets: Any = None, axis: Any = 0, unsafe: Any = False, initial: Any = None, out: Any = None) -> Tensor:
+    """The \"sum\", \"mean\", \"prod\", \"max\" or \"min\" of each run of entries along `axis`, starting from `initial`."""
 def select(input: Any, dim: Any, index: Any, *, out: Any = None) -> Tensor:
     """A view of one entry along `dim`, without that dimension."""
+def select_copy(input: Any, dim: Any, index: Any, *, out: Any = None) -> Tensor:
+    """Like `select`, but in new memory."""
+def select_scatter(input: Any, src: Any, dim: Any, index: Any, *, out: Any = None) -> Tensor:
+    """A copy of `input` in which the entry `index` along `dim` is `src`."""
 def set_printoptions(precision: Any = None, threshold: Any = None, edgeitems: Any = None, linewidth: Any = None, profile: Any = None, sci_mode: Any = None) -> None:
     """Choose how tensors print. One of more than `threshold` elements shows `edgeitems` at each end of a dimension."""
 def set_rng_state(new_state: Any) -> None:
@@ -1028,28 +1832,71 @@ def sgn(input: Any, *, out: Any = None) -> Tensor:
 short: Any
 def sigmoid(input: Any, *, out: Any = None) -> Tensor:
     """`1 / (1 + exp(-input))`."""
+def sigmoid_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `sigmoid`."""
 def sign(input: Any, *, out: Any = None) -> Tensor:
     """1 for a positive element, -1 for a negative one, and 0 for zero and NaN."""
 def signbit(input: Any, *, out: Any = None) -> Tensor:
     """Whether each element's sign is negative, as that of -0.0 is."""
 def sin(input: Any, *, out: Any = None) -> Tensor:
     """The sine."""
+def sin_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `sin`."""
+def sinc(input: Any, *, out: Any = None) -> Tensor:
+    """`sin(pi * input) / (pi * input)`, which is 1 at zero."""
+def sinc_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `sinc`."""
 def sinh(input: Any, *, out: Any = None) -> Tensor:
     """The hyperbolic sine."""
+def sinh_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `sinh`."""
+def slice_copy(input: Any, dim: Any = 0, start: Any = None, end: Any = None, step: Any = 1, *, out: Any = None) -> Tensor:
+    """Like `slice`, but in new memory."""
+def slice_scatter(input: Any, src: Any, dim: Any = 0, start: Any = None, end: Any = None, step: Any = 1, *, out: Any = None) -> Tensor:
+    """A copy of `input` in which the slice `start:end:step` along `dim` is `src`."""
 def slogdet(input: Any) -> Any:
     """The determinant's sign, or direction if complex, and the logarithm of its magnitude."""
+def smm(input: Any, mat: Any, *, out: Any = None) -> Tensor:
+    """The product of a sparse matrix and a dense one, as a sparse matrix."""
 def softmax(input: Any, dim: Any, dtype: Any = None, *, out: Any = None) -> Tensor:
     """The exponentials of `input`, scaled to sum to 1 along `dim`."""
 def sort(input: Any, dim: Any = -1, descending: Any = False, *, stable: Any = False) -> Any:
     """The elements sorted along `dim`, and the index that each had."""
+def sparse_compressed_tensor(compressed_indices: Any, plain_indices: Any, values: Any, size: Any = None, *, layout: Any, dtype: Any = None, device: Any = None, requires_grad: Any = False, check_invariants: Any = None, out: Any = None) -> Tensor:
+    """`sparse_csr_tensor` or `sparse_csc_tensor`, as `layout` says."""
+sparse_coo: Any
+def sparse_coo_tensor(indices: Any = None, values: Any = None, size: Any = None, *, dtype: Any = None, device: Any = None, requires_grad: Any = False, check_invariants: Any = None, is_coalesced: Any = None, out: Any = None) -> Tensor:
+    """A tensor that holds `values[k]` at the place `indices[:, k]`. Values that share a place add up."""
+sparse_csc: Any
+def sparse_csc_tensor(ccol_indices: Any, row_indices: Any, values: Any, size: Any = None, *, out: Any = None, **options: Any) -> Tensor:
+    """`sparse_csr_tensor` with rows and columns exchanged."""
+sparse_csr: Any
+def sparse_csr_tensor(crow_indices: Any, col_indices: Any, values: Any, size: Any = None, *, out: Any = None, **options: Any) -> Tensor:
+    """A matrix whose row `r` has the `col_indices` and `values` from `crow_indices[r]` up to `crow_indices[r + 1]`."""
 def split(input: Any, split_size_or_sections: Any, dim: Any = 0) -> Any:
     """Views of consecutive pieces along `dim`: of one size, the last perhaps shorter, or of the listed sizes."""
+def split_copy(input: Any, split_size_or_sections: Any, dim: Any = 0) -> Any:
+    """Like `split`, but in new memory."""
+def split_with_sizes(input: Any, split_sizes: Any, dim: Any = 0) -> Any:
+    """Views of consecutive pieces of the listed sizes along `dim`."""
+def split_with_sizes_copy(input: Any, split_sizes: Any, dim: Any = 0) -> Any:
+    """Like `split_with_sizes`, but in new memory."""
+def spmm(mat1: Any, mat2: Any, *, out: Any = None) -> Tensor:
+    """An older name of `mm`, for a sparse `mat1`."""
 def sqrt(input: Any, *, out: Any = None) -> Tensor:
     """The square root."""
+def sqrt_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `sqrt`."""
 def square(input: Any, *, out: Any = None) -> Tensor:
     """`input ** 2`."""
+def square_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `square`."""
 def squeeze(input: Any, dim: Any = None, *, out: Any = None) -> Tensor:
     """Remove the dimensions of size 1, or only those among `dim`."""
+def squeeze_copy(input: Any, dim: Any = None, *, out: Any = None) -> Tensor:
+    """Like `squeeze`, but in new memory."""
+def sspaddmm(input: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1, out: Any = None) -> Tensor:
+    """`beta * input + alpha * smm(mat1, mat2)`, for a sparse `input`."""
 def stack(tensors: Any, dim: Any = 0, *, out: Any = None) -> Tensor:
     """Join tensors of one shape along a new dimension."""
 def std(input: Any, dim: Any = None, unbiased: Any = None, keepdim: Any = False, *, correction: Any = None, out: Any = None) -> Tensor:
@@ -1065,22 +1912,32 @@ def subtract(input: Any, other: Any, *, alpha: Any = 1, out: Any = None) -> Tens
     """`input - alpha * other`."""
 def sum(input: Any, dim: Any = None, keepdim: Any = False, *, dtype: Any = None, out: Any = None) -> Tensor:
     """The sum over `dim`, or over everything. Integers and booleans sum as int64."""
+def svd(input: Any, some: Any = True, compute_uv: Any = True) -> Any:
+    """The older form of `linalg.svd`, which gives `V` in place of `Vh`. Unless `compute_uv`, the vectors are zeros."""
+def svd_lowrank(A: Any, q: Any = 6, niter: Any = 2, M: Any = None) -> Any:
+    """`U`, `S` and `V` for about the `q` largest singular values of `A - M`, from `niter` steps on a random basis."""
 def swapaxes(input: Any, axis0: Any, axis1: Any, *, out: Any = None) -> Tensor:
     """`transpose`, under NumPy's name."""
 def swapdims(input: Any, dim0: Any, dim1: Any, *, out: Any = None) -> Tensor:
     """Exchange two dimensions."""
 def t(input: Any, *, out: Any = None) -> Tensor:
     """The transpose of a matrix. Vectors and 0-d tensors stay as they are."""
+def t_copy(input: Any, *, out: Any = None) -> Tensor:
+    """Like `t`, but in new memory."""
 def take(input: Any, index: Any, *, out: Any = None) -> Tensor:
     """The elements at `index` of the flattened input, in the shape of `index`."""
 def take_along_dim(input: Any, indices: Any, dim: Any = None, *, out: Any = None) -> Tensor:
     """Like `gather`, but the other dimensions broadcast. Without `dim`, both tensors are flattened."""
 def tan(input: Any, *, out: Any = None) -> Tensor:
     """The tangent."""
+def tan_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `tan`."""
 def tanh(input: Any, *, out: Any = None) -> Tensor:
     """The hyperbolic tangent."""
+def tanh_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `tanh`."""
 def tensor(data: Any, *, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
-    """A new tensor from a number, nested sequences, an array or a tensor. The data is always copied."""
+    """A new tensor from a number, nested sequences, or any library's array or tensor. It is always a copy."""
 def tensor_split(input: Any, indices_or_sections: Any, dim: Any = 0) -> Any:
     """Views of pieces along `dim`: so many of nearly equal size, the longer ones first, or cut at the given indices."""
 def tensordot(a: Any, b: Any, dims: Any = 2, *, out: Any = None) -> Tensor:
@@ -1095,6 +1952,14 @@ def trace(input: Any, *, out: Any = None) -> Tensor:
     """The sum of the main diagonal of a matrix."""
 def transpose(input: Any, dim0: Any, dim1: Any, *, out: Any = None) -> Tensor:
     """Exchange two dimensions."""
+def transpose_copy(input: Any, dim0: Any, dim1: Any, *, out: Any = None) -> Tensor:
+    """Like `transpose`, but in new memory."""
+def trapezoid(y: Any, x: Any = None, *, dx: Any = None, dim: Any = -1, out: Any = None) -> Tensor:
+    """The integral of `y` along `dim` by the trapezoidal rule, over the points `x` or over points `dx` apart."""
+def trapz(y: Any, x: Any = None, *, dx: Any = None, dim: Any = -1, out: Any = None) -> Tensor:
+    """The integral of `y` along `dim` by the trapezoidal rule, over the points `x` or over points `dx` apart."""
+def triangular_solve(input: Any, A: Any, upper: Any = True, transpose: Any = False, unitriangular: Any = False) -> Any:
+    """The older form of `linalg.solve_triangular`, which takes the right side first and also gives a copy of `A`."""
 def tril(input: Any, diagonal: Any = 0, *, out: Any = None) -> Tensor:
     """Each matrix with zeros above the given diagonal."""
 def tril_indices(row: Any, col: Any, offset: Any = 0, *, dtype: Any = None, device: Any = None, out: Any = None) -> Tensor:
@@ -1107,16 +1972,34 @@ def true_divide(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """`input / other`."""
 def trunc(input: Any, *, out: Any = None) -> Tensor:
     """Round towards zero."""
+def trunc_(input: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `trunc`."""
 def unbind(input: Any, dim: Any = 0) -> Any:
     """A view of each entry along `dim`."""
+def unbind_copy(input: Any, dim: Any = 0) -> Any:
+    """Like `unbind`, but in new memory."""
 def unflatten(input: Any, dim: Any, sizes: Any, *, out: Any = None) -> Tensor:
     """Split one dimension into several."""
+def unfold_copy(input: Any, dimension: Any, size: Any, step: Any, *, out: Any = None) -> Tensor:
+    """Like `unfold`, but in new memory."""
 def unique(input: Any, sorted: Any = True, return_inverse: Any = False, return_counts: Any = False, dim: Any = None) -> Any:
     """The distinct elements, or entries along `dim`, always in ascending order. Every NaN is distinct."""
 def unique_consecutive(input: Any, return_inverse: Any = False, return_counts: Any = False, dim: Any = None) -> Any:
     """Like `unique`, but it keeps the order, and one of each run of equal neighbours."""
+def unravel_index(indices: Any, shape: Any) -> Any:
+    """For each dimension of `shape`, the coordinates of these row-major positions. They wrap around."""
+def unsafe_chunk(input: Any, chunks: Any, dim: Any = 0) -> Any:
+    """Views of at most `chunks` consecutive pieces along `dim`, of equal size but for the last."""
+def unsafe_split(input: Any, split_size_or_sections: Any, dim: Any = 0) -> Any:
+    """Views of consecutive pieces along `dim`: of one size, the last perhaps shorter, or of the listed sizes."""
+def unsafe_split_with_sizes(input: Any, split_sizes: Any, dim: Any = 0) -> Any:
+    """Views of consecutive pieces of the listed sizes along `dim`."""
 def unsqueeze(input: Any, dim: Any, *, out: Any = None) -> Tensor:
     """Insert a dimension of size 1."""
+def unsqueeze_copy(input: Any, dim: Any, *, out: Any = None) -> Tensor:
+    """Like `unsqueeze`, but in new memory."""
+def vander(x: Any, N: Any = None, increasing: Any = False, *, out: Any = None) -> Tensor:
+    """`linalg.vander` of a vector, with the highest power first unless `increasing`."""
 def var(input: Any, dim: Any = None, unbiased: Any = None, keepdim: Any = False, *, correction: Any = None, out: Any = None) -> Tensor:
     """The variance over `dim`, or over everything. It divides by the count less `correction`, which defaults to 1."""
 def var_mean(input: Any, dim: Any = None, unbiased: Any = None, keepdim: Any = False, *, correction: Any = None) -> Any:
@@ -1125,14 +2008,24 @@ def vdot(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """The dot product of two vectors, of which the first is conjugated."""
 def view_as_complex(input: Any, *, out: Any = None) -> Tensor:
     """A view in which the last dimension, of two adjacent elements, has become real and imaginary parts."""
+def view_as_complex_copy(input: Any, *, out: Any = None) -> Tensor:
+    """Like `view_as_complex`, but in new memory."""
 def view_as_real(input: Any, *, out: Any = None) -> Tensor:
     """A view with a new last dimension of size 2, for the real and imaginary parts."""
+def view_as_real_copy(input: Any, *, out: Any = None) -> Tensor:
+    """Like `view_as_real`, but in new memory."""
+def view_copy(input: Any, size: Any, *, out: Any = None) -> Tensor:
+    """Like `view`, but in new memory."""
+def vsplit(input: Any, indices_or_sections: Any) -> Any:
+    """Like `hsplit`, along the first of two or more dimensions."""
 def vstack(tensors: Any, *, out: Any = None) -> Tensor:
     """Join tensors along their first dimension, with each vector as a row."""
 def where(condition: Any, input: Any = None, other: Any = None) -> Any:
     """`input` where `condition` holds and `other` elsewhere. Given only a condition, its nonzero positions."""
 def xlogy(input: Any, other: Any, *, out: Any = None) -> Tensor:
     """`input * log(other)`, but zero where `input` is zero and `other` is not NaN."""
+def xlogy_(input: Any, other: Any, *, out: Any = None) -> Tensor:
+    """The in-place form of `xlogy`."""
 def zeros(*size: Any, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:
     """A tensor of zeros."""
 def zeros_like(input: Any, *, dtype: Any = None, device: Any = None, requires_grad: Any = False, out: Any = None) -> Tensor:

@@ -53,7 +53,7 @@ ALIASES = {
     "optim.sparse_adam": "optim.adam_variants",
     "random": "compat.random",
     "serialization": "utils.serialization",
-    "utils.dlpack": "ops.dlpack",
+    "utils.dlpack": "ops.making.dlpack",
     "version": "compat.version",
     "xpu": "compat.accelerator",
 }

@@ -24,7 +24,7 @@ from pliant.ops.arguments import (
 )
 from pliant.ops.keywords import accept_other_keywords
 from pliant.ops.promotion import inexact
-from pliant.ops.shapes import resized
+from pliant.ops.shaping.shapes import resized
 from pliant.ops.types import DeviceLike, DTypeLike
 from pliant.primitives import fourier
 from pliant.primitives.creation import iota

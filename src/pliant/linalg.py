@@ -1,7 +1,19 @@
 """Linear algebra on matrices and on batches of them. Everything compiles once for all sizes."""
 
 from pliant.ops.keywords import accept_other_keywords
-from pliant.ops.linear_algebra import (
+from pliant.ops.matrices.elimination import (
+    cholesky_ex,
+    inv_ex,
+    ldl_factor,
+    ldl_factor_ex,
+    ldl_solve,
+    lu_factor,
+    lu_factor_ex,
+    solve_ex,
+)
+from pliant.ops.matrices.elimination import linalg_lu as lu
+from pliant.ops.matrices.elimination import linalg_lu_solve as lu_solve
+from pliant.ops.matrices.linear_algebra import (
     cholesky,
     cross,
     det,
@@ -19,26 +31,14 @@ from pliant.ops.linear_algebra import (
     svdvals,
     vecdot,
 )
-from pliant.ops.linear_algebra import inverse as inv
-from pliant.ops.linear_algebra import linalg_norm as norm
-from pliant.ops.matrices.elimination import (
-    cholesky_ex,
-    inv_ex,
-    ldl_factor,
-    ldl_factor_ex,
-    ldl_solve,
-    lu_factor,
-    lu_factor_ex,
-    solve_ex,
-)
-from pliant.ops.matrices.elimination import linalg_lu as lu
-from pliant.ops.matrices.elimination import linalg_lu_solve as lu_solve
+from pliant.ops.matrices.linear_algebra import inverse as inv
+from pliant.ops.matrices.linear_algebra import linalg_norm as norm
+from pliant.ops.matrices.products import matmul
 from pliant.ops.matrices.reflections import householder_product
 from pliant.ops.matrices.spectra import cond, eig, eigvals, lstsq, matrix_exp, matrix_rank
 from pliant.ops.matrices.tensor_equations import linalg_vander as vander
 from pliant.ops.matrices.tensor_equations import multi_dot, tensorinv, tensorsolve
-from pliant.ops.products import matmul
-from pliant.ops.statistics import vector_norm
+from pliant.ops.reducing.statistics import vector_norm
 from pliant.primitives.factorizations import LinAlgError
 
 __all__ = [

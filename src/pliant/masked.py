@@ -6,9 +6,10 @@ import math
 
 from pliant.core import dtypes
 from pliant.core.tensor import Tensor
-from pliant.ops import extremes, functions, reductions, scans, statistics
 from pliant.ops.arguments import Dims, dtype_of, expect_mask, expect_tensor
+from pliant.ops.pointwise import functions
 from pliant.ops.promotion import Operand, broadcast_into, inexact
+from pliant.ops.reducing import extremes, reductions, scans, statistics
 from pliant.ops.types import DTypeLike
 from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import convert

@@ -12,7 +12,7 @@ from pliant.jagged.construction import Row
 from pliant.jagged.indexing import gather_with
 from pliant.jagged.parts import part_of
 from pliant.ops.arguments import axis_of, dtype_of, expect_cpu, expect_tensor
-from pliant.ops.creation import arange, full
+from pliant.ops.making.creation import arange, full
 from pliant.ops.promotion import broadcast_into
 from pliant.primitives.checks import ensure
 from pliant.primitives.sized import is_jagged

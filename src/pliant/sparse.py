@@ -9,7 +9,7 @@ from pliant.core import dtypes
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import Dims, axis_of, dtype_of, expect_inexact, expect_same_dtype, expect_tensor
-from pliant.ops.products import addmm
+from pliant.ops.matrices.products import addmm
 from pliant.ops.promotion import broadcast_into
 from pliant.ops.sparse.construction import sparse_coo_tensor
 from pliant.ops.sparse.patterns import Compressed, Layout, in_rows, raveled, runs_of

@@ -8,17 +8,29 @@ from collections.abc import Callable
 from pliant.core import dtypes
 from pliant.core.dtypes import COMPLEX
 from pliant.core.tensor import Tensor
-from pliant.ops.functions import digamma, erf, erfc, erfinv, exp2, expm1, log1p, logit, round, weighted_logarithm, xlogy
-from pliant.ops.functions import digamma as psi
-from pliant.ops.functions import lgamma as gammaln
-from pliant.ops.functions import sigmoid as expit
 from pliant.ops.keywords import accept_other_keywords
+from pliant.ops.pointwise.functions import (
+    digamma,
+    erf,
+    erfc,
+    erfinv,
+    exp2,
+    expm1,
+    log1p,
+    logit,
+    round,
+    weighted_logarithm,
+    xlogy,
+)
+from pliant.ops.pointwise.functions import digamma as psi
+from pliant.ops.pointwise.functions import lgamma as gammaln
+from pliant.ops.pointwise.functions import sigmoid as expit
 from pliant.ops.pointwise.special import i0, of_order, polygamma, real_function, real_operand, series, sinc, sine_ratio
 from pliant.ops.pointwise.special import igamma as gammainc
 from pliant.ops.pointwise.special import igammac as gammaincc
 from pliant.ops.pointwise.special import mvlgamma as multigammaln
 from pliant.ops.promotion import Operand, align, elementwise, promote, refuse_kinds
-from pliant.ops.statistics import log_softmax, logsumexp, softmax
+from pliant.ops.reducing.statistics import log_softmax, logsumexp, softmax
 from pliant.primitives import special
 from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import Elementwise, convert

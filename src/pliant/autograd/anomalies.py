@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pliant.autograd.presence import taken_apart
 from pliant.core.location import user_location
 from pliant.core.state import setting, state
-from pliant.core.tape import Gradient, Node
+from pliant.core.tape import Gradient, TapeNode
 from pliant.core.tensor import Tensor
 from pliant.primitives.checks import ensure
 from pliant.sizes import as_template
@@ -22,7 +22,7 @@ class _Detector:
 
     check_nan: bool
 
-    def __call__(self, node: Node) -> None:
+    def __call__(self, node: TapeNode) -> None:
         node.origin = state.location or user_location()
 
 
@@ -57,13 +57,15 @@ class set_detect_anomaly:
         state.node_observer = self._previous
 
 
-def _forward_line(node: Node) -> str:
+def _forward_line(node: TapeNode) -> str:
     if node.origin is None:
         return "its forward call was made before anomaly detection was turned on"
     return f"its forward call was at {node.origin}: {linecache.getline(*node.origin).strip()}"
 
 
-def checked_backward(node: Node, grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Gradient | None]:
+def checked_backward(
+    node: TapeNode, grads: Sequence[Tensor | None], wanted: Sequence[bool]
+) -> Sequence[Gradient | None]:
     """`node.backward` while anomaly detection is on."""
     try:
         gradients = node.backward(grads, wanted)

@@ -19,7 +19,7 @@ import numpy as np
 from pliant.core.contract import COUNT, COUNTS, FLAG, SIZES, TEXT, Conditions, Signature, optional
 from pliant.core.primitive import RESULT, Primitive, TensorType
 from pliant.core.state import setting, state
-from pliant.core.tape import Gradients, Node, PrimitiveNode
+from pliant.core.tape import Gradients, PrimitiveNode, TapeNode
 from pliant.core.tensor import Tensor
 from pliant.core.types import Params
 from pliant.graph.interpreter import replay
@@ -108,7 +108,7 @@ class CustomGradient(Primitive):
 custom_gradient = CustomGradient("custom_gradient")
 
 
-def guard_derivatives(tracer: Tracer, tape: Iterable[Node]) -> None:
+def guard_derivatives(tracer: Tracer, tape: Iterable[TapeNode]) -> None:
     """Guard what the derivatives on `tape` assumed about sizes. By the backward pass it is too late to trace again."""
     for node in tape:
         if isinstance(node, PrimitiveNode) and node.primitive is custom_gradient and node.params["positions"]:

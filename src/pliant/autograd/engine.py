@@ -22,7 +22,7 @@ from pliant.core.locks import fork_safe_lock
 from pliant.core.primitive import Primitive
 from pliant.core.state import setting, state
 from pliant.core.storage import Storage, WriteObserver
-from pliant.core.tape import Edge, Gradients, Leaf, Node, PrimitiveNode, TensorType, already_released, reachable
+from pliant.core.tape import Edge, Gradients, Leaf, PrimitiveNode, TapeNode, TensorType, already_released, reachable
 from pliant.core.tensor import Tensor
 from pliant.core.types import Params
 from pliant.primitives.creation import full, zeros_like
@@ -44,7 +44,7 @@ AFTER_ACCUMULATION = -1
 _accumulating = fork_safe_lock()
 
 
-class UserNode(Node):
+class UserNode(TapeNode):
     """A node whose `backward` is the user's code, which may write to the gradients that it is given."""
 
     __slots__ = ()
@@ -53,11 +53,11 @@ class UserNode(Node):
 class Unfolded(NamedTuple):
     """The nodes that take the place of a `CompoundNode` in one walk, oldest first, and the edge for each output."""
 
-    nodes: list[Node]
+    nodes: list[TapeNode]
     exits: list[Edge | None]
 
 
-class CompoundNode(Node):
+class CompoundNode(TapeNode):
     """A node that stands for many. Its outputs may be computed from each other, and from only some of its inputs."""
 
     __slots__ = ()
@@ -82,12 +82,12 @@ class CompoundNode(Node):
         raise NotImplementedError
 
 
-class Gate(Node):
+class Gate(TapeNode):
     """Inside an unfolded node: where the whole gradient of some outputs of the `owner` passes."""
 
     __slots__ = ("owner", "positions")
 
-    def __init__(self, owner: Node, positions: Sequence[int]) -> None:
+    def __init__(self, owner: TapeNode, positions: Sequence[int]) -> None:
         super().__init__((), ())
         self.owner, self.positions = owner, positions
 
@@ -146,7 +146,7 @@ def run_backward(
 
 
 def pull_back_along(
-    routes: Mapping[Node, list[bool]],
+    routes: Mapping[TapeNode, list[bool]],
     seeds: Sequence[tuple[Edge, Tensor]],
     ends: Sequence[Edge],
     sparse_ends: Collection[Edge | None],
@@ -187,18 +187,18 @@ class _Walk:
         self.retain_graph = retain_graph or state.forward is not None
         self.is_pruned = targets is not None
         # By node, the positions of its outputs that are targets.
-        self.targets: dict[Node, set[int]] = {}
+        self.targets: dict[TapeNode, set[int]] = {}
         for node, position in targets or ():
             self.targets.setdefault(node, set()).add(position)
         # If the walk is pruned: the nodes through which a target can be reached, and along which of their edges.
-        self.routes: dict[Node, list[bool]] = {}
+        self.routes: dict[TapeNode, list[bool]] = {}
         # For those of them that are compound, the outputs from which a target can be reached.
-        self.leading: dict[Node, Collection[int]] = {}
+        self.leading: dict[TapeNode, Collection[int]] = {}
         # The nodes that have yet to be visited, oldest first.
-        self.pending: list[Node] = []
+        self.pending: list[TapeNode] = []
         self.found: dict[Edge, Gradient | None] = {}
         # What each node's outputs have received so far.
-        self.totals: dict[Node, list[Tensor | None]] = {}
+        self.totals: dict[TapeNode, list[Tensor | None]] = {}
         self.conditions: Conditions[Edge] = Conditions()
         # The edges whose total is memory that nothing else refers to.
         self.owned: set[Edge] = set()
@@ -232,7 +232,7 @@ class _Walk:
                 with setting(location=node.origin):
                     self.visit(node)
 
-    def total_at(self, node: Node, position: int) -> Tensor | None:
+    def total_at(self, node: TapeNode, position: int) -> Tensor | None:
         """What has reached one output of a node."""
         return self.totals[node][position] if node in self.totals else None
 
@@ -250,7 +250,7 @@ class _Walk:
             return position in self.leading[node]
         return node in self.routes or position in self.targets.get(node, ())
 
-    def takes_rows(self, node: Node, position: int) -> bool:
+    def takes_rows(self, node: TapeNode, position: int) -> bool:
         """Whether a gradient may stay sparse, since nothing on its way from here reads it."""
         if self.accumulate:
             return self.is_plain and isinstance(node, Leaf) and not _hooks(node, position)
@@ -283,7 +283,7 @@ class _Walk:
         part = take_slice(total, **params)
         write(part, add_gradients(part, gradient))
 
-    def visit(self, node: Node) -> None:
+    def visit(self, node: TapeNode) -> None:
         """Show the whole gradients of a node's outputs to whoever asked, and send them on."""
         grads = self.totals.pop(node)
         is_observed = node.hooks or node.retained or node in self.targets
@@ -344,7 +344,7 @@ class _Walk:
         if position in self.targets.get(node, ()):
             self.found[observed] = perhaps(gradient, exists)
 
-    def pull_back(self, node: Node, grads: list[Tensor | None], wanted: list[bool]) -> None:
+    def pull_back(self, node: TapeNode, grads: list[Tensor | None], wanted: list[bool]) -> None:
         """Send the gradients of a node's outputs along its `wanted` edges."""
         primitive = node.primitive if type(node) is PrimitiveNode else None
         if primitive is take_slice and self.may_add_in_place:
@@ -367,7 +367,7 @@ class _Walk:
         if not self.retain_graph:
             node.release()
 
-    def derive(self, node: Node, wanted: list[bool], grads: list[Tensor | None]) -> Sequence[Gradient | None]:
+    def derive(self, node: TapeNode, wanted: list[bool], grads: list[Tensor | None]) -> Sequence[Gradient | None]:
         """The gradients of a node's inputs, from those of its outputs."""
         primitive = node.primitive if type(node) is PrimitiveNode else None
         if primitive is look_up_rows and (table := node.edges[0]) is not None and self.takes_rows(*table):
@@ -419,16 +419,16 @@ class _Loan(WriteObserver):
         return not gradient._is_wrapper and gradient._storage in self.storages
 
 
-def _runs_python(node: Node, primitive: Primitive | None) -> bool:
+def _runs_python(node: TapeNode, primitive: Primitive | None) -> bool:
     return isinstance(node, UserNode) if primitive is None else primitive.runs_python
 
 
-def _hooks(node: Node, key: int) -> list[Callable[..., Tensor | None]]:
+def _hooks(node: TapeNode, key: int) -> list[Callable[..., Tensor | None]]:
     # A copy, since a hook may remove itself.
     return list(node.hooks.get(key, {}).values()) if node.hooks else []
 
 
-def _store_retained(node: Node, tensor: Tensor | None, gradient: Tensor, exists: Condition) -> None:
+def _store_retained(node: TapeNode, tensor: Tensor | None, gradient: Tensor, exists: Condition) -> None:
     # A leaf that was frozen after the forward pass gets no gradient.
     if tensor is not None and tensor._node is not None:
         if state.interpreter is None:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from pliant.core.state import setting, state
 from pliant.core.storage import Storage, WriteObserver
-from pliant.core.tape import Edge, Node, Saved
+from pliant.core.tape import Edge, Saved, TapeNode
 from pliant.core.tensor import Tensor, from_data
 from pliant.primitives.elementwise import copy
 
@@ -38,16 +38,16 @@ class ForwardMode:
     """The time from the start of the outermost `jvp` or dual level to its end."""
 
     def __init__(self) -> None:
-        self._hidden: weakref.WeakKeyDictionary[Node, Sequence[Edge | None]] = weakref.WeakKeyDictionary()
+        self._hidden: weakref.WeakKeyDictionary[TapeNode, Sequence[Edge | None]] = weakref.WeakKeyDictionary()
         self._protected: dict[Storage, _Protection] = {}
         # The tensors that have a history only because `no_grad` recorded a write to them.
         self._written: list[Tensor] = []
 
-    def edges_of(self, node: Node) -> Sequence[Edge | None]:
+    def edges_of(self, node: TapeNode) -> Sequence[Edge | None]:
         """The edges along which tangents reach a node."""
         return self._hidden.get(node, node.edges)
 
-    def recorded(self, node: Node) -> None:
+    def recorded(self, node: TapeNode) -> None:
         """Told of each new node, once it has saved its tensors."""
         for saved in node.kept() or ():
             storage = saved.tensor._storage

@@ -42,10 +42,10 @@ from pliant.core.tape import (
     Edge,
     Gradients,
     Leaf,
-    Node,
     PinnedSaved,
     PrimitiveNode,
     Saved,
+    TapeNode,
     TensorType,
     already_released,
     history_of,
@@ -498,9 +498,9 @@ class GraphBackward(CompoundNode):
             nodes.append(node)
         return Unfolded(nodes, [None if edge is None else receivers.get(edge) for edge in derivative.exits])
 
-    def _node_for(self, step: Step, receivers: Mapping[Edge, Edge | None]) -> tuple[Node, list[Edge]]:
+    def _node_for(self, step: Step, receivers: Mapping[Edge, Edge | None]) -> tuple[TapeNode, list[Edge]]:
         """A node for `step`, and the edges of the traced tape that its outputs stand for."""
-        node: Node
+        node: TapeNode
         sent_to: Sequence[Edge | None]
         if isinstance(step, Observation):
             node, starts, sent_to = Gate(self, step.positions), [step.edge], [step.edge]
@@ -524,7 +524,7 @@ class GraphBackward(CompoundNode):
         return TensorType(Size(map(self.size, traced.shape)), traced.dtype)
 
 
-class _StretchBackward(Node):
+class _StretchBackward(TapeNode):
     """The compiled way between two stops of a call."""
 
     __slots__ = ("_call", "_done", "_stretch")

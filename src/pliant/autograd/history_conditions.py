@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterable, Sequence
 
 from pliant.autograd.presence import Condition
 from pliant.autograd.region_sweep import active_values
-from pliant.core.tape import Edge, Node
+from pliant.core.tape import Edge, TapeNode
 from pliant.graph.ir import Graph
 from pliant.sizes import sym_not
 from pliant.sizes.symbolic import margin_of
 
 # For the nodes that have been asked about or told of: the condition of each output, or under `None` that of all.
-_known: weakref.WeakKeyDictionary[Node, dict[int | None, Condition]] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[TapeNode, dict[int | None, Condition]] = weakref.WeakKeyDictionary()
 
 
 def any_of(conditions: Iterable[Condition]) -> Condition:

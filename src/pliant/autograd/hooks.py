@@ -10,7 +10,7 @@ from pliant.autograd.engine import AFTER_ACCUMULATION
 from pliant.autograd.mutation import single_out
 from pliant.core.dispatch import current
 from pliant.core.state import followed
-from pliant.core.tape import Leaf, Node
+from pliant.core.tape import Leaf, TapeNode
 from pliant.core.tensor import Tensor
 from pliant.primitives.views import detach
 from pliant.sizes import require_shape
@@ -85,7 +85,7 @@ class AccumulationHook(GradientHook):
             followed(function)(leaf if wrapping is None else wrapping._rewrap(leaf))
 
 
-def add_hook(node: Node, key: int, hook: Callable[..., Tensor | None]) -> RemovableHandle:
+def add_hook(node: TapeNode, key: int, hook: Callable[..., Tensor | None]) -> RemovableHandle:
     """Register `hook` for an output of `node`, or for `AFTER_ACCUMULATION`."""
     node.hooks = node.hooks or {}
     return RemovableHandle(node.hooks.setdefault(key, {}), hook)

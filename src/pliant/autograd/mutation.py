@@ -17,7 +17,7 @@ from pliant.core.layout import Assumptions, strides_of
 from pliant.core.primitive import ViewPrimitive
 from pliant.core.state import setting, state
 from pliant.core.storage import DataStorage, View
-from pliant.core.tape import Edge, Leaf, Node, TensorType
+from pliant.core.tape import Edge, Leaf, TapeNode, TensorType
 from pliant.core.tensor import Tensor, escaped
 from pliant.core.types import Params
 from pliant.primitives.creation import zeros_like
@@ -54,7 +54,7 @@ def _replaces_all(steps: Sequence[Step]) -> bool:
     return all(primitive.is_invertible and primitive is not take_slice for primitive, _ in steps)
 
 
-class WriteBackward(Node):
+class WriteBackward(TapeNode):
     """The history of a tensor after a write to it or to a view of it."""
 
     __slots__ = ("_replaced", "steps")

@@ -17,7 +17,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from pliant import scalar
-from pliant.core import dtypes
+from pliant.core import contract, dtypes
 from pliant.core.contract import Signature
 from pliant.core.number import read_number
 from pliant.core.primitive import Primitive, TensorType
@@ -48,7 +48,7 @@ def taken_apart(gradient: Tensor | Perhaps) -> tuple[Tensor, Condition]:
 class _IfPresent(Elementwise):
     """`where(exists, gradient, 0)`, through which a second derivative also passes only where the first exists."""
 
-    def requires(self, exists: TensorType, *others: TensorType) -> Conditions:
+    def requires(self, exists: TensorType, *others: TensorType) -> contract.Conditions:
         yield not exists.shape
         yield from super().requires(exists, *others)
 

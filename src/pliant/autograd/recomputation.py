@@ -17,7 +17,7 @@ from collections.abc import Container, Sequence
 from pliant.autograd.python_gradient import derivatives_in
 from pliant.autograd.traced_tape import HistoryTracer
 from pliant.core.state import state
-from pliant.core.tape import Node, PrimitiveNode, Saved, TensorType, reachable
+from pliant.core.tape import PrimitiveNode, Saved, TapeNode, TensorType, reachable
 from pliant.core.tensor import Tensor, from_data
 from pliant.graph import ir
 from pliant.graph.tracer import Tracer
@@ -75,7 +75,7 @@ class Recomputed(Saved):
         self.snapshot = saved.snapshot
         self.part = part
 
-    def unpack(self, node: Node) -> Tensor:
+    def unpack(self, node: TapeNode) -> Tensor:
         assert self.snapshot is not None and isinstance(state.interpreter, Tracer)
         tensor = from_data(self.part.recompute(state.interpreter, self.snapshot.value))
         if tensor.dtype.is_inexact and (edge := self.history(node)) is not None:
@@ -99,7 +99,7 @@ def _repeatable(nodes: Sequence[ir.Node]) -> list[ir.Node]:
 def mark() -> tuple[int, int]:
     """How far the graph and the tape have come."""
     assert isinstance(state.interpreter, Tracer)
-    return len(state.interpreter.graph.nodes), Node((), ()).order
+    return len(state.interpreter.graph.nodes), TapeNode((), ()).order
 
 
 def forget_since(place: tuple[int, int], results: Sequence[Tensor]) -> None:

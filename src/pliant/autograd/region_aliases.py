@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pliant.core.storage import Storage, WriteObserver
-from pliant.core.tape import Node
+from pliant.core.tape import TapeNode
 from pliant.core.tensor import Tensor
 from pliant.graph.region_tracer import CaptureError
 from pliant.graph.tracer import Tracer
@@ -79,7 +79,7 @@ class _Identity(WriteObserver):
     condition: LazyCondition
     # What `other` was at the time.
     data: object
-    node: Node | None
+    node: TapeNode | None
 
 
 def note_identity(result: Tensor, other: Tensor, condition: LazyCondition) -> None:

@@ -54,7 +54,7 @@ from pliant.primitives.creation import number, zeros_like
 from pliant.primitives.elementwise import overwrite
 from pliant.primitives.views import refine, reshape, take_slice
 from pliant.sizes import SymBool, sym_max, sym_not
-from pliant.sizes.expression import Size, Symbol, oldest_first, symbols_of
+from pliant.sizes.expression import Extent, Symbol, oldest_first, symbols_of
 from pliant.sizes.symbolic import DataDependentError, margin_of, unwrap, wrap
 
 T = TypeVar("T")
@@ -225,7 +225,7 @@ class Branches(Generic[T]):
                 _note_identities(region, list(map(region.adopt, tensors)), results, holds)
         return results
 
-    def _common_size(self, left: Size, right: Size) -> Size | None:
+    def _common_size(self, left: Extent, right: Extent) -> Extent | None:
         """An outer size that equals `left` in the first arm and `right` in the second."""
         first, second = self.regions
         for size in (left, right, *first.replacements, *second.replacements):

@@ -13,7 +13,7 @@ from pliant.autograd.regions import loop, savers_in
 from pliant.autograd.traced_tape import TracedTape, is_freed
 from pliant.core.dispatch import current
 from pliant.core.storage import Storage
-from pliant.core.tape import Edge, Node, PrimitiveNode, Saved
+from pliant.core.tape import Edge, PrimitiveNode, Saved, TapeNode
 from pliant.core.tensor import Tensor, from_data
 from pliant.graph import ir
 from pliant.graph.ir import Value
@@ -62,7 +62,7 @@ class SavedValues:
         self._watched = {*tape.hooked, *filter(None, exits)}
         self._tape, self._exits = tape, exits
         # Each node that has saved something has a bit, and each value the bits of the nodes that read it.
-        self._bits: dict[Node, int] = {}
+        self._bits: dict[TapeNode, int] = {}
         self._readers: dict[Value, int] = {}
         self._needs: dict[Value, list[_Need]] = {}
         self._collect(tape)
@@ -94,7 +94,7 @@ class SavedValues:
                 self.extra_outputs.append(from_data(value) if tracer.producers[value] else copy(from_data(value)))
                 self.extra_exits.append(edge)
 
-    def bits(self, nodes: Iterable[Node]) -> int:
+    def bits(self, nodes: Iterable[TapeNode]) -> int:
         """A set of nodes, as an int."""
         return functools.reduce(operator.or_, (self._bits.get(node, 0) for node in nodes), 0)
 
@@ -126,7 +126,7 @@ class SavedValues:
         return [value for value, readers in self._readers.items() if readers & bits]
 
     def _collect(self, tape: TracedTape) -> None:
-        forgotten: dict[Forgotten, tuple[list[Value], list[Node]]] = {}
+        forgotten: dict[Forgotten, tuple[list[Value], list[TapeNode]]] = {}
         still_open = tape.open_nodes(self._exits, is_freed)
         for node in tape.nodes:
             if node not in still_open and isinstance(node, PrimitiveNode) and node.kept():
@@ -171,11 +171,11 @@ class SavedValues:
         return source not in self._visible
 
 
-def _is_compound(node: Node) -> bool:
+def _is_compound(node: TapeNode) -> bool:
     return isinstance(node, PrimitiveNode) and node.primitive.is_compound
 
 
-def _settled(saved: Saved, node: Node) -> _Need:
+def _settled(saved: Saved, node: TapeNode) -> _Need:
     """Fix what `saved` gives from now on.
 
     That is its tensor as the trace leaves it, since eager code sees a write through `.data`. After any other write

@@ -18,13 +18,13 @@ from pliant.autograd.presence import Gradient, taken_apart
 from pliant.autograd.row_gradient import RowGradient
 from pliant.core.dispatch import current
 from pliant.core.state import setting, state
-from pliant.core.tape import Edge, Gradients, Node, history_of
+from pliant.core.tape import Edge, Gradients, TapeNode, history_of
 from pliant.core.tensor import Tensor
 from pliant.primitives.creation import zeros_like
 from pliant.primitives.views import detach, reshape
 
 
-class Variable(Node):
+class Variable(TapeNode):
     """Where a transform starts the history of a tensor that has none. Once closed, it is no reason to keep one."""
 
     __slots__ = ("is_open",)
@@ -58,13 +58,13 @@ def variable(tensor: Tensor, is_open: bool = True) -> Tensor:
     return tensor._rewrap(dense)
 
 
-def _sources(node: Node, mode: ForwardMode | None) -> list[Node]:
+def _sources(node: TapeNode, mode: ForwardMode | None) -> list[TapeNode]:
     return [edge[0] for edge in (node.edges if mode is None else mode.edges_of(node)) if edge]
 
 
 def behind(
-    edges: Iterable[Edge | None], floor: int, mode: ForwardMode | None, ends: Collection[Node] = ()
-) -> list[Node]:
+    edges: Iterable[Edge | None], floor: int, mode: ForwardMode | None, ends: Collection[TapeNode] = ()
+) -> list[TapeNode]:
     """`tape.reachable` along the edges that a forward `mode` sees, up to and without the `ends`."""
     seen = {edge[0] for edge in edges if edge and edge[0] not in ends}
     pending = list(seen)
@@ -80,7 +80,7 @@ def behind(
 def are_followed(tensors: Sequence[Tensor], floor: int, mode: ForwardMode | None) -> list[bool]:
     """Whether anything may yet differentiate each tensor. It may if that comes from a node older than `floor`."""
     edges = list(map(edge_of, tensors))
-    followed: set[Node] = set()
+    followed: set[TapeNode] = set()
     for node in behind(edges, floor, mode):
         is_outside = node.is_open if isinstance(node, Variable) else node.order < floor or not node.edges
         if is_outside or not followed.isdisjoint(_sources(node, mode)):
@@ -121,7 +121,7 @@ class Tangents:
         # No node that is older than all variables has a tangent.
         self.floor = sys.maxsize
         self.known: dict[Edge | None, Tensor] = {}
-        self.visited: set[Node] = set()
+        self.visited: set[TapeNode] = set()
 
     def give(self, edge: Edge, tangent: Tensor) -> None:
         """Set the tangent of a variable, which has its dense shape and its dtype."""
@@ -142,7 +142,7 @@ class Tangents:
         return list(map(self.known.get, edges))
 
 
-def _pulled_back(node: Node, probes: Gradients, wanted: Sequence[bool]) -> Sequence[Gradient | None]:
+def _pulled_back(node: TapeNode, probes: Gradients, wanted: Sequence[bool]) -> Sequence[Gradient | None]:
     if not (isinstance(node, CompoundNode) and node.runs_python):
         return node.backward(probes, wanted)
     # Only a walk can run such a node. It gives one total for each edge, however often that is an input.
@@ -154,7 +154,7 @@ def _pulled_back(node: Node, probes: Gradients, wanted: Sequence[bool]) -> Seque
     return [totals.pop(edge, None) for edge in node.edges]
 
 
-def _pushed_forward(node: Node, sources: Sequence[Edge | None], tangents: Gradients) -> Gradients:
+def _pushed_forward(node: TapeNode, sources: Sequence[Edge | None], tangents: Gradients) -> Gradients:
     """The tangents of a node's outputs, from those of its inputs."""
     if isinstance(node, FunctionNode) and node.call.jvp is not None:
         return node.push_forward(tangents)

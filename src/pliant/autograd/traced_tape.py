@@ -16,7 +16,7 @@ from typing import NamedTuple
 from pliant.autograd.hooks import GradientHook
 from pliant.autograd.python_gradient import PythonDerivative, derivatives_in
 from pliant.core.primitive import Primitive
-from pliant.core.tape import Edge, Leaf, Node, PrimitiveNode, reachable
+from pliant.core.tape import Edge, Leaf, PrimitiveNode, TapeNode, reachable
 from pliant.core.tensor import Tensor
 from pliant.core.types import Params
 from pliant.graph.ir import Value
@@ -40,7 +40,7 @@ class HistoryTracer(Tracer):
         return super().run(primitive, inputs, params)
 
 
-def hooks_at(node: Node, position: int) -> list[GradientHook]:
+def hooks_at(node: TapeNode, position: int) -> list[GradientHook]:
     """The hooks that the user has registered on one output of a node."""
     hooks = node.hooks.get(position, {}).values() if node.hooks else ()
     return [hook for hook in hooks if isinstance(hook, GradientHook)]
@@ -52,7 +52,7 @@ def is_freed(edge: Edge) -> bool:
     return node.kept() is None or (isinstance(node, PrimitiveNode) and node.has_run and node.primitive.is_compound)
 
 
-def _derivatives_of(node: Node) -> list[PythonDerivative]:
+def _derivatives_of(node: TapeNode) -> list[PythonDerivative]:
     return list(derivatives_in(node.params)) if type(node) is PrimitiveNode else []
 
 
@@ -61,7 +61,7 @@ class Stretch:
     """Nodes whose derivatives are one program, from the gradients at `starts` to those at `ends`."""
 
     # Youngest first, with the edges of each that are wanted.
-    routes: dict[Node, list[bool]] = field(default_factory=dict)
+    routes: dict[TapeNode, list[bool]] = field(default_factory=dict)
     starts: list[Edge] = field(default_factory=list)
     ends: list[Edge] = field(default_factory=list)
 
@@ -101,7 +101,7 @@ class TracedTape:
             found += (hook for position in node.hooks or () for hook in hooks_at(node, position))
         return found
 
-    def open_nodes(self, exits: Iterable[Edge | None], is_closed: Callable[[Edge], bool]) -> set[Node]:
+    def open_nodes(self, exits: Iterable[Edge | None], is_closed: Callable[[Edge], bool]) -> set[TapeNode]:
         """The nodes, leaves too, to which a gradient can be sent from `exits` without passing a closed edge."""
         edges = {edge for edge in exits if edge is not None and not is_closed(edge)}
         found = {node for node, _ in edges}
@@ -110,9 +110,9 @@ class TracedTape:
                 found.update(edge[0] for edge in node.edges if edge is not None and not is_closed(edge))
         return found
 
-    def routes(self, goals: Collection[Edge]) -> dict[Node, list[bool]]:
+    def routes(self, goals: Collection[Edge]) -> dict[TapeNode, list[bool]]:
         """The nodes from which one of `goals` can be reached, oldest first, and along which of their edges."""
-        routes: dict[Node, list[bool]] = {}
+        routes: dict[TapeNode, list[bool]] = {}
         for node in self.nodes:
             wanted = [edge is not None and (edge in goals or edge[0] in routes) for edge in node.edges]
             if True in wanted:

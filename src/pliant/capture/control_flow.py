@@ -9,7 +9,7 @@ from pliant.autograd.regions import LoopBody, record_loop
 from pliant.capture.control.leaves import can_capture
 from pliant.core.dispatch import current
 from pliant.core.state import setting, state
-from pliant.core.tape import Node
+from pliant.core.tape import TapeNode
 from pliant.core.tensor import Tensor
 from pliant.graph.tracer import Tracer
 from pliant.primitives.creation import full, zeros_like
@@ -87,7 +87,7 @@ def _empty_stacks(step: LoopBody, carries: Tensors) -> Tensors:
     return tuple(full(shape=shape, value=0, dtype=dtype) for shape, dtype in types)
 
 
-class _RowsBackward(Node):
+class _RowsBackward(TapeNode):
     """The history of all rows of a tensor. Indexing would give each its own gradient of the whole tensor's size."""
 
     __slots__ = ()

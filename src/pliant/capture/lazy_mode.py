@@ -46,7 +46,7 @@ from pliant.primitives.indexing import Gather
 from pliant.primitives.views import detach
 from pliant.sizes import SymBool, SymInt, prove
 from pliant.sizes.arithmetic import substitute
-from pliant.sizes.expression import Size, Symbol, oldest_first, symbols_of
+from pliant.sizes.expression import Extent, Symbol, oldest_first, symbols_of
 from pliant.sizes.scope import current_scope, using_scope
 from pliant.sizes.symbolic import unwrap, wrap
 
@@ -68,10 +68,10 @@ class _Fingerprint:
     """Describes graphs so that two recordings of the same ops compare equal."""
 
     def __init__(self) -> None:
-        self._symbols: dict[Symbol, Size] = {}
+        self._symbols: dict[Symbol, Extent] = {}
         self._bounds: list[Hashable] = []
 
-    def size(self, size: Size) -> Size:
+    def size(self, size: Extent) -> Extent:
         for symbol in oldest_first(symbols_of(size) - self._symbols.keys()):
             position = len(self._symbols)
             self._symbols[symbol] = _placeholders.setdefault(position, Symbol(f"n{position}", lower=None))
@@ -117,7 +117,7 @@ class Recorder(Tracer):
         super().__init__()
         # A long loop makes symbols without end, so none is kept longer than something mentions it.
         self.replacements = weakref.WeakKeyDictionary()  # type: ignore[assignment]
-        self._settled: weakref.WeakKeyDictionary[Symbol, Size] = weakref.WeakKeyDictionary()
+        self._settled: weakref.WeakKeyDictionary[Symbol, Extent] = weakref.WeakKeyDictionary()
         # The tensors that hold graph values, oldest first. Those that nothing refers to need not be computed.
         self._pending: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._start()
@@ -141,7 +141,7 @@ class Recorder(Tracer):
         self._copies: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._owes_write = False
 
-    def _input(self, array: np.ndarray, shape: tuple[Size, ...]) -> Value:
+    def _input(self, array: np.ndarray, shape: tuple[Extent, ...]) -> Value:
         if id(array) not in self._inputs:
             value = self._inputs[id(array)] = Value(shape, dtypes.BY_NUMPY[array.dtype])
             self._arrays[value] = array
@@ -254,7 +254,7 @@ class Recorder(Tracer):
     def peek(self, tensor: Tensor) -> np.ndarray:
         return self.freeze(tensor)
 
-    def hint(self, size: Size) -> int | None:
+    def hint(self, size: Extent) -> int | None:
         if not all(symbol in self._settled for symbol in symbols_of(size)):
             self.sync()
         value = self._value_of_size(size)
@@ -265,7 +265,7 @@ class Recorder(Tracer):
         codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
         return not is_internal(next(code for code in codes if code.co_name not in _FORMATTERS).co_filename)
 
-    def as_float(self, size: Size) -> float | SymFloat:
+    def as_float(self, size: Extent) -> float | SymFloat:
         return float(size) if isinstance(size, int) else super().as_float(size)
 
     # Running what was recorded.
@@ -336,7 +336,7 @@ class Recorder(Tracer):
         count(syncs=1)
         return results
 
-    def _value_of_size(self, size: Size) -> Size:
+    def _value_of_size(self, size: Extent) -> Extent:
         return substitute(size, self._settled)
 
     def _array_of(self, tensor: Tensor) -> np.ndarray:

@@ -53,9 +53,9 @@ _NAMES = {
         pliant.backends pliant.capture pliant.core.dtypes.set_default_dtype
         pliant.distributed.collectives.all_gather_object pliant.distributed.collectives.broadcast_object_list
         pliant.distributed.world.destroy_process_group pliant.distributed.world.init_process_group pliant.interop
-        pliant.jit pliant.ops.shared_memory pliant.ops.dlpack pliant.ops.generators.Generator.seed
-        pliant.ops.generators.seed pliant.ops.printing.set_printoptions pliant.testing.comparison pliant.utils.data
-        pliant.utils.files pliant.utils.serialization
+        pliant.jit pliant.ops.shared_memory pliant.ops.making.dlpack pliant.ops.making.generators.Generator.seed
+        pliant.ops.making.generators.seed pliant.ops.printing.set_printoptions pliant.testing.comparison
+        pliant.utils.data pliant.utils.files pliant.utils.serialization
         pliant.nn.modules.lazy._materialize_lazy_module pliant.nn.parameter.UninitializedTensorMixin.materialize
         pliant.optim.lbfgs
         asyncio logging scipy

@@ -13,7 +13,7 @@ import numpy as np
 
 from pliant.autograd.anomalies import is_anomaly_check_nan_enabled
 from pliant.backends.cpu.executable import Executable
-from pliant.capture.boundary.calling import Call
+from pliant.capture.boundary.calling import Invocation
 from pliant.capture.boundary.inputs import ProgramTracer
 from pliant.capture.boundary.source import Miss, Source, as_tuple
 from pliant.capture.control.branches import MODES, Capturing
@@ -201,7 +201,7 @@ class Trace:
         source, machine, effects = self.source, self.machine, self.heap.trials[0].effects
         with self.recording():
             results = Rebuilder(self.heap, machine.forced, lambda steps: iteration.settled(machine, steps))
-            call = Call(self.tracer, results)
+            call = Invocation(self.tracer, results)
             returned = results.write(effects, self.result)
             graph = call.close()
         add_last_guards(self.heap)

@@ -34,7 +34,7 @@ from pliant.capture.log.values import (
 )
 from pliant.capture.structures import MISSING
 from pliant.core.tensor import Tensor
-from pliant.ops.generators import Generator, default_generator
+from pliant.ops.making.generators import Generator, default_generator
 
 # A statement, or statements that are skipped if another place has built the object in the variable that they name.
 _Line = str | tuple[str, list["_Line"]]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from pliant.ops.generators import (
+from pliant.ops.making.generators import (
     Generator,
     default_generator,
     get_rng_state,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pliant.core.dtypes import set_default_dtype
 from pliant.core.state import state
-from pliant.ops.creation import zeros
+from pliant.ops.making.creation import zeros
 from pliant.ops.meta import device_type
 from pliant.ops.placement import Device
 from pliant.ops.types import DeviceLike

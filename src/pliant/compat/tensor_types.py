@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pliant.core import dtypes
 from pliant.core.tensor import Tensor
-from pliant.ops.creation import constructed
+from pliant.ops.making.creation import constructed
 from pliant.ops.types import DeviceLike
 
 

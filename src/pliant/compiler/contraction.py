@@ -17,7 +17,7 @@ from typing import NamedTuple
 from pliant.compiler.kernel_ir import Buffer, Kernel, Step, Store, extent_of
 from pliant.core.location import Location
 from pliant.scalar.expression import BOOL, Scalar, computed_in, constant, load, operation, walk
-from pliant.sizes.expression import Size, Symbol, symbols_of
+from pliant.sizes.expression import Extent, Symbol, symbols_of
 
 # A chain with this many rows, columns or features in one group fails as if memory had run out.
 LONGEST = 2**28
@@ -28,7 +28,7 @@ class Product(NamedTuple):
     """`buffer[address]` is the sum of `left * right` over `depth`, times `factor` if there is one."""
 
     buffer: Buffer
-    address: Size
+    address: Extent
     depth: Symbol
     left: Scalar
     right: Scalar
@@ -49,8 +49,8 @@ class Band(NamedTuple):
     works on the band first, and again on all columns in the rare case that it does not hold.
     """
 
-    low: Size
-    high: Size
+    low: Extent
+    high: Extent
     holds: Scalar = TRUE
 
 
@@ -111,7 +111,7 @@ class Contraction(Step):
         return list(dict.fromkeys([*self.groups, self.row, self.column, *(v for v in own if v is not None)]))
 
     @functools.cached_property
-    def _formulas(self) -> tuple[list[Scalar], list[Size]]:
+    def _formulas(self) -> tuple[list[Scalar], list[Extent]]:
         chain = self.chain or Chain()
         scalars = [x for p in self.all_products for x in (p.left, p.right, p.factor) if x is not None]
         scalars += [store.value for store in chain.stores]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from pliant.compiler.kernel_ir import Kernel
 from pliant.scalar.expression import Scalar, computed_in, walk
-from pliant.sizes.expression import Size, product
+from pliant.sizes.expression import Extent, product
 
 _FREE = frozenset({"constant", "size", "load", "bitcast"})
 _SIMPLE = frozenset(
@@ -32,7 +32,7 @@ def _work(nodes: list[Scalar]) -> int:
     return arithmetic_cost(nodes) + _MEMORY_COST * sum(node.op == "load" for node in nodes)
 
 
-def _inner_iterations(scalar: Scalar) -> Size:
+def _inner_iterations(scalar: Scalar) -> Extent:
     """How often the innermost term of a reduction is evaluated."""
     if scalar.op != "reduce":
         return 1
@@ -43,9 +43,9 @@ def _inner_iterations(scalar: Scalar) -> Size:
     return length * _inner_iterations(scalar.operands[0])
 
 
-def work_per_row(kernel: Kernel) -> Size:
+def work_per_row(kernel: Kernel) -> Extent:
     """The cost of one iteration of a kernel's first loop."""
-    work: Size = _work(kernel.scalars) + _MEMORY_COST * len(kernel.stores)
+    work: Extent = _work(kernel.scalars) + _MEMORY_COST * len(kernel.stores)
     for scalar in kernel.scalars:
         if scalar.op == "reduce":
             iterations = _inner_iterations(scalar)

@@ -7,10 +7,10 @@ import operator
 from collections.abc import Callable
 
 from pliant.scalar.expression import INT64, Scalar, as_index
-from pliant.sizes.expression import Size, terms_of
+from pliant.sizes.expression import Extent, terms_of
 
 _MOST_TERMS = 16
-_ARITHMETIC: dict[str, Callable[..., Size]] = {
+_ARITHMETIC: dict[str, Callable[..., Extent]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
@@ -23,7 +23,7 @@ def is_polynomial(scalar: Scalar) -> bool:
     return scalar.dtype == INT64 and scalar.op in _ARITHMETIC
 
 
-def as_polynomial(scalar: Scalar) -> Size:
+def as_polynomial(scalar: Scalar) -> Extent:
     """An int64 formula as a size. Both wrap around at 64 bits, so they are equal even then."""
     if not is_polynomial(scalar):
         return as_index(scalar)

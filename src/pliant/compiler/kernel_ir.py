@@ -18,13 +18,13 @@ from pliant.core.dtypes import DType
 from pliant.core.location import NOWHERE, Location
 from pliant.graph.ir import Node
 from pliant.scalar.expression import Scalar, computed_in, walk
-from pliant.sizes.expression import Size, Symbol, product
+from pliant.sizes.expression import Extent, Symbol, product
 
 
 class Buffer:
     """Contiguous memory for a tensor. Addresses count scalars, so a complex element has two."""
 
-    def __init__(self, name: str, shape: tuple[Size, ...], dtype: DType, is_borrowed: bool = False) -> None:
+    def __init__(self, name: str, shape: tuple[Extent, ...], dtype: DType, is_borrowed: bool = False) -> None:
         self.name = name
         self.shape = shape
         self.dtype = dtype
@@ -49,7 +49,7 @@ class Store(NamedTuple):
     """Write `value` at `address`. With a combiner other than `replace`, combine it with what is there."""
 
     buffer: Buffer
-    address: Size
+    address: Extent
     value: Scalar
     combiner: str = "replace"
 
@@ -86,7 +86,7 @@ def loads_in(*scalars: Scalar) -> list[Scalar]:
     return [scalar for scalar in walk(*scalars) if scalar.op == "load"]
 
 
-def _buffers_in(sizes: Iterable[Size]) -> list[Buffer]:
+def _buffers_in(sizes: Iterable[Extent]) -> list[Buffer]:
     return [load.buffer for load in loads_in(*(scalar for size in sizes for scalar in computed_in(size)))]
 
 
@@ -124,7 +124,7 @@ class Kernel(Step):
         return any(scalar.variable is not None for scalar in self.scalars)
 
     @property
-    def extents(self) -> tuple[Size, ...]:
+    def extents(self) -> tuple[Extent, ...]:
         """How many times each loop runs."""
         return tuple(map(extent_of, self.variables))
 
@@ -138,13 +138,13 @@ class Kernel(Step):
         return list(dict.fromkeys(store.buffer for store in self.stores))
 
 
-def extent_of(variable: Symbol) -> Size:
+def extent_of(variable: Symbol) -> Extent:
     """How many values a kernel's loop variable takes."""
     assert variable.upper is not None
     return variable.upper + 1
 
 
-def loop_variable(name: str, extent: Size) -> Symbol:
+def loop_variable(name: str, extent: Extent) -> Symbol:
     """A variable that counts from 0 up to `extent`."""
     return Symbol(name, 0, extent - 1)
 
@@ -154,9 +154,9 @@ class Strided(NamedTuple):
 
     buffer: Buffer
     dtype: DType  # the buffer's, or a real one for one part of complex elements
-    offset: Size
-    shape: tuple[Size, ...]
-    strides: tuple[Size, ...]
+    offset: Extent
+    shape: tuple[Extent, ...]
+    strides: tuple[Extent, ...]
 
 
 @dataclass(eq=False)
@@ -185,7 +185,7 @@ class Call(Step):
 class Assign(Step):
     """Give symbols their values, all at once. The values may be loaded from buffers."""
 
-    values: dict[Symbol, Size]
+    values: dict[Symbol, Extent]
     is_barrier = True
 
     @property
@@ -197,7 +197,7 @@ class Assign(Step):
 class Check(Step):
     """Stop the program unless `margin >= 0`. `node` is the check of the graph that this one carries out."""
 
-    margin: Size
+    margin: Extent
     node: Node
     # Whether failing means that the program does not fit the call, rather than that the call is an error.
     is_guard: bool
@@ -230,7 +230,7 @@ class Append(Step):
     """Copy all of `source` to `stack` after its first `used` scalars, growing the stack's memory as needed."""
 
     stack: Buffer
-    used: Size
+    used: Extent
     source: Buffer
     is_barrier = True
 
@@ -256,7 +256,7 @@ class Block:
 
 class _Region(Step):
     is_barrier = True
-    margin: Size
+    margin: Extent
     results: tuple[Buffer, ...]
 
     @property
@@ -273,7 +273,7 @@ class _Region(Step):
 class Branch(_Region):
     """Run the first block if `margin >= 0`, else the second. Each ends by moving its results to `results`."""
 
-    margin: Size
+    margin: Extent
     arms: tuple[Block, Block]
     results: tuple[Buffer, ...]
 
@@ -286,7 +286,7 @@ class Branch(_Region):
 class Repeat(_Region):
     """Run `body` for as long as `margin >= 0`. The body changes `results`: carries and stacks."""
 
-    margin: Size
+    margin: Extent
     body: Block
     results: tuple[Buffer, ...]
 
@@ -299,14 +299,14 @@ class Stage(NamedTuple):
     """A kernel in a launch. Each of the launch's rows stands for `scale` iterations of the kernel's first loop."""
 
     kernel: Kernel
-    scale: Size
+    scale: Extent
 
 
 @dataclass(eq=False)
 class Launch(Step):
     """Kernels that share their rows. A thread takes some rows through every stage while they are in its cache."""
 
-    rows: Size
+    rows: Extent
     stages: list[Stage]
 
     @property
@@ -351,12 +351,12 @@ class Program:
     """A whole graph. Each size of `input_shapes` is a constant to compare, or a symbol that appears only there."""
 
     inputs: list[Buffer] = field(default_factory=list)
-    input_shapes: list[tuple[Size, ...]] = field(default_factory=list)
+    input_shapes: list[tuple[Extent, ...]] = field(default_factory=list)
     size_inputs: list[Symbol] = field(default_factory=list)
     constants: dict[Buffer, np.ndarray] = field(default_factory=dict)
     body: Block = field(default_factory=Block)
     outputs: list[Buffer] = field(default_factory=list)
-    output_shapes: list[tuple[Size, ...]] = field(default_factory=list)
+    output_shapes: list[tuple[Extent, ...]] = field(default_factory=list)
     # The inputs that the program overwrites, each with the buffer that holds its final contents.
     updates: dict[Buffer, Buffer] = field(default_factory=dict)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from pliant.compiler.kernel_ir import Block, Buffer, Kernel, Launch, Stage, Step, extent_of, loop_variable
 from pliant.sizes.arithmetic import exact_quotient, substitute
-from pliant.sizes.expression import Size
+from pliant.sizes.expression import Extent
 from pliant.sizes.prover import is_nonnegative
 
 _MOST_STAGES = 16
@@ -34,7 +34,7 @@ def form_launches(block: Block) -> None:
     block.steps = steps
 
 
-def _rescaled(launch: Launch, rows: Size) -> list[Stage] | None:
+def _rescaled(launch: Launch, rows: Extent) -> list[Stage] | None:
     factor = exact_quotient(launch.rows, rows)
     return None if factor is None else [Stage(stage.kernel, stage.scale * factor) for stage in launch.stages]
 
@@ -58,12 +58,12 @@ def _joined(first: Launch, second: Launch) -> Launch | None:
     return None
 
 
-def _accesses(kernel: Kernel) -> Iterator[tuple[Buffer, Size]]:
+def _accesses(kernel: Kernel) -> Iterator[tuple[Buffer, Extent]]:
     yield from ((load.buffer, load.address) for load in kernel.loads)
     yield from ((store.buffer, store.address) for store in kernel.stores)
 
 
-def _stays_in_row(stage: Stage, rows: Size, buffers: set[Buffer]) -> bool:
+def _stays_in_row(stage: Stage, rows: Extent, buffers: set[Buffer]) -> bool:
     """Whether row `r` of a stage touches only the `r`-th of the equal parts of each of `buffers`."""
     row = loop_variable("row", rows)
     offset = loop_variable("i", stage.scale) if stage.scale != 1 else 0

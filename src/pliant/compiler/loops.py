@@ -11,14 +11,14 @@ from dataclasses import replace
 from pliant.compiler.kernel_ir import Kernel, extent_of, loop_variable
 from pliant.scalar.expression import substitute_in
 from pliant.sizes.arithmetic import exact_quotient, floor_divide, recombine, remainder, substitute
-from pliant.sizes.expression import Binary, Quotient, Remainder, Size, Symbol, atoms_of, stride_of
+from pliant.sizes.expression import Binary, Extent, Quotient, Remainder, Symbol, atoms_of, stride_of
 from pliant.sizes.prover import is_nonnegative
 
 # A leading loop this short cannot be shared evenly between threads.
 _FEWEST_ROWS = 64
 
 
-def reindexed(kernel: Kernel, variables: tuple[Symbol, ...], values: Mapping[Symbol, Size]) -> Kernel:
+def reindexed(kernel: Kernel, variables: tuple[Symbol, ...], values: Mapping[Symbol, Extent]) -> Kernel:
     """`kernel` over new `variables`, given the value of each old variable that goes."""
     scalars = substitute_in([store.value for store in kernel.stores], values)
     stores = tuple(
@@ -30,7 +30,7 @@ def reindexed(kernel: Kernel, variables: tuple[Symbol, ...], values: Mapping[Sym
     return replace(kernel, variables=variables, stores=stores, ordered=ordered)
 
 
-def _index_expressions(kernel: Kernel) -> list[Size]:
+def _index_expressions(kernel: Kernel) -> list[Extent]:
     """Every integer expression in a kernel."""
     in_scalars = (size for scalar in kernel.scalars for size in scalar.sizes())
     return list(dict.fromkeys([*(store.address for store in kernel.stores), *in_scalars]))
@@ -55,7 +55,7 @@ def normalize_loops(kernel: Kernel) -> Kernel:
     return kernel
 
 
-def _divisions(size: Size) -> Iterator[Quotient | Remainder]:
+def _divisions(size: Extent) -> Iterator[Quotient | Remainder]:
     for atom in atoms_of(size):
         if isinstance(atom, Binary):
             yield from _divisions(atom.left)

@@ -18,7 +18,7 @@ from pliant.compiler.proved_checks import drop_proved_checks
 from pliant.compiler.simplify import simplify
 from pliant.graph.ir import Graph, Node
 from pliant.graph.size_nodes import check, check_parameters
-from pliant.sizes.expression import Size, Symbol
+from pliant.sizes.expression import Extent, Symbol
 from pliant.sizes.scope import equality_margin
 
 # Each is called after every pass, with its name and the program. The tests add `verify`.
@@ -75,9 +75,9 @@ def _run_passes(graph: Graph, updates: Mapping[int, int], has_routine: HasRoutin
 
 def _bind_input_sizes(program: Program, graph: Graph) -> None:
     """Read each size of each input into a symbol of its own, and guard those that the graph has tied together."""
-    bound: set[Size] = set(graph.size_inputs)
+    bound: set[Extent] = set(graph.size_inputs)
     for value in graph.inputs:
-        shape: list[Size] = []
+        shape: list[Extent] = []
         for size in value.shape:
             if isinstance(size, int) or (isinstance(size, Symbol) and size not in bound):
                 shape.append(size)

@@ -16,7 +16,7 @@ import numpy as np
 
 from pliant.compiler.contraction import LONGEST
 from pliant.scalar.expression import COMPARISONS, INT64, Computed, Scalar
-from pliant.sizes.expression import Atom, Binary, Maximum, Minimum, Quotient, Size, Symbol, terms_of
+from pliant.sizes.expression import Atom, Binary, Extent, Maximum, Minimum, Quotient, Symbol, terms_of
 
 # More than the rounding of any one operation, relative to its result.
 _SLACK = 2.0**-16
@@ -64,7 +64,7 @@ class Ranges:
             self._known[scalar] = self._given(scalar) or _fitted(self._exact(scalar), scalar.dtype)
         return self._known[scalar]
 
-    def of_size(self, size: Size) -> Range:
+    def of_size(self, size: Extent) -> Range:
         """The range of an integer expression."""
         total = ZERO
         for monomial, factor in terms_of(size):

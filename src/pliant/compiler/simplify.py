@@ -20,7 +20,7 @@ from pliant.primitives.creation import full
 from pliant.primitives.indexing import scatter
 from pliant.primitives.products import matmul
 from pliant.sizes.arithmetic import substitute
-from pliant.sizes.expression import Size, Symbol, symbols_of
+from pliant.sizes.expression import Extent, Symbol, symbols_of
 from pliant.sizes.scope import Scope
 
 Rule = Callable[["_Rewriter", Node], Value | None]
@@ -46,7 +46,7 @@ def simplify(graph: Graph) -> tuple[Graph, list[Node]]:
 class _Rewriter:
     """Builds the new graph node by node, offering each node to the rule for its primitive."""
 
-    def __init__(self, sizes: Mapping[Symbol, Size]) -> None:
+    def __init__(self, sizes: Mapping[Symbol, Extent]) -> None:
         self.sizes = dict(sizes)
         self.nodes: list[Node] = []
         self.producers: dict[Value, Node] = {}
@@ -75,7 +75,7 @@ class _Rewriter:
         outputs = [renamed[value] for value in graph.outputs]
         return Graph(inputs, graph.size_inputs, live_nodes(self.nodes, outputs), outputs)
 
-    def _size(self, size: Size) -> Size:
+    def _size(self, size: Extent) -> Extent:
         return substitute(size, self.sizes)
 
     def _resized(self, value: Value) -> Value:
@@ -194,7 +194,7 @@ def _update_slice(rewriter: _Rewriter, node: Node) -> Value | None:
         pieces[link.params["start"]] = link.inputs[1]
         if rewriter.is_zeros(link.inputs[0]):
             ordered: list[Value] = []
-            end: Size = 0
+            end: Extent = 0
             while end in pieces:
                 ordered.append(pieces.pop(end))
                 end = end + ordered[-1].shape[axis]

@@ -9,7 +9,7 @@ from pliant.compiler import kernel_ir as ir
 from pliant.compiler.contraction import Contraction
 from pliant.compiler.kernel_ir import Buffer, loads_in
 from pliant.scalar.expression import Scalar, load
-from pliant.sizes.expression import Size, Symbol, symbols_of
+from pliant.sizes.expression import Extent, Symbol, symbols_of
 
 
 class MalformedProgram(AssertionError):
@@ -70,7 +70,7 @@ class _State:
                 case _:
                     self._simple(step)
 
-    def expect_defined(self, sizes: Iterable[Size], variables: Iterable[Symbol] = ()) -> None:
+    def expect_defined(self, sizes: Iterable[Extent], variables: Iterable[Symbol] = ()) -> None:
         self._expect_known(set().union(*map(symbols_of, sizes)).difference(variables))
 
     def expect_readable(self, buffers: Iterable[Buffer]) -> None:

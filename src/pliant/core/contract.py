@@ -14,11 +14,11 @@ from pliant.core import dtypes
 from pliant.core.dtypes import BOOLEAN, COMPLEX, FLOATING, INTEGER, DType
 from pliant.core.types import TensorType
 from pliant.sizes.arithmetic import maximum, minimum
-from pliant.sizes.expression import Expression, Size
+from pliant.sizes.expression import Expression, Extent
 from pliant.sizes.scope import equality_margin
 
 # Each is a bool, or a margin: a size that must not be negative. Each may rely on those before it.
-Conditions = Iterator[Size]
+Conditions = Iterator[Extent]
 # Whether a parameter may have a value.
 ParameterType = Callable[[object], bool]
 
@@ -110,14 +110,14 @@ SIZES, COUNTS = tuple_of(SIZE), tuple_of(COUNT)
 # Conditions on shapes.
 
 
-def same_sizes(first: Sequence[Size], second: Sequence[Size]) -> Conditions:
+def same_sizes(first: Sequence[Extent], second: Sequence[Extent]) -> Conditions:
     """Two shapes are equal."""
     yield len(first) == len(second)
     for left, right in zip(first, second):
         yield equality_margin(left, right)
 
 
-def spreads_to(shape: Sequence[Size], whole: Sequence[Size]) -> Conditions:
+def spreads_to(shape: Sequence[Extent], whole: Sequence[Extent]) -> Conditions:
     """`shape` is `whole`, but for leading axes that it lacks and sizes that are the literal 1."""
     yield len(shape) <= len(whole)
     for size, target in zip(reversed(shape), reversed(whole)):
@@ -135,7 +135,7 @@ def have_ranks(types: Sequence[TensorType], *ranks: int) -> bool:
     return tuple(len(each.shape) for each in types) == ranks
 
 
-def stays_inside(size: Size, origin: Size, steps: Sequence[Size], counts: Sequence[Size]) -> Conditions:
+def stays_inside(size: Extent, origin: Extent, steps: Sequence[Extent], counts: Sequence[Extent]) -> Conditions:
     """Every `origin + sum(index * step)` lies in `range(size)`, unless some count is zero."""
     reaches = [(maximum(count, 1) - 1) * step for step, count in zip(steps, counts)]
     lowest = origin + sum(minimum(reach, 0) for reach in reaches)

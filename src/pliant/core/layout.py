@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
+from typing import overload
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from pliant.core.storage import WriteObserver
 from pliant.core.tensor import Tensor
 from pliant.core.types import Decide, Shape
 from pliant.sizes import SymBool, sym_not
+from pliant.sizes.expression import Extent
 from pliant.sizes.scope import current_scope
 
 
@@ -62,9 +64,13 @@ def confirm_uncopied(tensor: Tensor) -> None:
         tensor = tensor._view.parent
 
 
-def contiguous_strides(shape: Sequence[int]) -> Shape:
+@overload
+def contiguous_strides(shape: Sequence[int]) -> Shape: ...
+@overload
+def contiguous_strides(shape: Sequence[Extent]) -> tuple[Extent, ...]: ...
+def contiguous_strides(shape: Sequence[Extent]) -> tuple[Extent, ...]:
     """Row-major strides, in elements."""
-    strides = [1] * len(shape)
+    strides: list[Extent] = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * shape[axis]
     return tuple(strides)

@@ -17,16 +17,15 @@ class TensorMethods:
     def __and__(self, /, other: Any) -> Tensor: ...
     def __array__(self, /, dtype: Any = None, copy: Any = None) -> Any: ...
     def __bool__(self, /) -> builtins.bool: ...
-    def __ceil__(self, /) -> Any: ...
     def __complex__(self, /) -> builtins.complex: ...
     def __contains__(self, /, element: Any) -> builtins.bool: ...
     def __copy__(self, /) -> Tensor: ...
     def __deepcopy__(self, /, memo: Any) -> Tensor: ...
+    def __div__(self, /, other: Any) -> Tensor: ...
     def __dlpack__(self, /, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None) -> Any: ...
     def __dlpack_device__(self, /) -> Any: ...
     def __eq__(self, /, other: Any) -> Tensor: ...
     def __float__(self, /) -> builtins.float: ...
-    def __floor__(self, /) -> Any: ...
     def __floordiv__(self, /, other: Any) -> Tensor: ...
     def __format__(self, /, specification: Any) -> builtins.str: ...
     def __ge__(self, /, other: Any) -> Tensor: ...
@@ -67,6 +66,7 @@ class TensorMethods:
     def __pow__(self, /, other: Any) -> Tensor: ...
     def __radd__(self, /, other: Any) -> Tensor: ...
     def __rand__(self, /, other: Any) -> Tensor: ...
+    def __rdiv__(self, /, other: Any) -> Tensor: ...
     def __reduce_ex__(self, /, protocol: Any) -> Any: ...
     def __repr__(self, /) -> builtins.str: ...
     def __reversed__(self, /) -> Tensor: ...
@@ -85,7 +85,6 @@ class TensorMethods:
     def __setitem__(self, /, key: Any, value: Any) -> None: ...
     def __sub__(self, /, other: Any) -> Tensor: ...
     def __truediv__(self, /, other: Any) -> Tensor: ...
-    def __trunc__(self, /) -> Any: ...
     def __xor__(self, /, other: Any) -> Tensor: ...
     def abs(self, /) -> Tensor:
         """The absolute value, or the magnitude of a complex value."""
@@ -183,6 +182,12 @@ class TensorMethods:
         """The indices that sort `input` along `dim`."""
     def argwhere(self, /) -> Tensor:
         """The coordinates of each nonzero element, as a row."""
+    def as_strided(self, /, size: Any, stride: Any, storage_offset: Any = None) -> Tensor:
+        """A view of the memory of `input` under any shape and strides. By default it starts where `input` does."""
+    def as_strided_(self, /, size: Any, stride: Any, storage_offset: Any = None) -> Tensor:
+        """The in-place form of `as_strided`."""
+    def as_strided_scatter(self, /, src: Any, size: Any, stride: Any, storage_offset: Any = None) -> Tensor:
+        """A copy of `input` in which what `as_strided` shows is `src`."""
     def asin(self, /) -> Tensor:
         """The inverse sine."""
     def asin_(self, /) -> Tensor:
@@ -249,6 +254,8 @@ class TensorMethods:
         """A view of `input` expanded to `size`."""
     def byte(self, /) -> Tensor:
         """This tensor as uint8."""
+    def cauchy_(self, /, median: Any = 0.0, sigma: Any = 1.0, *, generator: Any = None) -> Tensor:
+        """Fill with Cauchy values, half of which lie within `sigma` of `median`."""
     def cdouble(self, /) -> Tensor:
         """This tensor as complex128."""
     def ceil(self, /) -> Tensor:
@@ -259,6 +266,10 @@ class TensorMethods:
         """This tensor as complex64."""
     def char(self, /) -> Tensor:
         """This tensor as int8."""
+    def cholesky(self, /, upper: Any = False) -> Tensor:
+        """The older form of `linalg.cholesky`."""
+    def cholesky_inverse(self, /, upper: Any = False) -> Tensor:
+        """The inverse of the matrix whose Cholesky factor is `input`."""
     def cholesky_solve(self, /, input2: Any, upper: Any = False) -> Tensor:
         """`X` with `A @ X == input`, from the Cholesky factor `input2` of `A`."""
     def chunk(self, /, chunks: Any, dim: Any = 0) -> Any:
@@ -295,6 +306,8 @@ class TensorMethods:
         """The magnitude of `input` with the sign of `other`."""
     def copysign_(self, /, other: Any) -> Tensor:
         """The in-place form of `copysign`."""
+    def corrcoef(self, /) -> Tensor:
+        """Pearson's correlation of each pair of rows, whose columns are observations. That of a single row is 0-d."""
     def cos(self, /) -> Tensor:
         """The cosine."""
     def cos_(self, /) -> Tensor:
@@ -305,8 +318,10 @@ class TensorMethods:
         """The in-place form of `cosh`."""
     def count_nonzero(self, /, dim: Any = None) -> Tensor:
         """How many elements over `dim`, or in all, are nonzero."""
+    def cov(self, /, *, correction: Any = 1, fweights: Any = None, aweights: Any = None) -> Tensor:
+        """The covariance of each pair of rows, whose columns are observations. That of a single row is 0-d."""
     def cpu(self, /) -> Tensor:
-        """This tensor, which is on the CPU already."""
+        """This tensor, which must be on the CPU already."""
     def cross(self, /, other: Any, dim: Any = None) -> Tensor:
         """The cross product of 3-vectors along `dim`, by default the first dimension of size 3."""
     def cuda(self, /, device: Any = None, non_blocking: Any = False) -> Tensor:
@@ -334,6 +349,8 @@ class TensorMethods:
         """Degrees as radians."""
     def deg2rad_(self, /) -> Tensor:
         """The in-place form of `deg2rad`."""
+    def dense_dim(self, /) -> Any:
+        """How many dimensions are dense."""
     def det(self, /) -> Tensor:
         """The determinant of each matrix."""
     def detach(self, /) -> Tensor:
@@ -347,8 +364,12 @@ class TensorMethods:
         """The matrix with a vector on a diagonal, or a copy of that diagonal of a matrix."""
     def diag_embed(self, /, offset: Any = 0, dim1: Any = -2, dim2: Any = -1) -> Tensor:
         """Square matrices along `dim1` and `dim2`, zero but for the last dimension of `input` on one diagonal."""
+    def diagflat(self, /, offset: Any = 0) -> Tensor:
+        """The matrix that has all the elements of `input` on one diagonal."""
     def diagonal(self, /, offset: Any = 0, dim1: Any = 0, dim2: Any = 1) -> Tensor:
         """A view of the diagonal `offset` above the main one of two dimensions, as a last dimension in their place."""
+    def diagonal_scatter(self, /, src: Any, offset: Any = 0, dim1: Any = 0, dim2: Any = 1) -> Tensor:
+        """A copy of `input` in which what `diagonal` shows is `src`."""
     def diff(self, /, n: Any = 1, dim: Any = -1, prepend: Any = None, append: Any = None) -> Tensor:
         """The differences between neighbours along `dim`, taken `n` times. Booleans give whether they differ."""
     def digamma(self, /) -> Tensor:
@@ -371,6 +392,8 @@ class TensorMethods:
         """The dot product of two vectors, without conjugation."""
     def double(self, /) -> Tensor:
         """This tensor as float64."""
+    def dsplit(self, /, indices_or_sections: Any) -> Any:
+        """Like `hsplit`, along the third dimension."""
     def element_size(self, /) -> Any:
         """The bytes in one element."""
     def eq(self, /, other: Any) -> Tensor:
@@ -427,6 +450,10 @@ class TensorMethods:
         """A copy with the rows reversed."""
     def float(self, /) -> Tensor:
         """This tensor as float32."""
+    def float_power(self, /, exponent: Any) -> Tensor:
+        """`input ** exponent` in double precision."""
+    def float_power_(self, /, exponent: Any) -> Tensor:
+        """The in-place form of `float_power`, for a tensor of double precision."""
     def floor(self, /) -> Tensor:
         """Round down."""
     def floor_(self, /) -> Tensor:
@@ -447,12 +474,24 @@ class TensorMethods:
         """The fractional part, with the sign of `input`."""
     def frac_(self, /) -> Tensor:
         """The in-place form of `frac`."""
+    def frexp(self, /) -> Any:
+        """A mantissa whose magnitude is at least 0.5 and below 1, and the int32 exponent of 2 that goes with it."""
     def gather(self, /, dim: Any, index: Any, *, sparse_grad: Any = False) -> Tensor:
         """The elements of `input` at `index` along `dim`, and at their own position along the other dimensions."""
+    def gcd(self, /, other: Any) -> Tensor:
+        """The greatest common divisor. That of two zeros is zero."""
+    def gcd_(self, /, other: Any) -> Tensor:
+        """The in-place form of `gcd`."""
     def ge(self, /, other: Any) -> Tensor:
         """`input >= other`."""
     def ge_(self, /, other: Any) -> Tensor:
         """The in-place form of `ge`."""
+    def geometric_(self, /, p: Any, *, generator: Any = None) -> Tensor:
+        """Fill with how many trials it takes to succeed, if each does with probability `p`."""
+    def geqrf(self, /) -> Any:
+        """The QR factorization as LAPACK packs it, for `ormqr` and `linalg.householder_product`."""
+    def ger(self, /, vec2: Any) -> Tensor:
+        """The matrix of all products of an element of one vector and an element of another."""
     def get_device(self, /) -> Any:
         """The number of the GPU that holds the elements, which is -1 for the CPU."""
     @property
@@ -477,10 +516,34 @@ class TensorMethods:
         """The in-place form of `gt`."""
     def half(self, /) -> Tensor:
         """This tensor as float16."""
+    def hash_tensor(self, /, dim: Any = None, *, keepdim: Any = False, mode: Any = 0) -> Tensor:
+        """The exclusive or of the elements over `dim`, or over everything, each widened to 64 bits."""
+    def heaviside(self, /, values: Any) -> Tensor:
+        """0 below zero, 1 above it, and `values` at zero."""
+    def heaviside_(self, /, values: Any) -> Tensor:
+        """The in-place form of `heaviside`."""
+    def histc(self, /, bins: Any = 100, min: Any = 0, max: Any = 0) -> Tensor:
+        """How many elements lie in each of `bins` equal parts of a range. If `min == max`, it is that of the data."""
+    def histogram(self, /, bins: Any = 100, *, range: Any = None, weight: Any = None, density: Any = False) -> Any:
+        """The count, `weight` or `density` of the elements in each bin. `bins` is their number, or their edges."""
+    def hsplit(self, /, indices_or_sections: Any) -> Any:
+        """Views of equal pieces, or of those between the indices, of a vector or along the second dimension."""
     def hypot(self, /, other: Any) -> Tensor:
         """`sqrt(input ** 2 + other ** 2)`, without overflow."""
     def hypot_(self, /, other: Any) -> Tensor:
         """The in-place form of `hypot`."""
+    def i0(self, /) -> Tensor:
+        """The modified Bessel function of the first kind and order 0."""
+    def i0_(self, /) -> Tensor:
+        """The in-place form of `i0`."""
+    def igamma(self, /, other: Any) -> Tensor:
+        """The regularized lower incomplete gamma function of shape `input`, at `other`."""
+    def igamma_(self, /, other: Any) -> Tensor:
+        """The in-place form of `igamma`."""
+    def igammac(self, /, other: Any) -> Tensor:
+        """`1 - igamma(input, other)`, accurate in the upper tail."""
+    def igammac_(self, /, other: Any) -> Tensor:
+        """The in-place form of `igammac`."""
     @property
     def imag(self, /) -> Tensor:
         """A view of the imaginary parts."""
@@ -522,7 +585,7 @@ class TensorMethods:
         """Whether the elements lie in row-major order without gaps, or would with the channels last."""
     @property
     def is_cpu(self, /) -> Any:
-        """Whether the elements are in the CPU's memory, as they always are."""
+        """Whether the elements are in the CPU's memory."""
     @property
     def is_cuda(self, /) -> Any:
         """Whether the elements are in a GPU's memory, as they never are."""
@@ -532,11 +595,37 @@ class TensorMethods:
     def is_leaf(self, /) -> Any:
         """Whether this tensor has no recorded history."""
     @property
+    def is_meta(self, /) -> Any:
+        """Whether this tensor has only a shape and a dtype."""
+    @property
+    def is_mps(self, /) -> Any:
+        """Whether the elements are on such a device, as none are."""
+    @property
     def is_nested(self, /) -> Any:
         """Whether a dimension is jagged."""
+    def is_nonzero(self, /) -> Any:
+        """Whether the only element is nonzero."""
+    @property
+    def is_quantized(self, /) -> Any:
+        """Whether the tensor carries a scale of its own, as none does."""
+    def is_same_size(self, /, other: Any) -> Any:
+        """Whether two tensors have one shape."""
+    def is_shared(self, /) -> Any:
+        """Whether this tensor's memory is shared with the processes that start from now on."""
+    def is_signed(self, /) -> Any:
+        """Whether the dtype has negative values."""
     @property
     def is_sparse(self, /) -> Any:
-        """Whether only some elements are stored. Pliant has no such tensors."""
+        """Whether this is a sparse tensor in the COO layout."""
+    @property
+    def is_sparse_csr(self, /) -> Any:
+        """Whether the layout is CSR."""
+    @property
+    def is_xla(self, /) -> Any:
+        """Whether the elements are on such a device, as none are."""
+    @property
+    def is_xpu(self, /) -> Any:
+        """Whether the elements are on such a device, as none are."""
     def isclose(self, /, other: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: Any = False) -> Tensor:
         """Whether `abs(input - other) <= atol + rtol * abs(other)`. An infinity is close only to itself."""
     def isfinite(self, /) -> Tensor:
@@ -565,6 +654,14 @@ class TensorMethods:
     @property
     def layout(self, /) -> Any:
         """How the elements are stored."""
+    def lcm(self, /, other: Any) -> Tensor:
+        """The least common multiple."""
+    def lcm_(self, /, other: Any) -> Tensor:
+        """The in-place form of `lcm`."""
+    def ldexp(self, /, other: Any) -> Tensor:
+        """`input * 2 ** other`."""
+    def ldexp_(self, /, other: Any) -> Tensor:
+        """The in-place form of `ldexp`."""
     def le(self, /, other: Any) -> Tensor:
         """`input <= other`."""
     def le_(self, /, other: Any) -> Tensor:
@@ -603,6 +700,8 @@ class TensorMethods:
         """The in-place form of `log2`."""
     def log_(self, /) -> Tensor:
         """The in-place form of `log`."""
+    def log_normal_(self, /, mean: Any = 1.0, std: Any = 2.0, *, generator: Any = None) -> Tensor:
+        """Fill with values whose logarithms are normal, with this `mean` and `std`."""
     def log_softmax(self, /, dim: Any, dtype: Any = None) -> Tensor:
         """`log(softmax(input, dim))`, accurate even where the softmax underflows."""
     def logaddexp(self, /, other: Any) -> Tensor:
@@ -641,6 +740,10 @@ class TensorMethods:
         """`input < other`."""
     def lt_(self, /, other: Any) -> Tensor:
         """The in-place form of `lt`."""
+    def lu(self, /, pivot: Any = True, get_infos: Any = False) -> Any:
+        """The older form of `linalg.lu_factor`, and with `get_infos` of `linalg.lu_factor_ex`."""
+    def lu_solve(self, /, LU_data: Any, LU_pivots: Any) -> Tensor:
+        """The older form of `linalg.lu_solve`, which takes the right side first."""
     @property
     def mH(self, /) -> Tensor:
         """The conjugate transpose of each matrix in a batch."""
@@ -659,6 +762,8 @@ class TensorMethods:
         """A vector of the elements at which `mask` is true. The two broadcast together."""
     def matmul(self, /, other: Any, transpose_x: Any = False, transpose_y: Any = False) -> Tensor:
         """The matrix product, with NumPy's rules for vectors and for batch dimensions."""
+    def matrix_exp(self, /) -> Tensor:
+        """The exponential of each square matrix: the sum of `matrix_power(input, k) / k!`."""
     def matrix_power(self, /, n: Any) -> Tensor:
         """Each matrix multiplied by itself `n` times, or its inverse if `n` is negative."""
     def max(self, /, dim: Any = None, keepdim: Any = False, *, other: Any = None) -> Any:
@@ -675,10 +780,14 @@ class TensorMethods:
         """The smaller of two elements, or NaN if either is NaN."""
     def mm(self, /, mat2: Any) -> Tensor:
         """The product of two matrices."""
+    def mode(self, /, dim: Any = -1, keepdim: Any = False) -> Any:
+        """The smallest of the most frequent elements along `dim`, and the index of its last occurrence."""
     def moveaxis(self, /, source: Any, destination: Any) -> Tensor:
         """A view in which the dimensions `source` stand at `destination`. The others keep their order."""
     def movedim(self, /, source: Any, destination: Any) -> Tensor:
         """A view in which the dimensions `source` stand at `destination`. The others keep their order."""
+    def msort(self, /) -> Tensor:
+        """The elements sorted along the first dimension."""
     def mul(self, /, other: Any) -> Tensor:
         """`input * other`."""
     def mul_(self, /, other: Any) -> Tensor:
@@ -691,6 +800,10 @@ class TensorMethods:
         """The in-place form of `mul`."""
     def mv(self, /, vec: Any) -> Tensor:
         """The product of a matrix and a vector."""
+    def mvlgamma(self, /, p: Any) -> Tensor:
+        """The logarithm of the multivariate gamma function of dimension `p`. The elements should exceed `(p - 1) / 2`."""
+    def mvlgamma_(self, /, p: Any) -> Tensor:
+        """The in-place form of `mvlgamma`."""
     def nan_to_num(self, /, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
         """`input` with NaN and the infinities replaced: by default with zero and the dtype's finite extremes."""
     def nan_to_num_(self, /, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
@@ -699,10 +812,14 @@ class TensorMethods:
         """The mean of the elements that are not NaN."""
     def nanmedian(self, /, dim: Any = None, keepdim: Any = False) -> Any:
         """Like `median`, over the elements that are not NaN."""
+    def nanquantile(self, /, q: Any, dim: Any = None, keepdim: Any = False, *, interpolation: Any = 'linear') -> Tensor:
+        """Like `quantile`, over the elements that are not NaN."""
     def nansum(self, /, dim: Any = None, keepdim: Any = False, *, dtype: Any = None) -> Tensor:
         """The sum of the elements that are not NaN."""
     def narrow(self, /, dim: Any, start: Any, length: Any) -> Tensor:
         """A view of `length` entries along `dim`, from `start`."""
+    def narrow_copy(self, /, dim: Any, start: Any, length: Any) -> Tensor:
+        """Like `narrow`, but in new memory."""
     @property
     def nbytes(self, /) -> Any:
         """The bytes in all elements."""
@@ -726,6 +843,8 @@ class TensorMethods:
         """`Tensor(*data)` with this tensor's dtype."""
     def new_empty(self, /, *size: Any, dtype: Any = None, device: Any = None, requires_grad: Any = False) -> Tensor:
         """`empty` with this tensor's dtype."""
+    def new_empty_strided(self, /, size: Any, stride: Any, *, dtype: Any = None, device: Any = None, requires_grad: Any = False) -> Tensor:
+        """`empty_strided` with this tensor's dtype."""
     def new_full(self, /, size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None, requires_grad: Any = False) -> Tensor:
         """`full` with this tensor's dtype."""
     def new_ones(self, /, *size: Any, dtype: Any = None, device: Any = None, requires_grad: Any = False) -> Tensor:
@@ -734,8 +853,14 @@ class TensorMethods:
         """`tensor` with this tensor's dtype."""
     def new_zeros(self, /, *size: Any, dtype: Any = None, device: Any = None, requires_grad: Any = False) -> Tensor:
         """`zeros` with this tensor's dtype."""
+    def nextafter(self, /, other: Any) -> Tensor:
+        """The number of the dtype that lies next to `input`, in the direction of `other`."""
+    def nextafter_(self, /, other: Any) -> Tensor:
+        """The in-place form of `nextafter`."""
     def nonzero(self, /, *, as_tuple: Any = False) -> Any:
         """The coordinates of the nonzero elements: a row for each, or with `as_tuple` a vector for each dimension."""
+    def nonzero_static(self, /, *, size: Any, fill_value: Any = -1) -> Tensor:
+        """The first `size` rows of `nonzero`. Where there are fewer, the rest hold `fill_value`."""
     def norm(self, /, p: Any = 'fro', dim: Any = None, keepdim: Any = False, *, dtype: Any = None) -> Tensor:
         """The vector norm of order `p` over `dim`, or over everything. \"fro\" is order 2, and \"nuc\" the nuclear norm."""
     def normal_(self, /, mean: Any = 0.0, std: Any = 1.0, *, generator: Any = None) -> Tensor:
@@ -750,12 +875,22 @@ class TensorMethods:
         """A NumPy array that shares this tensor's memory."""
     def offsets(self, /, level: Any = 0) -> Tensor:
         """Where each row starts, and then the total. With nested dimensions, `level` counts from the outermost."""
+    def orgqr(self, /, input2: Any) -> Tensor:
+        """The older name of `linalg.householder_product`."""
+    def ormqr(self, /, input2: Any, input3: Any, left: Any = True, transpose: Any = False) -> Tensor:
+        """`Q @ input3`, or unless `left` `input3 @ Q`, for the `Q` that `geqrf` gives. `transpose` takes `Q.mH`."""
     def outer(self, /, vec2: Any) -> Tensor:
         """The matrix of all products of an element of one vector and an element of another."""
     def permute(self, /, *dims: Any) -> Tensor:
         """Reorder the dimensions."""
     def pin_memory(self, /, device: Any = None) -> Tensor:
         """This tensor. Pinning is a speed hint for copies to a GPU."""
+    def pinverse(self, /, rcond: Any = 1e-15) -> Tensor:
+        """The older form of `linalg.pinv`."""
+    def polygamma(self, /, n: Any) -> Tensor:
+        """Derivative number `n` of `digamma`."""
+    def polygamma_(self, /, n: Any) -> Tensor:
+        """The in-place form of `polygamma`."""
     def positive(self, /) -> Tensor:
         """`+input`, which is `input` itself."""
     def pow(self, /, exponent: Any) -> Tensor:
@@ -764,6 +899,14 @@ class TensorMethods:
         """The in-place form of `pow`."""
     def prod(self, /, dim: Any = None, keepdim: Any = False, *, dtype: Any = None) -> Tensor:
         """The product over `dim`, or over everything. Integers and booleans multiply as int64."""
+    def put(self, /, index: Any, source: Any, accumulate: Any = False) -> Tensor:
+        """A copy of `input` with `source` written, or with `accumulate` added, where `take` would read."""
+    def put_(self, /, index: Any, source: Any, accumulate: Any = False) -> Tensor:
+        """The in-place form of `put`."""
+    def qr(self, /, some: Any = True) -> Any:
+        """The older form of `linalg.qr`, in which `some` stands for the reduced mode."""
+    def quantile(self, /, q: Any, dim: Any = None, keepdim: Any = False, *, interpolation: Any = 'linear') -> Tensor:
+        """The value below which the share `q` of the elements along `dim`, or of all, lies. NaN spreads."""
     def rad2deg(self, /) -> Tensor:
         """Radians as degrees."""
     def rad2deg_(self, /) -> Tensor:
@@ -793,6 +936,10 @@ class TensorMethods:
         """`input % other`, with the sign of `other`."""
     def remainder_(self, /, other: Any) -> Tensor:
         """The in-place form of `remainder`."""
+    def renorm(self, /, p: Any, dim: Any, maxnorm: Any) -> Tensor:
+        """`input` with each entry along `dim` scaled down until its norm of order `p` is at most `maxnorm`."""
+    def renorm_(self, /, p: Any, dim: Any, maxnorm: Any) -> Tensor:
+        """The in-place form of `renorm`."""
     def repeat(self, /, *repeats: Any) -> Tensor:
         """Whole copies of this tensor side by side: so many along each dimension, new leading ones included."""
     def repeat_interleave(self, /, repeats: Any = None, dim: Any = None, *, output_size: Any = None) -> Tensor:
@@ -823,6 +970,8 @@ class TensorMethods:
         """Whether `retain_grad` has been called on this computed tensor."""
     def roll(self, /, shifts: Any, dims: Any = None) -> Tensor:
         """A copy with the entries along `dims` moved by `shifts`, wrapping around. Without `dims` it moves flattened."""
+    def rot90(self, /, k: Any = 1, dims: Any = (0, 1)) -> Tensor:
+        """A copy turned `k` times by a right angle, from the first of `dims` towards the second."""
     def round(self, /, *, decimals: Any = 0) -> Tensor:
         """Round to the nearest value with that many decimals. A tie goes to the even one."""
     def round_(self, /, *, decimals: Any = 0) -> Tensor:
@@ -845,10 +994,14 @@ class TensorMethods:
         """The in-place form of `scatter_reduce`."""
     def select(self, /, dim: Any, index: Any) -> Tensor:
         """A view of one entry along `dim`, without that dimension."""
+    def select_scatter(self, /, src: Any, dim: Any, index: Any) -> Tensor:
+        """A copy of `input` in which the entry `index` along `dim` is `src`."""
     def sgn(self, /) -> Tensor:
         """`input / abs(input)`, and 0 for zero. Unlike `sign`, it takes complex values."""
     def sgn_(self, /) -> Tensor:
         """The in-place form of `sgn`."""
+    def share_memory_(self, /) -> Tensor:
+        """Move the elements to new memory, which processes that start later share. Earlier views keep the old memory."""
     def short(self, /) -> Tensor:
         """This tensor as int16."""
     def sigmoid(self, /) -> Tensor:
@@ -865,20 +1018,34 @@ class TensorMethods:
         """The sine."""
     def sin_(self, /) -> Tensor:
         """The in-place form of `sin`."""
+    def sinc(self, /) -> Tensor:
+        """`sin(pi * input) / (pi * input)`, which is 1 at zero."""
+    def sinc_(self, /) -> Tensor:
+        """The in-place form of `sinc`."""
     def sinh(self, /) -> Tensor:
         """The hyperbolic sine."""
     def sinh_(self, /) -> Tensor:
         """The in-place form of `sinh`."""
     def size(self, /, dim: Any = None) -> Any:
         """The shape, or the size of one dimension."""
+    def slice_scatter(self, /, src: Any, dim: Any = 0, start: Any = None, end: Any = None, step: Any = 1) -> Tensor:
+        """A copy of `input` in which the slice `start:end:step` along `dim` is `src`."""
     def slogdet(self, /) -> Any:
         """The determinant's sign, or direction if complex, and the logarithm of its magnitude."""
+    def smm(self, /, mat: Any) -> Tensor:
+        """The product of a sparse matrix and a dense one, as a sparse matrix."""
     def softmax(self, /, dim: Any, dtype: Any = None) -> Tensor:
         """The exponentials of `input`, scaled to sum to 1 along `dim`."""
     def sort(self, /, dim: Any = -1, descending: Any = False, *, stable: Any = False) -> Any:
         """The elements sorted along `dim`, and the index that each had."""
+    def sparse_dim(self, /) -> Any:
+        """How many dimensions are sparse."""
+    def sparse_mask(self, /, mask: Any) -> Tensor:
+        """The elements of this tensor at the places where the sparse `mask` has entries."""
     def split(self, /, split_size_or_sections: Any, dim: Any = 0) -> Any:
         """Views of consecutive pieces along `dim`: of one size, the last perhaps shorter, or of the listed sizes."""
+    def split_with_sizes(self, /, split_sizes: Any, dim: Any = 0) -> Any:
+        """Views of consecutive pieces of the listed sizes along `dim`."""
     def sqrt(self, /) -> Tensor:
         """The square root."""
     def sqrt_(self, /) -> Tensor:
@@ -891,10 +1058,14 @@ class TensorMethods:
         """Remove the dimensions of size 1, or only those among `dim`."""
     def squeeze_(self, /, dim: Any = None) -> Tensor:
         """The in-place form of `squeeze`."""
+    def sspaddmm(self, /, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+        """`beta * input + alpha * smm(mat1, mat2)`, for a sparse `input`."""
     def std(self, /, dim: Any = None, unbiased: Any = None, keepdim: Any = False, *, correction: Any = None) -> Tensor:
         """The standard deviation, which is the square root of `var`."""
     def stft(self, /, n_fft: Any, hop_length: Any = None, win_length: Any = None, window: Any = None, center: Any = True, pad_mode: Any = 'reflect', normalized: Any = False, onesided: Any = None, return_complex: Any = None) -> Tensor:
         """The spectra of overlapping frames of a signal, or of a batch of signals, as `(..., frequency, frame)`."""
+    def storage_offset(self, /) -> Any:
+        """How many elements of the memory lie before the first one of this tensor."""
     def stride(self, /, dim: Any = None) -> Any:
         """The distance in memory, in elements, between neighbours along each dimension, or along one."""
     def sub(self, /, other: Any, *, alpha: Any = 1) -> Tensor:
@@ -907,8 +1078,14 @@ class TensorMethods:
         """The in-place form of `sub`."""
     def sum(self, /, dim: Any = None, keepdim: Any = False, *, dtype: Any = None) -> Tensor:
         """The sum over `dim`, or over everything. Integers and booleans sum as int64."""
+    def sum_to_size(self, /, *size: Any) -> Tensor:
+        """The sum over the dimensions along which a tensor of `size` would be broadcast to this one."""
+    def svd(self, /, some: Any = True, compute_uv: Any = True) -> Any:
+        """The older form of `linalg.svd`, which gives `V` in place of `Vh`. Unless `compute_uv`, the vectors are zeros."""
     def swapaxes(self, /, axis0: Any, axis1: Any) -> Tensor:
         """`transpose`, under NumPy's name."""
+    def swapaxes_(self, /, dim0: Any, dim1: Any) -> Tensor:
+        """The in-place form of `transpose`."""
     def swapdims(self, /, dim0: Any, dim1: Any) -> Tensor:
         """Exchange two dimensions."""
     def swapdims_(self, /, dim0: Any, dim1: Any) -> Tensor:
@@ -934,9 +1111,19 @@ class TensorMethods:
     def tile(self, /, *dims: Any) -> Tensor:
         """Like `repeat`, but leading dimensions for which no number is given stay as they are."""
     def to(self, /, *target: Any, dtype: Any = None, device: Any = None, non_blocking: Any = False, copy: Any = False) -> Tensor:
-        """This tensor with another dtype, given as such or by a tensor that has it. The only device is the CPU."""
+        """This tensor with another dtype or device, given as such or by a tensor that has them."""
+    def to_dense(self, /, dtype: Any = None, *, masked_grad: Any = None) -> Tensor:
+        """A sparse tensor with its zeros written out, or a dense one itself. Only stored entries get gradients."""
     def to_padded(self, /, padding: Any = 0, length: Any = None) -> Tensor:
         """A dense copy, with `padding` after the end of each row."""
+    def to_sparse(self, /, sparse_dim: Any = None, *, layout: Any = None, blocksize: Any = None, dense_dim: Any = None) -> Tensor:
+        """The entries that are not zero, as a sparse tensor. The last `dense_dim` dimensions stay inside each entry."""
+    def to_sparse_coo(self, /) -> Tensor:
+        """`to_sparse` in the COO layout."""
+    def to_sparse_csc(self, /, dense_dim: Any = None) -> Tensor:
+        """`to_sparse` in the CSC layout."""
+    def to_sparse_csr(self, /, dense_dim: Any = None) -> Tensor:
+        """`to_sparse` in the CSR layout."""
     def tolist(self, /) -> Any:
         """The elements as nested lists of Python numbers."""
     def topk(self, /, k: Any, dim: Any = -1, largest: Any = True, sorted: Any = True) -> Any:
@@ -947,6 +1134,8 @@ class TensorMethods:
         """Exchange two dimensions."""
     def transpose_(self, /, dim0: Any, dim1: Any) -> Tensor:
         """The in-place form of `transpose`."""
+    def triangular_solve(self, /, A: Any, upper: Any = True, transpose: Any = False, unitriangular: Any = False) -> Any:
+        """The older form of `linalg.solve_triangular`, which takes the right side first and also gives a copy of `A`."""
     def tril(self, /, diagonal: Any = 0) -> Tensor:
         """Each matrix with zeros above the given diagonal."""
     def tril_(self, /, diagonal: Any = 0) -> Tensor:
@@ -979,6 +1168,12 @@ class TensorMethods:
         """The distinct elements, or entries along `dim`, always in ascending order. Every NaN is distinct."""
     def unique_consecutive(self, /, return_inverse: Any = False, return_counts: Any = False, dim: Any = None) -> Any:
         """Like `unique`, but it keeps the order, and one of each run of equal neighbours."""
+    def unsafe_chunk(self, /, chunks: Any, dim: Any = 0) -> Any:
+        """Views of at most `chunks` consecutive pieces along `dim`, of equal size but for the last."""
+    def unsafe_split(self, /, split_size_or_sections: Any, dim: Any = 0) -> Any:
+        """Views of consecutive pieces along `dim`: of one size, the last perhaps shorter, or of the listed sizes."""
+    def unsafe_split_with_sizes(self, /, split_sizes: Any, dim: Any = 0) -> Any:
+        """Views of consecutive pieces of the listed sizes along `dim`."""
     def unsqueeze(self, /, dim: Any) -> Tensor:
         """Insert a dimension of size 1."""
     def unsqueeze_(self, /, dim: Any) -> Tensor:
@@ -989,10 +1184,12 @@ class TensorMethods:
         """The variance over `dim`, or over everything. It divides by the count less `correction`, which defaults to 1."""
     def vdot(self, /, other: Any) -> Tensor:
         """The dot product of two vectors, of which the first is conjugated."""
-    def view(self, /, *size: Any) -> Tensor:
-        """The same memory under another shape. Unlike `reshape`, it never copies."""
+    def view(self, /, *size: Any, dtype: Any = None) -> Tensor:
+        """The same memory under another shape, or as elements of another dtype. Unlike `reshape`, it never copies."""
     def view_as(self, /, other: Any) -> Tensor:
         """`view` under the shape of `other`."""
+    def vsplit(self, /, indices_or_sections: Any) -> Any:
+        """Like `hsplit`, along the first of two or more dimensions."""
     def where(self, /, condition: Any, other: Any) -> Tensor:
         """This tensor where `condition` holds and `other` elsewhere."""
     def xlogy(self, /, other: Any) -> Tensor:

@@ -25,12 +25,12 @@ from pliant.core.dispatch import apply
 from pliant.core.dtypes import DType
 from pliant.core.tape import RESULT
 from pliant.core.types import Decide, Params, Shape, TensorType
-from pliant.sizes.expression import Size
+from pliant.sizes.expression import Extent
 
 if TYPE_CHECKING:
     from pliant.core.tensor import Tensor
 
-Index = tuple[Size, ...]
+Index = tuple[Extent, ...]
 
 __all__ = ["RESULT", "Index", "Operand", "Primitive", "TensorType", "UpdatePrimitive", "ViewPrimitive"]
 
@@ -38,10 +38,10 @@ __all__ = ["RESULT", "Index", "Operand", "Primitive", "TensorType", "UpdatePrimi
 class Operand(Protocol):
     """An input as `Primitive.element` sees it: `operand[index]` is a scalar expression."""
 
-    shape: tuple[Size, ...]
+    shape: tuple[Extent, ...]
     dtype: DType
 
-    def __getitem__(self, index: Sequence[Size]) -> Any: ...
+    def __getitem__(self, index: Sequence[Extent]) -> Any: ...
 
 
 class Primitive:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from pliant.core.location import Location
     from pliant.core.primitive import Primitive
     from pliant.core.storage import Storage
-    from pliant.core.tape import Node
+    from pliant.core.tape import TapeNode
     from pliant.core.tensor import Tensor
 
 _Result = TypeVar("_Result")
@@ -88,7 +88,7 @@ class _State(threading.local):
     # Memory that is about to be written anyway, so the next primitive that reads it first may put its result there.
     donated: Storage | None = None
     # Called with each new node of the tape. Anomaly detection uses it to note the forward line.
-    node_observer: Callable[[Node], None] | None = None
+    node_observer: Callable[[TapeNode], None] | None = None
     # The user's line that traced nodes are credited to, if not the one that is running: in a replay or backward.
     location: Location | None = None
     # Called before an op warns. A trace that could not repeat the warning raises from it.

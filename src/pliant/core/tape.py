@@ -27,7 +27,7 @@ _sequence = itertools.count()
 # A gradient for each of some tensors, with `None` for zero.
 Gradients: TypeAlias = "Sequence[Tensor | None]"
 # The node that made a tensor, and the tensor's position among its outputs.
-Edge: TypeAlias = "tuple[Node, int]"
+Edge: TypeAlias = "tuple[TapeNode, int]"
 
 
 class Perhaps(NamedTuple):
@@ -40,7 +40,7 @@ class Perhaps(NamedTuple):
 Gradient: TypeAlias = "Tensor | Perhaps"
 
 
-class Node:
+class TapeNode:
     """One differentiable call. Gradients arrive for its `outputs` and leave along its `edges`.
 
     An edge is the node that made an input, with the input's position among that node's outputs, or `None` for an
@@ -102,7 +102,7 @@ def history_of(tensor: Tensor) -> Edge | None:
     return None if tensor._node is None else (tensor._node, tensor._output_index)
 
 
-def reachable(roots: Iterable[Node], floor: int = 0) -> list[Node]:
+def reachable(roots: Iterable[TapeNode], floor: int = 0) -> list[TapeNode]:
     """Every node behind `roots`, oldest first. The search stops at nodes whose `order` is below `floor`."""
     seen = set(roots)
     pending = [node for node in seen if node.order >= floor]
@@ -115,7 +115,7 @@ def reachable(roots: Iterable[Node], floor: int = 0) -> list[Node]:
     return sorted(seen, key=operator.attrgetter("order"))
 
 
-class Leaf(Node):
+class Leaf(TapeNode):
     """The end of the tape: a tensor that the user asked to have a gradient."""
 
     __slots__ = ()
@@ -162,12 +162,12 @@ class Saved:
         if not (state.interpreter and state.interpreter.keeps_tape):
             self.snapshot = Snapshot(tensor._data, tensor._storage, history_of(self.tensor))
 
-    def history(self, node: Node) -> Edge | None:
+    def history(self, node: TapeNode) -> Edge | None:
         """The history that a traced tensor had when `node` saved it."""
         assert self.snapshot is not None
         return self.snapshot.edge if self.output_index is None else (node, self.output_index)
 
-    def unpack(self, node: Node) -> Tensor:
+    def unpack(self, node: TapeNode) -> Tensor:
         """The tensor, with its history."""
         tensor = self.tensor
         version = tensor._storage.version + tensor._version_shift
@@ -194,13 +194,13 @@ class PinnedSaved(Saved):
         self.output_index = self.snapshot = None
         self._change = tensor._change or next_change(tensor)
 
-    def unpack(self, node: Node) -> Tensor:
+    def unpack(self, node: TapeNode) -> Tensor:
         if self._change.former is not None:
             self.tensor = self._change.former
         return Saved.unpack(self, node)
 
 
-def already_released(node: Node) -> RuntimeError:
+def already_released(node: TapeNode) -> RuntimeError:
     """The error for a node whose saved tensors are gone."""
     return RuntimeError(
         f"{node.name()}: trying to backward through the graph a second time, but its saved tensors have been freed; "
@@ -208,7 +208,7 @@ def already_released(node: Node) -> RuntimeError:
     )
 
 
-class PrimitiveNode(Node):
+class PrimitiveNode(TapeNode):
     """The call of a primitive, with just the tensors that its wanted derivatives read."""
 
     __slots__ = ("has_run", "inputs", "params", "primitive", "results")

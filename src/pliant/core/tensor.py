@@ -11,7 +11,7 @@ import numpy as np
 from pliant.core.dtypes import BY_NUMPY, DType
 from pliant.core.state import state
 from pliant.core.storage import Change, Storage, View
-from pliant.core.tape import Node
+from pliant.core.tape import TapeNode
 from pliant.core.types import Blank, Params
 from pliant.sizes.symbolic import wrap
 
@@ -70,7 +70,7 @@ class Tensor(TensorMethods):
     _storage: Storage
     _view: View | None
     _change: Change | None
-    _node: Node | None  # `None` exactly when no gradient is required
+    _node: TapeNode | None  # `None` exactly when no gradient is required
     _output_index: int
     _grad: Tensor | None
 
@@ -120,7 +120,7 @@ class Tensor(TensorMethods):
             self._change.former, self._change = former, None
         return former
 
-    def _set_history(self, node: Node | None, output_index: int) -> None:
+    def _set_history(self, node: TapeNode | None, output_index: int) -> None:
         """Replace the history after a write. A retained gradient follows the tensor; hooks stay with the old value."""
         retained = self._node.retained if self._node is not None else None
         if node is not None and retained and self._output_index in retained:

@@ -12,8 +12,8 @@ from pliant.core.tensor import Tensor
 from pliant.distributed import primitives
 from pliant.distributed.transport import OneProcess
 from pliant.distributed.world import job_for
-from pliant.ops.creation import full, zeros
-from pliant.ops.joining import stack
+from pliant.ops.making.creation import full, zeros
+from pliant.ops.shaping.joining import stack
 from pliant.sizes import require_shape
 
 

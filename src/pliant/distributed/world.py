@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from datetime import timedelta
 
+from pliant.capture.models.pure import asked_before_each_call
 from pliant.distributed.transport import OneProcess, join_job
 
 # MPI cannot start twice, so the job outlives `destroy_process_group`.
@@ -17,6 +18,7 @@ def is_available() -> bool:
     return True
 
 
+@asked_before_each_call
 def is_initialized() -> bool:
     """Whether `init_process_group` has been called."""
     return _is_initialized
@@ -62,11 +64,13 @@ def job_for(op: str, group: object = None) -> OneProcess:
     return _job()
 
 
+@asked_before_each_call
 def get_rank(group: None = None) -> int:
     """This process's number, from 0."""
     return job_for("get_rank", group).rank
 
 
+@asked_before_each_call
 def get_world_size(group: None = None) -> int:
     """The number of processes."""
     return job_for("get_world_size", group).size

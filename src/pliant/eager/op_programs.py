@@ -213,7 +213,7 @@ def _rows_of(wrapper: Tensor) -> tuple[object, ...]:
     return structure, *(vector._data for vector in offsets)
 
 
-class _Program:
+class _CompiledOp:
     """A trace as machine code. It is one node of the tape."""
 
     def __init__(self, trace: _Trace, name: str) -> None:
@@ -250,7 +250,7 @@ class OpPrograms:
 
     def __init__(self, function: Callable[..., object]) -> None:
         self.function = function
-        self.programs: dict[Hashable, list[_Program]] = {}
+        self.programs: dict[Hashable, list[_CompiledOp]] = {}
         # The signatures for which no further program is made.
         self._closed: set[Hashable] = set()
 
@@ -283,10 +283,10 @@ class OpPrograms:
             warn(f"{message}. The result is right; please report this bug:\n{fault}", CompilerFaultWarning)
         return result
 
-    def _compile(self, key: Hashable, call: _Call) -> _Program:
+    def _compile(self, key: Hashable, call: _Call) -> _CompiledOp:
         with _tracing:
             name = self.function.__name__.title().replace("_", "")
-            program = _Program(_Trace(self.function, call), name)
+            program = _CompiledOp(_Trace(self.function, call), name)
             variants = self.programs[key] = [*self.programs.get(key, ()), program]
             if len(variants) >= _MOST_VARIANTS:
                 self._closed.add(key)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 from pliant.autograd.tangents import without_history
 from pliant.capture.lazy_mode import sync
@@ -27,9 +28,9 @@ from pliant.graph.size_nodes import GuardMiss
 from pliant.jagged.levels import Level
 from pliant.jagged.size import JaggedSize
 from pliant.ops.arguments import axis_of
-from pliant.ops.creation import tensor
-from pliant.ops.generators import default_generator
-from pliant.ops.joining import cat
+from pliant.ops.making.creation import tensor
+from pliant.ops.making.generators import default_generator
+from pliant.ops.shaping.joining import cat
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import add
 from pliant.primitives.random import STATE_INCREMENT, random_bits
@@ -163,7 +164,9 @@ class _Call:
             parts = [next(remaining) for _ in range(leaf.part_count)]
             if dim is not None:
                 batch = joined_parts([with_batch_shown(for_each_row(part, self.batch.root)) for part in parts])
-                found[place] = batch.movedim(0, axis) if (axis := axis_of("vmap", dim, batch.ndim)) else batch
+                found[place] = (
+                    batch.movedim(0, axis) if (axis := axis_of("vmap", cast(int, dim), batch.ndim)) else batch
+                )
             elif len(parts) > 1 or parts[0]._is_wrapper:
                 raise ValueError("vmap: a result whose out_dims is None must be dense and the same for all rows")
             else:

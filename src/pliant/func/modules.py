@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pliant.core.tensor import Tensor
 from pliant.nn.modules.batch_norm import _BatchNorm
 from pliant.nn.modules.module import Module
-from pliant.ops.joining import stack
+from pliant.ops.shaping.joining import stack
 
 __all__ = ["functional_call", "replace_all_batch_norm_modules_", "stack_module_state"]
 

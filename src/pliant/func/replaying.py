@@ -34,7 +34,17 @@ from pliant.primitives.elementwise import floor_divide, maximum, minimum, overwr
 from pliant.primitives.indexing import gather
 from pliant.primitives.random import random_bits
 from pliant.primitives.views import concatenate, expand, refine, reshape, take_slice
-from pliant.sizes.expression import Binary, Expression, Maximum, Minimum, Quotient, Remainder, Size, Symbol, symbols_of
+from pliant.sizes.expression import (
+    Binary,
+    Expression,
+    Extent,
+    Maximum,
+    Minimum,
+    Quotient,
+    Remainder,
+    Symbol,
+    symbols_of,
+)
 from pliant.sizes.symbolic import recordable, unwrap
 
 # What `Binary` sizes mean for tensors. NumPy and compiled code give 0 for a division by zero, as sizes do.
@@ -65,14 +75,14 @@ class AllRows(Replay):
         self.varying.add(symbol)
         self.jagged[symbol] = JaggedSize(level)
 
-    def size(self, size: Size) -> int:
+    def size(self, size: Extent) -> int:
         if isinstance(size, int) or self.varying.isdisjoint(size.symbols):
             return super().size(size)
         if size not in self.jagged:
             self.jagged[size] = JaggedSize(Level(self.root, lengths=functools.partial(self._computed, size)))
         return self.jagged[size]  # type: ignore[return-value]
 
-    def _for_rows(self, size: Size) -> Tensor:
+    def _for_rows(self, size: Extent) -> Tensor:
         """The value of a size in each row, or in all."""
         value = self.size(size)
         return value.level.lengths() if isinstance(value, JaggedSize) else number(value, dtypes.int64)

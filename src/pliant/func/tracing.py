@@ -23,7 +23,7 @@ from pliant.jagged.size import JaggedSize
 from pliant.jagged.tensor import JaggedTensor
 from pliant.primitives.elementwise import add, copy
 from pliant.primitives.random import random_bits
-from pliant.sizes.expression import Size, Symbol
+from pliant.sizes.expression import Extent, Symbol
 from pliant.sizes.symbolic import unwrap
 
 
@@ -58,7 +58,7 @@ class RowTracer(Tracer):
             row._node = Boundary((), (row,))
         return row
 
-    def _size(self, size: int) -> Size:
+    def _size(self, size: int) -> Extent:
         if not isinstance(size, JaggedSize):
             return unwrap(size)
         if size.level not in self.levels:

@@ -19,7 +19,7 @@ from pliant.graph.ir import Graph, Node, Value, map_sizes
 from pliant.graph.size_nodes import GuardMiss, check, item
 from pliant.sizes import SymInt, require
 from pliant.sizes.arithmetic import substitute
-from pliant.sizes.expression import Size, Symbol
+from pliant.sizes.expression import Extent, Symbol
 from pliant.sizes.scope import current_scope
 from pliant.sizes.symbolic import unwrap, wrap
 
@@ -29,9 +29,9 @@ class Evaluation:
 
     def __init__(self) -> None:
         self.values: dict[Value, Any] = {}
-        self.sizes: dict[Symbol, Size] = {}
+        self.sizes: dict[Symbol, Extent] = {}
 
-    def size(self, size: Size) -> Size:
+    def size(self, size: Extent) -> Extent:
         """The value of a size expression."""
         return substitute(size, self.sizes)
 
@@ -58,7 +58,7 @@ class Evaluation:
                     self.values.pop(value, None)
         return [self.values[value] for value in graph.outputs]
 
-    def match(self, declared: tuple[Size, ...], actual: tuple[Size, ...]) -> None:
+    def match(self, declared: tuple[Extent, ...], actual: tuple[Extent, ...]) -> None:
         """Miss unless an input has the shape that the graph declares."""
         if declared != actual:
             raise GuardMiss(f"an input has shape {actual}, not {declared}")
@@ -72,7 +72,7 @@ class Evaluation:
             params = {name: map_sizes(param, self.size) for name, param in node.params.items()}
             self.bind(node.outputs, self.call(node, inputs, params))
 
-    def read(self, value: np.ndarray, symbol: Symbol) -> Size:
+    def read(self, value: np.ndarray, symbol: Symbol) -> Extent:
         """The size that `item` defines."""
         return int(value)
 
@@ -86,14 +86,14 @@ class Evaluation:
 class Replay(Evaluation):
     """A run on tensors, through `apply`."""
 
-    def size(self, size: Size) -> int:
+    def size(self, size: Extent) -> int:
         return wrap(super().size(size))
 
-    def match(self, declared: tuple[Size, ...], actual: tuple[Size, ...]) -> None:
+    def match(self, declared: tuple[Extent, ...], actual: tuple[Extent, ...]) -> None:
         for expected, size in zip(declared, actual):
             require(expected == size, "an input has shape {}, not {}", actual, declared)
 
-    def read(self, value: Tensor, symbol: Symbol) -> Size:
+    def read(self, value: Tensor, symbol: Symbol) -> Extent:
         return unwrap(read_number(value, *map_sizes((symbol.lower, symbol.upper), self.size)))
 
     def call(self, node: Node, inputs: list[Tensor], params: dict[str, Any]) -> Sequence[Tensor]:

@@ -21,7 +21,7 @@ from pliant.core.number import SymFloat
 from pliant.core.primitive import Primitive, TensorType
 from pliant.core.types import Params
 from pliant.graph.size_nodes import check
-from pliant.sizes.expression import Expression, Size, Symbol
+from pliant.sizes.expression import Expression, Extent, Symbol
 from pliant.sizes.scope import describe
 
 
@@ -29,7 +29,7 @@ from pliant.sizes.scope import describe
 class Value:
     """A tensor that a graph takes or computes. Values never change and have no layout."""
 
-    shape: tuple[Size, ...]
+    shape: tuple[Extent, ...]
     dtype: DType
     location: Location = NOWHERE
 
@@ -103,7 +103,7 @@ def symbols_in(param: object) -> set[Symbol]:
     return {symbol for size in sizes_in(param) for symbol in size.symbols}
 
 
-def shapes_of(values: Iterable[Value]) -> tuple[tuple[Size, ...], ...]:
+def shapes_of(values: Iterable[Value]) -> tuple[tuple[Extent, ...], ...]:
     """The shapes of `values`, in a form that `sizes_in` searches."""
     return tuple(value.shape for value in values)
 

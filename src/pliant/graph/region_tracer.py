@@ -11,13 +11,12 @@ import numpy as np
 from pliant.core.dispatch import apply, current
 from pliant.core.state import setting
 from pliant.core.storage import Storage
-from pliant.core.tape import Leaf
-from pliant.core.tape import Node as TapeNode
+from pliant.core.tape import Leaf, TapeNode
 from pliant.core.tensor import Tensor
 from pliant.graph.ir import Graph, Node, Value, live_nodes, shapes_of, symbols_in
 from pliant.graph.tracer import Capture, Tracer
 from pliant.primitives.views import refine
-from pliant.sizes.expression import Size, Symbol, oldest_first, symbols_of
+from pliant.sizes.expression import Extent, Symbol, oldest_first, symbols_of
 from pliant.sizes.symbolic import DataDependentError
 
 
@@ -62,12 +61,12 @@ class Region(Tracer):
         self._has_example = has_example
         self._views: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def new_symbol(self, prefix: str, lower: Size | None = 0, upper: Size | None = None) -> Symbol:
+    def new_symbol(self, prefix: str, lower: Extent | None = 0, upper: Extent | None = None) -> Symbol:
         symbol = super().new_symbol(prefix, lower, upper)
         self.own_symbols.add(symbol)
         return symbol
 
-    def is_outer(self, size: Size) -> bool:
+    def is_outer(self, size: Extent) -> bool:
         """Whether `size` means something outside the region."""
         return self.own_symbols.isdisjoint(symbols_of(size))
 
@@ -75,7 +74,7 @@ class Region(Tracer):
         """Whether a dense tensor was made in the region."""
         return type(tensor._data) is not np.ndarray and tensor._data in self.producers
 
-    def hint(self, size: Size) -> int | None:
+    def hint(self, size: Extent) -> int | None:
         if isinstance(size, int):
             return size
         return self.parent.hint(size) if self._has_example and self.is_outer(size) else None
@@ -152,7 +151,7 @@ class Region(Tracer):
         with self.recording():
             return self.value_of(current(tensor))
 
-    def declared_as(self, value: Value, shape: Sequence[Size]) -> Value:
+    def declared_as(self, value: Value, shape: Sequence[Extent]) -> Value:
         """`value` under sizes that are equal to its own inside the region, but may not be simplified outside it."""
         if value.shape == tuple(shape):
             return value

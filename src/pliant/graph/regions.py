@@ -20,11 +20,11 @@ from pliant.core.primitive import Index, Primitive, TensorType
 from pliant.graph.interpreter import interpret
 from pliant.graph.ir import Graph
 from pliant.sizes.arithmetic import maximum, substitute
-from pliant.sizes.expression import Size, Symbol, symbols_of
+from pliant.sizes.expression import Extent, Symbol, symbols_of
 from pliant.sizes.scope import equality_margin
 
 
-def seen_from_outside(size: Size, outer: Mapping[Symbol, Size]) -> Size | None:
+def seen_from_outside(size: Extent, outer: Mapping[Symbol, Extent]) -> Extent | None:
     """A region's `size` in terms of the graph around it, or `None` if only the region knows it."""
     return substitute(size, outer) if symbols_of(size) <= outer.keys() else None
 
@@ -64,9 +64,9 @@ class Cond(Primitive):
             yield from _enters(arm, inputs, arm.size_inputs, sizes)
 
     def infer(
-        self, *inputs: TensorType, if_true: Graph, if_false: Graph, sizes: tuple[Size, ...]
+        self, *inputs: TensorType, if_true: Graph, if_false: Graph, sizes: tuple[Extent, ...]
     ) -> tuple[TensorType, ...]:
-        def shapes(arm: Graph) -> list[list[Size | None]]:
+        def shapes(arm: Graph) -> list[list[Extent | None]]:
             outer = dict(zip(arm.size_inputs, sizes, strict=True))
             return [[seen_from_outside(size, outer) for size in value.shape] for value in arm.outputs]
 
@@ -103,7 +103,7 @@ class Loop(Primitive):
     signature = Signature("a*", body=REGION, carry_count=COUNT, sizes=SIZES, limit=optional(SIZE), is_conditional=FLAG)
     has_many_results = True
 
-    def requires(self, *inputs: TensorType, body: Graph, sizes: Index, limit: Size | None, **_: object) -> Conditions:
+    def requires(self, *inputs: TensorType, body: Graph, sizes: Index, limit: Extent | None, **_: object) -> Conditions:
         yield 0 if limit is None else limit
         yield from _enters(body, inputs, body.size_inputs[1:], sizes)
 
@@ -112,8 +112,8 @@ class Loop(Primitive):
         *inputs: TensorType,
         body: Graph,
         carry_count: int,
-        sizes: tuple[Size, ...],
-        limit: Size | None,
+        sizes: tuple[Extent, ...],
+        limit: Extent | None,
         is_conditional: bool,
     ) -> tuple[TensorType, ...]:
         outer = dict(zip(body.size_inputs[1:], sizes, strict=True))

@@ -8,7 +8,7 @@ from pliant.core.contract import SIZE, Conditions, Signature
 from pliant.core.location import Location
 from pliant.core.primitive import Primitive, TensorType
 from pliant.primitives.checks import FAILURE, can_fill
-from pliant.sizes.expression import Size
+from pliant.sizes.expression import Extent
 from pliant.sizes.scope import Failure, describe
 
 
@@ -66,7 +66,7 @@ item = Item("item")
 check = Check("check")
 
 
-def check_parameters(margin: Size, failure: Failure | None) -> dict[str, object]:
+def check_parameters(margin: Extent, failure: Failure | None) -> dict[str, object]:
     """The parameters of a requirement that raises `failure`, or of a guard if that is `None`."""
     if failure is None:
         return {"margin": margin, "error": None, "template": f"expected {describe(margin)}", "values": ()}

@@ -35,7 +35,7 @@ from pliant.primitives.checks import ensure
 from pliant.primitives.creation import full, literal, number
 from pliant.primitives.views import detach, refine, reshape
 from pliant.sizes import SymBool, SymInt, as_template
-from pliant.sizes.expression import Expression, Size, Symbol, symbols_of
+from pliant.sizes.expression import Expression, Extent, Symbol, symbols_of
 from pliant.sizes.scope import Failure, Scope, describe, using_scope
 from pliant.sizes.symbolic import DataDependentError, unwrap, wrap
 
@@ -96,12 +96,12 @@ class Tracer(Scope):
         other._recorded = {key: list(nodes) for key, nodes in self._recorded.items()}
         return other
 
-    def new_symbol(self, prefix: str, lower: Size | None = 0, upper: Size | None = None) -> Symbol:
+    def new_symbol(self, prefix: str, lower: Extent | None = 0, upper: Extent | None = None) -> Symbol:
         """A symbol with a fresh name. The prefix `s` is for sizes of inputs; any other marks one that data decides."""
         position = next(self._names.setdefault(prefix, itertools.count()))
         return Symbol(f"{prefix}{position}", lower, upper, from_data=prefix != "s")
 
-    def add_input(self, shape: Sequence[Size], dtype: DType, example: np.ndarray | None = None) -> Tensor:
+    def add_input(self, shape: Sequence[Extent], dtype: DType, example: np.ndarray | None = None) -> Tensor:
         """A new input of the graph."""
         value = Value(tuple(shape), dtype, self.location())
         self.graph.inputs.append(value)
@@ -113,7 +113,7 @@ class Tracer(Scope):
         self._input_tensors.add(tensor)
         return tensor
 
-    def add_size_input(self, example: int | None = None, lower: Size | None = None) -> SymInt:
+    def add_size_input(self, example: int | None = None, lower: Extent | None = None) -> SymInt:
         """A new integer input of the graph."""
         symbol = self.new_symbol("s", lower)
         self.graph.size_inputs.append(symbol)
@@ -121,7 +121,7 @@ class Tracer(Scope):
             self._example.sizes[symbol] = example
         return SymInt(symbol)
 
-    def capture(self, tensor: Tensor, shape: Sequence[Size] | None = None) -> Capture:
+    def capture(self, tensor: Tensor, shape: Sequence[Extent] | None = None) -> Capture:
         """Make an input that stands for `tensor`. Unless a shape of symbols is given, it has the tensor's own."""
         data = tensor._data
         if tensor._view is not None and type(data) is np.ndarray:
@@ -270,7 +270,7 @@ class Tracer(Scope):
         size = wrap(node.defines[0])
         return size >= 1 if dtype is dtypes.bool else size
 
-    def _known_integer(self, value: Value) -> Size | None:
+    def _known_integer(self, value: Value) -> Extent | None:
         """The size or constant from which a one-element tensor was made, if it was."""
         node = self.producers[value]
         if node is None:
@@ -308,7 +308,7 @@ class Tracer(Scope):
 
     # The scope of sizes.
 
-    def hint(self, size: Size) -> int | None:
+    def hint(self, size: Extent) -> int | None:
         """The value of `size` in the example. If data decides it, the graph recorded so far is run to find out."""
         if self.parent is not None and symbols_of(size):
             return self.parent.hint(size)
@@ -357,7 +357,7 @@ class Tracer(Scope):
         """A region shows numbers as the trace around it does."""
         return self.parent is not None and self.parent.formats_values()
 
-    def as_float(self, size: Size) -> SymFloat:
+    def as_float(self, size: Extent) -> SymFloat:
         """`size` as a symbolic float."""
         return SymFloat(number(wrap(size), dtypes.float64))
 

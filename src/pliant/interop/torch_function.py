@@ -18,7 +18,7 @@ from pliant.capture import structures
 from pliant.core.number import read_array
 from pliant.core.state import setting
 from pliant.core.tensor import Tensor
-from pliant.ops.dlpack import from_dlpack
+from pliant.ops.making.dlpack import from_dlpack
 
 
 def as_torch(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -33,8 +33,8 @@ from pliant.jit import aliasing, nesting
 from pliant.jit.examples import ExampleKeeper
 from pliant.nn.modules.module import Module
 from pliant.nn.parameter import Parameter
-from pliant.ops.creation import from_numpy
-from pliant.ops.generators import default_generator
+from pliant.ops.making.creation import from_numpy
+from pliant.ops.making.generators import default_generator
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import convert, copy
 from pliant.sizes import require_equal, require_shape

@@ -35,7 +35,7 @@ from pliant.jit.examples import Example, ExampleKeeper, map_tensors
 from pliant.jit.loading import FORMAT_VERSION, PROGRAM_KEY, SavedProgram
 from pliant.jit.tracing import TracedFunction, refuse_decisions_on_data
 from pliant.nn.modules.module import Module
-from pliant.ops.generators import default_generator
+from pliant.ops.making.generators import default_generator
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import overwrite
 from pliant.primitives.views import refine

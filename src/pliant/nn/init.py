@@ -8,7 +8,7 @@ import pliant
 from pliant.autograd.grad_mode import no_grad
 from pliant.core.tensor import Tensor
 from pliant.nn.functional.operands import expect_choice, expect_rank
-from pliant.ops.generators import Generator
+from pliant.ops.making.generators import Generator
 
 __all__ = [
     "calculate_gain",

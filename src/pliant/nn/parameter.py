@@ -11,7 +11,7 @@ from pliant.core.dispatch import current
 from pliant.core.dtypes import DType
 from pliant.core.tensor import Size, Tensor
 from pliant.ops.arguments import expect_tensor
-from pliant.ops.creation import zeros
+from pliant.ops.making.creation import zeros
 from pliant.ops.sparse.tensor import SparseTensor
 from pliant.ops.types import DeviceLike
 
@@ -133,7 +133,7 @@ class UninitializedTensorMixin(Tensor):
         """Raises."""
         self._refuse(ValueError)
 
-    data, requires_grad = _set_as_empty_vector("data"), _set_as_empty_vector("requires_grad")  # type: ignore[assignment]
+    data, requires_grad = _set_as_empty_vector("data"), _set_as_empty_vector("requires_grad")
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Choose whether the tensor that this becomes has gradients."""

@@ -15,7 +15,7 @@ from pliant.nn import functional as F
 from pliant.nn.modules.layer import Layer
 from pliant.nn.modules.linear import Linear
 from pliant.nn.modules.module import Module
-from pliant.ops.creation import arange
+from pliant.ops.making.creation import arange
 from pliant.primitives.elementwise import convert
 
 Model = TypeVar("Model", bound=Module)
@@ -109,7 +109,7 @@ def quantize(model: Model, format: str) -> Model:
             values, scales = _FORMATS[format](convert(layer.weight, dtypes.computation_dtype(layer.weight.dtype)))
         del layer.weight
         # The same object keeps its hooks, and its place in every module that holds it.
-        layer.__class__ = QuantizedLinear
+        layer.__class__ = QuantizedLinear  # type: ignore[assignment]
         layer.register_buffer("values", values)
         layer.register_buffer("scales", scales)
     return model

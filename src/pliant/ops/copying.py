@@ -15,7 +15,7 @@ from pliant.core.number import peek_array
 from pliant.core.storage import Storage
 from pliant.core.tensor import Tensor, from_array
 from pliant.ops.arguments import expect_tensor
-from pliant.ops.creation import from_numpy
+from pliant.ops.making.creation import from_numpy
 from pliant.primitives import elementwise
 
 __all__ = ["clone"]

@@ -10,7 +10,7 @@ from pliant.autograd.mutation import rebind, single_out
 from pliant.core.dispatch import current
 from pliant.core.state import state
 from pliant.core.storage import DataStorage
-from pliant.core.tape import Leaf, Node, TensorType
+from pliant.core.tape import Leaf, TapeNode, TensorType
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_tensor
 from pliant.primitives import views
@@ -19,7 +19,7 @@ from pliant.sizes import require_shape
 __all__ = ["detach"]
 
 # By the id of its tensor, the leaf of each that has stopped requiring grad, for as long as some tape leads to it.
-_frozen_leaves: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
+_frozen_leaves: weakref.WeakValueDictionary[int, TapeNode] = weakref.WeakValueDictionary()
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
     return self
 
 
-def _thawed_leaf(tensor: Tensor) -> Node:
+def _thawed_leaf(tensor: Tensor) -> TapeNode:
     """A leaf for `tensor`. One that was frozen gets back its hooks, and its place in the tapes recorded before."""
     leaf = _frozen_leaves.pop(id(tensor), None)
     # The entry may be that of a dead tensor which had the same id.
@@ -77,7 +77,7 @@ def _set_grad(self: Tensor, gradient: Tensor | None) -> None:
     engine.set_grad(self._unwrap(), gradient)
 
 
-def _grad_fn(self: Tensor) -> Node | None:
+def _grad_fn(self: Tensor) -> TapeNode | None:
     node = _dense(self)._node
     return None if isinstance(node, Leaf) else node
 

@@ -8,9 +8,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from pliant.core.tensor import Tensor
-from pliant.ops import arithmetic, copying, extremes, functions, in_place, logic, products, statistics
+from pliant.ops import copying, in_place
 from pliant.ops.arguments import dtype_of
+from pliant.ops.matrices import products
+from pliant.ops.pointwise import arithmetic, functions, logic
 from pliant.ops.promotion import Operand
+from pliant.ops.reducing import extremes, statistics
 from pliant.ops.types import DTypeLike
 from pliant.primitives.elementwise import convert
 

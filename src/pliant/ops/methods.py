@@ -22,12 +22,13 @@ import numpy as np
 from pliant import ops
 from pliant.core.devices import is_meta
 from pliant.core.tensor import Tensor
-from pliant.ops import arithmetic, complex_parts, creation, logic, products
 from pliant.ops.autocast import autocasting
 from pliant.ops.in_place import in_place
 from pliant.ops.keywords import ALIASES, public_form
+from pliant.ops.making import creation
+from pliant.ops.matrices import products
 from pliant.ops.placement import CPU, META
-from pliant.ops.pointwise import special
+from pliant.ops.pointwise import arithmetic, complex_parts, logic, special
 from pliant.ops.promotion import Operand, kind_of_number
 from pliant.ops.shaping import copies
 

@@ -9,7 +9,7 @@ from pliant.core.location import warn
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.ops.in_place import expect_castable, needs_grad, store
-from pliant.ops.reshaping_in_place import become
+from pliant.ops.shaping.reshaping_in_place import become
 from pliant.primitives.creation import full
 from pliant.primitives.views import reshape
 from pliant.sizes import shown

@@ -11,7 +11,7 @@ import numpy as np
 from pliant.core.number import read_array
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
-from pliant.ops.creation import from_numpy
+from pliant.ops.making.creation import from_numpy
 
 
 def _block_of(array: np.ndarray) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pliant.core.tensor import Tensor
+from pliant.ops.sparse.tensor import SparseTensor
 from pliant.optim.adam import advance_moments, decayed
 from pliant.optim.elementwise import ElementwiseOptimizer, Entry, Numbers, Options, State, larger
 from pliant.optim.optimizer import Parameters
@@ -164,7 +165,7 @@ class SparseAdam(ElementwiseOptimizer):
         if entry is None or entry[1] is not None:
             return entry
         _, _, grad, exists, state = entry
-        if grad.is_sparse:
+        if isinstance(grad, SparseTensor):
             # Each stored entry is a row of the tensors with their sparse dimensions flattened.
             grad, last = grad.coalesce(), grad.sparse_dim() - 1
             rows = grad.indices()[0]

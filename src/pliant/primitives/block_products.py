@@ -19,7 +19,7 @@ from pliant.primitives.elementwise import conjugate
 from pliant.primitives.products import swap_last
 from pliant.primitives.segments import starts_of, stops_of
 from pliant.primitives.views import concatenate, reshape
-from pliant.sizes.expression import Size
+from pliant.sizes.expression import Extent
 from pliant.sizes.scope import equality_margin
 
 
@@ -64,7 +64,7 @@ class BlockMatmul(Primitive):
 
     signature = Signature("TT" + "i" * 15, heads=SIZE, total=SIZE)
 
-    def requires(self, *inputs: TensorType, heads: Size, total: Size) -> Conditions:
+    def requires(self, *inputs: TensorType, heads: Extent, total: Extent) -> Conditions:
         yield from (len(x.shape) == 1 for x in inputs)
         yield heads
         yield from (equality_margin(vector.shape[0], inputs[2].shape[0]) for vector in inputs[3:])
@@ -81,7 +81,7 @@ class BlockMatmul(Primitive):
         yield in_result.start <= stops_of(ends)
         yield _lies_inside(in_result, heads, rows, columns, stops_of(ends))
 
-    def infer(self, left: TensorType, *others: TensorType, heads: Size, total: Size) -> TensorType:
+    def infer(self, left: TensorType, *others: TensorType, heads: Extent, total: Extent) -> TensorType:
         return TensorType((total,), left.dtype)
 
     def evaluate(self, *arrays: np.ndarray, heads: int, total: int) -> np.ndarray:

@@ -23,7 +23,7 @@ from pliant.core.primitive import Index, Primitive, TensorType
 from pliant.core.tensor import Tensor
 from pliant.primitives.elementwise import conjugate
 from pliant.sizes.arithmetic import remainder
-from pliant.sizes.expression import Size, product
+from pliant.sizes.expression import Extent, product
 from pliant.sizes.scope import equality_margin
 
 # NumPy unfolds about this many elements at a time.
@@ -184,10 +184,10 @@ class ConvolutionFilters(_Bilinear):
     signature = Signature("TT", depth=SIZE, **_WINDOW)
     jagged_rule = "convolution_filters"
 
-    def requires(self, image: TensorType, response: TensorType, *, depth: Size, **window: object) -> Conditions:
+    def requires(self, image: TensorType, response: TensorType, *, depth: Extent, **window: object) -> Conditions:
         yield from _convolved(image.shape, (*response.shape[1:2], depth), response.shape, Window(**window))
 
-    def infer(self, image: TensorType, response: TensorType, *, depth: Size, **window: object) -> TensorType:
+    def infer(self, image: TensorType, response: TensorType, *, depth: Extent, **window: object) -> TensorType:
         return TensorType((response.shape[1], depth), image.dtype)
 
     def evaluate(self, image: np.ndarray, response: np.ndarray, *, depth: int, **window: Any) -> np.ndarray:

@@ -15,7 +15,7 @@ from pliant.core.types import Number
 from pliant.primitives.sized import SizedPrimitive
 from pliant.scalar import Element
 from pliant.sizes import SymBool, SymInt
-from pliant.sizes.expression import Expression, Size
+from pliant.sizes.expression import Expression, Extent
 
 
 class Full(SizedPrimitive):
@@ -45,13 +45,13 @@ class Iota(SizedPrimitive):
     jagged_rule = "iota"
     is_differentiable = False
 
-    def infer(self, *, length: Size) -> TensorType:
+    def infer(self, *, length: Extent) -> TensorType:
         return TensorType((length,), dtypes.int64)
 
     def evaluate(self, *, length: int) -> np.ndarray:
         return np.arange(length, dtype=np.int64)
 
-    def element(self, index: Index, *, length: Size) -> Element:
+    def element(self, index: Index, *, length: Extent) -> Element:
         return scalar.from_size(index[0])
 
 

@@ -23,7 +23,7 @@ from pliant.primitives.factorizations import LinAlgError, MatrixFunction, adjoin
 from pliant.primitives.products import swap_last
 from pliant.primitives.views import concatenate
 from pliant.sizes.arithmetic import minimum
-from pliant.sizes.expression import Size
+from pliant.sizes.expression import Extent
 
 if TYPE_CHECKING:
     from pliant.core.tensor import Tensor
@@ -99,7 +99,7 @@ class RowOrder(MatrixFunction):
     signature = Signature("i", size=SIZE)
     is_differentiable = False
 
-    def requires(self, pivots: TensorType, *, size: Size) -> Conditions:
+    def requires(self, pivots: TensorType, *, size: Extent) -> Conditions:
         yield len(pivots.shape) >= 2
         yield from same_sizes(pivots.shape[-1:], [1])
         yield size - pivots.shape[-2]
@@ -107,7 +107,7 @@ class RowOrder(MatrixFunction):
     def can_fail(self, **_: object) -> bool:
         return True
 
-    def infer(self, pivots: TensorType, *, size: Size) -> TensorType:
+    def infer(self, pivots: TensorType, *, size: Extent) -> TensorType:
         return TensorType((*pivots.shape[:-2], size, 1), dtypes.int64)
 
     def evaluate(self, pivots: np.ndarray, *, size: int) -> np.ndarray:

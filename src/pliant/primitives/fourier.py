@@ -18,7 +18,7 @@ from pliant.primitives.creation import full, iota
 from pliant.primitives.segments import OverSegments
 from pliant.primitives.views import replaced, reshape, update_slice
 from pliant.sizes.arithmetic import floor_divide
-from pliant.sizes.expression import Size
+from pliant.sizes.expression import Extent
 from pliant.sizes.scope import equality_margin
 
 _POWER = OneOf(0, 0.5, 1)
@@ -81,12 +81,12 @@ class InverseRealTransform(_Transform):
     signature = Signature("T", COMPLEX_KIND, axes=COUNTS, power=_POWER, length=SIZE)
     jagged_rule = "irfft"
 
-    def requires(self, x: TensorType, *, axes: Axes, power: float, length: Size) -> Conditions:
+    def requires(self, x: TensorType, *, axes: Axes, power: float, length: Extent) -> Conditions:
         yield from super().requires(x, axes=axes)
         yield length - 1
         yield equality_margin(x.shape[axes[-1]], floor_divide(length, 2) + 1)
 
-    def infer(self, x: TensorType, *, axes: Axes, power: float, length: Size) -> TensorType:
+    def infer(self, x: TensorType, *, axes: Axes, power: float, length: Extent) -> TensorType:
         return TensorType(replaced(x.shape, axes[-1], length), x.dtype.to_real())
 
     def evaluate(self, x: np.ndarray, *, axes: Axes, power: float, length: int) -> np.ndarray:

@@ -30,7 +30,7 @@ from pliant.primitives.elementwise import (
 )
 from pliant.scalar import Element
 from pliant.sizes import sym_min
-from pliant.sizes.expression import Size
+from pliant.sizes.expression import Extent
 
 COMBINERS = {"add": np.add, "multiply": np.multiply, "minimum": np.minimum, "maximum": np.maximum}
 
@@ -214,14 +214,14 @@ class TruePositions(Primitive):
     jagged_rule = "true_positions"
     is_differentiable = False
 
-    def requires(self, mask: TensorType, *, count: Size) -> Conditions:
+    def requires(self, mask: TensorType, *, count: Extent) -> Conditions:
         yield have_ranks([mask], 1)
         yield mask.shape[0] - count
 
     def requires_of_elements(self, mask: Tensor, *, count: int) -> Iterator[Tensor]:
         yield mask.sum() == count
 
-    def infer(self, mask: TensorType, *, count: Size) -> TensorType:
+    def infer(self, mask: TensorType, *, count: Extent) -> TensorType:
         return TensorType((count,), dtypes.int64)
 
     def evaluate(self, mask: np.ndarray, *, count: int) -> np.ndarray:

@@ -19,7 +19,7 @@ from pliant.core.dtypes import DType
 from pliant.core.primitive import Index, Operand, TensorType
 from pliant.primitives.sized import SizedPrimitive
 from pliant.scalar import Element, Scalar
-from pliant.sizes.expression import Size
+from pliant.sizes.expression import Extent
 
 # 2**64 divided by the golden ratio. It is odd, so a state that advances by it repeats only after 2**64 draws.
 STATE_INCREMENT = 0x9E3779B97F4A7C15
@@ -79,7 +79,7 @@ class RandomBits(SizedPrimitive):
         return bits.view(dtype.numpy).reshape(shape)
 
     def element(self, index: Index, state: Operand, *, shape: Index, dtype: DType) -> Element:
-        position: Size = 0
+        position: Extent = 0
         for size, coordinate in zip(shape, index):
             position = position * size + coordinate
         bits = _hashed(state[()], scalar.cast(scalar.from_size(position), _unsigned(dtype)), scalar.cast)

@@ -19,7 +19,7 @@ from pliant.primitives.scans import as_lines, running_product, shifted
 from pliant.primitives.views import expand, replaced, reshape
 from pliant.scalar import Element
 from pliant.scalar.pairs import from_parts, parts_of
-from pliant.sizes.expression import Size, Symbol
+from pliant.sizes.expression import Extent, Symbol
 
 # The most single-precision terms that may be added one after another before rounding errors show.
 _LONGEST_PLAIN_SUM = 2048
@@ -65,7 +65,7 @@ class Reduction(Primitive):
     def element(self, index: Index, x: Operand, *, axes: tuple[int, ...]) -> Element:
         return self.combine_range(index, x, axes, 0, x.shape[axes[0]]) if axes else x[index]
 
-    def combine_range(self, index: Index, x: Operand, axes: tuple[int, ...], start: Size, stop: Size) -> Element:
+    def combine_range(self, index: Index, x: Operand, axes: tuple[int, ...], start: Extent, stop: Extent) -> Element:
         """The element at `index` if the first of `axes` ran only from `start` to `stop`."""
         variable = Symbol("r", start, stop - 1)
         term = self.element(replaced(index, axes[0], variable), x, axes=axes[1:])

@@ -22,7 +22,7 @@ from pliant.primitives.scans import as_lines, running_sum
 from pliant.primitives.views import concatenate, reshape, take_slice
 from pliant.scalar import Element
 from pliant.scalar.pairs import from_parts, parts_of
-from pliant.sizes.expression import Size, Symbol
+from pliant.sizes.expression import Extent, Symbol
 from pliant.sizes.scope import equality_margin
 
 
@@ -78,13 +78,13 @@ class SegmentIds(Primitive):
     jagged_rule = "segment_ids"
     is_differentiable = False
 
-    def requires(self, offsets: TensorType, *, total: Size) -> Conditions:
+    def requires(self, offsets: TensorType, *, total: Extent) -> Conditions:
         yield from is_offset_vector(offsets)
 
     def requires_of_elements(self, offsets: Tensor, *, total: int) -> Iterator[Tensor]:
         yield from cuts(offsets, total)
 
-    def infer(self, offsets: TensorType, *, total: Size) -> TensorType:
+    def infer(self, offsets: TensorType, *, total: Extent) -> TensorType:
         return TensorType((total,), dtypes.int64)
 
     def evaluate(self, offsets: np.ndarray, *, total: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from pliant.core.contract import FLAG, REAL_KINDS, SIZE, Conditions, Signature, 
 from pliant.core.primitive import Index, Operand, Primitive, TensorType
 from pliant.primitives.elementwise import broadcast_element
 from pliant.scalar import Element, Scalar
-from pliant.sizes.expression import Size
+from pliant.sizes.expression import Extent
 
 
 class Argsort(Primitive):
@@ -23,11 +23,11 @@ class Argsort(Primitive):
     jagged_rule = "argsort"
     is_differentiable = False
 
-    def requires(self, rows: TensorType, *, count: Size, descending: bool) -> Conditions:
+    def requires(self, rows: TensorType, *, count: Extent, descending: bool) -> Conditions:
         yield have_ranks([rows], 2)
         yield rows.shape[1] - count
 
-    def infer(self, rows: TensorType, *, count: Size, descending: bool) -> TensorType:
+    def infer(self, rows: TensorType, *, count: Extent, descending: bool) -> TensorType:
         return TensorType((rows.shape[0], count), dtypes.int64)
 
     def evaluate(self, rows: np.ndarray, *, count: int, descending: bool) -> np.ndarray:
@@ -106,7 +106,7 @@ class SearchSorted(Primitive):
     def element(self, index: Index, rows: Operand, values: Operand, *, right: bool) -> Element:
         value = values[index]
 
-        def is_beyond(position: Size) -> Scalar:
+        def is_beyond(position: Extent) -> Scalar:
             probed = broadcast_element(rows, (index[0], position))
             is_before = probed <= value if right else probed < value
             return ~is_before & value.equals(value) if values.dtype.is_inexact else ~is_before

@@ -37,7 +37,7 @@ from pliant.primitives.indexing import Scatter, scatter
 from pliant.primitives.sized import SizedPrimitive
 from pliant.scalar import Element, Pair
 from pliant.sizes.arithmetic import flatten_index, unflatten_index
-from pliant.sizes.expression import Size, product
+from pliant.sizes.expression import Extent, product
 from pliant.sizes.scope import equality_margin
 
 Item = TypeVar("Item")
@@ -74,7 +74,7 @@ class Reshape(SizedPrimitive, ViewPrimitive):
 
     def element(self, index: Index, x: Operand, *, shape: Index) -> Element:
         # Axes are matched in the smallest groups of equal extent, so that untouched axes need no division.
-        source: list[Size] = [0] * len(x.shape)
+        source: list[Extent] = [0] * len(x.shape)
         old = [axis for axis, size in enumerate(x.shape) if size != 1]
         new = [axis for axis, size in enumerate(shape) if size != 1]
         while old:
@@ -86,7 +86,7 @@ class Reshape(SizedPrimitive, ViewPrimitive):
         return x[source]
 
 
-def _first_group(old: list[Size], new: list[Size]) -> tuple[int, int]:
+def _first_group(old: list[Extent], new: list[Extent]) -> tuple[int, int]:
     """How many leading axes of each shape it takes to cover the same elements."""
     extents = {product(new[:count]): count for count in range(len(new) - 1, 0, -1)}
     for count in range(1, len(old)):
@@ -230,12 +230,12 @@ class Slice(SizedPrimitive, ViewPrimitive):
     signature = Signature("T", axis=COUNT, start=SIZE, length=SIZE, step=SIZE)
     jagged_rule = "slice"
 
-    def requires(self, x: TensorType, *, axis: int, start: Size, length: Size, step: Size) -> Conditions:
+    def requires(self, x: TensorType, *, axis: int, start: Extent, length: Extent, step: Extent) -> Conditions:
         yield are_axes([axis], x)
         yield step - 1
         yield from stays_inside(x.shape[axis], start, [step], [length])
 
-    def infer(self, x: TensorType, *, axis: int, start: Size, length: Size, step: Size) -> TensorType:
+    def infer(self, x: TensorType, *, axis: int, start: Extent, length: Extent, step: Extent) -> TensorType:
         return TensorType(replaced(x.shape, axis, length), x.dtype)
 
     def evaluate(self, x: np.ndarray, *, axis: int, start: int, length: int, step: int) -> np.ndarray:
@@ -250,7 +250,7 @@ class Slice(SizedPrimitive, ViewPrimitive):
     def write_back(self, base: Tensor, value: Tensor, *, axis: int, start: int, length: int, step: int) -> Tensor:
         return update_slice(base, value, axis=axis, start=start, step=step, combiner="replace")
 
-    def element(self, index: Index, x: Operand, *, axis: int, start: Size, length: Size, step: Size) -> Element:
+    def element(self, index: Index, x: Operand, *, axis: int, start: Extent, length: Extent, step: Extent) -> Element:
         return x[replaced(index, axis, start + index[axis] * step)]
 
 
@@ -261,7 +261,7 @@ class UpdateSlice(UpdatePrimitive):
     jagged_rule = "update_slice"
 
     def requires(
-        self, base: TensorType, update: TensorType, *, axis: int, start: Size, step: Size, **_: object
+        self, base: TensorType, update: TensorType, *, axis: int, start: Extent, step: Extent, **_: object
     ) -> Conditions:
         yield are_axes([axis], base) and are_axes([axis], update)
         yield from same_sizes(replaced(base.shape, axis, 0), replaced(update.shape, axis, 0))
@@ -284,7 +284,7 @@ class UpdateSlice(UpdatePrimitive):
         return take_slice(grad, axis=axis, start=params["start"], length=update.shape[axis], step=params["step"])
 
     def destination(
-        self, index: Index, base: Operand, update: Operand, *, axis: int, start: Size, step: Size, **_: object
+        self, index: Index, base: Operand, update: Operand, *, axis: int, start: Extent, step: Extent, **_: object
     ) -> Index:
         return replaced(index, axis, start + index[axis] * step)
 

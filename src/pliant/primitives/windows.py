@@ -20,7 +20,7 @@ from pliant.primitives.views import replaced
 from pliant.scalar import Element, Scalar
 from pliant.scalar.pairs import from_parts, parts_of
 from pliant.sizes.arithmetic import floor_divide, maximum, minimum, remainder
-from pliant.sizes.expression import Size, Symbol
+from pliant.sizes.expression import Extent, Symbol
 from pliant.sizes.prover import is_nonnegative
 
 
@@ -70,11 +70,11 @@ class Windows(Primitive):
     signature = Signature("T", axis=COUNT, taps=SIZE, count=SIZE, fill=NUMBER, stride=SIZE, padding=SIZE, dilation=SIZE)
     jagged_rule = "windows"
 
-    def requires(self, x: TensorType, *, axis: int, stride: Size, dilation: Size, **_: object) -> Conditions:
+    def requires(self, x: TensorType, *, axis: int, stride: Extent, dilation: Extent, **_: object) -> Conditions:
         yield are_axes([axis], x)
         yield from (size - 1 for size in (stride, dilation, x.shape[axis]))
 
-    def infer(self, x: TensorType, *, axis: int, taps: Size, count: Size, **_: object) -> TensorType:
+    def infer(self, x: TensorType, *, axis: int, taps: Extent, count: Extent, **_: object) -> TensorType:
         return TensorType((taps, *replaced(x.shape, axis, count)), x.dtype)
 
     def evaluate(self, x: np.ndarray, *, axis: int, taps: int, count: int, fill: Number, **steps: int) -> np.ndarray:
@@ -90,7 +90,7 @@ class Windows(Primitive):
         steps = {name: params[name] for name in ("stride", "padding", "dilation")}
         return overlap_add(grad, axis=axis, length=x.shape[axis], **steps)
 
-    def element(self, index: Index, x: Operand, *, axis: int, fill: Number, **params: Size) -> Element:
+    def element(self, index: Index, x: Operand, *, axis: int, fill: Number, **params: Extent) -> Element:
         position = index[axis + 1] * params["stride"] - params["padding"] + index[0] * params["dilation"]
         return _read_if_inside(x, replaced(index[1:], axis, position), (axis,), fill)
 
@@ -101,11 +101,11 @@ class OverlapAdd(Primitive):
     signature = Signature("T", axis=COUNT, length=SIZE, stride=SIZE, padding=SIZE, dilation=SIZE)
     jagged_rule = "overlap_add"
 
-    def requires(self, taps: TensorType, *, axis: int, stride: Size, dilation: Size, **_: object) -> Conditions:
+    def requires(self, taps: TensorType, *, axis: int, stride: Extent, dilation: Extent, **_: object) -> Conditions:
         yield are_axes([axis + 1], taps)
         yield from (size - 1 for size in (stride, dilation, taps.shape[0], taps.shape[axis + 1]))
 
-    def infer(self, taps: TensorType, *, axis: int, length: Size, **_: object) -> TensorType:
+    def infer(self, taps: TensorType, *, axis: int, length: Extent, **_: object) -> TensorType:
         return TensorType(replaced(taps.shape[1:], axis, length), taps.dtype)
 
     def evaluate(self, taps: np.ndarray, *, axis: int, length: int, **steps: int) -> np.ndarray:
@@ -121,7 +121,7 @@ class OverlapAdd(Primitive):
         return windows(grad, taps=taps.shape[0], count=taps.shape[params["axis"] + 1], fill=0, **params)
 
     def element(
-        self, index: Index, taps: Operand, *, axis: int, stride: Size, dilation: Size, **params: Size
+        self, index: Index, taps: Operand, *, axis: int, stride: Extent, dilation: Extent, **params: Extent
     ) -> Element:
         # Go back from the last window that starts at or before this position, as far as a window can reach.
         position = index[axis] + params["padding"]

@@ -25,7 +25,7 @@ import numpy as np
 
 from pliant.scalar.rounding import converted
 from pliant.sizes.arithmetic import recombine, substitute
-from pliant.sizes.expression import Atom, Binary, Size, Symbol, atoms_of, symbols_of
+from pliant.sizes.expression import Atom, Binary, Extent, Symbol, atoms_of, symbols_of
 
 BOOL = np.dtype(np.bool_)
 INT64 = np.dtype(np.int64)
@@ -94,7 +94,7 @@ class Scalar:
         return self.payload[0]
 
     @property
-    def address(self) -> Size:
+    def address(self) -> Extent:
         """Where a `load` reads, counted in scalars."""
         return self.payload[1]
 
@@ -109,11 +109,11 @@ class Scalar:
         return self.payload[-3] if self.op in _LOOPS else None
 
     @property
-    def bounds(self) -> tuple[Size, Size]:
+    def bounds(self) -> tuple[Extent, Extent]:
         """Where a loop starts, and before what it stops."""
         return self.payload[-2:]
 
-    def sizes(self) -> tuple[Size, ...]:
+    def sizes(self) -> tuple[Extent, ...]:
         """The integer expressions that this node holds directly. In a payload of several parts they come last."""
         if self.op == "size":
             return (self.payload,)
@@ -156,7 +156,7 @@ def constant(value: complex, dtype: np.dtype) -> Scalar:
         return make("constant", dtype, (), converted(np.asarray(value), dtype).item())
 
 
-def from_size(size: Size) -> Scalar:
+def from_size(size: Extent) -> Scalar:
     """An integer expression as an int64 scalar."""
     if isinstance(size, Computed):
         return size.scalar
@@ -209,7 +209,7 @@ def reduce_over(combiner: str, variable: Symbol, term: Scalar) -> Scalar:
     return make("reduce", term.dtype, (term,), (combiner, variable, variable.lower, variable.upper + 1))
 
 
-def search(start: Size, stop: Size, predicate: Callable[[Symbol], Scalar]) -> Scalar:
+def search(start: Extent, stop: Extent, predicate: Callable[[Symbol], Scalar]) -> Scalar:
     """By bisection, the first `r` in `start <= r < stop` from which `predicate(r)` holds, or else `stop`."""
     variable = Symbol("r", start, stop - 1)
     return make("search", INT64, (predicate(variable),), (variable, start, stop))
@@ -224,14 +224,14 @@ class Computed(Atom):
         super().__init__(scalar.symbols)
         self.scalar = scalar
 
-    def rebuild(self, substitute: Callable[[Size], Size]) -> Size:
+    def rebuild(self, substitute: Callable[[Extent], Extent]) -> Extent:
         return as_index(map_sizes(self.scalar, substitute, {}))
 
     def __repr__(self) -> str:
         return repr(self.scalar)
 
 
-def as_index(scalar: Scalar) -> Size:
+def as_index(scalar: Scalar) -> Extent:
     """An int64 scalar as a coordinate. The caller answers for its being in range."""
     if scalar.op in ("constant", "size"):
         return scalar.payload
@@ -239,7 +239,7 @@ def as_index(scalar: Scalar) -> Size:
     return _interned.setdefault(scalar, Computed(scalar)) if found is None else found
 
 
-def map_sizes(scalar: Scalar, substitute: Callable[[Size], Size], done: dict[Scalar, Scalar]) -> Scalar:
+def map_sizes(scalar: Scalar, substitute: Callable[[Extent], Extent], done: dict[Scalar, Scalar]) -> Scalar:
     """`scalar` with `substitute` applied to every integer expression in it. `done` memoises across calls."""
     if scalar not in done:
         operands = tuple(map_sizes(operand, substitute, done) for operand in scalar.operands)
@@ -252,12 +252,12 @@ def map_sizes(scalar: Scalar, substitute: Callable[[Size], Size], done: dict[Sca
     return done[scalar]
 
 
-def load(buffer: Hashable, address: Size, dtype: np.dtype) -> Scalar:
+def load(buffer: Hashable, address: Extent, dtype: np.dtype) -> Scalar:
     """The scalar at `address` in `buffer`, counted in scalars."""
     return make("load", dtype, (), (buffer, recombine(address)))
 
 
-def substitute_in(scalars: Sequence[Scalar], values: Mapping[Symbol, Size]) -> tuple[Scalar, ...]:
+def substitute_in(scalars: Sequence[Scalar], values: Mapping[Symbol, Extent]) -> tuple[Scalar, ...]:
     """`scalars` with other coordinates in place of some loop variables."""
     done: dict[Scalar, Scalar] = {}
     return tuple(map_sizes(scalar, lambda size: recombine(substitute(size, values)), done) for scalar in scalars)
@@ -273,7 +273,7 @@ def replace_operands(scalar: Scalar, done: dict[Scalar, Scalar]) -> Scalar:
     return done[scalar]
 
 
-def computed_in(size: Size) -> Iterator[Scalar]:
+def computed_in(size: Extent) -> Iterator[Scalar]:
     """The scalars that an integer expression uses as coordinates."""
     for atom in atoms_of(size):
         if isinstance(atom, Computed):

@@ -11,11 +11,11 @@ from pliant.sizes.expression import (
     Atom,
     Binary,
     Expression,
+    Extent,
     Maximum,
     Minimum,
     Quotient,
     Remainder,
-    Size,
     Symbol,
     atoms_of,
     from_terms,
@@ -26,7 +26,7 @@ from pliant.sizes.expression import (
 from pliant.sizes.prover import depends_on_data, is_nonnegative
 
 
-def _divide_terms(size: Size, divisor: Size) -> tuple[Size, Size]:
+def _divide_terms(size: Extent, divisor: Extent) -> tuple[Extent, Extent]:
     """`(whole, rest)` such that `size == whole * divisor + rest`, by long division on the leading term."""
     (leading, leading_factor), *_ = terms_of(divisor)
     whole = []
@@ -43,7 +43,7 @@ def _divide_terms(size: Size, divisor: Size) -> tuple[Size, Size]:
     return quotient, size - quotient * divisor
 
 
-def exact_quotient(size: Size, divisor: Size) -> Size | None:
+def exact_quotient(size: Extent, divisor: Extent) -> Extent | None:
     """`size / divisor` if it divides as a polynomial, else `None`."""
     if divisor == 0:
         return None
@@ -51,11 +51,11 @@ def exact_quotient(size: Size, divisor: Size) -> Size | None:
     return whole if rest == 0 else None
 
 
-def _is_below(size: Size, limit: Size) -> bool:
+def _is_below(size: Extent, limit: Extent) -> bool:
     return is_nonnegative(size) and is_nonnegative(limit - 1 - size)
 
 
-def floor_divide(size: Size, divisor: Size) -> Size:
+def floor_divide(size: Extent, divisor: Extent) -> Extent:
     """`size // divisor`. The result is meaningless, though harmless, where the divisor is zero."""
     if divisor == 0:
         return 0
@@ -79,7 +79,7 @@ def floor_divide(size: Size, divisor: Size) -> Size:
     return whole + Quotient.of(rest, divisor)
 
 
-def remainder(size: Size, divisor: Size) -> Size:
+def remainder(size: Extent, divisor: Extent) -> Extent:
     """`size % divisor`, with Python's sign."""
     if divisor == 0:
         return size
@@ -93,35 +93,35 @@ def remainder(size: Size, divisor: Size) -> Size:
     return Remainder.of(rest if is_nonnegative(rest) else size, divisor)
 
 
-def ceiling_divide(size: Size, divisor: Size) -> Size:
+def ceiling_divide(size: Extent, divisor: Extent) -> Extent:
     """Division by a positive size that rounds up."""
     return floor_divide(size + divisor - 1, divisor)
 
 
-def _in_order(left: Size, right: Size) -> list[Size]:
+def _in_order(left: Extent, right: Extent) -> list[Extent]:
     """The operands of a minimum or maximum in one canonical order."""
 
-    def ages(size: Size) -> list[tuple[list[int], int]]:
+    def ages(size: Extent) -> list[tuple[list[int], int]]:
         return [([atom.order for atom in monomial], factor) for monomial, factor in terms_of(size)]
 
     return sorted((left, right), key=ages, reverse=True)
 
 
-def minimum(left: Size, right: Size) -> Size:
+def minimum(left: Extent, right: Extent) -> Extent:
     """The smaller of two sizes."""
     if is_nonnegative(right - left):
         return left
     return right if is_nonnegative(left - right) else Minimum.of(*_in_order(left, right))
 
 
-def maximum(left: Size, right: Size) -> Size:
+def maximum(left: Extent, right: Extent) -> Extent:
     """The larger of two sizes."""
     if is_nonnegative(right - left):
         return right
     return left if is_nonnegative(left - right) else Maximum.of(*_in_order(left, right))
 
 
-_BUILDERS: dict[type, Callable[[Size, Size], Size]] = {
+_BUILDERS: dict[type, Callable[[Extent, Extent], Extent]] = {
     Quotient: floor_divide,
     Remainder: remainder,
     Minimum: minimum,
@@ -129,14 +129,14 @@ _BUILDERS: dict[type, Callable[[Size, Size], Size]] = {
 }
 
 
-def rebuild(atom: Atom, substitute: Callable[[Size], Size]) -> Size:
+def rebuild(atom: Atom, substitute: Callable[[Extent], Extent]) -> Extent:
     """`atom` with `substitute` applied to each size inside it, simplified again."""
     if isinstance(atom, Binary):
         return _BUILDERS[type(atom)](substitute(atom.left), substitute(atom.right))
     return atom.rebuild(substitute)
 
 
-def substitute(size: Size, values: Mapping[Any, Size]) -> Size:
+def substitute(size: Extent, values: Mapping[Any, Extent]) -> Extent:
     """`size` with the symbols in `values` replaced. With an int for every symbol, this evaluates it."""
     if isinstance(size, int) or size.symbols.isdisjoint(values):
         return size
@@ -144,7 +144,7 @@ def substitute(size: Size, values: Mapping[Any, Size]) -> Size:
     return map_atoms(size, lambda atom: values[atom] if atom in values else rebuild(atom, inside))
 
 
-def recombine(size: Size) -> Size:
+def recombine(size: Extent) -> Extent:
     """Undo a split into digits: `d * (x // d) + x % d` becomes `x`."""
     for atom in atoms_of(size):
         if isinstance(atom, Remainder):
@@ -156,15 +156,15 @@ def recombine(size: Size) -> Size:
     return size
 
 
-def flatten_index(index: Sequence[Size], shape: Sequence[Size]) -> Size:
+def flatten_index(index: Sequence[Extent], shape: Sequence[Extent]) -> Extent:
     """The position of `index` in row-major order."""
-    position: Size = 0
+    position: Extent = 0
     for coordinate, size in zip(index, shape):
         position = position * size + coordinate
     return recombine(position)
 
 
-def unflatten_index(position: Size, shape: Sequence[Size]) -> tuple[Size, ...]:
+def unflatten_index(position: Extent, shape: Sequence[Extent]) -> tuple[Extent, ...]:
     """The index that stands at `position` in row-major order."""
     index = []
     for size in reversed(shape[1:]):
@@ -173,7 +173,7 @@ def unflatten_index(position: Size, shape: Sequence[Size]) -> tuple[Size, ...]:
     return (position, *reversed(index)) if shape else ()
 
 
-def bound(size: Size, upper: bool) -> Size | None:
+def bound(size: Extent, upper: bool) -> Extent | None:
     """An upper or lower bound of `size` that does not depend on data, or `None` if none is known."""
     atom = next((atom for atom in atoms_of(size) if depends_on_data(atom)), None)
     if atom is None:
@@ -186,7 +186,7 @@ def bound(size: Size, upper: bool) -> Size | None:
     return None if extreme is None else bound(coefficient * extreme + rest, upper)
 
 
-def _atom_bound(atom: Atom, upper: bool) -> Size | None:
+def _atom_bound(atom: Atom, upper: bool) -> Extent | None:
     if isinstance(atom, Symbol):
         return atom.upper if upper else atom.lower
     if not isinstance(atom, Binary):

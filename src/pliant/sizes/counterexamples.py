@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from pliant.sizes.expression import Atom, Binary, Maximum, Minimum, Quotient, Size, Symbol, atoms_of, terms_of
+from pliant.sizes.expression import Atom, Binary, Extent, Maximum, Minimum, Quotient, Symbol, atoms_of, terms_of
 
 _POINTS = 256
 # Small values meet the equalities among facts often, and the edge cases of minima and maxima.
@@ -31,11 +31,11 @@ class _TooLarge(Exception):
 class Points:
     """The points that are possible under some facts. `facts_about` gives those whose youngest atom is the one given."""
 
-    def __init__(self, facts_about: Callable[[Atom], Iterable[Size]]) -> None:
+    def __init__(self, facts_about: Callable[[Atom], Iterable[Extent]]) -> None:
         self._facts_about = facts_about
         self._possible: dict[Atom, np.ndarray] = {}
 
-    def refute(self, size: Size) -> bool:
+    def refute(self, size: Extent) -> bool:
         """Whether `size` is negative at a possible point."""
         try:
             return bool(((_values(size) < 0) & self._possible_for(atoms_of(size))).any())
@@ -57,13 +57,13 @@ class Points:
         return possible
 
 
-def _own_margins(atom: Atom) -> list[Size]:
+def _own_margins(atom: Atom) -> list[Extent]:
     if not isinstance(atom, Symbol):
         return []
     return [(atom - bound) * sign for bound, sign in ((atom.lower, 1), (atom.upper, -1)) if bound is not None]
 
 
-def _values(size: Size) -> np.ndarray:
+def _values(size: Extent) -> np.ndarray:
     total = np.zeros(_POINTS, np.int64)
     for monomial, factor in terms_of(size):
         if abs(factor) > _LARGEST_FACTOR:

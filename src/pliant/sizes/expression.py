@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
-Size: TypeAlias = "int | Expression"
+Extent: TypeAlias = "int | Expression"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 _AtomKind = TypeVar("_AtomKind", bound="Atom")
 
@@ -30,14 +30,14 @@ class Expression:
     symbols: frozenset[Symbol]
     known_nonnegative: bool | None  # the prover's cached answer
 
-    def __add__(self, other: Size) -> Size:
+    def __add__(self, other: Extent) -> Extent:
         if other == 0:
             return self
         if not isinstance(other, int | Expression):
             return NotImplemented
         return _sum(self, other)
 
-    def __mul__(self, other: Size) -> Size:
+    def __mul__(self, other: Extent) -> Extent:
         if other == 1:
             return self
         if not isinstance(other, int | Expression):
@@ -47,13 +47,13 @@ class Expression:
     __radd__ = __add__
     __rmul__ = __mul__
 
-    def __neg__(self) -> Size:
+    def __neg__(self) -> Extent:
         return self * -1
 
-    def __sub__(self, other: Size) -> Size:
+    def __sub__(self, other: Extent) -> Extent:
         return self + -other
 
-    def __rsub__(self, other: Size) -> Size:
+    def __rsub__(self, other: Extent) -> Extent:
         return -self + other
 
     def __bool__(self) -> bool:
@@ -80,7 +80,7 @@ class Atom(Expression):
         self.symbols = frozenset(symbols)
         self.known_nonnegative = None
 
-    def rebuild(self, substitute: Callable[[Size], Size]) -> Size:
+    def rebuild(self, substitute: Callable[[Extent], Extent]) -> Extent:
         """This atom with `substitute` applied to each size inside it."""
         return self
 
@@ -90,7 +90,9 @@ class Symbol(Atom):
 
     __slots__ = ("from_data", "lower", "name", "upper")
 
-    def __init__(self, name: str, lower: Size | None = 0, upper: Size | None = None, from_data: bool = False) -> None:
+    def __init__(
+        self, name: str, lower: Extent | None = 0, upper: Extent | None = None, from_data: bool = False
+    ) -> None:
         super().__init__([self])
         self.name = name
         self.lower = lower
@@ -108,13 +110,13 @@ class Binary(Atom):
 
     template: str
 
-    def __init__(self, left: Size, right: Size) -> None:
+    def __init__(self, left: Extent, right: Extent) -> None:
         super().__init__(symbols_of(left) | symbols_of(right))
         self.left = left
         self.right = right
 
     @classmethod
-    def of(cls, left: Size, right: Size) -> Expression:
+    def of(cls, left: Extent, right: Extent) -> Expression:
         """The one atom of this kind with these operands."""
         key = (cls, left, right)
         found = _interned.get(key)
@@ -167,14 +169,14 @@ def _term_order(term: tuple[Monomial, int]) -> tuple[int, list[int]]:
     return -len(term[0]), [atom.order for atom in term[0]]
 
 
-def terms_of(size: Size) -> tuple[tuple[Monomial, int], ...]:
+def terms_of(size: Extent) -> tuple[tuple[Monomial, int], ...]:
     """The terms of a size, constant or not."""
     if isinstance(size, Expression):
         return size.terms
     return (((), size),) if size else ()
 
 
-def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Size:
+def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Extent:
     """The sum of `terms`, in its one canonical form."""
     collected: dict[Monomial, int] = {}
     for monomial, factor in terms:
@@ -200,12 +202,12 @@ def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Size:
 
 # Tracing and lowering repeat the same few sums and products thousands of times.
 @functools.lru_cache(maxsize=4096)
-def _sum(left: Expression, right: Size) -> Size:
+def _sum(left: Expression, right: Extent) -> Extent:
     return from_terms((*left.terms, *terms_of(right)))
 
 
 @functools.lru_cache(maxsize=4096)
-def _product(left: Expression, right: Size) -> Size:
+def _product(left: Expression, right: Extent) -> Extent:
     return from_terms(
         (tuple(oldest_first(first + second)), first_factor * second_factor)
         for first, first_factor in left.terms
@@ -213,17 +215,17 @@ def _product(left: Expression, right: Size) -> Size:
     )
 
 
-def symbols_of(size: Size) -> frozenset[Symbol]:
+def symbols_of(size: Extent) -> frozenset[Symbol]:
     """Every symbol that `size` mentions, at any depth."""
     return size.symbols if isinstance(size, Expression) else frozenset()
 
 
-def atoms_of(size: Size) -> list[Atom]:
+def atoms_of(size: Extent) -> list[Atom]:
     """The outermost atoms of `size`, youngest first."""
     return sorted({atom for monomial, _ in terms_of(size) for atom in monomial}, key=_order_of, reverse=True)
 
 
-def split_on(size: Size, atom: Atom) -> tuple[Size, Size]:
+def split_on(size: Extent, atom: Atom) -> tuple[Extent, Extent]:
     """`(coefficient, rest)` such that `size == coefficient * atom + rest`, with no factor of `atom` in `rest`."""
     coefficient, rest = [], []
     for monomial, factor in terms_of(size):
@@ -235,7 +237,7 @@ def split_on(size: Size, atom: Atom) -> tuple[Size, Size]:
     return from_terms(coefficient), from_terms(rest)
 
 
-def stride_of(size: Size, symbol: Symbol) -> Size | None:
+def stride_of(size: Extent, symbol: Symbol) -> Extent | None:
     """How much `size` grows with each step of `symbol`, or `None` if that varies."""
     if symbol not in symbols_of(size):
         return 0
@@ -243,12 +245,12 @@ def stride_of(size: Size, symbol: Symbol) -> Size | None:
     return None if symbol in symbols_of(coefficient) or symbol in symbols_of(rest) else coefficient
 
 
-def product(sizes: Iterable[Size]) -> Size:
+def product(sizes: Iterable[Extent]) -> Extent:
     """The number of elements in a shape."""
     return math.prod(sizes)
 
 
-def map_atoms(size: Size, replace: Callable[[Atom], Any]) -> Any:
+def map_atoms(size: Extent, replace: Callable[[Atom], Any]) -> Any:
     """Evaluate the polynomial with `replace(atom)` for each atom, in the arithmetic of what that returns."""
     total: Any = 0
     for monomial, factor in terms_of(size):

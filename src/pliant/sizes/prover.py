@@ -12,11 +12,11 @@ from pliant.sizes.counterexamples import Points
 from pliant.sizes.expression import (
     Atom,
     Expression,
+    Extent,
     Maximum,
     Minimum,
     Quotient,
     Remainder,
-    Size,
     Symbol,
     atoms_of,
     split_on,
@@ -35,8 +35,8 @@ class Facts:
     def __init__(self, facts: Iterable[Expression] = ()) -> None:
         self._all: list[Expression] = []
         # For the terms of a fact that are not constant, the least value that their sum can have.
-        self._least: dict[Size, int] = {}
-        self._bounds: dict[tuple[Atom, bool], list[Size]] = {}
+        self._least: dict[Extent, int] = {}
+        self._bounds: dict[tuple[Atom, bool], list[Extent]] = {}
         self._about: dict[Atom, list[Expression]] = {}
         self._points: Points | None = None
         # The questions that had no proof, and for each atom those whose search met it. Only a fact about one of these
@@ -94,7 +94,7 @@ class Facts:
         least = self._least.get(size - constant)
         return least is not None and least + constant >= 0
 
-    def bounds(self, atom: Atom, lower: bool) -> Sequence[Size]:
+    def bounds(self, atom: Atom, lower: bool) -> Sequence[Extent]:
         """The lower or upper bounds that the facts give `atom`."""
         return self._bounds.get((atom, lower), ())
 
@@ -115,12 +115,12 @@ def _constant_of(size: Expression) -> int:
 
 
 @functools.lru_cache(maxsize=16384)
-def _split_on_youngest(size: Expression) -> tuple[Atom, Size, Size]:
+def _split_on_youngest(size: Expression) -> tuple[Atom, Extent, Extent]:
     atom = atoms_of(size)[0]
     return atom, *split_on(size, atom)
 
 
-def is_nonnegative(size: Size, facts: Facts = _NO_FACTS) -> bool:
+def is_nonnegative(size: Extent, facts: Facts = _NO_FACTS) -> bool:
     """Whether `size >= 0` follows from the symbols' own bounds and from `facts`."""
     if isinstance(size, int):
         return size >= 0
@@ -139,7 +139,7 @@ class _Search:
         self.answers: dict[Expression, bool] = {}
         self.steps_left = _STEP_LIMIT
 
-    def proves(self, size: Size) -> bool:
+    def proves(self, size: Extent) -> bool:
         if isinstance(size, int):
             return size >= 0
         if size.known_nonnegative:
@@ -159,7 +159,7 @@ class _Search:
             return self._proves_with(atom, coefficient, rest, rising=False)
         return False
 
-    def _proves_with(self, atom: Atom, coefficient: Size, rest: Size, rising: bool) -> bool:
+    def _proves_with(self, atom: Atom, coefficient: Extent, rest: Extent, rising: bool) -> bool:
         """Prove `coefficient * atom + rest >= 0`, which rises or falls with `atom`."""
         if any(self.proves(coefficient * bound + rest) for bound in self._bounds(atom, lower=rising)):
             return True
@@ -174,7 +174,7 @@ class _Search:
             return self.proves((rest + 1) * atom.right - 1 - atom.left)
         return False
 
-    def _bounds(self, atom: Atom, lower: bool) -> Iterator[Size]:
+    def _bounds(self, atom: Atom, lower: bool) -> Iterator[Extent]:
         """Lower or upper bounds of `atom` that mention only older atoms."""
         yield from self.facts.bounds(atom, lower)
         if isinstance(atom, Symbol):
@@ -190,6 +190,6 @@ class _Search:
         return self.proves(atom.left) and self.proves(atom.right)
 
 
-def depends_on_data(size: Size) -> bool:
+def depends_on_data(size: Extent) -> bool:
     """Whether `size` can be known only by looking at the elements of a tensor."""
     return any(symbol.from_data for symbol in symbols_of(size))

@@ -17,9 +17,9 @@ from pliant.sizes.arithmetic import exact_quotient, minimum, rebuild
 from pliant.sizes.expression import (
     Atom,
     Expression,
+    Extent,
     Maximum,
     Minimum,
-    Size,
     Symbol,
     atoms_of,
     from_terms,
@@ -44,12 +44,12 @@ class Scope:
     """Equalities and bounds that have been checked. A tracer subclasses it to record the checks and give hints."""
 
     def __init__(self, parent: Scope | None = None) -> None:
-        self.replacements: dict[Atom, Size] = dict(parent.replacements) if parent else {}
+        self.replacements: dict[Atom, Extent] = dict(parent.replacements) if parent else {}
         self.facts: Facts = Facts(parent.facts if parent else ())
-        self._simplified: dict[Expression, Size] = {}
+        self._simplified: dict[Expression, Extent] = {}
         self._decided: dict[Expression, bool | None] = {}
 
-    def hint(self, size: Size) -> int | None:
+    def hint(self, size: Extent) -> int | None:
         """The value of `size` in the example being traced, or `None` where there is no example."""
         return size if isinstance(size, int) else None
 
@@ -60,7 +60,7 @@ class Scope:
             "return the size from that function instead of storing it"
         )
 
-    def as_float(self, size: Size) -> Any:
+    def as_float(self, size: Extent) -> Any:
         """`size` as a number for floating-point arithmetic."""
         if isinstance(size, int):
             return float(size)
@@ -70,7 +70,7 @@ class Scope:
         """Whether a number turned into text now must show its value, which freezes it, or may show its name."""
         return False
 
-    def simplify(self, size: Size) -> Size:
+    def simplify(self, size: Extent) -> Extent:
         """`size` with every known equality applied."""
         if isinstance(size, int) or not (self.replacements or self.facts):
             return size
@@ -78,7 +78,7 @@ class Scope:
             self._simplified[size] = map_atoms(size, self._simplify_atom)
         return self._simplified[size]
 
-    def _simplify_atom(self, atom: Atom) -> Size:
+    def _simplify_atom(self, atom: Atom) -> Extent:
         if atom in self.replacements:
             return self.simplify(self.replacements[atom])
         rebuilt = rebuild(atom, self.simplify)
@@ -90,7 +90,7 @@ class Scope:
                     return smaller if isinstance(atom, Minimum) else larger
         return atom
 
-    def decide(self, margin: Size) -> bool | None:
+    def decide(self, margin: Extent) -> bool | None:
         """Whether the condition is known to be true or false. `None` if it is neither."""
         if isinstance(margin, int):
             return margin >= 0
@@ -101,7 +101,7 @@ class Scope:
             self._decided[margin] = self._decision(self.simplify(margin))
         return self._decided[margin]
 
-    def _decision(self, margin: Size) -> bool | None:
+    def _decision(self, margin: Extent) -> bool | None:
         if is_nonnegative(margin, self.facts):
             return True
         return False if is_nonnegative(-margin - 1, self.facts) else None
@@ -111,14 +111,14 @@ class Scope:
         self._simplified.clear()
         self._decided.clear()
 
-    def check(self, margin: Size, failure: Failure | None) -> None:
+    def check(self, margin: Extent, failure: Failure | None) -> None:
         """Record a run-time check of the condition, and rely on it from here on."""
         margin = self.simplify(margin)
         if isinstance(margin, Expression):
             self.record_check(margin, failure)
             self.assume(margin)
 
-    def assume(self, margin: Size) -> None:
+    def assume(self, margin: Extent) -> None:
         """Rely on the condition from here on."""
         margin = self.simplify(margin)
         if isinstance(margin, int) or is_nonnegative(margin, self.facts):
@@ -147,7 +147,7 @@ class Scope:
         if value is None or not atom.symbols.isdisjoint(symbols_of(value)):
             return
         # What was known about the atom now has to be known about its replacement.
-        inherited: list[Size] = [fact for fact in self.facts if atom.symbols <= fact.symbols]
+        inherited: list[Extent] = [fact for fact in self.facts if atom.symbols <= fact.symbols]
         self.facts = Facts(fact for fact in self.facts if not atom.symbols <= fact.symbols)
         if isinstance(atom, Symbol):
             inherited += [atom - atom.lower] if atom.lower is not None else []
@@ -160,12 +160,12 @@ class Scope:
 
 # Ops ask again and again whether the same few sizes are equal, or are 1.
 @functools.lru_cache(maxsize=1024)
-def equality_margin(left: Size, right: Size) -> Size:
+def equality_margin(left: Extent, right: Extent) -> Extent:
     """The margin of `left == right`."""
     return minimum(left - right, right - left)
 
 
-def describe(margin: Size) -> str:
+def describe(margin: Extent) -> str:
     """A condition as people write it."""
     for form, relation in ((margin, "=="), (-margin - 1, "!=")):
         if isinstance(form, Minimum) and form.left + form.right == 0:
@@ -173,7 +173,7 @@ def describe(margin: Size) -> str:
     return _as_relation(margin, ">=")
 
 
-def _as_relation(difference: Size, relation: str) -> str:
+def _as_relation(difference: Extent, relation: str) -> str:
     positive = from_terms(term for term in terms_of(difference) if term[1] > 0)
     return f"{positive} {relation} {positive - difference}"
 

@@ -17,7 +17,7 @@ from typing import Any, cast
 import numpy as np
 
 from pliant.sizes import arithmetic
-from pliant.sizes.expression import Atom, Binary, Expression, Size, Symbol, terms_of
+from pliant.sizes.expression import Atom, Binary, Expression, Extent, Symbol, terms_of
 from pliant.sizes.prover import depends_on_data
 from pliant.sizes.scope import Failure, current_scope, describe, equality_margin
 
@@ -26,26 +26,26 @@ class DataDependentError(RuntimeError):
     """Python code needed a value that exists only when the compiled program runs."""
 
 
-def wrap(size: Size) -> Any:
+def wrap(size: Extent) -> Any:
     """An expression as an int: a plain one if the current scope knows its value, else a `SymInt`."""
     size = current_scope().simplify(size)
     return size if isinstance(size, int) else SymInt(size)
 
 
-def unwrap(size: Any) -> Size:
+def unwrap(size: Any) -> Extent:
     """The expression behind a plain or symbolic int."""
     if isinstance(size, SymBool):
         size = size.as_int()
     return current_scope().simplify(size.expression) if isinstance(size, SymInt) else operator.index(size)
 
 
-def _condition(margin: Size) -> Any:
+def _condition(margin: Extent) -> Any:
     known = current_scope().decide(margin)
     return SymBool(margin) if known is None else known
 
 
 def _integer_operator(
-    combine: Callable[[Size, Size], object], on_floats: Callable[[Any, Any], Any], reflected: bool = False
+    combine: Callable[[Extent, Extent], object], on_floats: Callable[[Any, Any], Any], reflected: bool = False
 ) -> Callable[[Any, Any], Any]:
     def method(self: SymInt, other: object) -> object:
         if isinstance(other, int) or (type(other).__module__ == "numpy" and hasattr(other, "__index__")):
@@ -60,19 +60,19 @@ def _integer_operator(
     return method
 
 
-def _arithmetic(combine: Callable[[Size, Size], Size], on_floats: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
-    def wrapped(left: Size, right: Size) -> object:
+def _arithmetic(combine: Callable[[Extent, Extent], Extent], on_floats: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    def wrapped(left: Extent, right: Extent) -> object:
         return wrap(combine(left, right))
 
     return _integer_operator(wrapped, on_floats), _integer_operator(wrapped, on_floats, reflected=True)
 
 
-def _comparison(margin: Callable[[Size, Size], Size], on_floats: Callable[[Any, Any], Any]) -> Any:
+def _comparison(margin: Callable[[Extent, Extent], Extent], on_floats: Callable[[Any, Any], Any]) -> Any:
     return _integer_operator(lambda left, right: _condition(margin(left, right)), on_floats)
 
 
-def _checked_division(divide: Callable[[Size, Size], Size]) -> Callable[[Size, Size], Size]:
-    def checked(size: Size, divisor: Size) -> Size:
+def _checked_division(divide: Callable[[Extent, Extent], Extent]) -> Callable[[Extent, Extent], Extent]:
+    def checked(size: Extent, divisor: Extent) -> Extent:
         require(wrap(divisor) != 0, "integer division or modulo by zero", error=ZeroDivisionError)
         return divide(size, divisor)
 
@@ -282,7 +282,7 @@ def without_origin(value: object) -> object:
     return int(value) if type(value) is BatchSize else value
 
 
-def margin_of(condition: object) -> Size:
+def margin_of(condition: object) -> Extent:
     """The margin of a plain or symbolic bool. That of `True` is 0."""
     return condition.margin if isinstance(condition, SymBool) else int(bool(condition)) - 1
 
@@ -293,7 +293,7 @@ class SymBool:
     __slots__ = ("margin",)
     __array_ufunc__, __array__ = SymInt.__array_ufunc__, SymInt.__array__
 
-    def __init__(self, margin: Size) -> None:
+    def __init__(self, margin: Extent) -> None:
         self.margin = margin
 
     @property  # type: ignore[misc]
@@ -372,7 +372,7 @@ for _name in (
     setattr(SymBool, f"__{_name}__", _as_number(f"__{_name}__"))
 
 
-def _example_value(size: Size, what: str) -> int:
+def _example_value(size: Extent, what: str) -> int:
     value = current_scope().hint(size)
     if value is None:
         raise DataDependentError(
@@ -515,7 +515,7 @@ def sym_max(left: Any, right: Any) -> Any:
     return _extreme(left, right, max, arithmetic.maximum, "maximum")
 
 
-def _extreme(left: Any, right: Any, plain: Callable[..., float], symbolic: Callable[..., Size], method: str) -> Any:
+def _extreme(left: Any, right: Any, plain: Callable[..., float], symbolic: Callable[..., Extent], method: str) -> Any:
     if type(left) is int and type(right) is int:
         return plain(left, right)
     # Symbolic floats and jagged sizes answer for themselves.

@@ -10,7 +10,7 @@ import numpy as np
 from pliant.autograd import grad
 from pliant.autograd.gradcheck import random_like
 from pliant.core.tensor import Tensor
-from pliant.ops.creation import from_numpy, zeros_like
+from pliant.ops.making.creation import from_numpy, zeros_like
 from pliant.testing.comparison import as_array, is_inexact, widened
 
 # The outputs, then for each order a gradient for each variable.

@@ -13,9 +13,9 @@ from pliant.autograd.function import separated
 from pliant.capture.structures import leaves, map_leaves
 from pliant.core.dispatch import current
 from pliant.core.state import setting, state
-from pliant.core.tape import Edge, Gradient, Leaf, Node, already_released, history_of, reachable
+from pliant.core.tape import Edge, Gradient, Leaf, TapeNode, already_released, history_of, reachable
 from pliant.core.tensor import Tensor
-from pliant.ops.generators import get_rng_state, set_rng_state
+from pliant.ops.making.generators import get_rng_state, set_rng_state
 
 __all__ = ["checkpoint", "checkpoint_sequential"]
 
@@ -56,13 +56,13 @@ class _Segment:
         self.versions = {tensor._storage: tensor._storage.version for tensor in self.arguments}
         self.random_state = get_rng_state() if preserve_rng_state else None
         self.autocast = state.autocast
-        self.floor = Node((), ()).order
+        self.floor = TapeNode((), ()).order
 
     def computed(self, returned: object) -> list[Tensor]:
         """The tensors in `returned` whose history the call made."""
         return [x for x in _dense_tensors(returned) if x.grad_fn is not None and x.grad_fn.order >= self.floor]
 
-    def nodes(self, outputs: Sequence[Tensor]) -> list[Node]:
+    def nodes(self, outputs: Sequence[Tensor]) -> list[TapeNode]:
         """The part of the tape behind `outputs` that the call made."""
         behind = reachable((x._node for x in outputs if x._node is not None), self.floor)
         return [node for node in behind if node.order >= self.floor]
@@ -93,7 +93,7 @@ class _Segment:
             return self.computed(self.call())
 
 
-class CheckpointBackward(Node):
+class CheckpointBackward(TapeNode):
     """Stands on the tape for all the nodes of a segment."""
 
     __slots__ = ("segment",)

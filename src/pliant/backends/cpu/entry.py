@@ -26,10 +26,10 @@ from pliant.compiler.forms import form_of
 from pliant.compiler.kernel_ir import Buffer
 from pliant.compiler.printing import summary
 from pliant.core.dtypes import DType
-from pliant.sizes.expression import Atom, Expression, Size, Symbol, map_atoms, oldest_first
+from pliant.sizes.expression import Atom, Expression, Extent, Symbol, map_atoms, oldest_first
 
 
-def _integers(param: Size | tuple[Size, ...]) -> list[Size]:
+def _integers(param: Extent | tuple[Extent, ...]) -> list[Extent]:
     """The words of a parameter that is an int, a bool, a size, or a tuple of those."""
     return [word for item in param for word in _integers(item)] if isinstance(param, tuple) else [param + 0]
 
@@ -123,7 +123,7 @@ class ProgramWriter:
     def _at(self, slot: int) -> Value:
         return self._function.offset(self._function.arguments[0], slot, I64)
 
-    def _evaluate(self, size: Size) -> Value:
+    def _evaluate(self, size: Extent) -> Value:
         """The value of an expression now. Nothing is remembered, because buffers and symbols change."""
         self._flush()
         emitter = _CheckedEmitter(
@@ -137,7 +137,7 @@ class ProgramWriter:
             self._stop_unless(emitter.fits, tables.SIZE_OVERFLOW)
         return value
 
-    def _size(self, size: Size) -> int:
+    def _size(self, size: Extent) -> int:
         """A slot that holds the value of `size`."""
         if isinstance(size, int):
             return self.tables.constant(size)
@@ -225,7 +225,7 @@ class ProgramWriter:
         self._run(runtime.CALL, table)
 
     def _call_table(
-        self, routine: int, arguments: Sequence[ir.Strided | Buffer | Size], callbacks: Sequence[list[Word]]
+        self, routine: int, arguments: Sequence[ir.Strided | Buffer | Extent], callbacks: Sequence[list[Word]]
     ) -> int:
         # Each word of the arguments is the sum of two slots, so that a pointer can have an offset.
         zero, words = self.tables.constant(0), []

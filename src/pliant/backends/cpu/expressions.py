@@ -21,10 +21,10 @@ from pliant.scalar.expression import Computed, Scalar, computed_in, walk
 from pliant.sizes.expression import (
     Binary,
     Expression,
+    Extent,
     Maximum,
     Minimum,
     Quotient,
-    Size,
     Symbol,
     map_atoms,
     product,
@@ -53,11 +53,11 @@ class Range(NamedTuple):
     """The values that the variable of an inner loop takes."""
 
     variable: Symbol
-    start: Size
-    stop: Size
+    start: Extent
+    stop: Extent
 
     @property
-    def length(self) -> Size:
+    def length(self) -> Extent:
         """How many there are, unless that is negative."""
         return self.stop - self.start
 
@@ -74,7 +74,7 @@ def natural_lanes(scalars: Iterable[Scalar], target: Target) -> int:
     return target.vector_bytes // (8 if widths == {8} else 4)
 
 
-def fitted_lanes(lanes: int, extent: Size) -> int:
+def fitted_lanes(lanes: int, extent: Extent) -> int:
     """No more lanes than a loop of known length can use."""
     return min(lanes, 1 << max(extent - 1, 0).bit_length()) if isinstance(extent, int) else lanes
 
@@ -169,7 +169,7 @@ class Emitter:
         with function.when(whole_stop < stop):
             vector_body(whole_stop, True)
 
-    def size(self, size: Size) -> Value:
+    def size(self, size: Extent) -> Value:
         """The value of an integer expression."""
         if isinstance(size, int):
             return self.function.constant(I64, size)
@@ -229,10 +229,10 @@ class Emitter:
 
     # Memory
 
-    def _stride(self, address: Size) -> Size | None:
+    def _stride(self, address: Extent) -> Extent | None:
         return 0 if self.lanes is None else stride_of(address, self.lanes.variable)
 
-    def _first_pointer(self, buffer: Buffer, address: Size, stride: int, dtype: np.dtype) -> Value:
+    def _first_pointer(self, buffer: Buffer, address: Extent, stride: int, dtype: np.dtype) -> Value:
         """Where the first lane reads or writes, for an address that grows evenly."""
         if self.lanes is None or stride == 0:
             position = self.size(address)
@@ -251,7 +251,7 @@ class Emitter:
         )
         return self.function.lane_mask(live * 2 - less, 2 * lanes.count)
 
-    def _load(self, buffer: Buffer, address: Size, dtype: np.dtype) -> Value:
+    def _load(self, buffer: Buffer, address: Extent, dtype: np.dtype) -> Value:
         function, lanes, element, stride = self.function, self.lanes, memory_type(dtype), self._stride(address)
         if lanes is None or stride == 0:
             value = function.load(element, self._first_pointer(buffer, address, 0, dtype))
@@ -268,7 +268,7 @@ class Emitter:
             value = function.gather(element, self._pointers(buffer, address, dtype), lanes.mask)
         return value != 0 if dtype.kind == "b" else value
 
-    def _pointers(self, buffer: Buffer, address: Size, dtype: np.dtype) -> Value:
+    def _pointers(self, buffer: Buffer, address: Extent, dtype: np.dtype) -> Value:
         assert self.lanes is not None
         positions = self.function.splat(self.size(address), self.lanes.count)
         return self.function.offset(self.pointer_of(buffer), positions, memory_type(dtype))
@@ -291,7 +291,7 @@ class Emitter:
             self.store(buffer, address, dtype, value, values.pop((buffer, address + 1))[0] if is_pair else None)
 
     def store(
-        self, buffer: Buffer, address: Size, dtype: np.dtype, value: Value, neighbour: Value | None = None
+        self, buffer: Buffer, address: Extent, dtype: np.dtype, value: Value, neighbour: Value | None = None
     ) -> None:
         """Store a value of the buffer's type, and with it a `neighbour` at the next address."""
         function, lanes = self.function, self.lanes

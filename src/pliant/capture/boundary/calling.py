@@ -22,7 +22,7 @@ from pliant.capture.boundary.overlap import Footprint, is_writable, overlap
 from pliant.capture.boundary.results import Results
 from pliant.capture.boundary.source import Miss, as_tuple
 from pliant.core.state import setting
-from pliant.core.tape import Edge, Gradients, Leaf, Node, already_released, history_of, reachable
+from pliant.core.tape import Edge, Gradients, Leaf, TapeNode, already_released, history_of, reachable
 from pliant.core.tensor import Tensor, from_array
 from pliant.graph.ir import Graph, sizes_in
 from pliant.jagged.parts import can_repeat_later, repeat_writes
@@ -67,7 +67,7 @@ def _type_of(array: object) -> object:
     return type(array) is np.ndarray and (array.shape, array.dtype, array.flags.c_contiguous or array.strides)
 
 
-class _UsedUp(Node):
+class _UsedUp(TapeNode):
     """The history of a result whose tape a backward pass inside the call has freed."""
 
     __slots__ = ()
@@ -83,7 +83,7 @@ class _UsedUp(Node):
         raise already_released(self)
 
 
-def _hooks_of(node: Node) -> list[object]:
+def _hooks_of(node: TapeNode) -> list[object]:
     return [hook for hooks in node.hooks.values() for hook in hooks.values()] if node.hooks else []
 
 
@@ -104,7 +104,7 @@ def _continue_backward(given: Sequence[tuple[Edge, Tensor | None]], retain_graph
         run_backward(seeds, None, True, retain_graph)
 
 
-class Call:
+class Invocation:
     """Finishes a trace: closes its graph, and appends the code that calls it to the tracer's source."""
 
     def __init__(self, tracer: ProgramTracer, results: Results) -> None:

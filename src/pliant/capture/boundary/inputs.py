@@ -23,20 +23,20 @@ from pliant.core.memory import offset_in_block
 from pliant.core.number import SymFloat
 from pliant.core.state import setting
 from pliant.core.storage import InputPlace, Storage
-from pliant.core.tape import Edge, Leaf, Node
+from pliant.core.tape import Edge, Leaf, TapeNode
 from pliant.core.tensor import Tensor, escaped
 from pliant.graph.ir import Value
 from pliant.graph.tracer import Capture
 from pliant.primitives.views import detach
 from pliant.sizes import SymInt
-from pliant.sizes.expression import Size
+from pliant.sizes.expression import Extent
 from pliant.sizes.symbolic import wrap
 
 # The `.grad` of a stand-in until the trace reads or assigns it. Only a read needs a guard.
 UNREAD: Any = object()
 
 
-class _Entrance(Node):
+class _Entrance(TapeNode):
     """The history of a stand-in. It notices when a backward pass inside the trace walks up to it."""
 
     is_reached = False
@@ -163,7 +163,7 @@ class ProgramTracer(HistoryTracer):
         self.symbol_labels: dict[str, str] = {}  # what each symbol that a call binds stands for, by its name
         self.wrappers: list[tuple[Tensor, str]] = []
 
-    def admit_tensor(self, tensor: Tensor, name: str, label: str, shape: Sequence[Size] | None = None) -> Tensor:
+    def admit_tensor(self, tensor: Tensor, name: str, label: str, shape: Sequence[Extent] | None = None) -> Tensor:
         """The stand-in for the tensor that the variable `name` holds on each call. Without `shape`, sizes are free."""
         if tensor._is_wrapper:
             return self._admit_wrapper(tensor, name, label)
@@ -209,7 +209,7 @@ class ProgramTracer(HistoryTracer):
         self.wrappers.append((stand_in, name))
         return stand_in
 
-    def _admit_dense(self, tensor: Tensor, name: str, label: str, shape: Sequence[Size] | None = None) -> Tensor:
+    def _admit_dense(self, tensor: Tensor, name: str, label: str, shape: Sequence[Extent] | None = None) -> Tensor:
         source, data = self.source, tensor._data
         if type(data) is not np.ndarray:
             escaped(tensor)
@@ -316,7 +316,7 @@ class ProgramTracer(HistoryTracer):
 
     # What the traced code finds by itself.
 
-    def capture(self, tensor: Tensor, shape: Sequence[Size] | None = None) -> Capture:
+    def capture(self, tensor: Tensor, shape: Sequence[Extent] | None = None) -> Capture:
         capture = super().capture(tensor, shape)
         label = f"the {tensor.dtype.name} tensor of shape {tensor._data.shape} that is used at {self.location()}"
         self._enter(capture, label, self.source.constant(tensor), self.source.variable(), is_captured=True)

@@ -18,7 +18,7 @@ from pliant.capture.control.carrying import ChangesType, LoopCapture
 from pliant.capture.control.joining import changes_too_much
 from pliant.capture.control.steps import Cursor
 from pliant.capture.interpreter.flow import END, Cycle
-from pliant.capture.interpreter.frames import EXIT, GOES_ON, MOST_IDLE_INSTRUCTIONS, Extent, Frame
+from pliant.capture.interpreter.frames import EXIT, GOES_ON, MOST_IDLE_INSTRUCTIONS, CodeRange, Frame
 from pliant.capture.log.records import Loss
 from pliant.capture.log.values import NOTHING, Condition, Unsupported
 from pliant.core.state import state
@@ -80,9 +80,9 @@ def _open_cycles(frame: Frame) -> list[Cycle]:
     return [each for each in frame.flow.cycles_around(frame.at) if not captured or captured.header not in each.inside]
 
 
-def _extent(frame: Frame, starts: Targets, cycles: Sequence[Cycle]) -> tuple[Extent, Sequence[Cycle] | None]:
+def _extent(frame: Frame, starts: Targets, cycles: Sequence[Cycle]) -> tuple[CodeRange, Sequence[Cycle] | None]:
     """How far the arms run. If that is to the end of a step of a loop that is new, also the loops around that one."""
-    flow, outer, handlers = frame.flow, frame.extent or Extent(), tuple(frame.flow.handlers(frame.at))
+    flow, outer, handlers = frame.flow, frame.extent or CodeRange(), tuple(frame.flow.handlers(frame.at))
     entered = flow.cycle_entered_from(frame.at) if len(starts) == 2 and frame.at + 1 in starts else None
     if entered and not entered.inside.issuperset(starts) and not (outer.cycle and outer.cycle.header == entered.header):
         return _step_extent(frame, entered), cycles
@@ -98,12 +98,12 @@ def _extent(frame: Frame, starts: Targets, cycles: Sequence[Cycle]) -> tuple[Ext
     return _step_extent(frame, cycle), cycles[1:]
 
 
-def _step_extent(frame: Frame, cycle: Cycle) -> Extent:
+def _step_extent(frame: Frame, cycle: Cycle) -> CodeRange:
     # Between statements, the stack holds only what the `for`, `with` and `try` statements around them keep there.
     handlers = tuple(frame.flow.handlers(cycle.header))
     depths = [frame.depths.get(each.header, 0) for each in frame.flow.cycles_around(cycle.header)]
     depth = max([*depths, *(handler.depth for handler in handlers)], default=0)
-    return Extent(END, cycle, tuple(frame.stack[:depth]), set(), handlers)
+    return CodeRange(END, cycle, tuple(frame.stack[:depth]), set(), handlers)
 
 
 def _is_for(frame: Frame, cycle: Cycle) -> bool:
@@ -115,7 +115,7 @@ def _fork(
     frame: Frame,
     condition: SymBool,
     starts: Sequence[Callable[[], object]],
-    extent: Extent,
+    extent: CodeRange,
     advanced: dict[int, object] | None = None,
 ) -> None:
     """Capture two ways for a frame to go on. Each of `starts` sets its position, and may say that a step begins."""
@@ -170,7 +170,7 @@ def for_loop(machine: Machine, frame: Frame, cursor: Cursor) -> bool:
         return False
     cycle = frame.flow.cycle_at(frame.at)
     if cycle is not None and cursor.steps.is_indexable and machine.capturing:
-        extent = Extent(END, cycle, tuple(frame.stack), set(), tuple(frame.flow.handlers(frame.at)))
+        extent = CodeRange(END, cycle, tuple(frame.stack), set(), tuple(frame.flow.handlers(frame.at)))
         others = [each for each in _open_cycles(frame) if each != cycle]
         frame.forget_dead(frame.at)
         if (failure := _capture_loop(machine, frame, extent, True, others)) is None:
@@ -184,7 +184,7 @@ def for_loop(machine: Machine, frame: Frame, cursor: Cursor) -> bool:
     return False
 
 
-def _finish_loop(machine: Machine, frame: Frame, extent: Extent, others: Sequence[Cycle]) -> None:
+def _finish_loop(machine: Machine, frame: Frame, extent: CodeRange, others: Sequence[Cycle]) -> None:
     """Go on from the end of a step after which it may not be known whether there is another."""
     cycle: Any = extent.cycle
     iterator: Any = machine.use(frame.stack[-1]) if _is_for(frame, cycle) else None
@@ -232,7 +232,7 @@ def _stay(frame: Frame) -> None:
 
 
 def _capture_loop(
-    machine: Machine, frame: Frame, extent: Extent, goes: Condition, others: Sequence[Cycle]
+    machine: Machine, frame: Frame, extent: CodeRange, goes: Condition, others: Sequence[Cycle]
 ) -> BaseException | None:
     """Capture the remaining steps and leave the loop, or change nothing and give the reason why not."""
     cycle: Any = extent.cycle
@@ -289,7 +289,7 @@ def _capture_loop(
 
 
 def _leave_loop(
-    machine: Machine, frame: Frame, extent: Extent, has_run_out: Condition, others: Sequence[Cycle]
+    machine: Machine, frame: Frame, extent: CodeRange, has_run_out: Condition, others: Sequence[Cycle]
 ) -> None:
     """Go to the exit that was taken, or to where the loop ends when its iterator has."""
     exit, exits = frame.variables[EXIT], tuple(sorted(extent.exits or ()))

@@ -27,7 +27,7 @@ from pliant.graph.tracer import Tracer
 from pliant.primitives.creation import full
 from pliant.primitives.views import concatenate
 from pliant.sizes import prove, require, sym_max
-from pliant.sizes.expression import Size
+from pliant.sizes.expression import Extent
 from pliant.sizes.symbolic import unwrap
 
 # While there are none, as in most code, no list has to be searched for one.
@@ -153,7 +153,7 @@ def _as_run(item: Any, name: str) -> Run:
 
 
 @enable_grad()
-def pack(items: Sequence[Any], name: str, is_fixed: Callable[[Size], bool] = lambda size: True) -> Run:
+def pack(items: Sequence[Any], name: str, is_fixed: Callable[[Extent], bool] = lambda size: True) -> Run:
     """One run for all of `items`. Their sizes may differ, or fail `is_fixed`, along one axis at most."""
     runs = [_as_run(item, name) for item in items]
     varying = {run.axis for run in runs} - {None}

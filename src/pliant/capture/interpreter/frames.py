@@ -23,7 +23,7 @@ SUSPENDED = -2
 RESULT, GOES_ON, EXIT = -1, -2, -3
 
 
-class Extent(NamedTuple):
+class CodeRange(NamedTuple):
     """How far an arm or a step runs."""
 
     meeting: int = END
@@ -53,7 +53,7 @@ class Frame:
         # The running instruction, and the next.
         self.at = self.position = 0
         self.keywords: tuple[str, ...] = ()
-        self.extent: Extent | None = None
+        self.extent: CodeRange | None = None
         # What a class body defines.
         self.namespace: dict[str, object] = {}
         # If set, a generator gives its items to this instead of suspending, so that its loops can be captured.

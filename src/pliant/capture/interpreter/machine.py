@@ -20,7 +20,7 @@ from pliant.capture.interpreter.frames import (
     MOST_IDLE_INSTRUCTIONS,
     RESULT,
     SUSPENDED,
-    Extent,
+    CodeRange,
     Frame,
     Generator,
 )
@@ -37,7 +37,7 @@ from pliant.core.number import SymFloat
 from pliant.core.state import state
 from pliant.graph.ir import Value, live_nodes
 from pliant.sizes import SymBool, SymInt
-from pliant.sizes.expression import Size
+from pliant.sizes.expression import Extent
 from pliant.sizes.prover import depends_on_data
 from pliant.sizes.symbolic import DataDependentError
 
@@ -160,7 +160,7 @@ class Machine:
             if root not in self.tracer.producers:
                 return True
         else:
-            size: Size = number.margin if isinstance(number, SymBool) else number.expression
+            size: Extent = number.margin if isinstance(number, SymBool) else number.expression
             if not depends_on_data(size):
                 return False
             region: Any = state.interpreter
@@ -306,7 +306,7 @@ class Machine:
             if frame.at != position:
                 line = None
 
-    def _has_ended(self, frame: Frame, extent: Extent) -> bool:
+    def _has_ended(self, frame: Frame, extent: CodeRange) -> bool:
         position, cycle = frame.position, extent.cycle
         if position == extent.meeting:
             frame.forget_dead(position)

@@ -21,9 +21,9 @@ from pliant.core.location import Location
 from pliant.core.number import SymFloat
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
-from pliant.ops.creation import from_numpy
+from pliant.ops.making.creation import from_numpy
 from pliant.sizes import SymBool, SymInt
-from pliant.sizes.expression import Size, Symbol, symbols_of
+from pliant.sizes.expression import Extent, Symbol, symbols_of
 
 # A run-time int stays below this, so that the sum of two fits in 64 bits.
 LARGEST_INTEGER = 2**62 - 1
@@ -45,7 +45,7 @@ class Paths:
         self.static_values: dict[str, Location | None] = {}
         self._constants: list[Path] = []
         self._replaced: set[Path] = set()
-        self._symbol_names: dict[Size, str] = {}
+        self._symbol_names: dict[Extent, str] = {}
         self._floats: dict[int, Pending] = {}
         self._derived: dict[str, Pending] = {}
 
@@ -194,7 +194,7 @@ class Paths:
         pending = self._floats.get(id(number))
         return None if pending is None else (pending.name, pending.example)
 
-    def _early_size(self, size: Size) -> tuple[str, int] | None:
+    def _early_size(self, size: Extent) -> tuple[str, int] | None:
         names = self._symbol_names
         if not names.keys() >= symbols_of(size):
             for known in self.tracer.tensors.values():

@@ -285,7 +285,7 @@ def _refer(machine: Machine, target: object, *callback: object) -> object:
 
 # Each call of the program asks these itself.
 for _question in (abc.get_cache_token, threading.get_ident):
-    MODELS[_question] = functools.partial(pure.derive_model, _question)
+    pure.asked_before_each_call(_question)
 
 
 @models_instances(weakref.ref)

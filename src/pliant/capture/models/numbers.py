@@ -25,7 +25,7 @@ from pliant.core.number import SymFloat, read_number
 from pliant.core.tensor import Tensor
 from pliant.primitives.checks import ensure
 from pliant.sizes import SymBool, SymInt, sym_max, sym_min
-from pliant.sizes.expression import Binary, Quotient, Remainder, Size, Symbol, terms_of
+from pliant.sizes.expression import Binary, Extent, Quotient, Remainder, Symbol, terms_of
 from pliant.sizes.scope import current_scope
 from pliant.sizes.symbolic import unwrap
 
@@ -44,7 +44,7 @@ _BITWISE = (operator.and_, operator.iand, operator.or_, operator.ior, operator.x
 # Python's ints have any size, and those of a program have 64 bits.
 
 
-def _magnitude(size: Size) -> int:
+def _magnitude(size: Extent) -> int:
     """A bound on the absolute value of an expression."""
     total = 0
     for atoms, factor in terms_of(size):

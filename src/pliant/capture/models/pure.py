@@ -11,7 +11,7 @@ from __future__ import annotations
 import enum
 import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -37,15 +37,18 @@ from pliant.capture.log.values import (
     is_atom,
 )
 from pliant.capture.models import containers, iteration
+from pliant.capture.models.registry import models
 from pliant.capture.origins import Origin, name_of, origin_of
 from pliant.capture.structures import MISSING
 from pliant.core.dispatch import current
 from pliant.core.state import state
-from pliant.core.tape import Leaf, Node
+from pliant.core.tape import Leaf, TapeNode
 from pliant.core.tensor import Tensor, from_data
 
 if TYPE_CHECKING:
     from pliant.capture.interpreter.machine import Machine
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 _CONSTANTS = (
     type,
@@ -164,11 +167,16 @@ def derive(machine: Machine, function: Any, *args: object, **kwargs: object) -> 
     return derived
 
 
-def derive_model(function: Callable[..., object], machine: Machine, /, *args: object) -> Pending:
-    """`derive`, in the form of a model, for a function that reads state which no compiled call changes."""
-    if (derived := derive(machine, function, *args)) is None:
-        raise Unsupported(f"it gives {name_of(function)} something that is not known before the call")
-    return derived
+def asked_before_each_call(function: _Function) -> _Function:
+    """Mark a function that reads state which no compiled call changes. Its result is one more value from outside."""
+
+    @models(function)
+    def model(machine: Machine, /, *args: object) -> Pending:
+        if (derived := derive(machine, function, *args)) is None:
+            raise Unsupported(f"it gives {name_of(function)} something that is not known before the call")
+        return derived
+
+    return function
 
 
 class Snapshot:
@@ -226,7 +234,7 @@ class Snapshot:
         raise Unsupported(f"Python needs the contents of a {kind.__name__}")
 
 
-class _ShownHistory(Node):
+class _ShownHistory(TapeNode):
     """Lets a copy of a tensor print as the tensor would."""
 
     def __init__(self, tensor: Tensor, name: str) -> None:

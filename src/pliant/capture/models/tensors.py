@@ -16,12 +16,10 @@ from pliant.capture.control import runs
 from pliant.capture.control.steps import Steps
 from pliant.capture.log.values import Deferred, Unsupported
 from pliant.capture.models import arrays, containers, iteration, pure
-from pliant.capture.models.registry import MODELS
 from pliant.core import dtypes
 from pliant.core.dispatch import current
 from pliant.core.state import state
 from pliant.core.tensor import Tensor, from_data
-from pliant.distributed import world
 from pliant.primitives.creation import iota
 from pliant.sizes import SymInt, prove, sym_max, sym_min
 
@@ -198,5 +196,4 @@ def _remove_hook(machine: Machine, op: object, handle: object, *exception: objec
     return NotImplemented
 
 
-for _getter in (world.get_rank, world.get_world_size, world.is_initialized, pliant.get_num_threads):
-    MODELS[_getter] = functools.partial(pure.derive_model, _getter)
+pure.asked_before_each_call(pliant.get_num_threads)

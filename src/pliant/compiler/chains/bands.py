@@ -22,7 +22,7 @@ from pliant.primitives.reductions import reduce_max
 from pliant.scalar import Scalar, cast, from_size
 from pliant.scalar.expression import COMPARISONS, INT64, Computed, load, walk
 from pliant.sizes.arithmetic import floor_divide, maximum, minimum
-from pliant.sizes.expression import Size, Symbol, atoms_of, split_on, symbols_of, terms_of
+from pliant.sizes.expression import Extent, Symbol, atoms_of, split_on, symbols_of, terms_of
 
 # What "moderate" may mean. The smaller one serves masks that fill with a number such as -10,000.
 _LIMITS = (2.0**20, 2.0**12)
@@ -38,7 +38,7 @@ class BandFinder:
     def banded(self, step: Contraction) -> list[Step]:
         """`step` with a band if it has one, after the kernels that measure its operands."""
         assert step.chain is not None
-        low: Size = 0
+        low: Extent = 0
         high, conditions = extent_of(step.column), dict.fromkeys([TRUE])
         measured: dict[Buffer, float] = {}
         for comparison in _comparisons(step):
@@ -83,7 +83,7 @@ def _comparisons(step: Contraction) -> list[Scalar]:
     return [x for x in nodes if x.op in COMPARISONS and x.operands[0].dtype == INT64 and step.column in x.symbols]
 
 
-def _margins(comparison: Scalar, value: bool, step: Contraction) -> Iterator[tuple[int, Size]]:
+def _margins(comparison: Scalar, value: bool, step: Contraction) -> Iterator[tuple[int, Extent]]:
     """Inequalities `slope * column + rest >= 0` that follow if the comparison has this value."""
     left, right = comparison.operands
     if comparison.op in ("less", "less_equal"):
@@ -101,11 +101,11 @@ def _margins(comparison: Scalar, value: bool, step: Contraction) -> Iterator[tup
                 yield slope, rest
 
 
-def _is_known_early(size: Size, step: Contraction) -> bool:
+def _is_known_early(size: Extent, step: Contraction) -> bool:
     return all(read.buffer in step.operands for read in loads_in(from_size(size)))
 
 
-def _linear_forms(margin: Size, column: Symbol) -> list[Size]:
+def _linear_forms(margin: Extent, column: Symbol) -> list[Extent]:
     """Margins that follow from `margin >= 0`, without its absolute value or its quotient of the column."""
     for atom in atoms_of(margin):
         if isinstance(atom, Computed) and column in atom.symbols:

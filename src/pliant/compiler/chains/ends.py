@@ -13,7 +13,7 @@ from pliant.compiler.lowering.formulas import Writer
 from pliant.scalar.expression import Scalar, constant, load, replace_operands
 from pliant.scalar.pairs import is_zero
 from pliant.sizes.arithmetic import ceiling_divide, exact_quotient, flatten_index, floor_divide
-from pliant.sizes.expression import Minimum, Size, Symbol, stride_of, symbols_of
+from pliant.sizes.expression import Extent, Minimum, Symbol, stride_of, symbols_of
 
 # Each task of a chain has its own copy of a sum.
 _LARGEST_SUM = 2**13
@@ -40,7 +40,7 @@ class Ends:
         self.dropped: set[Step] = set()
         self._pairs, self._uses, self._writer, self._results = pairs, pairs.uses, writer, results
         # Where a pair's element lies in each buffer that is no longer to be filled.
-        self._layouts: dict[Buffer, Size] = {}
+        self._layouts: dict[Buffer, Extent] = {}
         # For those of them whose elements are sums over several pairs, the term of one pair.
         self._terms: dict[Buffer, Scalar] = {}
         self._pending: list[tuple[int, Step]] = []
@@ -69,7 +69,7 @@ class Ends:
                 return
             yield heapq.heappop(self._pending)[1]
 
-    def _drop(self, buffer: Buffer, layout: Size) -> None:
+    def _drop(self, buffer: Buffer, layout: Extent) -> None:
         writer = self._uses.writer_of(buffer)
         if writer is None or buffer in self._results:
             raise Unfit
@@ -145,7 +145,7 @@ class Ends:
             self._drop(store.buffer, address)
             self._terms[store.buffer] = value
 
-    def _is_small(self, length: Size) -> bool:
+    def _is_small(self, length: Extent) -> bool:
         """A table whose length is not known is taken to be small unless that grows with the pairs."""
         if isinstance(length, int):
             return length <= _LARGEST_SUM
@@ -155,8 +155,8 @@ class Ends:
     def _solve(self, kernel: Kernel, loops: list[Scalar], read: Scalar) -> Values:
         """The iteration of a kernel and of its reductions that meets each pair."""
         pairs, layout = self._pairs, self._layouts[read.buffer]
-        extents: dict[Symbol, Size] = dict(zip(kernel.variables, kernel.extents))
-        blocks: dict[Symbol, tuple[Symbol, Size]] = {}
+        extents: dict[Symbol, Extent] = dict(zip(kernel.variables, kernel.extents))
+        blocks: dict[Symbol, tuple[Symbol, Extent]] = {}
         for loop in loops:
             variable, (start, stop) = loop.variable, loop.bounds
             assert variable is not None
@@ -251,7 +251,7 @@ class Ends:
 _LINEAR = [("negate", [0]), ("multiply", [0]), ("multiply", [1]), ("divide", [0])]
 
 
-def _block_of(extents: dict[Symbol, Size], start: Size, stop: Size) -> tuple[Symbol, Size, Size] | None:
+def _block_of(extents: dict[Symbol, Extent], start: Extent, stop: Extent) -> tuple[Symbol, Extent, Extent] | None:
     """If a loop runs over one block of a longer range: the variable that counts blocks, their size, and the range."""
     for outer, count in extents.items():
         size = stride_of(start, outer)

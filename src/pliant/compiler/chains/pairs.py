@@ -25,7 +25,7 @@ from pliant.sizes.arithmetic import (
     substitute,
     unflatten_index,
 )
-from pliant.sizes.expression import Atom, Size, Symbol, map_atoms, stride_of, symbols_of
+from pliant.sizes.expression import Atom, Extent, Symbol, map_atoms, stride_of, symbols_of
 from pliant.sizes.prover import is_nonnegative
 
 # Bounds how deep definitions nest in one formula, and so the time to compile it.
@@ -33,7 +33,7 @@ _DEEPEST = 100
 # The most that an operand's element may cost if it is computed where it is read.
 _OPERAND_COST = 2
 
-Values = Mapping[Symbol, Size]
+Values = Mapping[Symbol, Extent]
 
 
 class Unfit(Exception):
@@ -77,12 +77,12 @@ class Pairs:
         self.derived: set[Buffer] = set()
         self.length = seed.results[0].length
         # In a ragged domain, the numbers of the row and of the pair in the whole batch, and how many there are.
-        self.entry: Size | None = None
-        self.pair: Size = 0
-        self.entry_count: Size | None = None
+        self.entry: Extent | None = None
+        self.pair: Extent = 0
+        self.entry_count: Extent | None = None
         self.is_whole = not seed.is_ragged
         self._known: dict[Scalar, Scalar] = {}
-        self._variables: dict[Size, Symbol] = {}
+        self._variables: dict[Extent, Symbol] = {}
         self._depth = 0
         address = seed.products[0].address
         if seed.is_ragged:
@@ -94,11 +94,11 @@ class Pairs:
             raise Unfit
 
     @property
-    def head(self) -> Size:
+    def head(self) -> Extent:
         """The last group, as an address has it."""
         return 0 if extent_of(self.groups[-1]) == 1 else self.groups[-1]
 
-    def _find_levels(self, address: Size) -> None:
+    def _find_levels(self, address: Extent) -> None:
         heads = extent_of(self.groups[-1])
         pair = exact_quotient(address - self.head, heads)
         start = None if pair is None else pair - extent_of(self.column) * self.row - self.column
@@ -111,7 +111,7 @@ class Pairs:
         pair_count = self.count_of(pair, self.column, self.entry, self.entry_count)
         self.is_whole = pair_count is not None and pair_count * heads == self.length
 
-    def count_of(self, position: Size, variable: Symbol, segment: Size, segments: Size) -> Size | None:
+    def count_of(self, position: Extent, variable: Symbol, segment: Extent, segments: Extent) -> Extent | None:
         """The length of the axis that `position` runs through exactly, as `variable` does through each segment."""
         for call in self.uses.ids:
             if call.operands[0].shape[0] == segments + 1:
@@ -120,7 +120,7 @@ class Pairs:
                     return call.results[0].shape[0]
         return None
 
-    def variable_for(self, extent: Size) -> Symbol:
+    def variable_for(self, extent: Extent) -> Symbol:
         """A variable for a depth or a feature. Equal extents share one, so that equal operands are seen to be."""
         extent = self.size(extent)
         if not symbols_of(extent).isdisjoint(self.groups):
@@ -129,10 +129,10 @@ class Pairs:
 
     # Solving for the variables of another step
 
-    def solve(self, address: Size, extents: Mapping[Symbol, Size], layout: Size, length: Size) -> Values | None:
+    def solve(self, address: Extent, extents: Mapping[Symbol, Extent], layout: Extent, length: Extent) -> Values | None:
         """The values at which a loop nest reaches `layout`, if its `address` visits each of `length` elements once."""
         order: list[Symbol] = []
-        covered: Size = 1
+        covered: Extent = 1
         remaining = [variable for variable, extent in extents.items() if extent != 1]
         while found := [variable for variable in remaining if stride_of(address, variable) == covered]:
             remaining.remove(found[-1])
@@ -142,7 +142,7 @@ class Pairs:
         values = {**dict.fromkeys(extents, 0), **dict(zip(order, digits))}
         return values if not remaining and covered == length and self.size(address, values) == layout else None
 
-    def _digits(self, position: Size, shape: Sequence[Size]) -> tuple[Size, ...]:
+    def _digits(self, position: Extent, shape: Sequence[Extent]) -> tuple[Extent, ...]:
         """`unflatten_index`, which needs no proof where the last coordinate is plainly one of the domain's."""
         for variable in (self.column, self.row, *self.groups, *self._variables.values()) if len(shape) > 1 else ():
             if (
@@ -152,7 +152,7 @@ class Pairs:
                 return *self._digits(rest, shape[:-1]), variable
         return unflatten_index(position, shape)
 
-    def solve_product(self, step: Contraction, address: Size, down: Symbol, across: Symbol, layout: Size) -> Values:
+    def solve_product(self, step: Contraction, address: Extent, down: Symbol, across: Symbol, layout: Extent) -> Values:
         """The same for one matrix of a plain contraction, whose sides must be the row and the column."""
         sides = {self.row, self.column}
         if step.is_ragged != self.is_ragged:
@@ -172,10 +172,10 @@ class Pairs:
 
     # Restating formulas
 
-    def size(self, size: Size, values: Values | None = None) -> Size:
+    def size(self, size: Extent, values: Values | None = None) -> Extent:
         """An integer expression, with `values` for its variables, restated."""
 
-        def restated(atom: Atom) -> Size:
+        def restated(atom: Atom) -> Extent:
             return as_index(self.scalar(atom.scalar)) if isinstance(atom, Computed) else rebuild(atom, self.size)
 
         return recombine(map_atoms(substitute(size, values or {}), restated))
@@ -246,12 +246,12 @@ class Pairs:
                 return from_size(as_index(load(read.buffer, first, INT64)) + term * (read.address - first))
         return None
 
-    def _bounds(self, ids: Call, segment: Size) -> Iterable[Size]:
+    def _bounds(self, ids: Call, segment: Extent) -> Iterable[Extent]:
         (offsets,) = ids.operands
         places = (offsets.offset + offsets.strides[0] * (segment + step) for step in (0, 1))
         return [self.size(as_index(load(offsets.buffer, place, INT64))) for place in places]
 
-    def _next_term(self, sums: Call) -> Size | None:
+    def _next_term(self, sums: Call) -> Extent | None:
         """What a running sum, of one number and then a vector, adds after the place of this row."""
         (terms,) = sums.operands
         is_plain = terms.shape[::2] == (1, 1) and (terms.offset, terms.strides[1]) == (0, 1)

@@ -11,7 +11,7 @@ from pliant.compiler.lowering.formulas import Formula, Writer, loads_of
 from pliant.graph.ir import Node
 from pliant.scalar import Scalar, constant, from_size, operation, reduce_over, select
 from pliant.sizes.arithmetic import flatten_index
-from pliant.sizes.expression import Size, Symbol
+from pliant.sizes.expression import Extent, Symbol
 
 
 class _Pairs:
@@ -43,7 +43,7 @@ class _Pairs:
         self._products.append(Product(name, self._head + self.row + self.column, depth, left, right))
         return self._products[-1].element
 
-    def result(self, position: int, *index: Size) -> tuple[Buffer, Size]:
+    def result(self, position: int, *index: Extent) -> tuple[Buffer, Extent]:
         """A buffer like one of the node's results, and an address in it."""
         like = self._node.outputs[position]
         return self._writer.buffer(like.shape, like.dtype), flatten_index(index, like.shape)

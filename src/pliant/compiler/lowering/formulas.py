@@ -20,7 +20,7 @@ from pliant.core.primitive import Index, TensorType
 from pliant.scalar.expression import INT64, Scalar, as_index, computed_in, load, substitute_in, walk
 from pliant.scalar.pairs import Element, cast, from_parts, part_dtype, parts_of
 from pliant.sizes.arithmetic import exact_quotient, flatten_index, substitute
-from pliant.sizes.expression import Size, Symbol, product, stride_of, symbols_of
+from pliant.sizes.expression import Extent, Symbol, product, stride_of, symbols_of
 
 # The most that an element may cost if it is recomputed at each of many reads, as under a broadcast.
 _REREAD_COST = 3
@@ -30,9 +30,9 @@ _REREAD_COST = 3
 class Formula:
     """A tensor whose element at `index` is `parts`: one scalar, or the two of a complex value."""
 
-    shape: tuple[Size, ...]
+    shape: tuple[Extent, ...]
     dtype: DType
-    index: tuple[Size, ...]  # a loop variable for each axis, or 0 for an axis of size 1
+    index: tuple[Extent, ...]  # a loop variable for each axis, or 0 for an axis of size 1
     parts: tuple[Scalar, ...]
 
     @property
@@ -41,7 +41,7 @@ class Formula:
         return TensorType(self.shape, self.dtype)
 
     @property
-    def length(self) -> Size:
+    def length(self) -> Extent:
         """How many scalars the tensor has."""
         return product(self.shape) * len(self.parts)
 
@@ -51,11 +51,11 @@ class Formula:
         return tuple(coordinate for coordinate in self.index if isinstance(coordinate, Symbol))
 
     @property
-    def position(self) -> Size:
+    def position(self) -> Extent:
         """Where `index` stands in row-major order."""
         return flatten_index(self.index, self.shape)
 
-    def __getitem__(self, index: Sequence[Size]) -> Any:
+    def __getitem__(self, index: Sequence[Extent]) -> Any:
         values = {own: new for own, new in zip(self.index, index) if isinstance(own, Symbol) and own is not new}
         return from_parts(*(substitute_in(self.parts, values) if values else self.parts))
 
@@ -66,7 +66,7 @@ class Formula:
             return None
         return buffer if self.parts == loads_of(buffer, self.position) else None
 
-    def as_margin(self) -> Size:
+    def as_margin(self) -> Extent:
         """A bool of one element as a condition on sizes."""
         return as_index(cast(self.parts[0], INT64)) - 1
 
@@ -80,7 +80,7 @@ class Formula:
             return None
         return self.as_view(first.buffer, position, self.dtype)
 
-    def as_view(self, buffer: Buffer, address: Size, dtype: DType) -> Strided | None:
+    def as_view(self, buffer: Buffer, address: Extent, dtype: DType) -> Strided | None:
         """The view that has this tensor's element at `address`, if that is linear in the index."""
         if any(computed_in(address)):
             return None
@@ -94,13 +94,15 @@ class Formula:
         return Strided(buffer, dtype, offset, self.shape, tuple(strides))
 
 
-def loads_of(buffer: Buffer, position: Size) -> tuple[Scalar, ...]:
+def loads_of(buffer: Buffer, position: Extent) -> tuple[Scalar, ...]:
     """The parts of the element of `buffer` at `position`."""
     count = 2 if buffer.dtype.is_complex else 1
     return tuple(load(buffer, count * position + part, part_dtype(buffer.dtype.numpy)) for part in range(count))
 
 
-def stores_to(buffer: Buffer, position: Size, parts: Sequence[Scalar], combiner: str = "replace") -> tuple[Store, ...]:
+def stores_to(
+    buffer: Buffer, position: Extent, parts: Sequence[Scalar], combiner: str = "replace"
+) -> tuple[Store, ...]:
     """The stores that write one element."""
     return tuple(Store(buffer, len(parts) * position + index, part, combiner) for index, part in enumerate(parts))
 
@@ -123,7 +125,7 @@ class Writer:
         self._prefix = prefix
         self.location: Location = NOWHERE
         self._buffer_count = 0
-        self._variables: dict[tuple[int, Size], Symbol] = {}
+        self._variables: dict[tuple[int, Extent], Symbol] = {}
 
     def add(self, step: Step) -> None:
         """Append a step."""
@@ -136,7 +138,7 @@ class Writer:
         yield
         self.block = outer
 
-    def buffer(self, shape: Sequence[Size], dtype: DType, is_borrowed: bool = False) -> Buffer:
+    def buffer(self, shape: Sequence[Extent], dtype: DType, is_borrowed: bool = False) -> Buffer:
         """A new buffer."""
         self._buffer_count += 1
         buffer = Buffer(f"{self._prefix}{self._buffer_count}", tuple(shape), dtype, is_borrowed)
@@ -144,13 +146,13 @@ class Writer:
             self.block.owned.add(buffer)
         return buffer
 
-    def index(self, shape: Sequence[Size]) -> tuple[Size, ...]:
+    def index(self, shape: Sequence[Extent]) -> tuple[Extent, ...]:
         """The index at which tensors of this shape are described.
 
         Equal shapes share their variables. So an elementwise op substitutes nothing, and kernels over the same
         elements can be recognised by their variables.
         """
-        index: list[Size] = []
+        index: list[Extent] = []
         depth = 0
         for size in shape:
             if size != 1 and (depth, size) not in self._variables:
@@ -159,12 +161,12 @@ class Writer:
             depth += size != 1
         return tuple(index)
 
-    def formula(self, shape: Sequence[Size], dtype: DType, element: Callable[[Index], Element]) -> Formula:
+    def formula(self, shape: Sequence[Extent], dtype: DType, element: Callable[[Index], Element]) -> Formula:
         """The tensor whose element at each index is `element(index)`."""
         index = self.index(shape)
         return Formula(tuple(shape), dtype, index, parts_of(element(index)))
 
-    def read(self, buffer: Buffer, shape: Sequence[Size] | None = None) -> Formula:
+    def read(self, buffer: Buffer, shape: Sequence[Extent] | None = None) -> Formula:
         """The tensor that `buffer` holds."""
         shape = buffer.shape if shape is None else tuple(shape)
         index = self.index(shape)
@@ -220,7 +222,7 @@ class Reader:
         self._own_variables = {variable for variable in own_index if isinstance(variable, Symbol)}
         self._rereads = rereads
 
-    def __getitem__(self, index: Sequence[Size]) -> Any:
+    def __getitem__(self, index: Sequence[Extent]) -> Any:
         formula = self._formula
         # A kernel computes a 0-d value once, before its loops.
         if formula.variables and not all(map(is_in_memory, formula.parts)):

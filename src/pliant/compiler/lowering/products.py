@@ -15,7 +15,7 @@ from pliant.primitives.block_products import Blocks
 from pliant.scalar.expression import Scalar, constant, load, walk
 from pliant.scalar.pairs import is_zero
 from pliant.sizes.arithmetic import flatten_index, unflatten_index
-from pliant.sizes.expression import Size, Symbol, product, stride_of, symbols_of
+from pliant.sizes.expression import Extent, Symbol, product, stride_of, symbols_of
 
 # The most that it may cost to unpack one element of a compact operand.
 _UNPACKING_COST = 12
@@ -35,7 +35,7 @@ def is_compact(formula: Formula) -> bool:
     return bool(narrow) and not any(_is_linear(read.address, variables) for read in streams)
 
 
-def _is_linear(address: Size, variables: Sequence[Symbol]) -> bool:
+def _is_linear(address: Extent, variables: Sequence[Symbol]) -> bool:
     strides = (stride_of(address, variable) for variable in variables)
     return all(stride is not None and symbols_of(stride).isdisjoint(variables) for stride in strides)
 
@@ -96,7 +96,7 @@ def lower_matmul(writer: Writer, node: Node, left: Formula, right: Formula) -> l
     lefts = [_operand(writer, left, part, left_groups, (outer, inner, row, depth), False) for part in left.parts]
     rights = [_operand(writer, right, part, right_groups, (outer, inner, depth, column), True) for part in right.parts]
     index = writer.index(result.shape)
-    position: Size = flatten_index(index, result.shape)
+    position: Extent = flatten_index(index, result.shape)
     totals: list[Scalar | None] = [None] * len(lefts)
     for left_part, first in enumerate(lefts):
         for right_part, second in enumerate(rights):
@@ -123,11 +123,11 @@ def lower_block_matmul(writer: Writer, node: Node, left: Formula, right: Formula
     words = [as_polynomial(vector[(group,)]) for vector in vectors]
     row, depth, column = map(loop_variable, ("m", "k", "n"), words[12:])
 
-    def position(place: Blocks, down: Symbol, across: Symbol) -> Size:
+    def position(place: Blocks, down: Symbol, across: Symbol) -> Extent:
         steps = (stride * own for stride, own in zip(place[1:], (head, down, across)) if extent_of(own) != 1)
         return place.start + sum(steps)
 
-    def operand(flat: Formula, where: Size) -> Scalar:
+    def operand(flat: Formula, where: Extent) -> Scalar:
         element = flat[(where,)]
         if element.op != "load" or not _is_linear(element.address, (head, row, depth, column)):
             (element,) = loads_of(writer.copy(flat), where)

@@ -9,7 +9,7 @@ from pliant.core.primitive import Index
 from pliant.primitives.reductions import Reduction
 from pliant.primitives.views import replaced
 from pliant.sizes.arithmetic import ceiling_divide, minimum
-from pliant.sizes.expression import Size, product
+from pliant.sizes.expression import Extent, product
 
 # A block of the first stage has about this many elements.
 _BLOCK_ELEMENTS = 8192
@@ -31,7 +31,7 @@ def lower_reduction(writer: Writer, primitive: Reduction, operand: Formula, axes
     return writer.formula(*result, lambda index: primitive.element(index, operand, axes=axes))
 
 
-def _rows_per_block(row_length: Size, axis_count: int) -> int:
+def _rows_per_block(row_length: Extent, axis_count: int) -> int:
     if isinstance(row_length, int):
         return max(_BLOCK_ELEMENTS // max(row_length, 1), _FEWEST_ROWS if axis_count == 1 else 1)
     return _FEWEST_ROWS if axis_count == 1 else _ROWS_OF_UNKNOWN_LENGTH

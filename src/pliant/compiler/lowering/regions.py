@@ -9,13 +9,13 @@ from pliant.compiler.kernel_ir import Append, Assign, Block, Branch, Buffer, Mov
 from pliant.compiler.lowering.formulas import Formula, Writer
 from pliant.graph.ir import Graph, Node
 from pliant.sizes.arithmetic import minimum
-from pliant.sizes.expression import Size, Symbol, product
+from pliant.sizes.expression import Extent, Symbol, product
 
 # Lowers a graph on some inputs into the writer's current block, and gives its outputs.
 LowerGraph = Callable[[Graph, Sequence[Formula]], list[Formula]]
 
 
-def _defined_sizes(node: Node, shapes: Sequence[Sequence[Size]]) -> dict[Symbol, Size]:
+def _defined_sizes(node: Node, shapes: Sequence[Sequence[Extent]]) -> dict[Symbol, Extent]:
     """The value of each symbol that `node` defines, if its results have these shapes."""
     pairs = (pair for value, shape in zip(node.outputs, shapes) for pair in zip(value.shape, shape))
     return {size: actual for size, actual in pairs if isinstance(size, Symbol) and size in node.defines}
@@ -52,7 +52,7 @@ def lower_loop(writer: Writer, lower: LowerGraph, node: Node, operands: Sequence
         if isinstance(size, Symbol) and node.outputs[position].shape[axis] in node.defines
     ]
 
-    def carried_sizes(values: Sequence[Formula]) -> dict[Symbol, Size]:
+    def carried_sizes(values: Sequence[Formula]) -> dict[Symbol, Extent]:
         return {size: values[position].shape[axis] for size, position, axis in varying}
 
     initial = [*map(writer.copy, operands[:count]), *(writer.buffer((0,), stack.dtype) for stack in stacks)]
@@ -63,7 +63,7 @@ def lower_loop(writer: Writer, lower: LowerGraph, node: Node, operands: Sequence
     with writer.inside(body):
         writer.add(Assign({graph.size_inputs[0]: step_count}))
         outputs = lower(graph, [*map(writer.read, carries), *_borrowed(operands[count:])])
-        grown: dict[Symbol, Size] = {}
+        grown: dict[Symbol, Extent] = {}
         for stack, height, emitted in zip(stacks, heights, outputs[count:]):
             used = height * product(emitted.shape[1:]) * len(emitted.parts)
             writer.add(Append(stack, used, emitted.whole_buffer() or writer.copy(emitted)))
@@ -71,7 +71,7 @@ def lower_loop(writer: Writer, lower: LowerGraph, node: Node, operands: Sequence
         writer.add(Move(tuple(carries), tuple(writer.own_buffers(outputs[:count]))))
         writer.add(Assign({step_count: step_count + 1, **grown, **carried_sizes(outputs)}))
 
-    margin: Size = 0 if node.params["limit"] is None else node.params["limit"] - 1 - step_count
+    margin: Extent = 0 if node.params["limit"] is None else node.params["limit"] - 1 - step_count
     if node.params["is_conditional"]:
         margin = minimum(margin, writer.read(carries[0]).as_margin())
     results: list[Buffer] = [*carries, *stacks]

@@ -12,7 +12,7 @@ from pliant.graph.ir import Node
 from pliant.primitives.views import replaced, update_slice
 from pliant.scalar import from_size, select
 from pliant.sizes.arithmetic import flatten_index
-from pliant.sizes.expression import Size, Symbol, stride_of, symbols_of
+from pliant.sizes.expression import Extent, Symbol, stride_of, symbols_of
 
 # A last axis up to this long is selected from, which fuses. It mostly holds the parts of complex numbers.
 _SHORT_AXIS = 2
@@ -31,7 +31,7 @@ def lower_concatenate(writer: Writer, node: Node, operands: Sequence[Formula]) -
 
         return writer.formula(value.shape, value.dtype, element)
     buffer = writer.buffer(value.shape, value.dtype)
-    start: Size = 0
+    start: Extent = 0
     for piece in pieces:
         position = flatten_index(replaced(piece.index, axis, start + piece.index[axis]), value.shape)
         writer.add(Kernel(piece.variables, stores_to(buffer, position, piece.parts), node.location))

@@ -21,11 +21,11 @@ from pliant.sizes.expression import (
     Atom,
     Binary,
     Expression,
+    Extent,
     Maximum,
     Minimum,
     Quotient,
     Remainder,
-    Size,
     Symbol,
     atoms_of,
     from_terms,
@@ -123,7 +123,7 @@ def _sizes_of(graph: Graph) -> Iterator[Expression]:
             yield from _sizes_of(region)
 
 
-def _parts_of(atom: Atom) -> tuple[Size | None, Size | None]:
+def _parts_of(atom: Atom) -> tuple[Extent | None, Extent | None]:
     if isinstance(atom, Binary):
         return atom.left, atom.right
     assert isinstance(atom, Symbol)
@@ -220,10 +220,10 @@ class _Decoder:
         self.weights[atom] = 1 if isinstance(atom, Symbol) else 1 + self.weight(atom.left) + self.weight(atom.right)
         self.atoms.append(atom)
 
-    def weight(self, size: Size) -> int:
+    def weight(self, size: Extent) -> int:
         return sum(self.weights[atom] for atoms, _ in terms_of(size) for atom in atoms)
 
-    def size(self, entry: object) -> Size:
+    def size(self, entry: object) -> Extent:
         match entry:
             case int() if type(entry) is int and -(2**63) <= entry < 2**63:
                 return entry

@@ -13,7 +13,7 @@ from pliant.graph.size_nodes import check, check_parameters, item
 from pliant.graph.tracer import Tracer
 from pliant.graph.verify import MalformedGraph, verified_types, verify, verify_regions
 from pliant.primitives.checks import ensure
-from pliant.sizes.expression import Size
+from pliant.sizes.expression import Extent
 from pliant.sizes.scope import Failure, equality_margin
 from pliant.sizes.symbolic import wrap
 
@@ -31,7 +31,7 @@ def secured(graph: Graph) -> Graph:
 class _Checker(Tracer):
     """Records checks between the nodes of a graph. It has no example, so none of those nodes runs."""
 
-    def hint(self, size: Size) -> int | None:
+    def hint(self, size: Extent) -> int | None:
         return size if isinstance(size, int) else None
 
     def add(self, node: Node, where: str) -> None:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from pliant.core import dtypes
 from pliant.core.tensor import Tensor
 from pliant.nn.functional.attention import attention_weights, check_operands, with_repeated_heads
-from pliant.ops.creation import arange, ones
+from pliant.ops.making.creation import arange, ones
 from pliant.primitives.elementwise import convert
 from pliant.primitives.reductions import reduce_max
 from pliant.sizes import require, shown, sym_max
@@ -80,7 +80,7 @@ def or_masks(*mask_mods: MaskMod) -> MaskMod:
     return lambda *place: functools.reduce(operator.or_, (mod(*place) for mod in mask_mods), ~noop_mask(*place))
 
 
-def _at_every_place(mod: Callable[..., Tensor], shape: tuple[int, ...], *scores: Tensor) -> Tensor:
+def _at_every_place(mod: Callable[..., object], shape: tuple[int, ...], *scores: Tensor) -> Tensor:
     from pliant.func import vmap
 
     for axis in reversed(range(4)):

@@ -12,11 +12,11 @@ from pliant.eager.large_calls import compiled_when_large
 from pliant.nn.functional.operands import along, as_float, as_float_or_complex, expect_choice, expect_rank, matching
 from pliant.ops.arguments import axis_of, expect_tensor
 from pliant.ops.autocast import autocasting
-from pliant.ops.creation import arange
 from pliant.ops.in_place import in_place, scalar_tensor_of
-from pliant.ops.logic import where
+from pliant.ops.making.creation import arange
+from pliant.ops.making.sampling import rand_like
+from pliant.ops.pointwise.logic import where
 from pliant.ops.promotion import as_tensor_of, promote, refuse_kinds
-from pliant.ops.sampling import rand_like
 from pliant.primitives import activations as primitive
 from pliant.primitives.elementwise import convert, zero_where
 from pliant.sizes import require

@@ -20,10 +20,10 @@ from pliant.nn.functional.window_reductions import (
     with_indices,
 )
 from pliant.ops.autocast import autocasting
-from pliant.ops.indexing import gather_at
+from pliant.ops.making.sampling import rand
 from pliant.ops.promotion import as_tensor_of
-from pliant.ops.sampling import rand
-from pliant.ops.scattering import coordinates_along
+from pliant.ops.selecting.indexing import gather_at
+from pliant.ops.selecting.scattering import coordinates_along
 from pliant.primitives.creation import iota
 from pliant.primitives.elementwise import convert, where
 from pliant.primitives.indexing import gather

@@ -13,7 +13,7 @@ from pliant.jagged.products import tiled_attention
 from pliant.nn.functional.dropouts import dropout
 from pliant.ops.arguments import expect_tensor
 from pliant.ops.autocast import autocasting
-from pliant.ops.creation import arange
+from pliant.ops.making.creation import arange
 from pliant.ops.promotion import as_tensor_of, broadcast_into, broadcast_shape
 from pliant.primitives.elementwise import convert
 from pliant.primitives.reductions import reduce_max, reduce_sum

@@ -14,7 +14,7 @@ from pliant.nn.functional.operands import along, as_float, as_indices, expect_ra
 from pliant.nn.functional.projections import linear
 from pliant.ops.arguments import expect_tensor
 from pliant.ops.autocast import autocasting
-from pliant.ops.logic import where
+from pliant.ops.pointwise.logic import where
 from pliant.ops.promotion import broadcast_into
 from pliant.primitives.activations import log_sigmoid
 from pliant.primitives.checks import ensure

@@ -19,8 +19,8 @@ from pliant.nn.functional.loss_reduction import reduced, reduction_of
 from pliant.nn.functional.operands import as_float, expect_rank
 from pliant.nn.functional.padding import pad
 from pliant.ops.autocast import autocasting
-from pliant.ops.creation import arange, tensor
-from pliant.ops.logic import where
+from pliant.ops.making.creation import arange, tensor
+from pliant.ops.pointwise.logic import where
 from pliant.ops.promotion import as_tensor_of
 from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import convert

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pliant.core.tensor import Tensor
 from pliant.nn.functional.operands import as_float, as_float_or_complex, expect_rank, floats, inexact_operands
 from pliant.ops.arguments import Dims
-from pliant.ops.creation import arange
+from pliant.ops.making.creation import arange
 from pliant.ops.outputs import call_into
 from pliant.ops.promotion import broadcast_into, broadcast_shape
 from pliant.primitives.elementwise import convert

@@ -11,7 +11,7 @@ from pliant.nn.functional.activations import SELU_ALPHA, SELU_SCALE
 from pliant.nn.functional.operands import as_float, expect_rank
 from pliant.ops.arguments import expect_tensor
 from pliant.ops.in_place import in_place
-from pliant.ops.sampling import rand, rand_like
+from pliant.ops.making.sampling import rand, rand_like
 from pliant.primitives.elementwise import convert
 from pliant.sizes import require, sym_max
 

@@ -16,11 +16,11 @@ from pliant.eager.large_calls import compiled_when_large, elements
 from pliant.nn.functional.operands import as_float, as_indices, expect_choice, expect_rank, matching
 from pliant.nn.functional.padding import pad
 from pliant.ops.arguments import expect_tensor
-from pliant.ops.creation import arange, ones_like, zeros
-from pliant.ops.indexing import checked_index
-from pliant.ops.logic import where
+from pliant.ops.making.creation import arange, ones_like, zeros
+from pliant.ops.pointwise.logic import where
 from pliant.ops.promotion import as_tensor_of
-from pliant.ops.shapes import from_front
+from pliant.ops.selecting.indexing import checked_index
+from pliant.ops.shaping.shapes import from_front
 from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import convert, overwrite
 from pliant.primitives.indexing import gather, scatter

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from pliant.core.tensor import Tensor
-from pliant.ops.creation import arange
-from pliant.ops.logic import where
+from pliant.ops.making.creation import arange
+from pliant.ops.pointwise.logic import where
 from pliant.primitives.elementwise import zero_where
 
 

@@ -10,10 +10,10 @@ from pliant.nn.functional.distances import pairwise_distance
 from pliant.nn.functional.loss_reduction import reduced, reduction_of
 from pliant.nn.functional.operands import as_float, as_indices, expect_choice, expect_rank, inexact_operands
 from pliant.ops.arguments import expect_tensor
-from pliant.ops.arithmetic import minimum
 from pliant.ops.autocast import autocasting
-from pliant.ops.creation import arange
-from pliant.ops.logic import where
+from pliant.ops.making.creation import arange
+from pliant.ops.pointwise.arithmetic import minimum
+from pliant.ops.pointwise.logic import where
 from pliant.ops.promotion import broadcast_into
 from pliant.primitives.activations import log_sigmoid
 from pliant.primitives.checks import ensure

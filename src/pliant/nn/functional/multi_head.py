@@ -14,9 +14,9 @@ from pliant.nn.functional.dropouts import dropout
 from pliant.nn.functional.operands import expect_rank
 from pliant.nn.functional.padding import pad
 from pliant.nn.functional.projections import linear
-from pliant.ops.joining import cat
-from pliant.ops.logic import where
+from pliant.ops.pointwise.logic import where
 from pliant.ops.promotion import as_tensor_of
+from pliant.ops.shaping.joining import cat
 from pliant.primitives.elementwise import convert
 from pliant.primitives.sized import is_jagged
 from pliant.sizes import require, require_equal, require_shape

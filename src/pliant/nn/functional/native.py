@@ -9,7 +9,7 @@ from pliant.core.dtypes import computation_dtype
 from pliant.core.tensor import Tensor
 from pliant.nn import functional
 from pliant.ops.arguments import sizes_of
-from pliant.ops.statistics import var_mean
+from pliant.ops.reducing.statistics import var_mean
 from pliant.primitives.elementwise import convert
 from pliant.sizes import require_equal
 

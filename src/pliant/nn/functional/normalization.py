@@ -12,7 +12,7 @@ from pliant.eager.large_calls import compiled_when_large, elements
 from pliant.nn.functional.operands import along, as_float, as_float_or_complex, expect_rank, matching
 from pliant.nn.functional.padding import pad
 from pliant.ops.arguments import expect_tensor, sizes_of
-from pliant.ops.logic import where
+from pliant.ops.pointwise.logic import where
 from pliant.ops.promotion import as_tensor_of, promote
 from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import convert

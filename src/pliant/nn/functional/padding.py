@@ -10,9 +10,9 @@ from pliant.core.tensor import Tensor
 from pliant.nn.functional.operands import expect_choice, expect_rank
 from pliant.ops.arguments import expect_tensor, sizes_of
 from pliant.ops.autocast import cast_eligible
-from pliant.ops.creation import arange
 from pliant.ops.in_place import scalar_tensor_of
-from pliant.ops.indexing import gather_at
+from pliant.ops.making.creation import arange
+from pliant.ops.selecting.indexing import gather_at
 from pliant.primitives.views import concatenate, expand, replaced, take_slice
 from pliant.sizes import prove, require, sym_max
 

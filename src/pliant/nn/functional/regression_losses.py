@@ -12,7 +12,7 @@ from pliant.nn.functional.loss_reduction import reduced, reduction_of
 from pliant.nn.functional.operands import floats
 from pliant.ops.arguments import expect_tensor
 from pliant.ops.autocast import autocasting
-from pliant.ops.logic import where
+from pliant.ops.pointwise.logic import where
 from pliant.ops.promotion import as_tensor_of, promote
 from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import overwrite, zero_where

@@ -16,10 +16,10 @@ from pliant.nn.functional.adaptive_pooling import adaptive_avg_pool1d, adaptive_
 from pliant.nn.functional.operands import as_float, expect_choice, expect_rank
 from pliant.nn.functional.spatial import Ints, per_dimension
 from pliant.ops.arguments import size_of
-from pliant.ops.creation import arange
-from pliant.ops.indexing import gather_at
-from pliant.ops.logic import where
+from pliant.ops.making.creation import arange
+from pliant.ops.pointwise.logic import where
 from pliant.ops.promotion import as_tensor_of
+from pliant.ops.selecting.indexing import gather_at
 from pliant.primitives.elementwise import convert, zero_where
 from pliant.primitives.sized import is_jagged
 from pliant.sizes import require, sym_ite, sym_max, sym_min

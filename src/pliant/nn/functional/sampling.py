@@ -14,8 +14,8 @@ from pliant.nn.functional.filters import neighbours
 from pliant.nn.functional.operands import along, as_float, expect_choice, expect_rank, matching
 from pliant.ops.arguments import expect_tensor, sizes_of
 from pliant.ops.autocast import autocasting
-from pliant.ops.creation import arange
-from pliant.ops.logic import where
+from pliant.ops.making.creation import arange
+from pliant.ops.pointwise.logic import where
 from pliant.primitives.elementwise import cast, convert
 from pliant.primitives.indexing import gather
 from pliant.sizes import require, require_equal, require_shape, sym_max

@@ -15,8 +15,8 @@ from pliant.nn.functional.window_reductions import (
 )
 from pliant.ops.arguments import expect_tensor, sizes_of
 from pliant.ops.autocast import autocasting
-from pliant.ops.indexing import checked_index
-from pliant.ops.scattering import coordinates_along
+from pliant.ops.selecting.indexing import checked_index
+from pliant.ops.selecting.scattering import coordinates_along
 from pliant.primitives.creation import full, iota
 from pliant.primitives.elementwise import convert, where
 from pliant.primitives.indexing import gather, scatter

@@ -23,7 +23,7 @@ from pliant.core.tensor import Tensor
 from pliant.nn.functional.operands import along
 from pliant.nn.functional.spatial import Slide
 from pliant.ops.promotion import as_tensor_of, refuse_kinds
-from pliant.ops.scattering import gather_along
+from pliant.ops.selecting.scattering import gather_along
 from pliant.primitives.elementwise import convert, where
 from pliant.primitives.reductions import reduce_max, reduce_min
 from pliant.primitives.views import positions_of, reshape

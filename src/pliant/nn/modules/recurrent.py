@@ -17,8 +17,8 @@ from pliant.nn.modules.layer import Layer, check_batch_first, new_parameter, res
 from pliant.nn.utils.rnn import PackedSequence, repacked
 from pliant.ops.arguments import expect_tensor
 from pliant.ops.autocast import cast_eligible
-from pliant.ops.creation import zeros
-from pliant.ops.joining import cat, stack
+from pliant.ops.making.creation import zeros
+from pliant.ops.shaping.joining import cat, stack
 from pliant.ops.types import DeviceLike
 from pliant.sizes import require_equal, require_shape
 

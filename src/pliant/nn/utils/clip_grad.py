@@ -8,7 +8,7 @@ import pliant
 from pliant.autograd.engine import possible_grad
 from pliant.autograd.grad_mode import no_grad
 from pliant.core.tensor import Tensor
-from pliant.ops.statistics import vector_norm
+from pliant.ops.reducing.statistics import vector_norm
 from pliant.primitives.checks import ensure
 
 Tensors = Tensor | Iterable[Tensor]

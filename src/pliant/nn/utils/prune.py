@@ -109,7 +109,7 @@ class _OfTheLeast(BasePruningMethod):
             raise TypeError(f"prune: amount must be an int or a float, not {amount!r}")
         if amount < 0 or (amount > 1 and not isinstance(amount, numbers.Integral)):
             raise ValueError(f"prune: amount must be a count, or a share between 0 and 1, not {amount}")
-        self.amount = amount
+        self.amount: float = amount
 
     def _ranks(self, units: Tensor) -> Tensor:
         """A number for each row of `units`."""

@@ -15,7 +15,7 @@ from pliant.core.number import read_number
 from pliant.core.tensor import Tensor
 from pliant.nn.functional.operands import expect_choice
 from pliant.ops.arguments import expect_tensor, size_of
-from pliant.ops.creation import arange, as_tensor
+from pliant.ops.making.creation import arange, as_tensor
 from pliant.primitives.checks import ensure
 from pliant.primitives.indexing import gather
 from pliant.sizes import require, require_equal

@@ -5,10 +5,10 @@ from __future__ import annotations
 from pliant.core import dtypes
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_same_dtype, expect_tensor
-from pliant.ops.generators import Generator, draw_bits
+from pliant.ops.making.generators import Generator, draw_bits
+from pliant.ops.making.sampling import rand_like
 from pliant.ops.promotion import refuse_kinds
-from pliant.ops.rearranging import broadcast_tensors
-from pliant.ops.sampling import rand_like
+from pliant.ops.shaping.rearranging import broadcast_tensors
 from pliant.ops.type_queries import finfo
 from pliant.primitives import laws
 from pliant.primitives.checks import ensure

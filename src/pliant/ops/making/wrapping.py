@@ -7,7 +7,7 @@ import numpy as np
 from pliant.core import dtypes
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import dtype_of, expect_cpu
-from pliant.ops.creation import as_tensor, from_numpy, full, tensor
+from pliant.ops.making.creation import as_tensor, from_numpy, full, tensor
 from pliant.ops.promotion import Operand
 from pliant.ops.types import DeviceLike, DTypeLike
 

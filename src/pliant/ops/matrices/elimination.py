@@ -7,9 +7,9 @@ from typing import NamedTuple
 from pliant.core import dtypes
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_same_dtype, expect_tensor
-from pliant.ops.linear_algebra import expect_matrices, expect_square, solve_matrices, solve_systems
+from pliant.ops.matrices.linear_algebra import expect_matrices, expect_square, solve_matrices, solve_systems
 from pliant.ops.promotion import broadcast_into, broadcast_shape
-from pliant.ops.shapes import positions_along
+from pliant.ops.shaping.shapes import positions_along
 from pliant.primitives import decompositions as primitive
 from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import convert, copy

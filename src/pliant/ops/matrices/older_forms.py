@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from pliant.core.tensor import Tensor
-from pliant.ops import linear_algebra
-from pliant.ops.linear_algebra import OrthogonalFactors, expect_square
+from pliant.ops.matrices import linear_algebra
+from pliant.ops.matrices.linear_algebra import OrthogonalFactors, expect_square
 from pliant.ops.promotion import broadcast_into
 from pliant.primitives.elementwise import copy
 from pliant.primitives.factorizations import identity_like

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_same_dtype
-from pliant.ops.creation import eye
-from pliant.ops.linear_algebra import expect_matrices, solve_matrices
+from pliant.ops.making.creation import eye
+from pliant.ops.matrices.linear_algebra import expect_matrices, solve_matrices
 from pliant.primitives.decompositions import reflections
 from pliant.primitives.elementwise import copy
 from pliant.primitives.factorizations import identity_like

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from pliant.core import dtypes
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_same_dtype, expect_tensor
-from pliant.ops.linear_algebra import (
+from pliant.ops.making.sampling import randn
+from pliant.ops.matrices.linear_algebra import (
     Eigensystem,
     eigvalsh,
     expect_matrices,
@@ -22,7 +23,6 @@ from pliant.ops.linear_algebra import (
     svdvals,
 )
 from pliant.ops.promotion import Operand, broadcast_into, broadcast_shape
-from pliant.ops.sampling import randn
 from pliant.primitives import decompositions as primitive
 from pliant.primitives.elementwise import convert, copy
 from pliant.primitives.factorizations import identity_like

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_tensor, size_of
-from pliant.ops.linear_algebra import inverse, solve
-from pliant.ops.products import product
-from pliant.ops.shapes import positions_along, with_dimension
+from pliant.ops.matrices.linear_algebra import inverse, solve
+from pliant.ops.matrices.products import product
+from pliant.ops.shaping.shapes import positions_along, with_dimension
 from pliant.primitives.elementwise import copy
 from pliant.sizes import example, require, require_equal, shown
 

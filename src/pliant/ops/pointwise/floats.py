@@ -8,10 +8,10 @@ from pliant.core import dtypes
 from pliant.core.dtypes import BOOLEAN, COMPLEX, INTEGER
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_same_dtype, expect_tensor
-from pliant.ops.arithmetic import pow
 from pliant.ops.in_place import has_in_place_form
+from pliant.ops.pointwise.arithmetic import pow
 from pliant.ops.promotion import Operand, as_tensor_of, common_dtype, inexact, refuse_kinds
-from pliant.ops.rearranging import broadcast_tensors
+from pliant.ops.shaping.rearranging import broadcast_tensors
 from pliant.primitives.elementwise import bitcast, convert, overwrite, zero_where
 
 __all__ = ["float_power", "frexp", "heaviside", "ldexp", "nextafter"]

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pliant.core.dtypes import BOOLEAN, COMPLEX, FLOATING, DType
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_tensor
-from pliant.ops.functions import lgamma
 from pliant.ops.in_place import has_in_place_form, store
+from pliant.ops.pointwise.functions import lgamma
 from pliant.ops.promotion import elementwise, promote, refuse_kinds
 from pliant.primitives import special, transcendental
 from pliant.primitives.elementwise import convert, copy

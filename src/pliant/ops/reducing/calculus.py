@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pliant.core import dtypes
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import Dims, axis_of, existing_axis_of, expect_tensor, listed
-from pliant.ops.joining import cat
 from pliant.ops.promotion import Operand, common_dtype, inexact, refuse_kinds
-from pliant.ops.shapes import part, slice_along
+from pliant.ops.shaping.joining import cat
+from pliant.ops.shaping.shapes import part, slice_along
 from pliant.primitives.elementwise import convert
 from pliant.sizes import require, require_equal, require_shape
 

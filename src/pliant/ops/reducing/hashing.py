@@ -7,7 +7,7 @@ from pliant.core.tensor import Tensor
 from pliant.eager.large_calls import compiled_when_large
 from pliant.ops.arguments import Dims, axes_of, expect_tensor
 from pliant.ops.promotion import refuse_kinds
-from pliant.ops.reductions import temporary_work
+from pliant.ops.reducing.reductions import temporary_work
 from pliant.primitives.creation import iota
 from pliant.primitives.elementwise import bitcast, convert
 

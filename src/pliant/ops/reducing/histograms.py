@@ -11,10 +11,10 @@ from pliant.core import dtypes
 from pliant.core.dtypes import BOOLEAN, COMPLEX, INTEGER
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_same_dtype, expect_tensor, size_of
-from pliant.ops.creation import linspace
+from pliant.ops.making.creation import linspace
 from pliant.ops.promotion import as_tensor_of, refuse_kinds
-from pliant.ops.shapes import flattened
-from pliant.ops.sorting import searchsorted
+from pliant.ops.reducing.sorting import searchsorted
+from pliant.ops.shaping.shapes import flattened
 from pliant.primitives.checks import ensure
 from pliant.primitives.creation import full
 from pliant.primitives.elementwise import convert, copy

@@ -6,9 +6,9 @@ from pliant.core import dtypes
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import axis_of, expect_same_dtype, expect_tensor, require_nonempty
 from pliant.ops.promotion import as_tensor_of
-from pliant.ops.scattering import gather_along
-from pliant.ops.shapes import flattened, positions_along, with_dimension
-from pliant.ops.sorting import ValuesAndIndices, sort
+from pliant.ops.reducing.sorting import ValuesAndIndices, sort
+from pliant.ops.selecting.scattering import gather_along
+from pliant.ops.shaping.shapes import flattened, positions_along, with_dimension
 from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import convert, copy, zero_where
 from pliant.sizes import shown

@@ -9,9 +9,9 @@ from pliant.core.dtypes import BOOLEAN, COMPLEX, INTEGER, computation_dtype
 from pliant.core.tensor import Tensor
 from pliant.jagged import from_offsets
 from pliant.ops.arguments import existing_axis_of, expect_tensor
-from pliant.ops.joining import cat
 from pliant.ops.promotion import refuse_kinds
-from pliant.ops.shapes import part, placed
+from pliant.ops.shaping.joining import cat
+from pliant.ops.shaping.shapes import part, placed
 from pliant.primitives.checks import ensure
 from pliant.primitives.creation import full, iota
 from pliant.primitives.elementwise import convert, copy

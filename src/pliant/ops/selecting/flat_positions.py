@@ -9,10 +9,10 @@ from pliant.core import dtypes
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_same_dtype, expect_tensor, shape_of
 from pliant.ops.in_place import has_in_place_form
-from pliant.ops.indexing import checked_index
-from pliant.ops.scattering import index_put
-from pliant.ops.selection import nonzero
-from pliant.ops.shapes import flattened, positions_along, resized
+from pliant.ops.selecting.indexing import checked_index
+from pliant.ops.selecting.scattering import index_put
+from pliant.ops.selecting.selection import nonzero
+from pliant.ops.shaping.shapes import flattened, positions_along, resized
 from pliant.primitives.elementwise import convert
 from pliant.sizes import require, sym_max
 

@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable
 
 from pliant.core.tensor import Tensor
-from pliant.ops import complex_parts, diagonals, joining, rearranging, shapes
 from pliant.ops.arguments import existing_axis_of, expect_tensor
+from pliant.ops.pointwise import complex_parts
 from pliant.ops.promotion import Operand
-from pliant.ops.shaping import pieces
+from pliant.ops.shaping import diagonals, joining, pieces, rearranging, shapes
 from pliant.primitives.elementwise import copy
 from pliant.sizes import require_shape
 

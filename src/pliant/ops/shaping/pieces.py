@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from pliant.core.dtypes import promote_types
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import axis_of, expect_tensor, shape_of
-from pliant.ops.creation import zeros
-from pliant.ops.diagonals import diag_embed
-from pliant.ops.joining import atleast_2d, cat, split, stack, tensor_split
-from pliant.ops.rearranging import meshgrid
-from pliant.ops.selection import repeat_interleave
-from pliant.ops.shapes import flattened, placed
+from pliant.ops.making.creation import zeros
+from pliant.ops.selecting.selection import repeat_interleave
+from pliant.ops.shaping.diagonals import diag_embed
+from pliant.ops.shaping.joining import atleast_2d, cat, split, stack, tensor_split
+from pliant.ops.shaping.rearranging import meshgrid
+from pliant.ops.shaping.shapes import flattened, placed
 from pliant.primitives.creation import iota
 from pliant.primitives.elementwise import convert, copy
 from pliant.sizes import prove, require, shown

@@ -17,9 +17,9 @@ from pliant.core.number import peek_array
 from pliant.core.tensor import Tensor, from_array
 from pliant.jagged.tensor import is_packed
 from pliant.ops.arguments import expect_tensor, shape_of, size_of, sizes_of
-from pliant.ops.creation import empty
-from pliant.ops.reshaping_in_place import become
-from pliant.ops.shapes import view_under
+from pliant.ops.making.creation import empty
+from pliant.ops.shaping.reshaping_in_place import become
+from pliant.ops.shaping.shapes import view_under
 from pliant.ops.types import DeviceLike, DTypeLike, Sizes
 from pliant.primitives import views
 from pliant.primitives.creation import full, iota

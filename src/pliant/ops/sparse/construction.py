@@ -11,9 +11,9 @@ from pliant.core.number import read_number
 from pliant.core.tensor import Tensor
 from pliant.core.types import Shape
 from pliant.ops.arguments import dtype_of, expect_cpu, expect_tensor, shape_of
-from pliant.ops.creation import as_tensor
-from pliant.ops.indexing import true_positions
+from pliant.ops.making.creation import as_tensor
 from pliant.ops.placement import Arrangement
+from pliant.ops.selecting.indexing import true_positions
 from pliant.ops.sparse.patterns import Compressed, Layout, in_stored_order, unraveled
 from pliant.ops.sparse.rearranging import from_coordinates, in_layout, with_sparse_axes
 from pliant.ops.sparse.tensor import SparseTensor, coalesced, densified, entries_at

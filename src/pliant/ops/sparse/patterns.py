@@ -15,8 +15,8 @@ from pliant.core.types import Shape
 from pliant.jagged.levels import Level
 from pliant.jagged.packing import Packing
 from pliant.jagged.tensor import JaggedTensor
-from pliant.ops.indexing import true_positions
-from pliant.ops.sorting import places_in, sorted_positions
+from pliant.ops.reducing.sorting import places_in, sorted_positions
+from pliant.ops.selecting.indexing import true_positions
 from pliant.primitives.creation import full, iota, number
 from pliant.primitives.elementwise import floor_divide, remainder
 from pliant.primitives.indexing import gather

@@ -8,7 +8,7 @@ from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
 from pliant.core.types import Number
 from pliant.eager.large_calls import compiled_when_large
-from pliant.ops.products import mm
+from pliant.ops.matrices.products import mm
 from pliant.ops.sparse.patterns import Compressed, Layout, in_rows, raveled
 from pliant.ops.sparse.rearranging import chosen_rows, from_coordinates, in_layout, with_sparse_axes
 from pliant.ops.sparse.tensor import SparseTensor, coalesced, rule

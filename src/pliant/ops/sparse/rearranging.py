@@ -13,9 +13,9 @@ from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
 from pliant.core.types import Shape
 from pliant.jagged.levels import Level
-from pliant.ops.indexing import true_positions
-from pliant.ops.shapes import placed, resolved
-from pliant.ops.sorting import places_in
+from pliant.ops.reducing.sorting import places_in
+from pliant.ops.selecting.indexing import true_positions
+from pliant.ops.shaping.shapes import placed, resolved
 from pliant.ops.sparse.patterns import (
     Compressed,
     Coordinates,

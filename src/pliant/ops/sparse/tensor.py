@@ -12,7 +12,7 @@ from pliant.core.dtypes import DType, computation_dtype
 from pliant.core.primitive import Primitive
 from pliant.core.state import state
 from pliant.core.tensor import Size, Tensor
-from pliant.ops.sorting import places_in
+from pliant.ops.reducing.sorting import places_in
 from pliant.ops.sparse.patterns import Compressed, Layout, Pattern, from_parts, in_rows, in_stored_order, raveled
 from pliant.primitives.checks import ensure
 from pliant.primitives.creation import full, iota
@@ -139,7 +139,7 @@ class SparseTensor(Tensor):
         self._expect("is_coalesced", Layout.sparse_coo)
         return self._pattern.is_coalesced
 
-    def coalesce(self) -> Tensor:
+    def coalesce(self) -> SparseTensor:
         """This COO tensor with its entries in order, and those that share a place added."""
         self._expect("coalesce", Layout.sparse_coo)
         return coalesced(self)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Generic
 
 import pliant
-from pliant.ops.generators import Generator
+from pliant.ops.making.generators import Generator
 from pliant.utils.data.collate import default_collate, default_convert
 from pliant.utils.data.dataset import IterableDataset, Sample
 from pliant.utils.data.fetching import Fetcher

@@ -10,7 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import pliant
 from pliant.core.tensor import Tensor
-from pliant.ops.generators import Generator
+from pliant.ops.making.generators import Generator
 
 Sample = TypeVar("Sample", covariant=True)
 

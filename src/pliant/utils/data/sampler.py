@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import pliant
 from pliant.core.tensor import Tensor
-from pliant.ops.generators import Generator
+from pliant.ops.making.generators import Generator
 
 Drawn = TypeVar("Drawn", covariant=True)
 

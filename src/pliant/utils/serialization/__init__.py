@@ -18,7 +18,7 @@ import numpy as np
 
 from pliant.core.state import state
 from pliant.ops.arguments import expect_cpu
-from pliant.ops.creation import from_numpy
+from pliant.ops.making.creation import from_numpy
 from pliant.utils.files import File, writing
 from pliant.utils.serialization import safetensors_format
 from pliant.utils.serialization.classes import add_safe_globals, safe_globals

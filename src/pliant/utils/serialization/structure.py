@@ -25,7 +25,7 @@ from pliant.jagged.tensor import JaggedTensor, Structure
 from pliant.nn.modules.hooks import Hooks
 from pliant.nn.modules.module import Module
 from pliant.nn.parameter import Parameter, is_lazy
-from pliant.ops.creation import from_numpy
+from pliant.ops.making.creation import from_numpy
 from pliant.ops.placement import Device
 from pliant.ops.sparse.construction import sparse_compressed_tensor, sparse_coo_tensor
 from pliant.ops.sparse.patterns import Layout

@@ -15,14 +15,14 @@ from pliant.compiler.contraction import Contraction
 from pliant.compiler.kernel_ir import Buffer, Kernel, Strided, extent_of
 from pliant.scalar.expression import Scalar, computed_in
 from pliant.sizes.arithmetic import substitute
-from pliant.sizes.expression import Size, Symbol, stride_of, symbols_of
+from pliant.sizes.expression import Extent, Symbol, stride_of, symbols_of
 
 
 class RoutineCall(NamedTuple):
     """A routine's name and arguments, and then the functions that it calls back. A buffer stands for its address."""
 
     routine: str
-    arguments: Sequence[Strided | Buffer | Size]
+    arguments: Sequence[Strided | Buffer | Extent]
     callbacks: Sequence[Kernel | Callback | None]
 
 
@@ -34,7 +34,7 @@ def call_for(step: Contraction) -> RoutineCall:
     return _ragged_call(step) if step.is_ragged else _dense_call(step)
 
 
-def _layout(address: Size, variables: Sequence[Symbol]) -> list[Size] | None:
+def _layout(address: Extent, variables: Sequence[Symbol]) -> list[Extent] | None:
     """The offset and the strides of an address that is linear in `variables`."""
     words = [substitute(address, dict.fromkeys(variables, 0))]
     for variable in variables:

@@ -28,7 +28,7 @@ from pliant.compiler.contraction import LONGEST, TRUE, Contraction, Product
 from pliant.compiler.kernel_ir import Buffer, Store, extent_of
 from pliant.scalar.expression import Scalar, from_size, walk
 from pliant.sizes.arithmetic import unflatten_index
-from pliant.sizes.expression import Size, Symbol, product, symbols_of
+from pliant.sizes.expression import Extent, Symbol, product, symbols_of
 
 # The rows of a task: enough that evaluating the columns' operands costs little beside using them.
 _SPAN = 288
@@ -64,7 +64,7 @@ class ChainWriter:
         lengths = (_TABLE_COPIES * store.buffer.length for store in self.chain.sums)
         self.table_starts = list(itertools.accumulate(lengths, initial=0))
 
-    def sizes(self) -> list[Size]:
+    def sizes(self) -> list[Extent]:
         """The groups, the tasks that each span has, the rows in a span, whether spans take turns, and the tables."""
         *outer, heads = map(extent_of, self.step.groups)
         take_turns = any(second.depth is self.step.row for second in self.chain.products)

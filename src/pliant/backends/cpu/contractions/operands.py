@@ -22,7 +22,7 @@ from pliant.compiler.contraction import Contraction
 from pliant.compiler.kernel_ir import extent_of, loads_in, loop_variable
 from pliant.scalar.expression import Scalar, substitute_in, walk
 from pliant.sizes.arithmetic import exact_quotient
-from pliant.sizes.expression import Size, Symbol, stride_of
+from pliant.sizes.expression import Extent, Symbol, stride_of
 
 # How many columns ahead a row's product prefetches. Memory answers in about the time that these take.
 _COLUMNS_AHEAD = 2 * DOT_COLUMNS
@@ -41,7 +41,7 @@ class OperandWriter:
         # One more than is needed, so that no stride is 1 or 0 by chance.
         self._depths, self._columns = extent_of(self._depth) + 1, extent_of(self._column) + 1
 
-    def imagined(self) -> list[Size]:
+    def imagined(self) -> list[Extent]:
         """The sizes and strides that the routine is given for the operand."""
         outer, inner = map(extent_of, self._step.groups)
         block, within = (

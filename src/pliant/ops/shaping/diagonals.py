@@ -7,13 +7,13 @@ from collections.abc import Callable
 from pliant.core import dtypes
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import axis_of, dtype_of, expect_tensor, size_of
-from pliant.ops.creation import ones
 from pliant.ops.in_place import has_in_place_form
-from pliant.ops.indexing import true_coordinates
-from pliant.ops.joining import stack
+from pliant.ops.making.creation import ones
 from pliant.ops.promotion import Operand
-from pliant.ops.rearranging import movedim, unit_steps
-from pliant.ops.shapes import positions_along
+from pliant.ops.selecting.indexing import true_coordinates
+from pliant.ops.shaping.joining import stack
+from pliant.ops.shaping.rearranging import movedim, unit_steps
+from pliant.ops.shaping.shapes import positions_along
 from pliant.ops.types import DeviceLike, DTypeLike
 from pliant.primitives.creation import full, iota
 from pliant.primitives.elementwise import convert, copy, zero_where

@@ -19,11 +19,11 @@ from pliant.core.tensor import Tensor
 from pliant.jagged.indexing import positions_like, scatter_through
 from pliant.jagged.selection import select_where
 from pliant.jagged.tensor import is_packed
-from pliant.ops.creation import tensor
 from pliant.ops.in_place import overwriting
+from pliant.ops.making.creation import tensor
 from pliant.ops.promotion import Operand, align, as_tensor_of, broadcast_into, broadcast_shape, common_dtype
 from pliant.ops.scalars import assigned_value
-from pliant.ops.shapes import flattened, positions_along, select, slice_along, unsqueeze
+from pliant.ops.shaping.shapes import flattened, positions_along, select, slice_along, unsqueeze
 from pliant.primitives import indexing as primitive
 from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import convert, copy, floor_divide, remainder, where

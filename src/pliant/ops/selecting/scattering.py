@@ -13,7 +13,6 @@ from pliant.core.tensor import Tensor
 from pliant.core.types import Number
 from pliant.ops.arguments import axis_of, expect_same_dtype, expect_tensor, tensors_of
 from pliant.ops.in_place import has_in_place_form, reads_input_once
-from pliant.ops.indexing import basic_view, checked_index, gather_at, indices_of, scatter_at
 from pliant.ops.promotion import (
     Operand,
     broadcast_into,
@@ -21,7 +20,8 @@ from pliant.ops.promotion import (
     refuse_kinds,
 )
 from pliant.ops.scalars import scalar_tensor_of
-from pliant.ops.shapes import flattened, part, with_dimension
+from pliant.ops.selecting.indexing import basic_view, checked_index, gather_at, indices_of, scatter_at
+from pliant.ops.shaping.shapes import flattened, part, with_dimension
 from pliant.primitives import indexing as primitive
 from pliant.primitives.creation import full, iota
 from pliant.primitives.elementwise import convert, copy, floor_divide, where

@@ -9,11 +9,11 @@ from pliant.core.dtypes import BOOLEAN, COMPLEX
 from pliant.core.tensor import Tensor
 from pliant.eager.large_calls import compiled_when_large
 from pliant.ops.arguments import Dims, axes_of, expect_tensor, one_axis_of, require_nonempty
-from pliant.ops.arithmetic import maximum, minimum
+from pliant.ops.pointwise.arithmetic import maximum, minimum
 from pliant.ops.promotion import refuse_kinds
-from pliant.ops.reductions import drop_axes, reduced_widely, temporary_work, widened
-from pliant.ops.shapes import positions_along
-from pliant.ops.sorting import ValuesAndIndices
+from pliant.ops.reducing.reductions import drop_axes, reduced_widely, temporary_work, widened
+from pliant.ops.reducing.sorting import ValuesAndIndices
+from pliant.ops.shaping.shapes import positions_along
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import convert, overwrite, where, zero_where
 from pliant.primitives.reductions import Reduction, identity_of, reduce_max, reduce_min, reduce_sum

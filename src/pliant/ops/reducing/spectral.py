@@ -5,8 +5,8 @@ from __future__ import annotations
 from pliant.core.dtypes import DType, computation_dtype
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_tensor, shape_of, size_of
-from pliant.ops.complex_parts import view_as_real
-from pliant.ops.shapes import part, placed, resized
+from pliant.ops.pointwise.complex_parts import view_as_real
+from pliant.ops.shaping.shapes import part, placed, resized
 from pliant.primitives import fourier
 from pliant.primitives.checks import ensure
 from pliant.primitives.creation import full, iota

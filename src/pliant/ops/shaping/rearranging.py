@@ -19,9 +19,9 @@ from pliant.ops.arguments import (
     sizes_of,
     tensors_of,
 )
-from pliant.ops.joining import cat
 from pliant.ops.promotion import broadcast_into, broadcast_shape
-from pliant.ops.shapes import expand, part, reshape, transpose, view_under
+from pliant.ops.shaping.joining import cat
+from pliant.ops.shaping.shapes import expand, part, reshape, transpose, view_under
 from pliant.ops.types import Sizes
 from pliant.primitives import views as primitive
 from pliant.primitives.creation import iota

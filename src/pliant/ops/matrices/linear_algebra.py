@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from pliant.core import dtypes
 from pliant.core.tensor import Tensor
-from pliant.ops import products
 from pliant.ops.arguments import Dims, axes_of, axis_of, dtype_of, expect_tensor, listed
+from pliant.ops.matrices import products
 from pliant.ops.promotion import Operand, as_tensor_of, broadcast_into, broadcast_shape
-from pliant.ops.shapes import positions_along, resized
-from pliant.ops.statistics import vector_norm
+from pliant.ops.reducing.statistics import vector_norm
+from pliant.ops.shaping.shapes import positions_along, resized
 from pliant.ops.types import DTypeLike
 from pliant.primitives import factorizations as primitive
 from pliant.primitives.elementwise import conjugate, convert, copy

@@ -12,9 +12,9 @@ from pliant.core.tensor import Tensor
 from pliant.ops.arguments import axis_of, expect_tensor
 from pliant.ops.in_place import has_in_place_form
 from pliant.ops.promotion import refuse_kinds
-from pliant.ops.reductions import total_dtype, widened
-from pliant.ops.shapes import positions_along
-from pliant.ops.sorting import ValuesAndIndices
+from pliant.ops.reducing.reductions import total_dtype, widened
+from pliant.ops.reducing.sorting import ValuesAndIndices
+from pliant.ops.shaping.shapes import positions_along
 from pliant.ops.types import DTypeLike
 from pliant.primitives.elementwise import convert, make_complex, where, zero_where
 from pliant.primitives.indexing import gather

@@ -11,7 +11,7 @@ from pliant.core import dtypes
 from pliant.core.dtypes import promote_types
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import axis_of, existing_axis_of, expect_tensor, size_of, tensors_of
-from pliant.ops.shapes import part, select, slice_along, unsqueeze
+from pliant.ops.shaping.shapes import part, select, slice_along, unsqueeze
 from pliant.ops.types import Sizes
 from pliant.primitives import views as primitive
 from pliant.primitives.elementwise import convert

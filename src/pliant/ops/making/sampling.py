@@ -12,10 +12,10 @@ from pliant.core import dtypes
 from pliant.core.dtypes import BOOLEAN, COMPLEX, INTEGER, DType, computation_dtype
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import dtype_of, expect_cpu, expect_tensor, shape_of, size_of
-from pliant.ops.generators import Generator, draw_bits
+from pliant.ops.making.generators import Generator, draw_bits
 from pliant.ops.promotion import Operand, RealOperand, as_tensor_of, broadcast_into, common_dtype, inexact, refuse_kinds
+from pliant.ops.reducing.sorting import searchsorted
 from pliant.ops.scalars import limits_of, require_fit
-from pliant.ops.sorting import searchsorted
 from pliant.ops.types import DeviceLike, DTypeLike, Sizes
 from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import convert, make_complex, remainder

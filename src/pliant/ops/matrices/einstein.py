@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_tensor
-from pliant.ops.products import product
+from pliant.ops.matrices.products import product
 from pliant.ops.promotion import broadcast_shape
 from pliant.primitives.sized import is_jagged
 from pliant.sizes import prove, require_equal

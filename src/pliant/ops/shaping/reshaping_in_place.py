@@ -9,7 +9,7 @@ from pliant.core.state import setting, state
 from pliant.core.tape import Leaf
 from pliant.core.tensor import Size, Tensor
 from pliant.ops.arguments import Dims, expect_tensor, shape_of
-from pliant.ops.shapes import squeeze, t, transpose, unsqueeze
+from pliant.ops.shaping.shapes import squeeze, t, transpose, unsqueeze
 from pliant.ops.types import Sizes
 from pliant.primitives.views import concatenate
 

@@ -14,7 +14,7 @@ from pliant.core import dtypes
 from pliant.core.number import read_array
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_cpu
-from pliant.ops.creation import from_numpy
+from pliant.ops.making.creation import from_numpy
 from pliant.ops.types import DeviceLike
 
 __all__ = ["from_dlpack", "to_dlpack"]

@@ -9,11 +9,11 @@ from pliant.core import dtypes
 from pliant.core.dtypes import computation_dtype
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import axis_of, expect_tensor, require_nonempty, size_of
-from pliant.ops.indexing import checked_index
 from pliant.ops.promotion import Operand, as_tensor_of, common_dtype, refuse_kinds
-from pliant.ops.rearranging import movedim
-from pliant.ops.scattering import gather_along
-from pliant.ops.shapes import flattened, part, with_dimension
+from pliant.ops.selecting.indexing import checked_index
+from pliant.ops.selecting.scattering import gather_along
+from pliant.ops.shaping.rearranging import movedim
+from pliant.ops.shaping.shapes import flattened, part, with_dimension
 from pliant.primitives import sorting as primitive
 from pliant.primitives.creation import full
 from pliant.primitives.elementwise import convert, copy, where

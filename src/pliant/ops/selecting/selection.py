@@ -15,14 +15,14 @@ from pliant.core.tensor import Tensor
 from pliant.eager.large_calls import compiled_when_large
 from pliant.ops.arguments import axis_of, expect_mask, expect_same_dtype, expect_tensor, size_of
 from pliant.ops.in_place import has_in_place_form
-from pliant.ops.indexing import gather_at, true_coordinates, true_positions
-from pliant.ops.joining import stack
 from pliant.ops.promotion import broadcast_into
-from pliant.ops.rearranging import broadcast_tensors, diff, movedim
-from pliant.ops.reductions import temporary_work
+from pliant.ops.reducing.reductions import temporary_work
+from pliant.ops.reducing.sorting import comparable, places_in, sorted_positions
 from pliant.ops.scalars import limits_of
-from pliant.ops.shapes import flattened, part, with_dimension
-from pliant.ops.sorting import comparable, places_in, sorted_positions
+from pliant.ops.selecting.indexing import gather_at, true_coordinates, true_positions
+from pliant.ops.shaping.joining import stack
+from pliant.ops.shaping.rearranging import broadcast_tensors, diff, movedim
+from pliant.ops.shaping.shapes import flattened, part, with_dimension
 from pliant.primitives.checks import ensure
 from pliant.primitives.creation import full, iota
 from pliant.primitives.elementwise import convert, copy

@@ -14,9 +14,9 @@ from pliant.core.lending import borrow
 from pliant.core.number import SymFloat, read_array
 from pliant.core.tensor import Size, Tensor, from_data
 from pliant.ops.arguments import dtype_of, expect_cpu, expect_tensor, shape_of, size_of
-from pliant.ops.joining import stack
 from pliant.ops.promotion import Operand, common_dtype, inexact, kind_of_number, refuse_kinds
 from pliant.ops.scalars import assigned_value, require_fit, scalar_tensor_of
+from pliant.ops.shaping.joining import stack
 from pliant.ops.types import DeviceLike, DTypeLike, Sizes
 from pliant.primitives import creation as primitive
 from pliant.primitives.elementwise import cast, convert, copy, where
@@ -76,7 +76,7 @@ def _with_numpy_arrays(data: object) -> Any:
     if not hasattr(data, "detach"):
         return np.asarray(data)
     # PyTorch gives NumPy neither bfloat16 nor a pending conjugation. That module needs this one.
-    from pliant.ops.dlpack import from_dlpack
+    from pliant.ops.making.dlpack import from_dlpack
 
     return read_array(from_dlpack(data.detach()))
 

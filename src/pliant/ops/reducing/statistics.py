@@ -20,7 +20,7 @@ from pliant.ops.arguments import (
 )
 from pliant.ops.in_place import has_in_place_form
 from pliant.ops.promotion import inexact, refuse_kinds
-from pliant.ops.reductions import drop_axes, mean, temporary_work, widened
+from pliant.ops.reducing.reductions import drop_axes, mean, temporary_work, widened
 from pliant.ops.types import DTypeLike
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import convert, sign, where, zero_where
