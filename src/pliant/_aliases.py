@@ -20,7 +20,6 @@ ALIASES = {
     "amp": "compat.amp",
     "amp.autocast_mode": "compat.amp",
     "amp.grad_scaler": "compat.grad_scaler",
-    "backends.cuda": "compat.cuda_switches",
     "backends.cudnn": "compat.cudnn_switches",
     "backends.mps": "compat.accelerator",
     "compiler": "compat.compiler",

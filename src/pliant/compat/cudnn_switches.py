@@ -2,8 +2,8 @@
 
 from types import SimpleNamespace
 
+from pliant.backends.cuda.switches import sdp_kernel as flags
 from pliant.compat.accelerator import is_available
-from pliant.compat.cuda_switches import sdp_kernel as flags
 
 __all__ = ["allow_tf32", "benchmark", "conv", "deterministic", "enabled", "flags", "is_available", "rnn", "version"]
 

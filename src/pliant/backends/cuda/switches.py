@@ -1,14 +1,15 @@
-"""`pliant.backends.cuda`: switches for GPUs. They can be set and read, and have no effect."""
+"""PyTorch's switches for GPUs."""
 
 import contextlib
 from collections.abc import Iterator
 from types import SimpleNamespace
 
-from pliant.compat.accelerator import is_built
-
-__all__ = ["enable_flash_sdp", "enable_math_sdp", "enable_mem_efficient_sdp", "is_built", "matmul", "sdp_kernel"]
-
 matmul = SimpleNamespace(allow_tf32=False, fp32_precision="none")
+
+
+def is_built() -> bool:
+    """False, since programs choose their device by this too. Ask `cuda.is_available()`."""
+    return False
 
 
 def enable_flash_sdp(enabled: bool) -> None:
