@@ -17,10 +17,10 @@ import numpy as np
 import threadpoolctl
 import torch
 
-from pliant.backends.cpu.builder import F32
 from pliant.backends.cpu.routines import routine_address
 from pliant.backends.cpu.runtime import CALLBACKS
 from pliant.backends.cpu.target import host_target
+from pliant.backends.llvm.builder import F32
 from side_by_side import parse_options
 from timing import median_seconds, settle
 

@@ -1,4 +1,4 @@
-"""Print the coefficient table of `pliant.backends.cpu.polynomials`.
+"""Print the coefficient table of `pliant.backends.llvm.polynomials`.
 
 Each polynomial minimises the largest relative error of the function that it is part of, on the interval that range
 reduction leaves. Coefficients are rounded to their float type one at a time, lowest first, and the others are fitted

@@ -8,10 +8,10 @@ import mmap
 import numpy as np
 
 from pliant.backends.cpu import jit
-from pliant.backends.cpu.builder import F32, F64, I8, I64
 from pliant.backends.cpu.routines import load_routine
 from pliant.backends.cpu.routines.tasks import DONE
 from pliant.backends.cpu.target import AVX2, AVX512, NEON, host_target
+from pliant.backends.llvm.builder import F32, F64, I8, I64
 
 ELEMENTS = {"bool": I8, "int64": I64, "float32": F32, "float64": F64}
 HOST = host_target()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from backend.native import load
 
-from pliant.backends.cpu.builder import F16, F32, F64, I1, I8, I32, I64, POINTER, VOID, Module, idioms
+from pliant.backends.llvm.builder import F16, F32, F64, I1, I8, I32, I64, POINTER, VOID, Module, idioms
 
 
 def run(write, *arrays):

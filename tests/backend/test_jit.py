@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 from backend.native import HOST, load
 
-from pliant.backends.cpu import code_cache, jit
-from pliant.backends.cpu.builder import I64, Module
+from pliant.backends.cpu import jit
+from pliant.backends.llvm import code_cache
+from pliant.backends.llvm.builder import I64, Module
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="depends on how Linux maps memory")
 
@@ -37,7 +38,7 @@ def in_subprocess(source):
     prelude = """
         import ctypes, os, threading
         from pliant.backends.cpu import jit
-        from pliant.backends.cpu.builder import *
+        from pliant.backends.llvm.builder import *
 
         def load(number):
             module = Module()

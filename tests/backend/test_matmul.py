@@ -8,7 +8,7 @@ import pytest
 from backend.native import HOST, TARGETS, call_routine, fenced, load
 
 from pliant.backends.cpu import allocator, threads
-from pliant.backends.cpu.builder import F32, I64, POINTER, VOID, Module
+from pliant.backends.llvm.builder import F32, I64, POINTER, VOID, Module
 
 # Batch sizes, M, K and N.
 SHAPES = [

@@ -5,9 +5,10 @@ import ctypes
 import numpy as np
 import pytest
 
-from pliant.backends.cpu import jit, scalar_ops
-from pliant.backends.cpu.builder import I64, POINTER, VOID, Module
+from pliant.backends.cpu import jit
 from pliant.backends.cpu.target import SSE2, host_target
+from pliant.backends.llvm import scalar_ops
+from pliant.backends.llvm.builder import I64, POINTER, VOID, Module
 
 
 def converted_on_sse2(values, dtype):

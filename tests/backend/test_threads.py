@@ -15,7 +15,7 @@ import pytest
 from backend.native import load
 
 from pliant.backends.cpu import threads
-from pliant.backends.cpu.builder import I32, I64, POINTER, VOID, Module
+from pliant.backends.llvm.builder import I32, I64, POINTER, VOID, Module
 
 INNER_COUNT = 5
 PARALLEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)

@@ -13,9 +13,9 @@ from backend.native import load
 from scipy import special
 
 from pliant.backends.cpu import jit
-from pliant.backends.cpu.builder import F32, F64, I32, I64, POINTER, VOID, Module
 from pliant.backends.cpu.target import AVX2, AVX512, NEON
-from pliant.backends.cpu.vector_math import FUNCTIONS, ULP_BOUNDS, apply_function, exp_weight
+from pliant.backends.llvm.builder import F32, F64, I32, I64, POINTER, VOID, Module
+from pliant.backends.llvm.vector_math import FUNCTIONS, ULP_BOUNDS, apply_function, exp_weight
 
 ELEMENTS = {np.float32: F32, np.float64: F64}
 BINARY = {"atan2", "fmod", "hypot", "pow"}

@@ -10,21 +10,23 @@ from dataclasses import replace
 from pliant.compiler.contraction import Contraction
 from pliant.compiler.kernel_ir import Block, Buffer, Kernel, Step, extent_of, loop_variable
 from pliant.compiler.loops import reindexed
+from pliant.compiler.schedule import Schedule
 from pliant.sizes.arithmetic import unflatten_index
 from pliant.sizes.expression import product
 
-# An epilogue is vectorised along the columns, so there should be a vector's worth of them.
-_FEWEST_COLUMNS = 8
 
-
-def attach_epilogues(block: Block, final_values: set[Buffer]) -> None:
+def attach_epilogues(block: Block, final_values: set[Buffer], schedule: Schedule) -> None:
     """Move kernels into the products that they follow. Those that write `final_values` stay behind."""
     steps: list[Step] = []
     writers: dict[Buffer, int] = {}
     barrier = -1
     for step in block.steps:
         place = max((writers.get(buffer, -1) for buffer in step.reads), default=-1)
-        if isinstance(step, Kernel) and place > barrier and (both := _attached(steps[place], step, final_values)):
+        if (
+            isinstance(step, Kernel)
+            and place > barrier
+            and (both := _attached(steps[place], step, final_values, schedule))
+        ):
             steps[place] = both
         else:
             place = len(steps)
@@ -35,7 +37,7 @@ def attach_epilogues(block: Block, final_values: set[Buffer]) -> None:
     block.steps = steps
 
 
-def _attached(host: Step, kernel: Kernel, final_values: set[Buffer]) -> Contraction | None:
+def _attached(host: Step, kernel: Kernel, final_values: set[Buffer], schedule: Schedule) -> Contraction | None:
     if not isinstance(host, Contraction) or host.is_ragged or host.chain is not None or host.epilogue is not None:
         return None
     if kernel.is_update or kernel.source or kernel.has_inner_loop or not final_values.isdisjoint(kernel.writes):
@@ -44,7 +46,7 @@ def _attached(host: Step, kernel: Kernel, final_values: set[Buffer]) -> Contract
     rows, columns = product(map(extent_of, (*host.groups, host.row))), extent_of(host.column)
     if not kernel.variables or kernel.extents[-1] != columns or product(kernel.extents[:-1]) != rows:
         return None
-    if isinstance(columns, int) and columns < _FEWEST_COLUMNS:
+    if not schedule.takes_epilogue(columns):
         return None
     row, column = loop_variable("row", rows), loop_variable("column", columns)
     coordinates = (*unflatten_index(row, kernel.extents[:-1]), column)

@@ -1,4 +1,4 @@
-"""Group neighbouring kernels into launches, so that a thread takes a few rows through all of them at once.
+"""Which neighbouring kernels can share a launch, in which a worker takes some rows through all of them at once.
 
 This is what makes a normalisation or a softmax one pass over memory. Assumes normalised loops and final sharing of
 buffers. Guarantees that stages of a launch depend on each other only within a row.
@@ -8,30 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pliant.compiler.kernel_ir import Block, Buffer, Kernel, Launch, Stage, Step, extent_of, loop_variable
+from pliant.compiler.kernel_ir import Buffer, Kernel, Launch, Stage, loop_variable
 from pliant.sizes.arithmetic import exact_quotient, substitute
 from pliant.sizes.expression import Extent
 from pliant.sizes.prover import is_nonnegative
-
-_MOST_STAGES = 16
-
-
-def form_launches(block: Block) -> None:
-    """Replace every kernel of a block with a stage of some launch."""
-    steps: list[Step] = []
-    for step in block.steps:
-        if not isinstance(step, Kernel):
-            steps.append(step)
-            continue
-        rows = extent_of(step.variables[0])
-        # An ordered loop is one row, and so one thread's.
-        launch = Launch(1, [Stage(step, rows)]) if step.variables[0] in step.ordered else Launch(rows, [Stage(step, 1)])
-        joined = _joined(steps[-1], launch) if steps and isinstance(steps[-1], Launch) else None
-        if joined is None:
-            steps.append(launch)
-        else:
-            steps[-1] = joined
-    block.steps = steps
 
 
 def _rescaled(launch: Launch, rows: Extent) -> list[Stage] | None:
@@ -39,9 +19,8 @@ def _rescaled(launch: Launch, rows: Extent) -> list[Stage] | None:
     return None if factor is None else [Stage(stage.kernel, stage.scale * factor) for stage in launch.stages]
 
 
-def _joined(first: Launch, second: Launch) -> Launch | None:
-    if len(first.stages) >= _MOST_STAGES:
-        return None
+def joined(first: Launch, second: Launch) -> Launch | None:
+    """One launch for two that follow each other, if they share rows."""
     if first.rows == 1 and second.rows == 1:
         return Launch(1, first.stages + second.stages)
     written = [{buffer.home for buffer in launch.writes} for launch in (first, second)]

@@ -10,12 +10,9 @@ from dataclasses import replace
 
 from pliant.compiler.kernel_ir import Kernel, extent_of, loop_variable
 from pliant.scalar.expression import substitute_in
-from pliant.sizes.arithmetic import exact_quotient, floor_divide, recombine, remainder, substitute
+from pliant.sizes.arithmetic import exact_quotient, recombine, substitute
 from pliant.sizes.expression import Binary, Extent, Quotient, Remainder, Symbol, atoms_of, stride_of
 from pliant.sizes.prover import is_nonnegative
-
-# A leading loop this short cannot be shared evenly between threads.
-_FEWEST_ROWS = 64
 
 
 def reindexed(kernel: Kernel, variables: tuple[Symbol, ...], values: Mapping[Symbol, Extent]) -> Kernel:
@@ -44,14 +41,6 @@ def normalize_loops(kernel: Kernel) -> Kernel:
         kernel = _joined(kernel, depth) or kernel
     if not kernel.variables:
         return replace(kernel, variables=(loop_variable("i", 1),))
-    outer = kernel.extents[0]
-    if len(kernel.variables) > 2 and not kernel.ordered and not (isinstance(outer, int) and outer >= _FEWEST_ROWS):
-        # The leading size may be a batch of one. Its division runs outside the innermost loop.
-        first, second, *rest = kernel.variables
-        if isinstance(outer, int) or not isinstance(extent_of(second), int) or len(rest) > 1:
-            both = loop_variable("i", outer * extent_of(second))
-            values = {first: floor_divide(both, extent_of(second)), second: remainder(both, extent_of(second))}
-            return reindexed(kernel, (both, *rest), values)
     return kernel
 
 

@@ -10,11 +10,11 @@ from pliant.compiler.epilogues import attach_epilogues
 from pliant.compiler.fusion import fuse
 from pliant.compiler.in_place import commit_updates, reuse_dead_buffers
 from pliant.compiler.kernel_ir import Check, Kernel, Program, all_blocks
-from pliant.compiler.launches import form_launches
 from pliant.compiler.loops import normalize_loops
-from pliant.compiler.lowering import HasRoutine, lower
+from pliant.compiler.lowering import lower
 from pliant.compiler.memory import plan_memory
 from pliant.compiler.proved_checks import drop_proved_checks
+from pliant.compiler.schedule import Schedule
 from pliant.compiler.simplify import simplify
 from pliant.graph.ir import Graph, Node
 from pliant.graph.size_nodes import check, check_parameters
@@ -25,21 +25,21 @@ from pliant.sizes.scope import equality_margin
 observers: list[Callable[[str, Program], None]] = []
 
 
-def compile_graph(graph: Graph, updates: Mapping[int, int], has_routine: HasRoutine) -> Program:
+def compile_graph(graph: Graph, updates: Mapping[int, int], schedule: Schedule) -> Program:
     """The program for `graph`. `updates` maps an output's position to that of the input which it overwrites."""
     program = Program(size_inputs=graph.size_inputs)
-    for name in _run_passes(graph, updates, has_routine, program):
+    for name in _run_passes(graph, updates, schedule, program):
         for observe in observers:
             observe(name, program)
     return program
 
 
-def _run_passes(graph: Graph, updates: Mapping[int, int], has_routine: HasRoutine, program: Program) -> Iterator[str]:
+def _run_passes(graph: Graph, updates: Mapping[int, int], schedule: Schedule, program: Program) -> Iterator[str]:
     """Build `program`, and yield the name of each pass once it has run."""
     simplified, leading_checks = simplify(graph)
     _bind_input_sizes(program, graph)
     program.body.steps += [Check(node.params["margin"], node, is_guard=True) for node in leading_checks]
-    lower(simplified, updates, has_routine, program)
+    lower(simplified, updates, schedule, program)
     yield "lowering"
     blocks, final_values = list(all_blocks(program.body)), set(program.updates.values())
     for block in blocks:
@@ -47,7 +47,7 @@ def _run_passes(graph: Graph, updates: Mapping[int, int], has_routine: HasRoutin
     drop_dead_stores(program.body, program.results)
     yield "proved_checks"
     for block in blocks:
-        form_chains(block, program.results)
+        form_chains(block, program.results, schedule)
     drop_dead_stores(program.body, program.results)
     yield "chains"
     for block in blocks:
@@ -55,7 +55,7 @@ def _run_passes(graph: Graph, updates: Mapping[int, int], has_routine: HasRoutin
     drop_dead_stores(program.body, program.results)
     yield "fusion"
     for block in blocks:
-        attach_epilogues(block, final_values)
+        attach_epilogues(block, final_values, schedule)
     yield "epilogues"
     commit_updates(program)
     for block in blocks:
@@ -66,7 +66,7 @@ def _run_passes(graph: Graph, updates: Mapping[int, int], has_routine: HasRoutin
         block.steps = [normalize_loops(step) if isinstance(step, Kernel) else step for step in block.steps]
     yield "loops"
     for block in blocks:
-        form_launches(block)
+        schedule.form_launches(block)
     yield "launches"
     for block in blocks:
         plan_memory(block, set(program.outputs))

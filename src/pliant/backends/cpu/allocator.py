@@ -12,8 +12,8 @@ import mmap
 import os
 
 from pliant.backends.cpu import jit
-from pliant.backends.cpu.builder import I32, I64, POINTER, VOID, Function, Module, Value
-from pliant.backends.cpu.llvm import once
+from pliant.backends.llvm.builder import I32, I64, POINTER, VOID, Function, Module, Value
+from pliant.backends.llvm.library import once
 
 _ALIGNMENT = 64
 _PAGE_BYTES = 4096

@@ -17,11 +17,11 @@ import numpy as np
 
 from pliant.backends.cpu import jit, tables, timeline
 from pliant.backends.cpu.allocator import allocator_symbols
-from pliant.backends.cpu.builder import I8, I32, I64, POINTER, VOID, Function, Module, Type, Value
-from pliant.backends.cpu.builder.idioms import load_words
-from pliant.backends.cpu.llvm import once
 from pliant.backends.cpu.runtime import STEP_FUNCTIONS, Cursor, write_steps
 from pliant.backends.cpu.threads import thread_symbols
+from pliant.backends.llvm.builder import I8, I32, I64, POINTER, VOID, Function, Module, Type, Value
+from pliant.backends.llvm.builder.idioms import load_words
+from pliant.backends.llvm.library import once
 
 # NumPy 2's binary interface: fields in bytes after the object header, flags, and entries of its table of functions.
 _ARRAY_DATA, _ARRAY_RANK, _ARRAY_SHAPE, _ARRAY_DTYPE, _ARRAY_FLAGS = 0, 8, 16, 40, 48

@@ -10,18 +10,18 @@ from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from pliant.backends.cpu import runtime, tables
-from pliant.backends.cpu.builder import F64, I64, POINTER, Module, Value
 from pliant.backends.cpu.contractions.calls import call_for
 from pliant.backends.cpu.expressions import Emitter
 from pliant.backends.cpu.host_calls import host_symbols
 from pliant.backends.cpu.kernels import Callback, KernelWriter
 from pliant.backends.cpu.routines import ROUTINES
+from pliant.backends.cpu.schedule import work_per_row
 from pliant.backends.cpu.tables import Address, Tables, Word
 from pliant.backends.cpu.target import Target
 from pliant.backends.cpu.timeline import Labels, StepLabel
+from pliant.backends.llvm.builder import F64, I64, POINTER, Module, Value
 from pliant.compiler import kernel_ir as ir
 from pliant.compiler.contraction import Contraction
-from pliant.compiler.cost import work_per_row
 from pliant.compiler.forms import form_of
 from pliant.compiler.kernel_ir import Buffer
 from pliant.compiler.printing import summary

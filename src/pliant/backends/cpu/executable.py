@@ -11,31 +11,23 @@ from typing import NoReturn
 import numpy as np
 
 from pliant.backends.cpu import boundary, jit, tables
-from pliant.backends.cpu.builder import F32, F64, I8, I64
 from pliant.backends.cpu.entry import ProgramWriter
 from pliant.backends.cpu.host_calls import run_host_call
-from pliant.backends.cpu.routines import ROUTINES, routine_address
+from pliant.backends.cpu.routines import routine_address
+from pliant.backends.cpu.schedule import ELEMENTS, CpuSchedule
 from pliant.backends.cpu.target import Target, host_target
 from pliant.compiler.pipeline import compile_graph
 from pliant.compiler.printing import format_program
 from pliant.core import dtypes, journal
 from pliant.core.state import setting
 from pliant.graph.interpreter import interpret
-from pliant.graph.ir import Graph, Node
+from pliant.graph.ir import Graph
 from pliant.graph.size_nodes import GuardMiss
 from pliant.sizes.scope import describe
 
-# The routines' element for each dtype that any of them serves.
-_ELEMENTS = {dtypes.bool: I8, dtypes.int64: I64, dtypes.float32: F32, dtypes.float64: F64}
-
-
-def _has_routine(node: Node) -> bool:
-    routine = ROUTINES.get(node.primitive.name)
-    return routine is not None and _ELEMENTS.get(node.inputs[0].dtype) in routine.elements
-
 
 def _routine_address(target: Target, name: str, dtype: dtypes.DType) -> int:
-    return routine_address(name, _ELEMENTS[dtype], target)
+    return routine_address(name, ELEMENTS[dtype], target)
 
 
 @contextlib.contextmanager
@@ -62,7 +54,7 @@ class Executable:
     def __init__(self, graph: Graph, updates: Mapping[int, int] | None = None, target: Target | None = None) -> None:
         self.graph = graph
         self.updates = dict(updates or {})
-        self.program = compile_graph(graph, self.updates, _has_routine)
+        self.program = compile_graph(graph, self.updates, CpuSchedule())
         target = target or host_target()
         writer = ProgramWriter(self.program, target, functools.partial(_routine_address, target))
         names = writer.tables.function_names()

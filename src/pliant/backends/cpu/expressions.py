@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pliant.backends.cpu import scalar_ops
-from pliant.backends.cpu.builder import F64, I1, I64, Function, Value
-from pliant.backends.cpu.builder.idioms import bisect, fold_lanes
-from pliant.backends.cpu.scalar_ops import memory_type, register_type
 from pliant.backends.cpu.target import Target
+from pliant.backends.llvm import scalar_ops
+from pliant.backends.llvm.builder import F64, I1, I64, Function, Value
+from pliant.backends.llvm.builder.idioms import bisect, fold_lanes
+from pliant.backends.llvm.scalar_ops import memory_type, register_type
 from pliant.compiler.kernel_ir import Buffer, Store
 from pliant.scalar.expression import Computed, Scalar, computed_in, walk
 from pliant.sizes.expression import (

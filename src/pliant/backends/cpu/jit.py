@@ -12,11 +12,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pliant.backends.cpu import code_cache
-from pliant.backends.cpu.builder import Module
-from pliant.backends.cpu.llvm import binding, lock, once
-from pliant.backends.cpu.narrow_floats import float16_helpers
 from pliant.backends.cpu.target import Target, host_target
+from pliant.backends.llvm import code_cache
+from pliant.backends.llvm.builder import Module
+from pliant.backends.llvm.library import binding, lock, once
+from pliant.backends.llvm.narrow_floats import float16_helpers
 
 if TYPE_CHECKING:
     from llvmlite.binding import LLJIT, ModulePassManager, ModuleRef, ResourceTracker, TargetMachine

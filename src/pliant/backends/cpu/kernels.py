@@ -11,10 +11,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from pliant.backends.cpu.builder import I64, POINTER, VOID, Function, Module, Type, Value
-from pliant.backends.cpu.builder.idioms import load_words
 from pliant.backends.cpu.expressions import Emitter, can_vectorize, fitted_lanes, natural_lanes, range_of, unit_strides
 from pliant.backends.cpu.target import Target
+from pliant.backends.llvm.builder import I64, POINTER, VOID, Function, Module, Type, Value
+from pliant.backends.llvm.builder.idioms import load_words
 from pliant.compiler.cost import arithmetic_cost
 from pliant.compiler.forms import form_of
 from pliant.compiler.kernel_ir import Buffer, Kernel, extent_of

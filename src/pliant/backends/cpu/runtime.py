@@ -9,8 +9,8 @@ import contextlib
 from collections.abc import Iterator
 
 from pliant.backends.cpu import tables, timeline
-from pliant.backends.cpu.builder import I1, I8, I32, I64, POINTER, VOID, Function, Module, Type, Value
-from pliant.backends.cpu.builder.idioms import divide_up, load_words, stack_words, store_words
+from pliant.backends.llvm.builder import I1, I8, I32, I64, POINTER, VOID, Function, Module, Type, Value
+from pliant.backends.llvm.builder.idioms import divide_up, load_words, stack_words, store_words
 
 STEP_FUNCTIONS = ("pliant_steps",)
 # The kinds of step in its list.

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-from pliant.backends.cpu.builder import Type
-from pliant.backends.cpu.llvm import binding
+from pliant.backends.llvm.builder import Type
+from pliant.backends.llvm.library import binding
 
 CACHE_LINE_BYTES = 64
 

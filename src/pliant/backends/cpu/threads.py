@@ -17,9 +17,9 @@ import os
 from pathlib import Path
 
 from pliant.backends.cpu import jit, timeline
-from pliant.backends.cpu.builder import I32, I64, POINTER, VOID, Function, Module, Value
-from pliant.backends.cpu.llvm import once
 from pliant.backends.cpu.target import Target, host_target
+from pliant.backends.llvm.builder import I32, I64, POINTER, VOID, Function, Module, Value
+from pliant.backends.llvm.library import once
 
 SCRATCH_BYTES = 4 << 20
 MAX_THREADS = 256

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pliant.backends.cpu.builder import I32, I64, POINTER, Function, Value
-from pliant.backends.cpu.builder.idioms import load_words, store_words
+from pliant.backends.llvm.builder import I32, I64, POINTER, Function, Value
+from pliant.backends.llvm.builder.idioms import load_words, store_words
 from pliant.core.location import Location
 from pliant.core.locks import fork_safe_lock
 

@@ -17,6 +17,7 @@ from pliant.compiler.kernel_ir import Buffer, Step, Store, extent_of, loads_in
 from pliant.compiler.lowering.formulas import Writer
 from pliant.compiler.lowering.reductions import lower_reduction
 from pliant.compiler.ranges import ONE, ZERO, Range, Ranges
+from pliant.compiler.schedule import Schedule
 from pliant.core import dtypes
 from pliant.primitives.reductions import reduce_max
 from pliant.scalar import Scalar, cast, from_size
@@ -31,8 +32,8 @@ _LIMITS = (2.0**20, 2.0**12)
 class BandFinder:
     """Gives the chains of one domain their bands, in the order in which they run."""
 
-    def __init__(self, writer: Writer) -> None:
-        self._writer = writer
+    def __init__(self, writer: Writer, schedule: Schedule) -> None:
+        self._writer, self._schedule = writer, schedule
         self._magnitudes: dict[Buffer, Scalar] = {}
 
     def banded(self, step: Contraction) -> list[Step]:
@@ -72,7 +73,7 @@ class BandFinder:
         every = self._writer.formula(
             (buffer.length,), wide, lambda at: abs(cast(load(buffer, at[0], own.numpy), wide.numpy))
         )
-        largest = lower_reduction(self._writer, reduce_max, every, (0,))
+        largest = lower_reduction(self._writer, self._schedule, reduce_max, every, (0,))
         self._writer.settle(largest)
         return self._magnitudes.setdefault(buffer, largest[(0,)])
 

@@ -14,6 +14,7 @@ from pliant.compiler.chains.pairs import Pairs, Unfit, Uses
 from pliant.compiler.contraction import Chain, Contraction, Product, weight_of
 from pliant.compiler.kernel_ir import Block, Buffer, Kernel, Step, Store, extent_of, loads_in
 from pliant.compiler.lowering.formulas import Writer
+from pliant.compiler.schedule import Schedule
 from pliant.core.location import Location
 from pliant.scalar import Scalar, constant, from_size, select
 from pliant.scalar.expression import computed_in, load, replace_operands, walk
@@ -27,7 +28,7 @@ _DEEPEST = 512
 _LARGEST_CHAIN = 600
 
 
-def form_chains(block: Block, results: set[Buffer]) -> None:
+def form_chains(block: Block, results: set[Buffer], schedule: Schedule) -> None:
     """Replace what can be of a block's products by chains. The caller must see `results` in memory."""
     seeds = [step for step in block.steps if isinstance(step, Contraction) and _is_promising(step)]
     uses, writer = None, Writer(Block(owned=block.owned), prefix="chain")
@@ -40,7 +41,7 @@ def form_chains(block: Block, results: set[Buffer]) -> None:
                 sweeps = _worthwhile(seed, [_Sweep(pairs, ends, steps) for steps in _runs(block.steps, pairs, ends)])
             except Unfit:
                 continue
-            block.steps, uses = list(_reordered(block.steps, ends, sweeps, BandFinder(writer))), None
+            block.steps, uses = list(_reordered(block.steps, ends, sweeps, BandFinder(writer, schedule))), None
 
 
 def _is_grouped(step: Contraction) -> bool:

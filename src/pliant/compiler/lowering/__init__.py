@@ -6,6 +6,6 @@ only by the consecutive steps that define it.
 `nodes.py` walks the graph. The kinds of node that need more than their primitive's element have a file each.
 """
 
-from pliant.compiler.lowering.nodes import HasRoutine, lower
+from pliant.compiler.lowering.nodes import lower
 
-__all__ = ["HasRoutine", "lower"]
+__all__ = ["lower"]

@@ -13,6 +13,7 @@ from pliant.compiler.lowering.products import is_compact, lower_block_matmul, lo
 from pliant.compiler.lowering.reductions import lower_reduction
 from pliant.compiler.lowering.regions import lower_cond, lower_loop
 from pliant.compiler.lowering.updates import is_update_by_kernel, lower_concatenate, lower_update
+from pliant.compiler.schedule import Schedule
 from pliant.core.primitive import Primitive
 from pliant.graph.ir import Graph, Node, Value
 from pliant.graph.regions import Cond, Loop
@@ -30,9 +31,6 @@ from pliant.scalar.expression import walk
 from pliant.scalar.pairs import parts_of
 from pliant.sizes.prover import is_nonnegative
 
-# Whether the backend has a routine for a node.
-HasRoutine = Callable[[Node], bool]
-
 # A value with several readers is recomputed by each if that costs at most this, and no extra memory traffic.
 _RECOMPUTE_COST = 26
 # Bounds the size of one formula, and so the time to compile it.
@@ -45,11 +43,11 @@ _CONTRACTIONS: dict[Primitive, Callable[..., list[Formula]]] = {
 }
 
 
-def lower(graph: Graph, updates: Mapping[int, int], has_routine: HasRoutine, program: Program) -> None:
+def lower(graph: Graph, updates: Mapping[int, int], schedule: Schedule, program: Program) -> None:
     """Append the steps of `graph` to `program`, and fill in its buffers."""
     writer = Writer(program.body)
     program.inputs = [writer.buffer(value.shape, value.dtype, is_borrowed=True) for value in graph.inputs]
-    lowering = Lowering(writer, program, has_routine, graph)
+    lowering = Lowering(writer, program, schedule, graph)
     buffers = writer.own_buffers(lowering.run([writer.read(buffer) for buffer in program.inputs]))
     program.outputs = [buffer for position, buffer in enumerate(buffers) if position not in updates]
     program.output_shapes = [value.shape for position, value in enumerate(graph.outputs) if position not in updates]
@@ -59,16 +57,16 @@ def lower(graph: Graph, updates: Mapping[int, int], has_routine: HasRoutine, pro
 class Lowering:
     """The lowering of one graph or region into the writer's current block."""
 
-    def __init__(self, writer: Writer, program: Program, has_routine: HasRoutine, graph: Graph) -> None:
+    def __init__(self, writer: Writer, program: Program, schedule: Schedule, graph: Graph) -> None:
         self.writer = writer
         self.program = program
-        self.has_routine = has_routine
+        self.schedule = schedule
         self.graph = graph
         self.demand = Demand(graph, self._needs_memory)
         self.formulas: dict[Value, Formula] = {}
 
     def _region(self, graph: Graph, inputs: Sequence[Formula]) -> list[Formula]:
-        return Lowering(self.writer, self.program, self.has_routine, graph).run(inputs)
+        return Lowering(self.writer, self.program, self.schedule, graph).run(inputs)
 
     def run(self, inputs: Sequence[Formula]) -> list[Formula]:
         """Lower every node, and return the outputs."""
@@ -114,12 +112,14 @@ class Lowering:
             return [lower_update(writer, node, operands, self.formulas.values())]
         if not self._needs_memory(node):
             if isinstance(primitive, Reduction):
-                return [lower_reduction(writer, primitive, operands[0], node.params["axes"])]
+                return [lower_reduction(writer, self.schedule, primitive, operands[0], node.params["axes"])]
             return self._elements(node, operands)
         if is_contraction(node):
             return _CONTRACTIONS[primitive](writer, node, *operands)
         buffers = [writer.buffer(value.shape, value.dtype) for value in node.outputs]
-        writer.add(Call(node, tuple(map(writer.view, operands)), tuple(map(whole, buffers)), self.has_routine(node)))
+        writer.add(
+            Call(node, tuple(map(writer.view, operands)), tuple(map(whole, buffers)), self.schedule.has_routine(node))
+        )
         return [writer.read(buffer) for buffer in buffers]
 
     def _elements(self, node: Node, operands: Sequence[Formula]) -> list[Formula]:
@@ -163,7 +163,7 @@ class Lowering:
         return self.writer.read(buffer)
 
     def _ensure(self, node: Node, holds: Formula) -> None:
-        everywhere = lower_reduction(self.writer, reduce_min, holds, tuple(range(len(holds.shape))))
+        everywhere = lower_reduction(self.writer, self.schedule, reduce_min, holds, tuple(range(len(holds.shape))))
         if holds.variables:
             self.writer.settle(everywhere)
         self.writer.add(Check(everywhere.as_margin(), node, is_guard=False))

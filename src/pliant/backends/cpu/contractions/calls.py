@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pliant.backends.cpu.builder import I64, POINTER, VOID
-from pliant.backends.cpu.builder.idioms import store_words
 from pliant.backends.cpu.contractions.chains import ChainWriter
 from pliant.backends.cpu.contractions.operands import OperandWriter
 from pliant.backends.cpu.expressions import Emitter
 from pliant.backends.cpu.kernels import Callback
+from pliant.backends.llvm.builder import I64, POINTER, VOID
+from pliant.backends.llvm.builder.idioms import store_words
 from pliant.compiler.contraction import Contraction
 from pliant.compiler.kernel_ir import Buffer, Kernel, Strided, extent_of
 from pliant.scalar.expression import Scalar, computed_in

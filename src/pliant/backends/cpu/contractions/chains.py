@@ -14,16 +14,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pliant.backends.cpu import scalar_ops
-from pliant.backends.cpu.builder import I32, I64, POINTER, VOID, Value
-from pliant.backends.cpu.builder.idioms import blocks, fold_lanes, round_up
 from pliant.backends.cpu.contractions.strips import Pass, StripPlan
 from pliant.backends.cpu.expressions import Emitter, unit_strides
 from pliant.backends.cpu.kernels import Callback
 from pliant.backends.cpu.routines.matmul.chained import FINISHED, OUTSIDE_BAND, Job
 from pliant.backends.cpu.routines.matmul.tiles import TILE_ROWS
 from pliant.backends.cpu.target import CACHE_LINE_BYTES
-from pliant.backends.cpu.vector_math import exp_weight
+from pliant.backends.llvm import scalar_ops
+from pliant.backends.llvm.builder import I32, I64, POINTER, VOID, Value
+from pliant.backends.llvm.builder.idioms import blocks, fold_lanes, round_up
+from pliant.backends.llvm.vector_math import exp_weight
 from pliant.compiler.contraction import LONGEST, TRUE, Contraction, Product
 from pliant.compiler.kernel_ir import Buffer, Store, extent_of
 from pliant.scalar.expression import Scalar, from_size, walk

@@ -11,13 +11,13 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from pliant.backends.cpu.builder import I64, POINTER, VOID, Value
 from pliant.backends.cpu.expressions import Emitter, unit_strides
 from pliant.backends.cpu.kernels import Callback
 from pliant.backends.cpu.routines.matmul.plan import FORMULA_GRANULE
 from pliant.backends.cpu.routines.matmul.tiles import DOT_COLUMNS, sum_each
-from pliant.backends.cpu.scalar_ops import memory_type
 from pliant.backends.cpu.target import CACHE_LINE_BYTES
+from pliant.backends.llvm.builder import I64, POINTER, VOID, Value
+from pliant.backends.llvm.scalar_ops import memory_type
 from pliant.compiler.contraction import Contraction
 from pliant.compiler.kernel_ir import extent_of, loads_in, loop_variable
 from pliant.scalar.expression import Scalar, substitute_in, walk

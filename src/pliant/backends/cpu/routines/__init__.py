@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from pliant.backends.cpu import jit
 from pliant.backends.cpu.allocator import allocator_symbols
-from pliant.backends.cpu.builder import F32, F64, I8, I64, Module, Type
-from pliant.backends.cpu.llvm import once
 from pliant.backends.cpu.target import Target
 from pliant.backends.cpu.threads import thread_symbols
+from pliant.backends.llvm.builder import F32, F64, I8, I64, Module, Type
+from pliant.backends.llvm.library import once
 
 
 class Routine(NamedTuple):

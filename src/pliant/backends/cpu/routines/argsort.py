@@ -9,12 +9,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pliant.backends.cpu.builder import I64, POINTER, VOID, Function, Module, Type, Value
-from pliant.backends.cpu.builder.idioms import divide_up
 from pliant.backends.cpu.routines.arguments import Arguments, Array
 from pliant.backends.cpu.routines.tasks import DONE, begin_part, begin_routine, borrowed, run_parts
 from pliant.backends.cpu.target import Target
 from pliant.backends.cpu.threads import SCRATCH_BYTES
+from pliant.backends.llvm.builder import I64, POINTER, VOID, Function, Module, Type, Value
+from pliant.backends.llvm.builder.idioms import divide_up
 
 _MOST_BY_INSERTION = 64
 _DIGIT_BITS = 8

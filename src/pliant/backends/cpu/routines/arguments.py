@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pliant.backends.cpu.builder import I64, POINTER, Type, Value
+from pliant.backends.llvm.builder import I64, POINTER, Type, Value
 
 
 @dataclass(frozen=True)

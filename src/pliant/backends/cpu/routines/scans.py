@@ -9,11 +9,11 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 
-from pliant.backends.cpu.builder import F64, I64, Module, Type, Value
-from pliant.backends.cpu.builder.idioms import divide_up
 from pliant.backends.cpu.routines.arguments import Arguments
 from pliant.backends.cpu.routines.tasks import DONE, begin_part, begin_routine, run_parts
 from pliant.backends.cpu.target import Target
+from pliant.backends.llvm.builder import F64, I64, Module, Type, Value
+from pliant.backends.llvm.builder.idioms import divide_up
 
 _BLOCK_COLUMNS = 256
 _ELEMENTS_PER_TASK = 1 << 15

@@ -6,11 +6,11 @@ the result, whatever the offsets hold.
 
 from __future__ import annotations
 
-from pliant.backends.cpu.builder import I64, Module, Type, Value
-from pliant.backends.cpu.builder.idioms import bisect
 from pliant.backends.cpu.routines.arguments import Arguments, Array
 from pliant.backends.cpu.routines.tasks import DONE, begin_part, begin_routine, run_parts
 from pliant.backends.cpu.target import Target
+from pliant.backends.llvm.builder import I64, Module, Type, Value
+from pliant.backends.llvm.builder.idioms import bisect
 
 _POSITIONS_PER_TASK = 1 << 16
 

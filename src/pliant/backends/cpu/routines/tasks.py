@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from pliant.backends.cpu.builder import I32, I64, POINTER, VOID, Function, Module, Value
-from pliant.backends.cpu.builder.idioms import divide_up, load_words, stack_words
+from pliant.backends.llvm.builder import I32, I64, POINTER, VOID, Function, Module, Value
+from pliant.backends.llvm.builder.idioms import divide_up, load_words, stack_words
 
 # What a routine returns.
 DONE, OUT_OF_MEMORY = 0, 1

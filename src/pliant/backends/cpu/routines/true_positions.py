@@ -5,10 +5,10 @@ The result is as long as the mask has true elements. Nothing is written past tha
 
 from __future__ import annotations
 
-from pliant.backends.cpu.builder import I1, I8, I64, Module, Type
 from pliant.backends.cpu.routines.arguments import Arguments
 from pliant.backends.cpu.routines.tasks import DONE, begin_routine
 from pliant.backends.cpu.target import Target
+from pliant.backends.llvm.builder import I1, I8, I64, Module, Type
 
 _BLOCK = 64
 

@@ -13,12 +13,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from pliant.backends.cpu.builder import I1, I64, POINTER, Module, Type, Value
-from pliant.backends.cpu.builder.idioms import blocks, divide_up, evenly, fold_lanes, round_up
 from pliant.backends.cpu.routines.convolution.patches import MAX_COLUMNS, MAX_TAPS, Patches, Replay, Run, mask_of
 from pliant.backends.cpu.routines.convolution.problem import Problem
 from pliant.backends.cpu.routines.matmul.tiles import Tiling
 from pliant.backends.cpu.routines.tasks import begin_part, run_parts
+from pliant.backends.llvm.builder import I1, I64, POINTER, Module, Type, Value
+from pliant.backends.llvm.builder.idioms import blocks, divide_up, evenly, fold_lanes, round_up
 
 _BUNDLE = 4
 # The rows of a bundle's responses in scratch are a little over a power of two apart, to fall in different cache sets.

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from pliant.backends.cpu.builder import I64, VOID, Module, Type
-from pliant.backends.cpu.builder.idioms import blocks, divide_up, evenly, round_up
 from pliant.backends.cpu.routines.convolution import depthwise
 from pliant.backends.cpu.routines.convolution.patches import write_patch_functions
 from pliant.backends.cpu.routines.convolution.problem import Problem
 from pliant.backends.cpu.routines.matmul.tiles import Tiling, add_slices, dot_tile, write_dot_tiles
 from pliant.backends.cpu.routines.tasks import DONE, begin_part, begin_routine, borrowed, run_parts
 from pliant.backends.cpu.target import Target
+from pliant.backends.llvm.builder import I64, VOID, Module, Type
+from pliant.backends.llvm.builder.idioms import blocks, divide_up, evenly, round_up
 
 _ORDER = ("image", "response", "filters")
 _ROW_BYTES = 2048

@@ -6,14 +6,14 @@ cache, sweeps those with matmul's outer tiles, which read the filters in place, 
 
 from __future__ import annotations
 
-from pliant.backends.cpu.builder import Module, Type
-from pliant.backends.cpu.builder.idioms import blocks, divide_up, evenly, round_up
 from pliant.backends.cpu.routines.convolution import depthwise
 from pliant.backends.cpu.routines.convolution.patches import write_patch_functions
 from pliant.backends.cpu.routines.convolution.problem import Problem, multiply, write_multiply
 from pliant.backends.cpu.routines.matmul.tiles import TILE_ROWS, Tiling
 from pliant.backends.cpu.routines.tasks import DONE, begin_part, begin_routine, run_parts
 from pliant.backends.cpu.target import Target
+from pliant.backends.llvm.builder import Module, Type
+from pliant.backends.llvm.builder.idioms import blocks, divide_up, evenly, round_up
 
 _ORDER = ("image", "filters", "response")
 _ROW_BYTES = 1024

@@ -14,10 +14,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pliant.backends.cpu.builder import I1, I16, I64, POINTER, VOID, Function, Module, Type, Value, Variable
-from pliant.backends.cpu.builder.idioms import load_words, store_words
 from pliant.backends.cpu.routines.arguments import Array
 from pliant.backends.cpu.routines.matmul.tiles import Tiling
+from pliant.backends.llvm.builder import I1, I16, I64, POINTER, VOID, Function, Module, Type, Value, Variable
+from pliant.backends.llvm.builder.idioms import load_words, store_words
 
 # The most that one table covers.
 MAX_TAPS = 64

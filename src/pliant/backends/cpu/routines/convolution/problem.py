@@ -9,13 +9,13 @@ import math
 from collections.abc import Sequence
 from typing import cast
 
-from pliant.backends.cpu.builder import I64, POINTER, VOID, Module, Type, Value
-from pliant.backends.cpu.builder.idioms import blocks, divide_up, evenly, round_up
 from pliant.backends.cpu.routines.arguments import Arguments, Array
 from pliant.backends.cpu.routines.convolution.patches import MAX_COLUMNS, MAX_TAPS, RUN_BYTES, Block, Patches, Window
 from pliant.backends.cpu.routines.matmul.tiles import TILE_ROWS, Tiling, outer_tile, write_outer_tiles
 from pliant.backends.cpu.routines.tasks import useful_threads
 from pliant.backends.cpu.threads import SCRATCH_BYTES
+from pliant.backends.llvm.builder import I64, POINTER, VOID, Module, Type, Value
+from pliant.backends.llvm.builder.idioms import blocks, divide_up, evenly, round_up
 
 # Scratch holds two tables of runs, and then a block of patches and a block of responses.
 _PATCH_TABLE_BYTES = MAX_TAPS * MAX_COLUMNS * RUN_BYTES

@@ -6,14 +6,14 @@ with matmul's outer tiles, and adds that in while it is still in cache.
 
 from __future__ import annotations
 
-from pliant.backends.cpu.builder import I64, Module, Type, Value
-from pliant.backends.cpu.builder.idioms import blocks, divide_up, evenly, round_up
 from pliant.backends.cpu.routines.convolution import depthwise
 from pliant.backends.cpu.routines.convolution.patches import write_patch_functions
 from pliant.backends.cpu.routines.convolution.problem import Problem, multiply, write_multiply
 from pliant.backends.cpu.routines.matmul.tiles import Tiling
 from pliant.backends.cpu.routines.tasks import DONE, begin_part, begin_routine, run_parts
 from pliant.backends.cpu.target import Target
+from pliant.backends.llvm.builder import I64, Module, Type, Value
+from pliant.backends.llvm.builder.idioms import blocks, divide_up, evenly, round_up
 
 _ORDER = ("response", "filters", "image")
 _ROW_BYTES = 1024

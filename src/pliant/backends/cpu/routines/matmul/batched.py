@@ -14,8 +14,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from pliant.backends.cpu.builder import I64, POINTER, VOID, Function, Module, Type, Value
-from pliant.backends.cpu.builder.idioms import blocks, divide_up, round_up
 from pliant.backends.cpu.routines.matmul.packing import write_pack
 from pliant.backends.cpu.routines.matmul.plan import (
     DOT,
@@ -49,6 +47,8 @@ from pliant.backends.cpu.routines.tasks import (
 )
 from pliant.backends.cpu.target import CACHE_LINE_BYTES, Target
 from pliant.backends.cpu.threads import SCRATCH_BYTES
+from pliant.backends.llvm.builder import I64, POINTER, VOID, Function, Module, Type, Value
+from pliant.backends.llvm.builder.idioms import blocks, divide_up, round_up
 
 # After the plan comes a small hash table of the scratch blocks that this call has used. Only in those can the
 # header, which says what block of B is packed there, be believed.

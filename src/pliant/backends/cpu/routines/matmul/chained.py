@@ -15,12 +15,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pliant.backends.cpu.builder import I32, I64, POINTER, VOID, Module, Type, Value
-from pliant.backends.cpu.builder.idioms import bisect, blocks, divide_up, load_words, stack_words, transposed
 from pliant.backends.cpu.routines.matmul.tiles import TILE_ROWS, Tiling, add_slices, outer_step, write_back
 from pliant.backends.cpu.routines.tasks import DONE, OUT_OF_MEMORY, begin_routine, begin_task, borrowed, run_tasks
 from pliant.backends.cpu.target import Target
 from pliant.backends.cpu.threads import SCRATCH_BYTES
+from pliant.backends.llvm.builder import I32, I64, POINTER, VOID, Module, Type, Value
+from pliant.backends.llvm.builder.idioms import bisect, blocks, divide_up, load_words, stack_words, transposed
 
 FINISHED, OUTSIDE_BAND = 0, -1
 

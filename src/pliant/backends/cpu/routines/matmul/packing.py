@@ -6,10 +6,10 @@ harmless values, whose products are never stored.
 
 from __future__ import annotations
 
-from pliant.backends.cpu.builder import I64, POINTER, VOID, Function, Module, Value
-from pliant.backends.cpu.builder.idioms import transposed
 from pliant.backends.cpu.routines.matmul.tiles import Tiling
 from pliant.backends.cpu.target import CACHE_LINE_BYTES
+from pliant.backends.llvm.builder import I64, POINTER, VOID, Function, Module, Value
+from pliant.backends.llvm.builder.idioms import transposed
 
 _ROWS_AHEAD = 8
 _COLUMNS_AHEAD = 16

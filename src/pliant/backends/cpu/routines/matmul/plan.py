@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields
 
-from pliant.backends.cpu.builder import I64, POINTER, Function, Type, Value
-from pliant.backends.cpu.builder.idioms import divide_up, load_words, round_up, store_words
 from pliant.backends.cpu.routines.arguments import Arguments
 from pliant.backends.cpu.routines.matmul.tiles import ROW_GROUP, TILE_ROWS, Tiling
 from pliant.backends.cpu.routines.tasks import useful_threads
 from pliant.backends.cpu.target import CACHE_LINE_BYTES
+from pliant.backends.llvm.builder import I64, POINTER, Function, Type, Value
+from pliant.backends.llvm.builder.idioms import divide_up, load_words, round_up, store_words
 
 # How B is read: packed into panels, in place by outer tiles, or in place by dot tiles.
 PACKED, IN_PLACE, DOT = 0, 1, 2

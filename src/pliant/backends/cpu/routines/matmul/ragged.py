@@ -15,8 +15,6 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from pliant.backends.cpu.builder import I64, POINTER, VOID, Function, Module, Type, Value
-from pliant.backends.cpu.builder.idioms import bisect, blocks, divide_up, evenly, load_words, round_up
 from pliant.backends.cpu.routines.matmul.packing import write_pack
 from pliant.backends.cpu.routines.matmul.tiles import (
     ROW_GROUP,
@@ -29,6 +27,8 @@ from pliant.backends.cpu.routines.matmul.tiles import (
 )
 from pliant.backends.cpu.routines.tasks import DONE, begin_part, begin_routine, borrowed, run_parts
 from pliant.backends.cpu.target import CACHE_LINE_BYTES, Target
+from pliant.backends.llvm.builder import I64, POINTER, VOID, Function, Module, Type, Value
+from pliant.backends.llvm.builder.idioms import bisect, blocks, divide_up, evenly, load_words, round_up
 
 # Costs are in multiplications.
 _TASK_COST = 1 << 21

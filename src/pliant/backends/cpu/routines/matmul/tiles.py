@@ -11,9 +11,9 @@ import itertools
 import operator
 from dataclasses import dataclass
 
-from pliant.backends.cpu.builder import I64, POINTER, VOID, Function, Module, Type, Value, Variable
-from pliant.backends.cpu.builder.idioms import fold_lanes
 from pliant.backends.cpu.target import Target
+from pliant.backends.llvm.builder import I64, POINTER, VOID, Function, Module, Type, Value, Variable
+from pliant.backends.llvm.builder.idioms import fold_lanes
 
 TILE_ROWS = 6
 DOT_COLUMNS = 4

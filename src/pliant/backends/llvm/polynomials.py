@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pliant.backends.cpu.builder import Value
+from pliant.backends.llvm.builder import Value
 
 # fmt: off
 # Powers 2, 3, 4, 5, 6 on [-0.3467, 0.3467]; relative error 1.4e-08.

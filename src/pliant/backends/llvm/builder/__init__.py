@@ -14,9 +14,9 @@ context managers, and mutable variables are stack slots that LLVM turns into reg
 Integers are signed, except `I1`, which is a truth value.
 """
 
-from pliant.backends.cpu.builder.function import Function, Operand, Value, Variable
-from pliant.backends.cpu.builder.module import Module
-from pliant.backends.cpu.builder.types import F16, F32, F64, I1, I8, I16, I32, I64, POINTER, VOID, Type
+from pliant.backends.llvm.builder.function import Function, Operand, Value, Variable
+from pliant.backends.llvm.builder.module import Module
+from pliant.backends.llvm.builder.types import F16, F32, F64, I1, I8, I16, I32, I64, POINTER, VOID, Type
 
 __all__ = [
     "F16",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from pliant.backends.cpu.builder.types import F64, I1, I8, I32, I64, POINTER, VOID, Type, listed
+from pliant.backends.llvm.builder.types import F64, I1, I8, I32, I64, POINTER, VOID, Type, listed
 
 _ARITHMETIC = {"add": int.__add__, "sub": int.__sub__, "mul": int.__mul__}
 _RIGHT_IDENTITY = {"add": 0, "sub": 0, "or": 0, "xor": 0, "shl": 0, "ashr": 0, "mul": 1, "sdiv": 1}

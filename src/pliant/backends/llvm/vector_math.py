@@ -12,9 +12,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pliant.backends.cpu import polynomials
-from pliant.backends.cpu.builder import F32, F64, I1, I32, Function, Operand, Value
-from pliant.backends.cpu.polynomials import evaluate
+from pliant.backends.llvm import polynomials
+from pliant.backends.llvm.builder import F32, F64, I1, I32, Function, Operand, Value
+from pliant.backends.llvm.polynomials import evaluate
 
 # The largest error measured, rounded up, in units in the last place, for float32 and float64 on a processor with
 # fused multiply-add. None marks a call to the C library, which has that library's accuracy.

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from pliant.backends.cpu.builder.function import Function, Value
-from pliant.backends.cpu.builder.types import I64, Type
+from pliant.backends.llvm.builder.function import Function, Value
+from pliant.backends.llvm.builder.types import I64, Type
 
 # Records: runs of 8-byte words, each an integer or a pointer
 

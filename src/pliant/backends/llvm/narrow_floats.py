@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pliant.backends.cpu.builder import F16, F32, I8, I16, I32, Module, Value
+from pliant.backends.llvm.builder import F16, F32, I8, I16, I32, Module, Value
 
 _MAGNITUDE, _MANTISSA_BITS, _BIAS = 0x7FFFFFFF, 23, 127
 

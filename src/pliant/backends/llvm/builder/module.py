@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pliant.backends.cpu.builder.function import Function
-from pliant.backends.cpu.builder.types import Type, listed
+from pliant.backends.llvm.builder.function import Function
+from pliant.backends.llvm.builder.types import Type, listed
 
 # Without the widths, LLVM may split 512-bit vectors in two on processors that have them.
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'

@@ -9,9 +9,9 @@ import math
 
 import numpy as np
 
-from pliant.backends.cpu import narrow_floats
-from pliant.backends.cpu.builder import F32, F64, I1, I8, I32, I64, Function, Type, Value
-from pliant.backends.cpu.vector_math import apply_function
+from pliant.backends.llvm import narrow_floats
+from pliant.backends.llvm.builder import F32, F64, I1, I8, I32, I64, Function, Type, Value
+from pliant.backends.llvm.vector_math import apply_function
 from pliant.scalar.rounding import converted, is_narrow_float
 
 _FLOAT_TYPES = {"float32": F32, "float64": F64}
