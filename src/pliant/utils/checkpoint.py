@@ -138,27 +138,40 @@ def checkpoint(
     """`function(*args, **kwargs)`, keeping only the arguments for the backward pass, which runs the function again.
 
     The second run draws the same random numbers unless `preserve_rng_state` is false. `use_reentrant`,
-    `determinism_check`, `debug` and `early_stop` have no effect. In a compiled function only the ops are run
-    again, and not the Python code.
+    `determinism_check`, `debug` and `early_stop` have no effect.
     """
     if context_fn is not None:
         raise NotImplementedError("checkpoint: context_fn is not supported; enter the context inside the function")
     if not state.grad_enabled:
         return function(*args, **kwargs)
-    if state.interpreter is not None and not state.interpreter.keeps_tape:
-        # Eager code has no use for the tracer, which this would load.
-        from pliant.autograd.recomputation import forget_since, mark
+    segment = _Segment(function, args, kwargs, preserve_rng_state)
+    if state.interpreter is None or state.interpreter.keeps_tape:
+        return _with_node(segment, function(*args, **kwargs))[0]
+    # Eager code has no use for the tracer, which these would load.
+    from pliant.autograd.recomputation import forget_since, mark
+    from pliant.capture.repeating import expect_by_the_end, watching
 
-        start = mark()
+    start = mark()
+    with watching() as watch:
         returned = function(*args, **kwargs)
+    if not watch.has_changes:
         forget_since(start, _dense_tensors(returned))
         return returned
-    segment = _Segment(function, args, kwargs, preserve_rng_state)
-    returned = function(*args, **kwargs)
+    returned, node = _with_node(segment, returned)
+    expect_by_the_end(
+        lambda: node.segment is None or not node.outputs,
+        "it checkpoints a function that changes state, which a later backward pass must do again",
+    )
+    return returned
+
+
+def _with_node(segment: _Segment, returned: _Result) -> tuple[_Result, CheckpointBackward]:
+    """What the segment has returned, with one node in place of its history."""
     outputs = segment.computed(returned)
     segment.watch(outputs)
     results = [separated(output, segment.arguments) for output in outputs]
-    CheckpointBackward(segment, outputs).attach(results)
+    node = CheckpointBackward(segment, outputs)
+    node.attach(results)
     replacements = {id(output): result for output, result in zip(outputs, results)}
 
     def replaced(leaf: object) -> object:
@@ -166,7 +179,7 @@ def checkpoint(
             return leaf._rewrap(result)
         return leaf
 
-    return map_leaves(replaced, returned)
+    return map_leaves(replaced, returned), node
 
 
 def checkpoint_sequential(

@@ -20,7 +20,7 @@ from pliant.capture.log.effects import Effect, Store
 from pliant.capture.log.forms import Form, dict_field, take_apart
 from pliant.capture.log.paths import Paths
 from pliant.capture.log.places import Field, Item, Member, Place
-from pliant.capture.log.records import Change, Layer, Loss, Record, Trial
+from pliant.capture.log.records import Change, Layer, Loss, Record, Trial, Watch
 from pliant.capture.log.resolving import PINNED, resolved
 from pliant.capture.log.values import (
     SYMBOLS,
@@ -53,6 +53,7 @@ class Heap:
         self.source = paths.source
         self.records: dict[int, Record] = {}
         self.trials = [Trial()]
+        self.watches: list[Watch] = []
         # The objects that code outside the interpreter has made, and whose methods are called as they are.
         self.natives: dict[int, object] = {id(state): state}
         self.lost: dict[int, Loss] = {}
@@ -88,11 +89,13 @@ class Heap:
         """Note that the call has just made `value`."""
         if type(value) not in _CONTAINERS:
             self._local[id(value)] = value
-        if len(self.trials) > 1:
-            self.trials[-1].made[id(value)] = value
+        if len(self.trials) > 1 or self.watches:
+            parts = {id(value): value}
             if not isinstance(value, type) and (place := dict_field(type(value))) is not None:
                 attributes = place.read(value)
-                self.trials[-1].made[id(attributes)] = attributes
+                parts[id(attributes)] = attributes
+            for made in [scope.made for scope in self.watches] + [trial.made for trial in self.trials[1:][-1:]]:
+                made.update(parts)
         return value
 
     def is_local(self, value: object) -> bool:
@@ -341,6 +344,8 @@ class Heap:
     def log(self, effect: Effect | Store) -> None:
         """Let each call of the program do something, after what has been logged so far."""
         self.trials[-1].effects.append(effect)
+        for watch in self.watches:
+            watch.has_changes = True
 
     def read_whole(self, record: Record) -> None:
         """Note that the code depends on which items a container has."""
@@ -377,6 +382,8 @@ class Heap:
         identity, trial = id(target), self.trials[-1]
         if identity in self.sealed:
             self.give_up(self.sealed[identity])
+        for watch in self.watches if target is not vars(state) else ():
+            watch.has_changes |= identity not in watch.made
         if (
             len(self.trials) > 1
             and identity not in trial.before

@@ -65,6 +65,14 @@ class Change(NamedTuple):
 
 
 @dataclass(eq=False)
+class Watch:
+    """Whether some code has had an effect, or has changed an object that it did not make."""
+
+    made: dict[int, object] = field(default_factory=dict)
+    has_changes: bool = False
+
+
+@dataclass(eq=False)
 class Trial:
     """What the code of an arm or of a loop's step did."""
 
