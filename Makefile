@@ -6,7 +6,7 @@ ARM := .venv-arm
 # What the tests that do without PyTorch need.
 TEST_TOOLS := einops hypothesis mpmath pytest pytest-xdist
 
-.PHONY: demo quick test test-newest test-arm fuzz fuzz-jagged fuzz-files lint generated install-check bench
+.PHONY: demo quick test test-newest test-arm fuzz fuzz-state fuzz-jagged fuzz-files lint generated install-check bench
 
 # Train the demo's language model. `make demo FILE=book.txt` uses your own text.
 demo: $(VENV)/installed
@@ -28,7 +28,8 @@ test: $(VENV)/installed-test
 NEWEST_PYTHON ?= $(NEWEST)/conda/bin/python
 
 test-newest: $(NEWEST)/installed
-	$(NEWEST)/venv/bin/python -m pytest -q -n auto --dist worksteal tests/capture tests/production/test_public_api.py
+	$(NEWEST)/venv/bin/python -m pytest -q -n auto --dist worksteal tests/capture tests/control_flow \
+		--ignore tests/control_flow/test_programs.py tests/production/test_public_api.py
 
 # Run the generated code on AArch64, under Debian's qemu-user. `ARM_TESTS=...` chooses among the tests that need no PyTorch.
 ARM_TESTS ?= tests/backend tests/compiler tests/jit/test_format.py
@@ -40,6 +41,10 @@ test-arm: $(ARM)/installed
 fuzz: $(VENV)/installed-test
 	$(BIN)/python tests/fuzz/random_programs.py $(or $(FIRST),0) $(or $(COUNT),1000)
 	PYTHONPATH=tests $(BIN)/python -m fuzz.gradient_programs $(or $(FIRST),0) $(or $(COUNT),1000)
+	EVERY_CHAIN=1 $(BIN)/python -m pytest -q tests/compiler/test_chains.py
+
+fuzz-state: $(VENV)/installed-test
+	PYTHONPATH=tests $(BIN)/python -m capture.state_programs $(or $(FIRST),0) $(or $(COUNT),1000)
 
 fuzz-jagged: $(VENV)/installed-test
 	$(BIN)/python tests/fuzz/jagged_programs.py $(or $(FIRST),1000) $(or $(COUNT),7000)

@@ -1,1 +1,1 @@
-"""From Python to graphs: guards, variants, source rewriting and lazy mode."""
+"""From Python to graphs: the programs of `compile`, their guards and variants, and lazy mode."""
