@@ -13,6 +13,7 @@ from backend.native import HOST, load
 from pliant.backends.cpu import jit
 from pliant.backends.llvm import code_cache
 from pliant.backends.llvm.builder import I64, Module
+from pliant.backends.llvm.library import _digest_of
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="depends on how Linux maps memory")
 
@@ -91,8 +92,8 @@ def test_a_damaged_entry_is_compiled_again(cache, damage):
 
 
 def test_without_its_source_the_generator_trusts_no_other_process():
-    assert jit._digest_of("backends") == jit._digest_of("backends") != jit._digest_of("compiler")
-    assert jit._digest_of("missing") != jit._digest_of("missing")
+    assert _digest_of("backends") == _digest_of("backends") != _digest_of("compiler")
+    assert _digest_of("missing") != _digest_of("missing")
 
 
 def test_an_unusable_folder_only_costs_a_compile(cache):

@@ -53,6 +53,6 @@ def test_a_known_program_is_not_written_again(monkeypatch):
 def test_another_code_generator_writes_its_own_code(monkeypatch, tmp_path):
     check(FUNCTIONS[0])
     entries = len(list(tmp_path.glob("*/*")))
-    monkeypatch.setattr(jit, "_versions", lambda: "another")
+    monkeypatch.setattr(jit, "versions", lambda: "another")
     check(FUNCTIONS[0])
     assert len(list(tmp_path.glob("*/*"))) == entries + 1

@@ -131,7 +131,7 @@ def _trace(derivative: Derivative, outputs: Sequence[Tensor]) -> tuple[list[Tens
     token = _order.set(_order.get() + 1)
     try:
         with region.recording(), setting(grad_enabled=True):
-            operands = [region.add_input(value.shape, value.dtype) for value in values * 2]
+            operands = [region.add_input(value.shape, value.dtype, on_gpu=value.on_gpu) for value in values * 2]
             starts = [operand._data for operand in operands]
             for operand in operands:
                 region.require_grad(operand)

@@ -15,6 +15,7 @@ from pliant.autograd.grad_mode import recording
 from pliant.autograd.mutation import single_out, write
 from pliant.autograd.presence import Condition, Conditions, Gradient, Perhaps, perhaps, pull_back_possible, taken_apart
 from pliant.autograd.row_gradient import RowGradient, look_up_rows
+from pliant.core import arrays
 from pliant.core.devices import is_meta
 from pliant.core.dispatch import current
 from pliant.core.dtypes import computation_dtype
@@ -24,10 +25,11 @@ from pliant.core.state import setting, state
 from pliant.core.storage import Storage, WriteObserver
 from pliant.core.tape import Edge, Gradients, Leaf, PrimitiveNode, TapeNode, TensorType, already_released, reachable
 from pliant.core.tensor import Tensor
-from pliant.core.types import Params
+from pliant.core.types import GpuTensorType, Params
 from pliant.primitives.creation import full, zeros_like
 from pliant.primitives.elementwise import add, convert, copy
 from pliant.primitives.reductions import reduce_sum
+from pliant.primitives.transfer import placed
 from pliant.primitives.views import concatenate, reshape, take_slice
 from pliant.sizes import as_template, prove, require, require_shape, sym_not
 
@@ -96,11 +98,13 @@ class Gate(TapeNode):
 
 
 def fit_gradient(gradient: Tensor, target: TensorType) -> Tensor:
-    """Give a gradient its tensor's shape and dtype.
+    """Give a gradient its tensor's shape, dtype and device.
 
     This one rule serves every node: what was broadcast is summed, and a real tensor that fed a complex op gets the
     real part.
     """
+    if arrays.gpu_in_use:
+        gradient = placed(gradient, type(target) is GpuTensorType)
     if state.interpreter is None and not gradient._is_wrapper and gradient._data.shape == target.shape:
         return gradient if gradient.dtype is target.dtype else convert(gradient, target.dtype)
     shape = gradient.shape
@@ -112,6 +116,13 @@ def fit_gradient(gradient: Tensor, target: TensorType) -> Tensor:
     if extra:
         gradient = reshape(gradient, shape=tuple(target.shape))
     return convert(gradient, target.dtype)
+
+
+def _zeros_of(target: TensorType) -> Tensor:
+    if type(target) is not GpuTensorType:
+        return zeros_like(target)
+    with setting(device="cuda"):
+        return placed(zeros_like(target), on_gpu=True)
 
 
 def add_gradients(first: Tensor, second: Tensor) -> Tensor:
@@ -140,7 +151,7 @@ def run_backward(
     """
     walk = _Walk(targets, accumulate, retain_graph)
     # Derivatives make tensors of their own, such as zeros, which for meta tensors must take no memory either.
-    with setting(infers_only=any(is_meta(seed) for _, seed in seeds)):
+    with setting(device="meta" if any(is_meta(seed) for _, seed in seeds) else None):
         walk.run(seeds, floor)
     return [walk.found[edge] if edge in walk.found else walk.gradient_at(edge) for edge in targets or ()]
 
@@ -278,7 +289,7 @@ class _Walk:
         grads = self.totals.setdefault(node, [None] * len(node.outputs))
         total = grads[position]
         if total is None or edge not in self.owned:
-            total = grads[position] = zeros_like(node.outputs[position]) if total is None else copy(total)
+            total = grads[position] = _zeros_of(node.outputs[position]) if total is None else copy(total)
             self.owned.add(edge)
         part = take_slice(total, **params)
         write(part, add_gradients(part, gradient))
@@ -376,6 +387,9 @@ class _Walk:
         backward = anomalies.checked_backward if self.is_watched else type(node).backward
         if _runs_python(node, primitive):
             with self.lending(grads):
+                return backward(node, grads, wanted)
+        if arrays.gpu_in_use and type(node) is PrimitiveNode and type(node.outputs[0]) is GpuTensorType:
+            with setting(device=state.device or "cuda"):
                 return backward(node, grads, wanted)
         return backward(node, grads, wanted)
 
@@ -524,7 +538,7 @@ def _seed(op: str, output: Tensor, gradient: Tensor | None) -> Tensor:
         template = op + ": grad can be implicitly created only for {} outputs, not for {}; pass the gradient"
         require(math.prod(shape) == 1, template, "scalar", tuple(output.shape))
         require(not output.dtype.is_complex, template, "real scalar", output.dtype)
-        with setting(infers_only=is_meta(output)):
+        with setting(device="meta" if is_meta(output) else None):
             return full(shape=shape, value=1, dtype=output.dtype)
     if not isinstance(gradient, Tensor):
         raise TypeError(f"{op}: a gradient must be a tensor or None, not {type(gradient).__name__}")

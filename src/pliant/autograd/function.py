@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, NoReturn, TypeGuard
 from pliant.autograd.engine import UserNode, fit_gradient
 from pliant.autograd.hooks import wrapping_of
 from pliant.autograd.mutation import write
+from pliant.core.devices import type_of
 from pliant.core.dispatch import current
 from pliant.core.state import followed, setting, state
 from pliant.core.tape import Gradients, Saved, TensorType, already_released
@@ -179,7 +180,7 @@ def _dense(tensor: Tensor) -> Tensor:
 
 
 def _type_of(tensor: Tensor) -> TensorType:
-    return TensorType(tensor._unwrap().shape, tensor.dtype)
+    return type_of(tensor._unwrap())
 
 
 class FunctionNode(UserNode):

@@ -33,8 +33,11 @@ from pliant.autograd.traced_tape import (
     UserCode,
     hooks_at,
 )
-from pliant.backends.cpu.executable import Executable
+from pliant.backends.executables import Executable, executable_for
+from pliant.core import arrays as core_arrays
 from pliant.core import dtypes
+from pliant.core.arrays import Array, DeviceArray
+from pliant.core.devices import is_on_gpu, type_of
 from pliant.core.dispatch import current
 from pliant.core.number import read_number
 from pliant.core.state import setting, state
@@ -51,6 +54,7 @@ from pliant.core.tape import (
     history_of,
 )
 from pliant.core.tensor import Size, Tensor, escaped, from_array
+from pliant.core.types import GpuTensorType
 from pliant.graph import ir
 from pliant.graph.interpreter import replay
 from pliant.graph.ir import Graph, Value, live_nodes, map_sizes, shapes_of
@@ -68,12 +72,12 @@ Pattern = tuple[bool, ...]
 _NO_GRADIENT = TensorType((), dtypes.bool)
 
 
-def _contiguous_array(tensor: Tensor) -> np.ndarray:
+def _contiguous_array(tensor: Tensor) -> Array:
     """The elements of an eager tensor, as a program takes them."""
     array = tensor._data
-    if type(array) is not np.ndarray:
+    if type(array) is not np.ndarray and type(array) is not DeviceArray:
         escaped(tensor)
-    return array if array.flags.c_contiguous else np.ascontiguousarray(array)
+    return array if array.flags.c_contiguous else array.copy()
 
 
 class DifferentiableGraph:
@@ -88,13 +92,16 @@ class DifferentiableGraph:
         if state.interpreter is not None:
             return replay(self.graph, inputs, sizes)
         arrays = list(map(_contiguous_array, inputs))
+        if core_arrays.gpu_in_use and any(is_on_gpu(x) > value.on_gpu for x, value in zip(inputs, self.graph.inputs)):
+            # The graph was recorded for the CPU.
+            return replay(self.graph, inputs, sizes)
         wanted = tuple(current(tensor)._node is not None for tensor in inputs) if state.grad_enabled else ()
         if any(wanted):
             if wanted not in self._derivatives:
                 self._derivatives[wanted] = GraphDerivative(self.graph, wanted)
             return self._derivatives[wanted](inputs, arrays, sizes)
         if self._executable is None:
-            self._executable = Executable(self.graph)
+            self._executable = executable_for(self.graph)
         return list(map(from_array, self._executable(arrays, sizes)))
 
 
@@ -155,7 +162,7 @@ class TraceDerivative:
         self._saved_inputs = [(x, positions[x], is_pinned) for x, is_pinned in self.saved.inputs.items()]
         self._saved_outputs = [(x, k, None if self.exits[k] is None else k) for x, k in self.saved.outputs.items()]
         self.updates = {position: positions[updates[position]] for position in sorted(updates)}
-        self.executable = Executable(self.graph, self.updates)
+        self.executable = executable_for(self.graph, self.updates)
 
     def _needed(self, entries: Sequence[Entry], results: Sequence[Tensor]) -> list[Entry]:
         """The inputs that the forward program takes."""
@@ -195,7 +202,7 @@ class TraceDerivative:
         return found
 
     def run(
-        self, inputs: Sequence[Tensor], arrays: Sequence[np.ndarray], sizes: Sequence[int]
+        self, inputs: Sequence[Tensor], arrays: Sequence[Array], sizes: Sequence[int]
     ) -> tuple[GraphBackward, list[Tensor]]:
         """The call's node, and the outputs with their history. An update shows the array that it overwrote."""
         results = self.executable(arrays, sizes)
@@ -220,7 +227,8 @@ class TraceDerivative:
         for position in self._differentiable:
             output = outputs[position]
             output._node, output._output_index = node, position
-            node.outputs[position] = TensorType(Size(output._data.shape), output.dtype)
+            kind = TensorType if type(output._data) is np.ndarray else GpuTensorType
+            node.outputs[position] = kind(Size(output._data.shape), output.dtype)
         return node, outputs[: self._output_count]
 
     def _goals(self, wanted: Pattern) -> dict[int, Edge]:
@@ -282,7 +290,7 @@ class TraceDerivative:
 
     def _trace(self, tracer: Tracer, stretch: Stretch, starts: Sequence[Edge], spent: int) -> _Backward:
         types = [node.outputs[position] for node, position in starts]
-        seeds = [tracer.add_input(tuple(map(unwrap, shape)), dtype) for shape, dtype in types]
+        seeds = [tracer.add_input(tuple(map(unwrap, x.shape)), x.dtype, on_gpu=type(x) is GpuTensorType) for x in types]
         gradients, visited = pull_back_along(
             stretch.routes,
             list(zip(starts, seeds)),
@@ -347,7 +355,7 @@ class GraphDerivative(TraceDerivative):
     ) -> None:
         tracer = HistoryTracer()
         with tracer.recording(), setting(grad_enabled=True):
-            inputs = [tracer.add_input(value.shape, value.dtype) for value in graph.inputs]
+            inputs = [tracer.add_input(value.shape, value.dtype, on_gpu=value.on_gpu) for value in graph.inputs]
             tracer.graph.size_inputs += graph.size_inputs
             for tensor, is_wanted in zip(inputs, wanted, strict=True):
                 tensor._node = Leaf(tensor) if is_wanted else None
@@ -358,7 +366,7 @@ class GraphDerivative(TraceDerivative):
         targets = {position: inputs[target]._data for position, target in (updates or {}).items()}
         super().__init__(tracer, entries, outputs, exits, targets)
 
-    def __call__(self, inputs: Sequence[Tensor], arrays: Sequence[np.ndarray], sizes: Sequence[int]) -> list[Tensor]:
+    def __call__(self, inputs: Sequence[Tensor], arrays: Sequence[Array], sizes: Sequence[int]) -> list[Tensor]:
         """Every output of the graph, with its history."""
         return self.run(inputs, arrays, sizes)[1]
 
@@ -410,7 +418,7 @@ class GraphBackward(CompoundNode):
     def adopt(self, tensor: Tensor) -> None:
         """Become the history of the next of the results that the caller makes itself."""
         tensor._set_history(self, len(self.outputs))
-        self.outputs.append(TensorType(tensor.shape, tensor.dtype))
+        self.outputs.append(type_of(tensor))
 
     def leading(self, wanted: Sequence[bool], targets: Collection[int]) -> Collection[int]:
         return self.derivative.leading(tuple(wanted), frozenset(targets))
@@ -521,7 +529,7 @@ class GraphBackward(CompoundNode):
 
     def type_of(self, traced: TensorType) -> TensorType:
         """What a type of the trace was in this call."""
-        return TensorType(Size(map(self.size, traced.shape)), traced.dtype)
+        return type(traced)(Size(map(self.size, traced.shape)), traced.dtype)
 
 
 class _StretchBackward(TapeNode):

@@ -11,19 +11,22 @@ from types import EllipsisType
 
 import numpy as np
 
-from pliant.core.devices import Blank
+from pliant.core import arrays
+from pliant.core.arrays import is_array, on_host
+from pliant.core.devices import is_on_gpu, type_of
 from pliant.core.dispatch import apply, current
 from pliant.core.layout import Assumptions, strides_of
 from pliant.core.primitive import ViewPrimitive
 from pliant.core.state import setting, state
 from pliant.core.storage import DataStorage, View
-from pliant.core.tape import Edge, Leaf, TapeNode, TensorType
+from pliant.core.tape import Edge, Leaf, TapeNode
 from pliant.core.tensor import Tensor, escaped
-from pliant.core.types import Params
+from pliant.core.types import Blank, Params
 from pliant.primitives.creation import zeros_like
 from pliant.primitives.identities import in_place_of
 from pliant.primitives.indexing import scatter
 from pliant.primitives.reinterpretation import reinterpret
+from pliant.primitives.transfer import placed
 from pliant.primitives.views import as_complex, as_real, detach, positions_of, scatter_through, take_slice
 from pliant.sizes import prove, require
 
@@ -95,6 +98,8 @@ def _steps(views: Sequence[View]) -> list[Step]:
 def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool = False) -> None:
     """Give `target` the elements of `value`, which has the same shape and dtype. Errors name the `op`."""
     value = current(target._align(value))
+    if arrays.gpu_in_use and state.interpreter is not None:
+        value = placed(value, is_on_gpu(target))
     target = current(target._unwrap())
     root, views = _ancestry(target, tracked_only=True)
     is_recorded = state.grad_enabled and target.dtype.is_inexact and (root._node or value._node) is not None
@@ -129,11 +134,11 @@ def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool 
 
 def write_rows(target: Tensor, rows: Tensor, value: Tensor, op: str) -> None:
     """Under `no_grad`, give some `rows` of a dense tensor new elements, at a cost that does not grow with the rest."""
-    if state.interpreter is not None:
+    if state.interpreter is not None or is_on_gpu(target):
         write(target, scatter(target, value, rows, combiner="replace"), op)
         return
     _refuse_overlap(target, op)
-    _write_eager(target, value, op, rows._data)
+    _write_eager(target, value, op, on_host(rows._data))
     target._storage.after_write()
 
 
@@ -149,14 +154,14 @@ def rebind(tensor: Tensor, value: Tensor) -> None:
     value, tensor = current(value), current(tensor)
     if tensor is value:
         return
-    if interpreter is None and type(value._data) not in (np.ndarray, Blank):
+    if interpreter is None and not is_array(value._data) and type(value._data) is not Blank:
         escaped(value)
     single_out(tensor)
     former = tensor._step_aside() if interpreter is None else interpreter.rebinding(tensor)
     tensor.dtype = value.dtype
     if tensor._batch or value._batch:
         tensor._batch = value._batch
-    if interpreter is None or type(value._data) is np.ndarray:
+    if interpreter is None or is_array(value._data):
         tensor._data, tensor._view = value._data, None
         tensor._storage = DataStorage(value._storage)
     else:
@@ -167,7 +172,7 @@ def rebind(tensor: Tensor, value: Tensor) -> None:
         interpreter.created(tensor)
     tensor._version_shift += former._storage.version - tensor._storage.version
     if isinstance(tensor._node, Leaf):
-        tensor._node.outputs = [TensorType(tensor.shape, tensor.dtype)]
+        tensor._node.outputs = [type_of(tensor)]
 
 
 def root_of(tensor: Tensor) -> Tensor:
@@ -203,16 +208,19 @@ def _write_eager(target: Tensor, value: Tensor, op: str, rows: np.ndarray | Elli
         target._storage.writes += 1
         target._storage.version += 1
         return
-    if state.infers_only:
+    if state.device == "meta":
         return  # a draw for a meta tensor leaves its generator as it was
-    for tensor in (target, value):
-        if type(tensor._data) is not np.ndarray:
-            escaped(tensor, NotImplementedError)
+    elements = value._data
+    if type(target._data) is not np.ndarray or type(elements) is not np.ndarray:
+        for tensor in (target, value):
+            if not is_array(tensor._data):
+                escaped(tensor, NotImplementedError)
+        elements = elements if is_on_gpu(target) else on_host(elements)
     if not target._data.flags.writeable:
         raise RuntimeError(f"{op}: this tensor shares the memory of a read-only array; clone() it first")
     if target._storage.on_write:
         target._storage.before_write()
-    target._data[rows] = value._data
+    target._data[rows] = elements
     target._storage.writes += 1
     target._storage.version += 1
 

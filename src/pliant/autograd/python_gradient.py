@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pliant.core.arrays import is_array
 from pliant.core.contract import SIZES, Signature, instance_of
 from pliant.core.dispatch import current
 from pliant.core.dtypes import DType
@@ -134,7 +135,7 @@ def _is_traced(value: object) -> bool:
     if isinstance(value, tuple | list | dict):
         return any(map(_is_traced, value.values() if isinstance(value, dict) else value))
     if isinstance(value, Tensor):
-        return type(value._unwrap()._data) is not np.ndarray
+        return not is_array(value._unwrap()._data)
     return type(value) in (SymInt, SymBool, SymFloat)
 
 

@@ -18,7 +18,7 @@ from pliant.core.primitive import RESULT, Primitive
 from pliant.core.state import setting
 from pliant.core.tape import Gradient, TensorType
 from pliant.core.tensor import Tensor
-from pliant.core.types import Params
+from pliant.core.types import GpuTensorType, Params
 from pliant.graph.interpreter import Replay
 from pliant.graph.ir import Graph, Node, Value, map_sizes
 from pliant.graph.regions import Cond, Loop
@@ -103,7 +103,7 @@ class Sweep(Replay):
 
     def type_of(self, value: Value) -> TensorType:
         """The shape and dtype that `value` has in this pass."""
-        return TensorType(map_sizes(value.shape, self.size), value.dtype)
+        return (GpuTensorType if value.on_gpu else TensorType)(map_sizes(value.shape, self.size), value.dtype)
 
     def know(self, value: Value, tensor: Tensor) -> None:
         """Use `tensor` for `value` instead of computing it."""

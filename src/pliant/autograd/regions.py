@@ -37,6 +37,7 @@ from pliant.autograd.region_sweep import (
     with_saved,
 )
 from pliant.core import dtypes
+from pliant.core.devices import is_on_gpu
 from pliant.core.dispatch import current
 from pliant.core.number import read_number
 from pliant.core.primitive import RESULT, Primitive
@@ -269,7 +270,7 @@ def _trace_steps(
         inputs = []
         for position, (carry, shape) in enumerate(zip(carries, shapes)):
             sizes = [region.new_symbol("u") if (position, axis) in varying else size for axis, size in enumerate(shape)]
-            inputs.append(region.add_input(sizes, carry.dtype))
+            inputs.append(region.add_input(sizes, carry.dtype, on_gpu=is_on_gpu(carry)))
             if carry._node is not None or (state.grad_enabled and carry.dtype.is_inexact):
                 region.require_grad(inputs[-1])
         starts = [tensor._data for tensor in inputs]

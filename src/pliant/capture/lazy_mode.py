@@ -5,7 +5,7 @@ arrays at the next sync, so histories, gradients and identities need no translat
 data keeps its symbolic shape until the block ends, which lets the next program serve every size too.
 
 Memory that NumPy can reach may change before the sync, and may be read before it. So an op takes a copy of it, and a
-write to it runs at once.
+write to it runs at once. So does every op on the GPU.
 """
 
 from __future__ import annotations
@@ -27,7 +27,8 @@ from pliant.backends.cpu.executable import Executable
 from pliant.capture.boundary.overlap import Footprint, is_writable
 from pliant.capture.statistics import count
 from pliant.core import dtypes
-from pliant.core.dispatch import evaluate
+from pliant.core.arrays import Array, DeviceArray, is_array, on_host
+from pliant.core.dispatch import evaluate, evaluate_on_gpu
 from pliant.core.lending import is_lent
 from pliant.core.location import is_internal
 from pliant.core.locks import fork_safe_lock
@@ -43,6 +44,7 @@ from pliant.graph.tracer import Tracer, parameter_key
 from pliant.primitives.creation import full, literal
 from pliant.primitives.elementwise import convert
 from pliant.primitives.indexing import Gather
+from pliant.primitives.transfer import transfer
 from pliant.primitives.views import detach
 from pliant.sizes import SymBool, SymInt, prove
 from pliant.sizes.arithmetic import substitute
@@ -162,6 +164,8 @@ class Recorder(Tracer):
 
     def adopt(self, tensor: Tensor) -> Tensor:
         data = tensor._data
+        if type(data) is DeviceArray:
+            return tensor
         if type(data) is np.ndarray:
             # An empty view overlaps nothing, but its history still follows its base.
             if self._homes and (tensor._storage in self._written_storages or self._written.touches(data)):
@@ -176,6 +180,9 @@ class Recorder(Tracer):
         self._pending[id(tensor)] = tensor
 
     def defers_write(self, target: Tensor, value: Tensor) -> bool:
+        if DeviceArray in (type(target._data), type(value._data)):
+            self._settle([target, value])
+            return False
         # Filling in a batch, as by `mask[:count] = 1`, would otherwise make each step's program different.
         has_arrays = type(target._data) is np.ndarray and type(value._data) is np.ndarray
         return not has_arrays or self._read.touches(target._data)
@@ -216,7 +223,12 @@ class Recorder(Tracer):
         # The tape holds the histories, and these graphs are never differentiated.
         return self.value_of(new)
 
-    def run(self, primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> tuple[Value | np.ndarray, ...]:
+    def run(self, primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> tuple[Value | Array, ...]:
+        if primitive is transfer or any(type(tensor._data) is DeviceArray for tensor in inputs):
+            self._settle(inputs)
+            settled = self._settled_params(params)
+            with setting(interpreter=None), using_scope(None):
+                return evaluate_on_gpu(primitive, [tensor._data for tensor in inputs], settled)
         # Numbers, literals and slices of a data set differ from step to step, so they must be inputs of the program.
         is_input = primitive is literal or (primitive is full and prove(math.prod(params["shape"]) <= _LARGEST_FILL))
         if is_input or (primitive.is_view and type(inputs[0]._data) is np.ndarray):
@@ -230,6 +242,13 @@ class Recorder(Tracer):
                 return self._run_now(primitive, inputs, params)
         return super().run(primitive, inputs, params)
 
+    def _settle(self, tensors: Sequence[Tensor]) -> None:
+        """Give tensors their arrays, for an op on the GPU. That has a queue of its own, so its ops are not recorded."""
+        self.sync()
+        for tensor in tensors:
+            if not is_array(tensor._data):
+                self._release(tensor, is_final=True)
+
     def _run_now(self, primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> tuple[np.ndarray, ...]:
         self.sync()
         return evaluate(primitive, list(map(self._array_of, inputs)), self._settled_params(params))
@@ -240,8 +259,8 @@ class Recorder(Tracer):
 
     def read(self, tensor: Tensor, lower: int | None = None, upper: int | None = None) -> Number:
         # An op that counts elements gives bounds. Anything else is the user's code, which wants a real number.
-        if lower is None and upper is None:
-            return (tensor._data if type(tensor._data) is np.ndarray else self.freeze(tensor)).item()
+        if (lower is None and upper is None) or type(tensor._data) is DeviceArray:
+            return (tensor._data if is_array(tensor._data) else self.freeze(tensor)).item()
         node = self.record(item, (self.value_of(convert(tensor, dtypes.int64)),), {}, True)
         if not node.defines:
             node.defines = (self.new_symbol("u", *(None if x is None else unwrap(x) for x in (lower, upper))),)
@@ -342,8 +361,8 @@ class Recorder(Tracer):
     def _array_of(self, tensor: Tensor) -> np.ndarray:
         """The elements of a tensor that has no pending op."""
         view = tensor._view
-        if type(tensor._data) is np.ndarray:
-            return tensor._data
+        if is_array(tensor._data):
+            return on_host(tensor._data)
         if view is None:
             return self._arrays[tensor._data]
         return evaluate(view.primitive, [self._array_of(view.parent)], self._settled_params(view.params))[0]
@@ -351,7 +370,7 @@ class Recorder(Tracer):
     def _release(self, tensor: Tensor, is_final: bool) -> None:
         """Give a tensor its array, unless its size is to stay symbolic."""
         view = tensor._view
-        if type(tensor._data) is not np.ndarray:
+        if not is_array(tensor._data):
             if view is None and not is_final:
                 self._owners[tensor._data] = tensor._storage
                 return

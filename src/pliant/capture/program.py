@@ -9,10 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from pliant.autograd.anomalies import is_anomaly_check_nan_enabled
-from pliant.backends.cpu.executable import Executable
+from pliant.backends.executables import Executable, executable_for
 from pliant.capture.boundary.calling import Invocation
 from pliant.capture.boundary.inputs import ProgramTracer
 from pliant.capture.boundary.source import Miss, Source, as_tuple
@@ -27,6 +25,7 @@ from pliant.capture.models import iteration, prelude
 from pliant.capture.origins import Origin
 from pliant.capture.rebuilding import Rebuilder
 from pliant.core import dtypes, journal
+from pliant.core.arrays import contiguous
 from pliant.core.location import Location
 from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
@@ -237,19 +236,16 @@ class Trace:
         if guards and not any(node.primitive.is_collective for node in graph.nodes):
             tensors = {known.value: f"{known.name}._data" for known in tracer.tensors.values()}
             for known in (each for each in tracer.tensors.values() if each.is_captured):
-                array, kind = tensors[known.value], (known.original._data.shape, known.original._data.dtype)
-                same = f"({array}.shape, {array}.dtype) == {source.constant(kind)}"
-                source.guard(same, Miss(f"{known.label} has another shape or dtype"))
-            arrays = (source.call(_contiguous, tensors.get(value) or tracer.arrays[value]) for value in graph.inputs)
-            source.add(f"try: {source.call(Executable(graph, {}), as_tuple(arrays), as_tuple(tracer.integers))}")
+                array, like = tensors[known.value], known.original._data
+                kind = source.constant((type(like), like.shape, like.dtype))
+                same = f"(type({array}), {array}.shape, {array}.dtype) == {kind}"
+                source.guard(same, Miss(f"{known.label} has another shape, dtype or device"))
+            arrays = (source.call(contiguous, tensors.get(value) or tracer.arrays[value]) for value in graph.inputs)
+            source.add(f"try: {source.call(executable_for(graph, {}), as_tuple(arrays), as_tuple(tracer.integers))}")
             source.add(f"except {source.constant(GuardMiss)}: raise")
             source.add("except Exception: pass")
         source.add(f"return {source.constant(miss)}")
         return CapturedProgram(source.build(), graph, symbol_labels=tracer.symbol_labels, refusal=miss)
-
-
-def _contiguous(array: np.ndarray) -> np.ndarray:
-    return np.asarray(array, order="C")
 
 
 def _rehearse(function: Callable[..., object], args: Arguments, kwargs: Keywords) -> Heap | None:

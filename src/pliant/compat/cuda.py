@@ -1,14 +1,22 @@
-"""`pliant.cuda`: it says that there is no GPU, and raises for whatever would need one."""
+"""`pliant.cuda`: questions about the GPU. Without one, whatever would need it raises."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable
-from typing import NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
+from pliant.backends.cuda.driver import OutOfMemoryError
 from pliant.compat import cuda_amp as amp
-from pliant.compat.accelerator import device_count, empty_cache, is_available, manual_seed, synchronize
+from pliant.core import arrays
+from pliant.core.devices import current_gpu
 from pliant.core.tensor import Tensor
+from pliant.ops.making.generators import default_generator
+from pliant.ops.placing import device_type
 from pliant.ops.types import DeviceLike
+
+if TYPE_CHECKING:
+    from pliant.backends.cuda.context import Context
 
 __all__ = [
     "Event",
@@ -44,18 +52,124 @@ __all__ = [
 __path__: list[str] = []
 
 
+def is_available() -> bool:
+    """Whether "cuda" can be used: inside `testing.simulated_gpu()`, or with `PLIANT_CUDA=1` and a fitting GPU."""
+    try:
+        current_gpu()
+    except RuntimeError:
+        return False
+    return True
+
+
+def is_initialized() -> bool:
+    """Whether the GPU has been asked for, and can be used."""
+    return arrays.gpu_in_use and is_available()
+
+
+def device_count() -> int:
+    """One if a GPU is available. Pliant uses no more."""
+    return int(is_available())
+
+
 def is_bf16_supported(including_emulation: bool = True) -> bool:
-    """False, since there is no GPU."""
-    return False
+    """Whether a GPU is available, since every one that Pliant runs on has bfloat16."""
+    return is_available()
 
 
-def memory_allocated(device: DeviceLike = None) -> int:
-    """Zero bytes."""
+def _context(op: str, device: DeviceLike = None) -> Context:
+    if device_type(f"cuda.{op}", "cuda" if device is None else device) != "cuda":
+        raise ValueError(f"cuda.{op}: expected a GPU, not {device!r}; pass 'cuda'")
+    return current_gpu().context  # type: ignore[attr-defined]
+
+
+def current_device() -> int:
+    """Zero, the number of the one GPU."""
+    _context("current_device")
     return 0
 
 
+def set_device(device: DeviceLike) -> None:
+    """Check that `device` is the one GPU."""
+    _context("set_device", device)
+
+
+def device(device: DeviceLike) -> contextlib.AbstractContextManager[None]:
+    """`set_device` for a block."""
+    _context("device", device)
+    return contextlib.nullcontext()
+
+
+class _Properties(NamedTuple):
+    name: str
+    major: int
+    minor: int
+    total_memory: int
+    multi_processor_count: int
+
+
+def get_device_properties(device: DeviceLike = None) -> _Properties:
+    """The GPU's `name`, `major` and `minor` capability, `total_memory` and `multi_processor_count`."""
+    own = _context("get_device_properties", device).driver.properties
+    return _Properties(own.name, *own.capability, own.total_bytes, own.multiprocessors)
+
+
+def get_device_name(device: DeviceLike = None) -> str:
+    """The GPU's name."""
+    return _context("get_device_name", device).driver.properties.name
+
+
+def get_device_capability(device: DeviceLike = None) -> tuple[int, int]:
+    """The GPU's compute capability."""
+    return _context("get_device_capability", device).driver.properties.capability
+
+
+def synchronize(device: DeviceLike = None) -> None:
+    """Wait until the GPU has finished all work."""
+    if is_initialized():
+        _context("synchronize", device).driver.synchronize()
+
+
+def empty_cache() -> None:
+    """Give the driver the memory that no tensor uses."""
+    if is_initialized():
+        _context("empty_cache").pool.empty()
+
+
+def memory_allocated(device: DeviceLike = None) -> int:
+    """The bytes that tensors hold on the GPU."""
+    return _context("memory_allocated", device).pool.allocated if is_initialized() else 0
+
+
+def max_memory_allocated(device: DeviceLike = None) -> int:
+    """The peak of `memory_allocated`."""
+    return _context("max_memory_allocated", device).pool.most_allocated if is_initialized() else 0
+
+
+def memory_reserved(device: DeviceLike = None) -> int:
+    """The bytes that Pliant has taken from the driver."""
+    return _context("memory_reserved", device).pool.reserved if is_initialized() else 0
+
+
+def max_memory_reserved(device: DeviceLike = None) -> int:
+    """The peak of `memory_reserved`."""
+    return _context("max_memory_reserved", device).pool.most_reserved if is_initialized() else 0
+
+
+def reset_peak_memory_stats(device: DeviceLike = None) -> None:
+    """Let both peaks start again from now."""
+    if is_initialized():
+        pool = _context("reset_peak_memory_stats", device).pool
+        pool.most_allocated, pool.most_reserved = pool.allocated, pool.reserved
+
+
+def manual_seed(seed: int) -> None:
+    """If a GPU is available, seed the default generator, which serves every device."""
+    if is_available():
+        default_generator.manual_seed(seed)
+
+
 def get_rng_state_all() -> list[Tensor]:
-    """The states of the GPUs' generators, of which there are none."""
+    """The states of the GPUs' own generators, of which there are none."""
     return []
 
 
@@ -63,23 +177,15 @@ def set_rng_state_all(new_states: Iterable[Tensor]) -> None:
     """Ignore the states of the GPUs' generators, as a checkpoint may hold them."""
 
 
-class OutOfMemoryError(RuntimeError):
-    """What PyTorch raises for a full GPU. Pliant never does."""
-
-
-def _needing_gpu(name: str) -> Callable[..., NoReturn]:
+def _missing(name: str, remedy: str) -> Callable[..., NoReturn]:
     def refuse(*args: object, **kwargs: object) -> NoReturn:
-        """Raises, since there is no GPU."""
-        raise RuntimeError(f"cuda.{name}: Pliant runs on the CPU only; test cuda.is_available() first")
+        """Raises, since Pliant does not have it."""
+        _context(name)
+        raise NotImplementedError(f"cuda.{name}: Pliant does not have this; {remedy}")
 
     return refuse
 
 
-manual_seed_all, max_memory_allocated = manual_seed, memory_allocated
-current_device, set_device = _needing_gpu("current_device"), _needing_gpu("set_device")
-get_device_name, get_device_properties = _needing_gpu("get_device_name"), _needing_gpu("get_device_properties")
-get_device_capability = _needing_gpu("get_device_capability")
-FloatTensor, LongTensor = _needing_gpu("FloatTensor"), _needing_gpu("LongTensor")
-Event, Stream, device = _needing_gpu("Event"), _needing_gpu("Stream"), _needing_gpu("device")
-memory_reserved = max_memory_reserved = memory_allocated
-is_initialized, reset_peak_memory_stats = is_available, synchronize
+manual_seed_all = manual_seed
+FloatTensor, LongTensor = (_missing(name, "use tensor(data, device='cuda')") for name in ("FloatTensor", "LongTensor"))
+Event, Stream = (_missing(name, "all work runs on one stream, so use synchronize()") for name in ("Event", "Stream"))

@@ -5,8 +5,8 @@ from __future__ import annotations
 from pliant.core.dtypes import set_default_dtype
 from pliant.core.state import state
 from pliant.ops.making.creation import zeros
-from pliant.ops.meta import device_type
-from pliant.ops.placement import Device
+from pliant.ops.placement import DEVICES, Device
+from pliant.ops.placing import device_type
 from pliant.ops.types import DeviceLike
 
 
@@ -26,13 +26,13 @@ def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None
 
 
 def set_default_device(device: DeviceLike) -> None:
-    """Choose the device of this thread's new tensors: the CPU or "meta"."""
+    """Choose the device of this thread's new tensors: "cpu", "cuda" or "meta"."""
     state.default_device = device_type("set_default_device", device)
 
 
 def get_default_device() -> Device:
     """The device of this thread's new tensors."""
-    return Device(state.default_device)
+    return DEVICES[state.default_device]
 
 
 def set_default_tensor_type(t: type | str) -> None:

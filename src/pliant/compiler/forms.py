@@ -28,6 +28,13 @@ def form_of(step: Kernel | Contraction, arguments: Sequence[Buffer | Symbol]) ->
     return "\n".join([*listing.lines, whole])
 
 
+def listing_of(parts: object) -> str:
+    """The form of any nest of tuples and lists of buffers, sizes, scalars and plain values."""
+    listing = _Listing()
+    whole = listing.name(parts)
+    return "\n".join([*listing.lines, whole])
+
+
 class _Listing:
     """Describes each node of some expressions once, on a line whose number then stands for it."""
 

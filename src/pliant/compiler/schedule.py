@@ -15,7 +15,7 @@ class Schedule(Protocol):
     def has_routine(self, node: Node) -> bool:
         """Whether the device runs a primitive that has no element by itself, rather than through NumPy."""
 
-    def rows_per_block(self, shape: tuple[Extent, ...], axes: tuple[int, ...]) -> int | None:
+    def rows_per_block(self, shape: tuple[Extent, ...], axes: tuple[int, ...]) -> Extent | None:
         """How much of the first of `axes` a reduction combines in a first stage, or `None` for a single stage."""
 
     def takes_epilogue(self, columns: Extent) -> bool:

@@ -19,6 +19,7 @@ from pliant.primitives import elementwise, views
 from pliant.primitives.creation import full
 from pliant.primitives.indexing import scatter
 from pliant.primitives.products import matmul
+from pliant.primitives.transfer import transfer
 from pliant.sizes.arithmetic import substitute
 from pliant.sizes.expression import Extent, Symbol, symbols_of
 from pliant.sizes.scope import Scope
@@ -211,6 +212,7 @@ _RULES: dict[Primitive, Rule] = {
     elementwise.add: _add,
     elementwise.cast: _unless_identity,
     elementwise.overwrite: lambda rewriter, node: node.inputs[1],
+    transfer: _unless_identity,
     views.detach: _unless_identity,
     views.expand: _unless_identity,
     views.permute: _permute,

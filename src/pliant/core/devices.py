@@ -1,11 +1,37 @@
-"""The two devices: the CPU, and "meta", whose tensors have a shape and a dtype but no elements."""
+"""The three devices: "cpu", "cuda", and "meta", whose tensors have a shape and a dtype but no elements."""
 
 from __future__ import annotations
 
-from pliant.core.tensor import Tensor
-from pliant.core.types import Blank
+import importlib
+from typing import TYPE_CHECKING
+
+from pliant.core.arrays import Gpu
+from pliant.core.types import Blank, GpuTensorType, TensorType
+
+if TYPE_CHECKING:
+    from pliant.core.tensor import Tensor
 
 
 def is_meta(tensor: Tensor) -> bool:
     """Whether `tensor` is on the meta device."""
     return type(getattr(tensor._unwrap(), "_data", None)) is Blank
+
+
+def is_on_gpu(tensor: Tensor) -> bool:
+    """Whether `tensor` is on the GPU. A traced tensor is where it would be in eager code."""
+    return getattr(getattr(tensor._unwrap(), "_data", None), "on_gpu", False)
+
+
+def device_of(tensor: Tensor) -> str:
+    """The name of a tensor's device."""
+    return "cuda" if is_on_gpu(tensor) else "meta" if is_meta(tensor) else "cpu"
+
+
+def type_of(tensor: Tensor) -> TensorType:
+    """The type of a dense tensor, which also says where its gradient belongs."""
+    return (GpuTensorType if is_on_gpu(tensor) else TensorType)(tensor.shape, tensor.dtype)
+
+
+def current_gpu() -> Gpu:
+    """The GPU that new tensors go to. Raises if none may be used. The backend is loaded by the first call."""
+    return importlib.import_module("pliant.backends.cuda.gpu").current()

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy import ndarray
 
+from pliant.core.arrays import Array, DeviceArray, is_array
 from pliant.core.batch_axes import pass_on
+from pliant.core.devices import current_gpu
 from pliant.core.state import setting, state
 from pliant.core.storage import View
 from pliant.core.tape import PrimitiveNode, TensorType
@@ -58,7 +60,7 @@ def apply(primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> Any
         inputs = [interpreter.adopt(tensor) for tensor in inputs]
     needs_grad = False
     arrays = []
-    is_blank = state.infers_only
+    device = state.device
     for tensor in inputs:
         if tensor._view is not None and tensor._view.writes != tensor._storage.writes:
             refresh(tensor)
@@ -67,10 +69,12 @@ def apply(primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> Any
         if interpreter is None:
             arrays.append(tensor._data)
             if type(tensor._data) is not ndarray:
-                is_blank = type(tensor._data) is Blank or escaped(tensor)
+                device = _device_with(tensor, device)
 
-    if is_blank:
-        results = _inferred(primitive, inputs, params)
+    if device is not None and (interpreter is None or device == "meta"):
+        results = (
+            _inferred(primitive, inputs, params) if device == "meta" else evaluate_on_gpu(primitive, arrays, params)
+        )
     elif interpreter is not None:
         results = interpreter.run(primitive, inputs, params)
     elif state.donated is not None and inputs and inputs[0]._storage is state.donated and not primitive.is_view:
@@ -78,7 +82,7 @@ def apply(primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> Any
     else:
         results = evaluate(primitive, arrays, params)
 
-    make = from_array if interpreter is None and not is_blank else from_data
+    make = from_array if interpreter is None and device is None else from_data
     outputs: tuple[Tensor, ...]
     if primitive.is_view:
         parent = inputs[0]
@@ -96,6 +100,19 @@ def apply(primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> Any
     if marked is not None:
         pass_on(primitive, marked, params, outputs)
     return outputs if primitive.has_many_results else outputs[0]
+
+
+def _device_with(tensor: Tensor, device: str | None) -> str:
+    """Where a primitive runs that would have run on `device`, but for an operand that is not on the CPU."""
+    if type(tensor._data) is DeviceArray:
+        return device or "cuda"
+    return "meta" if type(tensor._data) is Blank else escaped(tensor)
+
+
+def evaluate_on_gpu(primitive: Primitive, arrays: Sequence[Array], params: Params) -> tuple[Array, ...]:
+    """Run a primitive on the GPU that holds one of its operands, or else on the current one."""
+    gpu = next((array.gpu for array in arrays if type(array) is DeviceArray), None) or current_gpu()
+    return gpu.evaluate(primitive, arrays, params)
 
 
 def _inferred(primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> tuple[Any, ...]:
@@ -122,7 +139,7 @@ def refresh(tensor: Tensor) -> None:
     for tensor, view in reversed(stale):
         view.writes = tensor._storage.writes
         has_new_history = view.is_tracked and view.parent._node is not view.parent_node
-        is_traced = type(tensor._data) is not ndarray
+        is_traced = not is_array(tensor._data)
         if has_new_history or is_traced:
             # An eager view shows each write already. It is replayed for its history alone, and so outside any trace.
             interpreter = state.interpreter if is_traced else None

@@ -7,8 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import overload
 
-import numpy as np
-
+from pliant.core.arrays import is_array
 from pliant.core.dispatch import current
 from pliant.core.storage import WriteObserver
 from pliant.core.tensor import Tensor
@@ -80,10 +79,10 @@ def strides_of(tensor: Tensor, decide: Decide = bool) -> Shape:
     """The strides of a dense tensor, in elements."""
     tensor = current(tensor)
     views = []
-    while tensor._view is not None and type(tensor._data) is not np.ndarray:
+    while tensor._view is not None and not is_array(tensor._data):
         views.append(tensor._view)
         tensor = tensor._view.parent
-    if type(tensor._data) is np.ndarray:
+    if is_array(tensor._data):
         strides = tuple(stride // tensor.dtype.itemsize for stride in tensor._data.strides)
     else:
         strides = tensor._storage.strides or contiguous_strides(tensor.shape)
@@ -95,7 +94,7 @@ def strides_of(tensor: Tensor, decide: Decide = bool) -> Shape:
 def is_contiguous(tensor: Tensor, decide: Decide = bool) -> bool:
     """Whether the elements of a dense tensor lie in row-major order without gaps."""
     tensor = current(tensor)
-    if type(tensor._data) is np.ndarray:
+    if is_array(tensor._data):
         return tensor._data.flags.c_contiguous
     shape = tensor.shape
     return _are_contiguous(shape, strides_of(tensor, decide), decide) or decide(shape.numel() == 0)

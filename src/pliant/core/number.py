@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pliant.core import dtypes
+from pliant.core.arrays import is_array, on_host
 from pliant.core.dispatch import current
 from pliant.core.state import state
 from pliant.core.tensor import Tensor, escaped
@@ -25,15 +26,15 @@ def read_number(tensor: Tensor, lower: int | None = None, upper: int | None = No
     tensor = current(tensor)
     if state.interpreter is not None:
         return state.interpreter.read(tensor, lower, upper)
-    return tensor._data.item() if type(tensor._data) is np.ndarray else escaped(tensor)
+    return tensor._data.item() if is_array(tensor._data) else escaped(tensor)
 
 
 def read_array(tensor: Tensor) -> np.ndarray:
-    """The elements of a dense tensor."""
+    """The elements of a dense tensor, which are copied if they are on the GPU."""
     tensor = current(tensor)
     if state.interpreter is not None:
         return state.interpreter.freeze(tensor)
-    return tensor._data if type(tensor._data) is np.ndarray else escaped(tensor)
+    return on_host(tensor._data) if is_array(tensor._data) else escaped(tensor)
 
 
 def peek_array(tensor: Tensor) -> np.ndarray | None:
@@ -41,7 +42,7 @@ def peek_array(tensor: Tensor) -> np.ndarray | None:
     tensor = current(tensor)
     if state.interpreter is not None:
         return state.interpreter.peek(tensor)
-    return tensor._data if type(tensor._data) is np.ndarray else None
+    return on_host(tensor._data) if is_array(tensor._data) else None
 
 
 def _operator(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[SymFloat, Any], Any]:

@@ -83,8 +83,8 @@ class _State(threading.local):
     autocast: DType | None = None
     # The device of new tensors.
     default_device = "cpu"
-    # Whether primitives only infer their types, as factories do for the meta device.
-    infers_only = False
+    # The device of the op that is running, unless that is the CPU. What the op makes for itself goes there too.
+    device: str | None = None
     # Memory that is about to be written anyway, so the next primitive that reads it first may put its result there.
     donated: Storage | None = None
     # Called with each new node of the tape. Anomaly detection uses it to note the forward line.

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from numpy import ndarray
 
+from pliant.core import arrays
+from pliant.core.devices import type_of
 from pliant.core.state import state
 from pliant.core.storage import Storage, next_change
 from pliant.core.types import Params, TensorType
@@ -52,6 +54,8 @@ class TapeNode:
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         self.edges = [None if x._node is None else (x._node, x._output_index) for x in inputs]
         self.outputs = [TensorType(output.shape, output.dtype) for output in outputs]
+        if arrays.gpu_in_use:
+            self.outputs = list(map(type_of, outputs))
         self.order = next(_sequence)
         # By output position: functions that may replace the gradient, and the tensors whose `.grad` receives it.
         self.hooks: dict[int, dict[int, Callable[..., Tensor | None]]] | None = None
@@ -155,7 +159,7 @@ class Saved:
         self.output_index = output_index
         self.version: int | None = tensor._storage.version + self.tensor._version_shift
         self.snapshot = None
-        if type(tensor._data) is ndarray:
+        if type(tensor._data) is ndarray or type(tensor._data) is arrays.DeviceArray:
             return
         if _is_data_view(tensor):
             self.version = None  # in eager code it has counters of its own
@@ -256,7 +260,7 @@ class PrimitiveNode(TapeNode):
             return
         # A node that saved nothing can run again, as in PyTorch.
         for kept in (*self.results, *(self.inputs or ())):
-            if type(kept) is not TensorType:
+            if type(kept) is Saved:
                 self.inputs = None
                 self.results = self.outputs
                 return

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from pliant.core.arrays import Array, is_array
 from pliant.core.dtypes import BY_NUMPY, DType
 from pliant.core.state import state
 from pliant.core.storage import Change, Storage, View
@@ -66,7 +67,7 @@ class Tensor(TensorMethods):
     __array_priority__ = 1000
 
     dtype: DType
-    _data: Any  # a NumPy array, or a value of the graph being traced
+    _data: Any  # an `Array`, a `Blank`, or a value of the graph being traced
     _storage: Storage
     _view: View | None
     _change: Change | None
@@ -90,7 +91,7 @@ class Tensor(TensorMethods):
 
     def _initialize(self, data: Any, storage: Storage) -> None:
         self._data = data
-        if type(data) is np.ndarray:
+        if is_array(data):
             self.dtype = BY_NUMPY[data.dtype]
         else:
             self.dtype = data.dtype
@@ -163,15 +164,15 @@ class Tensor(TensorMethods):
 
 
 def from_data(data: Any, storage: Storage | None = None) -> Tensor:
-    """A tensor without history over a NumPy array or a graph value."""
-    if type(data) is np.ndarray:
+    """A tensor without history over an array or a graph value."""
+    if is_array(data):
         return from_array(data, storage)
     tensor = object.__new__(Tensor)
     tensor._initialize(data, storage or Storage())
     return tensor
 
 
-def from_array(array: np.ndarray, storage: Storage | None = None) -> Tensor:
+def from_array(array: Array, storage: Storage | None = None) -> Tensor:
     """`from_data` for an array, written out because every result of an eager op or a compiled call takes it."""
     tensor = object.__new__(Tensor)
     tensor._data = array

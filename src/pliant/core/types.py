@@ -27,6 +27,12 @@ class TensorType(NamedTuple):
     dtype: DType
 
 
+class GpuTensorType(TensorType):
+    """The type of a tensor that is on the GPU."""
+
+    __slots__ = ()
+
+
 class Blank:
     """The data of a meta tensor. A primitive that is given one infers its results, which are blank too."""
 

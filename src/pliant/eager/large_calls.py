@@ -12,8 +12,10 @@ from typing import TypeVar, overload
 
 import numpy as np
 
+from pliant.core import arrays
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
+from pliant.eager.device_calls import CROSSING, call_on_device, needs_device
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -24,12 +26,15 @@ _STEP_WORK = 2**8
 
 
 def elements(values: Iterable[object]) -> int:
-    """How many elements the eager tensors among `values` have, through tuples, lists and dicts."""
+    """How many elements the eager tensors among `values` have, through tuples, lists and dicts.
+
+    A tensor on the GPU counts as large, since each primitive would be a compiled kernel there anyway.
+    """
     count = 0
     for value in values:
         if isinstance(value, Tensor):
             data = value._unwrap()._data if value._is_wrapper else value._data
-            count += data.size if type(data) is np.ndarray else 0
+            count += data.size if type(data) is np.ndarray else LARGE if type(data) is arrays.DeviceArray else 0
         elif type(value) is tuple or type(value) is list:
             count += elements(value)
         elif type(value) is dict:
@@ -40,7 +45,7 @@ def elements(values: Iterable[object]) -> int:
 def loop_work(sequence: Tensor) -> int:
     """The work of a loop over the first axis of `sequence`. On a jagged one, it has a step for each entry at most."""
     data = sequence._unwrap()._data
-    return data.size + _STEP_WORK * len(data) if type(data) is np.ndarray else 0
+    return data.size + _STEP_WORK * len(data) if type(data) is np.ndarray else elements([sequence])
 
 
 @overload
@@ -69,6 +74,8 @@ def compiled_when_large(
 
     @functools.wraps(function)
     def op(*args: object, **kwargs: object) -> object:
+        if arrays.gpu_in_use and op.__name__ not in CROSSING and needs_device(args, kwargs):
+            return call_on_device(op, args, kwargs)
         if state.interpreter is not None or state.node_observer is not None:
             return function(*args, **kwargs)
         size = work(*args, **kwargs) if work else elements((*args, *kwargs.values()) if kwargs else args)

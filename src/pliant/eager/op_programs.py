@@ -16,8 +16,9 @@ from typing import Any
 import numpy as np
 
 from pliant.autograd.graph_derivative import GraphDerivative
-from pliant.backends.cpu.executable import Executable
+from pliant.backends.executables import executable_for
 from pliant.core import dtypes
+from pliant.core.arrays import Array, DeviceArray, contiguous
 from pliant.core.batch_axes import BatchAxis
 from pliant.core.dispatch import current
 from pliant.core.layout import Assumptions, is_contiguous
@@ -59,7 +60,7 @@ class _Call:
 
     def __init__(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         self.inputs: list[Tensor] = []
-        self.arrays: list[np.ndarray] = []  # the elements of each input, contiguous
+        self.arrays: list[Array] = []  # the elements of each input, contiguous
         self.wrappers: list[Tensor] = []
         self._grad_enabled = state.grad_enabled
         self.signature = self._describe(args), self._describe(kwargs)
@@ -93,15 +94,15 @@ class _Call:
             None,
             tensor._batch and tuple(known for known in tensor._batch if known.is_alone),
         )
-        if type(array) is not np.ndarray or not array.size:
+        if (type(array) is not np.ndarray and type(array) is not DeviceArray) or not array.size:
             raise _Unsupported
         if not array.flags.c_contiguous:
             tensor, order = _in_memory_order(tensor)
-            array = np.ascontiguousarray(tensor._data)
+            array = contiguous(tensor._data)
         self.inputs.append(tensor)
         self.arrays.append(array)
         sizes = tuple(map((1).__eq__, array.shape)) if 1 in array.shape else array.ndim
-        return Tensor, tensor.dtype, sizes, batch, order, self._grad_enabled and tensor._node is not None
+        return Tensor, type(array), tensor.dtype, sizes, batch, order, self._grad_enabled and tensor._node is not None
 
     def can_write(self, positions: Iterable[int]) -> bool:
         """Whether a program may overwrite these inputs: each is contiguous, and shares memory with no other."""
@@ -127,7 +128,8 @@ def _in_memory_order(tensor: Tensor) -> tuple[Tensor, tuple[int, ...] | None]:
         # A program would need every element that the broadcast stands for.
         raise _Unsupported
     axes = tuple(sorted(range(array.ndim), key=array.strides.__getitem__, reverse=True))
-    return (permute(tensor, axes=axes), axes) if array.transpose(axes).flags.c_contiguous else (tensor, None)
+    ordered = permute(tensor, axes=axes)
+    return (ordered, axes) if ordered._data.flags.c_contiguous else (tensor, None)
 
 
 class _Trace:
@@ -228,7 +230,7 @@ class _CompiledOp:
             self._derivative = GraphDerivative(graph, wanted, trace.updates, has_history)
             self._derivative.name = name
         else:
-            self._executable = Executable(graph, trace.updates)
+            self._executable = executable_for(graph, trace.updates)
 
     def __call__(self, call: _Call) -> object:
         inputs, arrays = call.inputs, call.arrays

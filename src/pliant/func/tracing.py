@@ -51,7 +51,7 @@ class RowTracer(Tracer):
 
     def add_row(self, x: JaggedTensor) -> Tensor:
         """A tensor that stands for any row of the mapped `x`."""
-        row = self.add_input([self._size(size) for size in x.shape], x.dtype, self._first_row(x))
+        row = self.add_input([self._size(size) for size in x.shape], x.dtype, self._first_row(x), x.is_cuda)
         self.sources[row._data] = x
         self.storages.add(row._storage)
         if x._values._node is not None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from pliant.core.arrays import Array, on_host
 from pliant.core.dispatch import evaluate
 from pliant.core.number import read_number
 from pliant.core.state import setting, state
@@ -80,7 +81,7 @@ class Evaluation:
         """The results of any other node."""
         if node.primitive is check and params["error"] is None and params["margin"] < 0:
             raise GuardMiss(params["template"], node.location)
-        return evaluate(node.primitive, inputs, params)
+        return evaluate(node.primitive, list(map(on_host, inputs)), params)
 
 
 class Replay(Evaluation):
@@ -111,7 +112,7 @@ class Replay(Evaluation):
             return node.primitive.replay(inputs, params)
 
 
-def interpret(graph: Graph, inputs: Sequence[np.ndarray], sizes: Sequence[int] = ()) -> list[np.ndarray]:
+def interpret(graph: Graph, inputs: Sequence[Array], sizes: Sequence[int] = ()) -> list[np.ndarray]:
     """The outputs of `graph` on NumPy arrays. They may share memory with the inputs and with each other."""
     return Evaluation().run(graph, inputs, sizes)
 

@@ -32,6 +32,8 @@ class Value:
     shape: tuple[Extent, ...]
     dtype: DType
     location: Location = NOWHERE
+    # Where the tensor would be in eager code. A program that has any such value runs on the GPU.
+    on_gpu: bool = False
 
     @property
     def type(self) -> TensorType:

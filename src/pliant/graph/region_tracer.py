@@ -6,8 +6,8 @@ import copy
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
-import numpy as np
-
+from pliant.core.arrays import is_array
+from pliant.core.devices import is_on_gpu
 from pliant.core.dispatch import apply, current
 from pliant.core.state import setting
 from pliant.core.storage import Storage
@@ -72,7 +72,7 @@ class Region(Tracer):
 
     def owns(self, tensor: Tensor) -> bool:
         """Whether a dense tensor was made in the region."""
-        return type(tensor._data) is not np.ndarray and tensor._data in self.producers
+        return not is_array(tensor._data) and tensor._data in self.producers
 
     def hint(self, size: Extent) -> int | None:
         if isinstance(size, int):
@@ -93,7 +93,8 @@ class Region(Tracer):
             return self._views[id(tensor)][1]
         if id(tensor) not in self.captures:
             # The declared shape must not rely on checks that the region makes only later.
-            stand_in = self.add_input(tuple(map(self.parent.simplify, tensor._data.shape)), tensor.dtype)
+            shape = tuple(map(self.parent.simplify, tensor._data.shape))
+            stand_in = self.add_input(shape, tensor.dtype, on_gpu=is_on_gpu(tensor))
             self.captures[id(tensor)] = Capture(tensor, stand_in, stand_in._data)
             stand_in._grad = _OUTER_GRADIENT
             if tensor._node is not None:
@@ -155,7 +156,7 @@ class Region(Tracer):
         """`value` under sizes that are equal to its own inside the region, but may not be simplified outside it."""
         if value.shape == tuple(shape):
             return value
-        result = Value(tuple(shape), value.dtype, value.location)
+        result = Value(tuple(shape), value.dtype, value.location, value.on_gpu)
         self.graph.nodes.append(Node(refine, (value,), {"shape": result.shape}, (result,), location=value.location))
         return result
 

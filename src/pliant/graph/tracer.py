@@ -16,7 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from pliant.core import dtypes, journal
+from pliant.core import arrays, dtypes, journal
+from pliant.core.arrays import Array, DeviceArray, is_array, on_host
+from pliant.core.devices import is_on_gpu
 from pliant.core.dispatch import current, refresh
 from pliant.core.dtypes import DType
 from pliant.core.location import Location, user_location
@@ -33,6 +35,7 @@ from pliant.graph.size_nodes import check, check_parameters, item
 from pliant.primitives import elementwise
 from pliant.primitives.checks import ensure
 from pliant.primitives.creation import full, literal, number
+from pliant.primitives.transfer import placed, transfer
 from pliant.primitives.views import detach, refine, reshape
 from pliant.sizes import SymBool, SymInt, as_template
 from pliant.sizes.expression import Expression, Extent, Symbol, symbols_of
@@ -101,9 +104,11 @@ class Tracer(Scope):
         position = next(self._names.setdefault(prefix, itertools.count()))
         return Symbol(f"{prefix}{position}", lower, upper, from_data=prefix != "s")
 
-    def add_input(self, shape: Sequence[Extent], dtype: DType, example: np.ndarray | None = None) -> Tensor:
+    def add_input(
+        self, shape: Sequence[Extent], dtype: DType, example: Array | None = None, on_gpu: bool = False
+    ) -> Tensor:
         """A new input of the graph."""
-        value = Value(tuple(shape), dtype, self.location())
+        value = Value(tuple(shape), dtype, self.location(), on_gpu or type(example) is DeviceArray)
         self.graph.inputs.append(value)
         self.producers[value] = None
         if example is not None:
@@ -124,11 +129,14 @@ class Tracer(Scope):
     def capture(self, tensor: Tensor, shape: Sequence[Extent] | None = None) -> Capture:
         """Make an input that stands for `tensor`. Unless a shape of symbols is given, it has the tensor's own."""
         data = tensor._data
-        if tensor._view is not None and type(data) is np.ndarray:
+        if tensor._view is not None and is_array(data):
             refresh(tensor)
-        example = data if type(data) is np.ndarray else None
+        example = data if is_array(data) else None
         stand_in = self.add_input(
-            map_sizes(tuple(data.shape), self.simplify) if shape is None else shape, tensor.dtype, example
+            map_sizes(tuple(data.shape), self.simplify) if shape is None else shape,
+            tensor.dtype,
+            example,
+            is_on_gpu(tensor),
         )
         if tensor._node is not None:
             stand_in._node = Leaf(stand_in)
@@ -190,6 +198,8 @@ class Tracer(Scope):
             outputs.append(Value(tuple(sizes), dtype, location))
             defines += revealed.values()
         node = Node(primitive, inputs, params, tuple(outputs), tuple(defines), grad_enabled, location)
+        if arrays.gpu_in_use:
+            _place_results(node)
         self.graph.nodes.append(node)
         self.producers.update(dict.fromkeys(outputs, node))
         return node
@@ -199,12 +209,12 @@ class Tracer(Scope):
     def adopt(self, tensor: Tensor) -> Tensor:
         """`tensor` if it belongs to this trace, else its stand-in."""
         data = tensor._data
-        if type(data) is not np.ndarray and data in self.producers:
+        if not is_array(data) and data in self.producers:
             return tensor
         if self.parent is not None:
             with self.parent.recording():
                 tensor = current(tensor)
-        elif type(data) is not np.ndarray:
+        elif not is_array(data):
             escaped(tensor)
         return (self.captures.get(id(tensor)) or self.capture(tensor)).stand_in
 
@@ -256,7 +266,7 @@ class Tracer(Scope):
         dtype = tensor.dtype
         if dtype.is_inexact:
             wide = dtypes.complex128 if dtype.is_complex else dtypes.float64
-            return SymFloat(elementwise.cast(detach(tensor), dtype=wide))
+            return SymFloat(placed(elementwise.cast(detach(tensor), dtype=wide), on_gpu=False))
         known = self._known_integer(tensor._data) if dtype is dtypes.int64 else None
         if known is not None:
             return wrap(known)
@@ -275,7 +285,7 @@ class Tracer(Scope):
         node = self.producers[value]
         if node is None:
             return None
-        if node.primitive is reshape:
+        if node.primitive is reshape or node.primitive is transfer:
             return self._known_integer(node.inputs[0])
         if node.primitive is literal:
             return node.params["array"].item()
@@ -291,7 +301,7 @@ class Tracer(Scope):
                 f"Python needs the elements of a tensor of shape {tuple(tensor.shape)}, which exist only when the "
                 "compiled program runs; compute with Pliant's ops, or return the tensor and convert it outside"
             )
-        example = self._example.values[tensor._data]
+        example = on_host(self._example.values[tensor._data])
         frozen = literal(array=example.copy())
         if tensor.dtype.is_floating_point:
             # Bits, because NaN does not equal itself and the two zeros do.
@@ -360,6 +370,18 @@ class Tracer(Scope):
     def as_float(self, size: Extent) -> SymFloat:
         """`size` as a symbolic float."""
         return SymFloat(number(wrap(size), dtypes.float64))
+
+
+def _place_results(node: Node) -> None:
+    """A result is on the GPU if what it is made of is."""
+    for position, result in enumerate(node.outputs):
+        if node.primitive is transfer:
+            result.on_gpu = node.params["device"] == "cuda"
+        elif node.primitive.only_for_gradients:
+            result.on_gpu = node.inputs[position].on_gpu
+        else:
+            sources = [region.outputs[position] for region in node.regions()] or node.inputs
+            result.on_gpu = any(source.on_gpu for source in sources)
 
 
 def _ensure_showing_floats(condition: SymBool, failure: Failure) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from pliant.core import dtypes
 from pliant.core.dtypes import DType
+from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.jagged.arguments import ensure_ordered, expect_tensor, integers, offsets_of
 from pliant.jagged.levels import Level
@@ -21,6 +22,7 @@ from pliant.primitives.checks import ensure
 from pliant.primitives.creation import iota, literal
 from pliant.primitives.elementwise import convert, copy
 from pliant.primitives.indexing import gather
+from pliant.primitives.transfer import placed
 from pliant.primitives.views import concatenate
 from pliant.sizes import require, require_equal, shown
 
@@ -141,7 +143,10 @@ def from_list(rows: Sequence[Row], *, dtype: DType | None = None, levels: int = 
         raise TypeError(f"from_list: dtype must be one of Pliant's, such as pliant.float32, not {dtype!r}")
     if not 1 <= levels <= MAX_LEVELS:
         raise ValueError(f"from_list: levels must be from 1 to {MAX_LEVELS}, not {levels}")
-    return from_lengths(*_joined(rows, levels, dtype))
+    values, lengths = _joined(rows, levels, dtype)
+    if state.default_device == "cuda" and not any(isinstance(row, Tensor) for row in rows):
+        values = placed(values, on_gpu=True)
+    return from_lengths(values, lengths)
 
 
 def from_padded(padded: Tensor, lengths: Vector | None = None, *, mask: Tensor | None = None) -> Tensor:
@@ -184,4 +189,4 @@ def positions(x: Tensor, dim: int | None = None) -> Tensor:
     if axis is None or axis not in axes[1:]:
         raise ValueError(f"positions: dimension {dim} of shape {shown(x.shape)} is not jagged")
     shown_axes = sorted(axis for axis in axes if axis is not None)
-    return wrap(copy(level.positions(axes.index(axis))), x._packing.moved(shown_axes.index))
+    return wrap(placed(copy(level.positions(axes.index(axis))), x.is_cuda), x._packing.moved(shown_axes.index))

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pliant.autograd.mutation import write
+from pliant.core.arrays import is_array
 from pliant.core.dispatch import current
 from pliant.core.lending import is_lent
 from pliant.core.state import setting, state
@@ -48,7 +49,7 @@ class Part(WriteObserver):
     @staticmethod
     def _drop_history(reference: weakref.ref[Part], _: object) -> None:
         """If only a `detach()` of the copy is left, it must not keep the tape alive."""
-        if (part := reference()) is not None and type(part.whole._data) is np.ndarray:
+        if (part := reference()) is not None and is_array(part.whole._data):
             part._whole, part._change, part._node = part.whole._alias(), Change(), None
 
     def _copy(self) -> Tensor:
@@ -56,7 +57,7 @@ class Part(WriteObserver):
         if values is not None:
             return self._own_change.before(values)
         # An eager `detach()` keeps the memory alive, but not the tensor that it came from.
-        if type(self._data) is not np.ndarray:
+        if not is_array(self._data):
             raise RuntimeError("this write cannot reach a detached slice of a jagged tensor; clone() the slice first")
         return from_array(self._data, self._storage())
 

@@ -6,9 +6,8 @@ import re
 import textwrap
 from typing import TYPE_CHECKING, cast
 
-import numpy as np
-
 from pliant.core import dtypes
+from pliant.core.arrays import is_array
 from pliant.core.state import state
 from pliant.sizes import shown
 
@@ -38,9 +37,11 @@ def _body(x: Tensor) -> str:
 
 def text_of(x: JaggedTensor) -> str:
     """The `repr` of a jagged tensor. The rows come first, wherever the batch stands in the shape."""
-    is_known = state.interpreter is None and type(x._values._data) is np.ndarray
+    is_known = state.interpreter is None and is_array(x._values._data)
     body = _body(x.detach()) if is_known else "..."
     notes = [f"size={shown(x.shape) if is_known else tuple(x.shape)}"]
+    if x.is_cuda:
+        notes.append(f"device='{x.device}'")
     if x.dtype is not dtypes.default_of(x.dtype.kind):
         notes.append(f"dtype={x.dtype}")
     if x.requires_grad:

@@ -9,6 +9,7 @@ from typing import NoReturn, SupportsIndex
 
 import numpy as np
 
+from pliant.core.arrays import is_array
 from pliant.core.batch_axes import BatchAxis
 from pliant.core.primitive import Primitive
 from pliant.core.state import state
@@ -23,6 +24,7 @@ from pliant.jagged.size import is_one, size_of_level
 from pliant.primitives.elementwise import copy
 from pliant.primitives.indexing import gather
 from pliant.primitives.segments import lengths_of
+from pliant.primitives.transfer import placed
 from pliant.primitives.views import expand, reordered, reshape, sorting_order, with_rank
 from pliant.sizes import require, require_equal
 
@@ -108,12 +110,12 @@ class JaggedTensor(Tensor):
 
     def offsets(self, level: int = 0) -> Tensor:
         """Where each row starts, and then the total. With nested dimensions, `level` counts from the outermost."""
-        return copy(self._level("offsets", level).offsets())
+        return placed(copy(self._level("offsets", level).offsets()), self.is_cuda)
 
     def lengths(self, level: int = 0) -> Tensor:
         """The length of each row. With nested dimensions, `level` counts from the outermost."""
         own = self._level("lengths", level)
-        lengths = copy(own.lengths())
+        lengths = placed(copy(own.lengths()), self.is_cuda)
         return wrap(lengths, Packing(own.parent, (0,))) if own.depth == 1 else lengths
 
     def _level(self, op: str, level: int) -> Level:
@@ -157,7 +159,7 @@ class JaggedTensor(Tensor):
         """The dense tensors that hold everything, and a hashable description that puts them together again."""
         level, data = self._packing.level, self._values._data
         # Compiled code trusts the offsets, so it must not get values whose shape has since been changed in place.
-        if type(data) is np.ndarray and type(total := level.total()) is int and data.shape[:1] != (total,):
+        if is_array(data) and type(total := level.total()) is int and data.shape[:1] != (total,):
             raise RuntimeError(
                 f"the values of this jagged tensor now have shape {data.shape}, but its rows hold {total} entries; "
                 "make it again with from_offsets()"

@@ -159,6 +159,6 @@ def expect_inexact(op: str, dtype: DType) -> DType:
 
 
 def expect_cpu(op: str, device: object) -> None:
-    """Check a `device` argument."""
+    """Check a `device` argument that `placing` has not taken, as it does from every public factory."""
     if device is not None and str(device).partition(":")[0] != "cpu":
-        raise RuntimeError(f"{op}: Pliant runs on the CPU only, so it cannot use device {device!r}; pass 'cpu'")
+        raise RuntimeError(f"{op}: this makes tensors on the CPU only, not on {device!r}; move its result with to()")

@@ -10,10 +10,11 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import ParamSpec, TypeVar
 
-from pliant.core import dtypes
+from pliant.core import arrays, dtypes
 from pliant.core.dtypes import DType
 from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
+from pliant.eager.device_calls import CROSSING, call_on_device, needs_device
 from pliant.ops.arguments import tensors_in
 from pliant.primitives.elementwise import convert
 
@@ -84,6 +85,8 @@ def autocasting(function: Callable[Parameters, Result]) -> Callable[Parameters, 
 
     @functools.wraps(function)
     def op(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        if arrays.gpu_in_use and name not in CROSSING and needs_device(args, kwargs):
+            return call_on_device(op, args, kwargs)
         return function(*args, **kwargs) if state.autocast is None else call_autocast(name, function, args, kwargs)
 
     return op

@@ -16,7 +16,7 @@ from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import dtype_of, expect_tensor
 from pliant.ops.attributes import numel
-from pliant.ops.meta import moved
+from pliant.ops.placing import moved
 from pliant.ops.promotion import kind_of_number
 from pliant.ops.types import DeviceLike, DTypeLike
 from pliant.primitives.elementwise import cast, convert
@@ -77,16 +77,19 @@ def to(
 
 
 def type_as(self: Tensor, other: Tensor) -> Tensor:
-    """This tensor with the dtype of `other`."""
-    return convert(self, expect_tensor("type_as", other, "other").dtype)
+    """This tensor with the dtype of `other`, and on the GPU if that is."""
+    is_cuda = expect_tensor("type_as", other, "other").is_cuda
+    return convert(moved("type_as", self, other.device) if is_cuda or self.is_cuda else self, other.dtype)
 
 
 def type(self: Tensor, dtype: DTypeLike | str = None, non_blocking: builtins.bool = False) -> Tensor | str:
     """The name of this tensor's type, such as "pliant.FloatTensor". Given a dtype, a type or a name, `to` that."""
     if dtype is None:
-        return f"pliant.{TYPE_NAMES[self.dtype]}Tensor"
+        return f"pliant.{'cuda.' if self.is_cuda else ''}{TYPE_NAMES[self.dtype]}Tensor"
     if isinstance(dtype, str):
         named = {f"{name}Tensor": known for known, name in TYPE_NAMES.items()}
+        if dtype.rpartition(".")[2] in named and (self.is_cuda or ".cuda." in dtype):
+            self, dtype = moved("type", self, "cuda" if ".cuda." in dtype else "cpu"), dtype.replace(".cuda.", ".")
         dtype = named.get(dtype.partition(".")[2], dtype)
     return convert(self, dtype_of("type", getattr(dtype, "dtype", dtype), self.dtype))
 
@@ -123,6 +126,10 @@ def numpy(self: Tensor, *, force: builtins.bool = False) -> np.ndarray:
         raise RuntimeError("numpy: an array cannot be jagged; call values(), to_padded() or unbind() first")
     if self.requires_grad and state.grad_enabled and not force:
         raise RuntimeError("numpy: can't call numpy() on a tensor that requires grad; use detach().numpy() instead")
+    if self.is_cuda:
+        if not force:
+            raise TypeError("numpy: can't convert a cuda tensor to NumPy; use cpu() to copy it to the host first")
+        return read_array(self)
     return self._storage.lend(read_array(self))
 
 

@@ -1,4 +1,4 @@
-"""Copies of a tensor: `clone`, pickling and the `copy` module. Pickles name `_rebuilt`, so it must stay here."""
+"""Copies of a tensor: `clone`, pickling and the `copy` module. Pickles name the rebuilders, so they must stay here."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ import weakref
 
 import numpy as np
 
+from pliant.core.arrays import DeviceArray
 from pliant.core.dispatch import apply, current
 from pliant.core.lending import whole_of
-from pliant.core.memory import block_of, offset_in_block
+from pliant.core.memory import block_of, laid_over, offset_in_block
 from pliant.core.number import peek_array
 from pliant.core.storage import Storage
 from pliant.core.tensor import Tensor, from_array
@@ -34,10 +35,18 @@ def _rebuilt(array: np.ndarray, requires_grad: bool) -> Tensor:
     return from_numpy(array if array.flags.writeable else array.copy()).requires_grad_(requires_grad)
 
 
+def _rebuilt_on_gpu(array: np.ndarray, requires_grad: bool) -> Tensor:
+    return from_numpy(array).cuda().requires_grad_(requires_grad)
+
+
 def __reduce_ex__(self: Tensor, protocol: int) -> object:
     if self._is_wrapper:
         return object.__reduce_ex__(self, protocol)
-    return _rebuilt, (self.numpy(force=True), self.requires_grad), vars(self) or None
+    return (
+        _rebuilt_on_gpu if self.is_cuda else _rebuilt,
+        (self.numpy(force=True), self.requires_grad),
+        vars(self) or None,
+    )
 
 
 def __copy__(self: Tensor) -> Tensor:
@@ -68,16 +77,18 @@ def _in_traced_copy(tensor: Tensor, memo: dict[int, object]) -> Tensor:
 
 def _in_copied_memory(tensor: Tensor, memo: dict[int, object]) -> Tensor:
     """The like of `tensor` in the copy of its memory, which one `deepcopy` makes once."""
-    array, tensor = peek_array(tensor), current(tensor)
+    tensor = current(tensor)
+    array = tensor._data if isinstance(tensor._data, DeviceArray) else peek_array(tensor)
     if array is None:
         return _in_traced_copy(tensor, memo)
     if not array.size:
         return tensor.detach().clone()
     # `deepcopy` keeps its own copies under positive keys. The original is kept so that nothing else takes its id.
-    if (key := -id(whole := whole_of(array))) not in memo:
+    whole = array.base if isinstance(array, DeviceArray) else whole_of(array)
+    if (key := -id(whole)) not in memo:
         memo[key] = whole, from_array(block_of(tensor).copy())
     block = typing.cast(tuple[object, Tensor], memo[key])[1]
-    copied = np.ndarray(array.shape, array.dtype, block._data, offset_in_block(tensor), array.strides)
+    copied = laid_over(block._data, offset_in_block(tensor), array.shape, array.dtype, array.strides)
     return from_array(copied, block._storage)
 
 

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable
 
 from pliant.autograd import engine, hooks
 from pliant.autograd.mutation import rebind, single_out
+from pliant.core.devices import type_of
 from pliant.core.dispatch import current
 from pliant.core.state import state
 from pliant.core.storage import DataStorage
-from pliant.core.tape import Leaf, TapeNode, TensorType
+from pliant.core.tape import Leaf, TapeNode
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_tensor
 from pliant.primitives import views
@@ -55,7 +56,7 @@ def _thawed_leaf(tensor: Tensor) -> TapeNode:
     leaf = _frozen_leaves.pop(id(tensor), None)
     # The entry may be that of a dead tensor which had the same id.
     if leaf is not None and leaf.retained and leaf.retained[0]() is tensor:
-        leaf.outputs = [TensorType(tensor.shape, tensor.dtype)]
+        leaf.outputs = [type_of(tensor)]
     else:
         leaf = Leaf(tensor)
     leaf.hooks = vars(tensor).pop("_dormant_hooks", None)

@@ -7,13 +7,15 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from pliant.core import arrays
 from pliant.core.dtypes import can_cast
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
+from pliant.eager.device_calls import CROSSING, call_on_device, needs_device
 from pliant.ops.autocast import call_autocast
-from pliant.ops.meta import placing
 from pliant.ops.outputs import call_into
 from pliant.ops.placement import Arrangement, strided
+from pliant.ops.placing import placing
 
 # An alias gets whichever of the function, method and in-place forms its op has.
 ALIASES = {
@@ -121,16 +123,19 @@ def public_form(
     """`function` as users get it at `path` in `module`, which is where pickle looks for it.
 
     It also takes `out=`, other spellings of keywords, `size=` for `*size`, and hints on memory, which it ignores.
-    It heeds autocast and the meta device.
+    It heeds autocast and devices.
     """
     parameters = _Parameters(function)
     names = parameters.names
     if ("device" in names or "generator" in names) and function.__name__ not in _MOVES:
         function = placing(function, "device" in names)
+    stays_on_device = "device" not in names and function.__name__ not in CROSSING
     scale, count_with_scale = _SCALES.get(function.__name__.removesuffix("_"), ("", -1))
 
     @functools.wraps(function)
     def op(*args: object, **kwargs: object) -> object:
+        if arrays.gpu_in_use and stays_on_device and needs_device(args, kwargs):
+            return call_on_device(op, args, kwargs)
         if state.autocast is not None:
             return call_autocast(op.__name__, op, args, kwargs)
         if len(args) == count_with_scale and scale not in kwargs:

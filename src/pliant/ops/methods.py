@@ -20,14 +20,16 @@ from types import ModuleType
 import numpy as np
 
 from pliant import ops
-from pliant.core.devices import is_meta
+from pliant.core import arrays
+from pliant.core.devices import device_of
 from pliant.core.tensor import Tensor
+from pliant.eager.device_calls import call_on_device, needs_device
 from pliant.ops.autocast import autocasting
 from pliant.ops.in_place import in_place
 from pliant.ops.keywords import ALIASES, public_form
 from pliant.ops.making import creation
 from pliant.ops.matrices import products
-from pliant.ops.placement import CPU, META
+from pliant.ops.placement import DEVICES
 from pliant.ops.pointwise import arithmetic, complex_parts, logic, special
 from pliant.ops.promotion import Operand, kind_of_number
 from pliant.ops.shaping import copies
@@ -89,6 +91,8 @@ def _operator(function: Callable[..., object], reflected: bool = False) -> Calla
             if not isinstance(other, np.ndarray):
                 return NotImplemented
             other = creation.tensor(other)
+        if arrays.gpu_in_use and needs_device((self, other), {}):
+            return call_on_device(function, (other, self) if reflected else (self, other), {})
         return function(other, self) if reflected else function(self, other)
 
     return method
@@ -125,7 +129,7 @@ def _operators() -> Iterator[tuple[str, object]]:
     yield "__rdiv__", _operator(arithmetic.div, reflected=True)
     yield "where", _where
     yield "polygamma", _polygamma
-    yield "device", property(lambda self: META if is_meta(self) else CPU, doc="Where the elements are stored.")
+    yield "device", property(lambda self: DEVICES[device_of(self)], doc="Where the elements are stored.")
     yield "real", _part(complex_parts.real)
     yield "imag", _part(complex_parts.imag)
 

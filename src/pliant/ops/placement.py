@@ -1,4 +1,4 @@
-"""Where and how a tensor is stored, for code that asks. It is in the CPU's memory, or on the meta device."""
+"""Where and how a tensor is stored, for code that asks. It is on the CPU, a GPU or the meta device."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pliant.core import devices
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
-from pliant.ops.meta import device_type, moved
+from pliant.ops.placing import device_type, moved
 from pliant.ops.types import DeviceLike
 
 __all__ = ["channels_last", "contiguous_format", "device", "preserve_format", "strided"]
@@ -26,7 +26,7 @@ _outer = _Outer()
 
 @dataclass(frozen=True, init=False)
 class Device:
-    """The name of a device, such as "cpu". Any can be named, but only the CPU and "meta" can be used.
+    """The name of a device, such as "cpu". Any can be named, but only "cpu", "cuda" and "meta" can be used.
 
     In a `with` block it is the device of new tensors.
     """
@@ -35,7 +35,7 @@ class Device:
     index: int | None
 
     def __init__(self, type: object, index: int | None = None) -> None:
-        name, _, number = str(type).partition(":")
+        name, _, number = (f"cuda:{type}" if isinstance(type, int) else str(type)).partition(":")
         if not name.isalpha() or (number and (index is not None or not number.isdecimal())):
             raise RuntimeError(f"device: {type!r} is not the name of a device; pass 'cpu'")
         object.__setattr__(self, "type", name)
@@ -73,24 +73,27 @@ class Arrangement(enum.Enum):
 
 device = Device
 strided, contiguous_format, preserve_format, channels_last = Arrangement
-CPU, META = Device("cpu"), Device("meta")
+CPU, GPU, META = Device("cpu"), Device("cuda", 0), Device("meta")
+DEVICES = {each.type: each for each in (CPU, GPU, META)}
 
 layout = property(lambda self: strided, doc="How the elements are stored.")
-is_cpu = property(lambda self: not devices.is_meta(self), doc="Whether the elements are in the CPU's memory.")
+is_cpu = property(lambda self: devices.device_of(self) == "cpu", doc="Whether the elements are in the CPU's memory.")
 is_meta = property(devices.is_meta, doc="Whether this tensor has only a shape and a dtype.")
 is_sparse = property(lambda self: False, doc="Whether this is a sparse tensor in the COO layout.")
 is_nested = property(lambda self: False, doc="Whether a dimension is jagged.")
-is_cuda = property(lambda self: False, doc="Whether the elements are in a GPU's memory, as they never are.")
+is_cuda = property(devices.is_on_gpu, doc="Whether the elements are in a GPU's memory.")
 
 
 def cpu(self: Tensor) -> Tensor:
-    """This tensor, which must be on the CPU already."""
+    """This tensor if it is on the CPU, and else a copy there."""
     return moved("cpu", self, CPU)
 
 
 def cuda(self: Tensor, device: DeviceLike = None, non_blocking: bool = False) -> Tensor:
-    """Raises, since Pliant runs on the CPU only."""
-    raise RuntimeError("cuda: Pliant runs on the CPU only; test cuda.is_available() first")
+    """This tensor if it is on the GPU, and else a copy there."""
+    if device is not None and Device(device).type != "cuda":
+        raise RuntimeError(f"cuda: {device!r} is not a GPU; use to() for other devices")
+    return moved("cuda", self, "cuda" if device is None else device)
 
 
 def pin_memory(self: Tensor, device: DeviceLike = None) -> Tensor:
@@ -100,4 +103,4 @@ def pin_memory(self: Tensor, device: DeviceLike = None) -> Tensor:
 
 def get_device(self: Tensor) -> int:
     """The number of the GPU that holds the elements, which is -1 for the CPU."""
-    return -1
+    return 0 if self.is_cuda else -1

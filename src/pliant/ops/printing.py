@@ -131,6 +131,8 @@ def __repr__(self: Tensor) -> str:
     else:
         layout = _Layout(array)
         body, implied = layout.text(layout.shown.tolist()), [dtypes.default_of(self.dtype.kind)]
+    if self.is_cuda:
+        notes.insert(0, f"device='{self.device}'")
     if self.dtype not in implied:
         notes.append(f"dtype={self.dtype}")
     if self.requires_grad:

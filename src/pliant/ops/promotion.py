@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pliant.core import dtypes
+from pliant.core.arrays import is_array
 from pliant.core.dispatch import apply
 from pliant.core.dtypes import DType, computation_dtype, promote_types
 from pliant.core.number import SymFloat
@@ -163,7 +164,7 @@ def broadcast_shape(op: str, *shapes: Sequence[int]) -> tuple[int, ...]:
 
 def _with_literal_ones(tensor: Tensor) -> Tensor:
     """Primitives broadcast only the literal size 1, so spell out any symbolic size that is known to be 1."""
-    if type(tensor._unwrap()._data) is np.ndarray:
+    if is_array(tensor._unwrap()._data):
         return tensor
     shape = tensor.shape
     if not any(type(size) is SymInt and prove(size == 1) for size in shape):

@@ -51,6 +51,8 @@ def share_memory_(self: Tensor) -> Tensor:
 
     if state.interpreter is not None:
         raise RuntimeError("share_memory: cannot move memory inside a compiled function; call it before")
+    if self.is_cuda:
+        return self  # as in PyTorch
     array = read_array(self)
     if _block_of(array) is None:
         block: Any = RawArray(ctypes.c_byte, array.nbytes)

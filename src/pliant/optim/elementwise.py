@@ -14,7 +14,7 @@ from pliant.autograd.engine import possible_grad, stored_grad
 from pliant.autograd.grad_mode import enable_grad, no_grad
 from pliant.autograd.mutation import write_rows
 from pliant.autograd.row_gradient import RowGradient
-from pliant.core import dtypes
+from pliant.core import arrays, dtypes
 from pliant.core.number import SymFloat
 from pliant.core.state import state as modes
 from pliant.core.tensor import Tensor
@@ -174,8 +174,8 @@ class ElementwiseOptimizer(Optimizer):
                 state[name] = pliant.full(
                     shape, value * (1 + 1j) if dtype.is_complex else value, dtype=dtype, device=device
                 )
-            elif entry.dtype is not dtype:
-                state[name] = entry.to(dtype)
+            elif entry.dtype is not dtype or (arrays.gpu_in_use and entry.device.type != pliant.device(device).type):
+                state[name] = entry.to(device, dtype)
             needed[name] = state[name]
         return needed
 

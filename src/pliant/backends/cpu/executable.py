@@ -16,14 +16,12 @@ from pliant.backends.cpu.host_calls import run_host_call
 from pliant.backends.cpu.routines import routine_address
 from pliant.backends.cpu.schedule import ELEMENTS, CpuSchedule
 from pliant.backends.cpu.target import Target, host_target
+from pliant.backends.failures import raise_for
 from pliant.compiler.pipeline import compile_graph
 from pliant.compiler.printing import format_program
 from pliant.core import dtypes, journal
-from pliant.core.state import setting
-from pliant.graph.interpreter import interpret
 from pliant.graph.ir import Graph
 from pliant.graph.size_nodes import GuardMiss
-from pliant.sizes.scope import describe
 
 
 def _routine_address(target: Target, name: str, dtype: dtypes.DType) -> int:
@@ -43,12 +41,7 @@ def _without_collections() -> Iterator[None]:
 
 
 class Executable:
-    """The program for `graph`. `updates` maps an output's position to that of the input which it overwrites.
-
-    Inputs are C-contiguous arrays of the graph's dtypes and ranks, and an updated input overlaps no other input.
-    A call returns the other outputs, in order, as new contiguous arrays. It raises `GuardMiss` if a guard fails, or
-    if a requirement on the inputs' sizes alone does. A call that raises has changed nothing.
-    """
+    """The CPU's `backends.executables.Executable`."""
 
     @_without_collections()
     def __init__(self, graph: Graph, updates: Mapping[int, int] | None = None, target: Target | None = None) -> None:
@@ -89,18 +82,7 @@ class Executable:
             raise OverflowError(f"a size in a compiled program does not fit 64 bits for {given}; use smaller sizes")
         if status == tables.INPUT_MISMATCH:
             raise self._input_mismatch(arrays)
-        check = self._checks[status - 1]
-        params = check.node.params
-        if check.is_guard:
-            is_requirement = params.get("error") is not None
-            raise GuardMiss(
-                f"expected {describe(check.margin)}" if is_requirement else params["template"], check.node.location
-            )
-        # Machine code knows only which check failed. Nothing has changed, so the interpreter meets the same fault, and
-        # raises with the values in its message.
-        with setting(interpreter=None):
-            interpret(self.graph, arrays, sizes)
-        raise params["error"](f"{params['template'].replace('{}', '?')} (at {check.node.location})")
+        raise_for(self._checks[status - 1], self.graph, arrays, sizes)
 
     def _input_mismatch(self, arrays: Sequence[np.ndarray]) -> Exception:
         for position, (value, array) in enumerate(zip(self.graph.inputs, arrays)):

@@ -4,29 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from pliant.backends.cpu.target import Target
 from pliant.backends.llvm import scalar_ops
 from pliant.backends.llvm.builder import F64, I1, I64, Function, Value
-from pliant.backends.llvm.builder.idioms import bisect, fold_lanes
-from pliant.backends.llvm.scalar_ops import memory_type, register_type
+from pliant.backends.llvm.builder.idioms import fold_lanes
+from pliant.backends.llvm.expressions import ExpressionEmitter, range_of
+from pliant.backends.llvm.scalar_ops import memory_type
 from pliant.compiler.kernel_ir import Buffer, Store
-from pliant.scalar.expression import Computed, Scalar, computed_in, walk
+from pliant.scalar.expression import Scalar, computed_in, walk
 from pliant.sizes.expression import (
-    Binary,
     Expression,
     Extent,
-    Maximum,
-    Minimum,
-    Quotient,
     Symbol,
-    map_atoms,
     product,
     stride_of,
     symbols_of,
@@ -47,25 +41,6 @@ class Lanes:
     count: int
     remaining: Value | None
     mask: Value | None
-
-
-class Range(NamedTuple):
-    """The values that the variable of an inner loop takes."""
-
-    variable: Symbol
-    start: Extent
-    stop: Extent
-
-    @property
-    def length(self) -> Extent:
-        """How many there are, unless that is negative."""
-        return self.stop - self.start
-
-
-def range_of(loop: Scalar) -> Range:
-    """The range of a `reduce` or a `search`."""
-    assert loop.variable is not None
-    return Range(loop.variable, *loop.bounds)
 
 
 def natural_lanes(scalars: Iterable[Scalar], target: Target) -> int:
@@ -95,11 +70,8 @@ def can_vectorize(scalars: Iterable[Scalar], variable: Symbol) -> bool:
     return True
 
 
-class Emitter:
-    """Writes expressions into a function, each at most once in the loops where it is valid.
-
-    A value that does not depend on the vectorised variable stays a scalar.
-    """
+class Emitter(ExpressionEmitter):
+    """Writes expressions a vector at a time. A value that does not depend on the vectorised variable stays a scalar."""
 
     def __init__(
         self,
@@ -108,19 +80,9 @@ class Emitter:
         pointer_of: Callable[[Buffer], Value],
         size_of: Callable[[Symbol], Value],
     ) -> None:
-        self.function = function
+        super().__init__(function, pointer_of, size_of)
         self.target = target
-        self.pointer_of = pointer_of
-        self.size_of = size_of
         self.lanes: Lanes | None = None
-        self._known: ChainMap[Scalar | Expression, Value] = ChainMap()
-
-    @contextlib.contextmanager
-    def scope(self, variable: Symbol | None = None, value: Value | None = None) -> Iterator[None]:
-        """Forget at the end what was emitted inside, where `variable` has `value`."""
-        self._known = self._known.new_child({} if variable is None or value is None else {variable: value})
-        yield
-        self._known = self._known.parents
 
     @contextlib.contextmanager
     def across(self, variable: Symbol, first: Value, count: int, remaining: Value | None) -> Iterator[Value | None]:
@@ -130,20 +92,6 @@ class Emitter:
         with self.scope():
             yield mask
         self.lanes = None
-
-    def hoist(self, roots: Iterable[Scalar], inner: Iterable[Symbol]) -> None:
-        """Emit here the parts of `roots` that none of the `inner` loop variables affects."""
-        pending = [(root, frozenset(inner)) for root in roots][::-1]
-        seen = set()
-        while pending:
-            scalar, blocked = pending.pop()
-            if scalar not in seen:
-                seen.add(scalar)
-                if scalar.symbols.isdisjoint(blocked):
-                    self.scalar(scalar)
-                elif scalar.variable is None:
-                    # What an inner loop reads may not exist if it runs no iterations, so that loop hoists for itself.
-                    pending += [(child, blocked) for child in reversed(scalar.children)]
 
     def loop(self, variable: Symbol, start: Value, stop: Value, count: int, body: Callable[[], None]) -> None:
         """Run `body` over a range, `count` iterations at a time."""
@@ -169,63 +117,15 @@ class Emitter:
         with function.when(whole_stop < stop):
             vector_body(whole_stop, True)
 
-    def size(self, size: Extent) -> Value:
-        """The value of an integer expression."""
-        if isinstance(size, int):
-            return self.function.constant(I64, size)
-        if size not in self._known:
-            self._known[size] = self._new_size(size)
-        return self._known[size]
-
     def _new_size(self, size: Expression) -> Value:
-        function = self.function
-        if isinstance(size, Symbol):
-            if self.lanes is not None and size is self.lanes.variable:
-                return function.iota(I64.vector(self.lanes.count)) + self.lanes.first
-            return self.size_of(size)
-        if isinstance(size, Computed):
-            return self.scalar(size.scalar)
-        if not isinstance(size, Binary):
-            return map_atoms(size, self.size)
-        left, right = self.size(size.left), self.size(size.right)
-        if isinstance(size, Minimum | Maximum):
-            return (function.minimum if isinstance(size, Minimum) else function.maximum)(left, right)
-        is_signed = not (is_nonnegative(size.left) and is_nonnegative(size.right))
-        return scalar_ops.divide_integers(
-            "floor_divide" if isinstance(size, Quotient) else "remainder", left, right, is_signed
-        )
-
-    def scalar(self, scalar: Scalar) -> Value:
-        """The value of a scalar expression."""
-        if scalar not in self._known:
-            self._known[scalar] = self._new_scalar(scalar)
-        return self._known[scalar]
+        if self.lanes is not None and size is self.lanes.variable:
+            return self.function.iota(I64.vector(self.lanes.count)) + self.lanes.first
+        return super()._new_size(size)
 
     def vector(self, scalar: Scalar) -> Value:
         """The value of a scalar expression in each of the current lanes, even if it is the same in all."""
         assert self.lanes is not None
         return self.function.splat(self.scalar(scalar), self.lanes.count)
-
-    def _new_scalar(self, scalar: Scalar) -> Value:
-        op, dtype = scalar.op, scalar.dtype
-        if op == "constant":
-            return scalar_ops.constant(self.function, scalar.payload, dtype)
-        if op == "size":
-            return self.size(scalar.payload)
-        if op == "load":
-            return self._load(scalar.buffer, scalar.address, dtype)
-        if op == "reduce":
-            return self._reduce(scalar)
-        if op == "search":
-            return self._search(scalar)
-        operands = [self.scalar(operand) for operand in scalar.operands]
-        if op == "select":
-            return self.function.select(*operands)
-        if op == "bitcast":
-            return self.function.bitcast(operands[0], register_type(dtype))
-        if op == "cast":
-            return scalar_ops.convert(operands[0], scalar.operands[0].dtype, dtype)
-        return scalar_ops.operate(op, scalar.operands[0].dtype, *operands)
 
     # Memory
 
@@ -359,12 +259,3 @@ class Emitter:
         if own_lanes > 1:
             result = fold_lanes(result, functools.partial(scalar_ops.operate, combiner, result_dtype))
         return scalar_ops.convert(result, result_dtype, dtype)
-
-    def _search(self, scalar: Scalar) -> Value:
-        variable, start, stop = range_of(scalar)
-
-        def holds(index: Value) -> Value:
-            with self.scope(variable, index):
-                return self.scalar(scalar.operands[0])
-
-        return bisect(self.size(start), self.size(stop), holds)

@@ -3,36 +3,19 @@
 from __future__ import annotations
 
 import ctypes
-import hashlib
-import os
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pliant.backends.cpu.target import Target, host_target
 from pliant.backends.llvm import code_cache
 from pliant.backends.llvm.builder import Module
-from pliant.backends.llvm.library import binding, lock, once
+from pliant.backends.llvm.library import binding, lock, once, versions
 from pliant.backends.llvm.narrow_floats import float16_helpers
 
 if TYPE_CHECKING:
     from llvmlite.binding import LLJIT, ModulePassManager, ModuleRef, ResourceTracker, TargetMachine
-
-
-def _digest_of(*packages: str) -> str:
-    root = Path(__file__).parents[2]
-    sources = sorted(path for package in packages for path in (root / package).rglob("*.py"))
-    if not sources:
-        # A frozen application has none, so nothing shows that another process's code is still right.
-        return os.urandom(16).hex()
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-
-
-# The source that writes machine code. It is read now, in case it is upgraded while this process runs.
-_GENERATOR = _digest_of("backends", "compiler", "scalar", "sizes")
 
 
 class Library:
@@ -69,7 +52,7 @@ def load(
     `target` defaults to the host, and must be one that the host can run.
     """
     chosen = target or host_target()
-    code = code_cache.fetch(f"{_versions()}\n{chosen}\n{description}", lambda: emit_object(build().text(), chosen))
+    code = code_cache.fetch(f"{versions()}\n{chosen}\n{description}", lambda: emit_object(build().text(), chosen))
     return _link(code, exports, imports or {})
 
 
@@ -100,13 +83,6 @@ def emit_assembly(text: str, target: Target) -> str:
     """Compile a module to assembly, for reading."""
     with _optimized(text, target) as module:
         return str(_machine(target).emit_assembly(module))
-
-
-@once
-def _versions() -> str:
-    """Name all that stands between a description and its object code."""
-    with binding() as llvm:
-        return f"Pliant {_GENERATOR}, llvmlite {sys.modules['llvmlite'].__version__}, LLVM {llvm.llvm_version_info}"
 
 
 def _unload(engine: LLJIT, tracker: ResourceTracker) -> None:

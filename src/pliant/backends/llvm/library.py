@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import functools
+import hashlib
+import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
 from typing import ParamSpec, TypeVar
 
@@ -50,3 +54,23 @@ def binding() -> Iterator[ModuleType]:
     """Hold the lock and yield `llvmlite.binding`. Close its objects before leaving."""
     with lock:
         yield _initialized()
+
+
+def _digest_of(*packages: str) -> str:
+    root = Path(__file__).parents[2]
+    sources = sorted(path for package in packages for path in (root / package).rglob("*.py"))
+    if not sources:
+        # A frozen application has none, so nothing shows that another process's code is still right.
+        return os.urandom(16).hex()
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+# The source that writes machine code. It is read now, in case it is upgraded while this process runs.
+_GENERATOR = _digest_of("backends", "compiler", "scalar", "sizes")
+
+
+@once
+def versions() -> str:
+    """Name all that stands between a description and its object code."""
+    with binding() as llvm:
+        return f"Pliant {_GENERATOR}, llvmlite {sys.modules['llvmlite'].__version__}, LLVM {llvm.llvm_version_info}"

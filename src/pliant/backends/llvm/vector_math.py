@@ -109,6 +109,8 @@ def exp_weight(x: Value) -> Value:
 def _call_library(name: str, *operands: Value) -> Value:
     """Call the C library on each lane, through one looping function per module, name and type."""
     caller, type = operands[0].function, operands[0].type
+    if caller.math_library is not None:
+        return caller.math_library(name, *operands)
     symbol = f"{name}f" if type.element == F32 else name
     if type.lanes == 1:
         return caller.call(symbol, type, *operands)
@@ -252,7 +254,7 @@ def _log_exponent(x: Value, exponent: Value) -> Value:
     return select(x > 0, select(x == math.inf, math.inf, exponent), outside)
 
 
-def _split(x: Value) -> tuple[Value, Value]:
+def split(x: Value) -> tuple[Value, Value]:
     """Return finite f and a float k such that log2(x) = log2(1 + f) + k, for any x."""
     function, form = x.function, _format(x)
     subnormal = x < 2.0 ** (1 - form.bias)
@@ -281,7 +283,7 @@ def _join_log(fraction: Value, exponent: Value) -> Value:
 
 
 def _log(x: Value) -> Value:
-    return _join_log(*_split(x))
+    return _join_log(*split(x))
 
 
 def _log1p(x: Value) -> Value:
@@ -297,7 +299,7 @@ def _log1p(x: Value) -> Value:
 
 def _wide_log2(x: Value) -> Value:
     """Return the logarithm of a float32 as a float64 that is right to 33 bits."""
-    fraction, exponent = (x.function.cast(part, F64) for part in _split(x))
+    fraction, exponent = (x.function.cast(part, F64) for part in split(x))
     return _fma(fraction, evaluate(polynomials.POW_LOG2, fraction), exponent)
 
 

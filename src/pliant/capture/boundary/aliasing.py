@@ -13,19 +13,20 @@ import numpy as np
 
 from pliant.autograd.mutation import root_of, write
 from pliant.capture.boundary.overlap import overlap
+from pliant.core.arrays import Array, address_of
 from pliant.core.tensor import Tensor
 from pliant.primitives.creation import full
 from pliant.primitives.views import concatenate
 
 
-def _addresses(array: np.ndarray) -> np.ndarray:
-    addresses = np.array(array.__array_interface__["data"][0], np.int64)
+def _addresses(array: Array) -> np.ndarray:
+    addresses = np.array(address_of(array), np.int64)
     for size, stride in zip(array.shape, array.strides):
         addresses = addresses[..., None] + np.arange(size) * stride
     return addresses
 
 
-def shared_positions(written: np.ndarray, other: np.ndarray) -> np.ndarray:
+def shared_positions(written: Array, other: Array) -> np.ndarray:
     """For each element of `other`, its row-major position in `written`, or `written.size` if it is not there."""
     if not written.size:
         return np.zeros(other.shape, np.int64)
@@ -35,9 +36,9 @@ def shared_positions(written: np.ndarray, other: np.ndarray) -> np.ndarray:
     return np.asarray(np.where(known[nearest] == wanted, nearest, written.size), np.int64, order="C")
 
 
-def share_whole_elements(left: np.ndarray, right: np.ndarray) -> bool:
+def share_whole_elements(left: Array, right: Array) -> bool:
     """Whether two arrays read whatever memory they share in the same way."""
-    distance = left.__array_interface__["data"][0] - right.__array_interface__["data"][0]
+    distance = address_of(left) - address_of(right)
     return left.dtype == right.dtype and distance % left.itemsize == 0
 
 
@@ -47,7 +48,7 @@ def share_history(left: Tensor, right: Tensor) -> bool:
 
 
 def overlap_only_as_known(
-    arrays: Sequence[np.ndarray], written: Collection[int], pairs: Collection[tuple[int, int]]
+    arrays: Sequence[Array], written: Collection[int], pairs: Collection[tuple[int, int]]
 ) -> bool:
     """Whether the arrays at the positions in `written` overlap no others than `pairs` allows."""
     return all(

@@ -5,8 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-import numpy as np
-
 from pliant.autograd.completion import backward_pass
 from pliant.autograd.engine import AFTER_ACCUMULATION, run_backward
 from pliant.autograd.graph_derivative import TraceDerivative
@@ -15,12 +13,13 @@ from pliant.autograd.hooks import GradientHook, add_hook
 from pliant.autograd.mutation import record_write, root_of
 from pliant.autograd.saved_values import Entry
 from pliant.autograd.traced_tape import TracedTape, UserCode, is_freed
-from pliant.backends.cpu.executable import Executable
+from pliant.backends.executables import Executable, executable_for
 from pliant.capture.boundary.aliasing import overlap_only_as_known
 from pliant.capture.boundary.inputs import UNREAD, HistoryEntrance, LeafEntrance, ProgramTracer, TensorInput
 from pliant.capture.boundary.overlap import Footprint, is_writable, overlap
 from pliant.capture.boundary.results import Results
 from pliant.capture.boundary.source import Miss, as_tuple
+from pliant.core.arrays import Array, is_array
 from pliant.core.state import setting
 from pliant.core.tape import Edge, Gradients, Leaf, TapeNode, already_released, history_of, reachable
 from pliant.core.tensor import Tensor, from_array
@@ -46,8 +45,8 @@ class CapturedArrays:
         self._written = [known.is_target for known in inputs]
         self._is_apart = is_apart
         self._types = [_type_of(tensor._data) for tensor in self._tensors]
-        self._misses = [Miss(f"{known.label} has another shape, dtype or layout") for known in inputs]
-        self.checked: tuple[Footprint | np.ndarray | None, ...] = (None,) * (len(inputs) + 1)
+        self._misses = [Miss(f"{known.label} has another shape, dtype, layout or device") for known in inputs]
+        self.checked: tuple[Footprint | Array | None, ...] = (None,) * (len(inputs) + 1)
 
     def check(self) -> Miss | None:
         """Accept the tensors' present arrays as `checked`, after their footprint, or say why not."""
@@ -64,7 +63,7 @@ class CapturedArrays:
 
 
 def _type_of(array: object) -> object:
-    return type(array) is np.ndarray and (array.shape, array.dtype, array.flags.c_contiguous or array.strides)
+    return is_array(array) and (type(array), array.shape, array.dtype, array.flags.c_contiguous or array.strides)
 
 
 class _UsedUp(TapeNode):
@@ -321,7 +320,7 @@ class Invocation:
             source.lines += [f"output_{position} = output_{position}._data" for position in sorted(numbers)]
         else:
             updates = {position: inputs.index(known.value) for position, known in self.updates.items()}
-            self.executable = Executable(graph, updates)
+            self.executable = executable_for(graph, updates)
             returned = [position for position in positions if position not in updates]
             source.add("call_node = None")
             self.source.add(f"{_outputs(returned)} = {source.call(self.executable, *arguments)}")

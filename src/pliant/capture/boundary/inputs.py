@@ -17,6 +17,7 @@ from pliant.capture.boundary.aliasing import pass_on_write, share_history, share
 from pliant.capture.boundary.overlap import Neighbours, overlap
 from pliant.capture.boundary.source import Miss, Source
 from pliant.core import dtypes
+from pliant.core.arrays import is_array
 from pliant.core.batch_axes import BatchAxis, sole_batch_axis
 from pliant.core.dispatch import refresh
 from pliant.core.memory import offset_in_block
@@ -211,7 +212,7 @@ class ProgramTracer(HistoryTracer):
 
     def _admit_dense(self, tensor: Tensor, name: str, label: str, shape: Sequence[Extent] | None = None) -> Tensor:
         source, data = self.source, tensor._data
-        if type(data) is not np.ndarray:
+        if not is_array(data):
             escaped(tensor)
         if id(tensor) in self.captures:
             known = self.tensors[self.captures[id(tensor)].stand_in]
@@ -224,9 +225,11 @@ class ProgramTracer(HistoryTracer):
         miss = Miss(f"{label} is no longer a dense {kind.__name__}", is_circumstance=True)
         source.guard(f"type({name}) is {source.constant(kind)}", miss)
         array = source.assign(f"{name}._data")
-        has_elements = f"type({array}) is {source.constant(np.ndarray)}"
         source.guard(
-            f"{has_elements} and {name}.dtype is {source.constant(tensor.dtype)} and {array}.ndim == {data.ndim}",
+            f"type({array}) is {source.constant(type(data))}", Miss(f"{label} is no longer on {tensor.device}")
+        )
+        source.guard(
+            f"{name}.dtype is {source.constant(tensor.dtype)} and {array}.ndim == {data.ndim}",
             Miss(f"{label} no longer has dtype {tensor.dtype.name} and {data.ndim} dimensions"),
         )
         is_contiguous = data.flags.c_contiguous

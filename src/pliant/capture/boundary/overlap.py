@@ -8,6 +8,8 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from pliant.core.arrays import Array, DeviceArray
+
 _Item = TypeVar("_Item")
 
 _is_capsule_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
@@ -15,8 +17,10 @@ _is_capsule_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_c
 )
 
 
-def _owner(array: np.ndarray) -> int | None:
+def _owner(array: Array) -> int | None:
     """The identity of what owns the memory, or `None` if neither NumPy nor a compiled program allocated it."""
+    if isinstance(array, DeviceArray):
+        return None if array.base.is_foreign else id(array.base)
     base = array.base
     while isinstance(base, np.ndarray):
         array, base = base, base.base
@@ -26,7 +30,7 @@ def _owner(array: np.ndarray) -> int | None:
     return id(base) if _is_capsule_named(base, None) else None
 
 
-def overlap(left: np.ndarray, right: np.ndarray) -> bool:
+def overlap(left: Array, right: Array) -> bool:
     """Whether two arrays share memory. If that is too hard to tell, they are taken to."""
     if not np.may_share_memory(left, right):
         return False
@@ -36,14 +40,14 @@ def overlap(left: np.ndarray, right: np.ndarray) -> bool:
         return True
 
 
-def _meets(array: np.ndarray, others: Sequence[np.ndarray], owners: set[int | None]) -> bool:
+def _meets(array: Array, others: Sequence[Array], owners: set[int | None]) -> bool:
     owner = _owner(array)
     if owner is not None and owner not in owners and None not in owners:
         return False
     return any(overlap(array, other) for other in others)
 
 
-def is_writable(array: np.ndarray) -> bool:
+def is_writable(array: Array) -> bool:
     """Whether each element of `array` can be given a value of its own."""
     flags = array.flags
     if not flags.writeable or flags.c_contiguous:
@@ -59,22 +63,22 @@ def is_writable(array: np.ndarray) -> bool:
 class Footprint:
     """The memory of some arrays, of which those marked `written` must overlap no other."""
 
-    def __init__(self, arrays: Sequence[np.ndarray], written: Sequence[bool]) -> None:
+    def __init__(self, arrays: Sequence[Array], written: Sequence[bool]) -> None:
         self._arrays = list(arrays)
         self._written = [array for array, is_written in zip(arrays, written) if is_written]
         self._owners = {_owner(array) for array in self._arrays}
         self._written_owners = {_owner(array) for array in self._written}
 
-    def add(self, array: np.ndarray) -> None:
+    def add(self, array: Array) -> None:
         """Include one more array in what `touches` looks at."""
         self._arrays.append(array)
         self._owners.add(_owner(array))
 
-    def touches(self, array: np.ndarray) -> bool:
+    def touches(self, array: Array) -> bool:
         """Whether `array` overlaps any of these."""
         return _meets(array, self._arrays, self._owners)
 
-    def admits(self, arrays: Sequence[np.ndarray], written: Sequence[bool]) -> bool:
+    def admits(self, arrays: Sequence[Array], written: Sequence[bool]) -> bool:
         """Whether more arrays can join these."""
         for position, array in enumerate(arrays):
             if written[position]:
@@ -85,7 +89,7 @@ class Footprint:
         return len(arrays) < 2 or True not in written or _are_apart(arrays, written)
 
 
-def _are_apart(arrays: Sequence[np.ndarray], written: Sequence[bool]) -> bool:
+def _are_apart(arrays: Sequence[Array], written: Sequence[bool]) -> bool:
     earlier: Neighbours[int] = Neighbours()
     for position, array in enumerate(arrays):
         for other in earlier.near(array):
@@ -102,12 +106,12 @@ class Neighbours(Generic[_Item]):
         self._by_owner: dict[int | None, list[_Item]] = {}
         self._items: list[_Item] = []
 
-    def add(self, array: np.ndarray, item: _Item) -> None:
+    def add(self, array: Array, item: _Item) -> None:
         """Include an item, which must keep its array alive."""
         self._by_owner.setdefault(_owner(array), []).append(item)
         self._items.append(item)
 
-    def near(self, array: np.ndarray) -> list[_Item]:
+    def near(self, array: Array) -> list[_Item]:
         """The items whose arrays may overlap `array`."""
         owner = _owner(array)
         return [*self._items] if owner is None else [*self._by_owner.get(owner, ()), *self._by_owner.get(None, ())]

@@ -10,6 +10,7 @@ from pliant.core.primitive import Index
 from pliant.primitives.reductions import Reduction
 from pliant.primitives.views import replaced
 from pliant.sizes.arithmetic import ceiling_divide, minimum
+from pliant.sizes.expression import Extent
 
 
 def lower_reduction(
@@ -23,7 +24,9 @@ def lower_reduction(
     return writer.formula(*result, lambda index: primitive.element(index, operand, axes=axes))
 
 
-def _block_totals(writer: Writer, primitive: Reduction, operand: Formula, axes: tuple[int, ...], rows: int) -> Formula:
+def _block_totals(
+    writer: Writer, primitive: Reduction, operand: Formula, axes: tuple[int, ...], rows: Extent
+) -> Formula:
     """The reduction of each block of `rows` along the first of `axes`, stored."""
     length = operand.shape[axes[0]]
 

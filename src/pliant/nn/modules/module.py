@@ -17,7 +17,7 @@ from pliant.nn.modules.hooks import HookHandle, Hooks
 from pliant.nn.modules.state_loading import EXTRA_STATE, IncompatibleKeys, load_state, planned_writes
 from pliant.nn.parameter import Buffer, Parameter
 from pliant.ops.conversion import target_of
-from pliant.ops.meta import device_type
+from pliant.ops.placing import device_type
 from pliant.ops.types import DeviceLike
 
 
@@ -309,12 +309,12 @@ class Module:
         return self._to_real(dtypes.bfloat16)
 
     def cpu(self) -> Self:
-        """This module, which must be on the CPU already."""
+        """Move parameters and buffers to the CPU."""
         return self.to("cpu")
 
     def cuda(self, device: DeviceLike = None) -> Self:
-        """Raises, since Pliant runs on the CPU only."""
-        return self.to("cuda")
+        """Move parameters and buffers to the GPU."""
+        return self.to("cuda" if device is None else device)
 
     def share_memory(self) -> Self:
         """Move the parameters and buffers to memory that processes started later by `multiprocessing` share.

@@ -14,6 +14,7 @@ from pliant.core.lending import borrow
 from pliant.core.number import SymFloat, read_array
 from pliant.core.tensor import Size, Tensor, from_data
 from pliant.ops.arguments import dtype_of, expect_cpu, expect_tensor, shape_of, size_of
+from pliant.ops.placing import moved
 from pliant.ops.promotion import Operand, common_dtype, inexact, kind_of_number, refuse_kinds
 from pliant.ops.scalars import assigned_value, require_fit, scalar_tensor_of
 from pliant.ops.shaping.joining import stack
@@ -141,7 +142,6 @@ def tensor(data: object, *, dtype: DTypeLike = None, device: DeviceLike = None, 
 
 def as_tensor(data: object, dtype: DTypeLike = None, device: DeviceLike = None) -> Tensor:
     """`data` as a tensor. A tensor or a NumPy array that has the dtype already is not copied."""
-    expect_cpu("as_tensor", device)
     if (
         isinstance(data, np.ndarray)
         and data.flags.aligned
@@ -150,8 +150,8 @@ def as_tensor(data: object, dtype: DTypeLike = None, device: DeviceLike = None) 
     ):
         data = from_numpy(data)
     if isinstance(data, Tensor):
-        return convert(data, dtype_of("as_tensor", dtype, data.dtype))
-    return tensor(data, dtype=dtype)
+        return moved("as_tensor", convert(data, dtype_of("as_tensor", dtype, data.dtype)), device)
+    return moved("as_tensor", tensor(data, dtype=dtype), device)
 
 
 def constructed(op: str, data: Sequence[Any], dtype: dtypes.DType, device: DeviceLike) -> Tensor:

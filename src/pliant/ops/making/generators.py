@@ -11,8 +11,8 @@ from pliant.core import dtypes
 from pliant.core.dtypes import DType
 from pliant.core.state import state as modes
 from pliant.core.tensor import Tensor
-from pliant.ops.arguments import expect_cpu
-from pliant.ops.placement import CPU
+from pliant.ops.placement import CPU, GPU
+from pliant.ops.placing import device_type
 from pliant.ops.types import DeviceLike
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import add
@@ -39,7 +39,9 @@ class Generator:
     device = CPU
 
     def __init__(self, device: DeviceLike = "cpu") -> None:
-        expect_cpu("Generator", device)
+        # The state stays on the host, and a seed gives the same numbers on every device.
+        if device_type("Generator", device) == "cuda":
+            self.device = GPU
         self._seed = number(_FIRST_SEED, dtypes.int64)
         self._state = number(_FIRST_SEED, dtypes.int64)
 
@@ -85,7 +87,7 @@ def draw_bits(op: str, generator: Generator | None, shape: tuple[int, ...], dtyp
         generator = default_generator
     if not isinstance(generator, Generator):
         raise TypeError(f"{op}: argument 'generator' must be a pliant.Generator, not {type(generator).__name__}")
-    if dtype is dtypes.int32 and not modes.infers_only:
+    if dtype is dtypes.int32 and modes.device != "meta":
         require(math.prod(shape) <= 2**32, op + ": shape {} is too large for one draw; split it", shape)
     state = generator._state
     write(state, add(state, number(STATE_INCREMENT, dtypes.int64)), op)

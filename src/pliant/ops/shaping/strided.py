@@ -7,10 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from pliant.autograd.mutation import root_of
 from pliant.core import layout, memory
+from pliant.core.arrays import is_array
 from pliant.core.dispatch import current
 from pliant.core.dtypes import DType
 from pliant.core.number import peek_array
@@ -39,7 +38,7 @@ def _dense(op: str, tensor: Tensor) -> Tensor:
     """`tensor` as it stands now. In lazy mode it is computed, since only then does it have a place in memory."""
     if expect_tensor(op, tensor)._is_wrapper:
         raise NotImplementedError(f"{op}: this tensor has no strides; apply it to values()")
-    if type(current(tensor)._data) is not np.ndarray:
+    if not is_array(current(tensor)._data):
         peek_array(tensor)
     return current(tensor)
 
@@ -60,7 +59,7 @@ def _base_and_offset(tensor: Tensor, tracked_only: bool = False) -> tuple[Tensor
 
 
 def _offset_of_base(base: Tensor) -> int:
-    if type(base._data) is np.ndarray:
+    if is_array(base._data):
         return memory.offset_in_block(base)
     place = base._storage.place
     return 0 if place is None else place.offset()
@@ -144,7 +143,7 @@ def _memory_around(op: str, input: Tensor, start: int, span: int) -> tuple[Tenso
         return vector, start
     first, is_tracked = offset // width + start, base is root_of(input)
     fits = ((first >= 0) & (first + span <= base.nbytes // width)) | (span == 0)
-    is_whole = type(base._data) is not np.ndarray and place is None and base._view is None
+    is_whole = not is_array(base._data) and place is None and base._view is None
     template = op + ": {} elements from offset {} are out of bounds for a memory of {} elements"
     if is_whole:
         require(fits, template, span, first, base.nbytes // width)
@@ -153,7 +152,7 @@ def _memory_around(op: str, input: Tensor, start: int, span: int) -> tuple[Tenso
         if base.dtype.itemsize < width:
             vector = vector[: base.nbytes // width * width // base.dtype.itemsize]
         return _retyped(vector, input.dtype), first
-    if type(base._data) is not np.ndarray:
+    if not is_array(base._data):
         raise DataDependentError(f"{op}: this reaches outside an argument or a leaf; pass the whole tensor")
     block, first = memory.block_of(base), first + memory.offset_in_block(base) // width
     count = block.size // width
@@ -162,7 +161,7 @@ def _memory_around(op: str, input: Tensor, start: int, span: int) -> tuple[Tenso
         raise NotImplementedError(
             f"{op}: no gradient can flow to memory outside the leaf of shape {shown(base.shape)}; detach() it"
         )
-    return from_array(block[: count * width].view(input.dtype.numpy), base._storage), first
+    return from_array(memory.laid_over(block, 0, (count,), input.dtype.numpy), base._storage), first
 
 
 def _layout(op: str, size: Sequence[int], stride: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...], int]:

@@ -131,6 +131,9 @@ class Loop:
 class Function:
     """A function being written. Each method appends at the current position."""
 
+    # Where there is no C library: emits one of its functions, given the name and the operands.
+    math_library: Callable[..., Value] | None = None
+
     def __init__(self, name: str, result: Type, parameters: Sequence[Type], exported: bool = False) -> None:
         # What the module must hold for this function, by name: the text of declarations, and functions of its own.
         self.declarations: dict[str, str] = {}
