@@ -321,11 +321,11 @@ class TensorMethods:
     def cov(self, /, *, correction: Any = 1, fweights: Any = None, aweights: Any = None) -> Tensor:
         """The covariance of each pair of rows, whose columns are observations. That of a single row is 0-d."""
     def cpu(self, /) -> Tensor:
-        """This tensor, which must be on the CPU already."""
+        """This tensor if it is on the CPU, and else a copy there."""
     def cross(self, /, other: Any, dim: Any = None) -> Tensor:
         """The cross product of 3-vectors along `dim`, by default the first dimension of size 3."""
     def cuda(self, /, device: Any = None, non_blocking: Any = False) -> Tensor:
-        """Raises, since Pliant runs on the CPU only."""
+        """This tensor if it is on the GPU, and else a copy there."""
     def cummax(self, /, dim: Any) -> Any:
         """The running maximum along `dim`, and the position at which it last occurred."""
     def cummin(self, /, dim: Any) -> Any:
@@ -588,7 +588,7 @@ class TensorMethods:
         """Whether the elements are in the CPU's memory."""
     @property
     def is_cuda(self, /) -> Any:
-        """Whether the elements are in a GPU's memory, as they never are."""
+        """Whether the elements are in a GPU's memory."""
     def is_floating_point(self, /) -> Any:
         """Whether the dtype is a real floating-point one."""
     @property
@@ -1155,7 +1155,7 @@ class TensorMethods:
     def type(self, /, dtype: Any = None, non_blocking: Any = False) -> Any:
         """The name of this tensor's type, such as \"pliant.FloatTensor\". Given a dtype, a type or a name, `to` that."""
     def type_as(self, /, other: Any) -> Tensor:
-        """This tensor with the dtype of `other`."""
+        """This tensor with the dtype of `other`, and on the GPU if that is."""
     def unbind(self, /, dim: Any = 0) -> Any:
         """A view of each entry along `dim`."""
     def unflatten(self, /, dim: Any, sizes: Any) -> Tensor:
