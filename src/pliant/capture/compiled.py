@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from pliant.capture.boundary.source import Miss
 from pliant.capture.control.branches import Capturing, ControlFlowError
+from pliant.capture.dialects import MissingOp, dialect_of
 from pliant.capture.explaining import Explanation, explanation
 from pliant.capture.log.values import Lessons, Retrace, Unsupported
 from pliant.capture.models.registry import models, models_instances
@@ -221,6 +222,7 @@ class CompiledFunction:
     def _after_error(self, trace: Trace, misses: list[Miss], args: Arguments, kwargs: Keywords) -> Any:
         error = trace.error
         is_refused = isinstance(error, ControlFlowError if self._capturing is Capturing.NEEDED else DataDependentError)
+        is_refused |= isinstance(error, MissingOp) and self._root is self
         if is_refused or (self._fullgraph and not trace.has_failed and isinstance(error, Exception)):
             raise trace.exception()
         miss = _miss_for(trace)
@@ -389,7 +391,7 @@ class _UsesNoTensors(Exception):
 
 
 def _has_tensor(*values: object) -> bool:
-    return any(isinstance(value, Tensor) or is_model(type(value)) for value in values)
+    return any(isinstance(value, Tensor) or is_model(type(value)) or dialect_of(value) for value in values)
 
 
 @models_instances(CompiledFunction)
@@ -423,7 +425,7 @@ def _is_module(value: object) -> bool:
     return is_model(type(value)) and callable(value)
 
 
-def _handle_on(module: object, members: dict[str, object]) -> Any:
+def handle_on(module: object, members: dict[str, object]) -> Any:
     """Another object with the same attributes as `module`, of a subclass that has `members`."""
     kind = type(module)
     members = {"__module__": kind.__module__, "_orig_mod": property(lambda self: module), **members}
@@ -447,7 +449,8 @@ def public_form(compiled: CompiledFunction) -> Any:
         "compile_count": property(lambda self: compiled.compile_count),
         "explain": staticmethod(compiled.explain),
     }
-    return _handle_on(module, members)
+    dialect = dialect_of(module)
+    return handle_on(module, members | (dialect.members_for(compiled) if dialect else {}))
 
 
 def compiled_function_of(value: Any) -> CompiledFunction | None:
@@ -492,4 +495,4 @@ def disable(fn: Any = None, recursive: bool = True, *, reason: str | None = None
         return fn(*args, **kwargs)
 
     uncompiled.is_recursive = recursive  # type: ignore[attr-defined]
-    return _handle_on(fn, {"__call__": staticmethod(uncompiled)}) if _is_module(fn) else functools.wraps(fn)(uncompiled)
+    return handle_on(fn, {"__call__": staticmethod(uncompiled)}) if _is_module(fn) else functools.wraps(fn)(uncompiled)

@@ -28,15 +28,16 @@ FOLLOWED = (Origin.USER, Origin.LIBRARY, Origin.FRAMEWORK)
 
 _NAMES = {
     Origin.USER: "pliant.demo",
+    Origin.LIBRARY: "torch.autograd.grad_mode",
     Origin.FRAMEWORK: """
         pliant.autograd.grad_mode pliant.capture.control_flow._as_arguments pliant.capture.control_flow.cond
         pliant.capture.control_flow.while_loop pliant.capture.models.prelude pliant.compat
         pliant.distributions pliant.func.modules pliant.jit.loading.LoadedModule pliant.nn pliant.optim pliant.testing
-        pliant.utils
+        pliant.utils pliant.interop.pytorch.followed
     """,
     Origin.NATIVE: """
         pliant pliant.capture.control_flow pliant.capture.structures pliant.compat.tensor_types pliant.nn.functional
-        pliant.jit.loading.SavedProgram pliant.nn.parameter pliant.utils.checkpoint
+        pliant.jit.loading.SavedProgram pliant.nn.parameter pliant.utils.checkpoint pliant.interop.pytorch.ops
     """,
     Origin.PURE: """
         _bisect.bisect_left _bisect.bisect_right _blake2 _hashlib _md5 _sha1 _sha2 _sha256 _struct base64 binascii cmath
@@ -59,6 +60,8 @@ _NAMES = {
         pliant.nn.modules.lazy._materialize_lazy_module pliant.nn.parameter.UninitializedTensorMixin.materialize
         pliant.optim.lbfgs
         asyncio logging scipy
+        torch._dynamo torch._tensor torch.autograd torch.functional torch.nn.functional torch.nn.init torch.optim
+        torch.random torch.serialization torch.utils.data
     """,
 }
 # By dotted name. The longest one that a function's name starts with counts.

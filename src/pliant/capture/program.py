@@ -15,7 +15,7 @@ from pliant.capture.boundary.calling import Invocation
 from pliant.capture.boundary.inputs import ProgramTracer
 from pliant.capture.boundary.source import Miss, Source, as_tuple
 from pliant.capture.control.branches import MODES, Capturing
-from pliant.capture.interpreter.flow import END
+from pliant.capture.dialects import Dialect, MissingOp, OtherDialect, Run, dialect_of
 from pliant.capture.interpreter.machine import Machine
 from pliant.capture.log.closing import add_last_guards
 from pliant.capture.log.heap import Heap
@@ -94,24 +94,32 @@ def _as_example_failure() -> Iterator[None]:
 class Trace:
     """One call of `function`, recorded. Nothing outside it is changed."""
 
-    def __init__(self, function: Callable[..., object], lessons: Lessons, capturing: Capturing) -> None:
+    def __init__(
+        self,
+        function: Callable[..., object],
+        lessons: Lessons,
+        capturing: Capturing,
+        dialect: type[Dialect] | None = None,
+    ) -> None:
         self.function = function
         self.source = Source()
         self.tracer: ProgramTracer = _Tracer(self.source)
-        self.heap = Heap(Paths(self.tracer, lessons))
+        self.heap = Heap(Paths(self.tracer, lessons, dialect))
+        self.dialect = self.heap.paths.dialect
         self.machine = Machine(self.heap, capturing, _rehearse)
         self.result: object = None
         # What ended it, if it did not get to the end.
         self.error: BaseException | None = None
         self.location: Location | None = None
         # The thread's modes before the call, and those that it leaves changed.
-        self._modes = {name: getattr(state, name) for name in MODES}
+        self._modes = {name: getattr(state, name) for name in MODES} | (self.dialect.modes() if self.dialect else {})
         self.changed_modes: dict[str, object] = {}
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         """Let the trace go on."""
-        with self.tracer.recording(), setting(**self._modes, follower=self.machine.follow, location=None):
+        modes = self._modes | (self.dialect.trace_modes() if self.dialect else {})
+        with self.tracer.recording(), setting(**modes, follower=self.machine.follow, location=None):
             yield
 
     def record(
@@ -120,15 +128,15 @@ class Trace:
         """Run the call, after `prepare` has seen the arguments. Only a `Retrace` is raised."""
         machine = self.machine
         self._guard_modes()
-        positional, named = self._arguments(args, kwargs)
         with self.recording():
             try:
+                positional, named = self._arguments(args, kwargs)
                 if prepare is not None:
                     prepare(self, [*positional, *named.values()])
                 call = self.heap.paths.fixed(self.function, "self"), positional, named
                 self.result = machine.interpret(prelude.invoke, Origin.FRAMEWORK, call, {})  # type: ignore[arg-type]
-                if any(each.frame.position != END and each.frame.is_guarded for each in machine.generators):
-                    raise Unsupported("it leaves a generator unfinished inside a `with` or a `try`")
+                for generator in list(machine.generators):
+                    iteration.abandon(machine, generator)
                 self.heap.check_promises()
             except (Retrace, KeyboardInterrupt):
                 raise
@@ -147,6 +155,11 @@ class Trace:
     def exception(self) -> BaseException:
         """The error, for a caller that cannot leave the call to Python."""
         error: Any = self.error
+        if isinstance(error, MissingOp):
+            return NotImplementedError(
+                f"the call cannot be compiled, because {error.reason}, at {self.location}; write that line with other "
+                "ops, or let its function run as Python with pliant.compiler.disable"
+            )
         if isinstance(error, Unsupported):
             return CaptureError(f"the call cannot be captured, because {error.reason}, at {self.location}")
         error = error.__cause__ if isinstance(error, ExampleFails) else error
@@ -177,14 +190,15 @@ class Trace:
         keywords = f"tuple(kwargs) == {source.constant(tuple(kwargs))}" if kwargs else "not kwargs"
         source.guard(f"len(args) == {len(args)} and {keywords}", Miss("other arguments are passed"))
 
-        def argument(value: object, name: str, label: str) -> Pending:
+        def argument(value: object, name: str, label: str, position: int | None = None) -> Pending:
             # The object of a method stays the same, as a module does.
-            variation = Variation.NONE if label == "argument self" else Variation.ALL
-            return Pending(value, name, (None, label), label, variation)
+            is_fixed = label == "argument self" or position in self.machine.lessons.fixed_arguments
+            variation = Variation.NONE if is_fixed else Variation.ALL
+            return self.heap.paths.entered(Pending(value, name, (None, label), label, variation))
 
         labels = argument_labels(self.function, len(args))
         return (
-            tuple(map(argument, args, source.unpack("args", len(args)), labels)),
+            tuple(map(argument, args, source.unpack("args", len(args)), labels, range(len(args)))),
             {
                 key: argument(x, source.assign(f"kwargs[{source.literal(key)}]"), f"argument {key}")
                 for key, x in kwargs.items()
@@ -202,6 +216,8 @@ class Trace:
             results = Rebuilder(self.heap, machine.forced, lambda steps: iteration.settled(machine, steps))
             call = Invocation(self.tracer, results)
             returned = results.write(effects, self.result)
+            if self.dialect is not None:
+                self.dialect.check(self.changed_modes)
             graph = call.close()
         add_last_guards(self.heap)
         start = len(source.lines)
@@ -215,7 +231,11 @@ class Trace:
         source.add(f"return {returned}")
         frozen_at = {each.location for each in machine.decisions if each.is_from_data and not each.is_branch}
         labels = self.tracer.symbol_labels
-        return CapturedProgram(source.build(), graph, call.executable, self.heap.paths.static_values, labels, frozen_at)
+        return CapturedProgram(self._built(), graph, call.executable, self.heap.paths.static_values, labels, frozen_at)
+
+    def _built(self) -> Run:
+        run = self.source.build()
+        return run if self.dialect is None else self.dialect.around(run)
 
     def _leave_failures_to_python(self, start: int) -> None:
         """A program that fails has changed nothing, so Python can run the statements that come before the error."""
@@ -245,7 +265,7 @@ class Trace:
             source.add(f"except {source.constant(GuardMiss)}: raise")
             source.add("except Exception: pass")
         source.add(f"return {source.constant(miss)}")
-        return CapturedProgram(source.build(), graph, symbol_labels=tracer.symbol_labels, refusal=miss)
+        return CapturedProgram(self._built(), graph, symbol_labels=tracer.symbol_labels, refusal=miss)
 
 
 def _rehearse(function: Callable[..., object], args: Arguments, kwargs: Keywords) -> Heap | None:
@@ -264,12 +284,14 @@ def traced(
     prepare: Callable[[Trace, Sequence[Pending]], None] | None = None,
 ) -> Trace:
     """A trace that has nothing left to learn from itself. It may have ended with an error."""
+    dialect = dialect_of(function.__self__ if inspect.ismethod(function) else function)
     for _ in range(_MOST_PASSES):
         journal.rewind()
-        trace = Trace(function, lessons, capturing)
+        trace = Trace(function, lessons, capturing, dialect)
         try:
             trace.record(args, kwargs, prepare)
-        except Retrace:
+        except Retrace as lesson:
+            dialect = lesson.dialect if isinstance(lesson, OtherDialect) else dialect
             continue
         machine = trace.machine
         if trace.heap.paths.learn_replaced() and not trace.has_failed:

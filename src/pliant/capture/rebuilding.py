@@ -16,8 +16,9 @@ import numpy as np
 from pliant.autograd.function import FunctionCtx
 from pliant.capture.boundary.results import Results
 from pliant.capture.boundary.source import as_tuple
-from pliant.capture.control.runs import Run
+from pliant.capture.control.runs import Run, expanded, has_run
 from pliant.capture.control.steps import Steps
+from pliant.capture.dialects import Dialect
 from pliant.capture.log.effects import Conditional, Effect, Entry, Repeated, Store
 from pliant.capture.log.heap import Heap, is_traced
 from pliant.capture.log.places import CONTENTS, Item, Place
@@ -58,6 +59,9 @@ class Rebuilder(Results):
         self._built: dict[int, tuple[object, str, tuple[object, ...]]] = {}
         self._shared: set[str] = set()
         self._outcomes: dict[Outcome, str] = {}
+        self._dialect = heap.paths.dialect
+        # The variable for each tensor that leaves as another library's, and then that for Pliant's own.
+        self._exports: dict[Tensor, tuple[str, str]] = {}
 
     def write(self, effects: Sequence[Entry], result: object) -> str:
         """Write the effects, and give the expression for the result."""
@@ -69,6 +73,9 @@ class Rebuilder(Results):
 
     def finish(self) -> list[str]:
         lines = super().finish()
+        if self._dialect is not None:
+            names, own = zip(*self._exports.values()) if self._exports else ((), ())
+            lines.append(f"{as_tuple(names)} = {self._dialect.exports(own)}")
         return [*lines, *(f"{name} = None" for name in self._shared), *self._rendered(self._first_lines)]
 
     def statements(self) -> list[str]:
@@ -157,7 +164,11 @@ class Rebuilder(Results):
     def expression(self, value: Any) -> str:
         heap, kind = self.heap, type(value)
         if kind is Pending:
-            return value.name
+            return (value.foreign or value).name
+        if self._dialect is not None and isinstance(value, Tensor):
+            return self._exported(self._dialect, value)
+        if id(original := heap.paths.original(value)) != id(value):
+            return self.source.constant(original)
         if is_traced(value):
             return self._traced(value)
         if is_atom(value) or value is MISSING or value is NOTHING:
@@ -169,7 +180,7 @@ class Rebuilder(Results):
         if id(value) in heap.originals:
             return self.expression(heap.originals[id(value)][1])
         if id(value) in heap.copies:
-            return heap.copies[id(value)][1].name
+            return self.expression(heap.copies[id(value)][1])
         if id(value) in heap.records:
             return heap.records[id(value)].origin.name
         if not heap.is_local(value) or isinstance(value, enum.Enum) or value is default_generator:
@@ -186,10 +197,22 @@ class Rebuilder(Results):
         is_new = id(value) not in self._known
         name = super().expression(value)
         if is_new and isinstance(value, Tensor) and self.heap.origin(value) is None:
-            for key, attribute in vars(value).items():
-                if key[0] != "_":
-                    self._add(f"{name}.__dict__[{self.source.literal(key)}] = {self.expression(attribute)}")
+            self._write_attributes(value, name)
         return name
+
+    def _write_attributes(self, tensor: Tensor, name: str) -> None:
+        for key, attribute in vars(tensor).items():
+            if key[0] != "_":
+                self._add(f"{name}.__dict__[{self.source.literal(key)}] = {self.expression(attribute)}")
+
+    def _exported(self, dialect: Dialect, tensor: Tensor) -> str:
+        tensor = self.heap.stand_in(tensor)
+        if (origin := self.heap.origin(tensor)) is not None and origin.foreign is not None:
+            return origin.foreign.name
+        if tensor not in self._exports:
+            self._exports[tensor] = self.source.variable(), super().expression(dialect.leaving(tensor))
+            self._write_attributes(tensor, self._exports[tensor][0])
+        return self._exports[tensor][0]
 
     def _once(self, value: object) -> str:
         """The variable that holds a local object, which is built wherever it is first needed."""
@@ -218,6 +241,8 @@ class Rebuilder(Results):
             self._add(f"{name} = {self._call(value.function, value.args, value.kwargs)}")
         elif kind is list:
             self._add(f"{name} = []")
+            if self._dialect is not None and has_run(value):
+                value = expanded(value)
             items = (
                 f"*{self.expression(each)}.items()" if isinstance(each, Run) else self.expression(each)
                 for each in value
@@ -247,6 +272,9 @@ class Rebuilder(Results):
         form, parts = apart
         if any(isinstance(part, Run) for part in parts):
             raise Unsupported(f"a {type(value).__name__} of unknown length outlives the call")
+        if isinstance(value, tuple) and (original := self.heap.paths.original(form.kind)) is not form.kind:
+            self._add(f"{name} = {source.call(original, as_tuple(map(self.expression, value)))}")
+            return
         shape = source.constant(form)
         if not all(map(is_atom, form.keys)):
             shape = f"{shape}._replace(keys={self.expression(form.keys)})"

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from pliant.core.storage import Storage
     from pliant.core.tape import TapeNode
     from pliant.core.tensor import Tensor
+    from pliant.ops.making.generators import Generator
 
 _Result = TypeVar("_Result")
 
@@ -85,6 +86,8 @@ class _State(threading.local):
     default_device = "cpu"
     # The device of the op that is running, unless that is the CPU. What the op makes for itself goes there too.
     device: str | None = None
+    # What draws random numbers in place of the default generator.
+    generator: Generator | None = None
     # Memory that is about to be written anyway, so the next primitive that reads it first may put its result there.
     donated: Storage | None = None
     # Called with each new node of the tape. Anomaly detection uses it to note the forward line.

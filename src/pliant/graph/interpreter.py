@@ -71,7 +71,11 @@ class Evaluation:
             self.sizes[node.defines[0]] = self.read(inputs[0], node.defines[0])
         else:
             params = {name: map_sizes(param, self.size) for name, param in node.params.items()}
-            self.bind(node.outputs, self.call(node, inputs, params))
+            try:
+                self.bind(node.outputs, self.call(node, inputs, params))
+            except Exception as error:
+                vars(error).setdefault("location", node.location)
+                raise
 
     def read(self, value: np.ndarray, symbol: Symbol) -> Extent:
         """The size that `item` defines."""

@@ -1,5 +1,5 @@
-"""Work beside PyTorch, which stays optional: call Pliant from a PyTorch model."""
+"""Work beside PyTorch, which stays optional. `pliant.compile` takes its modules, and functions of its tensors, too."""
 
-from pliant.interop.torch_function import as_torch
+from pliant.interop.entrances import as_torch, without_padding
 
-__all__ = ["as_torch"]
+__all__ = ["as_torch", "without_padding"]

@@ -112,6 +112,8 @@ class _Writer:
 
         args, kwargs = self.example
         self.trace = traced(function, args, kwargs, Lessons(), capturing, _admit)
+        if self.trace.dialect is not None:
+            raise TypeError("jit.save: a program on PyTorch's tensors cannot be saved; build the model with pliant.nn")
         self.tracer = self.trace.tracer
         if isinstance(self.trace.error, Unsupported):
             raise _unsaveable(

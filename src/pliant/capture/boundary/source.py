@@ -7,6 +7,7 @@ few tens of nanoseconds for each guard.
 from __future__ import annotations
 
 import os
+import sys
 import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -33,10 +34,14 @@ class Miss:
     # If the program has raised: the tensors that it would have written, and those that could have got gradients.
     failure: tuple[Sequence[Tensor], Sequence[Tensor]] | None = None
 
+    # What it has raised, for a caller that cannot leave the call to Python.
+    error: BaseException | None = None
+
     @staticmethod
     def of_failure(written: Sequence[Tensor], tracked: Sequence[Tensor]) -> Miss:
         """A call that raises in the program or in its trace, and that Python has to take as far as the error."""
-        return Miss("an op raises, and an `except` clause handles that", needs_eager=True, failure=(written, tracked))
+        reason = "an op raises, and an `except` clause handles that"
+        return Miss(reason, needs_eager=True, failure=(written, tracked), error=sys.exception())
 
     def __str__(self) -> str:
         return self.reason if self.location is None else f"{self.reason}, at {self.location}"

@@ -198,6 +198,14 @@ def _failure_for(error: BaseException) -> Failure:
     return Failure(type(error) if is_plain else RuntimeError, text, tuple(values))  # type: ignore[arg-type]
 
 
+def message_of(error: BaseException) -> str:
+    """The text of an exception that traced code has raised, whose symbolic parts only a real call could fill in."""
+    if all(type(argument) is str for argument in error.args):
+        return str(error)
+    failure = _failure_for(error)
+    return failure.template.format(*failure.values)
+
+
 def _is_outer_shape(value: object) -> bool:
     if isinstance(value, tuple) and not isinstance(value, Tensor):
         return all(map(_is_outer_shape, value))

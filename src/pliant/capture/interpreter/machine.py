@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import inspect
 import operator
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
@@ -195,6 +196,10 @@ class Machine:
         heap, frame = self.heap, Frame(function, origin)
         if function.__code__.co_flags & _COROUTINE:
             raise Unsupported(f"it calls the coroutine {function.__qualname__}")
+        if self.paths.dialect is not None and origin is Origin.LIBRARY:
+            # The line that matters is the model's, and not one of a layer or a helper that it calls.
+            package = str(function.__globals__.get("__name__")).partition(".")[0]
+            frame.is_users = package != self.paths.dialect.package and package not in sys.stdlib_module_names
         is_watched = not heap.is_local(function) and (origin is not Origin.FRAMEWORK or bool(function.__closure__))
 
         def default(parameter: int | str) -> object:
@@ -247,13 +252,17 @@ class Machine:
                 raise error
             self.run(frame)
         except BaseException as raised:
-            if raised is not self._last_error and frame.origin is Origin.USER:
+            if raised is not self._last_error and self._is_to_blame(frame):
                 self._last_error, self.last_location = raised, frame.location
             raise
         finally:
             self.frames.pop()
             state.location = location
         return frame.variables[RESULT]
+
+    def _is_to_blame(self, frame: Frame) -> bool:
+        """Whether errors should name the lines of a frame. Another library's models are usually installed."""
+        return frame.origin is Origin.USER or (self.paths.dialect is not None and frame.is_users)
 
     def resume(self, generator: Generator, sent: object = None, error: BaseException | None = None) -> object:
         """The next item of a generator, or `MISSING` if it has ended."""

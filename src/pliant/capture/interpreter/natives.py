@@ -60,6 +60,8 @@ class Bridge:
         # The exceptions that ops have raised.
         self.errors: set[int] = set()
         self._passing: BaseException | None = None
+        # The latest of those, with its op.
+        self.last_failure: tuple[BaseException | None, object] = None, None
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, object]) -> Any:
         """Call one of Pliant's ops."""
@@ -72,6 +74,7 @@ class Bridge:
         try:
             result = machine.native(self._with_followed_closure(function), *args, **kwargs)
         except (RuntimeError, IndexError, ValueError) as error:
+            self.last_failure = self.last_failure if self.has_come_through(error) else (error, function)
             if machine.is_thrown(error) and not self.has_come_through(error) and "except" in machine.handlers():
                 self.errors.add(id(error))
             raise

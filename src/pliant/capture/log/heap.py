@@ -180,6 +180,7 @@ class Heap:
         if isinstance(owner, types.ModuleType):
             return self.outside(vars(owner), f"{owner.__name__}.").origin.example  # type: ignore[return-value]
         example: object
+        origin = origin.foreign or origin
         if origin not in self._dicts:
             # `threading.local` gives each thread its dict in `__getattribute__`, and has no descriptor.
             is_plain = is_built_in(next(base for base in type(owner).__mro__ if "__getattribute__" in vars(base)))
@@ -204,10 +205,14 @@ class Heap:
         """The place under a key whose value is known."""
         if type(key) is str or is_atom(key):
             # Equal keys, such as 1 and 1.0, must give equal places.
-            return Item(key, key, self._literals.setdefault(key, self.source.literal(key)))
+            real_key = self.paths.original(key)
+            return Item(key, real_key, self._literals.setdefault(key, self.source.literal(real_key)))
+        if (real_key := self.paths.original(key)) is not key:
+            return Item(key, real_key, self.source.constant(real_key))
         if (origin := self.origin(key)) is not None:
             if id(key) in self.records:
                 self.records[id(key)].is_key = True
+            origin = origin.foreign or origin
             return Item(key, origin.example, origin.name)
         if isinstance(key, tuple | frozenset):
             parts = [self.item(part) for part in key]
@@ -275,6 +280,7 @@ class Heap:
 
     def is_assigned(self, origin: Pending) -> bool:
         """Whether the trace has assigned any attribute of an object."""
+        origin = origin.foreign or origin
         return origin in self._dicts and bool(self.records[id(self._dicts[origin])].overlay)
 
     def _step(self, key: object) -> Hashable:

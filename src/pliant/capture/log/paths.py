@@ -15,6 +15,7 @@ import numpy as np
 
 from pliant.capture.boundary.inputs import ProgramTracer
 from pliant.capture.boundary.source import Miss, as_tuple
+from pliant.capture.dialects import Dialect, OtherDialect, dialect_of
 from pliant.capture.log.values import Lessons, Path, Pending, Variation, is_atom
 from pliant.capture.structures import is_same
 from pliant.core.location import Location
@@ -37,7 +38,7 @@ def brief(value: object) -> str:
 class Paths:
     """Writes that code, and turns numbers and tensors from outside into constants or inputs of the graph."""
 
-    def __init__(self, tracer: ProgramTracer, lessons: Lessons) -> None:
+    def __init__(self, tracer: ProgramTracer, lessons: Lessons, dialect: type[Dialect] | None = None) -> None:
         self.tracer = tracer
         self.source = tracer.source
         self.lessons = lessons
@@ -48,6 +49,19 @@ class Paths:
         self._symbol_names: dict[Extent, str] = {}
         self._floats: dict[int, Pending] = {}
         self._derived: dict[str, Pending] = {}
+        self.dialect = None if dialect is None else dialect(self)
+
+    def entered(self, pending: Pending) -> Pending:
+        """A value that has just been fetched, as the trace is to see it."""
+        if self.dialect is not None:
+            return self.dialect.translated(pending)
+        if (dialect := dialect_of(pending.example)) is not None:
+            raise OtherDialect(dialect)
+        return pending
+
+    def original(self, constant: object) -> object:
+        """A constant of the trace, as the code has it."""
+        return constant if self.dialect is None else self.dialect.original(constant)
 
     def fixed(self, value: object, label: str) -> Pending:
         """An object that is the same on every call."""
@@ -59,7 +73,7 @@ class Paths:
         is_varying = path in self.lessons.varying
         variation = Variation.ALL if is_varying else parent.variation
         name = self.source.attempt(expression, Miss(f"{label} is no longer there", state.location))
-        return Pending(example, name, path, label, variation, state.location)
+        return self.entered(Pending(example, name, path, label, variation, state.location))
 
     def derived(self, example: object, expression: str, label: str, step: Hashable, varies: bool) -> Pending:
         """The result of a pure call that each call of the program makes first."""

@@ -97,7 +97,7 @@ def _tuple(heap: Heap, pending: Pending) -> object:
     taken = pending.name if is_plain else f"{heap.source.call(take_apart, pending.name)}[1]"
     labels = (f"{pending.label}[{position}]" for position in range(len(parts)))
     items = [
-        Pending(part, name, (pending.path, position), label, pending.variation, pending.location)
+        paths.entered(Pending(part, name, (pending.path, position), label, pending.variation, pending.location))
         for position, (part, name, label) in enumerate(zip(parts, heap.source.unpack(taken, len(parts)), labels))
     ]
     copy = form.build([*items[: form.length], *map(heap.resolve, items[form.length :])] if form.length else items)

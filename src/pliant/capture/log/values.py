@@ -88,6 +88,8 @@ class Pending(Lazy):
     location: Location | None = None
     # What the trace has in its place, once it has been used.
     value: object = MISSING
+    # What it was converted from, if the code has another library's object here. See `dialects`.
+    foreign: Pending | None = None
 
 
 @dataclass(eq=False)
@@ -144,6 +146,8 @@ class Lessons:
     refused: dict[Site, str] = field(default_factory=dict)
     # The calls that cannot be followed, and are left for the program's end.
     deferred: set[Site] = field(default_factory=set)
+    # The positions of the arguments that are expected to stay the same, as the parameters of a module do.
+    fixed_arguments: frozenset[int] = frozenset()
 
 
 def as_resolved(value: object) -> object:

@@ -194,6 +194,9 @@ def _get(machine: Machine, owner: Any, name: str) -> object:
         if kind is not Steps:
             raise Unsupported(f"it reads {name} of an iterator")
         return _get(machine, owner.settle(), name)
+    dialect = machine.paths.dialect
+    if dialect and isinstance(owner, Tensor) and (found := dialect.attribute(machine, owner, name)) is not MISSING:
+        return found
     if isinstance(owner, SYMBOLS):
         is_symbolic = hasattr(kind, name) or not hasattr(owner.__class__, name)
         return machine.native(getattr, owner if is_symbolic else machine.freeze(owner), name)
@@ -254,7 +257,10 @@ def _own(machine: Machine, owner: object, name: str, member: object) -> object:
         origin = heap.origin(owner)
         # Guarding that no attribute hides a method would cost every call more than all its other guards on a tensor.
         is_method = (
-            origin and member is not MISSING and name not in vars(origin.example) and not heap.is_assigned(origin)
+            origin
+            and member is not MISSING
+            and name not in vars((origin.foreign or origin).example)
+            and not heap.is_assigned(origin)
         )
         if name in vars(owner) or is_method:
             return vars(owner).get(name, MISSING)
@@ -439,6 +445,16 @@ def _isinstance(machine: Machine, value: object, classes: object) -> object:
         if holds:
             return True
     return False
+
+
+@models(vars(type)["__instancecheck__"])
+def _is_plain_instance(machine: Machine, kind: object, value: object) -> bool:
+    return _is_plain_subclass(machine, kind, type_of(machine, value))
+
+
+@models(vars(type)["__subclasscheck__"])
+def _is_plain_subclass(machine: Machine, kind: object, other: object) -> bool:
+    return machine.native(type.__subclasscheck__, machine.use(kind), machine.use(other))
 
 
 def _has_own_class(kind: type) -> bool:

@@ -64,6 +64,9 @@ def call(machine: Machine, function: Any, args: tuple[object, ...], kwargs: dict
     kind = type(function)
     if kind is types.MethodType:
         return call(machine, function.__func__, (function.__self__, *args), kwargs)
+    dialect = machine.paths.dialect
+    if dialect is not None and (result := dialect.call(machine, function, args, kwargs)) is not MISSING:
+        return result
     if kind not in _FUNCTIONS:
         return _call_instance(machine, function, args, kwargs)
     if (model := MODELS.get(function)) is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -21,6 +22,7 @@ from pliant.capture.models import arrays, attributes, containers, numbers, prelu
 from pliant.capture.models.registry import models
 from pliant.capture.origins import Origin, origin_of
 from pliant.capture.structures import MISSING
+from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.graph.region_tracer import CaptureError
 from pliant.sizes import SymInt, is_symbolic, require, sym_ite, sym_max, sym_min
@@ -271,6 +273,19 @@ def _call_on_lazy(machine: Machine, target: tuple[Any, str], /, *args: Any, **kw
                 raise
             return None
     return _stop(machine, owner) if item is MISSING and name != "close" else None if item is MISSING else item
+
+
+def abandon(machine: Machine, generator: Generator) -> None:
+    """Python closes an unfinished generator when it is dropped. A trace cannot tell when, so that must do nothing."""
+    frame, heap, nodes = generator.frame, machine.heap, machine.tracer.graph.nodes
+    if frame.position == END or not frame.is_guarded:
+        return
+    location, count, modes = frame.location, len(nodes), dict(vars(state))
+    with heap.trial() as trial, contextlib.suppress(GeneratorExit):
+        machine.resume(generator, error=machine.thrown(GeneratorExit()))
+    has_changes = trial.effects or not trial.before.keys() <= heap.iterators.keys()
+    if has_changes or len(nodes) > count or any(modes.get(name) is not mode for name, mode in vars(state).items()):
+        raise Unsupported("it leaves a generator unfinished inside a `with` or a `try`", location)
 
 
 @models(prelude.feed)

@@ -332,6 +332,9 @@ def _text(function: Callable[..., str], name: str, machine: Machine, value: Any 
         return value
     if type(value) is Deferred and value.kind is str and function is not repr and not rest:
         return value
+    constant = value.example if type(value) is Pending else value
+    if (original := machine.paths.original(constant)) is not constant:
+        return machine.native(function, original, *map(machine.key, rest))
     if not _is_data(value) and type(value := machine.use(value)) not in (*_STAND_INS, Cursor, Generator):
         kind = type(value)
         order = ("__format__", "__str__", "__repr__")

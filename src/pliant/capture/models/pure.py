@@ -9,6 +9,7 @@
 from __future__ import annotations
 
 import enum
+import inspect
 import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -208,7 +209,7 @@ class Snapshot:
             return value
         if isinstance(value, Tensor) and self.is_text:
             self.is_symbolic = True
-            return _shown(value)
+            return _shown(value) if machine.paths.dialect is None else from_data(current(value._unwrap())._data)
         if kind in (Steps, View):
             return self.of(iteration.settled(machine, value))
         if kind in (Cursor, Generator) and self.on_object is None:
@@ -308,6 +309,18 @@ def call(
     return _call_now(machine, deferred)
 
 
+@models(inspect.signature)
+def _signature(machine: Machine, subject: object, /, **options: object) -> object:
+    """The signature of a function or a method, which does not depend on the method's object."""
+    subject = machine.use(subject)
+    function = subject.__func__ if type(subject) is types.MethodType else subject
+    if options or type(function) is not types.FunctionType or machine.heap.is_local(function):
+        return call(machine, inspect.signature, (subject,), options)
+    fix(machine, function)
+    bound = function if function is subject else types.MethodType(function, object())
+    return _result(machine, machine.native(inspect.signature, bound))
+
+
 def _may_fail(value: object) -> bool:
     """Making text of a number fails for all numbers or for none, but that of a value of unknown class may."""
     return type(value) is Outcome
@@ -353,11 +366,16 @@ def _result(machine: Machine, value: Any) -> Any:
     return value
 
 
+def as_list(tensor: Tensor) -> object:
+    """`tolist` of whichever library's tensor the caller gets."""
+    return tensor.tolist()
+
+
 def forced(machine: Machine, deferred: Deferred) -> object:
     """The result of a deferred call, now."""
     tracer, value = machine.forced.get(deferred, (None, None))
     if tracer is not machine.tracer and tracer is not state.interpreter:
-        if deferred.function is Tensor.tolist:
+        if deferred.function is as_list:
             value = machine.bridge.call(Tensor.tolist, deferred.args, {})
         else:
             found = early(machine, (deferred.args, deferred.kwargs))

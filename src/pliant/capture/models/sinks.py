@@ -24,6 +24,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pliant.capture.dialects import MissingOp
 from pliant.capture.log.effects import Effect
 from pliant.capture.log.places import CONTENTS
 from pliant.capture.log.records import Loss
@@ -72,6 +73,8 @@ def call_or_defer(
         return None
     try:
         return machine.call(function, *args, **kwargs)
+    except MissingOp:
+        raise
     except Unsupported:
         if not is_dropped or frame.site in machine.lessons.deferred or not _deferrable(machine, frame, function):
             raise

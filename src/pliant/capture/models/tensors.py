@@ -115,7 +115,7 @@ def _to_list(machine: Machine, op: object, tensor: object) -> object:
         return NotImplemented
     values = from_data(current(tensor)._data)
     if values.ndim > 1 or values.dtype.is_complex:
-        return Deferred(Tensor.tolist, (values,), (), list)
+        return Deferred(pure.as_list, (values,), (), list)
     kind = bool if values.dtype is dtypes.bool else float if values.dtype.is_floating_point else int
     return machine.heap.made([runs.Run((values.to(kind),), kind)])
 

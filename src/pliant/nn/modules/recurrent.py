@@ -24,6 +24,8 @@ from pliant.sizes import require_equal, require_shape
 
 # The hidden state, and for an LSTM the cell state after it.
 States = tuple[Tensor, ...]
+# The weights for the input and for the hidden state, their biases, and the weight of an LSTM's projection.
+Cell = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 
 def _lstm_step(from_input: Tensor, from_hidden: Tensor, states: States) -> States:
@@ -82,6 +84,17 @@ def _recur(
     else:
         states, (output,) = counted_loop(projected.shape[0], step, states, sequences=(projected,))
     return output, tuple(states)
+
+
+def sweep(mode: str, cell: Cell, is_reversed: bool, sequence: Tensor, states: States) -> tuple[Tensor, States]:
+    """One cell's output at every position of `sequence`, and its last states."""
+    weight_ih, weight_hh, bias_ih, bias_hh, weight_hr = cell
+    if _RECURRENCES[mode].adds_projections and bias_ih is not None and bias_hh is not None:
+        # Both biases can then stay out of the loop.
+        bias_ih, bias_hh = bias_ih + bias_hh, None
+    projected = F.linear(sequence.flip(0) if is_reversed else sequence, weight_ih, bias_ih)
+    output, states = _recur(states, projected, mode, weight_hh, bias_hh, weight_hr)
+    return output.flip(0) if is_reversed else output, states
 
 
 def _plain_mode(nonlinearity: str) -> str:
@@ -237,16 +250,10 @@ class RNNBase(_Recurrent):
         return sequence.transpose(0, 1) if is_swapped else sequence, hidden if len(hidden) > 1 else hidden[0]
 
     def _sweep(self, suffix: str, is_reversed: bool, sequence: Tensor, states: States) -> tuple[Tensor, States]:
-        """One cell's output at every position of `sequence`, and its last states."""
         weight_ih, weight_hh = (getattr(self, name + suffix) for name in ("weight_ih", "weight_hh"))
         bias_ih, bias_hh = (getattr(self, name + suffix) if self.bias else None for name in ("bias_ih", "bias_hh"))
         weight_hr = getattr(self, "weight_hr" + suffix) if self.proj_size else None
-        if self._recurrence().adds_projections and bias_ih is not None:
-            # Both biases can then stay out of the loop.
-            bias_ih, bias_hh = bias_ih + bias_hh, None
-        projected = F.linear(sequence.flip(0) if is_reversed else sequence, weight_ih, bias_ih)
-        output, states = _recur(states, projected, self.mode, weight_hh, bias_hh, weight_hr)
-        return output.flip(0) if is_reversed else output, states
+        return sweep(self.mode, (weight_ih, weight_hh, bias_ih, bias_hh, weight_hr), is_reversed, sequence, states)
 
 
 class RNN(RNNBase):

@@ -84,7 +84,7 @@ class Generator:
 def draw_bits(op: str, generator: Generator | None, shape: tuple[int, ...], dtype: DType) -> Tensor:
     """Fresh random int32 or int64 elements from `generator`, or from the default one."""
     if generator is None:
-        generator = default_generator
+        generator = modes.generator or default_generator
     if not isinstance(generator, Generator):
         raise TypeError(f"{op}: argument 'generator' must be a pliant.Generator, not {type(generator).__name__}")
     if dtype is dtypes.int32 and modes.device != "meta":

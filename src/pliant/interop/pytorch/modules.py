@@ -1,0 +1,173 @@
+"""What the user gets for a module of PyTorch's: an object with the same attributes, whose calls are compiled."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import linecache
+import types
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any
+
+import torch
+
+from pliant.capture.boundary.source import Miss
+from pliant.capture.compiled import CompiledFunction, handle_on
+from pliant.capture.control.branches import message_of
+from pliant.capture.log.values import Unsupported
+from pliant.capture.program import Arguments, ExampleFails, Keywords, Trace
+from pliant.core.location import Location
+from pliant.interop.pytorch.followed import OnRows
+
+
+def _with_forward(module: torch.nn.Module, whole: CompiledFunction, forward: CompiledFunction) -> dict[str, object]:
+    """The members of a handle. Wrappers such as PEFT's call `forward`, and trainers read its signature."""
+
+    @functools.wraps(type(module).forward)
+    def method(self: object, /, *args: object, **kwargs: object) -> object:
+        return forward(*args, **kwargs)
+
+    def explain(*args: object, **kwargs: object) -> object:
+        return (forward if forward.compile_count > whole.compile_count else whole).explain(*args, **kwargs)
+
+    return {
+        "__call__": staticmethod(whole),
+        "forward": method,
+        "compile_count": property(lambda self: whole.compile_count + forward.compile_count),
+        "explain": staticmethod(explain),
+    }
+
+
+def _forward_of(module: torch.nn.Module) -> Callable[..., object]:
+    """That of the class. What is later assigned to the attribute usually wraps the handle's own."""
+    return types.MethodType(type(module).forward, module)
+
+
+def members_for(compiled: CompiledFunction) -> dict[str, object]:
+    """What `compile` adds to a module of PyTorch's."""
+    module = compiled.__wrapped__
+    return _with_forward(module, compiled, CompiledFunction(_forward_of(module), compiled._fullgraph))
+
+
+class _Unpadded(CompiledFunction):
+    """A model on jagged rows. PyTorch could only run it on the padding, so what cannot be compiled is an error."""
+
+    __wrapped__: OnRows
+
+    def __init__(self, model: torch.nn.Module, function: Callable[..., object]) -> None:
+        parameters = list(inspect.signature(_forward_of(model)).parameters.values())
+        names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+        super().__init__(OnRows(model, function, names), fullgraph=True)
+        self._name = type(model).__name__
+        takes_switch = any(each.name == "use_cache" or each.kind is each.VAR_KEYWORD for each in parameters)
+        self._has_cache = takes_switch and bool(getattr(getattr(model, "config", None), "use_cache", False))
+
+    def _after_error(self, trace: Trace, misses: list[Miss], args: Arguments, kwargs: Keywords) -> Any:
+        error = trace.error.__cause__ if isinstance(trace.error, ExampleFails) else trace.error
+        assert error is not None
+        if self._has_cache and not self.__wrapped__.defaults and not _is_about_arguments(error):
+            # A cache that keeps a window or a running state has no padded form. It is made only if it is asked for.
+            self.__wrapped__.defaults = {"use_cache": False}
+            try:
+                return self._call(args, kwargs)
+            except BaseException:
+                self.__wrapped__.defaults = {}
+                raise
+        if trace.has_failed and _is_about_arguments(error):
+            raise trace.exception()
+        failure, op = trace.machine.bridge.last_failure
+        culprit = getattr(op, "__name__", "an op") if failure is error else "it"
+        raised = f"{culprit} raises {type(error).__name__}: {message_of(error)}"
+        reason = error.reason if isinstance(error, Unsupported) else raised
+        raise self._refusal(reason, getattr(error, "location", None) or trace.location) from None
+
+    def _run_as_python(self, miss: Miss, args: Arguments, kwargs: Keywords) -> Any:
+        if miss.error is None:
+            raise self._refusal(miss.reason, miss.location)
+        if _is_about_arguments(miss.error):
+            raise miss.error
+        reason = f"it raises {type(miss.error).__name__}: {miss.error}"
+        raise self._refusal(reason, getattr(miss.error, "location", None)) from None
+
+    def _refusal(self, reason: str, location: Location | None) -> NotImplementedError:
+        place = "" if location is None else f", at {location}"
+        if location is not None and (line := linecache.getline(*location).strip()):
+            place += f" (`{line}`)"
+        return NotImplementedError(
+            f"without_padding: {self._name} cannot run on rows of their own lengths, because {reason}{place}. "
+            "Use pliant.compile, which keeps the padding"
+        )
+
+
+def _is_about_arguments(error: BaseException) -> bool:
+    """Whether an error says that the call is wrong, rather than that the model needs its padding."""
+    return isinstance(error, IndexError) or str(error).startswith("without_padding:")
+
+
+def _takes_mask(module: torch.nn.Module) -> bool:
+    return "attention_mask" in inspect.signature(type(module).forward).parameters
+
+
+def _has_masked_part(module: torch.nn.Module | None) -> bool:
+    return module is not None and any(map(_takes_mask, module.modules()))
+
+
+class _UnpaddedParts(MutableMapping[str, torch.nn.Module]):
+    """The `_modules` of a model, in which each part that takes a mask runs without padding."""
+
+    def __init__(self, owner: torch.nn.Module) -> None:
+        self._owner = owner
+        self._handles: dict[str, tuple[torch.nn.Module, torch.nn.Module]] = {}
+
+    def __getitem__(self, name: str) -> torch.nn.Module:
+        part = self._owner._modules[name]
+        if name not in self._handles or self._handles[name][0] is not part:
+            self._handles[name] = part, unpadded(part) if _has_masked_part(part) else part
+        return self._handles[name][1]
+
+    def __setitem__(self, name: str, part: torch.nn.Module) -> None:
+        known = self._handles.get(name)
+        self._owner._modules[name] = known[0] if known and known[1] is part else part
+
+    def __delitem__(self, name: str) -> None:
+        del self._owner._modules[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._owner._modules)
+
+    def __len__(self) -> int:
+        return len(self._owner._modules)
+
+
+def _with_unpadded_parts(model: torch.nn.Module) -> dict[str, object]:
+    parts = _UnpaddedParts(model)
+
+    def attribute(self: torch.nn.Module, name: str) -> object:
+        return parts[name] if name in model._modules else type(model).__getattr__(self, name)
+
+    return {
+        "_modules": property(lambda self: parts),
+        "__getattr__": attribute,
+        "compile_count": property(lambda self: sum(getattr(part, "compile_count", 0) for part in parts.values())),
+    }
+
+
+def unpadded(model: Any) -> Any:
+    """See `interop.without_padding`."""
+    if hasattr(type(model), "_orig_mod"):
+        model = model._orig_mod
+    if _takes_mask(model):
+        members = _with_forward(model, _Unpadded(model, model), _Unpadded(model, _forward_of(model)))
+    elif _has_masked_part(model):
+        members = _with_unpadded_parts(model)
+    else:
+        raise TypeError(
+            f"without_padding: neither {type(model).__name__}.forward nor that of any of its parts takes an "
+            "attention_mask; use pliant.compile"
+        )
+    copying = {
+        "__copy__": lambda self: unpadded(copy.copy(model)),
+        "__reduce_ex__": lambda self, protocol: (unpadded, (model,)),
+    }
+    return handle_on(model, members | copying)
