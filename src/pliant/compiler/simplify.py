@@ -208,11 +208,25 @@ def _update_slice(rewriter: _Rewriter, node: Node) -> Value | None:
     return None
 
 
+def _concatenate(rewriter: _Rewriter, node: Node) -> Value | None:
+    """Pieces of pieces, as in the gradient of a split of a split, go straight to their places."""
+    pieces: list[Value] = []
+    for piece in node.inputs:
+        inner = rewriter.made_by(piece, views.concatenate)
+        # The bound keeps a sequence that grows by one piece in each step of an unrolled loop from being quadratic.
+        is_merged = inner and inner.params == node.params and len(inner.inputs) <= _LONGEST_CHAIN
+        pieces += inner.inputs if inner and is_merged and rewriter.use_counts[piece] == 1 else (piece,)
+    return rewriter.emit(node, views.concatenate, *pieces, **node.params) if len(pieces) > len(node.inputs) else None
+
+
 _RULES: dict[Primitive, Rule] = {
     elementwise.add: _add,
     elementwise.cast: _unless_identity,
     elementwise.overwrite: lambda rewriter, node: node.inputs[1],
     transfer: _unless_identity,
+
+
+    views.concatenate: _concatenate,
     views.detach: _unless_identity,
     views.expand: _unless_identity,
     views.permute: _permute,

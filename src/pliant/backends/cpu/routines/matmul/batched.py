@@ -24,6 +24,7 @@ from pliant.backends.cpu.routines.matmul.plan import (
     choose_blocks,
     choose_tasks,
     read_problem,
+    streams_b,
 )
 from pliant.backends.cpu.routines.matmul.tiles import (
     DOT_COLUMNS,
@@ -223,6 +224,11 @@ def _choose_prefetch(
         start.set(function.select(done < b_shares, next_b, next_a))
         step.set(function.select(done < b_shares + plan.a_step, plan.prefetched_depth, 0))
         panel.set(step.get() * block.depth)
+        last_panel.set(panels)
+    with function.when(streams_b(plan)):  # The same columns of the next block of B.
+        start.set(function.offset(block.b, block.depth * plan.b_step, tiling.element))
+        step.set(plan.b_step)
+        panel.set(tiling.panel_width)
         last_panel.set(panels)
     return start.get(), step.get(), panel.get(), last_panel.get()
 

@@ -25,6 +25,8 @@ FORMULA_GRANULE = 128
 _GRAIN = 16384
 # The depth of a block for which `_runs_along_depth` holds. This one and the next share the second-level cache.
 _RUN_DEPTH = 96
+# A B that streams from memory is read in blocks of this many rows, or of this size if its rows are short.
+_STREAM_DEPTH, _STREAM_BYTES = 32, 8 << 10
 
 
 @dataclass
@@ -153,8 +155,15 @@ def choose_blocks(function: Function, tiling: Tiling, plan: Plan) -> None:
     limit = function.select(plan.a_step == 1, 512, function.select(plan.a_step * element_bytes < 4096, 256, 128))
     limit = function.select(_runs_along_depth(tiling, plan), _RUN_DEPTH, limit)
     # A large B read in place is walked a few rows at a time, which the processor's prefetcher can follow.
-    limit = function.select(by_dots, 4096, function.select(in_place & is_large, 32, limit))
+    limit = function.select(in_place & is_large, _STREAM_DEPTH, limit)
+    streamed = function.maximum(_STREAM_BYTES // element_bytes // plan.columns, _STREAM_DEPTH)
+    limit = function.select(by_dots, 4096, function.select(streams_b(plan), streamed, limit))
     plan.depth_block = round_up(divide_up(plan.slice_depth, divide_up(plan.slice_depth, limit)), granule)
+
+
+def streams_b(plan: Plan) -> Value:
+    """Whether one row of tiles reads B where it lies, so that the time is that of memory, as for a cache of values."""
+    return (plan.method == IN_PLACE) & (plan.rows <= TILE_ROWS)
 
 
 def _block_bytes(tiling: Tiling) -> int:

@@ -20,6 +20,8 @@ DOT_COLUMNS = 4
 # Rows of C that are finished, and given to the epilogue, together.
 ROW_GROUP = 8 * TILE_ROWS
 _STEPS_AHEAD = 4
+# Memory answers in about the time that a dot tile takes to read this much.
+_FEWEST_BYTES_AHEAD = 4096
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Tiling:
     @property
     def dot_rows(self) -> int:
         """The rows of a dot tile."""
-        return 5 if self.target.vector_registers == 32 else 2
+        return 5 if self.target.vector_registers == 32 else 3
 
 
 def write_outer_tiles(module: Module, tiling: Tiling) -> None:
@@ -162,6 +164,7 @@ def _write_dot(module: Module, tiling: Tiling, rows: int) -> Function:
     a_rows = [function.offset(a, a_row * row, element) for row in range(rows)]
     whole = depth & -lanes
     tail_mask = function.lane_mask(depth - whole, lanes)
+    ahead = function.maximum(b_column * DOT_COLUMNS, _FEWEST_BYTES_AHEAD // element.bytes)
     with function.loop(0, columns, DOT_COLUMNS) as first:
         # Past the edge, the last column is computed again and not stored.
         indices = [function.minimum(first + column, columns - 1) for column in range(DOT_COLUMNS)]
@@ -169,7 +172,7 @@ def _write_dot(module: Module, tiling: Tiling, rows: int) -> Function:
         sums = [[function.variable(function.constant(vector, 0)) for _ in b_columns] for _ in a_rows]
         with function.loop(0, whole, lanes) as step:
             for column in b_columns:
-                function.prefetch(function.offset(column, step + b_column * DOT_COLUMNS, element))
+                function.prefetch(function.offset(column, step + ahead, element))
             _dot_step(function, sums, a_rows, b_columns, step, None)
         with function.when(whole < depth):
             _dot_step(function, sums, a_rows, b_columns, whole, tail_mask)
@@ -189,11 +192,11 @@ def _dot_step(
     mask: Value | None,
 ) -> None:
     vector = sums[0][0].type
-    right = [function.load(vector, function.offset(column, step, vector.element), mask) for column in b_columns]
-    for row, row_sums in zip(a_rows, sums):
-        left = function.load(vector, function.offset(row, step, vector.element), mask)
-        for total, factor in zip(row_sums, right):
-            total.set(function.fused_multiply_add(left, factor, total.get()))
+    left = [function.load(vector, function.offset(row, step, vector.element), mask) for row in a_rows]
+    for column, column_sums in zip(b_columns, zip(*sums)):
+        right = function.load(vector, function.offset(column, step, vector.element), mask)
+        for total, factor in zip(column_sums, left):
+            total.set(function.fused_multiply_add(factor, right, total.get()))
 
 
 def sum_each(function: Function, vectors: list[Value]) -> Value:
