@@ -224,8 +224,6 @@ _RULES: dict[Primitive, Rule] = {
     elementwise.cast: _unless_identity,
     elementwise.overwrite: lambda rewriter, node: node.inputs[1],
     transfer: _unless_identity,
-
-
     views.concatenate: _concatenate,
     views.detach: _unless_identity,
     views.expand: _unless_identity,

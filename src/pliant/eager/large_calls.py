@@ -42,6 +42,11 @@ def elements(values: Iterable[object]) -> int:
     return count
 
 
+def weighted(weight: int) -> Callable[..., int]:
+    """The work of an op that is many primitives. Python's time for each is the same at any size, so it pays sooner."""
+    return lambda *args, **kwargs: weight * elements((*args, *kwargs.values()) if kwargs else args)
+
+
 def loop_work(sequence: Tensor) -> int:
     """The work of a loop over the first axis of `sequence`. On a jagged one, it has a step for each entry at most."""
     data = sequence._unwrap()._data

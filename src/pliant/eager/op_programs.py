@@ -37,6 +37,7 @@ from pliant.sizes.symbolic import DataDependentError
 
 _STATIC_TYPES = frozenset((NoneType, bool, int, BatchSize, str, dtypes.DType, FunctionType))
 _SEQUENCE_TYPES = frozenset((tuple, list, Size))
+_NO_KEYWORDS = (dict, ())
 # An op that branches on sizes or floats needs several programs for a signature. One that freezes them would never stop.
 _MOST_VARIANTS = 8
 # An int argument that changes with every call would never stop either. Beyond both limits the op itself runs.
@@ -63,7 +64,7 @@ class _Call:
         self.arrays: list[Array] = []  # the elements of each input, contiguous
         self.wrappers: list[Tensor] = []
         self._grad_enabled = state.grad_enabled
-        self.signature = self._describe(args), self._describe(kwargs)
+        self.signature = tuple(map(self._describe, args)), self._describe(kwargs) if kwargs else _NO_KEYWORDS
 
     def _describe(self, value: Any) -> tuple[object, ...]:
         """The signature of an argument, which starts with its type."""
@@ -142,7 +143,7 @@ class _Trace:
         self._examples = call.inputs
         self._wrappers: list[Tensor] = []
         with self.tracer.recording(), setting(warning_observer=_refuse_warning):
-            args, kwargs = map(self._stand_in, call.signature)
+            args, kwargs = list(map(self._stand_in, call.signature[0])), self._stand_in(call.signature[1])
             self.rebuild = self._returned(function(*args, **kwargs))
             written = [position for position, tensor in enumerate(self.inputs) if tensor._storage.writes]
         # A program would not see a captured tensor replaced, as the random state may be, or give history to an input.

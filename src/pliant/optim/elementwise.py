@@ -160,7 +160,7 @@ class ElementwiseOptimizer(Optimizer):
             if shape is None:
                 continue
             dtype = dtypes.float32 if name in _NUMBERS else parameter.dtype
-            entry, device = state.get(name), "cpu" if name in _NUMBERS else parameter.device
+            entry = state.get(name)
             if isinstance(entry, Tensor) and entry.shape != shape:
                 # State that no step has touched may date from before the parameter was resized.
                 if (entry != first).any():
@@ -170,7 +170,7 @@ class ElementwiseOptimizer(Optimizer):
                     )
                 entry = None
             if not isinstance(entry, Tensor):
-                value = first if entry is None else entry
+                value, device = first if entry is None else entry, "cpu" if name in _NUMBERS else parameter.device
                 state[name] = pliant.full(
                     shape, value * (1 + 1j) if dtype.is_complex else value, dtype=dtype, device=device
                 )
@@ -187,7 +187,7 @@ class ElementwiseOptimizer(Optimizer):
         state = self._state_of(parameter, options, self.state)
         if isinstance(stored, RowGradient) and self._skips_unused(options):
             return parameter, *stored.summed(), stored._exists, state
-        grad = possible_grad(parameter)
+        grad = possible_grad(parameter) if stored._is_wrapper or parameter._is_wrapper else stored
         return None if grad is None else (parameter, None, grad, stored._exists, state)
 
 

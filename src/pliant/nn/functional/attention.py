@@ -8,7 +8,7 @@ from typing import Any
 
 from pliant.core import dtypes
 from pliant.core.tensor import Tensor
-from pliant.eager.large_calls import compiled_when_large, elements
+from pliant.eager.large_calls import compiled_when_large, weighted
 from pliant.jagged.products import tiled_attention
 from pliant.nn.functional.dropouts import dropout
 from pliant.ops.arguments import expect_tensor
@@ -88,7 +88,7 @@ def attention_weights(scores: Tensor) -> tuple[Tensor, Tensor]:
     return weights * (1 / total), peak + total.log()
 
 
-@compiled_when_large(work=lambda *arguments: 4 * elements(arguments))
+@compiled_when_large(work=weighted(16))
 def _plain_attention(
     operands: list[Tensor], mask: Tensor | None, dropout_p: float | None, causal: bool, scale: Tensor, by_groups: bool
 ) -> Tensor:
@@ -98,7 +98,7 @@ def _plain_attention(
     return multiply(weights if dropout_p is None else dropout(weights, dropout_p), value)
 
 
-@compiled_when_large(work=lambda operands, scale, causal: 4 * elements(operands))
+@compiled_when_large(work=weighted(16))
 def _dense_attention(operands: list[Tensor], scale: Tensor, causal: bool) -> Tensor:
     """With the queries as its second dimension, as they lie. Packing the operands is then part of one program."""
     query, key, value = operands

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pliant.autograd import no_grad
 from pliant.core.dtypes import computation_dtype, float_limits
 from pliant.core.tensor import Tensor
-from pliant.eager.large_calls import compiled_when_large, elements
+from pliant.eager.large_calls import compiled_when_large, weighted
 from pliant.nn.functional.operands import along, as_float, as_float_or_complex, expect_rank, matching
 from pliant.nn.functional.padding import pad
 from pliant.ops.arguments import expect_tensor, sizes_of
@@ -55,12 +55,7 @@ def _trailing_axes(op: str, input: Tensor, normalized_shape: Sequence[int]) -> t
     return tuple(range(input.ndim - len(shape), input.ndim))
 
 
-def _work(*args: object, **kwargs: object) -> int:
-    """In NumPy a normalisation is a dozen calls, so compiling it pays sooner than for one."""
-    return 4 * elements((*args, *kwargs.values()))
-
-
-@compiled_when_large(work=_work)
+@compiled_when_large(work=weighted(16))
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -76,7 +71,7 @@ def layer_norm(
     return convert(_scaled_and_shifted(_standardized(x, axes, eps)[0], weight, bias), input.dtype)
 
 
-@compiled_when_large(work=_work)
+@compiled_when_large(work=weighted(16))
 def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:

@@ -13,6 +13,7 @@ import numpy as np
 
 from pliant.autograd.mutation import write
 from pliant.core import dtypes
+from pliant.core.dispatch import current
 from pliant.core.number import read_number
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
@@ -74,8 +75,10 @@ def true_positions(mask: Tensor, least: int = 0) -> Tensor:
 
     Their number is a size that depends on data. One mask gives the same size each time it is used.
     """
-    shape = mask.shape
-    count = read_number(mask.sum(), least, shape.numel())
+    if state.interpreter is None and type(mask._data) is np.ndarray:
+        count = int(np.count_nonzero(current(mask)._data))
+    else:
+        count = read_number(mask.sum(), least, mask.shape.numel())
     return primitive.true_positions(flattened(mask), count=count)
 
 

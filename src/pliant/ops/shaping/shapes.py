@@ -49,6 +49,13 @@ def _is_placeholder(size: int) -> bool:
 
 def resolved(op: str, old: Sequence[int], new: tuple[int, ...]) -> tuple[int, ...]:
     """`new` with its -1 worked out, checked to hold as many elements as `old`."""
+    if {*map(type, old), *map(type, new)} == {int} and (count := math.prod(old)):
+        # Plain sizes that fit, as those of eager code mostly do, need none of the reasoning below.
+        known = math.prod(new)
+        if known == count and min(new, default=1) > 0:
+            return new
+        if known < 0 and count % known == 0 and [size for size in new if size < 0] == [-1]:
+            return replaced(new, new.index(-1), count // -known)
     template, shapes = op + ": shape {} is invalid for input of shape {}", (new, tuple(old))
     inferred = [axis for axis, size in enumerate(new) if _is_placeholder(size)]
     require(len(inferred) <= 1, template + "; only one dimension can be -1", *shapes)
