@@ -218,3 +218,15 @@ for processor, register in ((target.AVX2, "ymm"), (target.AVX512, "zmm"), (targe
     assert register in jit.emit_assembly(text, processor), processor
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_concatenation_of_concatenations_copies_each_piece_once():
+    def joined(x, y):
+        return [pliant.cat([x + 1, pliant.cat([y * 2, x * 3], 1), pliant.cat([x, y], 0)[: x.shape[0]]], 1)]
+
+    arrays = normal(5, 8), normal(5, 8) + 1
+    executable = build(joined, *arrays)
+    run(executable, *arrays)
+    launches = [step for step in executable.program.body.steps if isinstance(step, ir.Launch)]
+    # The result, and the concatenation along the other axis.
+    assert len({buffer for launch in launches for buffer in launch.writes}) == 2
