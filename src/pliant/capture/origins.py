@@ -37,7 +37,8 @@ _NAMES = {
     """,
     Origin.NATIVE: """
         pliant pliant.capture.control_flow pliant.capture.structures pliant.compat.tensor_types pliant.nn.functional
-        pliant.jit.loading.SavedProgram pliant.nn.parameter pliant.utils.checkpoint pliant.interop.pytorch.ops
+        pliant.jit.loading.SavedProgram pliant.nn.parameter pliant.optim.elementwise._fits
+        pliant.optim.elementwise._step pliant.utils.checkpoint pliant.interop.pytorch.ops
     """,
     Origin.PURE: """
         _bisect.bisect_left _bisect.bisect_right _blake2 _hashlib _md5 _sha1 _sha2 _sha256 _struct base64 binascii cmath

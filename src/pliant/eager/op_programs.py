@@ -35,7 +35,7 @@ from pliant.primitives.views import permute
 from pliant.sizes import BatchSize
 from pliant.sizes.symbolic import DataDependentError
 
-_STATIC_TYPES = frozenset((NoneType, bool, int, BatchSize, str, dtypes.DType, FunctionType))
+_STATIC_TYPES = frozenset((NoneType, bool, int, BatchSize, str, dtypes.DType, FunctionType, type))
 _SEQUENCE_TYPES = frozenset((tuple, list, Size))
 _NO_KEYWORDS = (dict, ())
 # An op that branches on sizes or floats needs several programs for a signature. One that freezes them would never stop.

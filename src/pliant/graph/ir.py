@@ -10,7 +10,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from types import UnionType
+from types import NoneType, UnionType
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,8 @@ from pliant.core.types import Params
 from pliant.graph.size_nodes import check
 from pliant.sizes.expression import Expression, Extent, Symbol
 from pliant.sizes.scope import describe
+
+_PLAIN = frozenset({int, bool, str, DType, Symbol, Expression, NoneType})
 
 
 @dataclass(eq=False, slots=True)
@@ -64,7 +66,7 @@ class Node:
 
     def symbols(self) -> set[Symbol]:
         """The symbols that those expressions mention."""
-        return {symbol for size in self.sizes() for symbol in size.symbols}
+        return symbols_in((*self.params.values(), *[value.shape for value in self.outputs]))
 
     def regions(self) -> list[Graph]:
         """The graphs that the node owns."""
@@ -96,13 +98,20 @@ def sizes_in(param: object) -> Iterator[Expression]:
 def map_sizes(param: object, function: Callable[[Any], Any], kinds: type | UnionType = Expression) -> Any:
     """A parameter with `function` applied to each size in it, or to each instance of other `kinds`."""
     if isinstance(param, tuple):
-        return tuple(map_sizes(item, function, kinds) for item in param)
+        return tuple([map_sizes(item, function, kinds) for item in param])
     return function(param) if isinstance(param, kinds) else param
 
 
 def symbols_in(param: object) -> set[Symbol]:
     """The symbols that a parameter mentions."""
-    return {symbol for size in sizes_in(param) for symbol in size.symbols}
+    symbols: set[Symbol] = set()
+    pending = [param]
+    for item in pending:
+        if isinstance(item, tuple):
+            pending += item
+        elif isinstance(item, Expression):
+            symbols |= item.symbols
+    return symbols
 
 
 def shapes_of(values: Iterable[Value]) -> tuple[tuple[Extent, ...], ...]:
@@ -112,14 +121,16 @@ def shapes_of(values: Iterable[Value]) -> tuple[tuple[Extent, ...], ...]:
 
 def parameter_key(param: object) -> object:
     """A parameter in a hashable form that is equal only for the same meaning."""
-    if isinstance(param, tuple | list):
+    if type(param) in _PLAIN:
+        return param
+    if isinstance(param, (tuple, list)):
         return tuple(map(parameter_key, param))
     if isinstance(param, np.ndarray):
         return param.dtype, param.shape, param.tobytes()
     if type(param) is SymFloat:
         # Only the message of a check holds one. It may belong to an earlier trace, so it must not be read.
         return SymFloat
-    return repr(param) if isinstance(param, float | complex) else param
+    return repr(param) if isinstance(param, (float, complex)) else param
 
 
 def live_nodes(nodes: list[Node], outputs: list[Value], keep_effects: bool = True) -> list[Node]:

@@ -46,6 +46,7 @@ from pliant.sizes.symbolic import DataDependentError, unwrap, wrap
 _MOST_CANDIDATES = 32
 # The longest chain of arithmetic on numbers that is run for a hint by itself, rather than with the whole graph.
 _DEEPEST_SCALARS = 32
+_SIZES, _SYMBOLIC = int | Expression, SymInt | SymBool
 
 
 class NeedsRealCall(DataDependentError):
@@ -165,13 +166,15 @@ class Tracer(Scope):
         # Sizes may have been found equal since an earlier call, so they are compared as they are known now.
         listed = tuple(params.items())
         sources = inputs if primitive is refine else tuple(map(self._unrefined, inputs))
-        pattern = listed if primitive is refine else map_sizes(listed, lambda size: None, int | Expression)
+        pattern = listed if primitive is refine else map_sizes(listed, lambda size: None, _SIZES)
         key = (primitive, sources, parameter_key(pattern), grad_enabled or not primitive.is_differentiable)
         candidates = self._recorded.setdefault(key, [])
-        for node in () if primitive.is_collective else candidates[-_MOST_CANDIDATES:]:
-            if parameter_key(map_sizes(tuple(node.params.items()), self.simplify)) == parameter_key(listed):
-                return node
-        types = primitive.result_types((value.type for value in inputs), params)
+        if candidates and not primitive.is_collective:
+            wanted = parameter_key(listed)
+            for node in candidates[-_MOST_CANDIDATES:]:
+                if parameter_key(map_sizes(tuple(node.params.items()), self.simplify)) == wanted:
+                    return node
+        types = primitive.result_types([value.type for value in inputs], params)
         candidates.append(self.append(primitive, inputs, params, types, grad_enabled))
         return candidates[-1]
 
@@ -193,10 +196,12 @@ class Tracer(Scope):
         defines: list[Symbol] = []
         outputs = []
         for shape, dtype in types:
-            revealed = {axis: self.new_symbol("u") for axis, size in enumerate(shape) if size is None}
-            sizes = (revealed[axis] if size is None else self.simplify(size) for axis, size in enumerate(shape))
+            sizes = []
+            for size in shape:
+                if size is None:
+                    defines.append(self.new_symbol("u"))
+                sizes.append(defines[-1] if size is None else self.simplify(size))
             outputs.append(Value(tuple(sizes), dtype, location))
-            defines += revealed.values()
         node = Node(primitive, inputs, params, tuple(outputs), tuple(defines), grad_enabled, location)
         if arrays.gpu_in_use:
             _place_results(node)
@@ -220,7 +225,7 @@ class Tracer(Scope):
 
     def run(self, primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> tuple[Value, ...]:
         """Record a call."""
-        params = {name: map_sizes(param, unwrap, SymInt | SymBool) for name, param in params.items()}
+        params = {name: map_sizes(param, unwrap, _SYMBOLIC) for name, param in params.items()}
         grad_enabled = state.grad_enabled and not state.tangents_only
         return self.record(primitive, tuple(map(self.value_of, inputs)), params, grad_enabled).outputs
 

@@ -41,6 +41,7 @@ Entry = tuple[Tensor, Tensor | None, Tensor, Exists, State]
 _PARAMETERS_AT_ONCE = 8
 # The entries of a state that are one number for the whole parameter. As in PyTorch, they are kept in float32.
 _NUMBERS = ("step", "mu_product", "eta", "mu")
+_NUMBER = ((), dtypes.float32)
 
 
 def _scalar(value: Number) -> Number:
@@ -136,7 +137,7 @@ class ElementwiseOptimizer(Optimizer):
                 entries = [entry for parameter in group["params"] if (entry := self._entry(parameter, options))]
                 settings = {key: group[key] for key in self.defaults}
                 for start in range(0, len(entries), _PARAMETERS_AT_ONCE):
-                    _step(self._update, entries[start : start + _PARAMETERS_AT_ONCE], settings)
+                    _step(type(self), entries[start : start + _PARAMETERS_AT_ONCE], settings)
         return loss
 
     def _complete_states(self, groups: list[dict[str, Any]], states: dict[Tensor, State]) -> None:
@@ -154,13 +155,15 @@ class ElementwiseOptimizer(Optimizer):
         if not wanted:
             return {}
         state = states.setdefault(parameter, {})
+        if _fits(state, wanted, parameter):
+            return state
         needed = {}
         for name, first in wanted.items():
             shape = () if name in _NUMBERS else self._state_shape(name, parameter)
             if shape is None:
                 continue
             dtype = dtypes.float32 if name in _NUMBERS else parameter.dtype
-            entry = state.get(name)
+            entry, device = state.get(name), "cpu" if name in _NUMBERS else parameter.device
             if isinstance(entry, Tensor) and entry.shape != shape:
                 # State that no step has touched may date from before the parameter was resized.
                 if (entry != first).any():
@@ -170,7 +173,7 @@ class ElementwiseOptimizer(Optimizer):
                     )
                 entry = None
             if not isinstance(entry, Tensor):
-                value, device = first if entry is None else entry, "cpu" if name in _NUMBERS else parameter.device
+                value = first if entry is None else entry
                 state[name] = pliant.full(
                     shape, value * (1 + 1j) if dtype.is_complex else value, dtype=dtype, device=device
                 )
@@ -191,8 +194,20 @@ class ElementwiseOptimizer(Optimizer):
         return None if grad is None else (parameter, None, grad, stored._exists, state)
 
 
-@compiled_when_large(work=lambda update, entries, settings: 2 * elements([entry[2] for entry in entries]))
-def _step(update: Callable[..., Tensor], entries: list[Entry], settings: dict[str, Any]) -> None:
+def _fits(state: State, wanted: dict[str, float], parameter: Tensor) -> bool:
+    """Whether a state has just the entries that a step needs, each as it should be. So it is on nearly every step."""
+    if list(state) != list(wanted) or arrays.gpu_in_use:
+        return False
+    like_parameter = parameter.shape, parameter.dtype
+    for name, entry in state.items():
+        if type(entry) is not Tensor or (entry.shape, entry.dtype) != (_NUMBER if name in _NUMBERS else like_parameter):
+            return False
+    return True
+
+
+@compiled_when_large(work=lambda kind, entries, settings: 2 * elements([entry[2] for entry in entries]))
+def _step(kind: type[ElementwiseOptimizer], entries: list[Entry], settings: dict[str, Any]) -> None:
+    """This is an op: it reads only its arguments and changes only tensors. So capture need not interpret it."""
     options = Options(settings)
     for parameter, rows, grad, exists, stored in entries:
         grad = -grad if options.has("maximize") else grad
@@ -200,7 +215,7 @@ def _step(update: Callable[..., Tensor], entries: list[Entry], settings: dict[st
             stored["step"].add_(exists if isinstance(exists, bool) else exists.as_int())
         state = {name: _read(tensor, rows) for name, tensor in stored.items() if name not in _NUMBERS}
         numbers = {name: _scalar(tensor) for name, tensor in stored.items() if name in _NUMBERS}
-        value = update(_read(parameter, rows), _as_real(grad), state, numbers, options)
+        value = kind._update(_read(parameter, rows), _as_real(grad), state, numbers, options)
         for name, tensor in stored.items():
             if name not in _NUMBERS:
                 _write(tensor, rows, state[name], exists)

@@ -57,6 +57,9 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Scalar, Scalar | fl
     return method
 
 
+_NO_SYMBOLS: frozenset[Symbol] = frozenset()
+
+
 class Scalar:
     """One node of an expression. `==` is identity; compare values with `equals`."""
 
@@ -144,9 +147,13 @@ def make(op: str, dtype: np.dtype, operands: tuple[Scalar, ...] = (), payload: H
         return found
     scalar = Scalar()
     scalar.op, scalar.dtype, scalar.operands, scalar.payload = op, dtype, operands, payload
-    scalar.children = (*operands, *(inner for size in scalar.sizes() for inner in computed_in(size)))
-    symbols = frozenset().union(*(operand.symbols for operand in operands), *map(symbols_of, scalar.sizes()))
-    scalar.symbols = symbols if scalar.variable is None else symbols - {scalar.variable}
+    scalar.children, symbols = operands, _NO_SYMBOLS
+    for operand in operands:
+        symbols = symbols | operand.symbols if symbols else operand.symbols
+    for size in scalar.sizes():
+        scalar.children += tuple(computed_in(size))
+        symbols |= symbols_of(size)
+    scalar.symbols = symbols - {scalar.variable} if op in _LOOPS else symbols
     return _interned.setdefault(key, scalar)
 
 
@@ -166,7 +173,7 @@ def from_size(size: Extent) -> Scalar:
 def operation(op: str, *operands: Scalar | int | float) -> Scalar:
     """Apply `op` to operands of one dtype. Python numbers take the dtype of the others."""
     dtype = next(operand.dtype for operand in operands if isinstance(operand, Scalar))
-    scalars = tuple(operand if isinstance(operand, Scalar) else constant(operand, dtype) for operand in operands)
+    scalars = tuple([operand if isinstance(operand, Scalar) else constant(operand, dtype) for operand in operands])
     if any(scalar.dtype != dtype for scalar in scalars):
         raise TypeError(f"{op}: operands of different dtypes {[scalar.dtype.name for scalar in scalars]}")
     return make(op, BOOL if op in COMPARISONS else dtype, scalars)
@@ -242,7 +249,7 @@ def as_index(scalar: Scalar) -> Extent:
 def map_sizes(scalar: Scalar, substitute: Callable[[Extent], Extent], done: dict[Scalar, Scalar]) -> Scalar:
     """`scalar` with `substitute` applied to every integer expression in it. `done` memoises across calls."""
     if scalar not in done:
-        operands = tuple(map_sizes(operand, substitute, done) for operand in scalar.operands)
+        operands = tuple([map_sizes(operand, substitute, done) for operand in scalar.operands])
         sizes = tuple(map(substitute, scalar.sizes()))
         if scalar.op == "size":
             done[scalar] = from_size(sizes[0])

@@ -33,14 +33,14 @@ class Expression:
     def __add__(self, other: Extent) -> Extent:
         if other == 0:
             return self
-        if not isinstance(other, int | Expression):
+        if not isinstance(other, (int, Expression)):
             return NotImplemented
         return _sum(self, other)
 
     def __mul__(self, other: Extent) -> Extent:
         if other == 1:
             return self
-        if not isinstance(other, int | Expression):
+        if not isinstance(other, (int, Expression)):
             return NotImplemented
         return _product(self, other)
 
@@ -220,9 +220,10 @@ def symbols_of(size: Extent) -> frozenset[Symbol]:
     return size.symbols if isinstance(size, Expression) else frozenset()
 
 
-def atoms_of(size: Extent) -> list[Atom]:
+@functools.lru_cache(maxsize=4096)
+def atoms_of(size: Extent) -> tuple[Atom, ...]:
     """The outermost atoms of `size`, youngest first."""
-    return sorted({atom for monomial, _ in terms_of(size) for atom in monomial}, key=_order_of, reverse=True)
+    return tuple(sorted({atom for monomial, _ in terms_of(size) for atom in monomial}, key=_order_of, reverse=True))
 
 
 def split_on(size: Extent, atom: Atom) -> tuple[Extent, Extent]:

@@ -23,8 +23,8 @@ from pliant.sizes.expression import Symbol, oldest_first, symbols_of
 
 # A reduction down columns keeps this many vectors of sums, so that each row that it visits gives whole cache lines.
 _COLUMN_VECTORS = 4
-# With this much arithmetic, as in one `exp`, an iteration fills the processor's window with instructions that wait for each other.
-# Two vectors at a time give it independent ones.
+# With this much arithmetic, as in one `exp`, an iteration fills the processor's window with instructions that wait for
+# each other. Two vectors at a time give it independent ones.
 _LONG_CHAIN = 20
 # A reduction this short is not worth vectorising along.
 _SHORT_REDUCTION = 8
