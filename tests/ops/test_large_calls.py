@@ -20,7 +20,7 @@ from pliant.testing import assert_close
 def runs(monkeypatch):
     """Makes every call a large one, and lists the programs that run to their end."""
     finished = []
-    run = op_programs._Program.__call__
+    run = op_programs._CompiledOp.__call__
 
     def noting(program, *arguments):
         result = run(program, *arguments)
@@ -28,7 +28,7 @@ def runs(monkeypatch):
         return result
 
     monkeypatch.setattr(large_calls, "LARGE", 0)
-    monkeypatch.setattr(op_programs._Program, "__call__", noting)
+    monkeypatch.setattr(op_programs._CompiledOp, "__call__", noting)
     return finished
 
 
@@ -226,7 +226,7 @@ print(*(name for name in ("llvmlite", "ml_dtypes", "scipy") if name in sys.modul
     assert not result.stdout.strip()
 
 
-@pytest.mark.parametrize("stage", ["_Trace", "Executable"])
+@pytest.mark.parametrize("stage", ["_Trace", "executable_for"])
 def test_a_fault_of_the_compiler_is_reported_and_costs_only_speed(stage, monkeypatch):
     def crash(*args):
         raise KeyError("a bug")
