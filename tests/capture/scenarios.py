@@ -44,7 +44,7 @@ def _compare(scenario):
 
 
 def compiles(most):
-    """Make a test of a generator that takes `jit`. Nothing may run as Python, nor be compiled more than `most` times."""
+    """Make a test of a generator that takes `jit`. All of it must compile, at most `most` times."""
 
     def decorate(scenario):
         def test():

@@ -237,3 +237,24 @@ def test_a_checkpointed_function_has_its_effects_again_in_a_later_backward_pass(
     for rows in (3, 5):
         loss(sample(rows, 2)).backward()
         yield model.state_dict(), model.weight.grad
+
+
+@compiles(1)
+def test_filters_hold_for_the_warnings_of_their_block(jit):
+    @jit
+    def function(x):
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            warnings.warn("first", FutureWarning, stacklevel=1)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "sec")
+                warnings.warn("second", stacklevel=1)
+                if x.sum() > 0:
+                    x = nn.functional.softmax(x)
+            warnings.warn("second again", stacklevel=1)
+        warnings.warn("last", FutureWarning, stacklevel=1)
+        return x
+
+    for sign in (1, -1):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            yield function(sign * pliant.ones(2)), [str(each.message) for each in caught]

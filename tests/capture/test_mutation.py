@@ -198,3 +198,62 @@ def test_a_loop_that_writes_to_one_of_two_overlapping_inputs():
     with pytest.warns(RecompileWarning, match="branch or loop"):
         pliant.compile(function)(x, x[:])
     assert x.tolist() == [4, 4]
+
+
+def chosen_row(x, flag):
+    return x, x[0] if flag else x[1]
+
+
+def chosen_row_of_a_result(x, flag):
+    y = x * 1
+    return y, y[0] if flag else y[1] * 1
+
+
+def last_row_of_a_loop(x, flag):
+    row = x[0] * 1
+    for position in range(flag.long().item() + 1):
+        row = x[position]
+    return x, row
+
+
+def row_of_an_inner_arm(x, flag):
+    row = x[0] * 1
+    if x.sum() > 0:
+        row = x.T[1] if flag else row
+    return x, row
+
+
+@pytest.mark.parametrize("wrap", [pliant.compile, pliant.jit.script])
+@pytest.mark.parametrize("function", [chosen_row, chosen_row_of_a_result, last_row_of_a_loop, row_of_an_inner_arm])
+def test_a_view_that_a_branch_or_a_loop_chooses_is_still_a_view(function, wrap):
+    compiled = wrap(function)
+    for flag in (False, True, False):
+        outcomes = [each(pliant.ones(2, 2), pliant.tensor(flag)) for each in (compiled, function)]
+        for _, row in outcomes:
+            row.zero_()
+        assert outcomes[0][0].tolist() == outcomes[1][0].tolist()
+    assert compiled.compile_count == (1 if function in (chosen_row, chosen_row_of_a_result) else 2)
+
+
+def test_gradients_pass_through_a_chosen_view():
+    compiled = pliant.compile(chosen_row_of_a_result)
+    for flag in (False, True):
+        x = pliant.ones(2, 2, requires_grad=True)
+        whole, row = compiled(x, pliant.tensor(flag))
+        (whole.sum() + 2 * row.mul_(2).sum()).backward()
+        assert x.grad.tolist() == ([[5, 5], [1, 1]] if flag else [[1, 1], [5, 5]])
+
+
+def test_a_loop_that_may_pass_its_argument_through():
+    def shrunk(x, limit):
+        for _ in range(len(x)):
+            if x.norm() < limit:
+                break
+            x = x * 0.5
+        return x
+
+    compiled = pliant.compile(shrunk)
+    for rows in (3, 5, 9):
+        assert compiled(pliant.ones(rows), 1.0).tolist() == shrunk(pliant.ones(rows), 1.0).tolist()
+    assert compiled.compile_count == 1
+    assert compiled(x := pliant.ones(4), 9.0) is x

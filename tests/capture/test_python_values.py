@@ -8,6 +8,7 @@ import logging
 import math
 import operator
 import os
+import pkgutil
 import threading
 import types
 import weakref
@@ -18,6 +19,7 @@ from capture.agreement import agrees
 
 import pliant
 from pliant import RecompileWarning
+from pliant.capture import origins
 from pliant.graph.region_tracer import CaptureError
 from pliant.testing import assert_close
 
@@ -237,3 +239,9 @@ def test_script_refuses_a_branch_on_data_that_it_cannot_capture():
         pliant.jit.script(ranks_differ)(pliant.ones(2))
     compiled = pliant.compile(ranks_differ)
     assert [compiled(sign * pliant.ones(2)).tolist() for sign in (1, -1)] == [[1], [-1, -1]]
+
+
+def test_the_table_of_origins_names_only_what_exists():
+    for name in origins._ORIGINS:
+        if name.startswith("pliant"):
+            assert pkgutil.resolve_name(name) is not None

@@ -263,3 +263,41 @@ def test_symbols_do_not_leak(jit):
 
     for rows in (2, 3):
         yield function(sample(rows).abs()), state.seed
+
+
+@compiles(1)
+def test_a_loop_that_leaves_with_blocks(jit):
+    @jit
+    def total(x):
+        result = x.new_zeros(())
+        for item in x:
+            with pliant.no_grad():
+                if item > 1:
+                    continue
+                with pliant.enable_grad():
+                    if item < -1:
+                        break
+                    result = result + item * item
+            result = result + item
+        return result
+
+    for rows in (3, 9, 20):
+        x = sample(rows).requires_grad_()
+        yield pliant.autograd.grad(total(x) + x.sum(), x), pliant.is_grad_enabled()
+
+
+@compiles(1)
+def test_deep_copies_of_fresh_arguments(jit):
+    function = jit(lambda batch: copy.deepcopy(batch)["x"].add_(1))
+    for rows in (2, 3, 4):
+        yield function(batch := {"x": sample(rows), "ids": [1, 2]}), batch
+
+
+def test_a_first_dispatch_on_a_class_compiles_once():
+    @functools.singledispatch
+    def doubled(x):
+        return x * 2
+
+    function = pliant.compile(lambda x: doubled(x))
+    assert [function(pliant.ones(rows)).sum().item() for rows in (1, 2, 3)] == [2, 4, 6]
+    assert function.compile_count == 1

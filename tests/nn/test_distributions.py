@@ -206,8 +206,10 @@ def test_a_transform_answers_as_pytorchs(source):
 
 @pytest.mark.parametrize("source", ["Beta(a, b)", "NegativeBinomial(a, p)", "Weibull(a, b)", "Categorical(p)"])
 def test_a_compiled_draw_and_its_score_are_eager_ones_at_every_size(source):
+    build = built(pliant, f"lambda a, b, p, x: {source}", {})
+
     def scored(parameters):
-        distribution = built(pliant, source, parameters)
+        distribution = build(**parameters)
         draws = distribution.rsample() if distribution.has_rsample else distribution.sample()
         return draws, distribution.log_prob(draws)
 

@@ -210,7 +210,7 @@ def recompiles():
         assert choices == [flag > 0, rows > 2]
     assert step.compile_count == (4 if RANK == 0 else 1)
     if RANK == 1:
-        assert "only a real call" in str(step.explain(pliant.ones(1), pliant.tensor(1), pliant.zeros(1)))
+        assert "only a real call" in raised(step.explain, pliant.ones(1), pliant.tensor(1), pliant.zeros(1))
 
 
 def equal_calls_are_not_merged():

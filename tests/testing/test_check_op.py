@@ -66,7 +66,7 @@ def test_a_wrong_second_derivative():
 @pytest.mark.parametrize(("mode", "message"), [("compile", "took 2 compiles"), ("trace", "the call raised")])
 def test_a_frozen_size(mode, message):
     with pytest.raises(AssertionError, match=f"mode {mode}, sample 1 .*{message}"):
-        check_op(lambda x: x * len(np.arange(x.shape[0])), *REAL, modes=[mode])
+        check_op(lambda x: x * dict.fromkeys(range(50), 1)[x.shape[0]], *REAL, modes=[mode])
 
 
 def test_a_mode_that_disagrees_with_eager():

@@ -7,14 +7,21 @@ used after all, or is visible outside the trace, the program guards that the two
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import collections
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from pliant.core.number import read_number
 from pliant.core.storage import Storage, WriteObserver
 from pliant.core.tape import TapeNode
-from pliant.core.tensor import Tensor
+from pliant.core.tensor import Tensor, View, from_data
+from pliant.graph.ir import Value
 from pliant.graph.region_tracer import CaptureError
 from pliant.graph.tracer import Tracer
+from pliant.sizes import prove
 
 # Gives a plain or symbolic bool. It is called only when the answer matters.
 LazyCondition = Callable[[], bool]
@@ -27,6 +34,16 @@ _TWO_NAMES = (
     "a hook, a gradient or `.data =` concerns a tensor that a captured branch or loop may have passed through "
     "unchanged; clone() it first"
 )
+_HIDDEN_VIEW = "it gives its caller a view that a captured branch or loop has chosen; clone() that view"
+
+
+class HiddenView(CaptureError):
+    """A result of the call is a view, and only a region knows of what."""
+
+
+def always() -> bool:
+    """The condition that holds on every run."""
+    return True
 
 
 @dataclass(eq=False)
@@ -41,6 +58,8 @@ class _Link(WriteObserver):
     tracer: Tracer
     # Whether `other` is the result of a region and `memory` its origin. If not, it is the reverse, or both are results.
     leads_to_result: bool
+    # The values of both tensors, if neither can be a view of the other. They are then one tensor, or apart.
+    wholes: tuple[Value, Value] | None = None
 
     def before_write(self) -> None:
         self.follow((), {self.memory})
@@ -94,10 +113,26 @@ def identities(tensor: Tensor) -> list[tuple[Tensor, LazyCondition]]:
     return [(each.other, each.condition) for each in intact if not is_doubted(each.other)]
 
 
-def _refuse_if_taken(path: Sequence[_Link], message: str = _WRITTEN) -> None:
+@dataclass(eq=False)
+class ChosenView(WriteObserver):
+    """Where `condition` holds, the result of a region that has this memory is what `steps` make of `other`."""
+
+    is_settled_by_write = True
+
+    other: Tensor
+    condition: LazyCondition
+    steps: Sequence[View]
+
+
+def chosen_views(tensor: Tensor) -> list[ChosenView]:
+    """The views that a dense tensor, or its base, may be in eager mode."""
+    return [each for each in tensor._storage.on_write if isinstance(each, ChosenView) and not is_doubted(each.other)]
+
+
+def _refuse_if_taken(path: Sequence[_Link], message: str = _WRITTEN, error: type[Exception] = CaptureError) -> None:
     with path[0].tracer.recording():
         if all(link.condition() for link in path):
-            raise CaptureError(message)
+            raise error(message)
 
 
 @dataclass(eq=False)
@@ -138,11 +173,19 @@ def settle(tensor: Tensor) -> None:
         view.settle()
 
 
-def link(tracer: Tracer, result: Tensor, other: Tensor, condition: LazyCondition, is_origin: bool = True) -> None:
+def link(
+    tracer: Tracer,
+    result: Tensor,
+    other: Tensor,
+    condition: LazyCondition,
+    is_origin: bool = True,
+    is_whole: bool = False,
+) -> None:
     """Note that, where `condition` holds, `result` shares memory with `other`: an older tensor, or another result."""
+    wholes = (tracer.value_of(result), tracer.value_of(other)) if is_whole else None
     result, other = _base(result), _base(other)
-    result._storage.add_observer(_Link(result._storage, other, condition, tracer, False))
-    other._storage.add_observer(_Link(other._storage, result, condition, tracer, is_origin))
+    result._storage.add_observer(_Link(result._storage, other, condition, tracer, False, wholes))
+    other._storage.add_observer(_Link(other._storage, result, condition, tracer, is_origin, wholes))
 
 
 def doubt(tracer: Tracer, tensor: Tensor, condition: LazyCondition) -> None:
@@ -156,9 +199,71 @@ def sources(tensor: Tensor) -> set[Storage]:
     while pending:
         if (memory := pending.pop()) not in found:
             found.add(memory)
-            pending += [x.other._storage for x in memory.on_write if isinstance(x, _Link) and not x.leads_to_result]
+            pending += [each.other._storage for each in _origins(memory)]
             pending += _wholes(memory)
     return found
+
+
+def viewed_sources(tensor: Tensor) -> set[Storage]:
+    """Those of its `sources` that `tensor` may be a view of."""
+    if tensor._view is not None or _wholes(tensor._storage):
+        return sources(tensor)
+    found: set[Storage] = set()
+    for memory in sources(tensor):
+        for each in _origins(memory):
+            is_view = each.wholes is None or each.other._data not in each.wholes
+            found |= sources(each.other) if is_view else set()
+    return found
+
+
+def _origins(memory: Storage) -> list[_Link]:
+    return [each for each in memory.on_write if isinstance(each, _Link) and not each.leads_to_result]
+
+
+def refuse_hidden_views(results: Iterable[Tensor], inputs: Iterable[Tensor]) -> None:
+    """A caller must get shared memory where eager code gives it. Guard against any that could not be made again."""
+    by_memory = {tensor._storage: tensor for tensor in results}
+    reached = collections.Counter(memory for tensor in by_memory.values() for memory in sources(tensor))
+    visible = {memory for memory, count in reached.items() if count > 1} | {tensor._storage for tensor in inputs}
+
+    def follow(memory: Storage, path: Sequence[_Link]) -> None:
+        for link in _origins(memory):
+            if _is_spelled_out(link):
+                if link.other._storage not in visited:
+                    visited.add(link.other._storage)
+                    follow(link.other._storage, (*path, link))
+            elif not visible.isdisjoint(sources(link.other)):
+                last = dataclasses.replace(link, condition=functools.partial(_may_be_shared, link))
+                _refuse_if_taken((*path, last), _HIDDEN_VIEW, HiddenView)
+
+    for memory in by_memory:
+        visited = {memory}
+        follow(memory, ())
+
+
+def _is_spelled_out(link: _Link) -> bool:
+    """Whether, wherever a link holds, one of its ends has been noted to be a certain tensor in the other's memory."""
+    ends = link.memory, link.other._storage
+    return any(
+        isinstance(each, _Identity | ChosenView)
+        and each.other._storage is other
+        and each.condition in (link.condition, always)
+        for one, other in (ends, ends[::-1])
+        for each in one.on_write
+    )
+
+
+def _may_be_shared(link: _Link) -> bool:
+    """A link's condition does not say which arms were taken further inside, but tensors that differ are not one."""
+    if link.wholes is None:
+        return link.condition()
+    left, right = map(from_data, link.wholes)
+    if (left.dtype, left.ndim) != (right.dtype, right.ndim):
+        return False
+    sizes = [one == other for one, other in zip(left.shape, right.shape)]
+    if not all(map(prove, sizes)):
+        return functools.reduce(operator.and_, sizes, link.condition())
+    return link.condition() & read_number(((left == right) | (left != left)).all())
 
 
 def _wholes(memory: Storage) -> list[Storage]:
@@ -185,14 +290,18 @@ def link_results(
     tracer: Tracer,
     results: Sequence[Tensor],
     memories: Sequence[set[Storage]],
+    viewed: set[Storage],
     origins: dict[Storage, Tensor],
     condition: LazyCondition,
 ) -> None:
-    """Link the results of a region, whose `sources` inside it were `memories`, to each other and to outer tensors."""
+    """Link the results of a region, whose `sources` inside it were `memories`, to each other and to outer tensors.
+
+    `viewed` are the memories of which any result may be a view.
+    """
     for position, (result, possible) in enumerate(zip(results, memories)):
         for memory, origin in origins.items():
             if memory in possible:
-                link(tracer, result, origin, condition)
+                link(tracer, result, origin, condition, is_whole=viewed.isdisjoint(possible & origins.keys()))
         for earlier, earlier_possible in zip(results[:position], memories):
-            if (possible & earlier_possible) - origins.keys():
-                link(tracer, result, earlier, condition, is_origin=False)
+            if common := (possible & earlier_possible) - origins.keys():
+                link(tracer, result, earlier, condition, is_origin=False, is_whole=viewed.isdisjoint(common))

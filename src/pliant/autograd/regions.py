@@ -19,13 +19,16 @@ from pliant.autograd.hooks import GradientHook
 from pliant.autograd.mutation import write
 from pliant.autograd.presence import Condition, Perhaps, perhaps, taken_apart
 from pliant.autograd.region_aliases import (
+    ChosenView,
     LazyCondition,
+    always,
     doubt,
     link,
     link_results,
     note_identity,
     refuse_writes_to_parts,
     sources,
+    viewed_sources,
 )
 from pliant.autograd.region_sweep import (
     Sweep,
@@ -44,17 +47,17 @@ from pliant.core.primitive import RESULT, Primitive
 from pliant.core.state import setting, state
 from pliant.core.storage import Storage
 from pliant.core.tape import Gradient, Leaf, PrimitiveNode, TensorType, history_of, reachable
-from pliant.core.tensor import Tensor, from_data
+from pliant.core.tensor import Tensor, View, from_data
 from pliant.core.types import Params
 from pliant.graph import ir
-from pliant.graph.ir import Graph, Value, has_effect
+from pliant.graph.ir import Graph, Value, has_effect, map_sizes, sizes_in
 from pliant.graph.region_tracer import CaptureError, Region
 from pliant.graph.regions import Cond, Loop
 from pliant.graph.tracer import Capture, Tracer
 from pliant.primitives.creation import number, zeros_like
 from pliant.primitives.elementwise import overwrite
 from pliant.primitives.views import refine, reshape, take_slice
-from pliant.sizes import SymBool, sym_max, sym_not
+from pliant.sizes import SymBool, SymInt, sym_max, sym_not
 from pliant.sizes.expression import Extent, Symbol, oldest_first, symbols_of
 from pliant.sizes.symbolic import DataDependentError, margin_of, unwrap, wrap
 
@@ -222,8 +225,10 @@ class Branches(Generic[T]):
             condition = cast("Condition", self.condition)
             conditions = (lambda: condition, lambda: sym_not(condition))
             for region, tensors, holds in zip(self.regions, (if_true, if_false), conditions):
-                link_results(_tracer(), results, [sources(region.adopt(x)) for x in tensors], region.origins(), holds)
-                _note_identities(region, list(map(region.adopt, tensors)), results, holds)
+                ends = list(map(region.adopt, tensors))
+                viewed = set().union(*map(viewed_sources, ends))
+                link_results(_tracer(), results, list(map(sources, ends)), viewed, region.origins(), holds)
+                _note_identities(region, ends, results, holds)
         return results
 
     def _common_size(self, left: Extent, right: Extent) -> Extent | None:
@@ -237,11 +242,22 @@ class Branches(Generic[T]):
 
 
 def _note_identities(region: Region, ends: Sequence[Tensor], results: Sequence[Tensor], holds: LazyCondition) -> None:
-    """Note the results that, where `holds`, are a tensor from outside the region or an earlier result."""
+    """Note the results that, where `holds`, are a tensor from outside or another result, or a view of one."""
     same = {capture.stand_in: capture.original for capture in region.captures.values()}
     for end, result in zip(ends, results):
         if same.setdefault(end, result) is not result:
             note_identity(result, same[end], holds)
+    for end, result in zip(ends, results):
+        steps: list[View] = []
+        while same.get(end, result) is result and type(view := end._view) is View and _has_outer_sizes(region, view):
+            steps, end = [view, *steps], view.parent
+        if steps and same.get(end, result) is not result:
+            result._storage.add_observer(ChosenView(same[end], holds, steps))
+
+
+def _has_outer_sizes(region: Region, view: View) -> bool:
+    params = map_sizes(tuple(view.params.values()), unwrap, SymInt | SymBool)
+    return all(map(region.is_outer, sizes_in(params)))
 
 
 class _Step(NamedTuple):
@@ -381,19 +397,25 @@ def _link_loop(
     """Note which tensors the results of a loop would share memory with in eager mode."""
     tracer, origins = _tracer(), region.origins()
     written = _written_carries(step)
+
+    def has_no_steps() -> Condition:
+        return sym_not(has_steps())
+
     for position, (carry, start, result) in enumerate(zip(carries, step.inputs, results)):
         if position in written:
             doubt(tracer, carry, has_steps)
         origins[start._storage] = carry
-        link(tracer, result, carry, lambda: sym_not(has_steps()))
+        link(tracer, result, carry, has_no_steps, is_whole=True)
         is_untouched = step.outputs[position] is start and position not in written
-        note_identity(result, carry, (lambda: True) if is_untouched else lambda: sym_not(has_steps()))
+        note_identity(result, carry, always if is_untouched else has_no_steps)
     memories = list(map(sources, step.outputs))
     for _ in carries:
         # What a step got as a carry is what the step before it handed on.
         for found in memories:
             found.update(*(end for start, end in zip(step.inputs, memories) if start._storage in found))
-    link_results(tracer, results, memories, origins, has_steps)
+    viewed = set().union(*map(viewed_sources, step.outputs[: len(carries)]))
+    viewed.update(*memories[len(carries) :])
+    link_results(tracer, results, memories, viewed, origins, has_steps)
     _note_identities(region, step.outputs[: len(carries)], results, has_steps)
 
 

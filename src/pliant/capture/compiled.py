@@ -15,6 +15,7 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from pliant.autograd.region_aliases import HiddenView
 from pliant.capture.boundary.source import Miss
 from pliant.capture.control.branches import Capturing, ControlFlowError
 from pliant.capture.dialects import MissingOp, dialect_of
@@ -170,7 +171,9 @@ class CompiledFunction:
                     continue
                 except (Unsupported, Exception) as error:
                     trace.error = error
-            if not isinstance(trace.error, CaptureError) or capturing is not Capturing.NEEDED:
+            # A script refuses what it cannot capture, but may return any view.
+            may_guard = capturing is Capturing.NEEDED or (capturing and isinstance(trace.error, HiddenView))
+            if not isinstance(trace.error, CaptureError) or not may_guard:
                 return trace, None
             # Something that was captured has turned out to be wrong for what came later. Guards are always right.
             capturing = Capturing.NONE
@@ -222,11 +225,13 @@ class CompiledFunction:
     def _after_error(self, trace: Trace, misses: list[Miss], args: Arguments, kwargs: Keywords) -> Any:
         error = trace.error
         is_refused = isinstance(error, ControlFlowError if self._capturing is Capturing.NEEDED else DataDependentError)
+        is_refused &= not isinstance(error, HiddenView)
         is_refused |= isinstance(error, MissingOp) and self._root is self
         if is_refused or (self._fullgraph and not trace.has_failed and isinstance(error, Exception)):
             raise trace.exception()
         miss = _miss_for(trace)
-        if trace.has_failed:
+        # An op raises these for its arguments, but a trace also does for what it cannot hold.
+        if trace.has_failed or isinstance(error, NotImplementedError | OverflowError):
             tracked = [known.original for known in trace.tracer.tensors.values() if known.entrance is not None]
             miss.failure = trace.written_tensors(), tracked
             result = self._run_as_python(miss, args, kwargs)

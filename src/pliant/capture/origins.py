@@ -21,6 +21,9 @@ class Origin(enum.Enum):
     NATIVE = enum.auto()
     # Known to depend on its arguments alone, and to change nothing else.
     PURE = enum.auto()
+    # A library's lookup that fills a private table the first time. That happens at once, as an import does, and the
+    # call is then followed. The way to the entry would be a program of its own that never runs again.
+    REMEMBERING = enum.auto()
     OPAQUE = enum.auto()
 
 
@@ -32,13 +35,13 @@ _NAMES = {
     Origin.FRAMEWORK: """
         pliant.autograd.grad_mode pliant.capture.control_flow._as_arguments pliant.capture.control_flow.cond
         pliant.capture.control_flow.while_loop pliant.capture.models.prelude pliant.compat
-        pliant.distributions pliant.func.modules pliant.jit.loading.LoadedModule pliant.nn pliant.optim pliant.testing
-        pliant.utils pliant.interop.pytorch.followed
+        pliant.distributions pliant.func.modules pliant.interop.pytorch.followed pliant.jit.annotations
+        pliant.jit.loading.LoadedModule pliant.nn pliant.optim pliant.testing pliant.utils
     """,
     Origin.NATIVE: """
-        pliant pliant.capture.control_flow pliant.capture.structures pliant.compat.tensor_types pliant.nn.functional
-        pliant.jit.loading.SavedProgram pliant.nn.parameter pliant.optim.elementwise._fits
-        pliant.optim.elementwise._step pliant.utils.checkpoint pliant.interop.pytorch.ops
+        pliant pliant.capture.control_flow pliant.capture.structures pliant.interop.pytorch.ops
+        pliant.jit.loading.SavedProgram pliant.nn.functional pliant.nn.parameter pliant.optim.elementwise._fits
+        pliant.optim.elementwise._step pliant.utils.checkpoint
     """,
     Origin.PURE: """
         _bisect.bisect_left _bisect.bisect_right _blake2 _hashlib _md5 _sha1 _sha2 _sha256 _struct base64 binascii cmath
@@ -46,6 +49,7 @@ _NAMES = {
         posixpath.basename posixpath.dirname posixpath.join posixpath.normpath posixpath.split posixpath.splitext
         pprint.pformat re statistics string textwrap typing unicodedata zlib.adler32 zlib.crc32
     """,
+    Origin.REMEMBERING: "einops._backends.get_backend functools.singledispatch.<locals>.dispatch",
     Origin.OPAQUE: """
         numpy.ctypeslib numpy.fromfile numpy.genfromtxt numpy.load numpy.loadtxt numpy.memmap numpy.random numpy.save
         numpy.savetxt numpy.savez numpy.savez_compressed numpy.set_printoptions numpy.seterr numpy.testing

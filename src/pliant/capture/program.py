@@ -14,7 +14,7 @@ from pliant.backends.executables import Executable, executable_for
 from pliant.capture.boundary.calling import Invocation
 from pliant.capture.boundary.inputs import ProgramTracer
 from pliant.capture.boundary.source import Miss, Source, as_tuple
-from pliant.capture.control.branches import MODES, Capturing
+from pliant.capture.control.branches import Capturing, present_modes
 from pliant.capture.dialects import Dialect, MissingOp, OtherDialect, Run, dialect_of
 from pliant.capture.interpreter.machine import Machine
 from pliant.capture.log.closing import add_last_guards
@@ -112,7 +112,7 @@ class Trace:
         self.error: BaseException | None = None
         self.location: Location | None = None
         # The thread's modes before the call, and those that it leaves changed.
-        self._modes = {name: getattr(state, name) for name in MODES} | (self.dialect.modes() if self.dialect else {})
+        self._modes = present_modes() | (self.dialect.modes() if self.dialect else {})
         self.changed_modes: dict[str, object] = {}
 
     @contextlib.contextmanager
@@ -144,8 +144,7 @@ class Trace:
                 if not isinstance(error, Exception | Unsupported | ExampleFails) and not machine.is_thrown(error):
                     raise
                 self.error, self.location = error, getattr(error, "location", None) or machine.last_location
-            modes = {name: getattr(state, name) for name in MODES}
-            self.changed_modes = {name: mode for name, mode in modes.items() if mode != self._modes[name]}
+            self.changed_modes = {name: mode for name, mode in present_modes().items() if mode != self._modes[name]}
 
     @property
     def has_failed(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, Self
 import pliant
 from pliant.core.tensor import Tensor
 from pliant.distributions.utils import Real, diagonal_of
+from pliant.sizes import is_symbolic
 
 __all__ = [
     "Constraint",
@@ -67,9 +68,8 @@ class Constraint:
     def _shown(self) -> dict[str, str]:
         # These go into the error messages of compiled code, where tensors and sizes have no values yet.
         given = {name: value for name, value in vars(self).items() if name not in ("event_dim", "is_discrete")}
-        return {
-            name: str(x) if type(x) in (int, float) else f"its {name.replace('_', ' ')}" for name, x in given.items()
-        }
+        known = {name: x for name, x in given.items() if type(x) in (int, float) and not is_symbolic(x)}
+        return {name: str(known[name]) if name in known else f"its {name.replace('_', ' ')}" for name in given}
 
     def _in_words(self) -> str:
         """What a value must be."""

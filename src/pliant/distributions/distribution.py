@@ -12,7 +12,7 @@ from pliant.distributions import constraints
 from pliant.distributions.constraints import Constraint
 from pliant.distributions.utils import Real, Shape, _sum_rightmost, floating, lazy_property
 from pliant.primitives.checks import ensure
-from pliant.sizes import require_shape
+from pliant.sizes import as_template, require_shape
 
 
 class Distribution:
@@ -53,9 +53,7 @@ class Distribution:
     def _check(self, name: str, value: Tensor, constraint: Constraint) -> None:
         if not constraints.is_dependent(constraint):
             holds = constraint.check(value.detach())
-            message = f"{type(self).__name__}: {name} must be {constraint._in_words()}".replace("{", "(").replace(
-                "}", ")"
-            )
+            message = as_template(f"{type(self).__name__}: {name} must be {constraint._in_words()}")
             if constraint.event_dim:
                 ensure(holds, message, error=ValueError)
             else:

@@ -146,8 +146,9 @@ def results_of(
     for position, place, flag in passed:
         is_same, tracer = read_number(outputs[flag]), state.interpreter
         if isinstance(tracer, Tracer) and not tracer.keeps_tape:
-            link(tracer, results[position], at(place), functools.partial(operator.or_, is_same, False))
-            note_identity(results[position], at(place), functools.partial(operator.or_, is_same, False))
+            holds = functools.partial(operator.or_, is_same, False)
+            link(tracer, results[position], at(place), holds)
+            note_identity(results[position], at(place), holds)
         elif is_same:
             results[position] = at(place)
     return [at(len(inputs) + position) for position in range(len(outputs))]

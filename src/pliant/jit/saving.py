@@ -154,7 +154,10 @@ class _Writer:
         self._refuse_effects(outputs)
         captured = graph.inputs[len(self.input_labels) :]
         if len(graph.size_inputs) > len(self.size_labels) or not all(value in inputs for value in captured):
-            raise _unsaveable("reads the settings of an optimizer", "save the model, and the optimizer's state_dict()")
+            raise _unsaveable(
+                "needs a number that only Python has, such as an optimizer's rate or the hash of a size",
+                "pass that number as an argument, and save an optimizer as its state_dict()",
+            )
         return {
             "version": FORMAT_VERSION,
             "arguments": arguments,

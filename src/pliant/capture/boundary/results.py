@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Iterable
 
 from pliant.autograd.history_conditions import condition_of
 from pliant.autograd.mutation import rebind
-from pliant.autograd.region_aliases import identities
+from pliant.autograd.region_aliases import ChosenView, chosen_views, identities, refuse_hidden_views
 from pliant.capture.boundary.inputs import ProgramTracer
 from pliant.capture.boundary.source import Source, as_tuple
 from pliant.core import dtypes
@@ -19,7 +20,7 @@ from pliant.core.primitive import Primitive
 from pliant.core.state import state
 from pliant.core.storage import DataStorage, Storage
 from pliant.core.tape import Edge, Leaf, history_of
-from pliant.core.tensor import Tensor
+from pliant.core.tensor import Tensor, View
 from pliant.core.types import Params
 from pliant.jagged.parts import home_of, keep_equal, part_in
 from pliant.primitives.creation import number
@@ -114,7 +115,7 @@ class Results:
         while pending:
             if (tensor := pending.pop()) not in found:
                 found[tensor] = None
-                pending += [other for other, _ in identities(tensor)]
+                pending += _origins(tensor)
                 pending += [] if tensor._view is None or tensor._view.parent is None else [tensor._view.parent]
         return [edge for edge in map(history_of, found) if edge is not None]
 
@@ -125,6 +126,7 @@ class Results:
         """
         inputs = self.tracer.tensors.values()
         moved = {known.name: self._dense(detach(new)) for known in inputs if (new := known.new_data) is not None}
+        refuse_hidden_views(self._tensors, [known.memory for known in inputs])
         shared = shared_memories(self._tensors, [known.memory for known in inputs])
         defined = {known.memory: known.name for known in inputs}
         for known in inputs:
@@ -161,18 +163,17 @@ class Results:
         elif view is None or not is_shared:
             made = self.add_output(tensor)
             self._history_if_any(tensor, made)
-            for other, condition in identities(tensor) if view is None and not is_leaf else ():
-                if home_of(other._storage) in shared:
-                    self._passed.add(other)
+            choices = [*(ChosenView(*each, ()) for each in identities(tensor)), *chosen_views(tensor)]
+            for choice in choices if view is None and not is_leaf else ():
+                if home_of(choice.other._storage) in shared:
+                    self._passed.add(other := choice.other)
                     known = self.tracer.tensors.get(other)
-                    same = self._define(current(other), shared, defined) if known is None else known.name
-                    made = f"{same} if {self.expression(condition())} else {made}"
+                    base = self._define(current(other), shared, defined) if known is None else known.name
+                    chosen = functools.reduce(self._view, choice.steps, base)
+                    made = f"{chosen} if {self.expression(choice.condition())} else {made}"
         else:
             confirm_uncopied(tensor)
-            parent = self._define(current(view.parent), shared, defined)
-            params = ", ".join(f"{key!r}: {self._param(param)}" for key, param in view.params.items())
-            flags = repr(view.is_tracked), repr(view.is_versioned)
-            made = self.source.call(_view_of, parent, self.source.constant(view.primitive), f"{{{params}}}", *flags)
+            made = self._view(self._define(current(view.parent), shared, defined), view)
         self._tensor_lines.append(f"{name} = {made}")
         if (
             view is not None
@@ -186,6 +187,11 @@ class Results:
             self._tensor_lines.append(f"{name}.requires_grad_()")
         defined[tensor] = name
         return name
+
+    def _view(self, parent: str, view: View) -> str:
+        params = ", ".join(f"{key!r}: {self._param(param)}" for key, param in view.params.items())
+        flags = repr(view.is_tracked), repr(view.is_versioned)
+        return self.source.call(_view_of, parent, self.source.constant(view.primitive), f"{{{params}}}", *flags)
 
     def _param(self, param: object) -> str:
         return as_tuple(map(self._param, param)) if isinstance(param, tuple) else self.expression(param)
@@ -209,8 +215,13 @@ def _possible_homes(tensor: Tensor) -> list[Storage]:
         tensor = pending.pop()
         if (home := home_of(tensor._storage)) not in found:
             found[home] = None
-            pending += [other for other, _ in identities(tensor)]
+            pending += _origins(tensor)
     return list(found)
+
+
+def _origins(tensor: Tensor) -> list[Tensor]:
+    """What the result of a branch or a loop may be, or be a view of."""
+    return [other for other, _ in identities(tensor)] + [each.other for each in chosen_views(tensor)]
 
 
 def _view_of(parent: Tensor, primitive: Primitive, params: Params, is_tracked: bool, is_versioned: bool) -> Tensor:

@@ -37,6 +37,8 @@ _MOST_BRANCHES = 4000
 _MOST_FAILURES = 3
 _DEEPEST = 24
 
+_OTHER_MODES = "a mode such as `no_grad` would depend on the path that is taken; set it outside, or in a `with` block"
+
 
 class Capturing(enum.IntEnum):
     """Which branches and loops on symbolic values become part of the graph. The others are guarded."""
@@ -66,16 +68,21 @@ class ArmRaises(BaseException):
         self.is_first = is_first
 
 
+def present_modes() -> dict[str, object]:
+    """The modes of the running thread."""
+    return {name: getattr(state, name) for name in MODES}
+
+
 @contextlib.contextmanager
-def inside_region(machine: Machine) -> Iterator[Trial]:
-    """Run an arm or a step, and undo it. A region runs in one mode, so it must leave that as it is."""
-    modes, exception = {name: getattr(state, name) for name in MODES}, machine.exception
-    location = state.location
+def inside_region(machine: Machine, may_change_modes: bool = False) -> Iterator[Trial]:
+    """Run an arm or a step, and undo it."""
+    modes, exception, location = present_modes(), machine.exception, state.location
     try:
         with machine.heap.trial() as trial:
             yield trial
-        if any(getattr(state, name) != mode for name, mode in modes.items()):
-            raise CaptureError("a `with` block ends inside; assign the result, and leave the block afterwards")
+        trial.modes = present_modes()
+        if trial.modes != modes and not may_change_modes:
+            raise CaptureError(_OTHER_MODES)
     finally:
         vars(state).update(modes, location=location)
         machine.exception = exception
@@ -99,7 +106,7 @@ def capture(
 
     def run(position: int) -> tuple[object, Trial]:
         try:
-            with inside_region(machine) as trial:
+            with inside_region(machine, may_change_modes=True) as trial:
                 value = arms[position]()
         except BaseException as error:
             if machine.is_deliberate(error):
@@ -111,6 +118,8 @@ def capture(
     try:
         branches = Branches(condition, functools.partial(run, 0), functools.partial(run, 1))
         (left, first), (right, second) = branches.outcomes
+        if first.modes != second.modes:
+            raise CaptureError(_OTHER_MODES)
         join = Join(heap, branches, (first, second), site)
         result = join.values(left, right)
         join.state(advanced)
@@ -125,6 +134,8 @@ def capture(
         machine.is_light = was_light
     with recording_region(machine):
         join.finish()
+    # Both arms may have left a `with` block.
+    vars(state).update(first.modes)
     machine.has_regions |= not is_light and any(output.ndim for output in join.outputs[0])
     return result()
 

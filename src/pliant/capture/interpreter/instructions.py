@@ -136,7 +136,7 @@ def load_global(machine: Machine, frame: Frame, name: str) -> None:
         if callable(value) or isinstance(value, types.ModuleType) or name.isupper():
             frame.stack.append(value)
             return
-    for namespace in (function.__globals__, function.__builtins__):  # type: ignore[attr-defined]
+    for namespace in (function.__globals__, function.__builtins__):
         heap.outside(namespace, "")
         if (value := machine.load(namespace, heap.item(name))) is not MISSING:
             break

@@ -85,9 +85,13 @@ class Machine:
         self.branch_count = 0
         self.failures: collections.Counter[Site] = collections.Counter()
         self.idle_instructions = 0
+        # How many calls of `deepcopy` are running that have made their own memo.
+        self.private_memos = 0
         # The code of the functions whose annotations have been dropped.
         self.annotated: set[int] = set()
         self.bridge = natives.Bridge(self)
+        # The innermost `catch_warnings` block. It is in a cell, so that a trial can undo a change.
+        self.warning_block = types.CellType(None)
         self.class_members: dict[tuple[type, str], object] = {}
         self.forced: dict[object, tuple[object, object]] = {}
         self._errors: dict[int, tuple[BaseException, bool]] = {}

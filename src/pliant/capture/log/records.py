@@ -81,3 +81,5 @@ class Trial:
     made: dict[int, object] = field(default_factory=dict)
     effects: list[Entry] = field(default_factory=list)
     lost: dict[int, Loss] = field(default_factory=dict)
+    # The thread's modes, such as grad mode, when it ended.
+    modes: dict[str, object] = field(default_factory=dict)

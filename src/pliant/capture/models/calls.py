@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import builtins
+import contextlib
 import enum
 import functools
 import inspect
@@ -83,6 +84,11 @@ def call(machine: Machine, function: Any, args: tuple[object, ...], kwargs: dict
         if (method := inspect.getattr_static(owner, function.__name__, None)) is not None and type(method) in _METHODS:
             return call(machine, method, (owner, *args), kwargs)
     origin = origin_of(function)
+    if origin is Origin.REMEMBERING:
+        # If the lookup fails, following it raises the same error.
+        with contextlib.suppress(Exception):
+            machine.bridge.aside(function, *map(machine.use, args), is_thrown=False)
+        origin = Origin.LIBRARY
     if origin in FOLLOWED:
         return machine.interpret(function, origin, args, kwargs)
     if origin is Origin.NATIVE:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 import types
@@ -268,8 +269,22 @@ def _identity(machine: Machine, value: object) -> int:
     value = machine.heap.stand_in(value) if isinstance(value, Tensor) else value
     if (origin := machine.heap.origin(value)) is None:
         return id(value)
-    machine.paths.pin(origin)
+    if not machine.private_memos or machine.frames[-1].function.__globals__ is not vars(copy):
+        machine.paths.pin(origin)
+    elif (record := machine.heap.records.get(id(value))) is not None:
+        record.is_key = True
     return id(origin.example)
+
+
+@models(copy.deepcopy)
+def _deep_copy(machine: Machine, *args: object, **kwargs: object) -> object:
+    """The identities in a memo of its own making serve only to tell objects apart, so any others would do."""
+    is_private = len(args) + len(kwargs) == 1
+    machine.private_memos += is_private
+    try:
+        return machine.interpret(copy.deepcopy, Origin.LIBRARY, args, kwargs)  # type: ignore[arg-type]
+    finally:
+        machine.private_memos -= is_private
 
 
 @models(hash, vars(object)["__hash__"])

@@ -29,7 +29,7 @@ from pliant.capture.log.effects import Effect
 from pliant.capture.log.places import CONTENTS
 from pliant.capture.log.records import Loss
 from pliant.capture.log.values import Choice, Outcome, Pending, Retrace, Unsupported, is_atom
-from pliant.capture.models import pure
+from pliant.capture.models import pure, warning_filters
 from pliant.capture.models.registry import MODELS, models
 from pliant.capture.origins import Origin, name_of, origin_of
 from pliant.core.state import state
@@ -119,7 +119,11 @@ def _defer(
         raise Unsupported(reason)
     for local in _Reach(machine, (*receiver, *args, *kwargs.values())).locals:
         heap.lost[id(local)] = Loss(local, f"{reason}, and then uses its argument", None, state.location)
-    heap.log(Effect(_caller(machine), (function, *receiver, *args), tuple(kwargs.items())))
+    heap.log(
+        Effect(
+            warning_filters.applied_to(machine, _caller(machine)), (function, *receiver, *args), tuple(kwargs.items())
+        )
+    )
     heap.unsettled[None] = Loss(None, reason, None, state.location)
     count, versions = len(nodes), _versions(machine.tracer.tensors)
     heap.promises.append(
@@ -155,7 +159,7 @@ def _log(
         passed += arguments
     heap.log(
         Effect(
-            _caller(machine, frame),
+            warning_filters.applied_to(machine, _caller(machine, frame)),
             (function, *(args if keeps else snapshot.of(arguments[0]))),
             arguments[1] if keeps else snapshot.of(arguments[1]),
             outcome,

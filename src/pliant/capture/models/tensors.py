@@ -20,6 +20,7 @@ from pliant.core import dtypes
 from pliant.core.dispatch import current
 from pliant.core.state import state
 from pliant.core.tensor import Tensor, from_data
+from pliant.ops.making.creation import constructed
 from pliant.primitives.creation import iota
 from pliant.sizes import SymInt, prove, sym_max, sym_min
 
@@ -184,6 +185,15 @@ def _from_numpy(machine: Machine, op: object, array: object) -> object:
         if type(array) is np.ndarray and id(array) in machine.heap.records
         else NotImplemented
     )
+
+
+@_special(constructed)
+def _construct(machine: Machine, op: object, name: object, data: object, dtype: object, device: object) -> object:
+    """The older constructors convert an array, but refuse a tensor of another dtype, as which it would arrive."""
+    first, *others = map(machine.use, machine.use(data) or (None,))
+    if type(first) is not np.ndarray or others:
+        return NotImplemented
+    return machine.call(pliant.as_tensor, first, dtype, device)
 
 
 # State that is not in tensors

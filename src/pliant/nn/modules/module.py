@@ -353,8 +353,9 @@ class Module:
         """Call `hook(module, grad_input, grad_output)` when the inputs' gradients are known. It may return new ones."""
         return HookHandle(self, "after_backward", hook, prepend)
 
-    # In PyTorch this older form sees only the last op of a call. Programs mean the whole call by it.
-    register_backward_hook = register_full_backward_hook
+    def register_backward_hook(self, hook: Callable[..., object]) -> HookHandle:
+        """`register_full_backward_hook`. PyTorch's sees only the last op of a call, but programs mean all of it."""
+        return self.register_full_backward_hook(hook)
 
     # State dicts
 

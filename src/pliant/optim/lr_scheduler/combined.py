@@ -95,9 +95,11 @@ class SequentialLR(_Combined):
 
     def _advance(self, epoch: Any = None) -> None:
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
-        scheduler = self._scheduler_at(self.last_epoch)
-        if self.last_epoch == 0 or self.last_epoch in self._milestones:
-            scheduler._advance(0)
-        else:
-            scheduler.step()
+        # Comparisons, unlike an index into the list, keep a compiled step to one program.
+        for scheduler, start, end in zip(self._schedulers, [0, *self._milestones], [*self._milestones, None]):
+            if start <= self.last_epoch and (end is None or self.last_epoch < end):
+                if self.last_epoch == start:
+                    scheduler._advance(0)
+                else:
+                    scheduler.step()
         self._last_lr = self._rates()
