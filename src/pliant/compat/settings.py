@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pliant.backends.cuda import switches
 from pliant.core.dtypes import set_default_dtype
 from pliant.core.state import state
 from pliant.ops.making.creation import zeros
@@ -11,14 +12,15 @@ from pliant.ops.types import DeviceLike
 
 
 def set_float32_matmul_precision(precision: str) -> None:
-    """Allow less precise matrix products. Pliant's keep full precision whatever is allowed."""
+    """Let a GPU use TF32 for float32 products, unless `precision` is "highest". The CPU keeps full precision."""
     if precision not in ("highest", "high", "medium"):
         raise ValueError(f"set_float32_matmul_precision: expected 'highest', 'high' or 'medium', not {precision!r}")
+    switches.matmul.allow_tf32, switches.matmul.fp32_precision = precision != "highest", "none"
 
 
 def get_float32_matmul_precision() -> str:
-    """The precision in use, which is always "highest"."""
-    return "highest"
+    """The precision in use: "high" if a GPU may use TF32, or else "highest"."""
+    return "high" if switches.allows_tf32() else "highest"
 
 
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:

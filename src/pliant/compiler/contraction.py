@@ -14,9 +14,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from pliant.compiler.kernel_ir import Buffer, Kernel, Step, Store, extent_of
 from pliant.core.location import Location
 from pliant.scalar.expression import BOOL, Scalar, computed_in, constant, load, operation, walk
+from pliant.scalar.rounding import is_narrow_float
 from pliant.sizes.expression import Extent, Symbol, symbols_of
 
 # A chain with this many rows, columns or features in one group fails as if memory had run out.
@@ -76,12 +79,19 @@ def weight_of(exponent: Scalar) -> Scalar:
     return operation("exp_weight", exponent)
 
 
+def unwidened(value: Scalar) -> Scalar | None:
+    """The 16-bit float that a float32 operand is widened from, if it is."""
+    source = value.operands[0] if value.op == "cast" and value.dtype == np.float32 else None
+    return source if source is not None and source.dtype.itemsize == 2 and is_narrow_float(source.dtype) else None
+
+
 @dataclass(eq=False)
 class Contraction(Step):
     """Products of `left(groups, row, depth)` and `right(groups, depth, column)`. It is not changed once made.
 
     Without a chain there is one product, and all addresses but those in `right` are linear in row, column, depth and
     the last group. Unless it is ragged, it has two groups, they are linear in both, and the result is contiguous.
+    For a device with matrix units, a `left` that is widened from 16 bits may have any address too.
     """
 
     groups: tuple[Symbol, ...]

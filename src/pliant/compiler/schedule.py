@@ -12,6 +12,9 @@ from pliant.sizes.expression import Extent
 class Schedule(Protocol):
     """How one kind of device wants a program cut up. No answer may change a result by more than rounding."""
 
+    # Whether products are far faster than other arithmetic, most of all those of 16-bit floats.
+    has_matrix_units: bool
+
     def has_routine(self, node: Node) -> bool:
         """Whether the device runs a primitive that has no element by itself, rather than through NumPy."""
 

@@ -36,6 +36,8 @@ _TYPICAL_SEGMENT = 32
 class CpuSchedule:
     """The CPU's answers to `compiler.schedule.Schedule`."""
 
+    has_matrix_units = False
+
     def has_routine(self, node: Node) -> bool:
         routine = ROUTINES.get(node.primitive.name)
         return routine is not None and ELEMENTS.get(node.inputs[0].dtype) in routine.elements

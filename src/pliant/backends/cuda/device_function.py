@@ -27,6 +27,10 @@ class DeviceFunction(Function):
         """The function and what it declares."""
         return "\n".join([*self.declarations.values(), self.text()])
 
+    def prefer_registers(self) -> None:
+        """Keep the assembler from spilling values to memory just so that more blocks can run at once."""
+        self._header = self._header.removesuffix("{") + '"nvvm.minctasm"="1" {'
+
     def special(self, register: str, type: Type = I64) -> Value:
         """A special register, such as "tid.x", "ctaid.y" or "laneid"."""
         return self.cast(self.call(f"llvm.nvvm.read.ptx.sreg.{register}", I32), type, signed=False)

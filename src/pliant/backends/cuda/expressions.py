@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from pliant.backends.llvm import scalar_ops
 from pliant.backends.llvm.builder import I1, I32, Value
 from pliant.backends.llvm.expressions import ExpressionEmitter, Range, range_of
 from pliant.backends.llvm.scalar_ops import memory_type
+from pliant.backends.llvm.vector_math import exp_weight
 from pliant.compiler.kernel_ir import Buffer, Store, loop_variable
 from pliant.scalar.expression import Scalar, substitute_in
 from pliant.sizes.arithmetic import maximum, unflatten_index
@@ -65,6 +67,14 @@ class ThreadEmitter(ExpressionEmitter):
     def pointer(self, buffer: Buffer, address: Extent, dtype: np.dtype) -> Value:
         """Where the scalar at `address` lies."""
         return self.function.offset(self.pointer_of(buffer), self.size(address), memory_type(dtype))
+
+    def _new_scalar(self, scalar: Scalar) -> Value:
+        if scalar.op != "exp_weight":
+            return super()._new_scalar(scalar)
+        exponent = self.scalar(scalar.operands[0])
+        if scalar.dtype == _FLOAT64:
+            return exp_weight(exponent)
+        return self.function.call("llvm.nvvm.ex2.approx.ftz.f", exponent.type, exponent * math.log2(math.e))
 
     def _load(self, buffer: Buffer, address: Extent, dtype: np.dtype) -> Value:
         value = self.function.load(memory_type(dtype), self.pointer(buffer, address, dtype))

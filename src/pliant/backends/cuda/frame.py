@@ -144,6 +144,6 @@ class DeviceKernel:
             frame.driver.launch(function, grid, (threads or self._threads, 1, 1), arguments, self._shared_bytes)
 
     def launch_threads(self, frame: Frame, count: int) -> None:
-        """Start at least `count` threads along x, in whole warps."""
-        threads = min(-(-max(count, 1) // 32) * 32, self._threads)
+        """Start at least `count` threads along x, in whole warps. One thread, as for a check, stays alone."""
+        threads = 1 if count == 1 else min(-(-max(count, 1) // 32) * 32, self._threads)
         self.launch(frame, (-(-count // threads), 1, 1), threads)

@@ -31,6 +31,8 @@ class SideBySide(Launch):
 class GpuSchedule:
     """The GPU's answers to `compiler.schedule.Schedule`."""
 
+    has_matrix_units = True
+
     def has_routine(self, node: Node) -> bool:
         return has_routine(node)
 
@@ -47,7 +49,7 @@ class GpuSchedule:
         return maximum(rows, ceiling_divide(length, _MOST_FOR_A_WARP if is_for_warps else _MOST_FOR_A_THREAD))
 
     def takes_epilogue(self, columns: Extent) -> bool:
-        return False
+        return True
 
     def form_launches(self, block: Block) -> None:
         steps: list[Step] = []

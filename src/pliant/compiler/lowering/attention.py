@@ -8,6 +8,7 @@ from pliant.compiler.contraction import Band, Chain, Contraction, Product, weigh
 from pliant.compiler.indices import as_polynomial
 from pliant.compiler.kernel_ir import Buffer, Store, loop_variable
 from pliant.compiler.lowering.formulas import Formula, Writer, loads_of
+from pliant.compiler.schedule import Schedule
 from pliant.graph.ir import Node
 from pliant.scalar import Scalar, constant, from_size, operation, reduce_over, select
 from pliant.sizes.arithmetic import flatten_index
@@ -55,7 +56,7 @@ class _Pairs:
         return [self._writer.read(product.buffer) for product in chain.products]
 
 
-def lower_attention(writer: Writer, node: Node, *operands: Formula) -> list[Formula]:
+def lower_attention(writer: Writer, schedule: Schedule, node: Node, *operands: Formula) -> list[Formula]:
     """The output and the logsumexp, from each query's highest score and the total of its weights."""
     pairs = _Pairs(writer, node, *operands)
     highest, totals = pairs.result(1, *pairs.query), pairs.result(1, *pairs.query)
@@ -70,15 +71,21 @@ def lower_attention(writer: Writer, node: Node, *operands: Formula) -> list[Form
     return [output, writer.formula(peaks.shape, peaks.dtype, lambda at: peaks[at] + operation("log", sums[at]))]
 
 
-def lower_attention_gradients(writer: Writer, node: Node, *operands: Formula) -> list[Formula]:
+def lower_attention_gradients(writer: Writer, schedule: Schedule, node: Node, *operands: Formula) -> list[Formula]:
     """The gradient of a score is its weight times `grad_output . (value - output)`."""
     pairs, (output, logsumexp, grad_output) = _Pairs(writer, node, *operands), operands[6:]
     feature, value_feature, logarithm = pairs.feature, pairs.value_feature, logsumexp[pairs.query]
     # A query that saw nothing gets weights of 0.
     weight = weight_of(pairs.score - select(logarithm.equals(-math.inf), pairs.number(math.inf), logarithm))
     gradients, summed = grad_output[(*pairs.query, value_feature)], loop_variable("r", output.shape[2])
-    baseline = reduce_over("add", summed, grad_output[(*pairs.query, summed)] * output[(*pairs.query, summed)])
-    slope = weight * (pairs.product(value_feature, gradients, pairs.values) - baseline)
+    baselines = writer.formula(
+        output.shape[:2],
+        output.dtype,
+        lambda at: reduce_over("add", summed, grad_output[(*at, summed)] * output[(*at, summed)]),
+    )
+    if schedule.has_matrix_units:
+        writer.settle(baselines)
+    slope = weight * (pairs.product(value_feature, gradients, pairs.values) - baselines[pairs.query])
     products = (
         Product(*pairs.result(0, *pairs.query, feature), pairs.column, slope, pairs.keys, feature, pairs.scale),
         Product(*pairs.result(1, *pairs.key, feature), pairs.row, slope, pairs.queries, feature),

@@ -9,7 +9,7 @@ from pliant.compiler.kernel_ir import Assign, Call, Check, Program
 from pliant.compiler.lowering.attention import lower_attention, lower_attention_gradients
 from pliant.compiler.lowering.demand import Demand, is_contraction
 from pliant.compiler.lowering.formulas import Formula, Reader, Writer, is_in_memory, whole
-from pliant.compiler.lowering.products import is_compact, lower_block_matmul, lower_matmul
+from pliant.compiler.lowering.products import is_compact, kept_narrow, lower_block_matmul, lower_matmul
 from pliant.compiler.lowering.reductions import lower_reduction
 from pliant.compiler.lowering.regions import lower_cond, lower_loop
 from pliant.compiler.lowering.updates import is_update_by_kernel, lower_concatenate, lower_update
@@ -115,7 +115,7 @@ class Lowering:
                 return [lower_reduction(writer, self.schedule, primitive, operands[0], node.params["axes"])]
             return self._elements(node, operands)
         if is_contraction(node):
-            return _CONTRACTIONS[primitive](writer, node, *operands)
+            return _CONTRACTIONS[primitive](writer, self.schedule, node, *operands)
         buffers = [writer.buffer(value.shape, value.dtype) for value in node.outputs]
         writer.add(
             Call(node, tuple(map(writer.view, operands)), tuple(map(whole, buffers)), self.schedule.has_routine(node))
@@ -141,6 +141,9 @@ class Lowering:
         nodes = walk(*formula.parts)
         if value in self.demand.outputs and value.dtype.is_complex:
             return self.writer.read(self.writer.copy(formula))
+        is_for_matrix_units = self.schedule.has_matrix_units and value in self.demand.multiplied
+        if is_for_matrix_units and value not in self.demand.outputs and (narrow := kept_narrow(self.writer, formula)):
+            return narrow
         must_store = value in self.demand.outputs or value in self.demand.in_memory
         if value in self.demand.multiplied and not must_store and is_compact(formula):
             return formula

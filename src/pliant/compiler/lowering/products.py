@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
-from pliant.compiler.contraction import Contraction, Product
+from pliant.compiler.contraction import Contraction, Product, unwidened
 from pliant.compiler.cost import arithmetic_cost
 from pliant.compiler.indices import as_polynomial
 from pliant.compiler.kernel_ir import Strided, extent_of, loads_in, loop_variable
 from pliant.compiler.lowering.formulas import Formula, Writer, loads_of, whole
+from pliant.compiler.schedule import Schedule
+from pliant.core import dtypes
 from pliant.graph.ir import Node
 from pliant.primitives.block_products import Blocks
 from pliant.scalar.expression import Scalar, constant, load, walk
-from pliant.scalar.pairs import is_zero
+from pliant.scalar.pairs import cast, is_zero
 from pliant.sizes.arithmetic import flatten_index, unflatten_index
 from pliant.sizes.expression import Extent, Symbol, product, stride_of, symbols_of
 
@@ -33,6 +36,16 @@ def is_compact(formula: Formula) -> bool:
     # A wide value is allowed if a group of elements shares it, as they do their scale.
     streams = [read for read in loads_in(value) if read not in narrow and read.symbols.issuperset(variables)]
     return bool(narrow) and not any(_is_linear(read.address, variables) for read in streams)
+
+
+def kept_narrow(writer: Writer, formula: Formula) -> Formula | None:
+    """If a tensor is widened from 16-bit floats, the same tensor with those stored in its place."""
+    narrow = None if formula.dtype.is_complex else unwidened(formula.parts[0])
+    if narrow is None:
+        return None
+    stored = Formula(formula.shape, dtypes.BY_NUMPY[narrow.dtype], formula.index, (narrow,))
+    writer.settle(stored)
+    return replace(formula, parts=(cast(stored.parts[0], formula.dtype.numpy),))
 
 
 def _is_linear(address: Extent, variables: Sequence[Symbol]) -> bool:
@@ -77,7 +90,7 @@ def _operand(
     return load(merged.buffer, address, part.dtype), is_negated
 
 
-def lower_matmul(writer: Writer, node: Node, left: Formula, right: Formula) -> list[Formula]:
+def lower_matmul(writer: Writer, schedule: Schedule, node: Node, left: Formula, right: Formula) -> list[Formula]:
     """One real product for each pair of parts that are not zero: four for complex operands, two if one is real.
 
     A product whose result is never used, like the imaginary part of a real weight's gradient, is dropped later.
@@ -93,7 +106,8 @@ def lower_matmul(writer: Writer, node: Node, left: Formula, right: Formula) -> l
     outer, inner, row, column = variables = tuple(map(loop_variable, ("g", "h", "m", "n"), extents))
     depth = loop_variable("k", left.shape[-1])
     address = flatten_index([0 if extent == 1 else own for own, extent in zip(variables, extents)], extents)
-    lefts = [_operand(writer, left, part, left_groups, (outer, inner, row, depth), False) for part in left.parts]
+    is_narrow = schedule.has_matrix_units and unwidened(left.parts[0]) is not None
+    lefts = [_operand(writer, left, part, left_groups, (outer, inner, row, depth), is_narrow) for part in left.parts]
     rights = [_operand(writer, right, part, right_groups, (outer, inner, depth, column), True) for part in right.parts]
     index = writer.index(result.shape)
     position: Extent = flatten_index(index, result.shape)
@@ -116,7 +130,9 @@ def lower_matmul(writer: Writer, node: Node, left: Formula, right: Formula) -> l
     return [Formula(result.shape, result.dtype, index, tuple(zero if total is None else total for total in totals))]
 
 
-def lower_block_matmul(writer: Writer, node: Node, left: Formula, right: Formula, *vectors: Formula) -> list[Formula]:
+def lower_block_matmul(
+    writer: Writer, schedule: Schedule, node: Node, left: Formula, right: Formula, *vectors: Formula
+) -> list[Formula]:
     """A ragged contraction. Its addresses are formulas of the vectors, so a view of an operand need not be copied."""
     (result,) = node.outputs
     group, head = loop_variable("g", vectors[0].shape[0]), loop_variable("h", node.params["heads"])
@@ -129,7 +145,8 @@ def lower_block_matmul(writer: Writer, node: Node, left: Formula, right: Formula
 
     def operand(flat: Formula, where: Extent) -> Scalar:
         element = flat[(where,)]
-        if element.op != "load" or not _is_linear(element.address, (head, row, depth, column)):
+        read = (unwidened(element) if schedule.has_matrix_units else None) or element
+        if read.op != "load" or not _is_linear(read.address, (head, row, depth, column)):
             (element,) = loads_of(writer.copy(flat), where)
         return element
 

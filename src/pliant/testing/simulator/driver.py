@@ -31,7 +31,7 @@ from pliant.testing.simulator.threads import Launch, Wave
 from pliant.testing.simulator.traffic import Traffic
 
 # The limits are the least of any GPU from sm_80 on.
-_PROPERTIES = Properties("Simulated GPU", (8, 0), multiprocessors=2, shared_bytes=99 << 10, total_bytes=4 << 30)
+_PROPERTIES = Properties("Simulated GPU", (8, 0), multiprocessors=32, shared_bytes=99 << 10, total_bytes=4 << 30)
 _MOST_THREADS, _LARGEST_BLOCK, _LARGEST_GRID = 1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535)
 _MOST_STATIC_SHARED_BYTES, _MOST_ARGUMENT_BYTES = 48 << 10, 4096
 # Enough to hide the cost of a call into NumPy, and few enough for the registers in use to stay in the cache.

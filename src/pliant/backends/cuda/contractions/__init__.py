@@ -1,18 +1,23 @@
-"""Matrix products."""
+"""How the GPU runs a contraction: a block evaluates operand formulas into tiles, and its warps multiply those.
 
-from __future__ import annotations
+| File | Its job |
+| --- | --- |
+| `tiles.py` | Tiles in shared memory: filling one from a formula, and writing one out |
+| `multipliers.py` | A warp's product of two tiles, on tensor cores where the operands allow that |
+| `tasks.py` | Deal the tiles of all groups to blocks, even if only the GPU knows how many a group has |
+| `products.py` | Plain products, dense and ragged, and their epilogues |
+| `chains.py`, `sweeps.py` | Chains: which passes over the pairs they need, and the kernel that makes those |
+| `tables.py` | A chain's small sums, without atomics |
 
+No sum's order depends on timing, so results are repeatable.
+"""
+
+from pliant.backends.cuda.contractions.chains import plan_chain
+from pliant.backends.cuda.contractions.products import plan_product
 from pliant.backends.cuda.frame import Plan
-from pliant.backends.cuda.kernels import plan_kernel
 from pliant.compiler.contraction import Contraction
-from pliant.compiler.kernel_ir import Kernel, Store
-from pliant.scalar import reduce_over
 
 
 def plan_contraction(step: Contraction) -> Plan:
-    """A dense product, with a sum of its own for each element."""
-    if step.is_ragged or step.chain is not None:
-        raise NotImplementedError(f"cuda: ragged and chained products do not run on the GPU yet (at {step.location})")
-    (product,) = step.products
-    store = Store(product.buffer, product.address, reduce_over("add", product.depth, product.left * product.right))
-    return plan_kernel(Kernel((*step.groups, step.row, step.column), (store,), step.location))
+    """The launches of any contraction."""
+    return plan_product(step) if step.chain is None else plan_chain(step)

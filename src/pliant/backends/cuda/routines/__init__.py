@@ -21,11 +21,17 @@ class Routine(NamedTuple):
 
 
 ROUTINES = {
+    "argsort": Routine("sorting:plan_argsort_call"),
     "convolution": Routine("convolutions:plan_convolution", ALL_KINDS),
     "convolution_filters": Routine("convolutions:plan_filters", ALL_KINDS),
+    "recurrence": Routine("scans:plan_scan"),
     "relocate": Routine("elements:plan_own_element"),
+    "running_maximum": Routine("scans:plan_scan"),
+    "running_product": Routine("scans:plan_scan"),
+    "running_sum": Routine("scans:plan_scan"),
     "segment_ids": Routine("elements:plan_segment_ids"),
     "transposed_convolution": Routine("convolutions:plan_transposed", ALL_KINDS),
+    "true_positions": Routine("scans:plan_true_positions"),
 }
 
 

@@ -1,0 +1,99 @@
+"""Attention of every kind as chains on the GPU, against the same code uncompiled on the CPU."""
+
+import itertools
+import os
+
+import numpy as np
+import pytest
+from compiler.test_chains import FORMULAS, HEADS, POISONS, arguments, assert_agree, attention, hstu
+from simulator.assembling import assert_assembles
+
+import pliant
+from pliant.nn import functional as F
+from pliant.testing import simulated_gpu
+
+LENGTHS = {"dense": [[5, 5], [0, 0], [1], [70, 70]], "jagged": [[5, 3], [0, 1, 0], [17, 0, 130, 2], [0]]}
+CASES = [
+    ("window", "jagged", "float32", 2),
+    ("alibi", "dense", "float64", 1),
+    ("hstu", "jagged", "float32", 2),
+    ("finite fill", "dense", "float32", 2),
+    ("counted", "jagged", "float32", 1),
+]
+if os.environ.get("EVERY_CHAIN"):
+    CASES = list(itertools.product(FORMULAS, LENGTHS, ["float32", "float64"], [1, 2]))
+
+
+def on_gpu(function, given):
+    def moved(x):
+        return x.detach().cuda().requires_grad_(x.requires_grad) if isinstance(x, pliant.Tensor) else x
+
+    with pliant.device("cuda"):
+        return [result.cpu() for result in function(*map(moved, given))]
+
+
+@pytest.mark.parametrize(("name", "layout", "dtype", "sweeps"), CASES)
+def test_written_by_hand(name, layout, dtype, sweeps):
+    run = attention(FORMULAS[name][0], layout, sweeps)
+    compiled = pliant.compile(run)
+    for lengths in LENGTHS[layout]:
+        if name != "by hand" or min(lengths):
+            given = arguments(layout, lengths, dtype)
+            assert_agree(on_gpu(compiled, given), run(*given))
+    for (position, index), value in zip(POISONS, itertools.cycle([np.nan, np.inf])):
+        given = arguments(layout, [110], dtype, (position, index, value))
+        results = on_gpu(compiled, given), run(*given)
+        for got, want in zip(*results):
+            np.testing.assert_array_equal(got.isfinite().numpy(), want.isfinite().numpy())
+        assert_agree(*([x.nan_to_num(0, 0, 0) for x in each] for each in results))
+
+
+def test_more_tasks_than_blocks():
+    run, given = attention(hstu, "jagged"), arguments("jagged", [3, 0, 1, 2] * 20, "float32")
+    assert HEADS * 60 > 4 * 32
+    assert_agree(on_gpu(pliant.compile(run), given), run(*given))
+
+
+def causal(query, key, value, lengths):
+    rows = (pliant.jagged.from_lengths(x, lengths).transpose(1, 2) for x in (query, key, value))
+    output = F.scaled_dot_product_attention(*rows, is_causal=True).transpose(1, 2).values()
+    return output.detach(), *pliant.autograd.grad(output, (query, key, value), output.detach())
+
+
+def rows_of(lengths, features, dtype):
+    pliant.manual_seed(0)
+    tensors = (
+        pliant.randn(sum(lengths), 2, size).to(dtype) for size in (features, features, features + 3 * (features % 2))
+    )
+    return *(tensor.requires_grad_() for tensor in tensors), pliant.tensor(lengths)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "features"),
+    [(pliant.float32, 7), (pliant.float32, 141), (pliant.float64, 40), (pliant.float16, 33), (pliant.bfloat16, 128)],
+    ids=str,
+)
+def test_fused_attention(dtype, features):
+    given = rows_of([70, 0, 9], features, dtype)
+    tolerance = 4 * pliant.finfo(dtype).eps if dtype.itemsize == 2 else 200 * pliant.finfo(dtype).eps
+    for got, want in zip(on_gpu(pliant.compile(causal), given), causal(*given), strict=True):
+        pliant.testing.assert_close(got, want, rtol=0, atol=tolerance * want.abs().max().item())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "features", "instruction"),
+    [(pliant.float32, 64, "fma.rn.f32"), (pliant.bfloat16, 128, "m16n8k16"), (pliant.float64, 64, "m8n8k4")],
+    ids=str,
+)
+def test_fused_attention_spills_nothing(dtype, features, instruction):
+    with simulated_gpu() as report:
+        on_gpu(pliant.compile(causal), rows_of([20, 9], features, dtype))
+    chains = [ptx for ptx in report.modules if "vote.sync.ballot" in ptx]
+    assert len(chains) == 3 and all(instruction in ptx for ptx in chains)
+    assert_assembles(chains, may_spill=False)
+
+
+def test_a_large_formula_spills_nothing():
+    with simulated_gpu() as report:
+        on_gpu(pliant.compile(attention(hstu, "jagged")), arguments("jagged", [9, 4], "float32"))
+    assert_assembles([ptx for ptx in report.modules if "vote.sync.ballot" in ptx], may_spill=False)
