@@ -230,3 +230,8 @@ def test_a_concatenation_of_concatenations_copies_each_piece_once():
     launches = [step for step in executable.program.body.steps if isinstance(step, ir.Launch)]
     # The result, and the concatenation along the other axis.
     assert len({buffer for launch in launches for buffer in launch.writes}) == 2
+
+
+def test_a_product_with_a_weight_of_one_row_is_elementwise():
+    steps = steps_of(lambda x, w: [(x @ w.sum(0, keepdim=True)).relu()], normal(7, 1), normal(3, 20))
+    assert not only(steps, Contraction)

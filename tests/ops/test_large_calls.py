@@ -241,3 +241,16 @@ def test_a_fault_of_the_compiler_is_reported_and_costs_only_speed(stage, monkeyp
 
 def doubled(x):
     return x + x
+
+
+def test_a_gradient_that_a_program_gives_belongs_to_one_tensor(runs):
+    x, weight, bias, shift, seen = leaf(5, 3), leaf(4, 3), leaf(4), leaf(5, 3), []
+    bias.register_hook(seen.append)
+    for _ in range(2):
+        # The addition sends one gradient to both its operands, and the weight gets two.
+        (F.linear(x + shift, weight, bias).sum() + F.linear(x.detach(), weight).sum()).backward()
+    assert runs
+    for gradient in (x.grad, shift.grad):
+        np.testing.assert_allclose(gradient, 2 * weight.detach().sum(0).expand(5, 3))
+    np.testing.assert_allclose(weight.grad, 2 * (2 * x + shift).detach().sum(0).expand(4, 3))
+    assert [each.tolist() for each in (*seen, bias.grad)] == [[5.0] * 4, [5.0] * 4, [10.0] * 4]

@@ -351,7 +351,8 @@ class _Walk:
             grads[edge[1]] = gradient = gradient if replacement is None else replacement
         exists = self.conditions.get(edge, True)
         if node.retained and position in node.retained and (self.accumulate or not isinstance(node, Leaf)):
-            _store_retained(node, node.retained[position](), gradient, exists)
+            is_spare = isinstance(node, Leaf) and edge in self.owned and not hooks
+            _store_retained(node, node.retained[position](), gradient, exists, is_spare)
         if position in self.targets.get(node, ()):
             self.found[observed] = perhaps(gradient, exists)
 
@@ -375,6 +376,8 @@ class _Walk:
         for edge, gradient, is_wanted in zip(node.edges, gradients, wanted):
             if is_wanted and gradient is not None and edge is not None:
                 self.send(edge, gradient)
+                if node.gives_own_memory and self.may_add_in_place and type(gradient) is Tensor:
+                    self.owned.add(edge)
         if not self.retain_graph:
             node.release()
 
@@ -442,14 +445,14 @@ def _hooks(node: TapeNode, key: int) -> list[Callable[..., Tensor | None]]:
     return list(node.hooks.get(key, {}).values()) if node.hooks else []
 
 
-def _store_retained(node: TapeNode, tensor: Tensor | None, gradient: Tensor, exists: Condition) -> None:
+def _store_retained(node: TapeNode, tensor: Tensor | None, gradient: Tensor, exists: Condition, is_spare: bool) -> None:
     # A leaf that was frozen after the forward pass gets no gradient.
     if tensor is not None and tensor._node is not None:
         if state.interpreter is None:
             with _accumulating:
-                _add_to_grad(tensor, gradient, exists)
+                _add_to_grad(tensor, gradient, exists, is_spare)
         else:
-            _add_to_grad(tensor, gradient, exists)
+            _add_to_grad(tensor, gradient, exists, is_spare)
         for hook in _hooks(node, AFTER_ACCUMULATION) if node.hooks else ():
             hook(tensor, exists)
 
@@ -490,12 +493,12 @@ def _set_grad_if(tensor: Tensor, gradient: Tensor, exists: Condition) -> None:
     set_grad(tensor, gradient)
 
 
-def _add_to_grad(tensor: Tensor, gradient: Tensor, exists: Condition) -> None:
+def _add_to_grad(tensor: Tensor, gradient: Tensor, exists: Condition, is_spare: bool) -> None:
     """Add to the `.grad` of a dense tensor, in place unless the sum is to be differentiated."""
     previous = stored_grad(tensor)
     if previous is None:
-        # The gradient may be a broadcast view, or be shared with another tensor's.
-        _set_grad_if(tensor, gradient if isinstance(gradient, RowGradient) else copy(gradient), exists)
+        # Unless it `is_spare`, the gradient may be a broadcast view, or be shared with another tensor's.
+        _set_grad_if(tensor, gradient if is_spare or isinstance(gradient, RowGradient) else copy(gradient), exists)
     elif state.grad_enabled or isinstance(previous, RowGradient):
         _set_grad_if(tensor, add_gradients(previous, gradient), previous._exists | exists)
     else:

@@ -61,6 +61,7 @@ from pliant.graph.ir import Graph, Value, live_nodes, map_sizes, shapes_of
 from pliant.graph.size_nodes import GuardMiss
 from pliant.graph.tracer import Tracer
 from pliant.primitives.creation import number
+from pliant.primitives.elementwise import copy
 from pliant.sizes import SymBool, SymInt
 from pliant.sizes.arithmetic import substitute
 from pliant.sizes.expression import Expression, Symbol, oldest_first, symbols_of
@@ -93,8 +94,8 @@ class DifferentiableGraph:
             return replay(self.graph, inputs, sizes)
         arrays = list(map(_contiguous_array, inputs))
         if core_arrays.gpu_in_use and any(is_on_gpu(x) > value.on_gpu for x, value in zip(inputs, self.graph.inputs)):
-            # The graph was recorded for the CPU.
-            return replay(self.graph, inputs, sizes)
+            # The graph was recorded for the CPU. As from a program, each result has memory of its own.
+            return list(map(copy, replay(self.graph, inputs, sizes)))
         wanted = tuple(current(tensor)._node is not None for tensor in inputs) if state.grad_enabled else ()
         if any(wanted):
             if wanted not in self._derivatives:
@@ -399,6 +400,8 @@ class GraphBackward(CompoundNode):
     """One call of a compiled graph."""
 
     __slots__ = ("_done", "derivative", "objects", "ran", "saved", "spent", "symbols")
+
+    gives_own_memory = True
 
     derivative: TraceDerivative
     saved: dict[Value, Saved]

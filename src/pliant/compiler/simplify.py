@@ -208,6 +208,13 @@ def _update_slice(rewriter: _Rewriter, node: Node) -> Value | None:
     return None
 
 
+def _matmul(rewriter: _Rewriter, node: Node) -> Value | None:
+    """With a weight of one row, as in the gradient of a layer that has one output, there is nothing to add up."""
+    left, right = node.inputs
+    is_outer = len(right.shape) == 2 and left.shape[-1] == 1 == right.shape[0] and left.dtype.is_floating_point
+    return rewriter.emit(node, elementwise.multiply, left, right) if is_outer else None
+
+
 def _concatenate(rewriter: _Rewriter, node: Node) -> Value | None:
     """Pieces of pieces, as in the gradient of a split of a split, go straight to their places."""
     pieces: list[Value] = []
@@ -223,6 +230,7 @@ _RULES: dict[Primitive, Rule] = {
     elementwise.add: _add,
     elementwise.cast: _unless_identity,
     elementwise.overwrite: lambda rewriter, node: node.inputs[1],
+    matmul: _matmul,
     transfer: _unless_identity,
     views.concatenate: _concatenate,
     views.detach: _unless_identity,

@@ -5,6 +5,7 @@ Both describe their layout in the same words, so code that only asks where eleme
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Callable, Mapping, Sequence
 from types import EllipsisType, SimpleNamespace
@@ -19,6 +20,10 @@ if TYPE_CHECKING:
 
 # Whether this process has asked for a GPU. Until it has, no op spends time on looking for one.
 gpu_in_use = False
+
+_is_capsule_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
 
 
 class Block(Protocol):
@@ -167,6 +172,19 @@ def contiguous(array: Array) -> Array:
 def address_of(array: Array) -> int:
     """Where the first element lies, in its device's memory."""
     return array.address if isinstance(array, DeviceArray) else array.__array_interface__["data"][0]
+
+
+def owner_of(array: Array) -> int | None:
+    """The identity of what owns the memory, or `None` if neither NumPy nor a compiled program allocated it."""
+    if isinstance(array, DeviceArray):
+        return None if array.base.is_foreign else id(array.base)
+    base = array.base
+    while isinstance(base, np.ndarray):
+        array, base = base, base.base
+    if base is None:
+        return id(array) if array.flags.owndata else None
+    # A program's output is owned by a capsule without a name. One that DLPack lends has a name.
+    return id(base) if _is_capsule_named(base, None) else None
 
 
 def assign(target: Array, source: Array) -> None:

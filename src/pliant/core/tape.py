@@ -51,6 +51,9 @@ class TapeNode:
 
     __slots__ = ("__weakref__", "edges", "hooks", "order", "origin", "outputs", "retained")
 
+    # Whether each gradient that `backward` gives in eager code is in contiguous memory that nothing else refers to.
+    gives_own_memory = False
+
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         self.edges = [None if x._node is None else (x._node, x._output_index) for x in inputs]
         self.outputs = [TensorType(output.shape, output.dtype) for output in outputs]

@@ -18,7 +18,7 @@ import numpy as np
 from pliant.autograd.graph_derivative import GraphDerivative
 from pliant.backends.executables import executable_for
 from pliant.core import dtypes
-from pliant.core.arrays import Array, DeviceArray, contiguous
+from pliant.core.arrays import Array, DeviceArray, contiguous, owner_of
 from pliant.core.batch_axes import BatchAxis
 from pliant.core.dispatch import current
 from pliant.core.layout import Assumptions, is_contiguous
@@ -64,23 +64,30 @@ class _Call:
         self.arrays: list[Array] = []  # the elements of each input, contiguous
         self.wrappers: list[Tensor] = []
         self._grad_enabled = state.grad_enabled
-        self.signature = tuple(map(self._describe, args)), self._describe(kwargs) if kwargs else _NO_KEYWORDS
+        self.signature = self._describe(args), self._describe_other(kwargs) if kwargs else _NO_KEYWORDS
 
-    def _describe(self, value: Any) -> tuple[object, ...]:
-        """The signature of an argument, which starts with its type."""
+    def _describe(self, values: Iterable[Any]) -> tuple[tuple[object, ...], ...]:
+        """The signature of each argument, which starts with its type."""
+        signatures: list[tuple[object, ...]] = []
+        for value in values:
+            if type(value) in _STATIC_TYPES:
+                signatures.append((type(value), value))
+            elif isinstance(value, Tensor) and not value._is_wrapper:
+                signatures.append(self._describe_dense(value))
+            else:
+                signatures.append(self._describe_other(value))
+        return tuple(signatures)
+
+    def _describe_other(self, value: Any) -> tuple[object, ...]:
         kind = type(value)
-        if kind in _STATIC_TYPES:
-            return kind, value
         if isinstance(value, Tensor):
-            if not value._is_wrapper:
-                return self._describe_dense(value)
             parts, structure = value._flatten()
             self.wrappers.append(value)
             return type(structure), structure, *map(self._describe_dense, parts)
         if kind in _SEQUENCE_TYPES:
-            return kind, *map(self._describe, value)
+            return kind, *self._describe(value)
         if kind is dict:
-            return dict, tuple(value), *map(self._describe, value.values())
+            return dict, tuple(value), *self._describe(value.values())
         if not isinstance(value, float):
             raise _Unsupported
         self.arrays.append(np.array(value))
@@ -108,16 +115,14 @@ class _Call:
     def can_write(self, positions: Iterable[int]) -> bool:
         """Whether a program may overwrite these inputs: each is contiguous, and shares memory with no other."""
         arrays = [tensor._data for tensor in self.inputs]
-        if len(set(map(id, arrays))) < len(arrays):
-            return False
-        # Two arrays that each own their memory cannot overlap.
-        borrowed = [array for array in arrays if array.base is not None]
+        owners = set(map(owner_of, arrays))
+        are_apart = len(owners) == len(arrays) and None not in owners
         for position in positions:
             array = arrays[position]
             if array is not self.arrays[position] or self.inputs[position]._storage.on_write:
                 return False
-            for other in borrowed if array.base is None else arrays:
-                if other is not array and np.may_share_memory(array, other):
+            for other in () if are_apart else arrays[:position] + arrays[position + 1 :]:
+                if np.may_share_memory(array, other):
                     return False
         return True
 

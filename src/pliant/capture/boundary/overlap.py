@@ -2,32 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
 import numpy as np
 
-from pliant.core.arrays import Array, DeviceArray
+from pliant.core.arrays import Array, owner_of
 
 _Item = TypeVar("_Item")
-
-_is_capsule_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_IsValid", ctypes.pythonapi)
-)
-
-
-def _owner(array: Array) -> int | None:
-    """The identity of what owns the memory, or `None` if neither NumPy nor a compiled program allocated it."""
-    if isinstance(array, DeviceArray):
-        return None if array.base.is_foreign else id(array.base)
-    base = array.base
-    while isinstance(base, np.ndarray):
-        array, base = base, base.base
-    if base is None:
-        return id(array) if array.flags.owndata else None
-    # A program's output is owned by a capsule without a name. One that DLPack lends has a name.
-    return id(base) if _is_capsule_named(base, None) else None
 
 
 def overlap(left: Array, right: Array) -> bool:
@@ -41,7 +23,7 @@ def overlap(left: Array, right: Array) -> bool:
 
 
 def _meets(array: Array, others: Sequence[Array], owners: set[int | None]) -> bool:
-    owner = _owner(array)
+    owner = owner_of(array)
     if owner is not None and owner not in owners and None not in owners:
         return False
     return any(overlap(array, other) for other in others)
@@ -66,13 +48,13 @@ class Footprint:
     def __init__(self, arrays: Sequence[Array], written: Sequence[bool]) -> None:
         self._arrays = list(arrays)
         self._written = [array for array, is_written in zip(arrays, written) if is_written]
-        self._owners = {_owner(array) for array in self._arrays}
-        self._written_owners = {_owner(array) for array in self._written}
+        self._owners = {owner_of(array) for array in self._arrays}
+        self._written_owners = {owner_of(array) for array in self._written}
 
     def add(self, array: Array) -> None:
         """Include one more array in what `touches` looks at."""
         self._arrays.append(array)
-        self._owners.add(_owner(array))
+        self._owners.add(owner_of(array))
 
     def touches(self, array: Array) -> bool:
         """Whether `array` overlaps any of these."""
@@ -108,10 +90,10 @@ class Neighbours(Generic[_Item]):
 
     def add(self, array: Array, item: _Item) -> None:
         """Include an item, which must keep its array alive."""
-        self._by_owner.setdefault(_owner(array), []).append(item)
+        self._by_owner.setdefault(owner_of(array), []).append(item)
         self._items.append(item)
 
     def near(self, array: Array) -> list[_Item]:
         """The items whose arrays may overlap `array`."""
-        owner = _owner(array)
+        owner = owner_of(array)
         return [*self._items] if owner is None else [*self._by_owner.get(owner, ()), *self._by_owner.get(None, ())]

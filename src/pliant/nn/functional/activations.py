@@ -8,7 +8,7 @@ import math
 from pliant.core.dtypes import BOOLEAN, COMPLEX, DType, computation_dtype
 from pliant.core.location import warn
 from pliant.core.tensor import Tensor
-from pliant.eager.large_calls import compiled_when_large
+from pliant.eager.large_calls import compiled_when_large, weighted
 from pliant.nn.functional.operands import along, as_float, as_float_or_complex, expect_choice, expect_rank, matching
 from pliant.ops.arguments import axis_of, expect_tensor
 from pliant.ops.autocast import autocasting
@@ -192,7 +192,7 @@ def rrelu_(input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: 
     return _in_place(rrelu)(input, lower, upper, training)
 
 
-@compiled_when_large
+@compiled_when_large(work=weighted(4))
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """`input` times the normal distribution function of it, or with `approximate="tanh"` a close fit to that."""
     expect_choice("gelu", "approximate", approximate, ("none", "tanh"), RuntimeError)

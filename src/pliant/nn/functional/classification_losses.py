@@ -79,7 +79,7 @@ def _weighted(losses: Tensor, target: Tensor, is_ignored: Tensor, weight: Tensor
 
 
 @autocasting
-@compiled_when_large(work=weighted(64))
+@compiled_when_large(work=weighted(128))
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -106,7 +106,7 @@ def _weighted_sum(terms: Tensor, weight: Tensor | None, axis: int) -> Tensor:
 
 
 @autocasting
-@compiled_when_large(work=weighted(64))
+@compiled_when_large(work=weighted(128))
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -190,7 +190,7 @@ def _times(op: str, name: str, losses: Tensor, factor: Tensor | None) -> Tensor:
 
 
 @autocasting
-@compiled_when_large(work=weighted(64))
+@compiled_when_large(work=weighted(128))
 def binary_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -212,7 +212,7 @@ def binary_cross_entropy(
 
 
 @autocasting
-@compiled_when_large(work=weighted(64))
+@compiled_when_large(work=weighted(128))
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -250,7 +250,7 @@ def multilabel_soft_margin_loss(
 
 
 @autocasting
-@compiled_when_large(work=weighted(64))
+@compiled_when_large(work=weighted(128))
 def kl_div(
     input: Tensor,
     target: Tensor,

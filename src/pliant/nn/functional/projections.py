@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pliant.core.tensor import Tensor
-from pliant.eager.large_calls import compiled_when_large
+from pliant.eager.large_calls import compiled_when_large, weighted
 from pliant.nn.functional.operands import expect_rank, matching
 from pliant.ops.autocast import autocasting
 from pliant.ops.promotion import broadcast_shape
@@ -12,7 +12,7 @@ from pliant.sizes import require_equal, require_shape
 
 
 @autocasting
-@compiled_when_large
+@compiled_when_large(work=weighted(4))
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`, for a weight of shape `(out_features, in_features)`."""
     expect_rank("linear", "input", input, 1)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pliant.core.dtypes import BOOLEAN, COMPLEX, INTEGER
 from pliant.core.primitive import Primitive
 from pliant.core.tensor import Tensor
-from pliant.eager.large_calls import compiled_when_large
+from pliant.eager.large_calls import compiled_when_large, weighted
 from pliant.ops.arguments import expect_tensor
 from pliant.ops.in_place import has_in_place_form
 from pliant.ops.promotion import Operand, align, as_tensor_of, elementwise, promote, refuse_kinds
@@ -102,7 +102,7 @@ lgamma = _function(transcendental.lgamma, "The logarithm of the absolute value o
 
 
 @has_in_place_form
-@compiled_when_large
+@compiled_when_large(work=weighted(4))
 def relu(input: Tensor) -> Tensor:
     """`max(input, 0)`."""
     return elementwise("relu", activations.relu, expect_tensor("relu", input), refuse=(BOOLEAN, COMPLEX))
