@@ -22,6 +22,7 @@ from pathlib import Path
 
 import decoding
 import embedding
+import hub
 import overheads
 import sampling
 import scaling
@@ -58,6 +59,7 @@ MEASURES = {
     **{case: functools.partial(embedding.measure, case) for case in embedding.CASES},
     "encoder-160": training.measure_odd_width,
     **decoding.MEASURES,
+    **hub.MEASURES,
     "sampling": sampling.measure,
     "attention-memory": scaling.measure_attention_memory,
     "cache": training.measure_disk_cache,
