@@ -258,3 +258,31 @@ def test_filters_hold_for_the_warnings_of_their_block(jit):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             yield function(sign * pliant.ones(2)), [str(each.message) for each in caught]
+
+
+@compiles(1)
+def test_a_checkpointed_function_may_change_state_that_it_puts_back(jit):
+    model, setting = nn.Linear(2, 2).double(), {"scale": None}
+
+    def scaled(x):
+        before, setting["scale"] = setting["scale"], 3
+        result = model(x) * setting["scale"]
+        setting["scale"] = before
+        return result
+
+    loss = jit(lambda x: checkpoint(scaled, x, use_reentrant=False).sin().sum())
+    for rows in (3, 5):
+        loss(sample(rows, 2)).backward()
+        yield dict(setting), model.weight.grad
+
+
+@compiles(1)
+def test_a_generator_may_be_left_inside_a_try_that_closing_it_does_not_run(jit):
+    def entries():
+        try:
+            yield 2
+            yield 3
+        except IndexError:
+            yield 0
+
+    yield jit(lambda x: x * next(entries()))(sample(3))

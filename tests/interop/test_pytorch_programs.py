@@ -357,11 +357,33 @@ def test_a_whole_training_step():
 
 
 def test_the_backend_of_torch_compile():
-    from pliant.interop.pytorch.backend import compile_graph
-
     model, compiles = nn.Sequential(nn.Linear(3, 4), nn.GELU()), pliant.stats().compiles
-    fast = torch.compile(model, backend=compile_graph, dynamic=True)
+    fast = torch.compile(model, backend="pliant", dynamic=True)
     for rows in (2, 7):
         x = torch.randn(rows, 3)
         same(*((output, gradients(output, model.parameters())) for output in (fast(x), model(x))))
     assert pliant.stats().compiles == compiles + 1
+
+
+def test_an_associative_scan_is_one_loop():
+    from torch._higher_order_ops.associative_scan import associative_scan
+
+    def scanned(decay, x):
+        return associative_scan(lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1]), (decay, x), 1, combine_mode="generic")[
+            1
+        ]
+
+    fast = pliant.compile(scanned)
+    for length in (4, 1, 7):
+        decay, x = torch.rand(2, length), torch.randn(2, length, requires_grad=True)
+        states = [x[:, 0]]
+        for position in range(1, length):
+            states.append(states[-1] * decay[:, position] + x[:, position])
+        same(*((each, gradients(each, [x])) for each in (fast(decay, x), torch.stack(states, 1))))
+    assert fast.compile_count == 1
+
+
+def test_a_view_of_an_argument_is_the_only_result():
+    x = torch.arange(6.0).reshape(2, 3).requires_grad_()
+    got = pliant.compile(lambda x: x.T[1:])(x)
+    same((got, gradients(got, [x])), (x.T[1:], gradients(x.T[1:], [x])))

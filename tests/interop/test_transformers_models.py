@@ -125,6 +125,11 @@ class Pooling(torch.nn.Module):
         return (self.table(tokens) * attention_mask[..., None]).sum(1) / attention_mask.sum(1, keepdim=True)
 
 
+class Embedding(Pooling):
+    def forward(self, tokens, attention_mask):
+        return self.table(tokens)
+
+
 class AcrossRows(Pooling):
     def forward(self, tokens, attention_mask):
         return self.table(tokens).cumsum(0)
@@ -195,3 +200,29 @@ def test_lora(is_outermost):
     same(*((loss, torch.autograd.grad(loss, weights)) for loss in losses))
     assert len(weights) == 2
     assert (fast if is_outermost else inner).compile_count == 1
+
+
+def test_generate_compiles_an_encoder_too():
+    config = transformers.T5Config(vocab_size=50, d_model=16, d_kv=8, d_ff=24, num_layers=1, num_heads=2)
+    model = transformers.T5ForConditionalGeneration(config).eval()
+    fast, options = pliant.compile(model), {"max_new_tokens": 4, "num_beams": 2, "decoder_start_token_id": 0}
+    for batch in (text(5, 2), text(3, 8, 4)):
+        assert fast.generate(**batch, **options).tolist() == model.generate(**batch, **options).tolist()
+    assert fast.encoder.compile_count == 1
+    assert fast.compile_count <= 4
+
+
+@torch.no_grad()
+def test_other_compiled_code_gets_the_padding_back():
+    fast, batch = without_padding(Embedding()), text(4, 2)
+    with pytest.warns(pliant.RecompileWarning, match="a program of its own"):
+        got = pliant.compile(lambda *args: fast(*args).mean(1))(*batch.values())
+    same(got, fast(*batch.values()).mean(1))
+
+
+@torch.no_grad()
+def test_a_forward_that_is_wrapped_afterwards():
+    fast, batch = without_padding(Embedding()), text(4, 2)
+    before, forward = fast(*batch.values()), fast.forward
+    fast.forward = lambda *args: 2 * forward(*args)
+    same(fast(*batch.values()), 2 * before)

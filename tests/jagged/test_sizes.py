@@ -160,3 +160,13 @@ def test_scores_may_leave_an_arm_that_is_not_taken():
     for lengths in ([2, 3], [1, 1], [4]):
         check(mix, batch(*lengths), compiled)
     assert compiled.compile_count == 1
+
+
+def test_a_length_is_the_same_after_heads_have_joined_the_batch():
+    x = jagged.from_lengths(pliant.randn(5, 2, 3), [2, 3]).transpose(1, 2)
+    batch, heads, length, width = x.shape
+    merged = x.reshape(batch * heads, -1, width)
+    scores = merged @ merged.transpose(1, 2)
+    assert scores.shape == (batch * heads, length, length)
+    for got, row in zip(scores.view(batch, heads, length, merged.shape[1]).unbind(), x.unbind()):
+        pliant.testing.assert_close(got, row @ row.transpose(1, 2))

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from pliant.autograd.region_aliases import HiddenView
+from pliant.backends.cpu.executable import without_collections
 from pliant.capture.boundary.source import Miss
 from pliant.capture.control.branches import Capturing, ControlFlowError
 from pliant.capture.dialects import MissingOp, dialect_of
@@ -150,6 +151,7 @@ class CompiledFunction:
             self._count_against(outcome, _MOST_PROGRAMS_FOR_A_LINE // 4)
         return self._run_as_python(outcome, args, kwargs)
 
+    @without_collections()
     def _capture(
         self, args: Arguments, kwargs: Keywords, unless_added_to: tuple[CapturedProgram, ...] | None = None
     ) -> tuple[Trace, CapturedProgram | None]:

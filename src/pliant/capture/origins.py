@@ -37,6 +37,7 @@ _NAMES = {
         pliant.capture.control_flow.while_loop pliant.capture.models.prelude pliant.compat
         pliant.distributions pliant.func.modules pliant.interop.pytorch.followed pliant.jit.annotations
         pliant.jit.loading.LoadedModule pliant.nn pliant.optim pliant.testing pliant.utils
+        pliant.interop.pytorch.modules._members pliant.interop.pytorch.modules._Parts.as_getattr
     """,
     Origin.NATIVE: """
         pliant pliant.capture.control_flow pliant.capture.structures pliant.interop.pytorch.ops

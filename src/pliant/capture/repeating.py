@@ -31,7 +31,9 @@ def watching() -> Iterator[Watch]:
         yield watch
     finally:
         heap.watches.pop()
-    watch.has_changes |= any(tensor._storage.writes != before.get(tensor, 0) for tensor in inputs)
+    watch.has_changes |= not watch.has_restored() or any(
+        tensor._storage.writes != before.get(tensor, 0) for tensor in inputs
+    )
 
 
 def expect_by_the_end(is_done: Callable[[], bool], reason: str) -> None:

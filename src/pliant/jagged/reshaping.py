@@ -17,7 +17,7 @@ from pliant.jagged.dispatch import rule, unsupported
 from pliant.jagged.levels import Level
 from pliant.jagged.packing import Packing, packing_for
 from pliant.jagged.parts import sealed
-from pliant.jagged.size import JaggedSize, is_one, seem_equal
+from pliant.jagged.size import JaggedSize, is_one, seem_equal, size_of_level
 from pliant.jagged.tensor import JaggedTensor, pack, wrap
 from pliant.primitives import views
 from pliant.primitives.checks import ensure
@@ -234,10 +234,21 @@ def _merged(x: JaggedTensor, new: Shape, axis: int) -> Tensor:
     return views.reshape(result, shape=replaced(new, axis, result.shape[start]))
 
 
+def _in_one_batch(shape: Shape) -> Shape:
+    """A shape may name `j` both from before its batch was merged with other axes and from after. Take the first."""
+    levels = _levels(shape)
+
+    def earliest(size: int) -> int:
+        earlier = (x for own in _levels((size,)) for x in levels if x is not own and own.stands_for(x))
+        return next(map(size_of_level, earlier), size)
+
+    return tuple(map(earliest, shape)) if len({level.outer[0] for level in levels}) > 1 else shape
+
+
 @rule("reshape")
 def _reshape(primitive: Primitive, x: Tensor, *, shape: Shape) -> Tensor:
     """One size in `shape` may be -1, or a product such as `B * j`."""
-    old = tuple(x.shape)
+    old, shape = tuple(x.shape), _in_one_batch(shape)
     unknown = next((axis for axis, size in enumerate(shape) if type(size) is int and size == -1), None)
     if not isinstance(x, JaggedTensor):
         if unknown is not None:

@@ -128,7 +128,8 @@ def _comparison(function: Operator) -> Method:
         if not isinstance(other, int):
             return _float_result(function, self, other)
         if isinstance(other, JaggedSize):
-            if other.level is self.level:
+            # After `(B, H, j)` has become `(B * H, j)`, each row still has the length of the one that it came from.
+            if other.level.stands_for(self.level) or self.level.stands_for(other.level):
                 return function(0, 0)
             return SizeComparison(function, self, other)
         # A batch without rows has no length, and otherwise answers as an empty row would.

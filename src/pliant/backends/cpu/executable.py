@@ -29,7 +29,7 @@ def _routine_address(target: Target, name: str, dtype: dtypes.DType) -> int:
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
+def without_collections() -> Iterator[None]:
     """Compiling makes many objects that all stay alive, and Python would search them for garbage again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -43,7 +43,7 @@ def _without_collections() -> Iterator[None]:
 class Executable:
     """The CPU's `backends.executables.Executable`."""
 
-    @_without_collections()
+    @without_collections()
     def __init__(self, graph: Graph, updates: Mapping[int, int] | None = None, target: Target | None = None) -> None:
         self.graph = graph
         self.updates = dict(updates or {})

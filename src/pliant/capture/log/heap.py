@@ -79,6 +79,7 @@ class Heap:
         self.tensor_origins: dict[int, Pending] = {}
         # The names that were looked for in vain in a module or a class.
         self.absent: dict[Record, list[str]] = {}
+        self._has_ordered_writes = False
         self._local: dict[int, object] = {}
         self._dicts: dict[Pending, object] = {}
         self._literals: dict[Hashable, str] = {}
@@ -324,8 +325,14 @@ class Heap:
             and type(owner) is not types.CellType
         ):
             raise Unsupported(f"it assigns {place.label(record.origin.label)}, which is kept by C code")
+        before = record.overlay.get(place, record.loaded.get(place, MISSING))
+        is_restorable = before is not MISSING and value is not MISSING and Layer.MOVED not in record.written
+        earlier = [watch.has_changes for watch in self.watches]
         self.log(Store(owner, place, key if key is not None else getattr(place, "key", None), value))
         self.overlay(record, place, value)
+        for watch, had_changes in zip(self.watches, earlier) if is_restorable else ():
+            watch.has_changes = had_changes
+            watch.replaced.setdefault((record, place), before)
 
     def overlay(self, record: Record, place: Place | Layer, value: object) -> None:
         """Let later loads see a change to an outside object."""
@@ -344,6 +351,7 @@ class Heap:
         if place in (Layer.CLEARED, Layer.TAIL) or getattr(place, "is_run_time", False):
             self.paths.note_replaced(record.origin)
         self.has_class_writes |= type(place) is Member
+        self._has_ordered_writes |= isinstance(record.origin.example, collections.OrderedDict)
         record.overlay[place] = value
         record.written.add(place)
 
@@ -352,6 +360,17 @@ class Heap:
         self.trials[-1].effects.append(effect)
         for watch in self.watches:
             watch.has_changes = True
+
+    def rely_on_empty(self, pending: Pending) -> bool:
+        """Guard in one step that a table of hooks is still empty, if it is. Each module has several."""
+        table = pending.example
+        if type(table) is not collections.OrderedDict or table or id(table) in self.records:
+            return False
+        # On a later call it may be one of the tables that have been changed.
+        if self._has_ordered_writes or self.unsettled:
+            return False
+        self.paths.guard(pending, f"not {pending.name}", "is no longer empty")
+        return True
 
     def read_whole(self, record: Record) -> None:
         """Note that the code depends on which items a container has."""

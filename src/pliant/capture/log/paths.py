@@ -111,7 +111,9 @@ class Paths:
     def constant(self, pending: Pending) -> object:
         """A value that the graph has built in, although it need not have if the value keeps changing."""
         self.pin(pending)
-        self._constants.append(pending.path)
+        # A flag stays a constant however often it changes, so no later trace could do better.
+        if pending.example is not None and type(pending.example) is not bool:
+            self._constants.append(pending.path)
         if not isinstance(pending.example, Tensor) and not callable(pending.example):
             self.static_values[f"{pending.label} = {brief(pending.example)}"] = state.location
         return pending.example

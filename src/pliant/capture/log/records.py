@@ -13,7 +13,9 @@ from pliant.capture.log.places import Place
 from pliant.capture.log.values import (
     Pending,
     Site,
+    as_resolved,
 )
+from pliant.capture.structures import is_same
 from pliant.core.location import Location
 
 
@@ -70,6 +72,13 @@ class Watch:
 
     made: dict[int, object] = field(default_factory=dict)
     has_changes: bool = False
+    # What the known places of outside objects held before it assigned them. Putting that back is no change.
+    replaced: dict[tuple[Record, Place], object] = field(default_factory=dict)
+
+    def has_restored(self) -> bool:
+        """Whether each of those places holds the same again."""
+        pairs = ((record.overlay.get(place, before), before) for (record, place), before in self.replaced.items())
+        return all(is_same(as_resolved(now), as_resolved(before)) for now, before in pairs)
 
 
 @dataclass(eq=False)

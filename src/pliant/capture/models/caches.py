@@ -57,7 +57,8 @@ def _call_cached(machine: Machine, cached: Any, /, *args: object, **kwargs: obje
     given = tuple(place.real_key for place in places[: len(args)])
     keywords = {name: place.real_key for name, place in zip(kwargs, places[len(args) :])}
     entries, key = _entries(cached)[0], _key(cached, given, keywords)
-    if key not in entries:
+    # What another library's models cache is a fact about the installation, or a constant.
+    if key not in entries and not (machine.paths.dialect and origin is Origin.LIBRARY):
         _refuse_early_call(machine, function, given, keywords)
     value = machine.bridge.aside(cached, *given, **keywords, is_thrown=False)
     if key not in entries:

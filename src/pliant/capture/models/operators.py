@@ -191,6 +191,8 @@ def truth(machine: Machine, value: Any = False) -> Condition:
     """`bool(value)`, as a plain or a symbolic bool."""
     if type(value) is Choice and form_of(value) is None:
         return truth(machine, distribute(machine, value, functools.partial(truth, machine)))
+    if type(value) is Pending and machine.heap.rely_on_empty(value):
+        return False
     if _is_late(machine, value):
         value = pure.call(machine, bool, (value,), {})
     value = machine.use(value)

@@ -103,7 +103,7 @@ def _special_models() -> dict[object, Model]:
         torch.autocast.__enter__: followed.enter_autocast,
         torch.autocast.__exit__: followed.leave_autocast,
         internals._InferenceMode: pliant.inference_mode,
-        torch.nn.attention.sdpa_kernel: followed.no_effect,
+        **dict.fromkeys((torch.nn.attention.sdpa_kernel, torch.backends.cudnn.flags), followed.no_effect),
         importlib.import_module("torch.utils.checkpoint").checkpoint: pliant.utils.checkpoint.checkpoint,
         torch.get_default_device: pliant.get_default_device,
         torch.is_autocast_enabled: pliant.is_autocast_enabled,
@@ -207,5 +207,8 @@ def attribute(machine: Machine, tensor: Tensor, name: str) -> object:
     if not hasattr(Tensor, name) and hasattr(torch.Tensor, name):
         if callable(member := inspect.getattr_static(torch.Tensor, name)):
             return types.MethodType(member, tensor)
+        if name.startswith("is_"):
+            # It asks for a device or a layout, and a tensor of such a kind has no twin.
+            return False
         raise MissingOp(f"torch.Tensor.{name}")
     return MISSING

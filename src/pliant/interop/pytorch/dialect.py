@@ -24,7 +24,7 @@ from pliant.core.tensor import Size, Tensor
 from pliant.interop.pytorch import calls, constants, modules
 from pliant.interop.pytorch.gradients import Pair, exported
 from pliant.interop.pytorch.padding import Padding, padded
-from pliant.interop.pytorch.sharing import DTYPES, as_pytorch, obstacle, twin_of
+from pliant.interop.pytorch.sharing import DTYPES, as_result, obstacle, twin_of
 from pliant.ops.making.generators import Generator
 from pliant.sizes.scope import using_scope
 
@@ -122,7 +122,7 @@ class PyTorch(Dialect):
         if self._has_history:
             results = source.call(exported, as_tuple(pair for pair, _ in pairs), as_tuple(names))
         else:
-            results = as_tuple(source.call(as_pytorch, name) for name in names)
+            results = as_tuple(source.call(as_result, name) for name in names)
         return f"{source.call(_count_writes, as_tuple(written))} or {results}" if written else results
 
     def check(self, changed_modes: dict[str, object]) -> None:

@@ -10,7 +10,7 @@ import torch
 
 import pliant
 from pliant.core.tensor import Tensor
-from pliant.interop.pytorch import padding
+from pliant.interop.pytorch import ops, padding
 
 
 def no_effect(*args: object, **kwargs: object) -> contextlib.nullcontext[None]:
@@ -54,6 +54,15 @@ def update_flat_weights(self: Any) -> None:
     weights = [getattr(self, name, None) for name in self._flat_weights_names]
     if not all([weight is known for weight, known in zip(weights, self._flat_weights)]):  # noqa: C419
         self._init_flat_weights()
+
+
+def associative_scan(
+    combine_fn: Callable[..., Any], xs: Any, dim: int, reverse: bool = False, combine_mode: str = "pointwise"
+) -> object:
+    """PyTorch's, for a tensor or a flat sequence of them."""
+    if isinstance(xs, Tensor):
+        return ops.scan(lambda left, right: (combine_fn(left[0], right[0]),), (xs,), dim, reverse)[0]
+    return type(xs)(ops.scan(combine_fn, xs, dim, reverse))
 
 
 class _Context:

@@ -1,4 +1,4 @@
-"""What a trace knows of the helpers that all models of `transformers` share. Nothing here imports that library."""
+"""Helpers that need more than to be followed. They are known by name, since most programs never import them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pliant.capture.log.values import Retrace, as_resolved
 from pliant.capture.models import pure
 from pliant.capture.origins import Origin
 from pliant.capture.structures import MISSING
-from pliant.interop.pytorch import ops, padding
+from pliant.interop.pytorch import followed, ops, padding
 from pliant.jagged.size import JaggedSize
 
 if TYPE_CHECKING:
@@ -97,7 +97,12 @@ def _untagged(machine: Machine, function: types.FunctionType, /, *args: object, 
     return machine.call(inspect.getclosurevars(function).nonlocals["init"], *args, **kwargs)
 
 
+def _scan(machine: Machine, function: types.FunctionType, /, *args: object, **kwargs: object) -> object:
+    return machine.call(followed.associative_scan, *args, **kwargs)
+
+
 _MODELS: dict[tuple[object, str], Callable[..., object]] = {
+    ("torch._higher_order_ops.associative_scan", "associative_scan"): _scan,
     ("torch._dynamo.mutation_guard", "patched_init"): _untagged,
     ("transformers.utils.output_capturing", "maybe_install_capturing_hooks"): _install_hooks,
     ("transformers.utils.logging", "warning_once"): _log_once,

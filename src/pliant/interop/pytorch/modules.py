@@ -13,16 +13,80 @@ from typing import Any
 import torch
 
 from pliant.capture.boundary.source import Miss
-from pliant.capture.compiled import CompiledFunction, handle_on
+from pliant.capture.compiled import CompiledFunction, compile, handle_on
 from pliant.capture.control.branches import message_of
+from pliant.capture.interpreter.machine import Machine
 from pliant.capture.log.values import Unsupported
+from pliant.capture.models import pure
+from pliant.capture.models.registry import models_instances
 from pliant.capture.program import Arguments, ExampleFails, Keywords, Trace
 from pliant.core.location import Location
 from pliant.interop.pytorch.followed import OnRows
 
+_Wrap = Callable[[torch.nn.Module], torch.nn.Module]
 
-def _with_forward(module: torch.nn.Module, whole: CompiledFunction, forward: CompiledFunction) -> dict[str, object]:
-    """The members of a handle. Wrappers such as PEFT's call `forward`, and trainers read its signature."""
+
+class _Parts(MutableMapping[str, torch.nn.Module]):
+    """The `_modules` of a model, with a handle from `wrap` in place of each part that `is_chosen`."""
+
+    def __init__(self, owner: torch.nn.Module, is_chosen: Callable[[torch.nn.Module], bool], wrap: _Wrap) -> None:
+        self._owner, self._is_chosen, self._wrap = owner, is_chosen, wrap
+        self._handles: dict[str, tuple[torch.nn.Module, torch.nn.Module]] = {}
+
+    def __getitem__(self, name: str) -> torch.nn.Module:
+        part = self._owner._modules[name]
+        if name not in self._handles or self._handles[name][0] is not part:
+            is_wrapped = part is not None and not _is_handle(part) and self._is_chosen(part)
+            self._handles[name] = part, self._wrap(part) if is_wrapped else part
+        return self._handles[name][1]
+
+    def __setitem__(self, name: str, part: torch.nn.Module) -> None:
+        known = self._handles.get(name)
+        self._owner._modules[name] = known[0] if known and known[1] is part else part
+
+    def __delitem__(self, name: str) -> None:
+        del self._owner._modules[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._owner._modules)
+
+    def __len__(self) -> int:
+        return len(self._owner._modules)
+
+    @property
+    def compile_count(self) -> int:
+        """How many programs the handles have captured."""
+        return sum(handle.compile_count for part, handle in self._handles.values() if handle is not part)
+
+    def as_getattr(self) -> Callable[[torch.nn.Module, str], object]:
+        """A `__getattr__` that finds these parts."""
+        owner = self._owner
+
+        def attribute(handle: torch.nn.Module, name: str) -> object:
+            # Traced code is compiled as it is, so it gets the parts themselves.
+            is_part = name in owner._modules and not torch.compiler.is_compiling()
+            return self[name] if is_part else type(owner).__getattr__(handle, name)
+
+        return attribute
+
+
+def _is_handle(module: torch.nn.Module) -> bool:
+    return isinstance(getattr(type(module), "compile_count", None), property)
+
+
+def _has_whole_model(module: torch.nn.Module) -> bool:
+    return any(hasattr(type(part), "save_pretrained") for part in module.modules())
+
+
+def _members(
+    module: torch.nn.Module, whole: CompiledFunction, forward: CompiledFunction, wrap: _Wrap
+) -> dict[str, object]:
+    """The members of a handle.
+
+    Wrappers such as PEFT's call `forward`, and trainers read its signature. Other methods, such as `generate`, may call
+    a model inside this one, such as its encoder.
+    """
+    parts = _Parts(module, _has_whole_model, wrap)
 
     @functools.wraps(type(module).forward)
     def method(self: object, /, *args: object, **kwargs: object) -> object:
@@ -33,8 +97,9 @@ def _with_forward(module: torch.nn.Module, whole: CompiledFunction, forward: Com
 
     return {
         "__call__": staticmethod(whole),
+        "__getattr__": parts.as_getattr(),
         "forward": method,
-        "compile_count": property(lambda self: whole.compile_count + forward.compile_count),
+        "compile_count": property(lambda self: whole.compile_count + forward.compile_count + parts.compile_count),
         "explain": staticmethod(explain),
     }
 
@@ -46,8 +111,9 @@ def _forward_of(module: torch.nn.Module) -> Callable[..., object]:
 
 def members_for(compiled: CompiledFunction) -> dict[str, object]:
     """What `compile` adds to a module of PyTorch's."""
-    module = compiled.__wrapped__
-    return _with_forward(module, compiled, CompiledFunction(_forward_of(module), compiled._fullgraph))
+    module, fullgraph = compiled.__wrapped__, compiled._fullgraph
+    forward = CompiledFunction(_forward_of(module), fullgraph)
+    return _members(module, compiled, forward, functools.partial(compile, fullgraph=fullgraph))
 
 
 class _Unpadded(CompiledFunction):
@@ -100,6 +166,17 @@ class _Unpadded(CompiledFunction):
         )
 
 
+@models_instances(_Unpadded)
+def _call_inside_a_trace(machine: Machine, unpadded: _Unpadded, /, *args: object, **kwargs: object) -> object:
+    """The padding is put back only where a program ends, so other compiled code must not go on with the rows."""
+    pure.fix(machine, unpadded)
+    rows, outermost = unpadded.__wrapped__, machine.frames[min(1, len(machine.frames) - 1)]
+    if outermost.code is not OnRows.__call__.__code__:
+        raise Unsupported(f"it calls {unpadded._name} without padding, which is a program of its own")
+    # As when `Trainer` has wrapped `forward` for mixed precision.
+    return machine.call(machine.paths.fixed(rows.function, "self"), *args, **kwargs)
+
+
 def _is_about_arguments(error: BaseException) -> bool:
     """Whether an error says that the call is wrong, rather than that the model needs its padding."""
     return isinstance(error, IndexError) or str(error).startswith("without_padding:")
@@ -109,56 +186,25 @@ def _takes_mask(module: torch.nn.Module) -> bool:
     return "attention_mask" in inspect.signature(type(module).forward).parameters
 
 
-def _has_masked_part(module: torch.nn.Module | None) -> bool:
-    return module is not None and any(map(_takes_mask, module.modules()))
-
-
-class _UnpaddedParts(MutableMapping[str, torch.nn.Module]):
-    """The `_modules` of a model, in which each part that takes a mask runs without padding."""
-
-    def __init__(self, owner: torch.nn.Module) -> None:
-        self._owner = owner
-        self._handles: dict[str, tuple[torch.nn.Module, torch.nn.Module]] = {}
-
-    def __getitem__(self, name: str) -> torch.nn.Module:
-        part = self._owner._modules[name]
-        if name not in self._handles or self._handles[name][0] is not part:
-            self._handles[name] = part, unpadded(part) if _has_masked_part(part) else part
-        return self._handles[name][1]
-
-    def __setitem__(self, name: str, part: torch.nn.Module) -> None:
-        known = self._handles.get(name)
-        self._owner._modules[name] = known[0] if known and known[1] is part else part
-
-    def __delitem__(self, name: str) -> None:
-        del self._owner._modules[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._owner._modules)
-
-    def __len__(self) -> int:
-        return len(self._owner._modules)
+def _has_masked_part(module: torch.nn.Module) -> bool:
+    return any(map(_takes_mask, module.modules()))
 
 
 def _with_unpadded_parts(model: torch.nn.Module) -> dict[str, object]:
-    parts = _UnpaddedParts(model)
-
-    def attribute(self: torch.nn.Module, name: str) -> object:
-        return parts[name] if name in model._modules else type(model).__getattr__(self, name)
-
+    parts = _Parts(model, _has_masked_part, unpadded)
     return {
         "_modules": property(lambda self: parts),
-        "__getattr__": attribute,
-        "compile_count": property(lambda self: sum(getattr(part, "compile_count", 0) for part in parts.values())),
+        "__getattr__": parts.as_getattr(),
+        "compile_count": property(lambda self: parts.compile_count),
     }
 
 
 def unpadded(model: Any) -> Any:
     """See `interop.without_padding`."""
-    if hasattr(type(model), "_orig_mod"):
+    if _is_handle(model):
         model = model._orig_mod
     if _takes_mask(model):
-        members = _with_forward(model, _Unpadded(model, model), _Unpadded(model, _forward_of(model)))
+        members = _members(model, _Unpadded(model, model), _Unpadded(model, _forward_of(model)), compile)
     elif _has_masked_part(model):
         members = _with_unpadded_parts(model)
     else:

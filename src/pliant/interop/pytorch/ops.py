@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import pliant
 from pliant import jagged
+from pliant.capture.control_flow import counted_loop
 from pliant.core.tensor import Tensor
 from pliant.nn import functional as F
 from pliant.nn.modules.recurrent import sweep
@@ -14,6 +15,8 @@ from pliant.sizes import require_equal
 
 # Each is `torch`'s function of the same name.
 __all__ = ["_weight_norm", "gru", "lstm", "rnn_relu", "rnn_tanh"]
+
+Row = tuple[Tensor, ...]
 
 
 def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
@@ -33,6 +36,19 @@ def grouped_mm(
     used = offsets[-1].item()
     products = (jagged.from_offsets(rows.narrow(0, 0, used), offsets) @ weights).values()
     return F.pad(products, (0, 0, 0, rows.shape[0] - products.shape[0]))
+
+
+def scan(combine: Callable[[Row, Row], Sequence[Tensor]], sequences: Sequence[Tensor], dim: int, reverse: bool) -> Row:
+    """Each prefix of some sequences along `dim`, combined from the left. It is one loop, which serves every length."""
+    moved = [(x.flip(dim) if reverse else x).movedim(dim, 0) for x in sequences]
+
+    def step(position: int, totals: Row, *entries: Tensor) -> tuple[Row, Row]:
+        totals = tuple(combine(totals, entries))
+        return totals, totals
+
+    _, rests = counted_loop(moved[0].shape[0] - 1, step, [x[0] for x in moved], [x[1:] for x in moved])
+    results = (pliant.cat([x[:1], rest]).movedim(0, dim) for x, rest in zip(moved, rests))
+    return tuple(x.flip(dim) if reverse else x for x in results)
 
 
 def _recur(

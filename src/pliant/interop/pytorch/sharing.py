@@ -132,3 +132,13 @@ def as_pytorch(tensor: Tensor) -> torch.Tensor:
     if flags.writeable and flags.c_contiguous and tensor.dtype in _NUMPY_HAS:
         return torch.from_numpy(tensor._data)
     return torch.from_dlpack(tensor.detach())
+
+
+def as_result(tensor: Tensor) -> torch.Tensor:
+    """`as_pytorch` for the result of a call. It may be an argument of the next, as a cache is, so it gets its twin."""
+    result, array = as_pytorch(tensor), tensor._data
+    if array.flags.carray:
+        known = _known[id(result)] = _Known(result, _forget)
+        known.identity, known.twin = id(result), from_array(borrow(array))
+        known.layout = (result.data_ptr(), False, result.shape, result.stride(), result.dtype)
+    return result
