@@ -16,7 +16,7 @@ from pliant.autograd.mutation import single_out, write
 from pliant.autograd.presence import Condition, Conditions, Gradient, Perhaps, perhaps, pull_back_possible, taken_apart
 from pliant.autograd.row_gradient import RowGradient, look_up_rows
 from pliant.core import arrays
-from pliant.core.devices import is_meta
+from pliant.core.devices import is_meta, is_on_gpu
 from pliant.core.dispatch import current
 from pliant.core.dtypes import computation_dtype
 from pliant.core.locks import fork_safe_lock
@@ -25,7 +25,7 @@ from pliant.core.state import setting, state
 from pliant.core.storage import Storage, WriteObserver
 from pliant.core.tape import Edge, Gradients, Leaf, PrimitiveNode, TapeNode, TensorType, already_released, reachable
 from pliant.core.tensor import Tensor
-from pliant.core.types import GpuTensorType, Params
+from pliant.core.types import Params
 from pliant.primitives.creation import full, zeros_like
 from pliant.primitives.elementwise import add, convert, copy
 from pliant.primitives.reductions import reduce_sum
@@ -104,7 +104,7 @@ def fit_gradient(gradient: Tensor, target: TensorType) -> Tensor:
     real part.
     """
     if arrays.gpu_in_use:
-        gradient = placed(gradient, type(target) is GpuTensorType)
+        gradient = placed(gradient, is_on_gpu(target))
     if state.interpreter is None and not gradient._is_wrapper and gradient._data.shape == target.shape:
         return gradient if gradient.dtype is target.dtype else convert(gradient, target.dtype)
     shape = gradient.shape
@@ -116,13 +116,6 @@ def fit_gradient(gradient: Tensor, target: TensorType) -> Tensor:
     if extra:
         gradient = reshape(gradient, shape=tuple(target.shape))
     return convert(gradient, target.dtype)
-
-
-def _zeros_of(target: TensorType) -> Tensor:
-    if type(target) is not GpuTensorType:
-        return zeros_like(target)
-    with setting(device="cuda"):
-        return placed(zeros_like(target), on_gpu=True)
 
 
 def add_gradients(first: Tensor, second: Tensor) -> Tensor:
@@ -289,7 +282,7 @@ class _Walk:
         grads = self.totals.setdefault(node, [None] * len(node.outputs))
         total = grads[position]
         if total is None or edge not in self.owned:
-            total = grads[position] = _zeros_of(node.outputs[position]) if total is None else copy(total)
+            total = grads[position] = zeros_like(node.outputs[position]) if total is None else copy(total)
             self.owned.add(edge)
         part = take_slice(total, **params)
         write(part, add_gradients(part, gradient))
@@ -391,7 +384,7 @@ class _Walk:
         if _runs_python(node, primitive):
             with self.lending(grads):
                 return backward(node, grads, wanted)
-        if arrays.gpu_in_use and type(node) is PrimitiveNode and type(node.outputs[0]) is GpuTensorType:
+        if arrays.gpu_in_use and type(node) is PrimitiveNode and is_on_gpu(node.outputs[0]):
             with setting(device=state.device or "cuda"):
                 return backward(node, grads, wanted)
         return backward(node, grads, wanted)

@@ -12,6 +12,7 @@ import numpy as np
 from pliant.autograd.engine import as_tuple, grad
 from pliant.autograd.forward_ad import dual_level, make_dual, unpack_dual
 from pliant.core import dtypes
+from pliant.core.arrays import on_host
 from pliant.core.state import setting
 from pliant.core.tensor import Tensor, from_data
 from pliant.primitives.creation import zeros_like
@@ -61,7 +62,7 @@ def random_like(array: np.ndarray, generator: np.random.Generator) -> np.ndarray
 
 def _coordinates(tensors: Sequence[Tensor]) -> np.ndarray:
     """All the real coordinates of `tensors` as one vector, in the order of `units`."""
-    arrays = [tensor._unwrap()._data for tensor in tensors]
+    arrays = [on_host(tensor._unwrap()._data) for tensor in tensors]
     return np.concatenate(
         [x.astype(np.complex128 if x.dtype.kind == "c" else float).ravel().view(float) for x in arrays]
     )
@@ -116,7 +117,7 @@ def _forward_jacobian(
             tangent = np.zeros(array.shape, array.dtype)
             tangent[position] = unit
             with dual_level():
-                dual = make_dual(primal, primal._rewrap(from_data(tangent)))
+                dual = make_dual(primal, primal._rewrap(from_data(tangent).to(primal.device)))
                 results = as_tuple(func(*arguments[:place], dual, *arguments[place + 1 :]))
                 pairs = [unpack_dual(results[k]) for k in outputs]
             columns.append(_coordinates([zeros_like(y._unwrap()) if each is None else each for y, each in pairs]))
@@ -159,16 +160,18 @@ def gradcheck(
         if check_forward_ad:
             jacobians["forward mode"] = _forward_jacobian(func, arguments, list(variables), list(outputs))
 
-        storages = [tensor._unwrap()._storage for tensor in variables.values()]
+        dense = [tensor._unwrap() for tensor in variables.values()]
+        arrays = [on_host(tensor._data) for tensor in dense]
 
         def evaluate() -> np.ndarray:
-            # Whatever was cached from the inputs' elements, such as packed weights, is out of date.
-            for storage in storages:
-                storage.writes += 1
+            for tensor, array in zip(dense, arrays):
+                if array is not tensor._data:
+                    tensor._data[...] = array
+                # Whatever was cached from the inputs' elements, such as packed weights, is out of date.
+                tensor._storage.writes += 1
             results = as_tuple(func(*arguments))
             return _coordinates([results[position] for position in outputs])
 
-        arrays = [tensor._unwrap()._data for tensor in variables.values()]
         numerical = np.array([central_difference(evaluate, x, *unit, eps) for x in arrays for unit in units(x)]).T
         evaluate()
     for mode, analytical in jacobians.items():

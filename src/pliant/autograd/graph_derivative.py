@@ -291,7 +291,7 @@ class TraceDerivative:
 
     def _trace(self, tracer: Tracer, stretch: Stretch, starts: Sequence[Edge], spent: int) -> _Backward:
         types = [node.outputs[position] for node, position in starts]
-        seeds = [tracer.add_input(tuple(map(unwrap, x.shape)), x.dtype, on_gpu=type(x) is GpuTensorType) for x in types]
+        seeds = [tracer.add_input(tuple(map(unwrap, x.shape)), x.dtype, on_gpu=is_on_gpu(x)) for x in types]
         gradients, visited = pull_back_along(
             stretch.routes,
             list(zip(starts, seeds)),

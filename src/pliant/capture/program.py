@@ -76,6 +76,10 @@ class _Tracer(ProgramTracer):
         with _as_example_failure():
             return super()._run_example()
 
+    def _run_host_part(self) -> None:
+        with _as_example_failure():
+            super()._run_host_part()
+
     def _run_scalars(self, node: Node, depth: int = 0) -> bool:
         with _as_example_failure():
             return super()._run_scalars(node, depth)

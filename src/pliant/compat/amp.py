@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any, Self, TypeVar
 
 from pliant._aliases import aliased_submodule
-from pliant.compat.grad_scaler import GradScaler, is_usable
+from pliant.compat.grad_scaler import GradScaler, exists, is_usable
 from pliant.core import dtypes
 from pliant.core.dtypes import DType
 from pliant.core.location import warn
@@ -31,12 +31,12 @@ def __getattr__(name: str) -> ModuleType:
 
 def is_autocast_available(device_type: str) -> bool:
     """Whether `autocast` has an effect on that device."""
-    return device_type == "cpu"
+    return exists(device_type)
 
 
 def is_autocast_enabled(device_type: str = "cuda") -> bool:
     """Whether autocast is on for that device. As in PyTorch, the default is not the CPU."""
-    return device_type == "cpu" and state.autocast is not None
+    return state.autocast is not None and exists(device_type)
 
 
 def is_autocast_cpu_enabled() -> bool:
@@ -46,13 +46,15 @@ def is_autocast_cpu_enabled() -> bool:
 
 def get_autocast_dtype(device_type: str) -> DType:
     """The dtype in which products run under autocast on that device."""
-    return (state.autocast or dtypes.bfloat16) if device_type == "cpu" else dtypes.float16
+    usual = dtypes.bfloat16 if device_type == "cpu" else dtypes.float16
+    return state.autocast if state.autocast is not None and exists(device_type) else usual
 
 
 class autocast(contextlib.ContextDecorator):
     """A context or decorator in which products and convolutions run in bfloat16 or float16, and losses in float32.
 
-    Parameters and their gradients keep their dtype. For a device other than the CPU it warns, and changes nothing.
+    Parameters and their gradients keep their dtype. It holds for the tensors of every device. For a device that is
+    not available it warns, and changes nothing.
     """
 
     def __init__(
@@ -73,7 +75,7 @@ class autocast(contextlib.ContextDecorator):
 
     def __enter__(self) -> Self:
         self._outer += (state.autocast,)
-        if self.device == "cpu":
+        if exists(self.device):
             state.autocast = self.fast_dtype if self._enabled else None
         return self
 

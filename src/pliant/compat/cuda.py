@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 from pliant.backends.cuda.driver import OutOfMemoryError
 from pliant.compat import cuda_amp as amp
 from pliant.core import arrays
-from pliant.core.devices import current_gpu
+from pliant.core.devices import current_gpu, has_gpu
 from pliant.core.tensor import Tensor
 from pliant.ops.making.generators import default_generator
 from pliant.ops.placing import device_type
@@ -54,11 +54,7 @@ __path__: list[str] = []
 
 def is_available() -> bool:
     """Whether "cuda" can be used: inside `testing.simulated_gpu()`, or with `PLIANT_CUDA=1` and a fitting GPU."""
-    try:
-        current_gpu()
-    except RuntimeError:
-        return False
-    return True
+    return has_gpu()
 
 
 def is_initialized() -> bool:

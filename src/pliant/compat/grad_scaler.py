@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import pliant
 from pliant.autograd.engine import possible_grad
 from pliant.autograd.grad_mode import no_grad
+from pliant.core.devices import has_gpu
 from pliant.core.location import warn
 from pliant.core.tensor import Tensor
 from pliant.optim.optimizer import Optimizer
@@ -17,9 +18,15 @@ __all__ = ["GradScaler"]
 Losses = TypeVar("Losses")
 
 
+def exists(device: object) -> bool:
+    """Whether a device is the CPU, or a GPU that is available."""
+    name = str(device).partition(":")[0]
+    return name == "cpu" or (name == "cuda" and has_gpu())
+
+
 def is_usable(name: str, device: object, enabled: bool) -> bool:
     """`enabled`, unless the device is one that Pliant lacks. That gets a warning."""
-    if enabled and str(device).partition(":")[0] != "cpu":
+    if enabled and not exists(device):
         warn(f"{name} is disabled, because there is no {device} device")
         return False
     return enabled
@@ -29,7 +36,7 @@ class GradScaler:
     """Use `scaler.scale(loss).backward()`, `scaler.step(optimizer)` and `scaler.update()` for each batch.
 
     A step whose gradients overflow is skipped, and the scale shrinks. After `growth_interval` good steps it grows.
-    For a device other than the CPU, which is the default, it warns and scales nothing.
+    For a device that is not available, as the default "cuda" may be, it warns and scales nothing.
     """
 
     def __init__(

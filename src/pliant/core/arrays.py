@@ -50,6 +50,9 @@ class Gpu(Protocol):
     def download(self, array: DeviceArray) -> np.ndarray:
         """A contiguous copy on the host."""
 
+    def synchronize(self) -> None:
+        """Wait until all work has finished."""
+
 
 class Flags(NamedTuple):
     """As in NumPy."""
@@ -142,13 +145,17 @@ class DeviceArray:
         (low, high), (other_low, other_high) = left.bounds(), right.bounds()
         if max(low, other_low) >= min(high, other_high):
             return False
-        return function(left._outline(), right._outline(), **options)
+        return function(left.outline(), right.outline(), **options)
 
-    def _outline(self) -> np.ndarray:
-        """A NumPy array at the same addresses. Reading it would crash, so it must never be kept or shown."""
+    def outline(self) -> np.ndarray:
+        """A NumPy array at the same addresses, which keeps the memory alive. Reading it would crash the process.
+
+        So it must never be given a name, by which a debugger or a traceback would show it.
+        """
         kind = f"|V{self.itemsize}"
-        layout = {"data": (self.address, True), "shape": self.shape, "strides": self.strides, "descr": [("", kind)]}
-        return np.asarray(SimpleNamespace(__array_interface__={"version": 3, "typestr": kind, **layout}))
+        layout = {"data": (self.address, False), "shape": self.shape, "strides": self.strides, "descr": [("", kind)]}
+        interface = {"version": 3, "typestr": kind, **layout}
+        return np.asarray(SimpleNamespace(__array_interface__=interface, block=self.base))
 
 
 Array: TypeAlias = np.ndarray | DeviceArray

@@ -17,8 +17,10 @@ def is_meta(tensor: Tensor) -> bool:
     return type(getattr(tensor._unwrap(), "_data", None)) is Blank
 
 
-def is_on_gpu(tensor: Tensor) -> bool:
+def is_on_gpu(tensor: Tensor | TensorType) -> bool:
     """Whether `tensor` is on the GPU. A traced tensor is where it would be in eager code."""
+    if isinstance(tensor, TensorType):
+        return type(tensor) is GpuTensorType
     return getattr(getattr(tensor._unwrap(), "_data", None), "on_gpu", False)
 
 
@@ -35,3 +37,12 @@ def type_of(tensor: Tensor) -> TensorType:
 def current_gpu() -> Gpu:
     """The GPU that new tensors go to. Raises if none may be used. The backend is loaded by the first call."""
     return importlib.import_module("pliant.backends.cuda.gpu").current()
+
+
+def has_gpu() -> bool:
+    """Whether `current_gpu` gives one."""
+    try:
+        current_gpu()
+    except RuntimeError:
+        return False
+    return True

@@ -152,7 +152,7 @@ class Bernoulli(Odds, ExponentialFamily):
         return -self._log_chance(self.probs, 1 - self.probs)
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
-        return self._enumerated(pliant.arange(2, dtype=self.probs.dtype), expand)
+        return self._enumerated(pliant.arange(2, dtype=self.probs.dtype, device=self.probs.device), expand)
 
 
 def _log_ways(first: Tensor, second: Tensor) -> Tensor:
@@ -204,7 +204,7 @@ class Binomial(Odds):
         most = self.total_count.max()
         if self.total_count.min() != most:
             raise NotImplementedError("Binomial: to enumerate the support, the whole batch needs one total_count")
-        return self._enumerated(pliant.arange(most.long() + 1, dtype=most.dtype), expand)
+        return self._enumerated(pliant.arange(most.long() + 1, dtype=most.dtype, device=most.device), expand)
 
     def entropy(self) -> Tensor:
         scores = self.log_prob(self.enumerate_support(expand=False))
@@ -353,7 +353,7 @@ class Categorical(Weights):
         return self._entropy_of_choice()
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
-        return self._enumerated(pliant.arange(self.param_shape[-1]), expand)
+        return self._enumerated(pliant.arange(self.param_shape[-1], device=self.probs.device), expand)
 
 
 class OneHotCategorical(Weights):
@@ -383,7 +383,9 @@ class OneHotCategorical(Weights):
         return self._entropy_of_choice()
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
-        return self._enumerated(pliant.eye(self.param_shape[-1], dtype=self.probs.dtype), expand)
+        return self._enumerated(
+            pliant.eye(self.param_shape[-1], dtype=self.probs.dtype, device=self.probs.device), expand
+        )
 
 
 class OneHotCategoricalStraightThrough(OneHotCategorical):
@@ -434,6 +436,8 @@ class Multinomial(Weights):
 
     def entropy(self) -> Tensor:
         each = Binomial(self.total_count, self.probs, validate_args=False)
-        counts = each._enumerated(pliant.arange(self.total_count + 1, dtype=self.probs.dtype), expand=False)
+        counts = each._enumerated(
+            pliant.arange(self.total_count + 1, dtype=self.probs.dtype, device=self.probs.device), expand=False
+        )
         expected_ways = (each.log_prob(counts).exp() * (counts + 1).lgamma()).sum((0, -1))
         return self.total_count * self._entropy_of_choice() - math.lgamma(self.total_count + 1) + expected_ways

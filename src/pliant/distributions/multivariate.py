@@ -34,7 +34,7 @@ def whitened_squares(factor: Tensor, vectors: Tensor) -> Tensor:
 
 
 def _identity_like(matrix: Tensor) -> Tensor:
-    return pliant.eye(matrix.shape[-1], dtype=matrix.dtype)
+    return pliant.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
 
 
 def _log_determinant(factor: Tensor) -> Tensor:
@@ -243,7 +243,7 @@ class Wishart(_Covariance, ExponentialFamily):
 
     def _halves(self) -> Tensor:
         """Half the degrees of freedom that are left for each row."""
-        return (self.df.unsqueeze(-1) - pliant.arange(self.event_shape[0])) / 2
+        return (self.df.unsqueeze(-1) - pliant.arange(self.event_shape[0], device=self.df.device)) / 2
 
     def rsample(self, sample_shape: Shape = (), max_try_correction: int | None = None) -> Tensor:
         # Bartlett's decomposition.
@@ -287,13 +287,13 @@ class LKJCholesky(Distribution):
 
     def _row_parameters(self) -> tuple[Tensor, Tensor]:
         """For each row after the first, those of the `Beta` that its squared length left of the diagonal follows."""
-        rows = pliant.arange(1, self.dim, dtype=self.concentration.dtype)
+        rows = pliant.arange(1, self.dim, dtype=self.concentration.dtype, device=self.concentration.device)
         return rows / 2, self.concentration.unsqueeze(-1) + (self.dim - 1 - rows) / 2
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
         squares = Beta(*self._row_parameters(), validate_args=False).sample(sample_shape)
         squares = pliant.nn.functional.pad(squares, (1, 0))
-        noise = pliant.randn(self._extended_shape(sample_shape), dtype=squares.dtype).tril(-1)
+        noise = pliant.randn(self._extended_shape(sample_shape), dtype=squares.dtype, device=squares.device).tril(-1)
         directions = pliant.nn.functional.normalize(noise, dim=-1)
         return directions * squares.sqrt().unsqueeze(-1) + (1 - squares).sqrt().diag_embed()
 

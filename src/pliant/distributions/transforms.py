@@ -606,7 +606,9 @@ class CorrCholeskyTransform(Transform):
         margin = pliant.finfo(x.dtype).eps
         # Each entry takes a share of what the entries before it have left of the row's unit length.
         shares = vec_to_tril_matrix(x.tanh().clamp(margin - 1, 1 - margin), -1)
-        return (shares + pliant.eye(shares.shape[-1], dtype=x.dtype)) * _product_before((1 - shares**2).sqrt())
+        return (shares + pliant.eye(shares.shape[-1], dtype=x.dtype, device=x.device)) * _product_before(
+            (1 - shares**2).sqrt()
+        )
 
     @staticmethod
     def _left(y: Tensor) -> Tensor:

@@ -7,18 +7,21 @@ taken to the device of the arguments.
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
+from pliant.core import arrays
 from pliant.core.devices import is_meta, is_on_gpu
 from pliant.core.location import is_internal
 from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
 from pliant.primitives.transfer import placed
 
+_Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
 # These move tensors, run the user's code, or take an argument on the CPU only for its shape, sizes or positions.
@@ -28,7 +31,9 @@ CROSSING = frozenset(
     | {"ctc_loss", "index_put", "index_put_", "tensor_split"}
 )
 # The parts of the framework that call ops with the user's own tensors.
-_FOR_THE_USER = tuple(os.path.join("pliant", *path, "") for path in (["capture"], ["nn", "modules"]))
+_FOR_THE_USER = tuple(
+    os.path.join("pliant", *path.split("."), "") for path in ("capture.interpreter", "capture.models", "nn.modules")
+)
 
 
 def _tensors(values: Iterable[object]) -> Iterator[Tensor]:
@@ -79,3 +84,15 @@ def _on_gpu(result: _Result, given: list[Tensor]) -> _Result:
     if not isinstance(result, tuple | list) or all(map(is_on_gpu, _tensors(result))):
         return result
     return getattr(result, "_make", type(result))([_on_gpu(item, given) for item in result])
+
+
+def on_one_device(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Mark an op of several tensors that no other decorator sends through `call_on_device`."""
+
+    @functools.wraps(function)
+    def op(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        if arrays.gpu_in_use and needs_device(args, kwargs):
+            return call_on_device(op, args, kwargs)
+        return function(*args, **kwargs)
+
+    return op

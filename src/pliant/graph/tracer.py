@@ -329,7 +329,10 @@ class Tracer(Scope):
             return self.parent.hint(size)
         for symbol in symbols_of(size) - self._example.sizes.keys():
             if symbol not in self._items or not self._run_scalars(self._items[symbol]):
-                self._run_example()
+                if arrays.gpu_in_use:
+                    self._run_host_part()
+                if symbol not in self._example.sizes:
+                    self._run_example()
         value = self._example.size(size)
         return value if isinstance(value, int) else None
 
@@ -344,6 +347,19 @@ class Tracer(Scope):
                 return False
         self._example.step(node)
         return True
+
+    def _run_host_part(self) -> None:
+        """Run on the example what needs nothing from the GPU. The whole would have to copy every weight from there."""
+        example = self._example
+        with setting(interpreter=None), using_scope(None):
+            for node in self.graph.nodes[self._evaluated_count :]:
+                is_known = node.symbols() <= example.sizes.keys()
+                if node.primitive is check and not is_known:
+                    return
+                is_local = not (node.primitive.is_collective or any(x.on_gpu for x in (*node.inputs, *node.outputs)))
+                is_done = bool(node.outputs) and all(value in example.values for value in node.outputs)
+                if is_known and is_local and not is_done and all(value in example.values for value in node.inputs):
+                    example.step(node)
 
     def _run_example(self) -> bool:
         """Bring the example up to the last node. False if some input has no example."""

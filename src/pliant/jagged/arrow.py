@@ -71,7 +71,7 @@ def to_arrow(x: Tensor) -> object:
     pyarrow = _pyarrow("to_arrow")
     if not isinstance(x, JaggedTensor) or x._packing.axes != tuple(range(len(x._packing.axes))):
         raise ValueError("to_arrow: expected a jagged tensor with the batch first and the dense dimensions last")
-    values = x._values.detach().numpy()
+    values = x._values.numpy(force=True)
     if values.dtype.isbuiltin == 2 or x.dtype.is_complex:
         remedy = "pliant.view_as_real()" if x.dtype.is_complex else "float()"
         raise TypeError(f"to_arrow: Arrow has no {x.dtype}; convert the tensor with {remedy} first")
@@ -79,5 +79,5 @@ def to_arrow(x: Tensor) -> object:
     for axis in reversed(range(1, values.ndim)):
         array = pyarrow.FixedSizeListArray.from_arrays(array, values.shape[axis])
     for level in reversed(x._packing.level.chain[1:]):
-        array = pyarrow.LargeListArray.from_arrays(level.offsets().numpy(), array)
+        array = pyarrow.LargeListArray.from_arrays(level.offsets().numpy(force=True), array)
     return array

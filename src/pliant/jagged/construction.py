@@ -27,6 +27,8 @@ from pliant.primitives.views import concatenate
 from pliant.sizes import require, require_equal, shown
 
 MAX_LEVELS = 5
+# Checking offsets waits for the GPU anyway. Once they are on the host, no size that follows from them has to.
+_MOST_ROWS_ON_HOST = 8192
 
 Vector = Tensor | np.ndarray | Sequence[int]
 Levels = Vector | Sequence[Vector]
@@ -45,6 +47,8 @@ def _integer_vector(op: str, name: str, data: object) -> Tensor:
         data = _literal(array.astype(np.int64) if array.dtype.kind == "u" or not array.size else array)
     if data.ndim != 1 or data._is_wrapper:
         raise ValueError(f"{op}: {name} must be a dense vector, but have shape {shown(data.shape)}")
+    if state.interpreter is None and data.is_cuda and data.shape[0] <= _MOST_ROWS_ON_HOST:
+        data = placed(data, on_gpu=False)
     return integers(op, name, data)
 
 

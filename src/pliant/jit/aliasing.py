@@ -27,6 +27,7 @@ from pliant.graph.tracer import Tracer
 from pliant.graph.verify import MalformedGraph
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import copy, overwrite
+from pliant.primitives.transfer import placed
 from pliant.primitives.views import refine, reshape
 from pliant.sizes.expression import Symbol
 from pliant.sizes.symbolic import unwrap
@@ -38,10 +39,10 @@ Place = int
 def example_for(tensor: Tensor) -> Tensor:
     """A copy that shares no memory, and whose strides a trace takes as symbols with the values that `tensor` has."""
     array = read_array(tensor)
-    example = from_array(np.array(array, order="C"))
+    example = placed(from_array(np.array(array, order="C")), tensor.is_cuda)
     # A leaf that requires grad could not be written to.
     example = example.requires_grad_().clone() if tensor.requires_grad else example
-    example._storage.strides = contiguous_strides(array.shape) if array.flags.c_contiguous else strides_of(tensor)
+    example._storage.strides = contiguous_strides(array.shape) if is_contiguous(tensor) else strides_of(tensor)
     return example
 
 

@@ -71,7 +71,7 @@ def trunc_normal_(
     if not (a < b and std > 0):
         raise ValueError(f"trunc_normal_: expected a < b and std > 0, got a={a}, b={b} and std={std}")
     quantiles = pliant.zeros(tensor.shape, dtype=pliant.float64).uniform_(generator=generator)
-    values = stats.truncnorm.ppf(quantiles.numpy(), (a - mean) / std, (b - mean) / std, mean, std)
+    values = stats.truncnorm.ppf(quantiles.numpy(force=True), (a - mean) / std, (b - mean) / std, mean, std)
     return tensor.copy_(pliant.tensor(values)).clamp_(a, b)
 
 

@@ -169,7 +169,7 @@ def _average_gradients(parameters: list[Tensor]) -> None:
     parts = [pliant.zeros_like(x) if gradient is None else gradient for x, gradient in zip(parameters, gradients)]
     # A parameter that no rank has used keeps `None`, so that optimizers skip it as they would in one process.
     conditions = [gradient is not None and gradient._exists for gradient in gradients]
-    is_used = pliant.tensor(conditions, dtype=parameters[0].dtype)
+    is_used = pliant.tensor(conditions, dtype=parameters[0].dtype, device=parameters[0].device)
     joined = pliant.cat([*(part.reshape(-1) for part in parts), is_used])
     distributed.all_reduce(joined, distributed.ReduceOp.AVG)
     *averages, shares = joined.split([*(x.numel() for x in parameters), len(parameters)])

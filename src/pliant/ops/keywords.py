@@ -72,7 +72,7 @@ _OTHER_KEYWORDS = {
 _SCALES = {"add": ("alpha", 3), "sub": ("alpha", 3), "addcmul": ("value", 4), "addcdiv": ("value", 4)}
 
 # These take a device, but make no elements.
-_MOVES = ("cuda", "pin_memory", "to")
+_MOVES = ("cuda", "from_dlpack", "pin_memory", "to")
 
 
 class _Parameters:

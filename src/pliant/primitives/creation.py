@@ -5,14 +5,17 @@ from __future__ import annotations
 import numpy as np
 
 from pliant import scalar
-from pliant.core import dtypes
+from pliant.core import arrays, dtypes
 from pliant.core.contract import ARRAY, DTYPE, NUMBER, SIZE, SIZES, Signature
+from pliant.core.devices import is_on_gpu
 from pliant.core.dispatch import apply
 from pliant.core.dtypes import DType
 from pliant.core.primitive import Index, Primitive, TensorType
+from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
 from pliant.core.types import Number
 from pliant.primitives.sized import SizedPrimitive
+from pliant.primitives.transfer import placed
 from pliant.scalar import Element
 from pliant.sizes import SymBool, SymInt
 from pliant.sizes.expression import Expression, Extent
@@ -74,8 +77,11 @@ literal = Literal("literal")
 
 
 def zeros_like(described: Tensor | TensorType) -> Tensor:
-    """Zeros of the shape and dtype of a tensor, or of its description."""
-    return full(shape=tuple(described.shape), value=0, dtype=described.dtype)
+    """Zeros of the shape, dtype and device of a tensor, or of its description."""
+    if not (arrays.gpu_in_use and is_on_gpu(described)):
+        return full(shape=tuple(described.shape), value=0, dtype=described.dtype)
+    with setting(device=state.device or "cuda"):
+        return placed(full(shape=tuple(described.shape), value=0, dtype=described.dtype), on_gpu=True)
 
 
 def number(value: Number | SymInt | SymBool, dtype: DType) -> Tensor:

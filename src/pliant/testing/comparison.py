@@ -86,6 +86,7 @@ def assert_close(
     atol: float | None = None,
     equal_nan: bool = False,
     check_dtype: bool = True,
+    check_device: bool = True,
     msg: str | Callable[[str], str] | None = None,
 ) -> None:
     """Raise `AssertionError` unless `abs(actual - expected) <= atol + rtol * abs(expected)` everywhere.
@@ -100,6 +101,8 @@ def assert_close(
         if any(array.dtype.kind in "OSU" for array in arrays):
             is_same = type(left) is type(right) and left == right
             problem = None if is_same else f"it is {left!r}, but {right!r} was expected"
+        elif check_device and isinstance(left, Tensor) and isinstance(right, Tensor) and left.device != right.device:
+            problem = f"it is on {left.device}, but was expected on {right.device}"
         elif check_dtype and arrays[0].dtype != arrays[1].dtype:
             problem = f"the dtype is {arrays[0].dtype}, but {arrays[1].dtype} was expected"
         else:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from pliant.backends.cuda import ptx
-from pliant.backends.cuda.device_function import ENTRY
 from pliant.backends.cuda.driver import Driver, DriverError, Function
 from pliant.backends.cuda.memory import Pool
 
@@ -24,9 +23,9 @@ class Context:
         self.pool = Pool(driver)
         self._functions: dict[str, Function] = {}
 
-    def function(self, form: str, write: Callable[[], str], shared_bytes: int) -> Function:
+    def function(self, name: str, form: str, write: Callable[[], str], shared_bytes: int) -> Function:
         """The kernel of this form, whose LLVM IR `write` gives."""
         if form not in self._functions:
             module = self.driver.load(ptx.fetch(form, write))
-            self._functions[form] = self.driver.function(module, ENTRY, shared_bytes)
+            self._functions[form] = self.driver.function(module, name, shared_bytes)
         return self._functions[form]

@@ -9,8 +9,6 @@ from pliant.backends.llvm.builder import I32, I64, POINTER, VOID, Function, Type
 from pliant.backends.llvm.builder.types import listed
 
 WARP = 32
-# Each kernel is a module of its own, so all have one name.
-ENTRY = "kernel"
 
 
 class DeviceFunction(Function):
@@ -18,10 +16,10 @@ class DeviceFunction(Function):
 
     math_library = staticmethod(elementary.apply_function)
 
-    def __init__(self, parameters: Sequence[Type], threads: int) -> None:
-        super().__init__(ENTRY, VOID, parameters, exported=True)
+    def __init__(self, name: str, parameters: Sequence[Type], threads: int) -> None:
+        super().__init__(name, VOID, parameters, exported=True)
         attributes = f'convergent nounwind "nvvm.maxntid"="{threads}"'
-        self._header = f"define ptx_kernel void @{ENTRY}({listed(self.arguments)}) {attributes} {{"
+        self._header = f"define ptx_kernel void @{name}({listed(self.arguments)}) {attributes} {{"
 
     def module_text(self) -> str:
         """The function and what it declares."""

@@ -295,8 +295,9 @@ def _lgamma(x: Value) -> Value:
     is_far = angle > 0.25
     sine, cosine = _sine_and_cosine(_select(is_far, 0.5 - angle, angle) * math.pi)
     reflected = -_log(size * _select(is_far, cosine, sine) / math.pi) - result
+    is_pole = (size == math.inf) | ((x < 0) & (angle == 0))
     # Next to zero the two sides agree, and the product above would underflow.
-    return _select(size == math.inf, math.inf, _select(x < -(2.0**-70), reflected, result))
+    return _select(is_pole, math.inf, _select(x < -(2.0**-70), reflected, result))
 
 
 def _fmod(x: Value, y: Value) -> Value:

@@ -82,9 +82,10 @@ class ThreadEmitter(ExpressionEmitter):
 
     def store(self, buffer: Buffer, address: Extent, dtype: np.dtype, value: Value) -> None:
         """Store a value of `dtype`."""
-        self._put(value, self.pointer(buffer, address, dtype), dtype)
+        self.put(value, self.pointer(buffer, address, dtype), dtype)
 
-    def _put(self, value: Value, pointer: Value, dtype: np.dtype) -> None:
+    def put(self, value: Value, pointer: Value, dtype: np.dtype) -> None:
+        """Store a value of `dtype` through a `pointer`."""
         self.function.store(self.function.cast(value, memory_type(dtype)) if value.type == I1 else value, pointer)
 
     def store_all(self, stores: Iterable[Store]) -> None:
@@ -96,7 +97,7 @@ class ThreadEmitter(ExpressionEmitter):
                 value = scalar_ops.operate(combiner, dtype, self._load(buffer, address, dtype), value)
             pending.append((value, self.pointer(buffer, address, dtype), dtype))
         for each in pending:
-            self._put(*each)
+            self.put(*each)
 
     def know(self, scalar: Scalar, value: Value) -> None:
         """Let `value` stand for `scalar` until the current scope ends."""

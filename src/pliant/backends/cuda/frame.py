@@ -105,8 +105,9 @@ Plan = Callable[[Frame], None]
 class DeviceKernel:
     """A kernel that `write` emits, and that is passed `arguments`.
 
-    `form` must name all that its code depends on, since kernels of one form share their code, also on disk. Every
-    kernel returns at once if a check has failed before it, so it may rely on what the checks say, as on the CPU.
+    `form` must name all that its code depends on, since kernels of one form share their code, also on disk. Its
+    first word is the name that profilers show. Every kernel returns at once if a check has failed before it, so it may
+    rely on what the checks say, as on the CPU.
     """
 
     def __init__(
@@ -117,6 +118,7 @@ class DeviceKernel:
         threads: int = THREADS,
         shared_bytes: int = 0,
     ) -> None:
+        self._name = f"pliant_{form.split(maxsplit=1)[0]}"
         self._form = f"{threads} threads, {shared_bytes} shared bytes\n{form}"
         self._arguments = list(arguments)
         self._keys = [each.home if isinstance(each, Buffer) else each for each in arguments]
@@ -128,7 +130,7 @@ class DeviceKernel:
     def text(self) -> str:
         """The kernel as a module of LLVM IR."""
         types = (POINTER if isinstance(each, Buffer) else I64 for each in self._arguments)
-        function = DeviceFunction([POINTER, *types], self._threads)
+        function = DeviceFunction(self._name, [POINTER, *types], self._threads)
         status, *parameters = function.arguments
         with function.when(status != 0), function.when(function.load(I64, status) != 0):
             function.return_()
@@ -139,7 +141,7 @@ class DeviceKernel:
     def launch(self, frame: Frame, grid: Dimensions, threads: int | None = None) -> None:
         """Start `grid` blocks, unless that is none. They have `threads` threads, if that is to be fewer than usual."""
         if min(grid) > 0:
-            function = frame.context.function(self._form, self.text, self._shared_bytes)
+            function = frame.context.function(self._name, self._form, self.text, self._shared_bytes)
             arguments = self._pack(frame.status, *map(frame.values.__getitem__, self._keys))
             frame.driver.launch(function, grid, (threads or self._threads, 1, 1), arguments, self._shared_bytes)
 

@@ -88,6 +88,9 @@ class Gpu:
             self.driver.download(result, core_arrays.address_of(packed))
         return result
 
+    def synchronize(self) -> None:
+        self.driver.synchronize()
+
 
 _gpu_of = once(Gpu)
 

@@ -79,9 +79,9 @@ class Mapping:
     def write(self, emitter: ThreadEmitter, thread: Value) -> None:
         """Emit the work of thread number `thread`, which is below `count`."""
         function, team = emitter.function, Team(self.team_size, thread & (self.team_size - 1))
-        index = emitter.coordinates(function.binary("udiv", thread, team.size), self._extents)
         with contextlib.ExitStack() as inside:
             inside.enter_context(emitter.scope())
+            index = emitter.coordinates(function.binary("udiv", thread, team.size), self._extents)
             inside.enter_context(bound(emitter, self._parallel, index))
             if team.size > 1:
                 for reduction in self._reductions:
@@ -116,7 +116,7 @@ def plan_kernel(kernel: Kernel) -> Plan:
         with emitter.function.when(thread < emitter.size(mapping.count)):
             mapping.write(emitter, thread)
 
-    code = DeviceKernel(_form("kernel", [kernel], arguments), arguments, write)
+    code = DeviceKernel(_form("reduce" if kernel.has_inner_loop else "map", [kernel], arguments), arguments, write)
     return lambda frame: code.launch_threads(frame, frame.size(mapping.count))
 
 
@@ -167,5 +167,5 @@ def plan_side_by_side(kernels: Sequence[Kernel]) -> Plan:
                 mapping.write(emitter, own)
                 function.return_()
 
-    code = DeviceKernel(_form("side by side", kernels, arguments), arguments, write)
+    code = DeviceKernel(_form("side_by_side", kernels, arguments), arguments, write)
     return lambda frame: code.launch_threads(frame, frame.size(starts[-1]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from pliant.backends.cuda.device_function import WARP
 from pliant.backends.cuda.kernels import arguments_of
 from pliant.backends.cuda.routines import has_routine
 from pliant.compiler.kernel_ir import Block, Kernel, Launch, Stage, Step
@@ -78,8 +79,11 @@ def _may_share(first: Launch, second: Launch) -> bool:
 def _in_rows(first: Launch, second: Launch) -> Launch | None:
     """A warp for each row is worth it around a reduction along the row, which has a warp for each row anyway."""
     both = joined(first, second) if _may_share(first, second) else None
-    if both is None or both.rows == 1:
-        return both
+    if both is None:
+        return None
+    if both.rows == 1:
+        counts = (product(kernel.extents) for kernel, _ in both.stages)
+        return both if all(isinstance(count, int) and count <= WARP for count in counts) else None
     return both if any(kernel.has_inner_loop and kernel.extents == (both.rows,) for kernel, _ in both.stages) else None
 
 

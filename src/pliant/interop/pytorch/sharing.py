@@ -11,13 +11,17 @@ import weakref
 import numpy as np
 import torch
 
-from pliant.core import dtypes
+from pliant.backends.cuda import driver
+from pliant.core import arrays, dtypes
+from pliant.core.arrays import Array
+from pliant.core.devices import has_gpu
 from pliant.core.lending import borrow
 from pliant.core.locks import fork_safe_lock
 from pliant.core.state import state
 from pliant.core.tape import Leaf
 from pliant.core.tensor import Tensor, from_array
 from pliant.nn.parameter import Parameter
+from pliant.ops.making.dlpack import from_dlpack
 
 DTYPES = {getattr(torch, name): dtype for name, dtype in dtypes.BY_NAME.items() if hasattr(torch, name)}
 CLASSES: dict[type, type[Tensor]] = {torch.Tensor: Tensor, torch.nn.Parameter: Parameter}
@@ -57,11 +61,18 @@ def _forget(known: _Known, table: dict[int, _Known] = _known) -> None:
         del table[known.identity]
 
 
+def _is_on_our_gpu(tensor: torch.Tensor) -> bool:
+    """Whether Pliant's work on a tensor would be in order with PyTorch's, and have the dtypes that PyTorch's has."""
+    if not (tensor.is_cuda and tensor.device.index == 0 and driver.replacement() is None and has_gpu()):
+        return False
+    return torch.cuda.current_stream(0) == torch.cuda.default_stream(0) and not torch.is_autocast_enabled("cuda")
+
+
 def obstacle(tensor: torch.Tensor) -> str | None:
     """Why a tensor can have no twin, if so."""
     if type(tensor) not in CLASSES:
         return f"is a {type(tensor).__name__}, which may give ops another meaning"
-    if not tensor.is_cpu:
+    if not (tensor.is_cpu or _is_on_our_gpu(tensor)):
         return f"is on the device {tensor.device}"
     if tensor.layout is not torch.strided or tensor.is_nested or not torch._C._has_storage(tensor):
         return "is sparse, nested or inside a transform of torch.func"
@@ -79,7 +90,9 @@ def _align(parameter: torch.Tensor) -> None:
     weakref.finalize(storage, former.nbytes)
 
 
-def _array_over(tensor: torch.Tensor) -> np.ndarray:
+def _array_over(tensor: torch.Tensor) -> Array:
+    if not tensor.is_cpu:
+        return from_dlpack(tensor.detach())._data
     dtype = DTYPES[tensor.dtype].numpy
     if not tensor.numel():
         return np.empty(tensor.shape, dtype)
@@ -96,6 +109,8 @@ def twin_of(tensor: torch.Tensor) -> Tensor | None:
     ):
         with _renewing:
             return None if obstacle(tensor) else _renewed(tensor, _known.get(id(tensor)))
+    if arrays.gpu_in_use and not (tensor.is_cpu or _is_on_our_gpu(tensor)):
+        return None
     if state.grad_enabled:
         note_writes(known.twin, tensor)
     return known.twin
@@ -104,7 +119,7 @@ def twin_of(tensor: torch.Tensor) -> Tensor | None:
 def _renewed(tensor: torch.Tensor, known: _Known | None) -> Tensor:
     array, address = _array_over(tensor), tensor.data_ptr()
     layout = (address, tensor.requires_grad, tensor.shape, tensor.stride(), tensor.dtype)
-    if not array.flags.aligned:
+    if isinstance(array, np.ndarray) and not array.flags.aligned:
         # Each call takes a new copy, and one that would write to it runs as Python.
         array, layout = array.copy(), (None, *layout[1:])
         array.flags.writeable = False
@@ -129,7 +144,7 @@ def note_writes(own: Tensor, tensor: torch.Tensor) -> None:
 def as_pytorch(tensor: Tensor) -> torch.Tensor:
     """A tensor of PyTorch's over the same memory, without history."""
     flags = tensor._data.flags
-    if flags.writeable and flags.c_contiguous and tensor.dtype in _NUMPY_HAS:
+    if type(tensor._data) is np.ndarray and flags.writeable and flags.c_contiguous and tensor.dtype in _NUMPY_HAS:
         return torch.from_numpy(tensor._data)
     return torch.from_dlpack(tensor.detach())
 

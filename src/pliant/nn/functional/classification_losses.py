@@ -8,6 +8,7 @@ from typing import Any
 from pliant.core import dtypes
 from pliant.core.location import warn
 from pliant.core.tensor import Tensor
+from pliant.eager.device_calls import on_one_device
 from pliant.eager.large_calls import compiled_when_large, weighted
 from pliant.nn.functional.loss_reduction import reduced, reduction_of
 from pliant.nn.functional.operands import along, as_float, as_indices, expect_rank, floats, matching
@@ -146,6 +147,7 @@ def cross_entropy(
     return reduced(zero_where(is_ignored, losses).squeeze(axis), reduction, input.dtype, weights)
 
 
+@on_one_device
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -232,6 +234,7 @@ def binary_cross_entropy_with_logits(
     return reduced(_times(op, "weight", negative * x - log_true, weight), reduction, dtype)
 
 
+@on_one_device
 def multilabel_soft_margin_loss(
     input: Tensor,
     target: Tensor,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pliant.core.tensor import Tensor
+from pliant.eager.device_calls import on_one_device
 from pliant.nn.functional.operands import as_float, as_float_or_complex, expect_rank, floats, inexact_operands
 from pliant.ops.arguments import Dims
 from pliant.ops.making.creation import arange
@@ -25,6 +26,7 @@ def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12, 
     return convert(_unit(x, p, dim, eps), input.dtype)
 
 
+@on_one_device
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """The cosine of the angle between vectors along `dim`. A length below `eps` counts as `eps`."""
     op = "cosine_similarity"
@@ -35,6 +37,7 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
     return convert((left * right).sum(dim), dtype)
 
 
+@on_one_device
 def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
     """The `p`-norm of `x1 - x2 + eps` along the last dimension."""
     (left, right), dtype = inexact_operands("pairwise_distance", x1, x2)

@@ -12,6 +12,7 @@ from pliant.core import dtypes
 from pliant.core.location import warn
 from pliant.core.number import read_number
 from pliant.core.tensor import Tensor
+from pliant.eager.device_calls import on_one_device
 from pliant.eager.large_calls import compiled_when_large, elements
 from pliant.nn.functional.operands import as_float, as_indices, expect_choice, expect_rank, matching
 from pliant.nn.functional.padding import pad
@@ -63,6 +64,7 @@ def _looked_up(weight: Tensor, indices: Tensor, scale_grad_by_freq: bool, sparse
     return overwrite(rows / gather(counts, indices).unsqueeze(-1), rows)
 
 
+@on_one_device
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -120,6 +122,7 @@ def _first_maxima(rows: Tensor, is_padding: Tensor | None) -> Tensor:
     return positions == where(wins, positions, beyond).amin(1, keepdim=True, initial=beyond)
 
 
+@on_one_device
 def embedding_bag(
     input: Tensor,
     weight: Tensor,

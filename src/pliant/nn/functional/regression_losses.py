@@ -7,6 +7,7 @@ import math
 from pliant.core.dtypes import DType, int64
 from pliant.core.location import warn
 from pliant.core.tensor import Tensor
+from pliant.eager.device_calls import on_one_device
 from pliant.eager.large_calls import compiled_when_large
 from pliant.nn.functional.loss_reduction import reduced, reduction_of
 from pliant.nn.functional.operands import floats
@@ -161,6 +162,7 @@ def _variances(input: Tensor, var: Tensor | float, dtype: DType) -> Tensor:
     return variances
 
 
+@on_one_device
 def gaussian_nll_loss(
     input: Tensor, target: Tensor, var: Tensor | float, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
 ) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 from pliant.core import dtypes
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
+from pliant.eager.device_calls import on_one_device
 from pliant.nn.functional.spatial import Ints, Slide, slides, spatial_sizes
 from pliant.nn.functional.window_reductions import (
     planes,
@@ -58,6 +59,7 @@ def _max_unpool(
     return reshape(scatter(zeros, values, *coordinates, combiner="replace"), shape=(*leading, *sizes))
 
 
+@on_one_device
 def max_unpool1d(
     input: Tensor,
     indices: Tensor,

@@ -17,7 +17,6 @@ from pliant.nn.modules.layer import Layer, check_batch_first, new_parameter, res
 from pliant.nn.utils.rnn import PackedSequence, repacked
 from pliant.ops.arguments import expect_tensor
 from pliant.ops.autocast import cast_eligible
-from pliant.ops.making.creation import zeros
 from pliant.ops.shaping.joining import cat, stack
 from pliant.ops.types import DeviceLike
 from pliant.sizes import require_equal, require_shape
@@ -140,7 +139,7 @@ class _Recurrent(Layer):
         name, count = type(self).__name__, self._recurrence().state_count
         shapes = [(*leading, width) for width in (projection or self.hidden_size, self.hidden_size)[:count]]
         if hx is None:
-            return tuple(zeros(shape, dtype=input.dtype) for shape in shapes)
+            return tuple(input.new_zeros(shape) for shape in shapes)
         if count == 2 and not (isinstance(hx, tuple | list) and len(hx) == 2):
             raise TypeError(f"{name}: hx must be a pair of the hidden state and the cell state")
         states = tuple(expect_tensor(name, given, "hx") for given in (hx if count == 2 else (hx,)))

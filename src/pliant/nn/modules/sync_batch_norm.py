@@ -51,7 +51,7 @@ class SyncBatchNorm(_BatchNorm):
         if not (self.training and distributed.is_initialized() and distributed.get_world_size(self.process_group) > 1):
             return super()._normalize(input, mean, variance, from_batch, momentum)
         x, axes = as_float("SyncBatchNorm", input), (0, *range(2, input.ndim))
-        count = pliant.full((1,), x.numel() // self.num_features, dtype=pliant.float64)
+        count = pliant.full((1,), x.numel() // self.num_features, dtype=pliant.float64, device=x.device)
         sums = _SumOverRanks.apply(pliant.cat([x.sum(axes).double(), count]))
         count = sums[-1].detach()
         own_mean = (sums[:-1] / count).to(x.dtype)

@@ -141,7 +141,7 @@ class _Orthogonal(Module):
             result = result * free.diagonal(0, -2, -1).int().unsqueeze(-2)
         else:
             lower = F.pad(free.tril(), (0, rows - columns))
-            skew, identity = lower - lower.mH, pliant.eye(rows, dtype=X.dtype)
+            skew, identity = lower - lower.mH, pliant.eye(rows, dtype=X.dtype, device=X.device)
             is_cayley = self.orthogonal_map == "cayley"
             result = pliant.linalg.solve(identity - skew / 2, identity + skew / 2) if is_cayley else skew.matrix_exp()
             result = result[..., :columns]
@@ -153,10 +153,10 @@ class _Orthogonal(Module):
             raise ValueError(f"orthogonal: expected a matrix of shape {tuple(self.shape)}, not {tuple(Q.shape)}")
         tall = self._tall(Q)
         *batch, rows, columns = tall.shape
-        identity = pliant.eye(rows, columns, dtype=Q.dtype)
+        identity = pliant.eye(rows, columns, dtype=Q.dtype, device=Q.device)
         if hasattr(self, "base"):
             # All of `Q` goes into the base, which random columns make square. Each map takes -I to the identity.
-            extra = pliant.randn(*batch, rows, rows - columns, dtype=Q.dtype)
+            extra = pliant.randn(*batch, rows, rows - columns, dtype=Q.dtype, device=Q.device)
             basis, triangle = pliant.linalg.qr(pliant.cat([tall, extra], -1))
             signs = triangle.diagonal(0, -2, -1).sgn()
             self.base = basis * signs.masked_fill(signs == 0, 1).unsqueeze(-2)

@@ -113,7 +113,7 @@ class _OfTheLeast(BasePruningMethod):
 
     def _ranks(self, units: Tensor) -> Tensor:
         """A number for each row of `units`."""
-        return pliant.rand(units.shape[0])
+        return pliant.rand(units.shape[0], device=units.device)
 
     def compute_mask(self, t: Tensor, default_mask: Tensor) -> Tensor:
         is_structured = self.PRUNING_TYPE == "structured"

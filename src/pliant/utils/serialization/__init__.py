@@ -12,13 +12,16 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Mapping
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pliant.core.state import state
+from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_cpu
 from pliant.ops.making.creation import from_numpy
+from pliant.ops.placing import device_type
 from pliant.utils.files import File, writing
 from pliant.utils.serialization import safetensors_format
 from pliant.utils.serialization.classes import add_safe_globals, safe_globals
@@ -87,16 +90,36 @@ def load(
 
     No code in a file is ever run. An object of an unknown class becomes a `Placeholder`, or with `weights_only=True`
     raises. `weights_only=False` lets a file of Pliant's hold modules of any class that the program has defined.
-    With `mmap`, tensors lie in a private mapping of the file. They load on the CPU, so `map_location` has nothing to
-    change. `encoding` is that of the strings that Python 2 wrote, and the other options of pickle have no effect.
+    With `mmap`, tensors lie in a private mapping of the file. They load on the CPU, unless `map_location` names the
+    GPU. `encoding` is that of the strings that Python 2 wrote, and the other options of pickle have no effect.
     """
-    if not callable(map_location) and not isinstance(map_location, Mapping):
-        expect_cpu("load", map_location)
+    device: Any = None if callable(map_location) or isinstance(map_location, Mapping) else map_location
+    if not (is_for_gpu := device_type("load", device) == "cuda"):
+        expect_cpu("load", device)
     "".encode(encoding)  # An unknown encoding is not the file's fault.
     try:
-        return _read(f, _Options(weights_only, bool(mmap), encoding))
+        loaded = _read(f, _Options(weights_only, bool(mmap), encoding))
     except Refusal as refusal:
         raise RuntimeError(f"load: {refusal}") from None
+    if is_for_gpu:
+        _move_to_gpu(loaded)
+    return loaded
+
+
+def _move_to_gpu(loaded: object) -> None:
+    """Give each tensor in what has just been read a copy of its elements on the GPU."""
+    pending, seen = [loaded], set()
+    while pending:
+        if id(value := pending.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, Tensor):
+            dense = value._unwrap()
+            dense.data = dense.data.cuda()
+        elif isinstance(value, Mapping | list | tuple):
+            pending += value.values() if isinstance(value, Mapping) else value
+        elif not isinstance(value, type | FunctionType):
+            pending += getattr(value, "__dict__", {}).values()
 
 
 class _Options(NamedTuple):
