@@ -301,3 +301,25 @@ def test_a_first_dispatch_on_a_class_compiles_once():
     function = pliant.compile(lambda x: doubled(x))
     assert [function(pliant.ones(rows)).sum().item() for rows in (1, 2, 3)] == [2, 4, 6]
     assert function.compile_count == 1
+
+
+@compiles(1)
+def test_an_attention_layer_that_gets_an_argument_as_it_is(jit):
+    layer = jit(nn.TransformerEncoderLayer(4, 2, 4, 0.0, batch_first=True).double())
+    for rows in (2, 3, 4):
+        yield layer(sample(2, rows, 4))
+
+
+@compiles(2)
+def test_a_property_that_a_class_gains_hides_an_attribute(jit):
+    class Settings:
+        def __init__(self):
+            self.a, self.b, self.c, self.d, self.e, self.f, self.g = range(7)
+
+    settings = Settings()
+    function = jit(lambda x: x * sum(getattr(settings, name) for name in "abcdefg"))
+    yield function(pliant.ones(1))
+    Settings.unrelated = 1
+    yield function(pliant.ones(1))
+    Settings.g = property(lambda self: 100)
+    yield function(pliant.ones(1))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextvars
+import gc
 import types
 from collections.abc import Hashable
 from typing import Any, NamedTuple, TypeAlias
@@ -21,6 +22,12 @@ def base_of(container: object) -> type[Any] | None:
     """The built-in container whose methods work on `container` whatever its own class overrides."""
     kind = type(container)
     return kind if kind in _BASES else next((base for base in _BASES if issubclass(kind, base)), None)
+
+
+def namespace_of(kind: type) -> dict[str, object]:
+    """The dict behind `vars(kind)`, which is quicker to read. It must not be written."""
+    entries: dict[str, object] = gc.get_referents(vars(kind))[0]
+    return entries
 
 
 class Item(NamedTuple):
@@ -60,6 +67,8 @@ class Item(NamedTuple):
             return f"{source.call(set.__contains__, name, str(self.expression))} or {{}}[0]"
         if type(container) is base:
             return f"{name}[{self.expression}]"
+        if type(container) is collections.defaultdict:
+            return f"({name} if {self.expression} in {name} else {{}})[{self.expression}]"
         if issubclass(base, dict):
             return source.call(_present_entry, name, str(self.expression))
         return source.call(base.__getitem__, name, str(self.expression))
@@ -131,10 +140,10 @@ class Member(NamedTuple):
             type.__setattr__(kind, self.name, value)
 
     def fetch(self, source: Source, kind: type, name: str) -> str:
-        return f"{source.constant(vars(kind))}[{source.literal(self.name)}]"
+        return f"{source.constant(namespace_of(kind))}[{source.literal(self.name)}]"
 
     def absence(self, source: Source, kind: type, name: str) -> str:
-        return f"{source.literal(self.name)} not in {source.constant(vars(kind))}"
+        return f"{source.literal(self.name)} not in {source.constant(namespace_of(kind))}"
 
     def label(self, owner: str) -> str:
         return f"{owner}.{self.name}"

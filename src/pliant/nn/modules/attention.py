@@ -88,8 +88,10 @@ class MultiheadAttention(Layer):
         is_swapped = self.batch_first and query.ndim == 3
         if is_swapped:
             # Inputs that are one tensor must stay one, since they are then projected together.
-            swapped = {id(tensor): tensor.transpose(0, 1) for tensor in (query, key, value)}
-            query, key, value = (swapped[id(tensor)] for tensor in (query, key, value))
+            queries = query.transpose(0, 1)
+            keys = queries if key is query else key.transpose(0, 1)
+            values = keys if value is key else value.transpose(0, 1)
+            query, key, value = queries, keys, values
         output, weights = F.multi_head_attention_forward(
             query,
             key,
