@@ -6,10 +6,12 @@ import copy
 import dataclasses
 import enum
 import functools
+import gc
 import json
 import math
 import os
 import types
+import weakref
 
 import einops
 import numpy as np
@@ -323,3 +325,35 @@ def test_a_property_that_a_class_gains_hides_an_attribute(jit):
     yield function(pliant.ones(1))
     Settings.g = property(lambda self: 100)
     yield function(pliant.ones(1))
+
+
+@compiles(6)
+def test_every_way_to_change_a_module_is_seen(jit):
+    class Scale(nn.Module):
+        def forward(self, x):
+            return x * 2
+
+    model = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(2, 2), Scale())))
+    function = jit(lambda x: model(x))
+    changes = [
+        lambda: None,
+        lambda: vars(model[1]).update(forward=pliant.neg),
+        lambda: model[0]._parameters.update(bias=None),
+        lambda: setattr(Scale, "__call__", lambda self, x: x + 1),
+        lambda: setattr(model[3], "__class__", nn.Identity),
+        lambda: setattr(model[2], "__dict__", dict(vars(model[2]))),
+        lambda: setattr(model[2], "bias", None),
+    ]
+    for change in changes:
+        change()
+        yield function(pliant.ones(2)), function(pliant.zeros(2))
+
+
+def test_an_object_that_is_replaced_by_its_like_is_let_go():
+    model = nn.Sequential(*(nn.ReLU() for _ in range(8)))
+    function, old = pliant.compile(lambda x: model(x)), weakref.ref(model[3])
+    function(pliant.ones(1))
+    model[3] = nn.ReLU()
+    function(pliant.ones(1))
+    gc.collect()
+    assert function.compile_count == 1 and old() is None

@@ -237,7 +237,7 @@ class Trace:
         return CapturedProgram(self._built(), graph, call.executable, self.heap.paths.static_values, labels, frozen_at)
 
     def _built(self) -> Run:
-        run = self.source.build()
+        run = self.heap.paths.lookups.build(self.heap.paths.is_lasting)
         return run if self.dialect is None else self.dialect.around(run)
 
     def _leave_failures_to_python(self, start: int) -> None:

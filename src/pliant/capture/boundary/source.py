@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +49,8 @@ class Miss:
 
 class Source:
     """The body of a function of `args` and `kwargs`, and the objects that it refers to."""
+
+    LINES_OF_AN_ATTEMPT = 2
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -124,10 +126,13 @@ class Source:
         known = self.constant(value)
         return f"{name} is {known} or {self.call(is_same, name, known)}" if is_value(value) else f"{name} is {known}"
 
-    def build(self) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
-        """The function."""
-        text = "def run(args, kwargs):\n" + "".join(f"    {line}\n" for line in self.lines)
-        namespace = dict(self._namespace)
+    def build(
+        self, dropped: Container[int] = (), known: Mapping[str, object] | None = None
+    ) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
+        """The function, without some lines if the variables that they assign are `known`."""
+        kept = (line for position, line in enumerate(self.lines) if position not in dropped)
+        text = "def run(args, kwargs):\n" + "".join(f"    {line}\n" for line in kept)
+        namespace = {**self._namespace, **(known or {})}
         exec(compile(text, _FILE_NAME, "exec"), namespace)
         return namespace.pop("run")
 

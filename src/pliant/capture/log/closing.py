@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from pliant.capture.boundary.source import Miss, as_tuple
-from pliant.capture.log.places import base_of
+from pliant.capture.log.places import base_of, namespace_of
 from pliant.capture.log.records import Layer, Record
 
 if TYPE_CHECKING:
@@ -27,10 +27,13 @@ def add_last_guards(heap: Heap) -> None:
             source.guard(source.call(_is_apart, array.name, tensors), miss)
     for record, names in heap.absent.items():
         owner = record.origin.example
-        keys = source.constant((vars(owner) if isinstance(owner, type) else owner).keys())  # type: ignore[attr-defined]
+        entries = namespace_of(owner) if isinstance(owner, type) else cast("dict[str, object]", owner)
+        start, keys = len(source.lines), source.constant(entries.keys())
         label = record.origin.label.rstrip(".") or "the module"
         miss = Miss(f"{label} now defines one of {', '.join(names[:8])}")
         source.guard(f"{keys}.isdisjoint({source.constant(tuple(names))})", miss)
+        for name in names:
+            heap.paths.lookups.entry(start, source.constant(entries), entries, heap.item(name), None)
     for group in _possible_aliases(heap):
         names = [record.origin.name for record in group]
         if len(names) > 1 and not all(map(source.is_constant, names)):

@@ -19,7 +19,7 @@ from pliant.capture.boundary.source import Miss, as_tuple
 from pliant.capture.log.effects import Effect, Store
 from pliant.capture.log.forms import Form, dict_field, take_apart
 from pliant.capture.log.paths import Paths
-from pliant.capture.log.places import Field, Item, Member, Place
+from pliant.capture.log.places import Field, Item, Member, Place, namespace_of
 from pliant.capture.log.records import Change, Layer, Loss, Record, Trial, Watch
 from pliant.capture.log.resolving import PINNED, resolved
 from pliant.capture.log.values import (
@@ -191,7 +191,10 @@ class Heap:
                 example, expression = place.read(origin.example), place.fetch(self.source, owner, origin.name)
             else:
                 return None
+            start = len(self.source.lines)
             found = self.paths.child(origin, "__dict__", example, expression, f"{origin.label}.")
+            if is_plain and place is not None and not isinstance(owner, Tensor | threading.local):
+                self.paths.lookups.attribute(start, origin, "__dict__", found)
             if type(example) is dict and id(example) not in self.records:
                 record = self.records[id(example)] = Record(found)
                 self.overlays[id(record.overlay)] = record
@@ -248,7 +251,7 @@ class Heap:
         origin, owner = record.origin, record.origin.example
         if type(place) is Item and place.expression is None:
             return MISSING
-        example, label = place.read(owner), place.label(origin.label)
+        example, label, start = place.read(owner), place.label(origin.label), len(self.source.lines)
         if example is MISSING:
             is_name = type(place) is Member or (
                 type(owner) is dict and type(place.key) is str and not place.is_run_time
@@ -258,16 +261,30 @@ class Heap:
             else:
                 miss = Miss(f"{label} has been set", state.location)
                 self.source.guard(place.absence(self.source, owner, origin.name), miss)
+                self._note_lookup(start, origin, place, None)
             return MISSING
         is_run_time = type(place) is Item and place.is_run_time
         step = None if is_run_time else place if type(place) is not Item else self._step(place.key)
         pending = self.paths.child(origin, step, example, place.fetch(self.source, owner, origin.name), label)
+        self._note_lookup(start, origin, place, pending)
         if is_run_time:
             pending.variation, record.is_read_whole = Variation.ALL, True
         elif step == "param_groups" and pending.variation is Variation.NONE:
             # Schedulers change these between steps, which should cost no compile.
             pending.variation = Variation.FLOATS
         return pending
+
+    def _note_lookup(self, start: int, origin: Pending, place: Place, found: Pending | None) -> None:
+        lookups, owner = self.paths.lookups, origin.example
+        if found is not None and found.foreign is not None:
+            return
+        if isinstance(place, Member) and isinstance(owner, type):
+            entries = namespace_of(owner)
+            lookups.entry(start, self.source.constant(entries), entries, self.item(place.name), found)
+        elif isinstance(place, Item) and not place.is_run_time:
+            lookups.entry(start, origin.name, owner, place, found)
+        elif isinstance(place, Field) and found is not None and type(owner) in (types.CellType, types.FunctionType):
+            lookups.attribute(start, origin, place.descriptor.__name__, found)
 
     def forget_absence(self, namespace: dict[str, object], name: str) -> None:
         """Do not rely on a name being absent from a module."""

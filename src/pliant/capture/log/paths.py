@@ -16,7 +16,9 @@ import numpy as np
 from pliant.capture.boundary.inputs import ProgramTracer
 from pliant.capture.boundary.source import Miss, as_tuple
 from pliant.capture.dialects import Dialect, OtherDialect, dialect_of
+from pliant.capture.log.steady import DICTS, Lookups
 from pliant.capture.log.values import Lessons, Path, Pending, Variation, is_atom
+from pliant.capture.origins import is_built_in
 from pliant.capture.structures import is_same
 from pliant.core.location import Location
 from pliant.core.number import SymFloat
@@ -42,6 +44,7 @@ class Paths:
         self.tracer = tracer
         self.source = tracer.source
         self.lessons = lessons
+        self.lookups = Lookups(self.source)
         # What is a constant of the graph, with the lines that read it.
         self.static_values: dict[str, Location | None] = {}
         self._constants: list[Path] = []
@@ -95,18 +98,29 @@ class Paths:
 
     def guard_type(self, pending: Pending) -> type:
         """Rely on the class of a value."""
-        kind = type(pending.example)
+        kind, start = type(pending.example), len(self.source.lines)
         if not self.source.is_constant(pending.name):
             self.guard(
                 pending, f"type({pending.name}) is {self.source.constant(kind)}", f"is no longer a {kind.__name__}"
             )
+        if kind in DICTS:
+            self.lookups.implied(start, pending.name)
         return kind
 
     def pin(self, pending: Pending) -> None:
         """Rely on a value itself."""
         if not self.source.is_constant(pending.name):
-            change = f"is no longer {brief(pending.example)}"
+            change, start = f"is no longer {brief(pending.example)}", len(self.source.lines)
             self.guard(pending, self.source.sameness(pending.name, pending.example), change)
+            self.lookups.implied(start, pending.name)
+            self.lookups.pinned.add(pending.name)
+
+    def is_lasting(self, pending: Pending) -> bool:
+        """Whether a value is a flag, a dict or an object of a Python class, and has not been seen to be replaced."""
+        kind = type(pending.example)
+        is_data = is_built_in(kind) or issubclass(kind, tuple) or hasattr(kind, "__array__")
+        is_of_that_kind = kind in (*DICTS, bool, type(None)) or not is_data
+        return is_of_that_kind and pending.variation is Variation.NONE and pending.path not in self._replaced
 
     def constant(self, pending: Pending) -> object:
         """A value that the graph has built in, although it need not have if the value keeps changing."""

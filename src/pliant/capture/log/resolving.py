@@ -79,6 +79,8 @@ def _tensor(heap: Heap, pending: Pending) -> Tensor:
     else:
         miss = Miss(f"{pending.label} is no longer the same tensor as {known[1].label}", is_circumstance=True)
         heap.source.guard(f"{pending.name} is {known[1].name}", miss)
+        if known[1].name in heap.paths.lookups.pinned:
+            heap.paths.lookups.pinned.add(pending.name)
     return known[0]
 
 
