@@ -9,6 +9,7 @@ share memory, each gradient and whether it is `None`, and what its hooks and its
 import argparse
 import contextlib
 import io
+import itertools
 import linecache
 import random
 import re
@@ -150,11 +151,10 @@ def use(function, case, size, live):
     leaves = [leaf for leaf in leaves if leaf.requires_grad]
     results = function(*arguments)
     tensors = [*results, *arguments]
-    if not live:
-        live += [tensor.requires_grad for tensor in tensors]
-    flags = [tensor.requires_grad and (flag or not case.is_nested) for tensor, flag in zip(tensors, live)]
+    tracked = live.setdefault("tensors", [tensor.requires_grad for tensor in tensors])
+    flags = [tensor.requires_grad and (flag or not case.is_nested) for tensor, flag in zip(tensors, tracked)]
     yield [*map(elements, tensors), np.array(flags)]
-    sources = [result for result, flag in zip(results, live) if flag]
+    sources = [result for result, flag in zip(results, tracked) if flag]
 
     # The gradient for an argument that is a view, and that the call writes to, holds only what comes from outside.
     watchable = sources if case.watches and not any(x._view for x in arguments) else []
@@ -163,7 +163,7 @@ def use(function, case, size, live):
         chosen = choices.sample(sources, choices.randint(1, min(len(sources), 2)))
         return sum((x * pliant.tensor(rng.standard_normal(elements(x).shape))).sum() for x in chosen)
 
-    for _ in range(3 if sources else 0):
+    for turn in range(3 if sources else 0):
         outside.scale += 1
         action = choices.random()
         if action < 0.4:
@@ -172,7 +172,9 @@ def use(function, case, size, live):
                 loss(), targets, create_graph=action < 0.15, retain_graph=True, allow_unused=True
             )
             yield list(map(elements, found))
-            terms = [x for x in found if x is not None and x.requires_grad]
+            # A program may give a history to a gradient that is constant, so eager code says which have one.
+            curved = live.setdefault(turn, [x is not None and x.requires_grad for x in found])
+            terms = list(itertools.compress(found, curved))
             if terms and not (case.overlaps and case.retains):
                 total = sum(x.square().sum() for x in terms)
                 yield list(map(elements, pliant.autograd.grad(total, leaves, retain_graph=True, allow_unused=True)))
@@ -256,7 +258,7 @@ def compare(seed, modes=("compiled", "lazy", "loaded")):
         with contextlib.suppress(RuntimeError, TypeError):
             callees["loaded"] = from_file(case.program, seed)
     for size in (SIZES[0], *random.Random(seed).sample(SIZES[1:], 2)):
-        live = []
+        live = {}
         want = record(use(case.program, case, size, live))
         for mode in [mode for mode in modes if mode in callees and (mode != "lazy" or size == SIZES[0])]:
             steps = use(callees[mode], case, size, live)
