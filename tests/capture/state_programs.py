@@ -13,6 +13,7 @@ import dataclasses
 import io
 import math
 import random
+import signal
 import sys
 import warnings
 
@@ -20,6 +21,8 @@ import numpy as np
 from fuzz.gradient_programs import interpreted
 
 import pliant
+
+MOST_SECONDS = 20
 
 WORLD = """
 import collections, contextlib, contextvars, dataclasses, functools, json, logging, math, queue, random, sys, types
@@ -263,13 +266,22 @@ def main():
     parser.add_argument("--interpreted", action="store_true", help=interpreted.__doc__)
     options = parser.parse_args()
     failures = uncompiled = 0
+    # Capture takes any other exception for a reason to run Python.
+    signal.signal(signal.SIGPROF, signal.default_int_handler)
     with interpreted() if options.interpreted else contextlib.nullcontext():
         for seed in range(options.first, options.first + options.count):
             try:
+                signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)
                 uncompiled += compare(seed)
+            except KeyboardInterrupt:
+                if signal.getitimer(signal.ITIMER_PROF)[0]:
+                    raise
+                failures += 1
+                print(f"seed {seed} takes too long", flush=True)
             except Exception as error:
                 failures += 1
                 print(error if isinstance(error, AssertionError) else f"seed {seed}: {error!r}", flush=True)
+    signal.setitimer(signal.ITIMER_PROF, 0)
     print(f"{options.count - failures} of {options.count} programs agree; {uncompiled} of their calls ran as Python")
     sys.exit(bool(failures))
 

@@ -37,6 +37,7 @@ _MOST_STEPS = 1000
 # How often a branch may be inside itself, as that of a helper that takes a function can be.
 _DEEPEST_RECURSION = 3
 _MOST_RAISING_INSTRUCTIONS = 500
+_MOST_CHECKED_STEPS = 32
 
 
 def branch(
@@ -59,12 +60,21 @@ def branch(
         try:
             _fork(machine, frame, condition, arms, extent)
         except (ArmRaises, *FAILURES) as failure:
-            condition = branches.instead(machine, condition, failure)
+            if not (isinstance(failure, ArmRaises) and _may_only_end_by_raising(frame)):
+                condition = branches.instead(machine, condition, failure)
         else:
             if others is not None:
                 _finish_loop(machine, frame, extent, others)
             return
     _go(machine, frame, if_true if machine.decide(condition) else if_false, exit, cycles)
+
+
+def _may_only_end_by_raising(frame: Frame) -> bool:
+    """Whether a `while` keeps coming to the running `raise`. Assuming each time that it goes on would never end."""
+    if all(_is_for(frame, cycle) for cycle in frame.flow.cycles_around(frame.at)):
+        return False
+    frame.checks[frame.at] += 1
+    return frame.checks[frame.at] > _MOST_CHECKED_STEPS
 
 
 def _go(machine: Machine, frame: Frame, targets: Targets, exit: Any, cycles: Sequence[Cycle] | None) -> None:

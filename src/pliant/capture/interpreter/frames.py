@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import inspect
 import types
 from collections.abc import Callable
@@ -60,6 +61,8 @@ class Frame:
         self.consumer: Callable[[object], object] | None = None
         # How often the capture of each loop has failed.
         self.attempts: dict[int, int] = {}
+        # How often each jump has become a check, since one of its arms raises.
+        self.checks: collections.Counter[int] = collections.Counter()
         # The height of the stack at the start of each `for` loop.
         self.depths: dict[int, int] = {}
 
