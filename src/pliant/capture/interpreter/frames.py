@@ -41,8 +41,8 @@ class Frame:
     """A call of a Python function."""
 
     __slots__ = (
-        *("at", "attempts", "code", "consumer", "depths", "extent", "flow", "function", "is_users", "keywords"),
-        *("namespace", "origin", "position", "stack", "variables"),
+        *("at", "attempts", "checks", "code", "consumer", "depths", "extent", "flow", "function", "is_users"),
+        *("keywords", "namespace", "origin", "position", "stack", "variables"),
     )
 
     def __init__(self, function: types.FunctionType, origin: Origin) -> None:
