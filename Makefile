@@ -6,7 +6,7 @@ ARM := .venv-arm
 # What the tests that do without PyTorch need.
 TEST_TOOLS := einops hypothesis mpmath pytest pytest-xdist
 
-.PHONY: demo quick test test-newest test-arm fuzz fuzz-state fuzz-jagged fuzz-files lint generated install-check bench
+.PHONY: demo quick test test-newest test-arm fuzz fuzz-state fuzz-jagged fuzz-files lint generated install-check bench gpu-check
 
 # Train the demo's language model. `make demo FILE=book.txt` uses your own text.
 demo: $(VENV)/installed
@@ -70,6 +70,10 @@ install-check:
 # Time Pliant beside its peers. `make bench ONLY="masked optics"` takes only those measures.
 bench: $(VENV)/installed-bench
 	$(BIN)/python benchmarks/table.py $(ONLY)
+
+# On a real GPU: the tests, the demo and the benchmarks, in ten minutes. It installs nothing, so it needs no network.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) tools/gpu_check.py $(ONLY)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -24,7 +24,7 @@ def attention(kind, T, engine, rng, width, lengths=None):
     def attend(q, k, v, times):
         if kind == "causal":
             return F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        place = T.arange(q.shape[2])
+        place = T.arange(q.shape[2], device=q.device)
         distance = place[:, None] - place
         allowed = (distance >= 0) & (distance < window) if kind == "window" else distance >= 0
         if engine == "torch-fused":
@@ -44,11 +44,14 @@ def attention(kind, T, engine, rng, width, lengths=None):
         q, k, v = (part.unflatten(-1, (heads, width // heads)).transpose(1, 2) for part in qkv.chunk(3, -1))
         return attend(q, k, v, times).transpose(1, 2).flatten(2)
 
-    def loss_of(ids, times, counts, target):
+    def loss_of(ids, times, counts, target, grid=None, picks=None):
         x = model.items(ids)
         gate, qkv = F.silu(model.project(model.norm_in(x))).split([width, 3 * width], -1)
         if engine.startswith("pliant"):
             mixed = mix(T.jagged.from_lengths(qkv, counts), T.jagged.from_lengths(times, counts)).values()
+        elif engine == "torch-compile":
+            # Padding follows the real positions, so the causal mask hides it.
+            mixed = mix(qkv[grid], times[grid]).flatten(0, 1)[picks]
         else:
             rows = zip(qkv.split(counts.tolist()), times.split(counts.tolist()))
             mixed = T.cat([mix(row[None], when[None])[0] for row, when in rows])
@@ -60,6 +63,10 @@ def attention(kind, T, engine, rng, width, lengths=None):
         n = counts.sum()
         target = rng.standard_normal((n, width), np.float32)
         batches.append((rng.integers(1000, size=n), rng.integers(1, 5000, n).cumsum(), counts, target))
+        if engine == "torch-compile":
+            places = np.arange(counts.max())
+            grid = np.minimum((counts.cumsum() - counts)[:, None] + places, n - 1)
+            batches[-1] += grid, np.flatnonzero(places < counts[:, None])
     return trainer(T, engine, model, T.optim.SGD(model.parameters(), lr=0.1), loss_of), tensors(T, batches)
 
 

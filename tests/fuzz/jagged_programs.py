@@ -158,13 +158,13 @@ def generate(seed):
 
 def leaves_of(lengths):
     arrays = [*rows_of(lengths), shared()]
-    return [[pliant.from_numpy(array).requires_grad_() for array in group] for group in arrays]
+    return [[pliant.tensor(array).requires_grad_() for array in group] for group in arrays]
 
 
 def with_gradients(rows, leaves):
     """The elements of each row's results, and the leaves' gradients unless a write has spoilt a saved tensor."""
     values = [value for row in rows for value in row]
-    arrays = [value.detach().numpy().copy() for value in values]
+    arrays = [value.detach().cpu().numpy().copy() for value in values]
     loss = sum(value.nan_to_num(0, 0, 0).sin().sum() for value in values if value.requires_grad)
     try:
         gradients = pliant.autograd.grad(loss, [*itertools.chain(*leaves)], allow_unused=True, materialize_grads=True)
@@ -172,7 +172,7 @@ def with_gradients(rows, leaves):
         if "modified by an inplace" not in str(error):
             raise
         return arrays, None
-    return arrays, [gradient.numpy() for gradient in gradients]
+    return arrays, [gradient.cpu().numpy() for gradient in gradients]
 
 
 def on_each_row(program, axes, lengths):
@@ -214,7 +214,7 @@ def refusal(program, axes, lengths, wanted):
     return RuntimeError("a result does not know its batch") if got[2] else None
 
 
-def compare(seed, compiles=True):
+def compare(seed, compiles=True, device="cpu"):
     """Raise `AssertionError`, with the program's source, if it is wrong. Else count the batches by their outcome."""
     program, source, axes = generate(seed)
     compiled, counts, is_supported = pliant.compile(program), collections.Counter(), False
@@ -225,7 +225,7 @@ def compare(seed, compiles=True):
             counts["invalid for a row alone"] += 1
             continue
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), pliant.device(device):
                 warnings.simplefilter("ignore")
                 error = refusal(program, axes, lengths, wanted)
                 is_supported |= lengths is DISTINCT and error is None and "if " not in source

@@ -51,7 +51,7 @@ def make_inputs(seed, rows, columns):
     """The leaves that may be differentiated, and the arguments, which are copies that may be written to."""
     rng, choices = np.random.default_rng([seed, rows, columns]), random.Random(seed)
     shapes = [(rows, columns), (rows, columns), (columns,), (columns, 6)]
-    leaves = [pliant.from_numpy(rng.standard_normal(shape)) for shape in shapes]
+    leaves = [pliant.tensor(rng.standard_normal(shape)) for shape in shapes]
     differentiable = choices.random() < 0.5
     arguments = [leaf.requires_grad_(differentiable and choices.random() < 0.8).clone() for leaf in leaves]
     layout = choices.random()
@@ -66,8 +66,8 @@ def make_inputs(seed, rows, columns):
     keep, index = rng.random(rows) < 0.6, rng.integers(0, max(rows, 1), rows + rows // 2)
     return [leaf for leaf in leaves if leaf.requires_grad], [
         *arguments,
-        pliant.from_numpy(keep),
-        pliant.from_numpy(index),
+        pliant.tensor(keep),
+        pliant.tensor(index),
     ]
 
 
@@ -111,20 +111,23 @@ def derivatives(tensors, leaves, seed, order):
     """The derivatives of `tensors` along random directions, up to `order`."""
     live = [tensor for tensor in tensors if tensor.requires_grad]
     if not (live and leaves and order):
-        return [pliant.zeros_like(leaf).numpy() for leaf in leaves] * order
+        return [pliant.zeros_like(leaf).cpu().numpy() for leaf in leaves] * order
     rng = np.random.default_rng([seed, order])
     # Every tensor draws its direction, so that one which is constant in only one mode does not shift the others.
-    drawn = [pliant.from_numpy(np.asarray(rng.standard_normal(tuple(x.shape)))).to(x.dtype) for x in tensors]
+    drawn = [pliant.tensor(np.asarray(rng.standard_normal(tuple(x.shape)))).to(x.dtype) for x in tensors]
     directions = [direction for direction, tensor in zip(drawn, tensors) if tensor.requires_grad]
     gradients = pliant.autograd.grad(live, leaves, directions, create_graph=order > 1, materialize_grads=True)
-    return [*(gradient.detach().numpy() for gradient in gradients), *derivatives(gradients, leaves, seed, order - 1)]
+    return [
+        *(gradient.detach().cpu().numpy() for gradient in gradients),
+        *derivatives(gradients, leaves, seed, order - 1),
+    ]
 
 
 def observe(function, seed, size):
     """Everything that a call leaves behind: its results, its arguments, and the derivatives of both."""
     leaves, arguments = make_inputs(seed, *size)
     seen = [*function(*arguments), *arguments]
-    arrays = [tensor.detach().numpy().copy() for tensor in seen]
+    arrays = [tensor.detach().cpu().numpy().copy() for tensor in seen]
     try:
         return arrays, derivatives(seen, leaves, seed, order=1 + seed % 2)
     except RuntimeError as error:
@@ -139,8 +142,8 @@ def assert_same(got, want):
         np.testing.assert_allclose(actual, expected, 1e-8, 1e-9 * scale, err_msg=f"value {position}", strict=True)
 
 
-def compare(seed):
-    """Raise `AssertionError`, with the program's source, if compiled and eager code disagree on it."""
+def compare(seed, device="cpu"):
+    """Raise `AssertionError`, with the program's source, if code compiled for `device` and eager code disagree."""
     program, source = generate(seed)
     compiled = pliant.compile(program)
     # A program that gives a tensor several long axes would not fit in memory at the largest size.
@@ -150,24 +153,26 @@ def compare(seed):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                compare_at(program, compiled, seed, size)
+                compare_at(program, compiled, seed, size, device)
         except Exception as error:
             raise AssertionError(f"seed {seed}, size {size}\n{source}") from error
 
 
-def compare_at(program, compiled, seed, size):
+def compare_at(program, compiled, seed, size, device):
     try:
         want, want_gradients = observe(program, seed, size)
     except (RuntimeError, IndexError) as expected:
-        arguments = make_inputs(seed, *size)[1]
         try:
-            compiled(*arguments)
+            with pliant.device(device):
+                arguments = make_inputs(seed, *size)[1]
+                compiled(*arguments)
         except (RuntimeError, IndexError):
             untouched = make_inputs(seed, *size)[1]
-            assert_same(*([tensor.detach().numpy() for tensor in tensors] for tensors in (arguments, untouched)))
+            assert_same(*([tensor.detach().cpu().numpy() for tensor in tensors] for tensors in (arguments, untouched)))
             return
         raise AssertionError("only eager code raised") from expected
-    got, gradients = observe(compiled, seed, size)
+    with pliant.device(device):
+        got, gradients = observe(compiled, seed, size)
     assert_same(got, want)
     # Where eager code has overwritten a tensor that it saved, it has no gradient to compare with.
     if want_gradients is not None:

@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,12 +21,19 @@ class Usage(NamedTuple):
     spilled_bytes: int
 
 
+def _ptxas():
+    """The test extra's, or else that of a CUDA toolkit."""
+    for package in importlib.metadata.distributions(name="nvidia-cuda-nvcc-cu12"):
+        return package.locate_file("nvidia/cuda_nvcc/bin/ptxas")
+    if sys.platform != "linux" and not shutil.which("ptxas"):
+        pytest.skip("the test extra has ptxas only on Linux")
+    return "ptxas"
+
+
 @functools.cache
 def assemble(ptx, architecture):
     """Raises if `ptxas` refuses the module, which must have one kernel."""
-    if sys.platform != "linux":
-        pytest.skip("the test extra has ptxas only on Linux")
-    ptxas = importlib.metadata.distribution("nvidia-cuda-nvcc-cu12").locate_file("nvidia/cuda_nvcc/bin/ptxas")
+    ptxas = _ptxas()
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "kernel.ptx")
         source.write_text(ptx)

@@ -77,7 +77,7 @@ def train(model: LanguageModel, rows: list[Tensor], seconds: float) -> list[str]
         while progress < 1:
             batch = random.sample(rows, batch_size)
             optimizer.param_groups[0]["lr"] = LEARNING_RATE * min((len(shapes) + 1) / WARMUP_STEPS, 1 - progress)
-            loss = step(pliant.jagged.from_list(batch))
+            loss = step(pliant.jagged.from_list(batch).to(model.token.weight.device))
             shapes.append(tuple(len(row) - 1 for row in batch))
             elapsed = time.perf_counter() - start
             progress = min(1.0, max(elapsed / seconds, len(shapes) * batch_size / (MOST_PASSES * len(rows))))
@@ -98,7 +98,7 @@ def held_out_loss(model: LanguageModel, rows: list[Tensor]) -> float:
     """The mean loss over all the characters of `rows`, computed eagerly."""
     total = 0.0
     for start in range(0, len(rows), BATCH_SIZE):
-        batch = pliant.jagged.from_list(rows[start : start + BATCH_SIZE])
+        batch = pliant.jagged.from_list(rows[start : start + BATCH_SIZE]).to(model.token.weight.device)
         total += model(batch).item() * batch[:, 1:].numel()
     return total / sum(len(row) - 1 for row in rows)
 
@@ -115,7 +115,10 @@ def main() -> None:
     parser.add_argument("file", nargs="?", type=Path, help="a text file (default: the Python language reference)")
     parser.add_argument("--encoding", default="utf-8", help="of the file, such as cp1252 (default: %(default)s)")
     parser.add_argument("--seconds", type=float, default=55, help="how long to train at most (default: %(default)s)")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="to train on (default: %(default)s)")
     arguments = parser.parse_args()
+    if arguments.device == "cuda" and not pliant.cuda.is_available():
+        parser.error("--device cuda needs an NVIDIA GPU, and PLIANT_CUDA=1 in the environment")
     if not arguments.seconds > 0:
         parser.error("--seconds must be positive")
     try:
@@ -134,7 +137,7 @@ def main() -> None:
         return [pliant.tensor([vocabulary[character] for character in START + text]) for text in texts]
 
     print(f"paragraphs: {len(training):,} to train on, {len(held_out):,} held out; characters: {len(vocabulary)}")
-    model = LanguageModel(len(vocabulary))
+    model = LanguageModel(len(vocabulary)).to(arguments.device)
     report = train(model, encode(training), arguments.seconds)
     loss, baseline = held_out_loss(model, encode(held_out)), unigram_loss(training, held_out, len(vocabulary))
     print(f"held-out loss      {loss:.3f} nats a character (unigram baseline {baseline:.3f})", *report, sep="\n")
