@@ -85,9 +85,7 @@ def _fused_by_fractions(a: float, b: float, c: float) -> float:
 
 
 def _fused(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
-    """`a * b + c` with an exact product. A float32 sum is rounded twice, which shows about once in 2**29 results."""
-    if a.dtype != F64:
-        return (a.astype(F64) * b + c).astype(F32)
+    """`a * b + c` of float64, rounded once."""
     (a_high, a_low), (b_high, b_low), product = _halves(a), _halves(b), a * b
     total, total_error = _exact_sum(product, c)
     error, rest = _exact_sum(total_error, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low)
@@ -103,6 +101,11 @@ def _fused(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
     return result
 
 
+def _fused_float32(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    """The product is exact. The sum is rounded twice, which shows about once in 2**29 results."""
+    return (a.astype(F64) * b.astype(F64) + c.astype(F64)).astype(F32)
+
+
 def _extreme(is_minimum: bool, keeps_nan: bool) -> Function:
     def extreme(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         choose = [[np.fmax, np.fmin], [np.maximum, np.minimum]][keeps_nan][is_minimum]
@@ -115,7 +118,8 @@ def _extreme(is_minimum: bool, keeps_nan: bool) -> Function:
 @operation("fma")
 def _fma(mnemonic: Mnemonic) -> Operation:
     mnemonic.need("rn")
-    return _on_floats(mnemonic, mnemonic.need(*FLOATS, *_PAIRS), _fused, 3)
+    name = mnemonic.need(*FLOATS, *_PAIRS)
+    return _on_floats(mnemonic, name, _fused_float32 if name == "f32" else _fused, 3)
 
 
 _FUNCTIONS: dict[str, Function] = {

@@ -102,7 +102,10 @@ class Scope:
 
         def read(group: Group) -> np.ndarray:
             value = group[operand]
-            return value if value.dtype is dtype else value.view(dtype)
+            if value.dtype is not dtype:
+                # The next reader most likely wants this type too.
+                value = group[operand] = value.view(dtype)
+            return value
 
         return read
 
@@ -192,7 +195,11 @@ def decode(statement: Statement, scope: Scope) -> Step:
         raise Fault("unsupported", f"`{statement}` should have {len(meaning.sources) + 1} operands")
     readers = [scope.reader(operand, dtype) for operand, dtype in zip(operands, meaning.sources)]
     write = scope.writer(target, meaning.result)
+    # Nearly all time goes to these, so they are spelled out.
     if len(readers) == 2:
         first, second = readers
         return lambda group: write(group, function(first(group), second(group)))
+    if len(readers) == 3:
+        first, second, third = readers
+        return lambda group: write(group, function(first(group), second(group), third(group)))
     return lambda group: write(group, function(*[read(group) for read in readers]))
