@@ -73,7 +73,7 @@ bench: $(VENV)/installed-bench
 
 # On a real GPU: the tests, the demo and the benchmarks, in ten minutes. It installs nothing, so it needs no network.
 gpu-check:
-	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) tools/gpu_check.py $(ONLY)
+	$(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard $(BIN)/python) $(PYTHON)),$(PYTHON)) tools/gpu_check.py $(ONLY)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

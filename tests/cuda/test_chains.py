@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 import pytest
-from compiler.test_chains import FORMULAS, HEADS, POISONS, arguments, assert_agree, attention, hstu
+from compiler.test_chains import FORMULAS, HEADS, POISONS, arguments, assert_agree, attention, hide, hstu
 from simulator.assembling import assert_assembles
 
 import pliant
@@ -97,3 +97,43 @@ def test_a_large_formula_spills_nothing():
     with simulated_gpu() as report:
         on_gpu(pliant.compile(attention(hstu, "jagged")), arguments("jagged", [9, 4], "float32"))
     assert_assembles([ptx for ptx in report.modules if "vote.sync.ballot" in ptx], may_spill=False)
+
+
+def test_a_mask_in_memory_with_dropout_and_shared_heads():
+    def run(q, k, mask):
+        pliant.manual_seed(0)
+        output = F.scaled_dot_product_attention(q, k, k, mask, dropout_p=0.25, enable_gqa=True)
+        return output.detach(), *pliant.autograd.grad(output.square().sum(), (q, k))
+
+    q, k = pliant.randn(2, 4, 20, 8).requires_grad_(), pliant.randn(2, 2, 35, 8).requires_grad_()
+    mask = pliant.rand(2, 1, 20, 35) > 0.5
+    mask[0, 0, 7] = False
+    assert_agree(on_gpu(pliant.compile(run), (q, k, mask)), run(q, k, mask))
+
+
+def test_a_window_that_is_read_at_run_time():
+    def run(q, width):
+        place = pliant.arange(q.shape[1])
+        return [hide(q @ q.mT, place - place[:, None] <= width).softmax(-1) @ q]
+
+    compiled, q = pliant.compile(run), pliant.randn(2, 90, 8)
+    for width in map(pliant.tensor, [3, -5, 2**63 - 1, -(2**63)]):
+        assert_agree(on_gpu(compiled, (q, width)), run(q, width))
+
+
+def test_both_products_of_bfloat16_attention_written_by_hand_use_tensor_cores():
+    def run(q, k, v):
+        return [((q * 0.5) @ k.mT).softmax(-1) @ v]
+
+    given = [pliant.randn(2, 40, 16).bfloat16() for _ in "qkv"]
+    with simulated_gpu() as report:
+        pliant.testing.assert_close(on_gpu(pliant.compile(run), given), run(*given), rtol=0, atol=0.02)
+    (chain,) = (ptx for ptx in report.modules if "mma.sync" in ptx)
+    assert "ldmatrix.sync.aligned.m8n8.x4.trans" in chain and "tf32" not in chain
+
+
+def test_split_weights_treat_infinity_as_whole_ones_do():
+    q, v = pliant.zeros(1, 2, 4, 8).half(), pliant.ones(1, 2, 4, 8).half()
+    v[0, 0, 1, :2] = pliant.tensor([np.inf, -np.inf])
+    (got,) = on_gpu(pliant.compile(lambda *x: [F.scaled_dot_product_attention(*x)]), (q, q, v))
+    assert got.equal(F.scaled_dot_product_attention(q, q, v)) and got.isinf().any()
