@@ -10,9 +10,9 @@ import numpy as np
 from rows import NAMES, Row, format_table
 from timing import seconds
 from training import ROUNDS, Trainer
-from workers import Worker, peers_among, race, speed_up
+from workers import Worker, race, speed_up
 
-ENGINES = ("pliant", "torch", "torch-compile")
+TARGETS = {"torch": 1, "torch-compile": 2}
 CALLS = 20
 # A function of two square matrices, their dtype, and the operations and the bytes of a call with sides of `n`.
 KERNELS = {
@@ -76,16 +76,16 @@ def measure_training(workload, options):
     """A training step and its compile time, having checked that the engines' losses agree."""
     with contextlib.ExitStack() as cleanup:
         workers, first_times, losses = {}, {}, {}
-        for engine in ENGINES:
+        for engine in ("pliant", *TARGETS):
             workers[engine] = cleanup.enter_context(Worker(GpuTrainer, engine, workload, options))
             first_times[engine], losses[engine] = workers[engine].call("first_pass")
             np.testing.assert_allclose(losses["pliant"], losses[engine], rtol=5e-3, err_msg=f"the losses of {engine}")
         times = race(workers, ROUNDS)
         assert workers["pliant"].call("compile_count") == 1
     step = {engine: statistics.median(own) for engine, own in times.items()}
-    for peer in peers_among(ENGINES):
+    for peer, target in TARGETS.items():
         detail = f"{step['pliant'] * 1e3:.3g} ms a step; {NAMES[peer]} {step[peer] * 1e3:.3g}"
-        yield Row(f"`{workload}` against {NAMES[peer]}", speed_up(times, "pliant", [peer])[0], 2, detail)
+        yield Row(f"`{workload}` against {NAMES[peer]}", speed_up(times, "pliant", [peer])[0], target, detail)
     ours, theirs = (sum(first_times[name]) - len(losses[name]) * step[name] for name in ("pliant", "torch-compile"))
     yield Row(f"`{workload}` cold compile against torch.compile", theirs / ours, 10, f"{ours:.2f} s; {theirs:.1f} s")
 

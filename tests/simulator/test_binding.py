@@ -122,7 +122,8 @@ def test_a_kernel_runs(gpu):
     assert gpu.properties == driver.Properties("Mock", (9, 0), 132, 232448, 80 << 30)
     words = np.arange(128, dtype=np.int32)
     ptx = kernel(
-        "ld.global.u32 %r1, [%mine_a]; mov.u32 %r2, %dynamic_smem_size; add.u32 %r1, %r1, %r2; st.global.u32 [%mine_b], %r1;"
+        "ld.global.u32 %r1, [%mine_a]; mov.u32 %r2, %dynamic_smem_size; add.u32 %r1, %r1, %r2;"
+        "st.global.u32 [%mine_b], %r1;"
     )
     np.testing.assert_array_equal(launch(ptx, "k", [words, words * 0], 2, 64, shared_bytes=60000)[1], words + 60000)
 
