@@ -257,3 +257,13 @@ def test_a_loop_that_may_pass_its_argument_through():
         assert compiled(pliant.ones(rows), 1.0).tolist() == shrunk(pliant.ones(rows), 1.0).tolist()
     assert compiled.compile_count == 1
     assert compiled(x := pliant.ones(4), 9.0) is x
+
+
+def test_the_gradient_of_a_written_view_is_whole_or_refused():
+    base = pliant.ones(3, requires_grad=True) * 1
+    view = base[1:]
+    result = pliant.compile(lambda x: x.mul_(2).square().sum())(view)
+    with pytest.raises(RuntimeError, match=r"pass that call a clone\(\)"):
+        pliant.autograd.grad(result + view.sum(), view)
+    view.mul_(1)
+    assert pliant.autograd.grad(view.sum(), view)[0].tolist() == [1, 1]

@@ -142,7 +142,7 @@ def elements(tensor):
     return np.zeros(0, bool) if tensor is None else np.array(tensor.tolist()).reshape([int(n) for n in tensor.shape])
 
 
-def use(function, case, size, live):
+def use(function, case, size, live, is_loaded=False):
     """Call `function` and use its results, yielding what each step shows. The first run fills in which are `live`."""
     seed = case.seed
     choices, rng = random.Random(seed + size[0]), np.random.default_rng(seed)
@@ -156,8 +156,7 @@ def use(function, case, size, live):
     yield [*map(elements, tensors), np.array(flags)]
     sources = [result for result, flag in zip(results, tracked) if flag]
 
-    # The gradient for an argument that is a view, and that the call writes to, holds only what comes from outside.
-    watchable = sources if case.watches and not any(x._view for x in arguments) else []
+    watchable = sources if case.watches else []
 
     def loss():
         chosen = choices.sample(sources, choices.randint(1, min(len(sources), 2)))
@@ -185,10 +184,10 @@ def use(function, case, size, live):
             loss().backward(retain_graph=choices.random() < 0.3 or case.retains)
             yield [elements(x.grad) for x in (*leaves, *(watched if action < 0.55 else []))]
         yield list(map(elements, outside.seen))
-    if not case.is_nested:
-        for tensor in tensors:
-            tensor.data.add_(1)
-            yield list(map(elements, tensors))
+    for tensor in tensors:
+        tensor.data.add_(1)
+        # A loaded program copies what passes through a loop or a nested branch.
+        yield None if is_loaded and case.is_nested else list(map(elements, tensors))
 
 
 def record(steps):
@@ -217,6 +216,8 @@ def from_file(program, seed):
 def compare_runs(got, want, case, mode):
     (found, error), (expected, expected_error) = got, want
     for step, pair in enumerate(zip(found, expected)):
+        if pair[0] is None:
+            continue
         if case.overlaps:
             # What a write to one argument has replaced in another gets zeros instead of `None`.
             pair = [[x if x.any() else elements(None) for x in arrays] for arrays in pair]
@@ -224,9 +225,8 @@ def compare_runs(got, want, case, mode):
             assert_same(*pair)
         except (AssertionError, ValueError) as difference:
             raise AssertionError(f"step {step}: {difference}") from None
-    if len(found) < len(expected) and not (
-        mode == "loaded" and not found and re.search("loaded program|a leaf tensor|broadcast", str(error))
-    ):
+    is_refused = mode == "loaded" and not found and re.search("loaded program|a leaf tensor|broadcast", str(error))
+    if len(found) < len(expected) and not is_refused and "a view that a compiled call has written" not in str(error):
         raise AssertionError("eager code did not raise") from error
     if len(found) > len(expected) and not any(text in str(expected_error) for text in _NOT_RAISED):
         raise AssertionError("only eager code raised") from expected_error
@@ -239,10 +239,10 @@ class Case:
         self.seed = seed
         self.program, self.source = generate(seed)
         regions = re.findall(r"\b(?:if|for) ", self.source)
-        # After a loop or a nested branch, a result may require grad or be a copy where in eager code it would not.
+        # After a loop or a nested branch, a result may require grad where in eager code it would not.
         self.is_nested = "for " in regions or len(regions) > 1
-        # The gradient for a result is asked for, which is its own even if a branch may have passed another through.
-        self.watches = not regions and seed % 2 == 1
+        # Whether the gradient for a result is asked for.
+        self.watches = seed % 2 == 1
         x, y, v, _ = (each.detach().numpy() for each in make_inputs(seed, *SIZES[0])[1])
         self.overlaps = np.shares_memory(x, y) or np.shares_memory(x, v)
         self.can_be_saved = not (self.watches or self.overlaps or re.search("Bend|hook", self.source))
@@ -261,7 +261,7 @@ def compare(seed, modes=("compiled", "lazy", "loaded")):
         live = {}
         want = record(use(case.program, case, size, live))
         for mode in [mode for mode in modes if mode in callees and (mode != "lazy" or size == SIZES[0])]:
-            steps = use(callees[mode], case, size, live)
+            steps = use(callees[mode], case, size, live, is_loaded=mode == "loaded")
             try:
                 compare_runs(record(lazily(steps) if mode == "lazy" else steps), want, case, mode)
             except Exception as error:

@@ -10,7 +10,7 @@ from pliant.autograd.engine import AFTER_ACCUMULATION, run_backward
 from pliant.autograd.graph_derivative import TraceDerivative
 from pliant.autograd.history_conditions import condition_of
 from pliant.autograd.hooks import GradientHook, add_hook
-from pliant.autograd.mutation import record_write, root_of
+from pliant.autograd.mutation import record_write, root_of, withhold_gradient
 from pliant.autograd.saved_values import Entry
 from pliant.autograd.traced_tape import TracedTape, UserCode, is_freed
 from pliant.backends.executables import Executable, executable_for
@@ -368,6 +368,17 @@ class Invocation:
                 self.source.add(f"if {self._has_history[known]}: {recorded}")
         if targets := [known.name for known in self.updates.values() if known.is_target]:
             self.source.add(f"if has_hooks: {self.source.call(repeat_writes, as_tuple(targets))}")
+        for position, known in self.updates.items():
+            if known.is_target and _is_used_further(position, exits):
+                self.source.add(f"if {known.name}._view is not None: {self.source.call(withhold_gradient, known.name)}")
+
+
+def _is_used_further(position: int, exits: Sequence[Edge | None]) -> bool:
+    """Whether gradients pass from any other exit through the one at `position`."""
+    if (own := exits[position]) is None:
+        return False
+    others = (edge[0] for edge in exits if edge is not None and edge != own)
+    return any(own in node.edges for node in reachable(others, own[0].order))
 
 
 def _outputs(positions: Sequence[int]) -> str:
