@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pliant.backends.cpu.expressions import Emitter, unit_strides
 from pliant.backends.cpu.kernels import Callback
 from pliant.backends.cpu.routines.matmul.plan import FORMULA_GRANULE
-from pliant.backends.cpu.routines.matmul.tiles import DOT_COLUMNS, sum_each
+from pliant.backends.cpu.routines.matmul.tiles import DOT_COLUMNS, sum_each, write_edge
 from pliant.backends.cpu.target import CACHE_LINE_BYTES
 from pliant.backends.llvm.builder import I64, POINTER, VOID, Value
 from pliant.backends.llvm.scalar_ops import memory_type
@@ -103,12 +103,9 @@ class OperandWriter:
                     scopes.enter_context(emitter.scope(column, function.minimum(wanted, last)))
                     scopes.enter_context(emitter.scope(following, function.minimum(wanted + _COLUMNS_AHEAD, last)))
                 self._sweep(emitter, values, later, self._depth, first_depth, depth, add)
-            place, mask = function.offset(result, done, element), function.lane_mask(columns - done, DOT_COLUMNS)
-            totals = sum_each(function, [total.get() for total in sums])
-            with function.when(accumulate != 0):
-                function.store(totals + function.load(totals.type, place, mask), place, mask)
-            with function.otherwise():
-                function.store(totals, place, mask)
+            totals = function.variable(sum_each(function, [total.get() for total in sums]))
+            place = function.offset(result, done, element)
+            write_edge(emitter.target, [[totals]], [[place]], accumulate, columns - done)
 
     def _sweep(
         self,

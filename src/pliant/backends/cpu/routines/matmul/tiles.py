@@ -89,7 +89,7 @@ def _write_outer(module: Module, tiling: Tiling, rows: int, vectors: int) -> Fun
     parameters = [POINTER, I64, I64, POINTER, I64, I64, POINTER, I64, POINTER, I64, I64, I64]
     function = module.function(f"outer_{rows}x{vectors}", VOID, parameters)
     a, a_row, a_step, b, b_step, depth, ahead, ahead_step, c, c_row, last_lanes, accumulate = function.arguments
-    element, vector, lanes = tiling.element, tiling.vector, tiling.lanes
+    element, vector = tiling.element, tiling.vector
     c_rows = [function.offset(c, c_row * row, element) for row in range(rows)]
     places = [[function.offset(start, column, vector) for column in range(vectors)] for start in c_rows]
     sums = [[function.variable(function.constant(vector, 0)) for _ in range(vectors)] for _ in range(rows)]
@@ -121,14 +121,7 @@ def _write_outer(module: Module, tiling: Tiling, rows: int, vectors: int) -> Fun
             run(depth & -2, 2, a_row, 1, tiling.panel_width)
             remaining.set(depth & 1)
     run(remaining.get(), 1, a_row, a_step, b_step)
-    mask = function.lane_mask(last_lanes, lanes)
-    if tiling.target.cheap_masks:
-        write_back(function, sums, places, accumulate, mask)
-        return function
-    with function.when(last_lanes == lanes):
-        write_back(function, sums, places, accumulate, None)
-    with function.otherwise():
-        write_back(function, sums, places, accumulate, mask)
+    write_edge(tiling.target, sums, places, accumulate, last_lanes)
     return function
 
 
@@ -156,6 +149,20 @@ def write_back(
         function.store(total.get(), place, cell_mask)
 
 
+def write_edge(
+    target: Target, sums: list[list[Variable]], places: list[list[Value]], accumulate: Value, last_lanes: Value
+) -> None:
+    """`write_back` where only `last_lanes` of each row's last vector exist. Mostly all do, and no mask is needed."""
+    function, lanes = accumulate.function, sums[0][0].type.lanes
+    if target.cheap_masks:
+        write_back(function, sums, places, accumulate, function.lane_mask(last_lanes, lanes))
+        return
+    with function.when(last_lanes >= lanes):
+        write_back(function, sums, places, accumulate, None)
+    with function.otherwise():
+        write_back(function, sums, places, accumulate, function.lane_mask(last_lanes, lanes))
+
+
 def _write_dot(module: Module, tiling: Tiling, rows: int) -> Function:
     """Write `c = a @ b` or `c += a @ b` for any number of columns, where both operands are contiguous in depth."""
     function = module.function(f"dot_{rows}", VOID, [POINTER, I64, POINTER, I64, I64, I64, POINTER, I64, I64])
@@ -178,8 +185,7 @@ def _write_dot(module: Module, tiling: Tiling, rows: int) -> Function:
             _dot_step(function, sums, a_rows, b_columns, whole, tail_mask)
         results = [function.variable(sum_each(function, [total.get() for total in row])) for row in sums]
         places = [[function.offset(c, c_row * row + first, element)] for row in range(rows)]
-        mask = function.lane_mask(columns - first, DOT_COLUMNS)
-        write_back(function, [[result] for result in results], places, accumulate, mask)
+        write_edge(tiling.target, [[result] for result in results], places, accumulate, columns - first)
     return function
 
 
