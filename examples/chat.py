@@ -82,18 +82,19 @@ class Layer(nn.Module):
 
 
 class Llama(nn.Module):
-    """A decoder with room for a conversation of `room` tokens."""
+    """A decoder with room for a conversation of `room` tokens. Its matrices have no memory until they are loaded."""
 
     def __init__(self, config, weights, room):
         super().__init__()
 
         def linear(inputs, outputs):
             if weights == "bfloat16":
-                return HalfLinear(inputs, outputs, bias=False, dtype=pliant.bfloat16)
-            return nn.Linear(inputs, outputs, bias=False)
+                return HalfLinear(inputs, outputs, bias=False, device="meta", dtype=pliant.bfloat16)
+            return nn.Linear(inputs, outputs, bias=False, device="meta")
 
         self.room, width = room, config["hidden_size"]
-        self.token, self.head = nn.Embedding(config["vocab_size"], width), linear(width, config["vocab_size"])
+        self.token = nn.Embedding(config["vocab_size"], width, device="meta")
+        self.head = linear(width, config["vocab_size"])
         self.layers = nn.ModuleList(Layer(config, linear, room) for _ in range(config["num_hidden_layers"]))
         self.norm, size = nn.RMSNorm(width, config["rms_norm_eps"]), self.layers[0].size
         self.frequencies = (config["rope_theta"] ** (-pliant.arange(0, size, 2) / size)).tile(2)
@@ -116,8 +117,11 @@ def load(name, weights, room):
         raise ValueError("it is not a Llama without biases and without rope_scaling")
     model, stored = Llama(config, weights, min(room, config["max_position_embeddings"])), pliant.load(paths[1])
     stored.setdefault("lm_head.weight", stored["model.embed_tokens.weight"])
-    names = {key: ".".join(STORED_NAMES.get(part, part) for part in key.split(".")) for key in model.state_dict()}
-    model.load_state_dict({key: stored[name] for key, name in names.items()})
+    state = {
+        key: stored[".".join(STORED_NAMES.get(part, part) for part in key.split("."))].to(blank.dtype, copy=True)
+        for key, blank in model.state_dict().items()
+    }
+    model.load_state_dict(state, assign=True)
     if weights.startswith("int"):
         nn.quantize(model, weights)
     return model.requires_grad_(False), Vocabulary(json.loads(paths[2].read_text(encoding="utf-8")))
