@@ -49,7 +49,7 @@ def measure(case, options):
         workers = {
             name: cleanup.enter_context(Worker(Embedder, name, size, by_length, options.seed)) for name in ENGINES
         }
-        times = race(workers, rounds)
+        times = race(workers, min(rounds, options.rounds))
         ours, *theirs = (worker.call("embeddings") for worker in workers.values())
         work = workers["pliant"].call("work")
     for embeddings in theirs:

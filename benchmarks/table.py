@@ -90,8 +90,13 @@ def main():
     parser.add_argument("measures", nargs="*", metavar="MEASURE", help=f"any of {', '.join(MEASURES)}; all by default")
     parser.add_argument("--width", type=int, default=128, help="of the training workloads: a multiple of 4")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--rounds", type=int, default=5, help="the most rounds of an `embed` row, whose passes are long"
+    )
     parser.add_argument("--json", type=Path, default=RESULTS, help="where to write the results")
-    parser.add_argument("--update", action="store_true", help="keep the file's results for the other measures")
+    parser.add_argument(
+        "--update", action="store_true", help="keep the file's other measures, and its limits if higher"
+    )
     options = parser.parse_args()
     if unknown := [name for name in options.measures if name not in MEASURES]:
         parser.error(f"no measure is called {unknown[0]}; choose from {', '.join(MEASURES)}")
@@ -100,7 +105,8 @@ def main():
 
     with Worker(Products) as worker:
         peaks = {name: worker.call("run", name) for name in ("peak_flop_rate", "peak_byte_rate")}
-    measured = json.loads(options.json.read_text())["measures"] if options.update else {}
+    earlier = json.loads(options.json.read_text()) if options.update else {}
+    measured, peaks = earlier.get("measures", {}), {name: max(peaks[name], earlier.get(name, 0)) for name in peaks}
     results = {"machine": describe_machine(), **peaks, "measures": measured}
     failed = []
     options.json.parent.mkdir(parents=True, exist_ok=True)

@@ -30,6 +30,7 @@ TARGETS = {"masked": (3, 3.5), "encoder": (1.8, 1.8), "window": (2.2, 3.5), "ali
 TARGETS |= {"experts": (1.8, 2.5), **dict.fromkeys(("optics", "causal", "graphs", "forces"), (2.5, 2.5))}
 # The peer of uncompiled Pliant, and the target.
 UNCOMPILED = {"masked": ("torch", 0.8), "encoder": ("torch-packed", 0.8)}
+COLD_COMPILES = ("masked", "encoder", "optics")
 ROUNDS = 5
 
 
@@ -93,7 +94,7 @@ def measure(workload, options):
 
     measured = f"`{workload}`{'' if options.width == 128 else f' of width {options.width}'} against the fastest peer"
     yield Row(measured, ratio, target, beside("pliant", peer), flop_rate=work / step["pliant"])
-    if "torch-compile" in workers:
+    if workload in COLD_COMPILES:
         ours, theirs = (sum(first_times[name]) - len(losses[name]) * step[name] for name in ("pliant", "torch-compile"))
         detail = f"{ours:.2f} s; {theirs:.1f} s"
         yield Row(f"`{workload}` cold compile against torch.compile", theirs / ours, 10, detail)
