@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import io
+import itertools
 import json
 import logging
 import math
@@ -286,3 +287,44 @@ def test_a_generator_may_be_left_inside_a_try_that_closing_it_does_not_run(jit):
             yield 0
 
     yield jit(lambda x: x * next(entries()))(sample(3))
+
+
+@compiles(1)
+def test_arrays_that_are_only_kept_or_shown(jit):
+    kept = []
+
+    @jit
+    def function(x):
+        y = x.sign()
+        kept.append(y.detach().cpu().numpy())
+        print(y.numpy())
+        return y
+
+    for rows in (2, 3):
+        function(sample(rows)).add_(1)
+        yield kept
+
+
+@runs_as_python
+def test_an_array_that_is_written_reaches_its_tensor(jit):
+    @jit
+    def function(x):
+        np.copyto((y := x * 2).numpy(), 5.0)
+        return y + 1
+
+    yield function(sample(2))
+
+
+@compiles(1)
+def test_paths_chains_and_exit_stacks(jit):
+    folder = pathlib.Path("runs")
+
+    @jit
+    def function(x, step):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(pliant.no_grad())
+            print((folder / "best").with_suffix(".pt"), folder / f"{step}.pt")
+            return sum(itertools.chain.from_iterable([[x], [x * step]]))
+
+    for rows in (2, 3):
+        yield function(sample(rows), rows)

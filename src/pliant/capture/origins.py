@@ -48,6 +48,7 @@ _NAMES = {
         _bisect.bisect_left _bisect.bisect_right _blake2 _hashlib _md5 _sha1 _sha2 _sha256 _struct base64 binascii cmath
         fractions hashlib inspect.getfullargspec inspect.signature json.dumps json.loads keyword math ml_dtypes numpy
         posixpath.basename posixpath.dirname posixpath.join posixpath.normpath posixpath.split posixpath.splitext
+        datetime.timedelta pathlib.PurePath pathlib._abc.PurePathBase pathlib._local.PurePath
         pprint.pformat re statistics string textwrap typing unicodedata zlib.adler32 zlib.crc32
     """,
     Origin.REMEMBERING: "einops._backends.get_backend functools.singledispatch.<locals>.dispatch",

@@ -118,6 +118,8 @@ class Outcome(Lazy):
 
     description: str
     is_file: bool = False
+    # Whether it is an array over a tensor, which even a function that counts as pure may write to.
+    is_memory: bool = False
 
 
 @dataclass(eq=False)

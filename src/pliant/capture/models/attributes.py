@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pliant.capture.boundary.source import Miss
 from pliant.capture.control.choices import distribute
 from pliant.capture.control.steps import Cursor, Steps
 from pliant.capture.interpreter.frames import Generator
@@ -21,6 +22,7 @@ from pliant.capture.log.values import NOTHING, SYMBOLS, Choice, Deferred, Outcom
 from pliant.capture.models.registry import MODELS, models
 from pliant.capture.origins import Origin, is_built_in, origin_of
 from pliant.capture.structures import MISSING
+from pliant.core.state import state
 from pliant.core.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -478,5 +480,7 @@ def _issubclass(machine: Machine, kind: object, classes: object) -> bool:
 @models(sys.exc_info)
 def _exception_info(machine: Machine) -> tuple[object, ...]:
     if machine.exception is None:
-        raise Unsupported("it asks for the exception that its caller is handling")
+        miss = Miss("it asks for the exception that its caller is handling", state.location, needs_eager=True)
+        machine.heap.source.guard(f"{machine.heap.source.call(sys.exception)} is None", miss)
+        return None, None, None
     return type(machine.exception), machine.exception, None

@@ -157,8 +157,8 @@ def _chain(*iterables: Iterable[_Item]) -> Iterator[_Item]:
     return (item for iterable in iterables for item in iterable)
 
 
-@_replaces(itertools.chain.from_iterable)
-def _flatten(iterables: Iterable[Iterable[_Item]]) -> Iterator[_Item]:
+@_replaces(vars(itertools.chain)["from_iterable"])
+def _flatten(kind: type, iterables: Iterable[Iterable[_Item]]) -> Iterator[_Item]:
     return (item for iterable in iterables for item in iterable)
 
 

@@ -192,6 +192,8 @@ class Snapshot:
     def of(self, value: Any) -> Any:
         """The copy of one value."""
         machine, heap, kind = self.machine, self.machine.heap, type(value)
+        if kind is Outcome and value.is_memory and not self.is_text:
+            machine.use(value)
         if kind is Pending and is_atom(value.example) and (self.is_text or machine.paths.varies(value)):
             machine.paths.guard_type(value)
         elif kind is Choice:

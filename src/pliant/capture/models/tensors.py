@@ -14,7 +14,9 @@ import pliant
 from pliant.autograd.hooks import RemovableHandle
 from pliant.capture.control import runs
 from pliant.capture.control.steps import Steps
-from pliant.capture.log.values import Deferred, Unsupported
+from pliant.capture.log.effects import Effect
+from pliant.capture.log.records import Loss
+from pliant.capture.log.values import Deferred, Outcome, Unsupported
 from pliant.capture.models import arrays, containers, iteration, pure
 from pliant.core import dtypes
 from pliant.core.dispatch import current
@@ -175,6 +177,22 @@ def _split(machine: Machine, op: object, input: object, split_size_or_sections: 
 
 
 # NumPy's arrays
+
+
+@_special(Tensor.numpy)
+def _to_numpy(machine: Machine, op: object, tensor: object) -> object:
+    """An array that is only kept, shown or returned can be made after the native code."""
+    tensor, heap = machine.use(tensor), machine.heap
+    # In a branch or a loop, a later write would go to the tensor outside, where the promise below would miss it.
+    is_in_region = state.interpreter is not machine.tracer
+    if tensor._is_wrapper or tensor.is_cuda or tensor.requires_grad or is_in_region or machine.paths.dialect:
+        return NotImplemented
+    storage = current(tensor)._storage
+    outcome, writes = Outcome("numpy()", is_memory=True), storage.writes
+    heap.log(Effect(Tensor.numpy, (tensor,), outcome=outcome))
+    loss = Loss(None, "it writes to a tensor after making an array of it", location=state.location)
+    heap.promises.append((lambda: storage.writes == writes, loss))
+    return outcome
 
 
 @_special(pliant.from_numpy)
