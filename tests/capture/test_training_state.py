@@ -25,7 +25,7 @@ from pliant import nn
 LOSSES = 3.0, 4.0, 2.0, 1.0, 5.0, 6.0, 0.5
 
 
-@pytest.mark.parametrize("seed", [*range(16), 562])
+@pytest.mark.parametrize("seed", [*range(16), 562, 1932])
 def test_a_random_program_does_what_python_does(seed):
     state_programs.compare(seed)
 

@@ -145,10 +145,12 @@ class Rebuilder(Results):
                 if place == CONTENTS and store.value is not MISSING
                 else self.source.call(place.write, owner, value)
             )
-        elif type(store.owner) in (dict, list) and store.value is not MISSING:
-            self._add(f"{owner}[{self.expression(store.key)}] = {value}")
+            return
+        key = str(place.expression) if place.is_run_time else self.expression(store.key)
+        if type(store.owner) in (dict, list) and store.value is not MISSING:
+            self._add(f"{owner}[{key}] = {value}")
         else:
-            self._add(f"{self.source.call(Item, self.expression(store.key), 'None')}.write({owner}, {value})")
+            self._add(f"{self.source.call(Item, key, 'None')}.write({owner}, {value})")
 
     def _outcome(self, outcome: Outcome) -> str:
         if outcome not in self._outcomes:

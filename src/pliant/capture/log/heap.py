@@ -330,8 +330,8 @@ class Heap:
                     return other
         return place
 
-    def store(self, owner: object, place: Place, value: object, key: object = None) -> None:
-        """Put `value` in a place, or with `MISSING` empty it. `key` is a run-time key as the code has it."""
+    def store(self, owner: object, place: Place, value: object) -> None:
+        """Put `value` in a place, or with `MISSING` empty it."""
         if (record := self.record(owner)) is None:
             self.touch(owner)
             place.write(owner, value)  # type: ignore[arg-type]
@@ -345,7 +345,7 @@ class Heap:
         before = record.overlay.get(place, record.loaded.get(place, MISSING))
         is_restorable = before is not MISSING and value is not MISSING and Layer.MOVED not in record.written
         earlier = [watch.has_changes for watch in self.watches]
-        self.log(Store(owner, place, key if key is not None else getattr(place, "key", None), value))
+        self.log(Store(owner, place, getattr(place, "key", None), value))
         self.overlay(record, place, value)
         for watch, had_changes in zip(self.watches, earlier) if is_restorable else ():
             watch.has_changes = had_changes

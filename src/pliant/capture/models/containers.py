@@ -106,7 +106,7 @@ def store(machine: Machine, container: object, key: Any, value: object) -> None:
         heap.records[id(container)].written.add(Layer.CLEARED)
     else:
         place = place_under(machine, container, key)
-        heap.store(container, place, value, key if place.is_run_time else None)
+        heap.store(container, place, value)
 
 
 # Whole containers
