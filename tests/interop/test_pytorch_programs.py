@@ -387,3 +387,39 @@ def test_a_view_of_an_argument_is_the_only_result():
     x = torch.arange(6.0).reshape(2, 3).requires_grad_()
     got = pliant.compile(lambda x: x.T[1:])(x)
     same((got, gradients(got, [x])), (x.T[1:], gradients(x.T[1:], [x])))
+
+
+def test_a_view_of_another_dtype_has_its_gradient():
+    z = torch.randn(3, dtype=torch.complex64, requires_grad=True)
+    got = pliant.compile(lambda z: (z.real, z.imag))(z)
+    same((got, gradients(got[0] * got[1], [z])), ((z.real, z.imag), gradients(z.real * z.imag, [z])))
+
+
+def test_gradients_that_are_turned_on_inside():
+    weight = torch.ones(2, requires_grad=True)
+    fast = pliant.compile(torch.enable_grad()(lambda: (weight * weight).sum()))
+    for value in (2, 3):
+        with torch.no_grad():
+            weight += 1
+            total = fast()
+        assert torch.autograd.grad(total, weight)[0].tolist() == [2 * value] * 2
+
+
+def test_einops_and_text():
+    einops, layer = pytest.importorskip("einops"), nn.Linear(2, 3)
+
+    def function(x):
+        return einops.rearrange(x, "b (h d) -> h b d", h=2), f"{x.shape} {layer.weight.shape} {x.device}"
+
+    fast = pliant.compile(function)
+    for x in (torch.randn(3, 4), torch.randn(2, 6)):
+        (got, text), (wanted, expected) = fast(x), function(x)
+        same(got, wanted)
+        assert text == expected
+
+
+def test_a_function_that_only_makes_tensors():
+    fast = pliant.compile(lambda count: torch.arange(count) * 2)
+    for count in (3, 5):
+        same(fast(count), torch.arange(count) * 2)
+    assert fast.compile_count == 1

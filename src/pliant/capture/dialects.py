@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 
 Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
-# The classes that give a library away, and its dialect. That imports the library, so it is loaded only then.
+# The package and the classes that give a library away, and its dialect. That imports the library, so it is loaded only then.
 _PYTORCH = "pliant.interop.pytorch.dialect", "PyTorch"
-_DIALECTS = {"torch.Tensor": _PYTORCH, "torch.nn.modules.module.Module": _PYTORCH}
+_DIALECTS = {"torch": _PYTORCH, "torch.Tensor": _PYTORCH, "torch.nn.modules.module.Module": _PYTORCH}
 
 
 class Dialect(abc.ABC):
@@ -83,7 +83,7 @@ class Dialect(abc.ABC):
 
 
 class OtherDialect(Retrace):
-    """The trace has met another library's tensor or module, and has to start again in its dialect."""
+    """The trace has met another library's tensor, module or function, and has to start again in its dialect."""
 
     def __init__(self, dialect: type[Dialect]) -> None:
         self.dialect = dialect
@@ -104,6 +104,16 @@ def dialect_of(value: object) -> type[Dialect] | None:
 @functools.lru_cache(maxsize=1024)
 def _dialect_of_class(kind: type) -> type[Dialect] | None:
     for base in kind.__mro__:
-        if found := _DIALECTS.get(f"{getattr(base, '__module__', None)}.{base.__qualname__}"):
-            return getattr(importlib.import_module(found[0]), found[1])
+        if dialect := _named(f"{getattr(base, '__module__', None)}.{base.__qualname__}"):
+            return dialect
     return None
+
+
+def dialect_of_function(function: object) -> type[Dialect] | None:
+    """The dialect that a function of another library calls for."""
+    return _named(str(getattr(function, "__module__", None)).partition(".")[0])
+
+
+def _named(name: str) -> type[Dialect] | None:
+    found = _DIALECTS.get(name)
+    return None if found is None else getattr(importlib.import_module(found[0]), found[1])

@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pliant.capture.control.choices import distribute
+from pliant.capture.dialects import OtherDialect, dialect_of_function
 from pliant.capture.interpreter.natives import Followed
 from pliant.capture.log.forms import Form, built_in_base, has_shell
 from pliant.capture.log.values import ATOMS, Choice, Unsupported
@@ -95,6 +96,8 @@ def call(machine: Machine, function: Any, args: tuple[object, ...], kwargs: dict
         return tensors.call_op(machine, function, args, kwargs)
     if origin is Origin.PURE or function in _PURE_BUILTINS:
         return pure.call(machine, function, args, kwargs)
+    if dialect is None and (other := dialect_of_function(function)) is not None:
+        raise OtherDialect(other)
     raise _opaque(function)
 
 

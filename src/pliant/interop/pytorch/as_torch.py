@@ -21,7 +21,7 @@ def call_on_pytorch_tensors(function: Callable[..., object], /, *args: object, *
     with setting(grad_enabled=torch.is_grad_enabled()):
         result = function(*own_args, **own_kwargs)
     for tensor, leaf in zip(inputs, leaves):
-        for _ in range(0 if tensor.is_inference() else leaf._storage.version - tensor._version):
+        if leaf._storage.writes:
             torch.autograd.graph.increment_version(tensor)
     outputs = _found(result, Tensor)
     if any(output._is_wrapper for output in outputs):

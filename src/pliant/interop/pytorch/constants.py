@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 import pliant
+from pliant.core.tensor import Size
 from pliant.interop.pytorch.sharing import CLASSES, DTYPES
 from pliant.ops.placement import Device
 
@@ -29,4 +30,6 @@ def counterpart(value: object) -> object:
 
 def original(value: object) -> object:
     """The inverse of `counterpart`."""
+    if type(value) is Size and all(type(size) is int for size in value):
+        return torch.Size(value)
     return torch.device(str(value)) if type(value) is Device else _ORIGINALS.get(id(value), value)

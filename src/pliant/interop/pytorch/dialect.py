@@ -19,6 +19,7 @@ from pliant.capture.log.values import Pending, Unsupported
 from pliant.core import dtypes
 from pliant.core.dispatch import current
 from pliant.core.state import setting, state
+from pliant.core.storage import Storage
 from pliant.core.tape import Leaf
 from pliant.core.tensor import Size, Tensor
 from pliant.interop.pytorch import calls, constants, modules
@@ -177,8 +178,10 @@ def _in_pytorchs_modes(run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 # Random numbers. Each call that draws any takes one seed from PyTorch, so its `manual_seed` and checkpoints hold.
 
 
-def _next_seed() -> np.ndarray:
-    return torch.empty((), dtype=torch.int64, device="cpu").random_().numpy()
+def _next_seed(memory: Storage) -> np.ndarray:
+    """`memory` is that of the generator's state in the trace, which any draw has written."""
+    seed = torch.zeros((), dtype=torch.int64, device="cpu")
+    return (seed.random_() if memory.writes else seed).numpy()
 
 
 def _generator_for(paths: Paths) -> Generator:
@@ -187,7 +190,9 @@ def _generator_for(paths: Paths) -> Generator:
         generator = Generator()
     with paths.tracer.recording():
         generator._state = paths.tracer.add_input((), dtypes.int64, _peeked_seed())
-    paths.tracer.arrays[generator._state._data] = paths.source.call(_next_seed)
+    paths.tracer.arrays[generator._state._data] = paths.source.call(
+        functools.partial(_next_seed, generator._state._storage)
+    )
     return generator
 
 

@@ -38,15 +38,15 @@ def make_autocast(
 
 def enter_autocast(self: Any) -> object:
     """`torch.autocast.__enter__`."""
-    self.prev = pliant.autocast("cpu", self.fast_dtype, self._enabled) if self.device == "cpu" else no_effect()
-    self.prev.__enter__()
+    self._in_trace = pliant.autocast("cpu", self.fast_dtype, self._enabled) if self.device == "cpu" else no_effect()
+    self._in_trace.__enter__()
     return self
 
 
 def leave_autocast(self: Any, *exception: object) -> None:
     """`torch.autocast.__exit__`."""
-    self.prev.__exit__(*exception)
-    self.prev = None
+    self._in_trace.__exit__(*exception)
+    self._in_trace = None
 
 
 def update_flat_weights(self: Any) -> None:

@@ -19,7 +19,7 @@ from pliant.core.state import setting
 from pliant.core.storage import Storage
 from pliant.core.tape import Edge, history_of, reachable
 from pliant.core.tensor import Tensor
-from pliant.interop.pytorch.sharing import as_pytorch, note_writes
+from pliant.interop.pytorch.sharing import as_pytorch
 from pliant.ops.making.dlpack import from_dlpack
 
 # A tensor of PyTorch's, and the leaf of Pliant's over its memory.
@@ -28,9 +28,7 @@ Pair = tuple[torch.Tensor, Tensor]
 
 def leaf_over(tensor: torch.Tensor, is_recording: bool) -> Tensor:
     """A new leaf with the memory of `tensor`."""
-    leaf = from_dlpack(tensor.detach()).requires_grad_(is_recording and tensor.requires_grad)
-    note_writes(leaf, tensor)
-    return leaf
+    return from_dlpack(tensor.detach()).requires_grad_(is_recording and tensor.requires_grad)
 
 
 class _Stretch:
@@ -41,7 +39,7 @@ class _Stretch:
         self.wanted = [(tensor, edge) for tensor, leaf in inputs if (edge := history_of(leaf))]
         self.exits = list(map(history_of, outputs))
         self._outputs = outputs
-        # The results that the tape has saved, and the versions that their memory had when they were handed over.
+        # PyTorch counts the writes to what the tape has saved. With each is how far Pliant's count was ahead of that.
         self._watched: list[tuple[torch.Tensor, Storage, int]] = []
 
     def results(self) -> list[torch.Tensor]:
@@ -50,6 +48,9 @@ class _Stretch:
         nodes = reachable(edge[0] for edge in self.exits if edge)
         saved = {each.tensor._unwrap()._storage for node in nodes for each in node.kept() or ()}
         taken = {leaf._storage for _, leaf in self.inputs}
+        for tensor, leaf in self.inputs:
+            if leaf._storage in saved and not tensor.is_inference():
+                self._watched.append((tensor, leaf._storage, leaf._storage.version - tensor._version))
         results = []
         for output in outputs:
             result, storage = as_pytorch(output), output._storage
@@ -66,10 +67,8 @@ class _Stretch:
         """The gradient of each of `wanted`, from that of each output."""
         again = torch.is_grad_enabled()
         is_retained = torch._C._autograd._get_current_graph_task_keep_graph()
-        for tensor, leaf in self.inputs:
-            note_writes(leaf, tensor)
-        for result, storage, version in self._watched:
-            storage.version = version + result._version
+        for tensor, storage, lead in self._watched:
+            storage.version = tensor._version + lead
         given = [
             (edge, grad, leaf_over(grad, again)) for edge, grad in zip(self.exits, grads) if edge and grad is not None
         ]
@@ -79,9 +78,7 @@ class _Stretch:
             self._watched = []
         inputs = [*self.inputs, *((grad, leaf) for _, grad, leaf in given)]
         present = [each for each in found if each is not None]
-        results = iter(
-            handed_over(inputs, present, self.fills_leaves) if again else _Stretch(inputs, present, False).results()
-        )
+        results = iter(handed_over(inputs, present, self.fills_leaves))
         return [None if each is None else next(results) for each in found]
 
     def _walk(self, seeds: list[tuple[Edge, Tensor]], again: bool, is_retained: bool) -> list[Tensor | None]:
@@ -126,14 +123,20 @@ def handed_over(
 
 def exported(inputs: Sequence[Pair], outputs: Sequence[Tensor]) -> list[torch.Tensor]:
     """`handed_over` for the results of a program. One that is a view of an input or of another is PyTorch's view."""
-    bases = {leaf._storage: (tensor, leaf) for tensor, leaf in inputs}
+    # A twin that is read-only is a copy, and may have another layout.
+    bases = {_memory(leaf): (tensor, leaf) for tensor, leaf in inputs if leaf._data.flags.writeable}
     # Of the tensors that show all of one memory, at most one has a history.
     candidates = sorted(map(_root, outputs), key=lambda root: root._node is not None)
-    roots = {root._storage: root for root in candidates if root._storage not in bases}
+    roots = {_memory(root): root for root in candidates if _memory(root) not in bases}
     with torch.enable_grad():
         results = handed_over(inputs, list(roots.values()))
-        bases |= {root._storage: (result, root) for result, root in zip(results, roots.values())}
-        return [_same_view(output, *bases[_root(output)._storage]) for output in outputs]
+        bases |= {_memory(root): (result, root) for result, root in zip(results, roots.values())}
+        return [_same_view(output, *bases[_memory(_root(output))]) for output in outputs]
+
+
+def _memory(root: Tensor) -> object:
+    """What the views of one tensor have in common. One of another dtype, such as `z.real`, leaves as a copy."""
+    return (root._storage, root.dtype) if root._view is None else id(root)
 
 
 def _root(tensor: Tensor) -> Tensor:
@@ -145,10 +148,6 @@ def _root(tensor: Tensor) -> Tensor:
 def _same_view(view: Tensor, base: torch.Tensor, own_base: Tensor) -> torch.Tensor:
     if view is own_base:
         return base
-    if view.dtype is not own_base.dtype or min(view.stride(), default=0) < 0:
-        raise NotImplementedError(
-            "two results of a compiled call share memory in a way that PyTorch's views cannot; clone() one"
-        )
     offset = (view._data.ctypes.data - own_base._data.ctypes.data) // view.dtype.itemsize if view.numel() else 0
     base = base if view._node is not None else base.detach()
     return base.as_strided(tuple(view.shape), view.stride(), base.storage_offset() + offset)

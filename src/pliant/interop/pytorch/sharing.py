@@ -17,7 +17,6 @@ from pliant.core.arrays import Array
 from pliant.core.devices import has_gpu
 from pliant.core.lending import borrow
 from pliant.core.locks import fork_safe_lock
-from pliant.core.state import state
 from pliant.core.tape import Leaf
 from pliant.core.tensor import Tensor, from_array
 from pliant.nn.parameter import Parameter
@@ -111,8 +110,6 @@ def twin_of(tensor: torch.Tensor) -> Tensor | None:
             return None if obstacle(tensor) else _renewed(tensor, _known.get(id(tensor)))
     if arrays.gpu_in_use and not (tensor.is_cpu or _is_on_our_gpu(tensor)):
         return None
-    if state.grad_enabled:
-        note_writes(known.twin, tensor)
     return known.twin
 
 
@@ -131,14 +128,7 @@ def _renewed(tensor: torch.Tensor, known: _Known | None) -> Tensor:
     twin._data, twin._node = array, (twin._node or Leaf(twin)) if tensor.requires_grad else None
     known.layout = layout
     _known[id(tensor)] = known
-    note_writes(twin, tensor)
     return twin
-
-
-def note_writes(own: Tensor, tensor: torch.Tensor) -> None:
-    """Let a tape that has saved `own` know of PyTorch's writes to the same memory."""
-    if not tensor.is_inference():
-        own._storage.version = tensor._version
 
 
 def as_pytorch(tensor: Tensor) -> torch.Tensor:
