@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from pliant.autograd.completion import backward_pass
@@ -145,9 +146,13 @@ def _root(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def _address(tensor: Tensor) -> int:
+    return tensor._data.ctypes.data if type(tensor._data) is np.ndarray else tensor._data.address
+
+
 def _same_view(view: Tensor, base: torch.Tensor, own_base: Tensor) -> torch.Tensor:
     if view is own_base:
         return base
-    offset = (view._data.ctypes.data - own_base._data.ctypes.data) // view.dtype.itemsize if view.numel() else 0
+    offset = (_address(view) - _address(own_base)) // view.dtype.itemsize if view.numel() else 0
     base = base if view._node is not None else base.detach()
     return base.as_strided(tuple(view.shape), view.stride(), base.storage_offset() + offset)

@@ -142,7 +142,7 @@ def as_pytorch(tensor: Tensor) -> torch.Tensor:
 def as_result(tensor: Tensor) -> torch.Tensor:
     """`as_pytorch` for the result of a call. It may be an argument of the next, as a cache is, so it gets its twin."""
     result, array = as_pytorch(tensor), tensor._data
-    if array.flags.carray:
+    if type(array) is np.ndarray and array.flags.carray:
         known = _known[id(result)] = _Known(result, _forget)
         known.identity, known.twin = id(result), from_array(borrow(array))
         known.layout = (result.data_ptr(), False, result.shape, result.stride(), result.dtype)
