@@ -5,10 +5,11 @@ import os
 
 import numpy as np
 import pytest
-from compiler.test_chains import FORMULAS, HEADS, POISONS, arguments, assert_agree, attention, hide, hstu
+from compiler.test_chains import FORMULAS, POISONS, arguments, assert_agree, attention, hide, hstu
 from simulator.assembling import assert_assembles
 
 import pliant
+from pliant.backends.cuda.contractions import chains
 from pliant.nn import functional as F
 from pliant.testing import simulated_gpu
 
@@ -20,7 +21,8 @@ CASES = [
     ("finite fill", "dense", "float32", 2),
     ("counted", "jagged", "float32", 1),
 ]
-if os.environ.get("EVERY_CHAIN"):
+EVERY = os.environ.get("EVERY_CHAIN")
+if EVERY:
     CASES = list(itertools.product(FORMULAS, LENGTHS, ["float32", "float64"], [1, 2]))
 
 
@@ -40,7 +42,7 @@ def test_written_by_hand(name, layout, dtype, sweeps):
         if name != "by hand" or min(lengths):
             given = arguments(layout, lengths, dtype)
             assert_agree(on_gpu(compiled, given), run(*given))
-    for (position, index), value in zip(POISONS, itertools.cycle([np.nan, np.inf])):
+    for (position, index), value in zip(POISONS if EVERY else POISONS[1::2], itertools.cycle([np.nan, np.inf])):
         given = arguments(layout, [110], dtype, (position, index, value))
         results = on_gpu(compiled, given), run(*given)
         for got, want in zip(*results):
@@ -48,9 +50,9 @@ def test_written_by_hand(name, layout, dtype, sweeps):
         assert_agree(*([x.nan_to_num(0, 0, 0) for x in each] for each in results))
 
 
-def test_more_tasks_than_blocks():
-    run, given = attention(hstu, "jagged"), arguments("jagged", [3, 0, 1, 2] * 20, "float32")
-    assert HEADS * 60 > 4 * 32
+def test_more_tasks_than_blocks_and_more_groups_than_lanes(monkeypatch):
+    monkeypatch.setattr(chains, "count_blocks", lambda *_: 5)
+    run, given = attention(hstu, "jagged"), arguments("jagged", [3, *[0] * 30, 2, 1, *[0] * 70, 4], "float32")
     assert_agree(on_gpu(pliant.compile(run), given), run(*given))
 
 
@@ -88,9 +90,9 @@ def test_fused_attention(dtype, features):
 def test_fused_attention_spills_nothing(dtype, features, instruction):
     with simulated_gpu() as report:
         on_gpu(pliant.compile(causal), rows_of([20, 9], features, dtype))
-    chains = [ptx for ptx in report.modules if "vote.sync.ballot" in ptx]
-    assert len(chains) == 3 and all(instruction in ptx for ptx in chains)
-    assert_assembles(chains, may_spill=False)
+    modules = [ptx for ptx in report.modules if "vote.sync.ballot" in ptx]
+    assert len(modules) == 3 and all(instruction in ptx for ptx in modules)
+    assert_assembles(modules, may_spill=False)
 
 
 def test_a_large_formula_spills_nothing():

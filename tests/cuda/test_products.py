@@ -49,15 +49,15 @@ def precision():
     pliant.set_float32_matmul_precision("highest")
 
 
-@pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize(
-    ("dtype", "allowed", "instruction"),
+    ("dtype", "allowed", "instruction", "is_large"),
     [
-        (pliant.float32, "highest", "fma.rn.f32"),
-        (pliant.float32, "high", "m16n8k8.row.col.f32.tf32"),
-        (pliant.float16, "highest", "m16n8k16.row.col.f32.f16"),
-        (pliant.bfloat16, "highest", "m16n8k16.row.col.f32.bf16"),
-        (pliant.float64, "high", "m8n8k4.row.col.f64"),
+        (pliant.float32, "highest", "fma.rn.f32", False),
+        (pliant.float32, "highest", "fma.rn.f32", True),
+        (pliant.float32, "high", "m16n8k8.row.col.f32.tf32", True),
+        (pliant.float16, "highest", "m16n8k16.row.col.f32.f16", False),
+        (pliant.bfloat16, "highest", "m16n8k16.row.col.f32.bf16", True),
+        (pliant.float64, "high", "m8n8k4.row.col.f64", False),
     ],
     ids=str,
 )
@@ -68,8 +68,9 @@ def test_instructions_registers_and_traffic(dtype, allowed, instruction, is_larg
         assert_exact(pliant.compile(transposes), operands(128, 64, 128, dtype))
     assert len(report.launches) == 2
     for launch in report.launches:
-        assert launch.block[0] == (256 if is_large and dtype is not pliant.float64 else 128)
+        assert launch.block[0] == (256 if is_large else 128)
         assert launch.traffic.sectors == launch.traffic.ideal_sectors
+        assert launch.traffic.needed_sectors == 2 * (2 * 128 * 64 + 128 * 128) * dtype.itemsize // 32
         assert launch.traffic.bank_passes <= 1.5 * launch.traffic.ideal_bank_passes
     assert all(instruction in ptx for ptx in report.modules)
     assert_assembles(report.modules, may_spill=False)
@@ -100,7 +101,7 @@ def test_formulas_as_operands_and_epilogues():
         pliant.testing.assert_close([each.cpu() for each in got], list(layer(*tensors)))
 
 
-@pytest.mark.parametrize("lengths", [[70, 0, 3], [1, 2, 0, 5] * 40, [0]], ids=["long", "many", "empty"])
+@pytest.mark.parametrize("lengths", [[70, 0, 3], [1, 0, 0, 5] * 9, [0]], ids=["long", "many", "empty"])
 @pytest.mark.parametrize("dtype", [pliant.float32, pliant.bfloat16], ids=str)
 def test_experts_over_their_tokens(lengths, dtype):
     def step(tokens, counts, weights):

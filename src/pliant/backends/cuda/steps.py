@@ -8,6 +8,7 @@ status is the first word of the *mailbox*, in which such values come back, so th
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
@@ -66,6 +67,7 @@ class Runner:
         self._checks: list[ir.Check] = []
         self._mailbox = Buffer("mailbox", (1,), dtypes.int64)
         self._words = 0
+        self._released_after: dict[Contraction, list[Buffer]] = {}
         self.host_calls: list[ir.Call] = []
         self._body = self._block(program.body)
 
@@ -116,6 +118,9 @@ class Runner:
         return read
 
     def _block(self, block: ir.Block) -> _Step:
+        for step, following in itertools.pairwise(block.steps):
+            if isinstance(step, Contraction) and isinstance(following, ir.Release):
+                self._released_after[step] = following.buffers
         steps = [self._PLANNERS[type(step)](self, step) for step in block.steps]
 
         def run_all(run: Run) -> None:
@@ -137,7 +142,7 @@ class Runner:
         return plan_scatter(kernels[0]) if kernels[0].ordered else plan_kernel(kernels[0])
 
     def _contraction(self, step: Contraction) -> _Step:
-        return plan_contraction(step)
+        return plan_contraction(step, self._released_after.get(step, ()))
 
     def _call(self, step: ir.Call) -> _Step:
         if step.is_native:

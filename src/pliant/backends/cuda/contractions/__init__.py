@@ -12,12 +12,15 @@
 No sum's order depends on timing, so results are repeatable.
 """
 
+from collections.abc import Collection
+
 from pliant.backends.cuda.contractions.chains import plan_chain
 from pliant.backends.cuda.contractions.products import plan_product
 from pliant.backends.cuda.frame import Plan
 from pliant.compiler.contraction import Contraction
+from pliant.compiler.kernel_ir import Buffer
 
 
-def plan_contraction(step: Contraction) -> Plan:
-    """The launches of any contraction."""
-    return plan_product(step) if step.chain is None else plan_chain(step)
+def plan_contraction(step: Contraction, released: Collection[Buffer]) -> Plan:
+    """The launches of any contraction. Nothing reads the buffers that are `released` after it."""
+    return plan_product(step, released) if step.chain is None else plan_chain(step)

@@ -7,6 +7,7 @@ products of their own, and a second launch adds those up.
 from __future__ import annotations
 
 import functools
+from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -52,9 +53,10 @@ _ENOUGH_TASKS = 256
 
 
 class _Tiled:
-    """The kernel that gives each block a square of the result."""
+    """The kernel that gives each block a square. If the product `is_transient`, only the epilogue sees it."""
 
-    def __init__(self, step: Contraction, shape: Shape, allows_tf32: bool) -> None:
+    def __init__(self, step: Contraction, shape: Shape, allows_tf32: bool, is_transient: bool = False) -> None:
+        self._is_transient = is_transient
         self._step, self._shape, (self._product,) = step, shape, step.products
         _, address, depth, left, right, _, _ = self._product
         self._method = method = method_for(left, right, step.variables, allows_tf32, splits=False)
@@ -65,9 +67,7 @@ class _Tiled:
         self._counts = [ceiling_divide(extent_of(each), shape.side) for each in (step.row, step.column)]
         arguments = arguments_of_contraction(step)
         forms = (form_of(each, arguments) for each in (step, step.epilogue) if each is not None)
-        written = step.epilogue.writes if step.epilogue else ()
-        self._is_overwritten = any(buffer.home is self._product.buffer.home for buffer in written)
-        form = "\n".join([f"product {shape} {method.name} {step.is_ragged} {self._is_overwritten}", *forms])
+        form = "\n".join([f"product {shape} {method.name} {step.is_ragged} {is_transient}", *forms])
         shared_bytes = max(sum(layout.bytes for layout in self._layouts), self._result.bytes)
         self._code = DeviceKernel(form, arguments, self._write, shape.threads, shared_bytes)
 
@@ -117,7 +117,7 @@ class _Tiled:
     def _finish(self, emitter: ThreadEmitter, value: Value) -> None:
         step, result = self._step, self._product.element
         epilogue = step.epilogue
-        if not self._is_overwritten:
+        if not self._is_transient:
             emitter.store(result.buffer, result.address, result.dtype, value)
         if epilogue is not None:
             rows = (*step.groups, step.row)
@@ -143,8 +143,10 @@ def _then_epilogue(step: Contraction, store: Store, variables: tuple[Symbol, ...
 class _Dense:
     """The plans of a dense product, each made when a call first needs it."""
 
-    def __init__(self, step: Contraction) -> None:
+    def __init__(self, step: Contraction, released: Collection[Buffer]) -> None:
         self._step, (self._product,) = step, step.products
+        overwritten = step.epilogue.writes if step.epilogue else ()
+        self._is_transient = self._product.buffer.home in {buffer.home for buffer in (*released, *overwritten)}
         self._sizes = product(map(extent_of, step.groups)), extent_of(step.row), extent_of(step.column)
         self._part_length = Symbol("part", 1)
         self._plans: dict[tuple[Shape | None, bool, bool], Plan] = {}
@@ -169,10 +171,9 @@ class _Dense:
             self._plans[key] = (self._in_parts if parts > 1 else self._whole)(self._step, shape, key[-1])
         self._plans[key](frame)
 
-    @staticmethod
-    def _whole(step: Contraction, shape: Shape | None, allows_tf32: bool) -> Plan:
+    def _whole(self, step: Contraction, shape: Shape | None, allows_tf32: bool) -> Plan:
         if shape is not None:
-            return _Tiled(step, shape, allows_tf32)
+            return _Tiled(step, shape, allows_tf32, self._is_transient and step.epilogue is not None)
         ((buffer, address, depth, left, right, _, _),) = step.products
         store = Store(buffer, address, reduce_over("add", depth, left * right))
         return _then_epilogue(step, store, (*step.groups, step.row, step.column))
@@ -201,10 +202,10 @@ class _Dense:
         return run
 
 
-def plan_product(step: Contraction) -> Plan:
+def plan_product(step: Contraction, released: Collection[Buffer]) -> Plan:
     """The launches of a contraction without a chain."""
     if not step.is_ragged:
-        return _Dense(step)
+        return _Dense(step, released)
     (result,), tiled = step.results, functools.cache(functools.partial(_Tiled, step, SMALL))
 
     def run(frame: Frame) -> None:
