@@ -11,7 +11,7 @@ from workers import Worker, race, speed_up
 from workloads import data
 
 ENCODER, DECODER = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS, NEW_TOKENS, BATCHES, ROUNDS = ("Gravity is", "The three laws of motion say that"), 48, 4, 3
+PROMPTS, NEW_TOKENS, BATCHES = ("Gravity is", "The three laws of motion say that"), 48, 4
 
 
 def padded_batches(size, seed):
@@ -33,7 +33,8 @@ class Workload:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         torch.manual_seed(seed)
-        self.torch, self.model = torch, self.load(transformers, seed)
+        self.torch = torch
+        self.model = self.load(transformers, seed)
         if engine == "pliant":
             import pliant
 
@@ -101,11 +102,11 @@ class Generate(Workload):
         return self.torch.cat([self.model.generate(**prompt, **options)[0] for prompt in self.prompts])
 
 
-def measure(workload, title, target, options):
+def measure(workload, title, target, rounds, options):
     """Race the two, and check that they agree."""
     with Worker(workload, "pliant", options.seed) as ours, Worker(workload, "torch", options.seed) as theirs:
         np.testing.assert_allclose(ours.call("first_results"), theirs.call("first_results"), rtol=1e-3, atol=1e-3)
-        times = race({"pliant": ours, "torch": theirs}, ROUNDS)
+        times = race({"pliant": ours, "torch": theirs}, rounds)
     detail = "{:.2f} s a pass; PyTorch {:.2f}".format(*map(statistics.median, times.values()))
     yield Row(
         f"`transformers`, {title}, against eager PyTorch", speed_up(times, "pliant", ["torch"])[0], target, detail
@@ -147,9 +148,10 @@ def measure_first_call(options):
     yield Row("`transformers`, first call of BERT-base, against torch.compile", times[1] / times[0], 10, detail)
 
 
+# The target and the rounds of each. The longer a pass takes, the fewer rounds give a steady figure.
 MEASURES = {
-    "hub-embed": functools.partial(measure, Embed, "embedding padded batches", 4),
-    "hub-finetune": functools.partial(measure, Finetune, "fine-tuning on padded batches", 2.5),
-    "hub-generate": functools.partial(measure, Generate, "`generate`", 2),
+    "hub-embed": functools.partial(measure, Embed, "embedding padded batches", 4, 2),
+    "hub-finetune": functools.partial(measure, Finetune, "fine-tuning on padded batches", 2.5, 2),
+    "hub-generate": functools.partial(measure, Generate, "`generate`", 2, 3),
     "hub-first-call": measure_first_call,
 }
