@@ -117,10 +117,12 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=55, help="how long to train at most (default: %(default)s)")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="to train on (default: %(default)s)")
     arguments = parser.parse_args()
-    if arguments.device == "cuda" and not pliant.cuda.is_available():
-        parser.error("--device cuda needs an NVIDIA GPU, and PLIANT_CUDA=1 in the environment")
     if not arguments.seconds > 0:
         parser.error("--seconds must be positive")
+    try:
+        pliant.empty(0, device=arguments.device)
+    except RuntimeError as error:
+        parser.error(str(error))
     try:
         paragraphs = read_paragraphs(arguments.file, LONGEST, arguments.encoding)
     except UnusableFile as error:
