@@ -177,3 +177,9 @@ def test_a_step_of_the_demo_matches_the_cpu_and_hardly_waits():
         f"{len(report.launches)} launches, {report.reads_back} reads; sectors {moved / ideal:.2f}, {moved / distinct:.2f}"
     )
     assert all(each.sectors <= 1.25 * each.ideal_sectors for each in traffic)
+
+
+def test_a_reduction_may_overwrite_what_its_whole_team_has_read():
+    agree(lambda x: (x - x.amax(1, keepdim=True)).exp().sum(1), lambda size: [pliant.randn(size)], [(5, 3)])
+    weights = pliant.ones(3)
+    agree(lambda x: (weights.to(x.device) - x.exp().sin()[:, None]).sum(1), lambda size: [pliant.randn(size)], [5])

@@ -232,3 +232,15 @@ def test_transforms_checks_and_saved_programs_take_tensors_on_the_gpu():
     file = io.BytesIO()
     pliant.jit.save(pliant.jit.trace(wave, (x,)), file)
     assert_close(pliant.jit.load(io.BytesIO(file.getvalue()))(x[:1]), wave(x[:1]))
+
+
+def test_jagged_and_sparse_tensors_move_whole():
+    keep = pliant.compile(lambda rows: rows[rows > 0])
+    rows = pliant.jagged.from_list([[1.0, -1.0, 2.0], [], [3.0]])
+    kept = keep(rows.cuda())
+    assert all(x.is_cuda for x in (kept, kept.offsets(), kept.lengths(), pliant.jagged.positions(kept)))
+    assert_close(kept.cpu().to_padded(), keep(rows).to_padded())
+    matrix = pliant.tensor([[0.0, 2.0], [3.0, 0.0]])
+    moved = matrix.to_sparse().cuda()
+    assert_close(moved @ matrix.cuda(), (matrix @ matrix).cuda())
+    assert_close(moved.cpu().to_dense(), matrix)

@@ -65,7 +65,7 @@ def call_on_device(op: Callable[..., _Result], args: tuple[object, ...], kwargs:
             f"{op.__name__}: expected all tensors to be on the same device, but one of shape {tuple(stray.shape)} is "
             "on cpu and another on cuda:0; move it with to('cuda')"
         )
-    with setting(device="cuda", default_device="cuda"):
+    with setting(device="cuda", default_device="cpu"):
         return _on_gpu(op(*args, **kwargs), strays)
 
 

@@ -49,4 +49,11 @@ def _transferred(x: Tensor, device: str) -> Tensor:
 
 def placed(x: Tensor, on_gpu: bool) -> Tensor:
     """`x` itself if it is on the GPU just when it should be, and else a copy that is."""
-    return x if is_on_gpu(x) == on_gpu or is_meta(x) else _transferred(x, "cuda" if on_gpu else "cpu")
+    if is_on_gpu(x) == on_gpu or is_meta(x):
+        return x
+    if x._is_wrapper:
+        parts, structure = x._flatten()
+        # Jagged offsets may stay on the host. Left on the GPU, they would draw every later op back there.
+        if not x.is_nested or (not on_gpu and any(map(is_on_gpu, parts[1:]))):
+            return structure.unflatten([placed(part, on_gpu) for part in parts])
+    return _transferred(x, "cuda" if on_gpu else "cpu")

@@ -10,7 +10,8 @@ import numpy as np
 from pliant.autograd import grad
 from pliant.autograd.gradcheck import random_like
 from pliant.core.tensor import Tensor
-from pliant.ops.making.creation import from_numpy, zeros_like
+from pliant.ops.making.creation import from_numpy
+from pliant.primitives.creation import zeros_like
 from pliant.testing.comparison import as_array, is_inexact, widened
 
 # The outputs, then for each order a gradient for each variable.

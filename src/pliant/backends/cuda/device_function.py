@@ -41,9 +41,9 @@ class DeviceFunction(Function):
         """Wait for all threads of the block, and see what they have stored."""
         self.call("llvm.nvvm.barrier0", VOID)
 
-    def warp_barrier(self) -> None:
-        """Wait for all threads of the warp, and see what they have stored."""
-        self.call("llvm.nvvm.bar.warp.sync", VOID, self.constant(I32, -1))
+    def warp_barrier(self, members: Value | int = -1) -> None:
+        """Wait for the `members` of the warp, and see what they have stored."""
+        self.call("llvm.nvvm.bar.warp.sync", VOID, self.coerce(members, I32))
 
     def exchange(self, mode: str, value: Value, operand: Value | int, members: Value | int = -1) -> Value:
         """The `value` of another lane, by the shuffle "bfly", "idx", "up" or "down". All `members` must get here."""

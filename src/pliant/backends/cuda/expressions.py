@@ -143,14 +143,14 @@ class ThreadEmitter(ExpressionEmitter):
         run(0)
         result = total.get()
         if team is not None:
-            members = self._members(team)
+            members = self.members(team)
             for bit in reversed(range(size.bit_length() - 1)):
                 result = scalar_ops.operate(
                     combiner, wide, result, function.exchange("bfly", result, 1 << bit, members)
                 )
         return scalar_ops.convert(result, wide, dtype)
 
-    def _members(self, team: Team) -> Value | int:
+    def members(self, team: Team) -> Value | int:
         """The mask of a team's lanes. Other teams of the warp may be elsewhere, or have finished."""
         if team.size == WARP:
             return -1

@@ -86,6 +86,8 @@ class Mapping:
             if team.size > 1:
                 for reduction in self._reductions:
                     emitter.reduce_together(reduction, team)
+                # The result may take the place of something that every member has read.
+                function.warp_barrier(emitter.members(team))
                 inside.enter_context(function.when(team.member == 0))
             for variable in self.kernel.variables:
                 if variable in self.kernel.ordered:
