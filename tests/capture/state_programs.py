@@ -13,6 +13,7 @@ import dataclasses
 import io
 import math
 import random
+import re
 import signal
 import sys
 import warnings
@@ -176,7 +177,8 @@ def block(rng, depth, jumps, may_need_python):
                 ]
             )
             body = inner([*jumps, "break", "continue"])
-            lines += head + [line for line in body if "while" not in head[-2:][0] or "k = " not in line] or ["    pass"]
+            # A `while` whose counter is set again might never end.
+            lines += head + [re.sub(r"\bk = .*", "pass", line) if "while" in "".join(head) else line for line in body]
         elif kind < 0.41:
             lines += ["try:", *inner(), "except ValueError:", *inner()] + rng.choice(
                 [[], ["finally:", "    ticks += 1"]]
