@@ -25,6 +25,7 @@ FORMULA_GRANULE = 128
 _GRAIN = 16384
 # The depth of a block for which `_runs_along_depth` holds. This one and the next share the second-level cache.
 _RUN_DEPTH = 96
+_SHARED_DOT_COLUMNS = 256
 # A B that streams from memory is read in blocks of this many rows, or of this size if its rows are short.
 _STREAM_DEPTH, _STREAM_BYTES = 32, 8 << 10
 
@@ -143,6 +144,8 @@ def choose_blocks(function: Function, tiling: Tiling, plan: Plan) -> None:
 
     # A deep product with a small result, such as a weight's gradient, is shared best along its depth.
     is_small = plan.products * plan.rows * plan.columns <= 1 << 16
+    # Dot tiles share their columns instead if they have enough, so that each thread reads one run of memory.
+    is_small = is_small & ~(by_dots & (plan.products * plan.columns >= _SHARED_DOT_COLUMNS))
     work = _work(tiling, plan)
     slices = function.constant(I64, 1)
     for count in (2, 4, 8, 16):

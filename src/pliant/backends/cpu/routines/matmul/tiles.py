@@ -179,7 +179,7 @@ def _write_dot(module: Module, tiling: Tiling, rows: int) -> Function:
         sums = [[function.variable(function.constant(vector, 0)) for _ in b_columns] for _ in a_rows]
         with function.loop(0, whole, lanes) as step:
             for column in b_columns:
-                function.prefetch(function.offset(column, step + ahead, element))
+                function.prefetch(function.offset(column, step + ahead, element), locality=2)
             _dot_step(function, sums, a_rows, b_columns, step, None)
         with function.when(whole < depth):
             _dot_step(function, sums, a_rows, b_columns, whole, tail_mask)
