@@ -173,9 +173,7 @@ def test_a_step_of_the_demo_matches_the_cpu_and_hardly_waits():
     assert report.reads_back <= 2 and "round trips" not in step.explain()
     traffic = [each.traffic for each in report.launches if each.name not in ("pliant_product", "pliant_chain")]
     moved, ideal, distinct = np.sum([(each.sectors, each.ideal_sectors, each.needed_sectors) for each in traffic], 0)
-    print(
-        f"{len(report.launches)} launches, {report.reads_back} reads; sectors {moved / ideal:.2f}, {moved / distinct:.2f}"
-    )
+    print(f"{len(report.launches)} launches; sectors: {moved / ideal:.2f} of ideal, {moved / distinct:.2f} of distinct")
     assert all(each.sectors <= 1.25 * each.ideal_sectors for each in traffic)
 
 
