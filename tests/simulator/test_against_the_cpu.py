@@ -148,7 +148,7 @@ def as_ptx(seed):
     return jit.emit_assembly(module.text().replace("define void", "define ptx_kernel void"), GPU)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [*range(20), 26, 60])
 def test_random_programs(seed):
     rng = np.random.default_rng(seed)
     edges = [0, 1, -1, -(2**63), 2**63 - 1, 2**31, 2**31 - 1, 2**15, 128, 0x7C00, 0x7F80_0000, 0x7FF << 52]

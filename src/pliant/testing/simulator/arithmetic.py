@@ -74,6 +74,11 @@ def _exact_sum(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return total, (a - (total - part)) + (b - part)
 
 
+def _rounded_to_odd(value: np.ndarray, rest: np.ndarray) -> np.ndarray:
+    """`value + rest` with its last bit set if it is inexact, so that a later rounding sees no tie that is not there."""
+    return np.where((np.abs(rest) > 0) & (value.view(U64) & 1 == 0), np.nextafter(value, rest * np.inf), value)
+
+
 def _fused_by_fractions(a: float, b: float, c: float) -> float:
     if not math.isfinite(c):
         return c
@@ -89,8 +94,7 @@ def _fused(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
     (a_high, a_low), (b_high, b_low), product = _halves(a), _halves(b), a * b
     total, total_error = _exact_sum(product, c)
     error, rest = _exact_sum(total_error, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low)
-    # Rounding the small part to an odd number keeps the last sum from seeing a tie that is not there.
-    error = np.where((rest != 0) & (error.view(U64) & 1 == 0), np.nextafter(error, rest * np.inf), error)
+    error = _rounded_to_odd(error, rest)
     is_finite = np.isfinite(error)
     result = np.where(is_finite & (error != 0), total + error, total)
     is_extreme = ~is_finite | (np.abs(product) < 2.0**-960)
@@ -102,8 +106,13 @@ def _fused(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
 
 
 def _fused_float32(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
-    """The product is exact. The sum is rounded twice, which shows about once in 2**29 results."""
-    return (a.astype(F64) * b.astype(F64) + c.astype(F64)).astype(F32)
+    """Rounded once, unless the result is subnormal. The product is exact in float64."""
+    product, addend = a.astype(F64) * b.astype(F64), c.astype(F64)
+    total = product + addend
+    if np.count_nonzero(total.view(U64) << 35 == 1 << 63):
+        # Some sum lies halfway between two results, perhaps only because it was rounded.
+        total = _rounded_to_odd(*_exact_sum(product, addend))
+    return total.astype(F32)
 
 
 def _extreme(is_minimum: bool, keeps_nan: bool) -> Function:
