@@ -90,13 +90,9 @@ def main():
     parser.add_argument("measures", nargs="*", metavar="MEASURE", help=f"any of {', '.join(MEASURES)}; all by default")
     parser.add_argument("--width", type=int, default=128, help="of the training workloads: a multiple of 4")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument(
-        "--rounds", type=int, default=5, help="the most rounds of an `embed` row"
-    )
+    parser.add_argument("--rounds", type=int, default=5, help="the most rounds of an `embed` row")
     parser.add_argument("--json", type=Path, default=RESULTS, help="where to write the results")
-    parser.add_argument(
-        "--update", action="store_true", help="keep the other measures, and any higher limits"
-    )
+    parser.add_argument("--update", action="store_true", help="keep the other measures, and any higher limits")
     options = parser.parse_args()
     if unknown := [name for name in options.measures if name not in MEASURES]:
         parser.error(f"no measure is called {unknown[0]}; choose from {', '.join(MEASURES)}")
