@@ -267,3 +267,12 @@ def test_the_gradient_of_a_written_view_is_whole_or_refused():
         pliant.autograd.grad(result + view.sum(), view)
     view.mul_(1)
     assert pliant.autograd.grad(view.sum(), view)[0].tolist() == [1, 1]
+
+
+def test_an_error_that_shows_only_when_the_results_are_guarded():
+    def checked(x, flag):
+        assert x.sum() < 0, "too large"
+        return row_of_an_inner_arm(x, flag)
+
+    with pytest.raises(AssertionError, match="too large"):
+        pliant.compile(checked)(pliant.ones(2, 2), pliant.tensor(True))

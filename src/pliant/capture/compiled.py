@@ -171,7 +171,7 @@ class CompiledFunction:
                         return trace, program
                 except Retrace:
                     continue
-                except (Unsupported, Exception) as error:
+                except (Unsupported, ExampleFails, Exception) as error:
                     trace.error = error
             # A script refuses what it cannot capture, but may return any view.
             may_guard = capturing is Capturing.NEEDED or (capturing and isinstance(trace.error, HiddenView))
