@@ -168,5 +168,6 @@ def test_a_length_is_the_same_after_heads_have_joined_the_batch():
     merged = x.reshape(batch * heads, -1, width)
     scores = merged @ merged.transpose(1, 2)
     assert scores.shape == (batch * heads, length, length)
-    for got, row in zip(scores.view(batch, heads, length, merged.shape[1]).unbind(), x.unbind()):
-        pliant.testing.assert_close(got, row @ row.transpose(1, 2))
+    for shape in ((batch, heads, length, merged.shape[1]), (-1, heads, *scores.shape[1:])):
+        for got, row in zip(scores.view(shape).unbind(), x.unbind(), strict=True):
+            assert_close(got, row @ row.transpose(1, 2))

@@ -245,10 +245,25 @@ def _in_one_batch(shape: Shape) -> Shape:
     return tuple(map(earliest, shape)) if len({level.outer[0] for level in levels}) > 1 else shape
 
 
+def _with_batch_apart(shape: Shape) -> Shape:
+    """`(B, H, j)` may name the `j` of `(B * H, j)`. It means the one from before the two were merged."""
+    if len(shape) < 3 or _jagged_axes(shape[:2]):
+        return shape
+
+    def earlier(size: int) -> int:
+        if not isinstance(size, JaggedSize) or (before := size.level._predecessor) is None:
+            return size
+        rows, merged = before.outer[0].total(), size.level.outer[0].total()
+        is_split = prove(shape[0] == rows) and prove(shape[0] * shape[1] == merged) and not is_one(shape[1])
+        return size_of_level(before) if is_split and before.depth == size.level.depth == 1 else size
+
+    return tuple(map(earlier, shape))
+
+
 @rule("reshape")
 def _reshape(primitive: Primitive, x: Tensor, *, shape: Shape) -> Tensor:
     """One size in `shape` may be -1, or a product such as `B * j`."""
-    old, shape = tuple(x.shape), _in_one_batch(shape)
+    old, shape = tuple(x.shape), _with_batch_apart(_in_one_batch(shape))
     unknown = next((axis for axis, size in enumerate(shape) if type(size) is int and size == -1), None)
     if not isinstance(x, JaggedTensor):
         if unknown is not None:
