@@ -6,7 +6,7 @@ ARM := .venv-arm
 # What the tests that do without PyTorch need.
 TEST_TOOLS := einops hypothesis mpmath pytest pytest-xdist
 
-.PHONY: demo quick test test-newest test-arm fuzz fuzz-state fuzz-jagged fuzz-files lint generated install-check bench gpu-check
+.PHONY: demo quick test test-newest test-arm fuzz fuzz-state fuzz-jagged fuzz-files architectures lint generated install-check bench gpu-check
 
 # Train the demo's language model. `make demo FILE=book.txt` uses your own text.
 demo: $(VENV)/installed
@@ -51,6 +51,11 @@ fuzz-jagged: $(VENV)/installed-test
 
 fuzz-files: $(VENV)/installed-test
 	$(BIN)/python tests/checkpoint_samples.py $(or $(FIRST),0) $(or $(COUNT),5000)
+
+# Every language model of transformers, shrunk, with and without padding. `ONLY=` is a pattern for their names.
+architectures: $(VENV)/installed-test
+	$(BIN)/python tools/architectures.py $(ONLY)
+	$(BIN)/python tools/write_coverage.py
 
 lint: $(VENV)/installed-test
 	$(BIN)/ruff check .

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import architectures
 import left_out
 import numpy as np
 
@@ -123,6 +124,7 @@ def page(found: Coverage) -> str:
             lines.append(f"| `{name.removeprefix(prefix)}` | {' | '.join(cells)} |")
         lines.append("")
         remaining = [name for name in remaining if not name.startswith(prefix)]
+    lines += architectures.section()
     lines += ["## What Pliant leaves out\n", "| Why | Names of PyTorch 2.13 |", "| --- | --- |"]
     for reason, names in left_out.by_reason().items():
         lines.append(f"| {reason} | {', '.join(f'`{name}`' for name in names)} |")
