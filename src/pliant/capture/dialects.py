@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
-# The package and the classes that give a library away, and its dialect. That imports the library, so it is loaded only then.
+# The package and the classes that give a library away, and its dialect, which is loaded only when it is needed.
 _PYTORCH = "pliant.interop.pytorch.dialect", "PyTorch"
 _DIALECTS = {"torch": _PYTORCH, "torch.Tensor": _PYTORCH, "torch.nn.modules.module.Module": _PYTORCH}
 

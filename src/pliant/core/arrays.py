@@ -9,14 +9,11 @@ import ctypes
 import math
 from collections.abc import Callable, Mapping, Sequence
 from types import EllipsisType, SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, TypeAlias, TypeGuard
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias, TypeGuard
 
 import numpy as np
 
-from pliant.core.types import Params, Shape
-
-if TYPE_CHECKING:
-    from pliant.core.primitive import Primitive
+from pliant.core.types import Shape
 
 # Whether this process has asked for a GPU. Until it has, no op spends time on looking for one.
 gpu_in_use = False
@@ -37,9 +34,6 @@ class Block(Protocol):
 
 class Gpu(Protocol):
     """What the layers below the backend need of it."""
-
-    def evaluate(self, primitive: Primitive, arrays: Sequence[Array], params: Params) -> tuple[Array, ...]:
-        """The results of a primitive. Operands that are on the host are copied for the call."""
 
     def empty(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
         """A contiguous array that holds no values yet."""

@@ -3,33 +3,43 @@
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from pliant.core.arrays import Gpu
-from pliant.core.types import Blank, GpuTensorType, TensorType
-
-if TYPE_CHECKING:
-    from pliant.core.tensor import Tensor
+from pliant.core.dtypes import DType
+from pliant.core.types import Blank, GpuTensorType, Shape, TensorType
 
 
-def is_meta(tensor: Tensor) -> bool:
+class Placed(Protocol):
+    """What this module needs of a tensor."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> DType: ...
+
+    def _unwrap(self) -> object: ...
+
+
+def is_meta(tensor: Placed) -> bool:
     """Whether `tensor` is on the meta device."""
     return type(getattr(tensor._unwrap(), "_data", None)) is Blank
 
 
-def is_on_gpu(tensor: Tensor | TensorType) -> bool:
+def is_on_gpu(tensor: Placed | TensorType) -> bool:
     """Whether `tensor` is on the GPU. A traced tensor is where it would be in eager code."""
     if isinstance(tensor, TensorType):
         return type(tensor) is GpuTensorType
     return getattr(getattr(tensor._unwrap(), "_data", None), "on_gpu", False)
 
 
-def device_of(tensor: Tensor) -> str:
+def device_of(tensor: Placed) -> str:
     """The name of a tensor's device."""
     return "cuda" if is_on_gpu(tensor) else "meta" if is_meta(tensor) else "cpu"
 
 
-def type_of(tensor: Tensor) -> TensorType:
+def type_of(tensor: Placed) -> TensorType:
     """The type of a dense tensor, which also says where its gradient belongs."""
     return (GpuTensorType if is_on_gpu(tensor) else TensorType)(tensor.shape, tensor.dtype)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import importlib
 import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -112,7 +113,7 @@ def _device_with(tensor: Tensor, device: str | None) -> str:
 def evaluate_on_gpu(primitive: Primitive, arrays: Sequence[Array], params: Params) -> tuple[Array, ...]:
     """Run a primitive on the GPU that holds one of its operands, or else on the current one."""
     gpu = next((array.gpu for array in arrays if type(array) is DeviceArray), None) or current_gpu()
-    return gpu.evaluate(primitive, arrays, params)
+    return importlib.import_module("pliant.backends.cuda.eager").evaluate(gpu, primitive, arrays, params)
 
 
 def _inferred(primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""A GPU as tensors see it: arrays, copies and eager primitives. And whether one may be used at all."""
+"""A GPU as tensors see it: arrays and copies. And whether one may be used at all."""
 
 from __future__ import annotations
 
@@ -15,8 +15,7 @@ from pliant.backends.cuda.copies import copy_strided
 from pliant.backends.llvm.library import once
 from pliant.core import arrays as core_arrays
 from pliant.core.arrays import Array, DeviceArray, contiguous
-from pliant.core.primitive import Primitive
-from pliant.core.types import Params, Shape
+from pliant.core.types import Shape
 
 # Arrays that go up in one copy each start at a multiple of this.
 _ALIGNMENT = 16
@@ -31,12 +30,6 @@ class Gpu:
         self.context = Context(driver)
         self.driver = driver
         core_arrays.gpu_in_use = True
-
-    def evaluate(self, primitive: Primitive, arrays: Sequence[Array], params: Params) -> tuple[Array, ...]:
-        # That module compiles programs, which need this one.
-        from pliant.backends.cuda.eager import evaluate
-
-        return evaluate(self, primitive, arrays, params)
 
     def empty(self, shape: Shape, dtype: np.dtype) -> DeviceArray:
         block = self.context.pool.allocate(math.prod(shape) * dtype.itemsize)

@@ -6,7 +6,7 @@ import builtins
 import operator
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from pliant.capture.control import jumps
 from pliant.capture.control.steps import Cursor
@@ -136,7 +136,7 @@ def load_global(machine: Machine, frame: Frame, name: str) -> None:
         if callable(value) or isinstance(value, types.ModuleType) or name.isupper():
             frame.stack.append(value)
             return
-    for namespace in (function.__globals__, function.__builtins__):
+    for namespace in (function.__globals__, cast(Any, function).__builtins__):
         heap.outside(namespace, "")
         if (value := machine.load(namespace, heap.item(name))) is not MISSING:
             break
