@@ -23,6 +23,7 @@ from pliant.primitives.attention import attention_backward, attention_forward
 from pliant.primitives.block_products import block_matmul
 from pliant.primitives.checks import ensure_all
 from pliant.primitives.creation import literal
+from pliant.primitives.indexing import gather
 from pliant.primitives.products import matmul
 from pliant.primitives.reductions import Reduction, reduce_min
 from pliant.scalar import as_index
@@ -128,7 +129,9 @@ class Lowering:
         formulas = []
         for position, value in enumerate(node.outputs):
             index = self.writer.index(value.shape)
-            readers = (Reader(self.writer, operand, index, rereads) for operand in operands)
+            readers = [Reader(self.writer, operand, index, rereads) for operand in operands]
+            if _may_repeat_rows(node):
+                readers[0] = Reader(self.writer, operands[0], index, rereads=True)
             element = node.primitive.element(index, *readers, **node.params)
             parts = parts_of(element[position] if node.primitive.has_many_results else element)
             formulas.append(Formula(value.shape, value.dtype, index, parts))
@@ -170,3 +173,16 @@ class Lowering:
         if holds.variables:
             self.writer.settle(everywhere)
         self.writer.add(Check(everywhere.as_margin(), node, is_guard=False))
+
+
+def _may_repeat_rows(node: Node) -> bool:
+    """Whether a gather may take more rows than there are, as that of a graph's nodes for its edges does.
+
+    A table of a fixed size is left out: it is mostly a vocabulary, of which few rows are taken.
+    """
+    if node.primitive is not gather or len(node.inputs) != 2:
+        return False
+    table, indices = (value.shape for value in node.inputs)
+    if len(table) < 2 or len(indices) != 1 or isinstance(table[0], int) or isinstance(indices[0], int):
+        return False
+    return not is_nonnegative(table[0] - indices[0])
