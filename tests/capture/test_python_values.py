@@ -4,6 +4,7 @@ import collections
 import configparser
 import contextvars
 import functools
+import importlib.util
 import logging
 import math
 import operator
@@ -243,5 +244,6 @@ def test_script_refuses_a_branch_on_data_that_it_cannot_capture():
 
 def test_the_table_of_origins_names_only_what_exists():
     for name in origins._ORIGINS:
-        if name.startswith("pliant"):
+        # The bridge's modules can be imported only where PyTorch is.
+        if name.startswith("pliant") and (".pytorch." not in name or importlib.util.find_spec("torch")):
             assert pkgutil.resolve_name(name) is not None

@@ -477,6 +477,11 @@ def _issubclass(machine: Machine, kind: object, classes: object) -> bool:
     return False
 
 
+@models(sys.exception)
+def _exception(machine: Machine) -> object:
+    return _exception_info(machine)[1]
+
+
 @models(sys.exc_info)
 def _exception_info(machine: Machine) -> tuple[object, ...]:
     if machine.exception is None:
