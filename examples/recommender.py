@@ -34,6 +34,8 @@ NEGATIVES = 512
 TEMPERATURE = 0.1
 DELIMITERS = ",;\t|: "
 LINES_ABOVE_HEADER = 100
+# East Asian keyboards type these full-width digits.
+PLAIN_DIGITS = {0xFF10 + digit: str(digit) for digit in range(10)}
 
 
 def read_table(path: Path | None, columns: Sequence[str], encoding: str = "utf-8") -> pd.DataFrame:
@@ -98,7 +100,7 @@ def _read_csv(text: str, columns: Sequence[str]) -> pd.DataFrame:
                 raise csv.Error(f"it has more cells than the header's {len(header)}")
             # Files that were joined together repeat the header.
             if any(map(str.strip, cells)) and [cells[0].removeprefix("\ufeff"), *cells[1:]] != header:
-                rows[line] = [cells[place].strip() if place < len(cells) else "" for place in places]
+                rows[line] = ["".join(cells[place : place + 1]).strip().translate(PLAIN_DIGITS) for place in places]
             line = above + reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"line {line}: {error}; put double quotes around a cell that holds {delimiter!r}") from None
@@ -117,7 +119,7 @@ def histories_of(events: pd.DataFrame) -> tuple[list[np.ndarray], int]:
     """The items of each user who has three or more, oldest first and numbered from 0, and the number of items."""
     user, item, time = events.columns
     for _, cells in events.items():
-        _refuse(cells == "", cells, "fill it in or remove the row")
+        _refuse(cells.isin(["", "NaN", "n/a", "N/A", "NULL"]), cells, "fill it in or remove the row")
         _refuse(cells.str.fullmatch(r"\d([.,]\d+)?E\+\d\d"), cells, "a spreadsheet has rounded it; save all its digits")
         _refuse(cells.str.fullmatch(r"#[A-Z/0]+[!?]|#N/A"), cells, "that is a spreadsheet's error, so correct the cell")
         _refuse(cells.tail(1).str.fullmatch(r"(?i)(grand )?totals?:?"), cells, "remove the row of totals")
