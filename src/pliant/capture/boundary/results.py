@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from pliant.autograd.history_conditions import condition_of
 from pliant.autograd.mutation import rebind
-from pliant.autograd.region_aliases import ChosenView, chosen_views, identities, refuse_hidden_views
+from pliant.autograd.region_aliases import ChosenView, HiddenView, chosen_views, identities, refuse_hidden_views
 from pliant.capture.boundary.inputs import ProgramTracer
 from pliant.capture.boundary.source import Source, as_tuple
 from pliant.core import dtypes
@@ -165,9 +165,13 @@ class Results:
             self._history_if_any(tensor, made)
             choices = [*(ChosenView(*each, ()) for each in identities(tensor)), *chosen_views(tensor)]
             for choice in choices if view is None and not is_leaf else ():
-                if home_of(choice.other._storage) in shared:
+                # A result that is an older tensor also gets the gradient of whatever else was computed from that.
+                has_gradient = not choice.steps and choice.other._node is not None and tensor._node is not None
+                if has_gradient or home_of(choice.other._storage) in shared:
                     self._passed.add(other := choice.other)
                     known = self.tracer.tensors.get(other)
+                    if known is not None and known.new_data is not None:
+                        raise HiddenView("a branch or a loop may pass on a tensor whose `.data` it has assigned")
                     base = self._define(current(other), shared, defined) if known is None else known.name
                     chosen = functools.reduce(self._view, choice.steps, base)
                     made = f"{chosen} if {self.expression(choice.condition())} else {made}"
