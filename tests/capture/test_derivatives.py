@@ -147,3 +147,24 @@ def test_a_hook_from_inside_runs_for_a_gradient_from_outside():
 
     x = leaf(2)
     assert grad(pliant.compile(function)(x), x)[0].tolist() == [20, 20]
+
+
+def also_computed_for_a_condition(x):
+    scale = 2.0 if x.sum() > 0 else 3.0
+    return x * x.sum() * scale
+
+
+def viewed_after_a_write_to_a_view(x):
+    hidden = x.cumsum(0)
+    hidden[::2].zero_()
+    return hidden[None] * x
+
+
+@pytest.mark.parametrize("function", [also_computed_for_a_condition, viewed_after_a_write_to_a_view])
+def test_a_second_derivative_passes_through_a_value_that_is_saved_in_place_of_its_view(function):
+    def curvature(function):
+        x = pliant.tensor([0.5, 1.0, 2.0], requires_grad=True)
+        (slope,) = pliant.autograd.grad(function(x).sum(), x, create_graph=True)
+        return pliant.autograd.grad(slope.square().sum(), x)
+
+    assert_close(curvature(pliant.compile(function)), curvature(function))

@@ -17,7 +17,7 @@ from capture.scenarios import runs_as_python, sample
 
 import pliant
 from pliant import nn
-from pliant.graph.region_tracer import CaptureError
+from pliant.graph.errors import CaptureError
 from pliant.graph.tracer import Tracer
 
 

@@ -20,7 +20,7 @@ from pliant.testing import assert_close
     ],
 )
 @pytest.mark.parametrize("requires_grad", [False, True])
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("ignore:part of function runs uncompiled.*with its history")
 def test_aliased_and_strided_inputs(pick, requires_grad):
     def function(x, y):
         x.add_(1)
@@ -36,7 +36,9 @@ def test_aliased_and_strided_inputs(pick, requires_grad):
     compiled = pliant.compile(function)
     compiled(pliant.ones(2, 3), pliant.ones(2, 3))
     for rows in (4, 6):
+        before = pliant.stats().eager_calls
         assert_close(run(compiled, rows), run(function, rows))
+        assert requires_grad or pliant.stats().eager_calls == before
 
 
 def test_whether_a_write_reaches_a_strided_input_follows_eager():

@@ -21,7 +21,7 @@ from capture.agreement import agrees
 import pliant
 from pliant import RecompileWarning
 from pliant.capture import origins
-from pliant.graph.region_tracer import CaptureError
+from pliant.graph.errors import CaptureError
 from pliant.testing import assert_close
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 import pliant
-from pliant.graph.region_tracer import CaptureError
+from pliant.graph.errors import CaptureError
 
 
 class Rows:

@@ -6,8 +6,8 @@ import numpy as np
 from control_flow.graphs import captured
 
 import pliant
+from pliant.graph.errors import CaptureError
 from pliant.graph.interpreter import interpret
-from pliant.graph.region_tracer import CaptureError
 from pliant.graph.size_nodes import GuardMiss
 
 STATEMENTS = ["a = (a + b).sin()", "b = a * 0.5 + k", "k += 1", "a, b = b, a", "rows.append(a)", "t = b.cos(); a = t"]

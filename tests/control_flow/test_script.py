@@ -8,7 +8,7 @@ from capture.agreement import agrees
 
 import pliant
 from pliant import nn
-from pliant.graph.region_tracer import CaptureError
+from pliant.graph.errors import CaptureError
 
 
 def sample(*shape):

@@ -43,7 +43,8 @@ WRITES = templates("""{a}.add_({b}); {a}.mul_({b}); {a}.mul_(0.5); {a}.zero_(); 
 {a}[1:] = {b}[:-1]; {a}[{a} > 0.3] = 0; {a}.tanh_()""")
 # These keep a tensor's shape, so that a branch or a loop may assign them to its name.
 UPDATES = templates(
-    "{a} * 0.5; {a}.sin(); {a} * {b}.sum().tanh(); {a} + {b}.sum().cos(); {a}.detach() * 2; {a}.flip(0)"
+    """{a} * 0.5; {a}.sin(); {a} * {b}.sum().tanh(); {a} + {b}.sum().cos(); {a}.detach() * 2; {a}.flip(0); {a}.sin()
+{a} * {b}.sum().tanh(); {a}[None][0]"""
 )
 PYTHON = templates("""{new} = Bend.apply({a}, {b})[{k} % 2]; {a}.register_hook(hook); {a}.data = {a}.data * 2
 {a}.data = {b}.data.sum() + {a}""")
@@ -53,6 +54,8 @@ PARAMETERS = ["x", "y", "v", "w"]
 SIZES = [(4, 3), (3, 3), (1, 2), (5, 1), (0, 3)]
 # Errors of eager code that a program may lack. It saves less, keeps what it overwrites, and may have more history.
 _NOT_RAISED = ("inplace", "second time", "cannot register a hook")
+# What the manual says that a program refuses.
+_REFUSALS = ("a view that a compiled call has written", "A loaded program has returned it as a copy")
 
 # What the hook and the `Function` read and write. It changes between the forward and the backward pass.
 outside = types.SimpleNamespace(scale=1.0, seen=[])
@@ -142,7 +145,7 @@ def elements(tensor):
     return np.zeros(0, bool) if tensor is None else np.array(tensor.tolist()).reshape([int(n) for n in tensor.shape])
 
 
-def use(function, case, size, live, is_loaded=False):
+def use(function, case, size, live):
     """Call `function` and use its results, yielding what each step shows. The first run fills in which are `live`."""
     seed = case.seed
     choices, rng = random.Random(seed + size[0]), np.random.default_rng(seed)
@@ -174,7 +177,7 @@ def use(function, case, size, live, is_loaded=False):
             # A program may give a history to a gradient that is constant, so eager code says which have one.
             curved = live.setdefault(turn, [x is not None and x.requires_grad for x in found])
             terms = list(itertools.compress(found, curved))
-            if terms and not (case.overlaps and case.retains):
+            if terms:
                 total = sum(x.square().sum() for x in terms)
                 yield list(map(elements, pliant.autograd.grad(total, leaves, retain_graph=True, allow_unused=True)))
         else:
@@ -186,8 +189,7 @@ def use(function, case, size, live, is_loaded=False):
         yield list(map(elements, outside.seen))
     for tensor in tensors:
         tensor.data.add_(1)
-        # A loaded program copies what passes through a loop or a nested branch.
-        yield None if is_loaded and case.is_nested else list(map(elements, tensors))
+        yield list(map(elements, tensors))
 
 
 def record(steps):
@@ -213,20 +215,15 @@ def from_file(program, seed):
     return pliant.jit.load(io.BytesIO(file.getvalue()))
 
 
-def compare_runs(got, want, case, mode):
+def compare_runs(got, want, mode):
     (found, error), (expected, expected_error) = got, want
     for step, pair in enumerate(zip(found, expected)):
-        if pair[0] is None:
-            continue
-        if case.overlaps:
-            # What a write to one argument has replaced in another gets zeros instead of `None`.
-            pair = [[x if x.any() else elements(None) for x in arrays] for arrays in pair]
         try:
             assert_same(*pair)
         except (AssertionError, ValueError) as difference:
             raise AssertionError(f"step {step}: {difference}") from None
     is_refused = mode == "loaded" and not found and re.search("loaded program|a leaf tensor|broadcast", str(error))
-    if len(found) < len(expected) and not is_refused and "a view that a compiled call has written" not in str(error):
+    if len(found) < len(expected) and not is_refused and not any(text in str(error) for text in _REFUSALS):
         raise AssertionError("eager code did not raise") from error
     if len(found) > len(expected) and not any(text in str(expected_error) for text in _NOT_RAISED):
         raise AssertionError("only eager code raised") from expected_error
@@ -244,10 +241,10 @@ class Case:
         # Whether the gradient for a result is asked for.
         self.watches = seed % 2 == 1
         x, y, v, _ = (each.detach().numpy() for each in make_inputs(seed, *SIZES[0])[1])
-        self.overlaps = np.shares_memory(x, y) or np.shares_memory(x, v)
-        self.can_be_saved = not (self.watches or self.overlaps or re.search("Bend|hook", self.source))
+        overlaps = np.shares_memory(x, y) or np.shares_memory(x, v)
+        self.can_be_saved = not (overlaps or re.search("Bend|hook", self.source))
         # Eager code does not reach what has been wholly replaced. A graph may lead there, and use up what it passes.
-        self.retains = bool((regions or self.overlaps or self.can_be_saved) and re.search("zero_|copy_", self.source))
+        self.retains = bool((regions or self.can_be_saved) and re.search("zero_|copy_", self.source))
 
 
 def compare(seed, modes=("compiled", "lazy", "loaded")):
@@ -261,9 +258,9 @@ def compare(seed, modes=("compiled", "lazy", "loaded")):
         live = {}
         want = record(use(case.program, case, size, live))
         for mode in [mode for mode in modes if mode in callees and (mode != "lazy" or size == SIZES[0])]:
-            steps = use(callees[mode], case, size, live, is_loaded=mode == "loaded")
+            steps = use(callees[mode], case, size, live)
             try:
-                compare_runs(record(lazily(steps) if mode == "lazy" else steps), want, case, mode)
+                compare_runs(record(lazily(steps) if mode == "lazy" else steps), want, mode)
             except Exception as error:
                 raise AssertionError(f"seed {seed}, size {size}, {mode}\n{case.source}") from error
 

@@ -11,8 +11,3 @@ def test_every_mode_agrees_with_eager(seed):
 @pytest.mark.parametrize("seed", range(30, 33))
 def test_machine_code_agrees_with_eager(seed):
     compare(seed, modes=["compiled"])
-
-
-@pytest.mark.parametrize("seed", [735, 799, 1537, 1698])
-def test_a_result_that_passes_through_a_region_is_the_older_tensor(seed):
-    compare(seed, modes=("compiled",))

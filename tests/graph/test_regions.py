@@ -9,8 +9,8 @@ import pliant
 from pliant.autograd.regions import Branches, record_loop
 from pliant.capture.control_flow import counted_loop
 from pliant.core.state import state
+from pliant.graph.errors import CaptureError
 from pliant.graph.interpreter import interpret, replay
-from pliant.graph.region_tracer import CaptureError
 from pliant.graph.verify import MalformedGraph, verify
 from pliant.primitives.creation import number
 

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, TypeVar
 from pliant.autograd import anomalies
 from pliant.autograd.completion import backward_pass
 from pliant.autograd.grad_mode import recording
-from pliant.autograd.mutation import single_out, write
+from pliant.autograd.mutation import write
 from pliant.autograd.presence import Condition, Conditions, Gradient, Perhaps, perhaps, pull_back_possible, taken_apart
 from pliant.autograd.row_gradient import RowGradient, look_up_rows
+from pliant.autograd.watching import watch
 from pliant.core import arrays
 from pliant.core.devices import is_meta, is_on_gpu
 from pliant.core.dispatch import current
@@ -69,12 +70,20 @@ class CompoundNode(TapeNode):
         """Whether some of the many call the user's code, so that it always has to be unfolded."""
         raise NotImplementedError
 
-    def leading(self, wanted: Sequence[bool], targets: Collection[int]) -> Collection[int]:
-        """The outputs from which a gradient reaches a `wanted` edge or an output among `targets`."""
+    def leading(self, wanted: Sequence[bool], targets: Collection[int], is_exact: bool) -> Collection[int]:
+        """The outputs from which a gradient reaches a `wanted` edge or an output among `targets`.
+
+        Unless it `is_exact`, the answer may include those from which one would if a branch had gone the other way.
+        """
         raise NotImplementedError
 
     def unfold(
-        self, grads: Gradients, wanted: Sequence[bool], observed: Collection[int], targets: Collection[int] | None
+        self,
+        grads: Gradients,
+        wanted: Sequence[bool],
+        observed: Collection[int],
+        targets: Collection[int] | None,
+        is_exact: bool,
     ) -> Unfolded | None:
         """Nodes that lead to the `wanted` edges and to `targets`, with a `Gate` at each of the `observed` outputs.
 
@@ -190,6 +199,8 @@ class _Walk:
         # Tangents are read from the tape later.
         self.retain_graph = retain_graph or state.forward is not None
         self.is_pruned = targets is not None
+        # Whether hooks would show it if a pruned walk went further than it has to.
+        self.is_hooked = False
         # By node, the positions of its outputs that are targets.
         self.targets: dict[TapeNode, set[int]] = {}
         for node, position in targets or ():
@@ -217,11 +228,13 @@ class _Walk:
         """Visit every node from `floor` on that a gradient reaches."""
         nodes = [node for node in reachable((edge[0] for edge, _ in seeds), floor) if node.order >= floor]
         self.pending = nodes
+        if self.is_pruned:
+            self.is_hooked = any(node.has_hooks for node in nodes if not isinstance(node, Leaf))
         for node in nodes if self.is_pruned else ():
             if True in (wanted := list(map(self.leads_to_target, node.edges))):
                 self.routes[node] = wanted
             if isinstance(node, CompoundNode) and (node in self.routes or node in self.targets):
-                self.leading[node] = node.leading(wanted, self.targets.get(node, ()))
+                self.leading[node] = node.leading(wanted, self.targets.get(node, ()), self.is_hooked)
         for edge, seed in seeds:
             if not self.is_pruned or self.leads_to_target(edge):
                 self.send(edge, seed)
@@ -314,7 +327,9 @@ class _Walk:
         """Go on through the parts of `node` instead of through the node, if that is needed."""
         targets = self.targets.get(node, set())
         observed = {*targets, *(node.retained or ()), *(key for key in node.hooks or () if _hooks(node, key))}
-        if (unfolded := node.unfold(grads, wanted, observed, targets if self.is_pruned else None)) is None:
+        if (
+            unfolded := node.unfold(grads, wanted, observed, targets if self.is_pruned else None, self.is_hooked)
+        ) is None:
             return False
         self.pending += unfolded.nodes
         self.routes.update((part, [edge is not None for edge in part.edges]) for part in unfolded.nodes)
@@ -614,7 +629,7 @@ def grad(
     seeds = _seeds("grad", outputs, grad_outputs)
     targets = [_edge_of(tensor, "grad", "one of the differentiated tensors") for tensor in inputs]
     for tensor in inputs:
-        single_out(current(tensor._unwrap()))
+        watch(current(tensor._unwrap()))
     with setting(**recording(bool(create_graph)), autocast=None):
         gradients = run_backward(seeds, targets, False, bool(create_graph if retain_graph is None else retain_graph))
     results = []

@@ -20,19 +20,24 @@ from pliant.autograd.custom_gradient import guard_derivatives
 from pliant.autograd.engine import CompoundNode, Gate, Unfolded, UserNode, pull_back_along
 from pliant.autograd.history_conditions import condition_of
 from pliant.autograd.presence import Gradient, perhaps, taken_apart
-from pliant.autograd.python_gradient import PythonDerivative, replace_derivatives
+from pliant.autograd.python_gradient import replace_derivatives
 from pliant.autograd.row_gradient import RowGradient
 from pliant.autograd.saved_values import Entry, SavedValues
 from pliant.autograd.traced_tape import (
     HistoryTracer,
+    Link,
+    Links,
     Observation,
     PythonStep,
     Step,
     Stretch,
     TracedTape,
+    UnrolledStep,
     UserCode,
     hooks_at,
+    is_region,
 )
+from pliant.autograd.unrolling import Unrolled
 from pliant.backends.executables import Executable, executable_for
 from pliant.core import arrays as core_arrays
 from pliant.core import dtypes
@@ -54,7 +59,7 @@ from pliant.core.tape import (
     history_of,
 )
 from pliant.core.tensor import Size, Tensor, escaped, from_array
-from pliant.core.types import GpuTensorType
+from pliant.core.types import GpuTensorType, Params
 from pliant.graph import ir
 from pliant.graph.interpreter import replay
 from pliant.graph.ir import Graph, Value, live_nodes, map_sizes, shapes_of
@@ -65,9 +70,12 @@ from pliant.primitives.elementwise import copy
 from pliant.sizes import SymBool, SymInt
 from pliant.sizes.arithmetic import substitute
 from pliant.sizes.expression import Expression, Symbol, oldest_first, symbols_of
+from pliant.sizes.scope import using_scope
 from pliant.sizes.symbolic import margin_of, unwrap, wrap
 
 Pattern = tuple[bool, ...]
+# Some outputs of a call, each with the history that eager code gives it on the traced tape.
+Watched = frozenset[tuple[int, Edge]]
 
 # The type of an output that has no history. Nothing reads it, and a training step has hundreds of them.
 _NO_GRADIENT = TensorType((), dtypes.bool)
@@ -147,6 +155,7 @@ class TraceDerivative:
         self._steps: dict[object, list[Step] | None] = {}
         self._leading: dict[object, frozenset[int]] = {}
         self._programs: dict[object, _Backward] = {}
+        self._operands: dict[PrimitiveNode, Graph] = {}
         with self._tracer.recording(), setting(grad_enabled=True):
             guard_derivatives(self._tracer, self.tape.nodes)
             self.saved = SavedValues(self._tracer, tracer.histories, self.tape, entries, outputs, exits, updates)
@@ -212,7 +221,7 @@ class TraceDerivative:
         outputs = list(map(from_array, results))
         node = GraphBackward(inputs, ())
         node.outputs = [_NO_GRADIENT] * len(outputs)
-        node.derivative, node.ran, node.spent, node.objects = self, 0, 0, {}
+        node.derivative, node.ran, node.spent, node.objects, node.courses = self, 0, 0, {}, {}
         node.saved = saved = {}
         for value, position, is_pinned in self._saved_inputs:
             saved[value] = PinnedSaved(inputs[position]) if is_pinned else Saved(inputs[position])
@@ -246,32 +255,32 @@ class TraceDerivative:
         return self._wholes[seeded, wanted]
 
     def steps(
-        self, seeded: Pattern, wanted: Pattern, observed: frozenset[int], targets: frozenset[int] | None
+        self, seeded: Pattern, wanted: Pattern, observed: Watched, targets: Watched | None, links: Links
     ) -> list[Step] | None:
         """`TracedTape.steps`, by position."""
-        key = seeded, wanted, observed, targets
+        key = seeded, wanted, observed, targets, links
         if key not in self._steps:
             seeds = self._exits_at(itertools.compress(itertools.count(), seeded))
             watched: dict[Edge, tuple[int, ...]] = {}
-            for position in sorted(observed):
-                if (edge := self.exits[position]) is not None:
-                    watched[edge] = (*watched.get(edge, ()), position)
+            for position, edge in sorted(observed, key=operator.itemgetter(0)):
+                watched[edge] = (*watched.get(edge, ()), position)
             # Two outputs may have one history, and then what reaches either is only part of its gradient.
             given = collections.Counter(seeds)
             is_split = any(given[edge] > seeded[k] for edge, positions in watched.items() for k in positions)
-            ends = [*watched, *self.tape.hooked] if targets is None else self._exits_at(targets)
-            goals = {*self._goals(wanted).values(), *ends}
-            self._steps[key] = self.tape.steps(seeds, goals, watched, needs_stop=is_split)
+            is_moved = any(edge != self.exits[position] for position, edge in observed)
+            ends = [*watched, *self.tape.hooked] if targets is None else [edge for _, edge in targets]
+            ways = self.tape.routes({*self._goals(wanted).values(), *ends}, links)
+            # Only stops keep the order in which eager code runs the hooks of several tensors.
+            self._steps[key] = self.tape.steps(seeds, ways, watched, is_split or is_moved or len(watched) > 1)
         return self._steps[key]
 
-    def leading(self, wanted: Pattern, targets: frozenset[int]) -> frozenset[int]:
+    def leading(self, wanted: Pattern, targets: Watched, links: Links) -> frozenset[int]:
         """The outputs from which a gradient reaches a `wanted` input or an output among `targets`."""
-        if (wanted, targets) not in self._leading:
-            goals = {*self._goals(wanted).values(), *self._exits_at(targets)}
-            routes = self.tape.routes(goals)
-            found = (k for k, edge in enumerate(self.exits) if edge and (edge in goals or edge[0] in routes))
-            self._leading[wanted, targets] = frozenset(found)
-        return self._leading[wanted, targets]
+        key = wanted, targets, links
+        if key not in self._leading:
+            leading = self.tape.routes({*self._goals(wanted).values(), *(edge for _, edge in targets)}, links).leading
+            self._leading[key] = frozenset(position for position, edge in enumerate(self.exits) if edge in leading)
+        return self._leading[key]
 
     def size(self, size: int, symbols: Mapping[Symbol, int]) -> int:
         """What a size of the trace is in a call."""
@@ -319,11 +328,18 @@ class TraceDerivative:
         parts += [number(visited[edges[0]], dtypes.bool) for margin, edges in by_condition.items() if margin != 0]
         results = [tracer.value_of(current(part)) for part in parts]
         nodes, reads = self._cut(tracer.graph.nodes, results, self.saved.used_by(self.saved.spent_by(visited)))
-        inputs = [*reads, *(seed._data for seed in seeds)]
-        known = {size for value in inputs for size in value.shape} | {s for node in nodes for s in node.defines}
-        sizes = [symbol for symbol in symbols_needed(nodes, inputs) if symbol not in known]
-        function = DifferentiableGraph(Graph(inputs, sizes, nodes, results))
+        function = DifferentiableGraph(_closed(nodes, [*reads, *(seed._data for seed in seeds)], results))
         return _Backward(function, reads, list(found), sparse, doubtful, spends, may_spend)
+
+    def operands(self, region: PrimitiveNode) -> Graph:
+        """The graph that makes the inputs of a branch or a loop from saved values."""
+        if region not in self._operands:
+            tracer = self._tracer.continued()
+            with tracer.recording(), setting(grad_enabled=True):
+                results = [tracer.value_of(current(saved.unpack(region))) for saved in _saved_inputs(region)]
+            nodes, reads = self._cut(tracer.graph.nodes, results, self.saved.used_by(self.saved.bits([region])))
+            self._operands[region] = _closed(nodes, reads, results)
+        return self._operands[region]
 
     def _cut(
         self, recorded: list[ir.Node], results: list[Value], saved: Sequence[Value]
@@ -339,6 +355,16 @@ class TraceDerivative:
                 needed.update(node.inputs, node.symbols())
         computed = {value for node in nodes for value in node.outputs}
         return nodes[::-1], [value for value in saved if value in needed and value not in computed]
+
+
+def _saved_inputs(region: PrimitiveNode) -> list[Saved]:
+    return [saved for saved in region.inputs or () if isinstance(saved, Saved)]
+
+
+def _closed(nodes: list[ir.Node], inputs: list[Value], outputs: list[Value]) -> Graph:
+    """A graph that takes as integers the sizes which neither its inputs nor its nodes show."""
+    known = {size for value in inputs for size in value.shape} | {symbol for node in nodes for symbol in node.defines}
+    return Graph(inputs, [symbol for symbol in symbols_needed(nodes, inputs) if symbol not in known], nodes, outputs)
 
 
 class GraphDerivative(TraceDerivative):
@@ -396,10 +422,17 @@ class _Pass(NamedTuple):
     spent: int
 
 
+class _Course(NamedTuple):
+    """How a region went in one call: which of its results were which inputs, and what each led to."""
+
+    passed: dict[int, int]
+    links: list[Link]
+
+
 class GraphBackward(CompoundNode):
     """One call of a compiled graph."""
 
-    __slots__ = ("_done", "derivative", "objects", "ran", "saved", "spent", "symbols")
+    __slots__ = ("_done", "courses", "derivative", "objects", "ran", "saved", "spent", "symbols")
 
     gives_own_memory = True
 
@@ -410,6 +443,7 @@ class GraphBackward(CompoundNode):
     ran: int
     spent: int
     objects: Mapping[UserCode, Sequence[object]]
+    courses: Mapping[PrimitiveNode, _Course]
 
     def name(self) -> str:
         return self.derivative.name + "Backward"
@@ -423,8 +457,13 @@ class GraphBackward(CompoundNode):
         tensor._set_history(self, len(self.outputs))
         self.outputs.append(type_of(tensor))
 
-    def leading(self, wanted: Sequence[bool], targets: Collection[int]) -> Collection[int]:
-        return self.derivative.leading(tuple(wanted), frozenset(targets))
+    @property
+    def has_hooks(self) -> bool:
+        return bool(self.hooks or self.derivative.tape.hooked)
+
+    def leading(self, wanted: Sequence[bool], targets: Collection[int], is_exact: bool) -> Collection[int]:
+        watched = self._watched(targets)
+        return self.derivative.leading(tuple(wanted), watched, self._links(watched, is_exact))
 
     def backward(self, grads: Gradients, wanted: Sequence[bool]) -> Sequence[Gradient | None]:
         stretch, positions = self.derivative.whole(tuple([grad is not None for grad in grads]), tuple(wanted))
@@ -490,26 +529,85 @@ class GraphBackward(CompoundNode):
     # The call as several nodes.
 
     def unfold(
-        self, grads: Gradients, wanted: Sequence[bool], observed: Collection[int], targets: Collection[int] | None
+        self,
+        grads: Gradients,
+        wanted: Sequence[bool],
+        observed: Collection[int],
+        targets: Collection[int] | None,
+        is_exact: bool,
     ) -> Unfolded | None:
         derivative, seeded = self.derivative, tuple(grad is not None for grad in grads)
-        steps = derivative.steps(
-            seeded, tuple(wanted), frozenset(observed), None if targets is None else frozenset(targets)
-        )
+        watched = self._watched(observed)
+        aims = None if targets is None else frozenset(each for each in watched if each[0] in targets)
+        steps = derivative.steps(seeded, tuple(wanted), watched, aims, self._links(watched, is_exact))
         if steps is None:
             return None
         # Where the gradient for each edge of the traced tape has to be sent.
         receivers = {
             inner: outer for inner, outer, flag in zip(derivative.entrances, self.edges, wanted) if inner and flag
         }
-        nodes = []
+        nodes: list[TapeNode] = []
         for step in reversed(steps):
-            node, starts = self._node_for(step, receivers)
-            receivers.update((start, (node, position)) for position, start in enumerate(starts))
-            nodes.append(node)
+            if isinstance(step, UnrolledStep):
+                ends = [
+                    receivers.get(edge) if edge and flag else None for edge, flag in zip(step.node.edges, step.wanted)
+                ]
+                parts, exits = self._unrolled(step.node).parts(ends, self, step.watched)
+                receivers.update(((step.node, position), edge) for position, edge in enumerate(exits) if edge)
+                nodes += parts
+            else:
+                node, starts = self._node_for(step, receivers)
+                receivers.update((start, (node, position)) for position, start in enumerate(starts))
+                nodes.append(node)
         return Unfolded(nodes, [None if edge is None else receivers.get(edge) for edge in derivative.exits])
 
-    def _node_for(self, step: Step, receivers: Mapping[Edge, Edge | None]) -> tuple[TapeNode, list[Edge]]:
+    def _watched(self, positions: Iterable[int]) -> Watched:
+        """The histories of some outputs. What a region has passed through in this call keeps the one that it had."""
+        found = []
+        for position in positions:
+            edge = self.derivative.exits[position]
+            while edge is not None and is_region(region := edge[0]) and self._has_saved(region):
+                passed = self._course_of(region).passed
+                if edge[1] not in passed or region.edges[passed[edge[1]]] in self.derivative.entrances:
+                    break
+                edge = region.edges[passed[edge[1]]]
+            if edge is not None:
+                found.append((position, edge))
+        return frozenset(found)
+
+    def _links(self, watched: Watched, is_exact: bool) -> Links:
+        """What led to what in this call: in every region, or only in those whose results are `watched`."""
+        regions = self.derivative.tape.regions if is_exact else [node for _, (node, _) in watched if is_region(node)]
+        return frozenset(
+            link for region in regions if self._has_saved(region) for link in self._course_of(region).links
+        )
+
+    def _has_saved(self, region: PrimitiveNode) -> bool:
+        return region.inputs is not None and all(x in self.saved for x in self.derivative.operands(region).inputs)
+
+    def _course_of(self, region: PrimitiveNode) -> _Course:
+        if region not in self.courses:
+            unrolled = self._unrolled(region)
+            links = [Link(region, position, *reached) for position, reached in enumerate(unrolled.reached())]
+            self.courses = {**self.courses, region: _Course(unrolled.passed(), links)}
+        return self.courses[region]
+
+    def _unrolled(self, region: PrimitiveNode) -> Unrolled:
+        graph = self.derivative.operands(region)
+        self.expect_unspent(0, graph.inputs)
+        with setting(interpreter=None, grad_enabled=True), using_scope(None):
+            reads = [self.saved[value].unpack(self) for value in graph.inputs]
+            inputs = replay(graph, reads, [self.symbols[symbol] for symbol in graph.size_inputs])
+        return Unrolled(region.primitive, inputs, [edge is not None for edge in region.edges], self.params_of(region))
+
+    def params_of(self, traced: PrimitiveNode) -> Params:
+        """What the parameters of a traced node were in this call."""
+        params = {name: map_sizes(param, self.size, SymInt) for name, param in traced.params.items()}
+        return replace_derivatives(params, lambda derivative: derivative.with_objects(self.objects[derivative]))
+
+    def _node_for(
+        self, step: Observation | PythonStep | Stretch, receivers: Mapping[Edge, Edge | None]
+    ) -> tuple[TapeNode, list[Edge]]:
         """A node for `step`, and the edges of the traced tape that its outputs stand for."""
         node: TapeNode
         sent_to: Sequence[Edge | None]
@@ -578,12 +676,8 @@ class _PythonBackward(UserNode):
         def actual(kept: Saved | TensorType) -> Tensor | TensorType:
             return call.saved[kept.tensor._data].unpack(call) if isinstance(kept, Saved) else call.type_of(kept)
 
-        def of_call(derivative: PythonDerivative) -> PythonDerivative:
-            return derivative.with_objects(call.objects[derivative])
-
-        params = {name: map_sizes(param, call.size, SymInt) for name, param in traced.params.items()}
         results, inputs = list(map(actual, traced.results)), list(map(actual, traced.inputs))
-        return traced.primitive.backward(grads, wanted, results, inputs, **replace_derivatives(params, of_call))
+        return traced.primitive.backward(grads, wanted, results, inputs, **call.params_of(traced))
 
     def release(self) -> None:
         self._call.spend(_Pass(self._spent, self._spent))

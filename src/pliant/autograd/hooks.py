@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from pliant.autograd.engine import AFTER_ACCUMULATION
-from pliant.autograd.mutation import single_out
+from pliant.autograd.watching import watch
 from pliant.core.dispatch import current
 from pliant.core.state import followed
 from pliant.core.tape import Leaf, TapeNode
@@ -48,7 +48,7 @@ def _register(op: str, dense: Tensor, key: int, hook: Callable[..., Tensor | Non
         raise RuntimeError(
             f"{op}: cannot register a hook on a tensor that does not require grad; call requires_grad_()"
         )
-    single_out(dense)
+    watch(dense)
     return add_hook(node, key, hook)
 
 

@@ -6,7 +6,6 @@ that tensor a new value, so graphs stay pure. Either way its other views catch u
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from types import EllipsisType
 
@@ -19,7 +18,7 @@ from pliant.core.dispatch import apply, current
 from pliant.core.layout import Assumptions, strides_of
 from pliant.core.primitive import ViewPrimitive
 from pliant.core.state import setting, state
-from pliant.core.storage import DataStorage, View, WriteObserver
+from pliant.core.storage import DataStorage, View
 from pliant.core.tape import Edge, Leaf, TapeNode
 from pliant.core.tensor import Tensor, escaped
 from pliant.core.types import Blank, Params
@@ -182,37 +181,15 @@ def root_of(tensor: Tensor) -> Tensor:
 
 
 def record_write(target: Tensor, value: Tensor) -> None:
-    """Give `target` the history of `value`, whose elements a compiled program has already written to it."""
+    """Give `target` the history of `value`, whose elements a program or a region has already written to it."""
     root, views = _ancestry(target, tracked_only=True)
     if views:
         root._set_history(WriteBackward(root, _steps(views), value), 0)
     else:
         # With no node in between, the program's node sees it if this tensor's gradient is asked for.
         root._set_history(value._node, value._output_index)
-
-
-class _PartlySeen(WriteObserver):
-    """On the memory of a view whose history, until the next write, leaves out some of what was computed from it."""
-
-    def __init__(self, view: Tensor) -> None:
-        self._view, self._storage = weakref.ref(view), weakref.ref(view._storage)
-
-    def before_singling_out(self, tensor: Tensor) -> None:
-        if tensor is self._view() and tensor._node is not None:
-            raise RuntimeError(
-                "the gradient of a view that a compiled call has written and then used cannot be taken, hooked or "
-                "retained; pass that call a clone() of the view, or ask for the gradient of its base"
-            )
-
-    def after_write(self) -> None:
-        if (storage := self._storage()) is not None:
-            storage.remove_observer(self)
-
-
-def withhold_gradient(target: Tensor) -> None:
-    """A view takes its history from its base, so it misses what a program that wrote it went on to compute from it."""
-    if _ancestry(target, tracked_only=True)[1]:
-        target._storage.add_observer(_PartlySeen(target))
+        if state.interpreter is not None and not state.interpreter.keeps_tape:
+            root._data = value._data
 
 
 def _refuse_overlap(target: Tensor, op: str) -> None:
@@ -261,7 +238,7 @@ def _write_traced(target: Tensor, value: Tensor) -> None:
     tracer.adopt(base)
     with setting(grad_enabled=True):
         new_root = _written(root, _steps(views), value)
-        if is_seen and root._node is not None and not tracer.keeps_tape and _replaces_all(_steps(views)):
+        if is_seen and (root._node or value._node) and not tracer.keeps_tape and _replaces_all(_steps(views)):
             new_root = in_place_of(new_root, root)
         new_base = _written(base, _steps(hidden_views), new_root)
     root_data = tracer.value_of(new_root) if is_seen else tracer.overwrite(root, new_root)

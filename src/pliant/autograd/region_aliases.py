@@ -8,18 +8,17 @@ used after all, or is visible outside the trace, the program guards that the two
 from __future__ import annotations
 
 import collections
-import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pliant.core.number import read_number
 from pliant.core.storage import Storage, WriteObserver
-from pliant.core.tape import TapeNode
 from pliant.core.tensor import Tensor, View, from_data
+from pliant.graph.errors import CaptureError, NeedsGuards
 from pliant.graph.ir import Value
-from pliant.graph.region_tracer import CaptureError
 from pliant.graph.tracer import Tracer
 from pliant.sizes import prove
 
@@ -35,10 +34,6 @@ _TWO_NAMES = (
     "unchanged; clone() it first"
 )
 _HIDDEN_VIEW = "it gives its caller a view that a captured branch or loop has chosen; clone() that view"
-
-
-class HiddenView(CaptureError):
-    """A result of the call is a view, and only a region knows of what."""
 
 
 def always() -> bool:
@@ -88,51 +83,35 @@ class _Link(WriteObserver):
                 link.follow(path, visited | {memory})
 
 
-@dataclass(eq=False)
-class _Identity(WriteObserver):
-    """Where `condition` holds, the result of a region that has this memory is `other` itself."""
-
-    is_settled_by_write = True
-
-    other: Tensor
-    condition: LazyCondition
-    # What `other` was at the time.
-    data: object
-    node: TapeNode | None
-
-
-def note_identity(result: Tensor, other: Tensor, condition: LazyCondition) -> None:
-    """Note that, where `condition` holds, a region has passed `other` through as `result`."""
-    result._storage.add_observer(_Identity(other, condition, other._data, other._node))
-
-
-def identities(tensor: Tensor) -> list[tuple[Tensor, LazyCondition]]:
-    """The tensors that a dense one, or its base, may be in eager mode, each with its condition."""
-    known = [each for each in tensor._storage.on_write if isinstance(each, _Identity)]
-    intact = [each for each in known if each.other._data is each.data and each.other._node is each.node]
-    return [(each.other, each.condition) for each in intact if not is_doubted(each.other)]
-
-
-@dataclass(eq=False)
-class ChosenView(WriteObserver):
+class Choice(WriteObserver):
     """Where `condition` holds, the result of a region that has this memory is what `steps` make of `other`."""
 
     is_settled_by_write = True
 
-    other: Tensor
-    condition: LazyCondition
-    steps: Sequence[View]
+    def __init__(self, other: Tensor, condition: LazyCondition, steps: Sequence[View] = ()) -> None:
+        self.other, self.condition, self.steps = other, condition, steps
+        self._data, self._node = other._data, other._node
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether `other` is still what it was at the time."""
+        return self.other._data is self._data and self.other._node is self._node and not is_doubted(self.other)
 
 
-def chosen_views(tensor: Tensor) -> list[ChosenView]:
-    """The views that a dense tensor, or its base, may be in eager mode."""
-    return [each for each in tensor._storage.on_write if isinstance(each, ChosenView) and not is_doubted(each.other)]
+def note_choice(result: Tensor, other: Tensor, condition: LazyCondition, steps: Sequence[View] = ()) -> None:
+    """Note that, where `condition` holds, a region has given `other` itself, or a view of it, as `result`."""
+    result._storage.add_observer(Choice(other, condition, steps))
 
 
-def _refuse_if_taken(path: Sequence[_Link], message: str = _WRITTEN, error: type[Exception] = CaptureError) -> None:
+def choices(memory: Storage) -> list[Choice]:
+    """What the tensor that fills a memory may be in eager mode."""
+    return [each for each in memory.on_write if isinstance(each, Choice) and each.is_intact]
+
+
+def _refuse_if_taken(path: Sequence[_Link], message: str = _WRITTEN) -> None:
     with path[0].tracer.recording():
         if all(link.condition() for link in path):
-            raise error(message)
+            raise CaptureError(message)
 
 
 @dataclass(eq=False)
@@ -220,36 +199,52 @@ def _origins(memory: Storage) -> list[_Link]:
     return [each for each in memory.on_write if isinstance(each, _Link) and not each.leads_to_result]
 
 
-def refuse_hidden_views(results: Iterable[Tensor], inputs: Iterable[Tensor]) -> None:
-    """A caller must get shared memory where eager code gives it. Guard against any that could not be made again."""
+class HiddenSharing(NamedTuple):
+    """Where `condition` holds, eager code may have `result` in one of `memories`, and no `Choice` says how."""
+
+    result: Tensor
+    memories: set[Storage]
+    condition: bool
+
+
+def hidden_sharing(results: Iterable[Tensor], inputs: Iterable[Tensor]) -> Iterator[HiddenSharing]:
+    """The shared memory that a caller gets from eager code, and that cannot be made again after a program."""
     by_memory = {tensor._storage: tensor for tensor in results}
     reached = collections.Counter(memory for tensor in by_memory.values() for memory in sources(tensor))
     visible = {memory for memory, count in reached.items() if count > 1} | {tensor._storage for tensor in inputs}
 
-    def follow(memory: Storage, path: Sequence[_Link]) -> None:
-        for link in _origins(memory):
-            if _is_spelled_out(link):
-                if link.other._storage not in visited:
-                    visited.add(link.other._storage)
-                    follow(link.other._storage, (*path, link))
-            elif not visible.isdisjoint(sources(link.other)):
-                last = dataclasses.replace(link, condition=functools.partial(_may_be_shared, link))
-                _refuse_if_taken((*path, last), _HIDDEN_VIEW, HiddenView)
+    def follow(memory: Storage, known: dict[Storage, tuple[set[Storage], bool]]) -> tuple[set[Storage], bool]:
+        if memory not in known:
+            memories, condition = known[memory] = set[Storage](), False
+            for link in _origins(memory):
+                if not _is_spelled_out(link):
+                    found = visible & sources(link.other)
+                    holds = _may_be_shared(link) if found else False
+                else:
+                    found, further = follow(link.other._storage, known)
+                    holds = link.condition() & further if found else False
+                memories, condition = memories | found, condition | holds
+            known[memory] = memories, condition
+        return known[memory]
 
-    for memory in by_memory:
-        visited = {memory}
-        follow(memory, ())
+    for memory, result in by_memory.items():
+        if (found := follow(memory, {}))[0]:
+            yield HiddenSharing(result, *found)
+
+
+def refuse_hidden_views(results: Iterable[Tensor], inputs: Iterable[Tensor]) -> None:
+    """Guard against all `hidden_sharing`."""
+    if any(each.condition for each in hidden_sharing(results, inputs)):
+        raise NeedsGuards(_HIDDEN_VIEW)
 
 
 def _is_spelled_out(link: _Link) -> bool:
     """Whether, wherever a link holds, one of its ends has been noted to be a certain tensor in the other's memory."""
     ends = link.memory, link.other._storage
     return any(
-        isinstance(each, _Identity | ChosenView)
-        and each.other._storage is other
-        and each.condition in (link.condition, always)
+        each.other._storage is other and each.condition in (link.condition, always)
         for one, other in (ends, ends[::-1])
-        for each in one.on_write
+        for each in choices(one)
     )
 
 

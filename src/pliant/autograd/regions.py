@@ -12,20 +12,21 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from pliant.autograd.history_conditions import condition_of, conditions_after, either, note_condition
 from pliant.autograd.hooks import GradientHook
-from pliant.autograd.mutation import write
+from pliant.autograd.mutation import record_write, write
+from pliant.autograd.passing import SAME_HISTORY, has_other_names, origin_of, ways_through
 from pliant.autograd.presence import Condition, Perhaps, perhaps, taken_apart
 from pliant.autograd.region_aliases import (
-    ChosenView,
     LazyCondition,
     always,
     doubt,
     link,
     link_results,
-    note_identity,
+    note_choice,
     refuse_writes_to_parts,
     sources,
     viewed_sources,
@@ -39,6 +40,7 @@ from pliant.autograd.region_sweep import (
     values_read,
     with_saved,
 )
+from pliant.autograd.watching import doubt_gradients, watch
 from pliant.core import dtypes
 from pliant.core.devices import is_on_gpu
 from pliant.core.dispatch import current
@@ -50,13 +52,13 @@ from pliant.core.tape import Gradient, Leaf, PrimitiveNode, TensorType, history_
 from pliant.core.tensor import Tensor, View, from_data
 from pliant.core.types import Params
 from pliant.graph import ir
+from pliant.graph.errors import CaptureError
 from pliant.graph.ir import Graph, Value, has_effect, map_sizes, sizes_in
-from pliant.graph.region_tracer import CaptureError, Region
+from pliant.graph.region_tracer import Region
 from pliant.graph.regions import Cond, Loop
 from pliant.graph.tracer import Capture, Tracer
 from pliant.primitives.creation import number, zeros_like
-from pliant.primitives.elementwise import overwrite
-from pliant.primitives.views import refine, reshape, take_slice
+from pliant.primitives.views import reshape, take_slice
 from pliant.sizes import SymBool, SymInt, sym_max, sym_not
 from pliant.sizes.expression import Extent, Symbol, oldest_first, symbols_of
 from pliant.sizes.symbolic import DataDependentError, margin_of, unwrap, wrap
@@ -111,7 +113,7 @@ def _trace(functions: Sequence[Callable[[Region], T]]) -> tuple[Sequence[Region]
         shared |= newly_shared
 
 
-def _snapshot(tensor: Tensor, keeps_history: bool = True) -> Tensor:
+def snapshot(tensor: Tensor, keeps_history: bool = True) -> Tensor:
     """The present value of a traced tensor, in memory of its own, so that later writes do not disturb a derivative."""
     tensor = current(tensor)
     result = from_data(tensor._data)
@@ -122,19 +124,42 @@ def _snapshot(tensor: Tensor, keeps_history: bool = True) -> Tensor:
 
 def _has_recorded_write(region: Region, capture: Capture) -> bool:
     """Whether gradients see any of a region's writes to a tensor from outside."""
-    value = capture.stand_in._data
-    while (node := region.producers[value]) is not None and node.primitive in (overwrite, refine):
-        value = node.inputs[0]
-    return value is not capture.value
+    return origin_of(capture.stand_in._data, region.producers, SAME_HISTORY) is not capture.value
 
 
-def _written_in(regions: Sequence[Region]) -> dict[Tensor, bool]:
-    """The tensors from outside that some regions have written to, and whether gradients see that."""
-    written: dict[Tensor, bool] = {}
+@dataclass
+class _Writes:
+    """The kinds of write that regions have made to a tensor from outside."""
+
+    is_recorded: bool = False
+    outdates_saved: bool = False
+    is_through_data: bool = False
+
+
+def _written_in(regions: Sequence[Region]) -> dict[Tensor, _Writes]:
+    written: dict[Tensor, _Writes] = {}
     for region in regions:
         for capture in region.changed():
-            written[capture.original] = written.get(capture.original, False) or _has_recorded_write(region, capture)
+            writes, storage = written.setdefault(capture.original, _Writes()), capture.stand_in._storage
+            writes.is_recorded |= _has_recorded_write(region, capture)
+            writes.outdates_saved |= storage.version > 0
+            writes.is_through_data |= storage.writes > storage.version
     return written
+
+
+def _write_back(target: Tensor, result: Tensor, writes: _Writes) -> None:
+    """Make a region's writes, as one."""
+    storage = target._storage
+    version, count = storage.version, storage.writes
+    with setting(grad_enabled=False):
+        write(target, result, allow_overlap=True)
+    storage.version, storage.writes = version + writes.outdates_saved, count + writes.outdates_saved
+    storage.writes += writes.is_through_data
+    if writes.is_recorded and result._node is not None and not isinstance(target._node, Leaf):
+        # With no node in between, it shows that the tensor may be as it was, or may have been used further.
+        record_write(target, result)
+        if target.retains_grad:
+            watch(target)
 
 
 def _refuse_observed(region: Region, outputs: Iterable[Tensor]) -> None:
@@ -155,25 +180,34 @@ def _with_histories(results: Sequence[Tensor], conditions: Iterable[Condition]) 
     """The results of a region, each with its history on a condition."""
     kept = []
     for result, condition in zip(results, conditions):
-        kept.append(_snapshot(result, keeps_history=condition is not False))
+        kept.append(snapshot(result, keeps_history=condition is not False))
         note_condition(history_of(kept[-1]), condition)
     return kept
 
 
+def _note_other_names(
+    primitive: Primitive, inputs: Sequence[Tensor], params: Params, results: Sequence[Tensor]
+) -> None:
+    """Let the node of a traced region know for which results its outputs do not get the whole gradient."""
+    node = next((result._node for result in results if result._node is not None), None)
+    if node is not None and isinstance(tracer := state.interpreter, Tracer) and not tracer.keeps_tape:
+        ways = ways_through(primitive, params, current(inputs[0])._data)
+        doubt_gradients(node, functools.partial(has_other_names, ways, params))
+
+
 def _call(
-    primitive: Primitive, inputs: Sequence[Tensor], written: Mapping[Tensor, bool], at: int, **params: object
+    primitive: Primitive, inputs: Sequence[Tensor], written: Mapping[Tensor, _Writes], at: int, **params: object
 ) -> list[Tensor]:
     """Record a node, write the results from position `at` to `written`, and return the others.
 
     The grad mode plays no part. Each op inside has its own, and what passes through unchanged keeps its history.
     """
     refuse_writes_to_parts(list(written), inputs)
-    originals, inputs = inputs, [_snapshot(tensor) for tensor in inputs]
+    originals, inputs = inputs, [snapshot(tensor) for tensor in inputs]
     with setting(grad_enabled=True):
         results = list(primitive.replay(inputs, params))
-    for (target, is_recorded), result in zip(written.items(), results[at:]):
-        with setting(grad_enabled=is_recorded and not isinstance(target._node, Leaf)):
-            write(target, result, allow_overlap=True)
+    for (target, writes), result in zip(written.items(), results[at:]):
+        _write_back(current(target), result, writes)
     for tensor in originals:
         current(tensor)  # which raises if the region used one memory under two names, and wrote to it
     return results[:at] + results[at + len(written) :]
@@ -228,7 +262,7 @@ class Branches(Generic[T]):
                 ends = list(map(region.adopt, tensors))
                 viewed = set().union(*map(viewed_sources, ends))
                 link_results(_tracer(), results, list(map(sources, ends)), viewed, region.origins(), holds)
-                _note_identities(region, ends, results, holds)
+                _note_choices(region, ends, results, holds)
         return results
 
     def _common_size(self, left: Extent, right: Extent) -> Extent | None:
@@ -241,18 +275,18 @@ class Branches(Generic[T]):
         return None
 
 
-def _note_identities(region: Region, ends: Sequence[Tensor], results: Sequence[Tensor], holds: LazyCondition) -> None:
+def _note_choices(region: Region, ends: Sequence[Tensor], results: Sequence[Tensor], holds: LazyCondition) -> None:
     """Note the results that, where `holds`, are a tensor from outside or another result, or a view of one."""
     same = {capture.stand_in: capture.original for capture in region.captures.values()}
     for end, result in zip(ends, results):
         if same.setdefault(end, result) is not result:
-            note_identity(result, same[end], holds)
+            note_choice(result, same[end], holds)
     for end, result in zip(ends, results):
         steps: list[View] = []
         while same.get(end, result) is result and type(view := end._view) is View and _has_outer_sizes(region, view):
             steps, end = [view, *steps], view.parent
         if steps and same.get(end, result) is not result:
-            result._storage.add_observer(ChosenView(same[end], holds, steps))
+            note_choice(result, same[end], holds, steps)
 
 
 def _has_outer_sizes(region: Region, view: View) -> bool:
@@ -327,7 +361,7 @@ def record_loop(
     used = region.used_inputs(ends + emitted)
     captured = [capture for capture in region.captures.values() if capture.value in used and capture not in written]
     graph = region.close(starts + [capture.value for capture in captured], ends + emitted, [step.counter])
-    goes = _snapshot(carries[0]) if is_conditional else None
+    goes = snapshot(carries[0]) if is_conditional else None
 
     def has_steps() -> Condition:
         return (limit is None or limit > 0) & (goes is None or read_number(goes))
@@ -407,7 +441,7 @@ def _link_loop(
         origins[start._storage] = carry
         link(tracer, result, carry, has_no_steps, is_whole=True)
         is_untouched = step.outputs[position] is start and position not in written
-        note_identity(result, carry, always if is_untouched else has_no_steps)
+        note_choice(result, carry, always if is_untouched else has_no_steps)
     memories = list(map(sources, step.outputs))
     for _ in carries:
         # What a step got as a carry is what the step before it handed on.
@@ -416,7 +450,7 @@ def _link_loop(
     viewed = set().union(*map(viewed_sources, step.outputs[: len(carries)]))
     viewed.update(*memories[len(carries) :])
     link_results(tracer, results, memories, viewed, origins, has_steps)
-    _note_identities(region, step.outputs[: len(carries)], results, has_steps)
+    _note_choices(region, step.outputs[: len(carries)], results, has_steps)
 
 
 class DifferentiableCond(Cond):
@@ -432,6 +466,7 @@ class DifferentiableCond(Cond):
         results = self(*inputs, **params)
         if all(result._node is None for result in results):
             return results
+        _note_other_names(self, inputs, params, results)
         given = [condition_of(history_of(current(tensor))) for tensor in inputs[1:]]
         arms = zip(conditions_after(params["if_true"], given), conditions_after(params["if_false"], given))
         return _with_histories(results, (either(lambda: read_number(inputs[0]), *pair) for pair in arms))
@@ -499,12 +534,13 @@ class DifferentiableLoop(Loop):
     def replay(self, inputs: Sequence[Tensor], params: Params) -> Sequence[Tensor]:
         wanted = [state.grad_enabled and current(tensor)._node is not None for tensor in inputs]
         body, count, limit = params["body"], params["carry_count"], params["limit"]
+        saving = body
         if any(active_results(self, wanted, params)):
             saving = with_saved(body, count, params["is_conditional"], active_values(body, wanted, count))[0]
-            params = {**params, "body": saving}
-        results = self(*inputs, **params)
+        results = self(*inputs, **{**params, "body": saving})
         if not any(wanted):
             return results[: len(body.outputs)]
+        _note_other_names(self, inputs, params, results)
 
         def has_steps() -> Condition:
             return (limit is None or limit > 0) & (not params["is_conditional"] or read_number(inputs[0]))

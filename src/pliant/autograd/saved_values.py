@@ -10,12 +10,13 @@ from typing import NamedTuple
 from pliant.autograd.recomputation import Forgotten, Recomputed
 from pliant.autograd.region_aliases import is_doubted
 from pliant.autograd.regions import loop, savers_in
-from pliant.autograd.traced_tape import TracedTape, is_freed
+from pliant.autograd.traced_tape import TracedTape, is_freed, is_region
 from pliant.core.dispatch import current
 from pliant.core.storage import Storage
 from pliant.core.tape import Edge, PrimitiveNode, Saved, TapeNode
 from pliant.core.tensor import Tensor, from_data
 from pliant.graph import ir
+from pliant.graph.errors import NeedsGuards
 from pliant.graph.ir import Value
 from pliant.graph.tracer import Tracer
 from pliant.primitives.elementwise import cast, copy
@@ -50,14 +51,20 @@ class SavedValues:
     def __init__(
         self,
         tracer: Tracer,
-        histories: Mapping[Value, Edge],
+        histories: Mapping[Value, Sequence[Edge]],
         tape: TracedTape,
         entries: Sequence[Entry],
         outputs: Sequence[Tensor],
         exits: Sequence[Edge | None],
         updates: Mapping[int, Value],
     ) -> None:
-        self._tracer, self._histories = tracer, histories
+        self._tracer = tracer
+        known = {*tape.nodes, *(entry.edge[0] for entry in entries if entry.edge is not None)}
+        # Equal ops are one value with several histories, of which only some may lead to a result.
+        self._histories = {
+            value: edge for value, edges in histories.items() for edge in edges[::-1] if edge[0] in known
+        }
+        self._tracer_has_regions = any(node.regions() for node in tracer.graph.nodes)
         self._visible = {*(entry.value for entry in entries), *(output._data for output in outputs)}
         self._watched = {*tape.hooked, *filter(None, exits)}
         self._tape, self._exits = tape, exits
@@ -67,7 +74,7 @@ class SavedValues:
         self._needs: dict[Value, list[_Need]] = {}
         self._collect(tape)
         # A branch or a loop may run again for other results. So the ops in a loop's body have bits of their own.
-        self.repeatable = self.bits(node for node in self._bits if _is_compound(node))
+        self.repeatable = self.bits(node for node in self._bits if is_region(node))
         self._inner_bits: dict[Edge, int] = {}
         self.loops: list[tuple[int, int]] = []  # for each, those bits and its number of steps
         self._number_loops()
@@ -77,7 +84,6 @@ class SavedValues:
         self.outputs: dict[Value, int] = {}
         self.extra_outputs: list[Tensor] = []
         self.extra_exits: list[Edge | None] = []
-        known = {*tape.nodes, *(entry.edge[0] for entry in entries if entry.edge is not None)}
         by_value = {entry.value: entry.tensor for entry in entries if entry.value not in updates.values()}
         positions = {(x._data, x._storage): k for k, x in enumerate(outputs) if k not in updates}
         for value, needs in self._needs.items():
@@ -138,10 +144,12 @@ class SavedValues:
                     values.append(saved.snapshot.value)
                     nodes.append(node)
                 else:
+                    if self._tracer_has_regions and _has_mixed_writes(saved):
+                        raise NeedsGuards("a branch or a loop may write to a saved tensor, and so does `.data`")
                     self._add(_settled(saved, node), bit, may_repeat=node not in tape.python_nodes)
         for part, (values, nodes) in forgotten.items():
             for value in part.sources(values):
-                self._add(_Need(value, self._histories.get(value), None), self.bits(nodes), may_repeat=True)
+                self._add(_Need(value, self._history_of(value), None), self.bits(nodes), may_repeat=True)
 
     def _add(self, first: _Need, readers: int, may_repeat: bool) -> None:
         pending = [first]
@@ -151,15 +159,23 @@ class SavedValues:
             if may_repeat and producer is not None and self._is_cheap(producer, need.edge):
                 storage = need.storage if producer.primitive.is_view else None
                 inherited = need.edge if producer.primitive is refine else None
-                pending += [_Need(x, self._histories.get(x, inherited), storage) for x in producer.inputs]
+                pending += [_Need(x, self._history_of(x) or inherited, storage) for x in producer.inputs]
             else:
                 self._needs.setdefault(need.value, []).append(need)
                 self._readers[need.value] = self._readers.get(need.value, 0) | readers
 
+    def _history_of(self, value: Value) -> Edge | None:
+        producer = self._tracer.producers[value]
+        if value not in self._histories and producer is not None and producer.primitive is refine:
+            return self._history_of(producer.inputs[0])
+        return self._histories.get(value)
+
     def _is_cheap(self, node: ir.Node, edge: Edge | None) -> bool:
         """Whether computing the node's result again costs less than keeping it."""
-        if edge in self._watched and node.primitive is not refine:
-            return False  # a second derivative has to pass through it
+        # A second derivative has to pass through it, or would find no history behind it, as after a write to a view.
+        is_last = edge is not None and not any(map(self._history_of, node.inputs))
+        if (edge in self._watched or is_last) and node.primitive is not refine:
+            return False
         if node.primitive.is_view or not node.inputs:
             return not node.defines
         if node.primitive is not cast or node.inputs[0].dtype.itemsize > node.outputs[0].dtype.itemsize:
@@ -171,8 +187,16 @@ class SavedValues:
         return source not in self._visible
 
 
-def _is_compound(node: TapeNode) -> bool:
-    return isinstance(node, PrimitiveNode) and node.primitive.is_compound
+def _is_outdated(saved: Saved) -> bool:
+    tensor = saved.tensor
+    return saved.version not in (None, tensor._storage.version + tensor._version_shift) or is_doubted(tensor)
+
+
+def _has_mixed_writes(saved: Saved) -> bool:
+    """Whether a saved tensor was changed through `.data`, which its derivative sees, and also in another way."""
+    assert saved.snapshot is not None
+    storage = saved.tensor._storage
+    return _is_outdated(saved) and (storage is not saved.snapshot.storage or storage.writes > storage.version)
 
 
 def _settled(saved: Saved, node: TapeNode) -> _Need:
@@ -183,11 +207,8 @@ def _settled(saved: Saved, node: TapeNode) -> _Need:
     """
     assert saved.snapshot is not None
     original, storage = saved.tensor, saved.snapshot.storage
-    is_outdated = saved.version not in (None, original._storage.version + original._version_shift) or is_doubted(
-        original
-    )
     edge = saved.history(node)
-    saved.tensor = from_data(saved.snapshot.value if is_outdated else current(original)._data)
+    saved.tensor = from_data(saved.snapshot.value if _is_outdated(saved) else current(original)._data)
     if edge is not None and saved.output_index is None:
         saved.tensor._node, saved.tensor._output_index = edge
     saved.version = 0

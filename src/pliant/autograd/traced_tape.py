@@ -11,7 +11,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from pliant.autograd.hooks import GradientHook
 from pliant.autograd.python_gradient import PythonDerivative, derivatives_in
@@ -27,16 +27,16 @@ UserCode = GradientHook | PythonDerivative
 
 
 class HistoryTracer(Tracer):
-    """A tracer that can tell the history of each value that an op has used."""
+    """A tracer that can tell the histories of each value that an op has used."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.histories: dict[Value, Edge] = {}
+        self.histories: dict[Value, list[Edge]] = {}
 
     def run(self, primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> tuple[Value, ...]:
         for tensor in inputs:
             if tensor._node is not None:
-                self.histories.setdefault(tensor._data, (tensor._node, tensor._output_index))
+                self.histories.setdefault(tensor._data, []).append((tensor._node, tensor._output_index))
         return super().run(primitive, inputs, params)
 
 
@@ -46,10 +46,15 @@ def hooks_at(node: TapeNode, position: int) -> list[GradientHook]:
     return [hook for hook in hooks if isinstance(hook, GradientHook)]
 
 
+def is_region(node: TapeNode) -> TypeGuard[PrimitiveNode]:
+    """Whether `node` is a branch or a loop."""
+    return isinstance(node, PrimitiveNode) and node.primitive.is_compound
+
+
 def is_freed(edge: Edge) -> bool:
     """Whether a backward pass inside the trace has used up the node of `edge`."""
     node = edge[0]
-    return node.kept() is None or (isinstance(node, PrimitiveNode) and node.has_run and node.primitive.is_compound)
+    return node.kept() is None or (is_region(node) and node.has_run)
 
 
 def _derivatives_of(node: TapeNode) -> list[PythonDerivative]:
@@ -80,7 +85,34 @@ class PythonStep(NamedTuple):
     wanted: list[bool]
 
 
-Step = Stretch | Observation | PythonStep
+class UnrolledStep(NamedTuple):
+    """A stop at which a branch or a loop runs op by op, since some of its results are those `watched` of the call."""
+
+    node: PrimitiveNode
+    wanted: list[bool]
+    watched: dict[int, tuple[int, ...]]
+
+
+Step = Stretch | Observation | PythonStep | UnrolledStep
+
+
+class Link(NamedTuple):
+    """In one call, the output of a region at `position` leads to these of its `inputs` and other `outputs`."""
+
+    node: TapeNode
+    position: int
+    inputs: frozenset[int]
+    outputs: frozenset[int]
+
+
+Links = frozenset[Link]
+
+
+class Routes(NamedTuple):
+    """The nodes from which a goal can be reached, oldest first, with the edges of each; and all edges on the way."""
+
+    wanted: dict[TapeNode, list[bool]]
+    leading: set[Edge]
 
 
 class TracedTape:
@@ -91,6 +123,7 @@ class TracedTape:
         behind = reachable(edge[0] for edge in exits if edge is not None)
         self.nodes = [node for node in behind if node not in outside and not isinstance(node, Leaf)]
         self.hooked = {(node, k) for node in self.nodes for k in node.hooks or () if hooks_at(node, k)}
+        self.regions = list(filter(is_region, self.nodes))
         self.python_nodes = {node for node in self.nodes if _derivatives_of(node)}
 
     def user_code(self) -> list[UserCode]:
@@ -110,53 +143,65 @@ class TracedTape:
                 found.update(edge[0] for edge in node.edges if edge is not None and not is_closed(edge))
         return found
 
-    def routes(self, goals: Collection[Edge]) -> dict[TapeNode, list[bool]]:
-        """The nodes from which one of `goals` can be reached, oldest first, and along which of their edges."""
-        routes: dict[TapeNode, list[bool]] = {}
+    def routes(self, goals: Collection[Edge], links: Links = frozenset()) -> Routes:
+        """The ways to `goals`. Each output of a node leads to each of its inputs, except as `links` say."""
+        linked: dict[TapeNode, list[Link]] = collections.defaultdict(list)
+        for link in links:
+            linked[link.node].append(link)
+        routes = Routes({}, set(goals))
         for node in self.nodes:
-            wanted = [edge is not None and (edge in goals or edge[0] in routes) for edge in node.edges]
+            wanted = [edge in routes.leading for edge in node.edges]
             if True in wanted:
-                routes[node] = wanted
+                routes.wanted[node] = wanted
+            if True in wanted and node not in linked:
+                routes.leading.update((node, k) for k in range(len(node.outputs)))
+            for link in linked.get(node, ()):
+                if any(wanted[k] for k in link.inputs) or any((node, k) in goals for k in link.outputs):
+                    routes.leading.add((node, link.position))
         return routes
 
     def whole(self, seeds: Sequence[Edge], goals: Sequence[Edge]) -> Stretch:
         """The way from `seeds` to `goals`, without a stop."""
-        return Stretch(dict(reversed(self.routes(set(goals)).items())), list(seeds), list(goals))
+        return Stretch(dict(reversed(self.routes(set(goals)).wanted.items())), list(seeds), list(goals))
 
     def steps(
-        self, seeds: Sequence[Edge], goals: Collection[Edge], observed: Mapping[Edge, tuple[int, ...]], needs_stop: bool
+        self, seeds: Sequence[Edge], ways: Routes, observed: Mapping[Edge, tuple[int, ...]], needs_stop: bool
     ) -> list[Step] | None:
-        """The way from `seeds` to `goals` in the order in which it is taken, or `None` if it needs no stop.
+        """The `ways` from `seeds` in the order in which it is taken, or `None` if it needs no stop.
 
         Each step has a rank: even for stops, odd for stretches. It is the lowest that follows all senders' ranks, and
         stops also keep the order in which eager code would reach them.
         """
-        routes = self.routes(goals)
+        routes = ways.wanted
         # By edge, the ranks of what sends to it. The seeds come before everything.
-        senders: dict[Edge, set[int]] = {edge: {0} for edge in seeds if edge in goals or edge[0] in routes}
+        senders: dict[Edge, set[int]] = {edge: {0} for edge in seeds if edge in ways.leading}
         stops: dict[int, list[Step]] = collections.defaultdict(list)
         stretches: dict[int, Stretch] = collections.defaultdict(Stretch)
         stop_rank = 0
         for node in reversed(self.nodes):
             outputs = [(node, k) for k in range(len(node.outputs)) if (node, k) in senders]
+            watched = {k: observed[node, k] for k in range(len(node.outputs)) if (node, k) in observed}
+            is_unrolled = bool(watched) and is_region(node) and node.inputs is not None
             for edge in outputs:
-                if edge in self.hooked or edge in observed:
+                positions = () if is_unrolled else watched.get(edge[1], ())
+                if edge in self.hooked or positions:
                     needs_stop |= edge in self.hooked or senders[edge] != {0}
                     stop_rank = max(stop_rank, _next_even(max(senders[edge])))
-                    stops[stop_rank].append(Observation(edge, observed.get(edge, ())))
+                    stops[stop_rank].append(Observation(edge, positions))
                     senders[edge] = {stop_rank}
-            if not outputs or node not in routes:
+            if not outputs or not (node in routes or is_unrolled):
                 continue
+            wanted = routes.get(node, [False] * len(node.edges))
             rank = max(max(senders[edge]) for edge in outputs)
-            if isinstance(node, PrimitiveNode) and node in self.python_nodes:
+            if isinstance(node, PrimitiveNode) and (is_unrolled or node in self.python_nodes):
                 rank = stop_rank = max(stop_rank, _next_even(rank))
-                stops[rank].append(PythonStep(node, routes[node]))
+                stops[rank].append(UnrolledStep(node, wanted, watched) if is_unrolled else PythonStep(node, wanted))
                 needs_stop = True
             else:
                 rank |= 1
-                stretches[rank].routes[node] = routes[node]
+                stretches[rank].routes[node] = wanted
                 stretches[rank].starts += [edge for edge in outputs if senders[edge] != {rank}]
-            for sent, is_wanted in zip(node.edges, routes[node]):
+            for sent, is_wanted in zip(node.edges, wanted):
                 if sent is not None and is_wanted:
                     senders.setdefault(sent, set()).add(rank)
         for rank, stretch in stretches.items():

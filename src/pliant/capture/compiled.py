@@ -15,7 +15,6 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from pliant.autograd.region_aliases import HiddenView
 from pliant.backends.cpu.executable import without_collections
 from pliant.capture.boundary.source import Miss
 from pliant.capture.control.branches import Capturing, ControlFlowError
@@ -32,7 +31,7 @@ from pliant.core.location import Location, user_location
 from pliant.core.locks import fork_safe_lock
 from pliant.core.state import followed, setting, state
 from pliant.core.tensor import Tensor
-from pliant.graph.region_tracer import CaptureError
+from pliant.graph.errors import CaptureError, NeedsGuards
 from pliant.graph.size_nodes import GuardMiss
 from pliant.graph.tracer import NeedsRealCall
 from pliant.sizes.scope import using_scope
@@ -173,8 +172,8 @@ class CompiledFunction:
                     continue
                 except (Unsupported, ExampleFails, Exception) as error:
                     trace.error = error
-            # A script refuses what it cannot capture, but may return any view.
-            may_guard = capturing is Capturing.NEEDED or (capturing and isinstance(trace.error, HiddenView))
+            # A script refuses what it cannot capture, but not what later code would see through.
+            may_guard = capturing is Capturing.NEEDED or (capturing and isinstance(trace.error, NeedsGuards))
             if not isinstance(trace.error, CaptureError) or not may_guard:
                 return trace, None
             # Something that was captured has turned out to be wrong for what came later. Guards are always right.
@@ -227,7 +226,7 @@ class CompiledFunction:
     def _after_error(self, trace: Trace, misses: list[Miss], args: Arguments, kwargs: Keywords) -> Any:
         error = trace.error
         is_refused = isinstance(error, ControlFlowError if self._capturing is Capturing.NEEDED else DataDependentError)
-        is_refused &= not isinstance(error, HiddenView)
+        is_refused &= not isinstance(error, NeedsGuards)
         is_refused |= isinstance(error, MissingOp) and self._root is self
         if is_refused or (self._fullgraph and not trace.has_failed and isinstance(error, Exception)):
             raise trace.exception()

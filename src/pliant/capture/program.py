@@ -29,8 +29,8 @@ from pliant.core.arrays import contiguous
 from pliant.core.location import Location
 from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
+from pliant.graph.errors import CaptureError
 from pliant.graph.ir import Graph, Node
-from pliant.graph.region_tracer import CaptureError
 from pliant.graph.size_nodes import GuardMiss, check
 from pliant.sizes.symbolic import DataDependentError
 

@@ -150,6 +150,8 @@ def refresh(tensor: Tensor) -> None:
                 tensor._data = interpreter.overwrite(tensor, replayed)
             elif is_traced:
                 tensor._data = replayed._data
+            if has_new_history and is_traced and tensor._node is not None:
+                view.former_nodes += (tensor._node,)
             if has_new_history:
                 tensor._set_history(replayed._node, replayed._output_index)
         view.parent_node = view.parent._node

@@ -68,6 +68,11 @@ class TapeNode:
         if state.node_observer is not None:
             state.node_observer(self)
 
+    @property
+    def has_hooks(self) -> bool:
+        """Whether a backward pass through this node may call a hook."""
+        return bool(self.hooks)
+
     def name(self) -> str:
         """The name that printing and errors use."""
         return type(self).__name__

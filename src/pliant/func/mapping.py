@@ -22,8 +22,8 @@ from pliant.func.replaying import AllRows
 from pliant.func.rows import as_block, for_each_row, from_blocks, mapped, with_batch_shown
 from pliant.func.tracing import Output, RowTracer, random_states, row_tracer
 from pliant.func.trees import leaves, outline, spread_over, with_leaves
+from pliant.graph.errors import CaptureError
 from pliant.graph.ir import Graph
-from pliant.graph.region_tracer import CaptureError
 from pliant.graph.size_nodes import GuardMiss
 from pliant.jagged.levels import Level
 from pliant.jagged.size import JaggedSize

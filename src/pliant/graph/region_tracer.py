@@ -13,16 +13,12 @@ from pliant.core.state import setting
 from pliant.core.storage import Storage
 from pliant.core.tape import Leaf, TapeNode
 from pliant.core.tensor import Tensor
+from pliant.graph.errors import CaptureError, NeedsGuards
 from pliant.graph.ir import Graph, Node, Value, live_nodes, shapes_of, symbols_in
 from pliant.graph.tracer import Capture, Tracer
 from pliant.primitives.views import refine
 from pliant.sizes.expression import Extent, Symbol, oldest_first, symbols_of
 from pliant.sizes.symbolic import DataDependentError
-
-
-class CaptureError(DataDependentError):
-    """Some control flow cannot become part of a graph."""
-
 
 # The `.grad` of a stand-in, until the region assigns one. The real one stays with the tensor outside.
 _OUTER_GRADIENT: Any = object()
@@ -53,6 +49,7 @@ class Region(Tracer):
     """
 
     parent: Tracer
+    merges_histories = False
 
     def __init__(self, parent: Tracer, shared: Collection[Storage] = (), has_example: bool = True) -> None:
         super().__init__(parent)
@@ -88,8 +85,10 @@ class Region(Tracer):
         if view is not None and tensor._storage in self._shared:
             if id(tensor) not in self._views:
                 with self.recording(), setting(grad_enabled=view.is_tracked):
-                    self._views[id(tensor)] = tensor, apply(view.primitive, (view.parent,), view.params)
-                self._input_tensors.add(self._views[id(tensor)][1])
+                    inner = apply(view.primitive, (view.parent,), view.params)
+                inner._view.is_versioned = view.is_versioned
+                self._views[id(tensor)] = tensor, inner
+                self._input_tensors.add(inner)
             return self._views[id(tensor)][1]
         if id(tensor) not in self.captures:
             # The declared shape must not rely on checks that the region makes only later.
@@ -131,6 +130,12 @@ class Region(Tracer):
                 raise CaptureError(
                     "a captured branch or loop sets `.grad`, `requires_grad` or a hook of a tensor from outside; "
                     "do that outside, or clear a gradient in place with zero_grad(set_to_none=False)"
+                )
+        for outer, inner in self._views.values():
+            if outer._view is not None and not outer._view.is_tracked and (outer._node or inner._node):
+                raise NeedsGuards(
+                    "a captured branch or loop writes to memory that a tensor shows with a history of its own, as "
+                    "after detach() or `.data =`; clone() it first"
                 )
 
     def changed(self) -> list[Capture]:

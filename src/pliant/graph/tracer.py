@@ -66,6 +66,8 @@ class Tracer(Scope):
     """The graph being recorded. With a `parent` it is a region, which has no example and may use outer values."""
 
     keeps_tape = False
+    # Whether equal ops that have a history may be one node. Not where gradients will be taken from the graph alone.
+    merges_histories = True
 
     def __init__(self, parent: Tracer | None = None) -> None:
         super().__init__(parent)
@@ -227,7 +229,12 @@ class Tracer(Scope):
         """Record a call."""
         params = {name: map_sizes(param, unwrap, _SYMBOLIC) for name, param in params.items()}
         grad_enabled = state.grad_enabled and not state.tangents_only
-        return self.record(primitive, tuple(map(self.value_of, inputs)), params, grad_enabled).outputs
+        values = tuple(map(self.value_of, inputs))
+        has_history = grad_enabled and primitive.is_differentiable and any(x._node is not None for x in inputs)
+        if has_history and not self.merges_histories:
+            types = primitive.result_types([value.type for value in values], params)
+            return self.append(primitive, values, params, types, grad_enabled).outputs
+        return self.record(primitive, values, params, grad_enabled).outputs
 
     def peek(self, tensor: Tensor) -> np.ndarray | None:
         """A traced tensor has no elements to show."""

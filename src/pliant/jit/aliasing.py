@@ -8,32 +8,65 @@ from __future__ import annotations
 
 import functools
 import operator
+import weakref
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from pliant.autograd.region_aliases import identities, link, note_identity
+from pliant.autograd.region_aliases import Choice, choices, hidden_sharing, link, note_choice, sources
 from pliant.capture.boundary.inputs import ProgramTracer
-from pliant.capture.boundary.results import shared_memories
+from pliant.capture.boundary.results import shared_memories, view_again
 from pliant.core import dtypes
 from pliant.core.dispatch import apply, current
 from pliant.core.layout import confirm_uncopied, contiguous_strides, is_contiguous, strides_of
 from pliant.core.number import read_array, read_number
+from pliant.core.primitive import ViewPrimitive
 from pliant.core.state import setting, state
+from pliant.core.storage import Storage, View, WriteObserver
+from pliant.core.tape import history_of
 from pliant.core.tensor import Tensor, from_array
 from pliant.graph.interpreter import Replay
 from pliant.graph.ir import Graph, Node, Value, map_sizes
+from pliant.graph.region_tracer import Region
+from pliant.graph.size_nodes import check
 from pliant.graph.tracer import Tracer
 from pliant.graph.verify import MalformedGraph
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import copy, overwrite
 from pliant.primitives.transfer import placed
-from pliant.primitives.views import refine, reshape
+from pliant.primitives.views import refine
+from pliant.sizes import require, sym_not
 from pliant.sizes.expression import Symbol
-from pliant.sizes.symbolic import unwrap
+from pliant.sizes.symbolic import unwrap, wrap
 
 # A place among a graph's inputs followed by its outputs.
 Place = int
+
+_COPIED = (
+    "A loaded program has returned it as a copy of memory that the saved function shares, since a loop or a nested "
+    "branch chose it; clone() it first, or in the function that is saved"
+)
+
+
+class Chosen(NamedTuple):
+    """Where the bool output `flag` is true, the output at `position` is the tensor at `place`, or a view of it."""
+
+    position: int
+    place: Place
+    flag: int
+    # The outputs that are the size inputs of a graph of `steps` from the tensor to the view.
+    sizes: Sequence[int] = ()
+    steps: Graph | None = None
+    is_versioned: bool = True
+
+
+class Hidden(NamedTuple):
+    """Where the bool output `flag` is true, the output at `position` may be a copy of a part of the one at `place`."""
+
+    position: int
+    place: Place
+    flag: int
 
 
 def example_for(tensor: Tensor) -> Tensor:
@@ -69,13 +102,20 @@ class Sharing:
         self._shared = shared_memories(outputs, self._inputs)
         # An output, and the place of its base.
         self.views: list[tuple[int, Place]] = []
-        # An output, the place of the tensor that a branch or a loop may have passed through as it, and a bool output.
-        self.identities: list[tuple[int, Place, int]] = []
+        self.chosen: list[Chosen] = []
+        self.hidden: list[Hidden] = []
+        self._tracer = tracer
         self._described: set[Tensor] = set()
         if any(known.stand_in._node is not known.memory._node for known in tracer.tensors.values()):
             raise TypeError("it assigns `.data` of an input, and then changes its history; use a new tensor")
-        for output in list(outputs):
+        results = list(outputs)
+        for output in results:
             self._describe(output)
+        for result, memories, condition in hidden_sharing(results, self._inputs):
+            flag = self._position(number(condition, dtypes.bool))
+            for other in (*self._inputs, *results):
+                if other._storage is not result._storage and not memories.isdisjoint(sources(other)):
+                    self.hidden.append(Hidden(self._position(result), self._place(other), flag))
 
     def _position(self, tensor: Tensor) -> int:
         return self._outputs.setdefault(tensor, len(self._outputs))
@@ -92,19 +132,35 @@ class Sharing:
         self._described.add(tensor)
         confirm_uncopied(tensor)
         base = tensor
+        path: list[View] = []
         while (view := base._view) is not None:
             if not view.is_tracked and base._node is not None:
                 raise TypeError("it returns a view of a tensor whose history is not that of its memory; clone() it")
-            # A view that has been written holds a value of its own, until it is made again from its base.
-            view.writes, base = -1, view.parent
+            # A detached view that has been written holds a value of its own, until it is made again from its base.
+            path.append(view)
+            for each in () if view.is_tracked else path:
+                each.writes = -1
+            base = view.parent
         if base is not tensor or tensor in self._inputs:
             place = self._place(base)
             self.views.append((self._position(current(tensor)), place))
             return
-        for other, condition in identities(tensor):
-            if other._storage in self._shared:
-                place, flag = self._place(current(other)), number(condition(), dtypes.bool)
-                self.identities.append((self._position(tensor), place, self._position(flag)))
+        for choice in choices(tensor._storage):
+            if choice.other._storage in self._shared:
+                place, flag = self._place(current(choice.other)), number(choice.condition(), dtypes.bool)
+                chosen = Chosen(self._position(tensor), place, self._position(flag))
+                self.chosen.append(self._with_steps(chosen, choice) if choice.steps else chosen)
+
+    def _with_steps(self, chosen: Chosen, choice: Choice) -> Chosen:
+        region = Region(self._tracer)
+        with region.recording():
+            start = end = region.adopt(choice.other)
+            for step in choice.steps:
+                with setting(grad_enabled=step.is_tracked):
+                    end = apply(step.primitive, (end,), step.params)
+        graph = region.close([start._data], [end._data])
+        sizes = [self._position(number(wrap(symbol), dtypes.int64)) for symbol in graph.size_inputs]
+        return chosen._replace(sizes=sizes, steps=graph, is_versioned=all(step.is_versioned for step in choice.steps))
 
 
 def view_steps(graph: Graph, position: int, base: Value) -> list[Node]:
@@ -125,15 +181,29 @@ def results_of(
     run: Replay,
     outputs: Sequence[Tensor],
     inputs: Sequence[Tensor],
+    operands: Sequence[Tensor],
     views: Mapping[int, tuple[Place, Sequence[Node]]],
-    passed: Sequence[tuple[int, Place, int]],
+    chosen: Sequence[Chosen],
+    hidden: Sequence[Hidden],
 ) -> list[Tensor]:
-    """The `outputs` of a replay, sharing memory as a `Sharing` has said and in no other way."""
-    taken = {tensor._storage for tensor in inputs}
+    """The `outputs` of a replay, sharing memory as a `Sharing` has said and in no other way.
+
+    The graph ran on `operands`, which are the `inputs` but for those that it writes.
+    """
+    taken = {tensor._storage for tensor in (*inputs, *operands)}
+    given = {history_of(tensor) for tensor in (*inputs, *operands)}
+
+    def standing_for(output: Tensor, result: Tensor) -> Tensor:
+        """The other results were computed from the replayed one, so its gradient includes what they send."""
+        if result._node is not None and (edge := history_of(unrefined(output))) is not None and edge not in given:
+            result._node, result._output_index = edge
+        return result
+
     results = list(outputs)
     for position, output in enumerate(outputs):
         if position not in views:
-            results[position] = copy(output) if output._storage in taken or _may_repeat(output) else _unrefined(output)
+            is_copied = output._storage in taken or _may_repeat(output)
+            results[position] = standing_for(output, copy(output)) if is_copied else unrefined(output)
             taken.add(output._storage)
     pending = dict(views)
 
@@ -141,18 +211,79 @@ def results_of(
         position = place - len(inputs)
         if position in pending:
             base, steps = pending.pop(position)
-            results[position] = _view(run, at(base), steps, outputs[position])
+            results[position] = standing_for(outputs[position], _view(run, at(base), steps, outputs[position]))
         return inputs[place] if position < 0 else results[position]
 
-    for position, place, flag in passed:
-        is_same, tracer = read_number(outputs[flag]), state.interpreter
-        if isinstance(tracer, Tracer) and not tracer.keeps_tape:
-            holds = functools.partial(operator.or_, is_same, False)
-            link(tracer, results[position], at(place), holds)
-            note_identity(results[position], at(place), holds)
-        elif is_same:
-            results[position] = at(place)
-    return [at(len(inputs) + position) for position in range(len(outputs))]
+    tracer = state.interpreter if isinstance(state.interpreter, Tracer) and not state.interpreter.keeps_tape else None
+    for each in chosen:
+        is_chosen, other = read_number(outputs[each.flag]), at(each.place)
+        steps = _steps_of(each, is_chosen, other, outputs)
+        if tracer is not None:
+            holds = functools.partial(operator.or_, is_chosen, False)
+            link(tracer, results[each.position], other, holds)
+            note_choice(results[each.position], other, holds, steps)
+        elif is_chosen:
+            for step in steps:
+                other = view_again(other, step.primitive, step.params, step.is_tracked, step.is_versioned)
+            results[each.position] = standing_for(outputs[each.position], other) if steps else other
+    found = [at(len(inputs) + position) for position in range(len(outputs))]
+    for position, place, flag in hidden:
+        is_shared = read_number(outputs[flag])
+        if tracer is not None:
+            link(tracer, found[position], at(place), functools.partial(operator.or_, is_shared, False))
+        elif is_shared and found[position]._storage is not at(place)._storage:
+            _Copied(found[position]._storage, at(place)._storage)
+    return found
+
+
+def _steps_of(chosen: Chosen, is_chosen: bool, base: Tensor, outputs: Sequence[Tensor]) -> list[View]:
+    if chosen.steps is None:
+        return []
+    run, steps = Replay(), []
+    run.sizes.update(zip(chosen.steps.size_inputs, (unwrap(read_number(outputs[k])) for k in chosen.sizes)))
+    fits = [run.size(declared) == size for declared, size in zip(chosen.steps.inputs[0].shape, base.shape)]
+    for node in chosen.steps.nodes:
+        params = {name: map_sizes(param, run.size) for name, param in node.params.items()}
+        if node.primitive is check:
+            fits.append(params["margin"] >= 0)
+        elif isinstance(node.primitive, ViewPrimitive):
+            steps.append(View(base, node.primitive, params, node.grad_enabled and node.primitive.is_differentiable))
+            steps[-1].is_versioned = chosen.is_versioned
+    for holds in fits:
+        require(sym_not(is_chosen) | holds, "the loaded program is inconsistent: a view does not fit its base")
+    return steps
+
+
+class _Copied(WriteObserver):
+    """On the memory of a result, and on that which the saved function would have had it in. Both must stay equal."""
+
+    def __init__(self, copy: Storage, original: Storage) -> None:
+        self._is_outdated = False
+        copy.add_observer(self)
+        original.add_observer(observer := _Outdating(self))
+        weakref.finalize(copy, original.remove_observer, observer)
+
+    def before_write(self) -> None:
+        raise RuntimeError(f"this tensor cannot be written in place. {_COPIED}")
+
+    def before_read(self) -> None:
+        if self._is_outdated:
+            raise RuntimeError(f"this tensor would have changed with another that has been written since. {_COPIED}")
+
+    def before_loan(self) -> bool:
+        return False
+
+    def outdate(self) -> None:
+        """Refuse to be read from now on."""
+        self._is_outdated = True
+
+
+class _Outdating(WriteObserver):
+    def __init__(self, copied: _Copied) -> None:
+        self._copied = copied
+
+    def after_write(self) -> None:
+        self._copied.outdate()
 
 
 def _may_repeat(tensor: Tensor) -> bool:
@@ -162,7 +293,7 @@ def _may_repeat(tensor: Tensor) -> bool:
     return view is not None
 
 
-def _unrefined(tensor: Tensor) -> Tensor:
+def unrefined(tensor: Tensor) -> Tensor:
     """The tensor that the program's other results were computed from, whose sizes may be spelled otherwise."""
     while (view := tensor._view) is not None and view.primitive is refine and view.is_tracked:
         tensor = view.parent
@@ -175,8 +306,5 @@ def _view(run: Replay, base: Tensor, steps: Sequence[Node], replayed: Tensor) ->
         return replayed
     for step in steps:
         params = {name: map_sizes(param, run.size) for name, param in step.params.items()}
-        with setting(grad_enabled=state.grad_enabled and step.grad_enabled):
-            base = (
-                base.reshape(params["shape"]) if step.primitive is reshape else apply(step.primitive, (base,), params)
-            )
+        base = view_again(base, step.primitive, params, state.grad_enabled and step.grad_enabled, is_versioned=True)
     return base

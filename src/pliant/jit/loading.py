@@ -17,6 +17,7 @@ import numpy as np
 
 from pliant import primitives
 from pliant.autograd.mutation import rebind, record_write, write
+from pliant.autograd.regions import snapshot
 from pliant.capture.compiled import public_form
 from pliant.core import dtypes
 from pliant.core.dispatch import current
@@ -25,9 +26,10 @@ from pliant.core.number import SymFloat, read_number
 from pliant.core.state import setting, state
 from pliant.core.tensor import Tensor
 from pliant.graph.interpreter import Replay
-from pliant.graph.ir import Node, Value
+from pliant.graph.ir import Graph, Node, Value
 from pliant.graph.saved.encoding import decode_graph, pick, unknown
 from pliant.graph.saved.securing import secured
+from pliant.graph.size_nodes import check
 from pliant.graph.verify import MalformedGraph, kinds_of
 from pliant.jit import aliasing, nesting
 from pliant.jit.examples import ExampleKeeper
@@ -120,7 +122,13 @@ class SavedProgram:
         self.knows_strides = "strides" in document
         self.strides: list[tuple[int, int]] = [(position, axis) for position, axis in document.get("strides", ())]
         self.assigned: list[tuple[int, int]] = [(target, data) for target, data in document.get("assigned", ())]
-        self.identities = [(position, place, flag) for position, place, flag in document.get("identities", ())]
+        self.chosen = [
+            aliasing.Chosen(position, place, flag) for position, place, flag in document.get("identities", ())
+        ]
+        for position, place, flag, sizes, steps, is_versioned in document.get("chosen_views", ()):
+            steps = secured(decode_graph(steps, functools.partial(_array, {})))
+            self.chosen.append(aliasing.Chosen(position, place, flag, list(sizes), steps, bool(is_versioned)))
+        self.hidden = [aliasing.Hidden(position, place, flag) for position, place, flag in document.get("copies", ())]
         self._verify_inputs()
         self._verify_outputs()
         self.views = {position: (place, self._steps(position, place)) for position, place in document.get("views", ())}
@@ -163,9 +171,19 @@ class SavedProgram:
         for target, data in self.assigned:
             pick(graph.inputs, target)
             pick(graph.outputs[:count], data)
-        for position, place, flag in self.identities:
-            same = pick(graph.outputs[:count], position), pick([*graph.inputs, *graph.outputs[:count]], place)
-            if len(set(kinds_of(same))) > 1 or kinds_of([pick(graph.outputs[:count], flag)]) != [(dtypes.bool, 0)]:
+        outputs = graph.outputs[:count]
+        entries: list[aliasing.Chosen | aliasing.Hidden] = [*self.chosen, *self.hidden]
+        for each in entries:
+            result, other = pick(outputs, each.position), pick([*graph.inputs, *outputs], each.place)
+            fits = kinds_of([pick(outputs, each.flag)]) == [(dtypes.bool, 0)]
+            if isinstance(each, aliasing.Chosen):
+                steps = each.steps or Graph([other], [], [], [other])
+                sizes = [pick(outputs, position) for position in each.sizes]
+                fits &= kinds_of([*steps.inputs, *steps.outputs]) == kinds_of([other, result])
+                fits &= kinds_of(sizes) == [(dtypes.int64, 0)] * len(steps.size_inputs)
+                views = [node for node in steps.nodes if node.primitive is not check]
+                fits &= aliasing.view_steps(steps, 0, steps.inputs[0]) == views
+            if not fits:
                 raise MalformedGraph("a result cannot be the tensor that it is said to be")
 
     def _steps(self, position: int, place: int) -> list[Node]:
@@ -194,11 +212,13 @@ class SavedProgram:
                 )
         sizes += [strides_of(inputs[position])[axis] for position, axis in self.strides]
         run = Replay()
-        outputs = run.run(self.graph, [copy(x) if k in written else x for k, x in enumerate(inputs)], sizes)
+        is_traced = state.interpreter is not None and not state.interpreter.keeps_tape
+        operands = [(snapshot if is_traced else copy)(x) if k in written else x for k, x in enumerate(inputs)]
+        outputs = run.run(self.graph, operands, sizes)
         count = len(outputs) - len(self.updates)
         for (position, has_history), update in zip(self.updates, outputs[count:]):
             _write_back(inputs, position, update, has_history, labelled[position][1])
-        results = aliasing.results_of(run, outputs[:count], inputs, self.views, self.identities)
+        results = aliasing.results_of(run, outputs[:count], inputs, operands, self.views, self.chosen, self.hidden)
         for target, data in self.assigned:
             rebind(inputs[target], results[data])
 
@@ -260,7 +280,7 @@ def _write_back(inputs: list[Tensor], position: int, value: Tensor, has_history:
         is_computed = value._node is not None and not any(value._storage is tensor._storage for tensor in inputs)
         if state.grad_enabled and is_computed and inputs[position]._view is None:
             # The other results were computed from this very value, so its gradient includes what they send.
-            record_write(inputs[position], value)
+            record_write(inputs[position], aliasing.unrefined(value))
     if before != [storage.writes for storage in others] or getattr(state.interpreter, "has_mixed_aliases", False):
         raise RuntimeError(f"the loaded program writes to {label}, which shares memory with another input; clone() it")
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from pliant.autograd.passing import SAME_HISTORY, origin_of
 from pliant.capture.boundary.inputs import UNREAD, TensorInput
 from pliant.capture.compiled import compiled_function_of
 from pliant.capture.control.branches import Capturing
@@ -27,7 +28,7 @@ from pliant.core.number import SymFloat, read_array
 from pliant.core.state import setting, state
 from pliant.core.tape import Leaf, reachable
 from pliant.core.tensor import Tensor
-from pliant.graph.ir import Graph, Node, Value
+from pliant.graph.ir import Graph, Node
 from pliant.graph.saved.encoding import encode_graph
 from pliant.graph.size_nodes import check
 from pliant.jit import aliasing, nesting
@@ -37,8 +38,6 @@ from pliant.jit.tracing import TracedFunction, refuse_decisions_on_data
 from pliant.nn.modules.module import Module
 from pliant.ops.making.generators import default_generator
 from pliant.primitives.creation import number
-from pliant.primitives.elementwise import overwrite
-from pliant.primitives.views import refine
 from pliant.sizes import SymBool, SymInt, as_template
 from pliant.sizes.expression import Symbol, oldest_first, symbols_of
 from pliant.utils import serialization
@@ -87,7 +86,7 @@ def _unsaveable(reason: str, remedy: str) -> RuntimeError:
 
 def _admit(trace: Trace, arguments: Sequence[Pending]) -> None:
     """Make inputs of all tensors and numbers among the arguments, in order, whether or not the function uses them."""
-    trace.tracer.keeps_python = False
+    trace.tracer.keeps_python = trace.tracer.merges_histories = False
     machine = trace.machine
     for argument in arguments:
         if is_container(argument.example):
@@ -168,7 +167,13 @@ class _Writer:
             "updates": [[graph.inputs.index(known.value), self._has_history(known)] for known in written],
             "strides": list(strides.values()),
             "views": sharing.views,
-            "identities": sharing.identities,
+            "identities": [each[:3] for each in sharing.chosen if each.steps is None],
+            "chosen_views": [
+                [*each[:4], encode_graph(each.steps, self._store), each.is_versioned]
+                for each in sharing.chosen
+                if each.steps
+            ],
+            "copies": sharing.hidden,
             "assigned": [[graph.inputs.index(known.value), self.outputs[data]] for known, data in moved.items()],
             "graph": encode_graph(_with_raising_guards(graph, self._symbol_labels(graph)), self._store),
         }
@@ -225,10 +230,7 @@ class _Writer:
 
     def _has_history(self, known: TensorInput) -> bool:
         """Whether gradients see any of the writes to an input."""
-        value: Value = known.memory._data
-        while (node := self.tracer.producers[value]) is not None and node.primitive in (overwrite, refine):
-            value = node.inputs[0]
-        return value is not known.value
+        return origin_of(known.memory._data, self.tracer.producers, SAME_HISTORY) is not known.value
 
     def _modules(self) -> list[dict[str, Any]]:
         root = getattr(self.function, "__self__", self.function)

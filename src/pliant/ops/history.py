@@ -6,7 +6,8 @@ import weakref
 from collections.abc import Callable, Iterable
 
 from pliant.autograd import engine, hooks
-from pliant.autograd.mutation import rebind, single_out
+from pliant.autograd.mutation import rebind
+from pliant.autograd.watching import watch
 from pliant.core.devices import type_of
 from pliant.core.dispatch import current
 from pliant.core.state import state
@@ -133,7 +134,7 @@ def retain_grad(self: Tensor) -> None:
     dense = _dense(self)
     if dense._node is None:
         raise RuntimeError("retain_grad: this tensor does not require grad, so it gets none; call requires_grad_()")
-    single_out(dense)
+    watch(dense)
     dense._node.retained = {**(dense._node.retained or {}), dense._output_index: weakref.ref(dense)}
 
 

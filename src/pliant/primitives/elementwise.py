@@ -32,7 +32,9 @@ from pliant.core.contract import (
 )
 from pliant.core.dtypes import DType
 from pliant.core.primitive import RESULT, Index, Operand, Primitive, TensorType
+from pliant.core.tape import Leaf
 from pliant.core.tensor import Tensor
+from pliant.core.types import Params
 from pliant.primitives.creation import number
 from pliant.scalar import Element, Pair, Scalar
 
@@ -396,6 +398,13 @@ class Overwrite(Elementwise):
 
     def requires(self, x: TensorType, y: TensorType) -> Conditions:
         yield from same_sizes(x.shape, y.shape)
+
+    def replay(self, inputs: Sequence[Tensor], params: Params) -> Sequence[Tensor]:
+        old, result = inputs[0], self(*inputs)
+        # The code that was traced had one tensor, and so one place where its gradient collects. A leaf stays apart.
+        if result._node is not None and not isinstance(old._node, Leaf):
+            result._node, result._output_index = old._node, old._output_index
+        return (result,)
 
 
 overwrite = Overwrite(

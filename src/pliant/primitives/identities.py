@@ -2,14 +2,48 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from pliant.core.contract import Signature
+from pliant.core.dispatch import current
+from pliant.core.tape import Edge, Gradients, TapeNode
+from pliant.core.tensor import Tensor
+from pliant.core.types import Params
 from pliant.primitives.elementwise import Elementwise
 
 # It keeps a second computation of a value apart from the first.
 again = Elementwise("again", Signature("T"), lambda x: x.copy(), lambda grad: grad, element=lambda x: x, on_pairs=True)
 
-# `x`, which has replaced all of `y` in a tensor. That still requires grad if `y` did, though `y` gets no gradient.
-in_place_of = Elementwise(
+
+class _Replacement(TapeNode):
+    """The history of a tensor that has been given all new elements. No gradient reaches the old ones."""
+
+    __slots__ = ("_origins",)
+
+    def __init__(self, inputs: Sequence[Tensor], result: Tensor) -> None:
+        super().__init__(inputs, (result,))
+        self._origins, self.edges = self.edges, self.edges[:1]
+
+    def origins(self) -> Sequence[Edge | None]:
+        return self._origins
+
+    def backward(self, grads: Gradients, wanted: Sequence[bool]) -> Gradients:
+        return grads
+
+
+class _InPlaceOf(Elementwise):
+    """`x`, which has replaced all of `y` in a tensor. That still requires grad if `y` did, though `y` gets none."""
+
+    only_for_gradients = True
+
+    def replay(self, inputs: Sequence[Tensor], params: Params) -> Sequence[Tensor]:
+        result = self(*inputs)
+        if result._node is not None:
+            _Replacement(list(map(current, inputs)), result).attach((result,))
+        return (result,)
+
+
+in_place_of = _InPlaceOf(
     "in_place_of",
     Signature("TT"),
     lambda x, y: x.copy(),
@@ -18,4 +52,3 @@ in_place_of = Elementwise(
     element=lambda x, y: x,
     on_pairs=True,
 )
-in_place_of.only_for_gradients = True

@@ -10,9 +10,11 @@ from pliant.autograd.engine import AFTER_ACCUMULATION, run_backward
 from pliant.autograd.graph_derivative import TraceDerivative
 from pliant.autograd.history_conditions import condition_of
 from pliant.autograd.hooks import GradientHook, add_hook
-from pliant.autograd.mutation import record_write, root_of, withhold_gradient
+from pliant.autograd.mutation import record_write, root_of
+from pliant.autograd.passing import SAME_ELEMENTS, SAME_HISTORY, unchanged_if
 from pliant.autograd.saved_values import Entry
 from pliant.autograd.traced_tape import TracedTape, UserCode, is_freed
+from pliant.autograd.watching import watch, withhold
 from pliant.backends.executables import Executable, executable_for
 from pliant.capture.boundary.aliasing import overlap_only_as_known
 from pliant.capture.boundary.inputs import UNREAD, HistoryEntrance, LeafEntrance, ProgramTracer, TensorInput
@@ -20,21 +22,29 @@ from pliant.capture.boundary.overlap import Footprint, is_writable, overlap
 from pliant.capture.boundary.results import Results
 from pliant.capture.boundary.source import Miss, as_tuple
 from pliant.core.arrays import Array, is_array
+from pliant.core.dispatch import current
 from pliant.core.state import setting
 from pliant.core.tape import Edge, Gradients, Leaf, TapeNode, already_released, history_of, reachable
 from pliant.core.tensor import Tensor, from_array
 from pliant.graph.ir import Graph, sizes_in
 from pliant.jagged.parts import can_repeat_later, repeat_writes
+from pliant.sizes import sym_not
 
 _OVERLAP = Miss("a tensor that it writes now shares memory with another of its inputs", is_circumstance=True)
 _UNWRITABLE = Miss("it writes to a tensor that is read-only or whose elements share memory", needs_eager=True)
-_MIXED = Miss("it writes to memory that another of its inputs shows as another dtype", needs_eager=True)
+_MIXED = Miss("it writes to memory that another input shows as another dtype, or with its history", needs_eager=True)
 _ALIASED_REGION = Miss("a captured branch or loop writes to memory that two of its inputs share", needs_eager=True)
 _ENTANGLED = Miss("it differentiates an input that was computed from another of its inputs", needs_eager=True)
 _NEW_LEAF = Miss("a leaf tensor that it creates and uses is still needed afterwards", needs_eager=True)
 
 _PART_WRITE = Miss("it writes to a jagged tensor or a slice of one, and also uses the other", needs_eager=True)
 _LEAF_WRITE = Miss("it writes to a leaf that requires grad", needs_eager=True)
+
+# A view takes its history from its base, so it misses what the program went on to compute from it.
+_WRITTEN_VIEW = (
+    "the gradient of a view that a compiled call has written and then used cannot be taken, hooked or retained; pass "
+    "that call a clone() of the view, or ask for the gradient of its base"
+)
 
 
 class CapturedArrays:
@@ -93,6 +103,11 @@ def _are_independent(tensors: Sequence[Tensor]) -> bool:
     return all(edges.isdisjoint(node.edges) for node in tape)
 
 
+def _watched_history(tensor: Tensor) -> Edge | None:
+    watch(current(tensor))
+    return history_of(tensor)
+
+
 def _register(edge: Edge, key: int, hook: GradientHook) -> None:
     add_hook(edge[0], key if key == AFTER_ACCUMULATION else edge[1], hook)
 
@@ -114,8 +129,8 @@ class Invocation:
         self.has_backward = any(known.entrance and known.entrance.is_reached for known in tracer.tensors.values())
         self.statements: list[str] = []
         self.updates: dict[int, TensorInput] = {}
-        # For each written input, an expression for whether it has a history afterwards.
-        self._has_history: dict[TensorInput, str] = {}
+        # For each written input, expressions for whether a call has changed its elements, and its history.
+        self._changes: dict[TensorInput, tuple[str, str]] = {}
         self.executable: Executable | None = None
 
     def close(self) -> Graph:
@@ -129,13 +144,22 @@ class Invocation:
             if known.is_written:
                 self.updates[len(self.results.outputs)] = known
                 self.results.add_output(known.memory)
-                self._has_history[known] = self.results.expression(condition_of(history_of(known.memory)))
+                self._changes[known] = self._changes_to(known)
         graph = self.tracer.finish(self.results.outputs)
         used = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
         used.update(known.value for known in self.updates.values())
         # An input whose elements are not used may still be what defines a size.
         graph.inputs = [value for value in graph.inputs if value in used or any(True for _ in sizes_in(value.shape))]
         return graph
+
+    def _changes_to(self, known: TensorInput) -> tuple[str, str]:
+        """A write in an arm that is not taken neither outdates what was saved, nor gives a new history."""
+        ends = known.memory._data, known.value, self.tracer.producers
+        is_recorded = condition_of(history_of(known.memory))
+        if known.entrance is not None and known.memory._node is not known.entrance:
+            is_recorded &= sym_not(unchanged_if(*ends, SAME_HISTORY))
+        is_changed = sym_not(unchanged_if(*ends, SAME_ELEMENTS)) if self.tracer.children else True
+        return self.results.expression(is_changed), self.results.expression(is_recorded)
 
     def _assign_gradients(self) -> None:
         for known in list(self.tracer.tensors.values()):
@@ -180,7 +204,7 @@ class Invocation:
             for key, hooks in (node.hooks or {}).items():
                 for hook in hooks.values():
                     if isinstance(hook, GradientHook) and hook not in before:
-                        edge = source.call(history_of, known.name)
+                        edge = source.call(_watched_history, known.name)
                         made = f"{source.constant(hook)}.with_objects({self._objects(hook)})"
                         edge = edge if known.entrance is None else source.assign(edge)
                         self.statements.append(source.call(_register, edge, repr(key), made))
@@ -361,16 +385,19 @@ class Invocation:
                 continue
             storage = self.source.assign(f"{known.name}._storage")
             self.source.add(f"{storage}.writes += 1")
+            is_changed, is_recorded = self._changes[known]
             if known.memory._storage.version:
-                self.source.add(f"{storage}.version += 1")
+                self.source.add(f"if {is_changed}: {storage}.version += 1")
             if exits[position] is not None:
                 recorded = self.source.call(record_write, known.name, f"output_{position}")
-                self.source.add(f"if {self._has_history[known]}: {recorded}")
+                self.source.add(f"if {is_recorded}: {recorded}")
         if targets := [known.name for known in self.updates.values() if known.is_target]:
             self.source.add(f"if has_hooks: {self.source.call(repeat_writes, as_tuple(targets))}")
         for position, known in self.updates.items():
             if known.is_target and _is_used_further(position, exits):
-                self.source.add(f"if {known.name}._view is not None: {self.source.call(withhold_gradient, known.name)}")
+                is_view = f"{known.name}._view is not None and {known.name}._view.is_tracked"
+                withheld = self.source.call(withhold, known.name, self.source.constant(_WRITTEN_VIEW))
+                self.source.add(f"if {is_view} and {self._changes[known][1]}: {withheld}")
 
 
 def _is_used_further(position: int, exits: Sequence[Edge | None]) -> bool:

@@ -157,6 +157,7 @@ class ProgramTracer(HistoryTracer):
         self._neighbours: Neighbours[TensorInput] = Neighbours()
         # For a written input and another that overlaps it, where they do.
         self.aliases: dict[tuple[TensorInput, TensorInput], Tensor] = {}
+        # Whether a write reaches another input in a way that no program follows.
         self.has_mixed_aliases = False
         self._by_storage: dict[Storage, TensorInput] = {}
         self._is_passing_on = False
@@ -294,7 +295,8 @@ class ProgramTracer(HistoryTracer):
         source, arrays = self.source, (target.original._data, other.original._data)
         if not overlap(*arrays):
             return
-        if not share_whole_elements(*arrays):
+        is_recorded = target.memory._node is not target.entrance
+        if not share_whole_elements(*arrays) or (is_recorded and share_history(target.original, other.original)):
             self.has_mixed_aliases = True
             return
         if (target, other) not in self.aliases:
@@ -302,17 +304,12 @@ class ProgramTracer(HistoryTracer):
             positions = self.add_input(other.value.shape, dtypes.int64, shared_positions(*arrays))
             self.arrays[positions._data] = source.call(shared_positions, target.array, other.array)
             self.aliases[target, other] = positions
-        is_recorded = target.memory._node is not target.entrance
         if is_recorded:
-            is_recorded = share_history(target.original, other.original)
-            miss = Miss(
-                f"{target.label} and {other.label} are {'no longer' if is_recorded else 'now'} views of one tensor",
-                is_circumstance=True,
-            )
-            source.guard(f"{source.call(share_history, target.name, other.name)} is {is_recorded}", miss)
+            miss = Miss(f"{target.label} and {other.label} are now views of one tensor", is_circumstance=True)
+            source.guard(f"not {source.call(share_history, target.name, other.name)}", miss)
         self._is_passing_on = True
         try:
-            with self.recording(), setting(grad_enabled=is_recorded):
+            with self.recording(), setting(grad_enabled=False):
                 pass_on_write(target.memory, other.memory, self.aliases[target, other])
         finally:
             self._is_passing_on = False

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 
 from pliant.autograd.history_conditions import condition_of
 from pliant.autograd.mutation import rebind
-from pliant.autograd.region_aliases import ChosenView, HiddenView, chosen_views, identities, refuse_hidden_views
+from pliant.autograd.region_aliases import choices, refuse_hidden_views
+from pliant.autograd.watching import guard_view, why_withheld, withhold
 from pliant.capture.boundary.inputs import ProgramTracer
 from pliant.capture.boundary.source import Source, as_tuple
 from pliant.core import dtypes
@@ -19,9 +20,10 @@ from pliant.core.number import SymFloat
 from pliant.core.primitive import Primitive
 from pliant.core.state import state
 from pliant.core.storage import DataStorage, Storage
-from pliant.core.tape import Edge, Leaf, history_of
+from pliant.core.tape import Edge, Leaf, history_of, reachable
 from pliant.core.tensor import Tensor, View
 from pliant.core.types import Params
+from pliant.graph.errors import NeedsGuards
 from pliant.jagged.parts import home_of, keep_equal, part_in
 from pliant.primitives.creation import number
 from pliant.primitives.views import detach, reshape
@@ -127,6 +129,7 @@ class Results:
         inputs = self.tracer.tensors.values()
         moved = {known.name: self._dense(detach(new)) for known in inputs if (new := known.new_data) is not None}
         refuse_hidden_views(self._tensors, [known.memory for known in inputs])
+        self._guard_views()
         shared = shared_memories(self._tensors, [known.memory for known in inputs])
         defined = {known.memory: known.name for known in inputs}
         for known in inputs:
@@ -134,11 +137,22 @@ class Results:
                 defined[known.stand_in] = known.name
         for tensor, name in self._tensors.items():
             self._tensor_lines.append(f"{name} = {self._define(tensor, shared, defined)}")
+            if reason := why_withheld(history_of(tensor)):
+                self._tensor_lines.append(self.source.call(withhold, name, self.source.constant(reason)))
         self._tensor_lines += [self.source.call(rebind, name, memory) for name, memory in moved.items()]
         for known in inputs:
             if known.former is not None and known.stand_in._node is not known.former._node:
                 self._give_history(known.stand_in, known.name)
         return self._tensor_lines + self._container_lines
+
+    def _guard_views(self) -> None:
+        """A view that a region may have left as it was has lost what was computed from it before."""
+        if views := [(x, x._view.former_nodes) for x in self._tensors if isinstance(x._view, View)]:
+            written = (known.memory._node for known in self.tracer.tensors.values() if known.memory._node is not None)
+            tape = set(reachable((*(node for node, _ in self.histories()), *written)))
+            for tensor, former_nodes in views:
+                if not tape.isdisjoint(former_nodes):
+                    guard_view(tensor)
 
     def _history_if_any(self, tensor: Tensor, name: str) -> None:
         if tensor._node is not None and (condition := condition_of(history_of(tensor))) is not True:
@@ -161,19 +175,20 @@ class Results:
             indices = as_tuple(self.add_output(current(index)) for index in part.indices)
             made = self.source.call(keep_equal, self.add_output(tensor), whole, indices, repr(part.may_overlap))
         elif view is None or not is_shared:
-            made = self.add_output(tensor)
+            made = output = self.add_output(tensor)
             self._history_if_any(tensor, made)
-            choices = [*(ChosenView(*each, ()) for each in identities(tensor)), *chosen_views(tensor)]
-            for choice in choices if view is None and not is_leaf else ():
+            for choice in choices(tensor._storage) if view is None and not is_leaf else ():
                 # A result that is an older tensor also gets the gradient of whatever else was computed from that.
                 has_gradient = not choice.steps and choice.other._node is not None and tensor._node is not None
                 if has_gradient or home_of(choice.other._storage) in shared:
                     self._passed.add(other := choice.other)
                     known = self.tracer.tensors.get(other)
                     if known is not None and known.new_data is not None:
-                        raise HiddenView("a branch or a loop may pass on a tensor whose `.data` it has assigned")
+                        raise NeedsGuards("a branch or a loop may pass on a tensor whose `.data` it has assigned")
                     base = self._define(current(other), shared, defined) if known is None else known.name
                     chosen = functools.reduce(self._view, choice.steps, base)
+                    if choice.steps and tensor._node is not None:
+                        chosen = self.source.call(_with_history, chosen, output)
                     made = f"{chosen} if {self.expression(choice.condition())} else {made}"
         else:
             confirm_uncopied(tensor)
@@ -195,7 +210,7 @@ class Results:
     def _view(self, parent: str, view: View) -> str:
         params = ", ".join(f"{key!r}: {self._param(param)}" for key, param in view.params.items())
         flags = repr(view.is_tracked), repr(view.is_versioned)
-        return self.source.call(_view_of, parent, self.source.constant(view.primitive), f"{{{params}}}", *flags)
+        return self.source.call(view_again, parent, self.source.constant(view.primitive), f"{{{params}}}", *flags)
 
     def _param(self, param: object) -> str:
         return as_tuple(map(self._param, param)) if isinstance(param, tuple) else self.expression(param)
@@ -225,10 +240,17 @@ def _possible_homes(tensor: Tensor) -> list[Storage]:
 
 def _origins(tensor: Tensor) -> list[Tensor]:
     """What the result of a branch or a loop may be, or be a view of."""
-    return [other for other, _ in identities(tensor)] + [each.other for each in chosen_views(tensor)]
+    return [each.other for each in choices(tensor._storage)]
 
 
-def _view_of(parent: Tensor, primitive: Primitive, params: Params, is_tracked: bool, is_versioned: bool) -> Tensor:
+def _with_history(view: Tensor, output: Tensor) -> Tensor:
+    """What the program computed from a view, it computed from its own output."""
+    view._node, view._output_index = output._node, output._output_index
+    return view
+
+
+def view_again(parent: Tensor, primitive: Primitive, params: Params, is_tracked: bool, is_versioned: bool) -> Tensor:
+    """The view that a trace has made, of a tensor whose strides may be others."""
     grad_enabled, state.grad_enabled = state.grad_enabled, is_tracked
     try:
         # For the strides of this call, a reshape may have to copy.

@@ -16,7 +16,7 @@ from pliant.capture.log.values import Condition, Deferred, Unsupported, as_resol
 from pliant.capture.origins import Origin
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
-from pliant.graph.region_tracer import CaptureError
+from pliant.graph.errors import CaptureError
 from pliant.sizes import SymBool, SymInt, as_template, sym_not
 from pliant.sizes.expression import symbols_of
 from pliant.sizes.prover import depends_on_data

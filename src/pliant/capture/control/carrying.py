@@ -25,7 +25,8 @@ from pliant.capture.log.values import NOTHING, Choice, Condition, Deferred, Outc
 from pliant.capture.structures import MISSING, is_same
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
-from pliant.graph.region_tracer import CaptureError, Region
+from pliant.graph.errors import CaptureError
+from pliant.graph.region_tracer import Region
 
 if TYPE_CHECKING:
     from pliant.capture.interpreter.machine import Machine

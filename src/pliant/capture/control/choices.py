@@ -11,7 +11,7 @@ from pliant.capture.control.leaves import summary
 from pliant.capture.log.values import Choice, Unloaded, as_resolved
 from pliant.capture.structures import MISSING
 from pliant.core.state import state
-from pliant.graph.region_tracer import CaptureError
+from pliant.graph.errors import CaptureError
 from pliant.sizes import SymBool
 
 if TYPE_CHECKING:

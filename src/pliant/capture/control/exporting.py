@@ -13,7 +13,8 @@ from pliant.capture.log.heap import Heap, is_traced
 from pliant.capture.log.records import Loss, Trial
 from pliant.capture.log.values import Site
 from pliant.core.tensor import Tensor
-from pliant.graph.region_tracer import CaptureError, Region
+from pliant.graph.errors import CaptureError
+from pliant.graph.region_tracer import Region
 
 # Gives a value as it is after a region, once that has been recorded.
 Later = Callable[[], Any]

@@ -19,7 +19,7 @@ from pliant.capture.log.records import Change, Layer, Loss, Record, Trial
 from pliant.capture.log.values import NOTHING, Choice, Deferred, Pending, Site, Unloaded, as_resolved
 from pliant.capture.structures import MISSING, is_same
 from pliant.core.tensor import Tensor
-from pliant.graph.region_tracer import CaptureError
+from pliant.graph.errors import CaptureError
 from pliant.sizes import SymBool, sym_ite, sym_not
 from pliant.sizes.symbolic import unwrap, wrap
 

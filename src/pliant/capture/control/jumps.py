@@ -22,7 +22,7 @@ from pliant.capture.interpreter.frames import EXIT, GOES_ON, MOST_IDLE_INSTRUCTI
 from pliant.capture.log.records import Loss
 from pliant.capture.log.values import NOTHING, Condition, Unsupported
 from pliant.core.state import state
-from pliant.graph.region_tracer import CaptureError
+from pliant.graph.errors import CaptureError
 from pliant.sizes import SymBool, is_symbolic
 
 if TYPE_CHECKING:

@@ -14,6 +14,7 @@ from typing import Any
 
 from pliant.autograd.grad_mode import enable_grad
 from pliant.autograd.region_aliases import link
+from pliant.autograd.watching import withhold
 from pliant.capture.control.leaves import kind_of, summary, to_tensor
 from pliant.capture.log.forms import made_of_its_fields
 from pliant.capture.log.values import as_resolved
@@ -22,13 +23,19 @@ from pliant.core.dispatch import current
 from pliant.core.number import read_number
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
-from pliant.graph.region_tracer import CaptureError
+from pliant.graph.errors import CaptureError
 from pliant.graph.tracer import Tracer
 from pliant.primitives.creation import full
 from pliant.primitives.views import concatenate
 from pliant.sizes import prove, require, sym_max
 from pliant.sizes.expression import Extent
 from pliant.sizes.symbolic import unwrap
+
+# An item is a row of a stack, so its history leaves out what the loop went on to compute from it.
+_COLLECTED = (
+    "the gradient of a tensor that a compiled branch or loop has appended to a list cannot be taken, hooked or "
+    "retained outside the call; call retain_grad() or register_hook() on it inside the function"
+)
 
 # While there are none, as in most code, no list has to be searched for one.
 _alive: weakref.WeakSet[Run] = weakref.WeakSet()
@@ -71,9 +78,9 @@ class Run:
         if self.axis is not None:
             values, sizes = self.tensors
             start, size = read_number(sizes[:position].sum(), 0), read_number(sizes[position], 0)
-            return values.narrow(0, start, size).movedim(0, self.axis)
+            return withhold(values.narrow(0, start, size).movedim(0, self.axis), _COLLECTED)
         row = self.tensors[0][position]
-        return row if self.kind is Tensor else read_number(row)
+        return withhold(row, _COLLECTED) if self.kind is Tensor else read_number(row)
 
     @enable_grad()
     def items(self) -> list[Any]:
@@ -84,7 +91,7 @@ class Run:
         pieces, start = [], 0
         for position in range(self.count):
             size = read_number(sizes[position], 0)
-            pieces.append(values.narrow(0, start, size).movedim(0, self.axis))
+            pieces.append(withhold(values.narrow(0, start, size).movedim(0, self.axis), _COLLECTED))
             start = start + size
         return pieces
 

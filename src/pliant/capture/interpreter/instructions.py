@@ -17,7 +17,7 @@ from pliant.capture.log.values import Choice, Unsupported
 from pliant.capture.models import attributes, iteration, modules, prelude, sinks
 from pliant.capture.origins import Origin
 from pliant.capture.structures import MISSING
-from pliant.graph.region_tracer import CaptureError
+from pliant.graph.errors import CaptureError
 
 if TYPE_CHECKING:
     from pliant.capture.interpreter.machine import Machine

@@ -16,7 +16,7 @@ from pliant.capture.models import pure
 from pliant.capture.models.registry import MODELS
 from pliant.capture.structures import is_same
 from pliant.core.tensor import Tensor
-from pliant.graph.region_tracer import CaptureError
+from pliant.graph.errors import CaptureError
 
 if TYPE_CHECKING:
     from pliant.capture.interpreter.machine import Machine

@@ -15,7 +15,7 @@ from pliant.capture.models import pure
 from pliant.capture.models.registry import models_instances
 from pliant.capture.origins import Origin, name_of, origin_of
 from pliant.core.state import state
-from pliant.graph.region_tracer import CaptureError
+from pliant.graph.errors import CaptureError
 
 if TYPE_CHECKING:
     from pliant.capture.interpreter.machine import Machine

@@ -45,7 +45,7 @@ from pliant.capture.models import (
 from pliant.capture.models.registry import INSTANCE_MODELS, MODELS, models, models_instances
 from pliant.capture.origins import FOLLOWED, Origin, is_built_in, name_of, origin_of
 from pliant.capture.structures import MISSING
-from pliant.graph.region_tracer import CaptureError
+from pliant.graph.errors import CaptureError
 
 if TYPE_CHECKING:
     from pliant.capture.interpreter.machine import Machine

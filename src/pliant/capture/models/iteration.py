@@ -24,7 +24,7 @@ from pliant.capture.origins import Origin, origin_of
 from pliant.capture.structures import MISSING
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
-from pliant.graph.region_tracer import CaptureError
+from pliant.graph.errors import CaptureError
 from pliant.sizes import SymInt, is_symbolic, require, sym_ite, sym_max, sym_min
 
 if TYPE_CHECKING:

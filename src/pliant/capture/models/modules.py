@@ -8,7 +8,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from pliant.capture.models.registry import models
-from pliant.graph.region_tracer import CaptureError
+from pliant.graph.errors import CaptureError
 
 if TYPE_CHECKING:
     from pliant.capture.interpreter.machine import Machine

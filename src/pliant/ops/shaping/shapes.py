@@ -84,9 +84,9 @@ def _contiguous_copy(input: Tensor, assumptions: layout.Assumptions) -> Tensor:
     result = copy(input)
     if assumptions.conditions and not input._is_wrapper and state.interpreter and not state.interpreter.keeps_tape:
         # Eager code has no use for the tracer, which this would load.
-        from pliant.autograd.region_aliases import note_identity
+        from pliant.autograd.region_aliases import note_choice
 
-        note_identity(result, current(input), functools.partial(layout.contiguity, current(input)))
+        note_choice(result, current(input), functools.partial(layout.contiguity, current(input)))
     return result
 
 

@@ -1,0 +1,123 @@
+"""Run a branch or a loop of a finished call again, op by op, so that it has the tape that eager code would have.
+
+The derivative of a region is one node, which cannot show what one of its results sends to another. That matters only
+when a caller watches such a result, and then this tape takes the node's place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from pliant.autograd.engine import Gate, UserNode
+from pliant.core.primitive import Primitive
+from pliant.core.state import setting
+from pliant.core.tape import Edge, Gradient, Gradients, TapeNode, history_of, reachable
+from pliant.core.tensor import Tensor
+from pliant.core.types import Params
+from pliant.graph.interpreter import Replay
+from pliant.graph.ir import Node
+from pliant.graph.regions import Cond
+from pliant.primitives.views import concatenate, refine
+from pliant.sizes.scope import using_scope
+
+
+class _Unrolling(Replay):
+    def call(self, node: Node, inputs: list[Tensor], params: dict[str, object]) -> Sequence[Tensor]:
+        if node.regions() and node.grad_enabled and node.primitive.is_compound:
+            return _unrolled(node.primitive, inputs, params)
+        if node.grad_enabled and node.primitive is refine:
+            return inputs
+        return super().call(node, inputs, params)
+
+
+def _unrolled(primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> Sequence[Tensor]:
+    if isinstance(primitive, Cond):
+        return _Unrolling().run(params["if_true" if inputs[0] else "if_false"], inputs[1:], params["sizes"])
+    count, limit = params["carry_count"], params["limit"]
+    carries = inputs[:count]
+    steps: list[list[Tensor]] = []
+    while len(steps) != limit and (not params["is_conditional"] or carries[0]):
+        steps.append(_Unrolling().run(params["body"], [*carries, *inputs[count:]], (len(steps), *params["sizes"])))
+        carries = steps[-1][:count]
+    if not steps:
+        return [*carries, *primitive(*(x._alias() for x in inputs), **params)[count:]]
+    return [*carries, *(concatenate(*emitted, axis=0) for emitted in list(zip(*steps))[count:])]
+
+
+class _Entrance(TapeNode):
+    """Gives one input a history of its own. A second derivative passes through it."""
+
+    __slots__ = ()
+
+    def backward(self, grads: Gradients, wanted: Sequence[bool]) -> Gradients:
+        return grads
+
+
+class _Part(UserNode):
+    """A node of the unrolled tape, with the edges that one walk gives it. The node keeps its own for later ones."""
+
+    __slots__ = ("_node",)
+
+    def __init__(self, node: TapeNode, edges: list[Edge | None]) -> None:
+        super().__init__((), ())
+        self._node, self.edges, self.outputs = node, edges, node.outputs
+
+    def name(self) -> str:
+        return self._node.name()
+
+    def backward(self, grads: Gradients, wanted: Sequence[bool]) -> Sequence[Gradient | None]:
+        return self._node.backward(grads, wanted)
+
+
+class Unrolled:
+    """The tape of one call of a region, from those `inputs` that `have_history`."""
+
+    def __init__(
+        self, primitive: Primitive, inputs: Sequence[Tensor], have_history: Sequence[bool], params: Params
+    ) -> None:
+        self._entrances: dict[Edge, int] = {}
+        operands = [tensor._alias() for tensor in inputs]
+        self._floor = TapeNode((), ()).order
+        for position, (tensor, operand) in enumerate(zip(inputs, operands)):
+            if have_history[position]:
+                operand._node = _Entrance((tensor,), (operand,))
+                self._entrances[operand._node, 0] = position
+        with setting(grad_enabled=True, interpreter=None, autocast=None, forward=None), using_scope(None):
+            self._exits = list(map(history_of, _unrolled(primitive, operands, params)))
+
+    def passed(self) -> dict[int, int]:
+        """For each result that has the history of an input, the position of that."""
+        return {k: self._entrances[edge] for k, edge in enumerate(self._exits) if edge and edge in self._entrances}
+
+    def reached(self) -> list[tuple[frozenset[int], frozenset[int]]]:
+        """For each result, the inputs and the results to which it sends a gradient."""
+        found = []
+        for start in self._exits:
+            nodes = [node for node in reachable([start[0]] if start else [], self._floor) if node.order >= self._floor]
+            edges = {start, *(edge for node in nodes for edge in node.edges)} - {None}
+            inputs = frozenset(position for edge, position in self._entrances.items() if edge in edges)
+            found.append((inputs, frozenset(k for k, edge in enumerate(self._exits) if edge in edges)))
+        return found
+
+    def parts(
+        self, receivers: Sequence[Edge | None], owner: TapeNode, watched: Mapping[int, Sequence[int]]
+    ) -> tuple[list[TapeNode], list[Edge | None]]:
+        """Nodes, oldest first, that send each input's gradient to its receiver, and the edge for each result.
+
+        `watched` gives, for some results, the outputs of `owner` that they are.
+        """
+        gates: dict[Edge | None, list[int]] = {}
+        for position, outputs in watched.items():
+            gates.setdefault(self._exits[position], []).extend(outputs)
+        standing_for: dict[Edge | None, Edge | None] = {edge: receivers[k] for edge, k in self._entrances.items()}
+        parts: list[TapeNode] = []
+        for node in reachable((edge[0] for edge in self._exits if edge is not None), self._floor):
+            if any(edges := list(map(standing_for.get, node.edges))):
+                parts.append(_Part(node, edges))
+                standing_for.update(((node, k), (parts[-1], k)) for k in range(len(node.outputs)))
+            for k in reversed(range(len(node.outputs))):
+                if (node, k) in gates:
+                    parts.append(gate := Gate(owner, gates[node, k]))
+                    gate.edges, gate.outputs = [standing_for.get((node, k))], [node.outputs[k]]
+                    standing_for[node, k] = gate, 0
+        return parts, list(map(standing_for.get, self._exits))

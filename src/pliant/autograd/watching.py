@@ -1,0 +1,60 @@
+"""Whether the tape can show a tensor's whole gradient, as a hook, `retain_grad` and `autograd.grad` ask it to.
+
+In eager code it always can. A program may have computed more from a tensor than that tensor's history shows.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+
+from pliant.autograd.mutation import root_of, single_out
+from pliant.core.dispatch import current
+from pliant.core.tape import Edge, TapeNode, history_of
+from pliant.core.tensor import Tensor
+from pliant.graph.errors import NeedsGuards
+
+# By node and output: why that gradient is never whole.
+_withheld: weakref.WeakKeyDictionary[TapeNode, dict[int, str]] = weakref.WeakKeyDictionary()
+# For the branches and loops of a trace: the condition on which the gradient of an output may be only a part.
+_doubted: weakref.WeakKeyDictionary[TapeNode, Callable[[int], bool]] = weakref.WeakKeyDictionary()
+
+
+def withhold(tensor: Tensor, reason: str) -> Tensor:
+    """Refuse to show the gradient of a dense tensor, for as long as it has its present history."""
+    if (node := (dense := current(tensor))._node) is not None:
+        _withheld.setdefault(node, {})[dense._output_index] = reason
+    return tensor
+
+
+def why_withheld(edge: Edge | None) -> str | None:
+    """The reason that `withhold` was given for a history, if any."""
+    return None if edge is None else _withheld.get(edge[0], {}).get(edge[1])
+
+
+def doubt_gradients(node: TapeNode, is_partial: Callable[[int], bool]) -> None:
+    """Say on what condition an output of a traced node gets only a part of the gradient that it has in eager code."""
+    _doubted[node] = is_partial
+
+
+def _guard_whole(edge: Edge | None) -> None:
+    if edge is not None and edge[0] in _doubted and _doubted[edge[0]](edge[1]):
+        raise NeedsGuards(
+            "a hook or a gradient concerns a tensor that a captured branch or loop may have passed through unchanged, "
+            "or went on to use"
+        )
+
+
+def guard_view(tensor: Tensor) -> None:
+    """A view gets a new history from a write to its base, so guard that a region which may have made one did."""
+    if tensor._view is not None and tensor._view.former_nodes:
+        _guard_whole(history_of(root_of(tensor)))
+
+
+def watch(tensor: Tensor) -> None:
+    """Raise, or guard, unless the history of a dense tensor gets all of its gradient."""
+    single_out(tensor)
+    if reason := why_withheld(edge := history_of(tensor)):
+        raise NeedsGuards(reason)
+    _guard_whole(edge)
+    guard_view(tensor)
