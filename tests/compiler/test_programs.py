@@ -235,3 +235,24 @@ def test_a_concatenation_of_concatenations_copies_each_piece_once():
 def test_a_product_with_a_weight_of_one_row_is_elementwise():
     steps = steps_of(lambda x, w: [(x @ w.sum(0, keepdim=True)).relu()], normal(7, 1), normal(3, 20))
     assert not only(steps, Contraction)
+
+
+@pytest.mark.parametrize("width", [16, 64, 256])
+def test_rows_at_random_are_read_and_added_to_in_order(width):
+    """Such kernels prefetch, and a scatter's threads share its columns. Neither may change a bit."""
+    table = pliant.randn(9000, width)
+
+    def propagate(rows, columns, lengths):
+        messages = table[columns]
+        sums = pliant.jagged.from_lengths(messages, lengths).sum(1)
+        return pliant.zeros_like(table).index_add(0, rows, messages), sums
+
+    compiled = pliant.compile(propagate)
+    for lengths in (pliant.tensor([0]), pliant.tensor([1, 0]), pliant.randint(0, 50, (400,))):
+        rows, columns = pliant.randint(0, 9000, (2, int(lengths.sum()))).clone()
+        scattered, sums = compiled(rows, columns, lengths)
+        expected = np.zeros((9000, width), np.float32)
+        np.add.at(expected, rows.numpy(), table.numpy()[columns.numpy()])
+        assert np.array_equal(scattered.numpy(), expected)
+        pliant.testing.assert_close(sums, propagate(rows, columns, lengths)[1], atol=1e-4, rtol=1e-4)
+    assert compiled.compile_count == 1

@@ -32,6 +32,8 @@ class Buffer:
         # A borrowed buffer is an input or a constant: the program neither allocates nor frees it.
         self.is_borrowed = is_borrowed
         self.shares: Buffer | None = None
+        # Whether it is known to hold indices that never decrease, so that what they select is read in order.
+        self.ascends = False
 
     @property
     def home(self) -> Buffer:

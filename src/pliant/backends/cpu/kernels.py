@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pliant.backends.cpu.expressions import Emitter, can_vectorize, fitted_lanes, natural_lanes, range_of, unit_strides
+from pliant.backends.cpu.lookahead import RandomRows, prefetch, random_rows
 from pliant.backends.cpu.target import Target
 from pliant.backends.llvm.builder import I64, POINTER, VOID, Function, Module, Type, Value
 from pliant.backends.llvm.builder.idioms import load_words
@@ -49,8 +50,14 @@ class KernelWriter:
     def add(self, kernel: Kernel, range_count: int) -> tuple[str, list[Buffer | Symbol]]:
         """The name of a function for `kernel` whose first `range_count` loops get ranges, and its arguments."""
         arguments, role = _arguments(kernel, range_count), f"kernel with {range_count} ranges"
-        callback = Callback(role, VOID, [I64] * (2 * range_count), functools.partial(_write_loops, kernel))
-        return self.add_callback(callback, form_of(kernel, arguments), arguments), arguments
+        # The last loop is along the rows, unless a reduction is.
+        depth = max(len(kernel.variables) - 2, 0)
+        rows = (
+            random_rows(kernel, depth) if range_count == 1 and len(kernel.variables) + kernel.has_inner_loop > 1 else []
+        )
+        callback = Callback(role, VOID, [I64] * (2 * range_count), functools.partial(_write_loops, kernel, rows))
+        form = f"{form_of(kernel, arguments)}\nprefetching {[arguments.index(row.buffer) for row in rows]}"
+        return self.add_callback(callback, form, arguments), arguments
 
     def add_callback(self, callback: Callback, form: str, arguments: list[Buffer | Symbol]) -> str:
         """The name of a function of the step that has this form and these arguments."""
@@ -109,7 +116,7 @@ def _read_closure(function: Function, arguments: Sequence[Buffer | Symbol]) -> d
     return values
 
 
-def _write_loops(kernel: Kernel, emitter: Emitter) -> None:
+def _write_loops(kernel: Kernel, rows: Sequence[RandomRows], emitter: Emitter) -> None:
     function, ranges = emitter.function, emitter.function.arguments[1:]
     bounds = list(zip(ranges[::2], ranges[1::2]))
     bounds += [(emitter.size(0), emitter.size(extent)) for extent in kernel.extents[len(bounds) :]]
@@ -130,6 +137,13 @@ def _write_loops(kernel: Kernel, emitter: Emitter) -> None:
             return
         emitter.hoist(roots, kernel.variables[depth:])
         count = lanes if depth == len(bounds) - 1 else 1
-        emitter.loop(kernel.variables[depth], *bounds[depth], count, lambda: nest(depth + 1))
+        variable, (start, stop) = kernel.variables[depth], bounds[depth]
+        if not rows or count > 1 or depth != max(len(bounds) - 2, 0):
+            emitter.loop(variable, start, stop, count, lambda: nest(depth + 1))
+            return
+        with function.loop(start, stop) as index:
+            prefetch(emitter, rows, variable, index, stop)
+            with emitter.scope(variable, index):
+                nest(depth + 1)
 
     nest(0)

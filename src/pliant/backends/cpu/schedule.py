@@ -27,6 +27,9 @@ _ROWS_OF_UNKNOWN_LENGTH = 8
 _FEWEST_COLUMNS = 8
 # A leading loop this short cannot be shared evenly between threads.
 _SHORTEST_SHARED_LOOP = 64
+# Into how many parts a scatter's rows are cut, if their bytes are a multiple of the key. Each part reads all the indices
+# again, and needs whole pairs of cache lines.
+_COLUMN_PARTS = {1024: 4, 256: 2}
 _MOST_STAGES = 16
 _MEMORY_COST = 8
 # Stands in for the length of a loop whose bounds are read from memory.
@@ -62,7 +65,7 @@ class CpuSchedule:
             if not isinstance(step, Kernel):
                 steps.append(step)
                 continue
-            launch, last = _launch_of(_with_shareable_rows(step)), steps[-1] if steps else None
+            launch, last = _launch_of(_with_shareable_rows(_by_columns(step))), steps[-1] if steps else None
             if isinstance(last, Launch) and len(last.stages) < _MOST_STAGES and (both := joined(last, launch)):
                 steps[-1] = both
             else:
@@ -76,6 +79,19 @@ def _launch_of(kernel: Kernel) -> Launch:
     return (
         Launch(1, [Stage(kernel, rows)]) if kernel.variables[0] in kernel.ordered else Launch(rows, [Stage(kernel, 1)])
     )
+
+
+def _by_columns(kernel: Kernel) -> Kernel:
+    """A scatter of rows, with a first loop over parts of the columns. Threads can share that, and keep the order."""
+    if len(kernel.variables) != 2 or kernel.ordered != {kernel.variables[0]}:
+        return kernel
+    row, column = kernel.variables
+    columns, itemsize = extent_of(column), kernel.stores[0].value.dtype.itemsize
+    for multiple, count in _COLUMN_PARTS.items() if isinstance(columns, int) and columns else ():
+        if columns * itemsize % multiple == 0:
+            part, within = loop_variable("i", count), loop_variable("i", columns // count)
+            return reindexed(kernel, (part, row, within), {column: part * (columns // count) + within})
+    return kernel
 
 
 def _with_shareable_rows(kernel: Kernel) -> Kernel:

@@ -112,6 +112,9 @@ class Results:
 
     def histories(self) -> list[Edge]:
         """The history of every tensor that has an expression so far, and of those that they may be made from."""
+        return [edge for edge in map(history_of, self._ancestors()) if edge is not None]
+
+    def _ancestors(self) -> Iterable[Tensor]:
         found: dict[Tensor, None] = {}
         pending = list(self._tensors)
         while pending:
@@ -119,7 +122,7 @@ class Results:
                 found[tensor] = None
                 pending += _origins(tensor)
                 pending += [] if tensor._view is None or tensor._view.parent is None else [tensor._view.parent]
-        return [edge for edge in map(history_of, found) if edge is not None]
+        return found
 
     def finish(self) -> list[str]:
         """The statements that must run before any expression is evaluated.
@@ -130,6 +133,7 @@ class Results:
         moved = {known.name: self._dense(detach(new)) for known in inputs if (new := known.new_data) is not None}
         refuse_hidden_views(self._tensors, [known.memory for known in inputs])
         self._guard_views()
+        self._passed = {other for tensor in self._ancestors() for other in _origins(tensor)}
         shared = shared_memories(self._tensors, [known.memory for known in inputs])
         defined = {known.memory: known.name for known in inputs}
         for known in inputs:
@@ -181,7 +185,7 @@ class Results:
                 # A result that is an older tensor also gets the gradient of whatever else was computed from that.
                 has_gradient = not choice.steps and choice.other._node is not None and tensor._node is not None
                 if has_gradient or home_of(choice.other._storage) in shared:
-                    self._passed.add(other := choice.other)
+                    other = choice.other
                     known = self.tracer.tensors.get(other)
                     if known is not None and known.new_data is not None:
                         raise NeedsGuards("a branch or a loop may pass on a tensor whose `.data` it has assigned")

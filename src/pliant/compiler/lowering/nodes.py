@@ -23,7 +23,8 @@ from pliant.primitives.attention import attention_backward, attention_forward
 from pliant.primitives.block_products import block_matmul
 from pliant.primitives.checks import ensure_all
 from pliant.primitives.creation import literal
-from pliant.primitives.indexing import gather
+from pliant.primitives.indexing import gather, true_positions
+from pliant.primitives.segments import Spread, segment_ids
 from pliant.primitives.products import matmul
 from pliant.primitives.reductions import Reduction, reduce_min
 from pliant.scalar import as_index
@@ -118,6 +119,7 @@ class Lowering:
         if is_contraction(node):
             return _CONTRACTIONS[primitive](writer, self.schedule, node, *operands)
         buffers = [writer.buffer(value.shape, value.dtype) for value in node.outputs]
+        buffers[0].ascends = primitive in (segment_ids, true_positions)
         writer.add(
             Call(node, tuple(map(writer.view, operands)), tuple(map(whole, buffers)), self.schedule.has_routine(node))
         )
@@ -180,6 +182,8 @@ def _may_repeat_rows(node: Node) -> bool:
 
     A table of a fixed size is left out: it is mostly a vocabulary, of which few rows are taken.
     """
+    if isinstance(node.primitive, Spread):
+        return True
     if node.primitive is not gather or len(node.inputs) != 2:
         return False
     table, indices = (value.shape for value in node.inputs)
