@@ -27,8 +27,8 @@ _ROWS_OF_UNKNOWN_LENGTH = 8
 _FEWEST_COLUMNS = 8
 # A leading loop this short cannot be shared evenly between threads.
 _SHORTEST_SHARED_LOOP = 64
-# Into how many parts a scatter's rows are cut, if their bytes are a multiple of the key. Each part reads all the indices
-# again, and needs whole pairs of cache lines.
+# Into how many parts a scatter's rows are cut, if their bytes are a multiple of the key. Each part reads all the
+# indices again, and needs whole pairs of cache lines.
 _COLUMN_PARTS = {1024: 4, 256: 2}
 _MOST_STAGES = 16
 _MEMORY_COST = 8

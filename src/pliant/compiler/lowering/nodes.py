@@ -24,9 +24,9 @@ from pliant.primitives.block_products import block_matmul
 from pliant.primitives.checks import ensure_all
 from pliant.primitives.creation import literal
 from pliant.primitives.indexing import gather, true_positions
-from pliant.primitives.segments import Spread, segment_ids
 from pliant.primitives.products import matmul
 from pliant.primitives.reductions import Reduction, reduce_min
+from pliant.primitives.segments import Spread, segment_ids
 from pliant.scalar import as_index
 from pliant.scalar import literal as literal_element
 from pliant.scalar.expression import walk
