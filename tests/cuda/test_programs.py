@@ -175,6 +175,7 @@ def test_a_step_of_the_demo_matches_the_cpu_and_hardly_waits():
     moved, ideal, distinct = np.sum([(each.sectors, each.ideal_sectors, each.needed_sectors) for each in traffic], 0)
     print(f"{len(report.launches)} launches; sectors: {moved / ideal:.2f} of ideal, {moved / distinct:.2f} of distinct")
     assert all(each.sectors <= 1.25 * each.ideal_sectors for each in traffic)
+    assert moved <= 1.25 * distinct
 
 
 def test_a_reduction_may_overwrite_what_its_whole_team_has_read():

@@ -59,6 +59,8 @@ def test_each_result_is_on_its_device(jit):
     [
         lambda x, y: x + y,
         lambda x, y: y @ x,
+        lambda x, y: y[x > 0],
+        lambda x, y: y.__setitem__(x.long(), 0.0),
         lambda x, y: pliant.cat([x, y]),
         lambda x, y: x.clone().mul_(y),
         lambda x, y: F.mse_loss(x, y),

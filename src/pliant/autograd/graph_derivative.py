@@ -14,8 +14,6 @@ import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from pliant.autograd.custom_gradient import guard_derivatives
 from pliant.autograd.engine import CompoundNode, Gate, Unfolded, UserNode, pull_back_along
 from pliant.autograd.history_conditions import condition_of
@@ -41,7 +39,7 @@ from pliant.autograd.unrolling import Unrolled
 from pliant.backends.executables import Executable, executable_for
 from pliant.core import arrays as core_arrays
 from pliant.core import dtypes
-from pliant.core.arrays import Array, DeviceArray
+from pliant.core.arrays import Array, is_array, is_in_host_memory
 from pliant.core.devices import is_on_gpu, type_of
 from pliant.core.dispatch import current
 from pliant.core.number import read_number
@@ -84,7 +82,7 @@ _NO_GRADIENT = TensorType((), dtypes.bool)
 def _contiguous_array(tensor: Tensor) -> Array:
     """The elements of an eager tensor, as a program takes them."""
     array = tensor._data
-    if type(array) is not np.ndarray and type(array) is not DeviceArray:
+    if not is_array(array):
         escaped(tensor)
     return array if array.flags.c_contiguous else array.copy()
 
@@ -237,7 +235,7 @@ class TraceDerivative:
         for position in self._differentiable:
             output = outputs[position]
             output._node, output._output_index = node, position
-            kind = TensorType if type(output._data) is np.ndarray else GpuTensorType
+            kind = TensorType if is_in_host_memory(output._data) else GpuTensorType
             node.outputs[position] = kind(Size(output._data.shape), output.dtype)
         return node, outputs[: self._output_count]
 

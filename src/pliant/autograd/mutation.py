@@ -12,7 +12,7 @@ from types import EllipsisType
 import numpy as np
 
 from pliant.core import arrays
-from pliant.core.arrays import is_array, on_host
+from pliant.core.arrays import is_array, is_in_host_memory, on_host
 from pliant.core.devices import is_on_gpu, type_of
 from pliant.core.dispatch import apply, current
 from pliant.core.layout import Assumptions, strides_of
@@ -193,7 +193,7 @@ def record_write(target: Tensor, value: Tensor) -> None:
 
 
 def _refuse_overlap(target: Tensor, op: str) -> None:
-    if type(target._data) is np.ndarray and 0 not in target._data.strides:
+    if is_in_host_memory(target._data) and 0 not in target._data.strides:
         return
     shape = target.shape
     for size, stride in zip(shape, strides_of(target, Assumptions())):
@@ -213,7 +213,7 @@ def _write_eager(target: Tensor, value: Tensor, op: str, rows: np.ndarray | Elli
     if state.device == "meta":
         return  # a draw for a meta tensor leaves its generator as it was
     elements = value._data
-    if type(target._data) is not np.ndarray or type(elements) is not np.ndarray:
+    if not is_in_host_memory(target._data) or not is_in_host_memory(elements):
         for tensor in (target, value):
             if not is_array(tensor._data):
                 escaped(tensor, NotImplementedError)

@@ -27,7 +27,7 @@ from pliant.backends.cpu.executable import Executable
 from pliant.capture.boundary.overlap import Footprint, is_writable
 from pliant.capture.statistics import count
 from pliant.core import dtypes
-from pliant.core.arrays import Array, DeviceArray, is_array, on_host
+from pliant.core.arrays import Array, DeviceArray, is_array, is_in_host_memory, on_host
 from pliant.core.dispatch import evaluate, evaluate_on_gpu
 from pliant.core.lending import is_lent
 from pliant.core.location import is_internal
@@ -166,7 +166,7 @@ class Recorder(Tracer):
         data = tensor._data
         if type(data) is DeviceArray:
             return tensor
-        if type(data) is np.ndarray:
+        if is_in_host_memory(data):
             # An empty view overlaps nothing, but its history still follows its base.
             if self._homes and (tensor._storage in self._written_storages or self._written.touches(data)):
                 self.sync()
@@ -184,12 +184,12 @@ class Recorder(Tracer):
             self._settle([target, value])
             return False
         # Filling in a batch, as by `mask[:count] = 1`, would otherwise make each step's program different.
-        has_arrays = type(target._data) is np.ndarray and type(value._data) is np.ndarray
+        has_arrays = is_in_host_memory(target._data) and is_in_host_memory(value._data)
         return not has_arrays or self._read.touches(target._data)
 
     def writing(self, tensor: Tensor) -> None:
         array = tensor._data
-        if type(array) is np.ndarray and tensor._view is None:
+        if is_in_host_memory(array) and tensor._view is None:
             if not is_writable(array):
                 raise RuntimeError("this tensor is read-only, or its elements share memory; clone() it before writing")
             self._input(array, array.shape)
@@ -217,7 +217,7 @@ class Recorder(Tracer):
 
     def value_of(self, tensor: Tensor) -> Value:
         data = tensor._data
-        return self._input(self._as_it_is(data), data.shape) if type(data) is np.ndarray else super().value_of(tensor)
+        return self._input(self._as_it_is(data), data.shape) if is_in_host_memory(data) else super().value_of(tensor)
 
     def overwrite(self, old: Tensor, new: Tensor) -> Value:
         # The tape holds the histories, and these graphs are never differentiated.
@@ -231,12 +231,12 @@ class Recorder(Tracer):
                 return evaluate_on_gpu(primitive, [tensor._data for tensor in inputs], settled)
         # Numbers, literals and slices of a data set differ from step to step, so they must be inputs of the program.
         is_input = primitive is literal or (primitive is full and prove(math.prod(params["shape"]) <= _LARGEST_FILL))
-        if is_input or (primitive.is_view and type(inputs[0]._data) is np.ndarray):
+        if is_input or (primitive.is_view and is_in_host_memory(inputs[0]._data)):
             params = {name: map_sizes(param, unwrap, SymInt | SymBool) for name, param in params.items()}
             if _is_static(tuple(params.values())):
                 return evaluate(primitive, [tensor._data for tensor in inputs], params)
         # A view has to follow the memory, and a few rows of a data set are not worth a copy of all of it.
-        if inputs and type(source := inputs[0]._data) is np.ndarray:
+        if inputs and is_in_host_memory(source := inputs[0]._data):
             picks_rows = isinstance(primitive, Gather) and source.nbytes > _LARGEST_COPY
             if (primitive.is_view or picks_rows) and is_lent(source):
                 return self._run_now(primitive, inputs, params)
@@ -376,7 +376,7 @@ class Recorder(Tracer):
                 return
             if view is not None and not is_final:
                 self._release(view.parent, is_final)
-                if type(view.parent._data) is not np.ndarray or not _is_static(tuple(view.params.values())):
+                if not is_in_host_memory(view.parent._data) or not _is_static(tuple(view.params.values())):
                     view.writes = -1  # so that it is recorded again when it is next used
                     return
             tensor._data = self._array_of(tensor)

@@ -155,6 +155,11 @@ class DeviceArray:
 Array: TypeAlias = np.ndarray | DeviceArray
 
 
+def is_in_host_memory(data: object) -> TypeGuard[np.ndarray]:
+    """Whether a tensor's data are elements that NumPy can work on."""
+    return type(data) is np.ndarray
+
+
 def is_array(data: object) -> TypeGuard[Array]:
     """Whether a tensor's data has elements, as that of a traced or a meta tensor has not."""
     return type(data) is np.ndarray or type(data) is DeviceArray

@@ -69,6 +69,15 @@ def call_on_device(op: Callable[..., _Result], args: tuple[object, ...], kwargs:
         return _on_gpu(op(*args, **kwargs), strays)
 
 
+def refuse_gpu_indices(indexed: Tensor, indices: Iterable[Tensor]) -> None:
+    """An index may be on the CPU for a tensor on the GPU, but not the other way round."""
+    if not is_on_gpu(indexed) and any(index.ndim and is_on_gpu(index) for index in indices) and _is_users_call():
+        raise RuntimeError(
+            "index: indices must be on the cpu or on the same device as the indexed tensor, but that is on cpu and "
+            "they are on cuda:0; move them with cpu()"
+        )
+
+
 def _is_users_call() -> bool:
     """Whether the op's caller answers for its arguments. A function of the framework may pass tensors of its own."""
     frame: FrameType | None = sys._getframe(3)

@@ -18,7 +18,7 @@ import numpy as np
 from pliant.autograd.graph_derivative import GraphDerivative
 from pliant.backends.executables import executable_for
 from pliant.core import dtypes
-from pliant.core.arrays import Array, DeviceArray, contiguous, owner_of
+from pliant.core.arrays import Array, contiguous, is_array, owner_of
 from pliant.core.batch_axes import BatchAxis
 from pliant.core.dispatch import current
 from pliant.core.layout import Assumptions, is_contiguous
@@ -102,7 +102,7 @@ class _Call:
             None,
             tensor._batch and tuple(known for known in tensor._batch if known.is_alone),
         )
-        if (type(array) is not np.ndarray and type(array) is not DeviceArray) or not array.size:
+        if (not is_array(array)) or not array.size:
             raise _Unsupported
         if not array.flags.c_contiguous:
             tensor, order = _in_memory_order(tensor)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pliant.autograd.mutation import write
-from pliant.core.arrays import is_array
+from pliant.core.arrays import is_array, is_in_host_memory
 from pliant.core.dispatch import current
 from pliant.core.lending import is_lent
 from pliant.core.state import setting, state
@@ -37,7 +37,7 @@ class Part(WriteObserver):
         self._data, self._node = values._data, values._node
         self._is_tracked = state.grad_enabled or whole._node is None
         self._is_busy = False
-        self.may_be_stale = type(whole._data) is np.ndarray and is_lent(whole._data)
+        self.may_be_stale = is_in_host_memory(whole._data) and is_lent(whole._data)
         values._storage.add_observer(self)
         (_parts_of(whole._storage) or _Parts(whole._storage)).add(self)
 
@@ -115,7 +115,7 @@ class Part(WriteObserver):
         """The elements of the copy, the whole and the indices, if they are at hand. A program settles its inputs."""
         arrays = [tensor._data for tensor in (self._copy(), self.whole, *self.indices)]
         is_compiling = state.interpreter is not None and not state.interpreter.keeps_tape
-        return arrays if not is_compiling and all(type(array) is np.ndarray for array in arrays) else []
+        return arrays if not is_compiling and all(is_in_host_memory(array) for array in arrays) else []
 
     def continued(self, values: Tensor, indices: Sequence[Tensor], may_overlap: bool) -> bool:
         """Make `values`, a part of the copy, a part of the whole instead if that is the same. The copy can then go."""

@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from pliant.autograd.mutation import write
+from pliant.core.arrays import is_in_host_memory
 from pliant.core.dtypes import can_cast
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
@@ -46,7 +47,7 @@ def needs_grad(arguments: Iterable[object]) -> bool:
 
 def overwriting(function: Callable[..., Tensor], target: Tensor, /, *args: object, **kwargs: object) -> Tensor:
     """`function(target, ...)`, for a function that reads its input once and a result that is to be written there."""
-    is_large = not target._is_wrapper and type(target._data) is np.ndarray and target._data.size >= _WORTH_DONATING
+    is_large = not target._is_wrapper and is_in_host_memory(target._data) and target._data.size >= _WORTH_DONATING
     if not (is_large and state.interpreter is None and _may_donate(target, (*args, *kwargs.values()))):
         return function(target, *args, **kwargs)
     state.donated = target._storage

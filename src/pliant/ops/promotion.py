@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pliant.core import dtypes
-from pliant.core.arrays import is_array
+from pliant.core.arrays import is_array, is_in_host_memory
 from pliant.core.dispatch import apply
 from pliant.core.dtypes import DType, computation_dtype, promote_types
 from pliant.core.number import SymFloat
@@ -176,7 +176,7 @@ def _plainly_fit(tensors: Sequence[Tensor]) -> bool:
     """Whether the tensors are eager and dense, and all broadcast to the first longest shape, as they mostly do."""
     whole: tuple[int, ...] = ()
     for tensor in tensors:
-        if tensor._is_wrapper or type(tensor._data) is not np.ndarray:
+        if tensor._is_wrapper or not is_in_host_memory(tensor._data):
             return False
         shape = tensor._data.shape
         if len(shape) > len(whole):

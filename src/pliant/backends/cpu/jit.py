@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from pliant.backends.cpu.target import Target, host_target
 from pliant.backends.llvm import code_cache
 from pliant.backends.llvm.builder import Module
-from pliant.backends.llvm.library import binding, lock, once, versions
+from pliant.backends.llvm.library import binding, lock, once, optimized, versions
 from pliant.backends.llvm.narrow_floats import float16_helpers
 
 if TYPE_CHECKING:
-    from llvmlite.binding import LLJIT, ModulePassManager, ModuleRef, ResourceTracker, TargetMachine
+    from llvmlite.binding import LLJIT, ModuleRef, ResourceTracker, TargetMachine
 
 
 class Library:
@@ -103,29 +103,6 @@ def _machine(target: Target) -> TargetMachine:
         )
 
 
-@contextmanager
-def _optimized(text: str, target: Target) -> Iterator[ModuleRef]:
-    with binding() as llvm, ExitStack() as cleanup:
-        machine = _machine(target)
-        # The global context keeps every type and constant that it has ever seen.
-        context = cleanup.enter_context(llvm.create_context())
-        header = f'target datalayout = "{machine.target_data}" target triple = "{target.triple}" '
-        helpers = "" if target.converts_float16 or "half" not in text else float16_helpers()
-        module = cleanup.enter_context(llvm.parse_assembly(header + text + helpers, context))
-        module.verify()  # Invalid IR can hang the optimiser.
-        options = cleanup.enter_context(llvm.create_pipeline_tuning_options(speed_level=2))
-        pass_builder = cleanup.enter_context(llvm.create_pass_builder(machine, options))
-        _passes().run(module, pass_builder)
-        yield module
-
-
-@once
-def _passes() -> ModulePassManager:
-    """One manager serves every module, since closing one frees nothing."""
-    with binding() as llvm:
-        passes = llvm.create_new_module_pass_manager()
-        # The code is vectorised and unrolled already, so tidying is all that pays.
-        passes.add_sroa_pass()
-        passes.add_instruction_combine_pass()
-        passes.add_simplify_cfg_pass()
-        return passes
+def _optimized(text: str, target: Target) -> AbstractContextManager[ModuleRef]:
+    helpers = "" if target.converts_float16 or "half" not in text else float16_helpers()
+    return optimized(text + helpers, target.triple, _machine(target))

@@ -83,12 +83,12 @@ def _launch_of(kernel: Kernel) -> Launch:
 
 def _by_columns(kernel: Kernel) -> Kernel:
     """A scatter of rows, with a first loop over parts of the columns. Threads can share that, and keep the order."""
-    if len(kernel.variables) != 2 or kernel.ordered != {kernel.variables[0]}:
+    columns = kernel.extents[-1]
+    if len(kernel.variables) != 2 or kernel.ordered != {kernel.variables[0]} or not isinstance(columns, int):
         return kernel
-    row, column = kernel.variables
-    columns, itemsize = extent_of(column), kernel.stores[0].value.dtype.itemsize
-    for multiple, count in _COLUMN_PARTS.items() if isinstance(columns, int) and columns else ():
-        if columns * itemsize % multiple == 0:
+    (row, column), itemsize = kernel.variables, kernel.stores[0].value.dtype.itemsize
+    for multiple, count in _COLUMN_PARTS.items():
+        if columns and columns * itemsize % multiple == 0:
             part, within = loop_variable("i", count), loop_variable("i", columns // count)
             return reindexed(kernel, (part, row, within), {column: part * (columns // count) + within})
     return kernel

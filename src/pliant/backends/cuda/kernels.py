@@ -26,6 +26,8 @@ from pliant.sizes.expression import Extent, Symbol, oldest_first, product, strid
 _LONGEST_ROW = 2048
 # With this few elements a thread for each leaves the GPU idle, wherever their terms lie.
 _FEW_ELEMENTS = 8
+# Where all elements read the same values, as an optimizer's settings, a thread reads those once for this many.
+_ELEMENTS_FOR_A_THREAD = 4
 
 
 def arguments_of(*kernels: Kernel) -> list[Buffer | Symbol]:
@@ -57,7 +59,7 @@ def _streams(scalars: Iterable[Scalar], variable: Symbol) -> int:
 
 
 class Mapping:
-    """Which thread does what in a kernel. It needs `count` threads, of which each `team_size` share an element."""
+    """Which thread does what in a kernel. It has `count` turns, of which each `team_size` share an element."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
@@ -66,6 +68,11 @@ class Mapping:
         self._reductions = [] if kernel.ordered else _outermost_reductions(kernel)
         self.team_size = max(map(self._team_for, self._reductions), default=1)
         self.count: Extent = product(self._extents) * self.team_size
+        has_shared_reads = any(load.symbols.isdisjoint(kernel.variables) for load in kernel.loads)
+        is_simple = not kernel.ordered and not kernel.has_inner_loop
+        is_one_block = isinstance(self.count, int) and self.count <= THREADS
+        self._turns = _ELEMENTS_FOR_A_THREAD if has_shared_reads and is_simple and not is_one_block else 1
+        self.threads = self.count if self._turns == 1 else ceiling_divide(self.count, THREADS * self._turns) * THREADS
 
     def _team_for(self, reduction: Scalar) -> int:
         nest, elements = Nest.of(reduction), product(self._extents)
@@ -76,8 +83,20 @@ class Mapping:
                 return 1
         return min(1 << max(length - 1, 0).bit_length(), WARP) if isinstance(length, int) else WARP
 
+    def write_turns(self, emitter: ThreadEmitter, thread: Value) -> None:
+        """Emit the turns of one of the `threads`. Those of a block's threads lie side by side."""
+        function, count = emitter.function, emitter.size(self.count)
+        first = thread + (thread & -THREADS) * (self._turns - 1)
+        with function.when(first < count), emitter.scope():
+            if self._turns == 1:
+                self.write(emitter, first)
+                return
+            emitter.hoist((store.value for store in self.kernel.stores), self.kernel.variables)
+            with function.loop(first, function.minimum(first + self._turns * THREADS, count), THREADS) as turn:
+                self.write(emitter, turn)
+
     def write(self, emitter: ThreadEmitter, thread: Value) -> None:
-        """Emit the work of thread number `thread`, which is below `count`."""
+        """Emit turn number `thread`, which is below `count`."""
         function, team = emitter.function, Team(self.team_size, thread & (self.team_size - 1))
         with contextlib.ExitStack() as inside:
             inside.enter_context(emitter.scope())
@@ -114,12 +133,10 @@ def plan_kernel(kernel: Kernel) -> Plan:
     mapping, arguments = Mapping(kernel), arguments_of(kernel)
 
     def write(emitter: ThreadEmitter) -> None:
-        thread = emitter.function.thread_in_grid()
-        with emitter.function.when(thread < emitter.size(mapping.count)):
-            mapping.write(emitter, thread)
+        mapping.write_turns(emitter, emitter.function.thread_in_grid())
 
     code = DeviceKernel(_form("reduce" if kernel.has_inner_loop else "map", [kernel], arguments), arguments, write)
-    return lambda frame: code.launch_threads(frame, frame.size(mapping.count))
+    return lambda frame: code.launch_threads(frame, frame.size(mapping.threads))
 
 
 def plan_rows(launch: Launch) -> Plan:
@@ -158,15 +175,15 @@ def plan_rows(launch: Launch) -> Plan:
 def plan_side_by_side(kernels: Sequence[Kernel]) -> Plan:
     """One launch for kernels that are independent of each other. Each has a range of its blocks."""
     mappings, arguments = list(map(Mapping, kernels)), arguments_of(*kernels)
-    starts = [0, *itertools.accumulate(ceiling_divide(mapping.count, THREADS) * THREADS for mapping in mappings)]
+    starts = [0, *itertools.accumulate(ceiling_divide(mapping.threads, THREADS) * THREADS for mapping in mappings)]
 
     def write(emitter: ThreadEmitter) -> None:
         function = emitter.function
         thread = function.thread_in_grid()
         for mapping, start in zip(mappings, starts):
             own = thread - emitter.size(start)
-            with function.when(function.compare("<", own, emitter.size(mapping.count), signed=False)):
-                mapping.write(emitter, own)
+            with function.when(function.compare("<", own, emitter.size(mapping.threads), signed=False)):
+                mapping.write_turns(emitter, own)
                 function.return_()
 
     code = DeviceKernel(_form("side_by_side", kernels, arguments), arguments, write)

@@ -7,12 +7,15 @@ import hashlib
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import ParamSpec, TypeVar
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from pliant.core.locks import fork_safe_lock
+
+if TYPE_CHECKING:
+    from llvmlite.binding import ModulePassManager, ModuleRef, TargetMachine
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -54,6 +57,32 @@ def binding() -> Iterator[ModuleType]:
     """Hold the lock and yield `llvmlite.binding`. Close its objects before leaving."""
     with lock:
         yield _initialized()
+
+
+@contextmanager
+def optimized(text: str, triple: str, machine: TargetMachine) -> Iterator[ModuleRef]:
+    """Hold the lock and yield the module that `text` describes, verified and tidied for `machine`."""
+    with binding() as llvm, ExitStack() as cleanup:
+        # The global context keeps every type and constant that it has ever seen.
+        context = cleanup.enter_context(llvm.create_context())
+        header = f'target datalayout = "{machine.target_data}" target triple = "{triple}" '
+        module = cleanup.enter_context(llvm.parse_assembly(header + text, context))
+        module.verify()  # Invalid IR can hang the optimiser.
+        options = cleanup.enter_context(llvm.create_pipeline_tuning_options(speed_level=2))
+        _passes().run(module, cleanup.enter_context(llvm.create_pass_builder(machine, options)))
+        yield module
+
+
+@once
+def _passes() -> ModulePassManager:
+    """One manager serves every module, since closing one frees nothing."""
+    with binding() as llvm:
+        passes = llvm.create_new_module_pass_manager()
+        # The CPU's code is vectorised and unrolled already, and the GPU's driver optimises again. Only tidying pays.
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        return passes
 
 
 def _digest_of(*packages: str) -> str:

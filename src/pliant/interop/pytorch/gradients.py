@@ -10,12 +10,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from pliant.autograd.completion import backward_pass
 from pliant.autograd.engine import run_backward
 from pliant.autograd.presence import taken_apart
+from pliant.core.arrays import is_in_host_memory
 from pliant.core.state import setting
 from pliant.core.storage import Storage
 from pliant.core.tape import Edge, history_of, reachable
@@ -147,7 +147,7 @@ def _root(tensor: Tensor) -> Tensor:
 
 
 def _address(tensor: Tensor) -> int:
-    return tensor._data.ctypes.data if type(tensor._data) is np.ndarray else tensor._data.address
+    return tensor._data.ctypes.data if is_in_host_memory(tensor._data) else tensor._data.address
 
 
 def _same_view(view: Tensor, base: torch.Tensor, own_base: Tensor) -> torch.Tensor:

@@ -13,7 +13,7 @@ import torch
 
 from pliant.backends.cuda import driver
 from pliant.core import arrays, dtypes
-from pliant.core.arrays import Array
+from pliant.core.arrays import Array, is_in_host_memory
 from pliant.core.devices import has_gpu
 from pliant.core.lending import borrow
 from pliant.core.locks import fork_safe_lock
@@ -134,7 +134,7 @@ def _renewed(tensor: torch.Tensor, known: _Known | None) -> Tensor:
 def as_pytorch(tensor: Tensor) -> torch.Tensor:
     """A tensor of PyTorch's over the same memory, without history."""
     flags = tensor._data.flags
-    if type(tensor._data) is np.ndarray and flags.writeable and flags.c_contiguous and tensor.dtype in _NUMPY_HAS:
+    if is_in_host_memory(tensor._data) and flags.writeable and flags.c_contiguous and tensor.dtype in _NUMPY_HAS:
         return torch.from_numpy(tensor._data)
     return torch.from_dlpack(tensor.detach())
 
@@ -142,7 +142,7 @@ def as_pytorch(tensor: Tensor) -> torch.Tensor:
 def as_result(tensor: Tensor) -> torch.Tensor:
     """`as_pytorch` for the result of a call. It may be an argument of the next, as a cache is, so it gets its twin."""
     result, array = as_pytorch(tensor), tensor._data
-    if type(array) is np.ndarray and array.flags.carray:
+    if is_in_host_memory(array) and array.flags.carray:
         known = _known[id(result)] = _Known(result, _forget)
         known.identity, known.twin = id(result), from_array(borrow(array))
         known.layout = (result.data_ptr(), False, result.shape, result.stride(), result.dtype)

@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 
 from pliant.autograd.mutation import write
-from pliant.core import dtypes
+from pliant.core import arrays, dtypes
+from pliant.core.arrays import is_in_host_memory
 from pliant.core.dispatch import current
 from pliant.core.number import read_number
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
+from pliant.eager.device_calls import refuse_gpu_indices
 from pliant.jagged.indexing import positions_like, scatter_through
 from pliant.jagged.selection import select_where
 from pliant.jagged.tensor import is_packed
@@ -41,7 +43,7 @@ _NOT_NUMBERS = (Tensor, slice, list, tuple, range, np.ndarray)
 
 def _is_known_within(index: Tensor, size: int) -> bool:
     """Whether an int64 index has its elements at hand, as in eager code, and none is negative or beyond `size`."""
-    if state.interpreter is not None or index._is_wrapper or type(index._data) is not np.ndarray:
+    if state.interpreter is not None or index._is_wrapper or not is_in_host_memory(index._data):
         return False
     # Seen as unsigned, a negative index is huge.
     return bool(np.maximum.reduce(index._data.view(np.uint64), None, initial=0) < size)
@@ -75,7 +77,7 @@ def true_positions(mask: Tensor, least: int = 0) -> Tensor:
 
     Their number is a size that depends on data. One mask gives the same size each time it is used.
     """
-    if state.interpreter is None and type(mask._data) is np.ndarray:
+    if state.interpreter is None and is_in_host_memory(mask._data):
         count = int(np.count_nonzero(current(mask)._data))
     else:
         count = read_number(mask.sum(), least, mask.shape.numel())
@@ -217,6 +219,8 @@ def _masked_rows(input: Tensor, tensors: Indices) -> Tensor:
 
 def __getitem__(self: Tensor, key: object) -> Tensor:
     view, tensors = basic_view(self, _items(key))
+    if arrays.gpu_in_use:
+        refuse_gpu_indices(self, tensors.values())
     for item in tensors.values():
         if item._is_wrapper and item.dtype is dtypes.bool:
             return _masked_rows(view, tensors)
@@ -237,6 +241,8 @@ def __setitem__(self: Tensor, key: object, value: Operand) -> None:
         write(self, scatter_through(self, _fitted(op, value, positions.shape), positions, "replace"), op)
         return
     view, tensors = basic_view(self, _items(key))
+    if arrays.gpu_in_use:
+        refuse_gpu_indices(self, tensors.values())
     if not tensors:
         write(view, _fitted(op, value, view.shape), op, allow_overlap=value.ndim == 0)
         return
