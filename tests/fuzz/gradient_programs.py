@@ -24,6 +24,7 @@ from fuzz.random_programs import assert_same
 
 import pliant
 from pliant.backends.cpu.executable import Executable
+from pliant.core.tape import Saved
 from pliant.graph.interpreter import interpret
 from pliant.graph.verify import verify
 from pliant.utils.checkpoint import checkpoint
@@ -55,7 +56,11 @@ SIZES = [(4, 3), (3, 3), (1, 2), (5, 1), (0, 3)]
 # Errors of eager code that a program may lack. It saves less, keeps what it overwrites, and may have more history.
 _NOT_RAISED = ("inplace", "second time", "cannot register a hook")
 # What the manual says that a program refuses.
-_REFUSALS = ("a view that a compiled call has written", "A loaded program has returned it as a copy")
+_REFUSALS = (
+    "a view that a compiled call has written",
+    "A loaded program has returned it",
+    "this result of a loaded program",
+)
 
 # What the hook and the `Function` read and write. It changes between the forward and the backward pass.
 outside = types.SimpleNamespace(scale=1.0, seen=[])
@@ -215,9 +220,11 @@ def from_file(program, seed):
     return pliant.jit.load(io.BytesIO(file.getvalue()))
 
 
-def compare_runs(got, want, mode):
+def compare_runs(got, want, case, mode):
     (found, error), (expected, expected_error) = got, want
     for step, pair in enumerate(zip(found, expected)):
+        if case.replaces_a_view:
+            pair = [[x if x.any() else elements(None) for x in arrays] for arrays in pair]
         try:
             assert_same(*pair)
         except (AssertionError, ValueError) as difference:
@@ -242,9 +249,24 @@ class Case:
         self.watches = seed % 2 == 1
         x, y, v, _ = (each.detach().numpy() for each in make_inputs(seed, *SIZES[0])[1])
         overlaps = np.shares_memory(x, y) or np.shares_memory(x, v)
-        self.can_be_saved = not (overlaps or re.search("Bend|hook", self.source))
+        self.can_be_saved = not (overlaps or re.search("Bend|hook", self.source) or self._changes_saved_data())
+        # What a view had before gets zeros, and what a whole tensor had gets `None`. A graph cannot tell them apart.
+        is_view = np.shares_memory(x, v) or re.search(r" {8}(\w+) = \1\[None", self.source)
+        self.replaces_a_view = bool(is_view and re.search("zero_|copy_", self.source))
         # Eager code does not reach what has been wholly replaced. A graph may lead there, and use up what it passes.
         self.retains = bool((regions or self.can_be_saved) and re.search("zero_|copy_", self.source))
+
+    def _changes_saved_data(self):
+        """Whether eager code differentiates with elements that `.data` has changed. A file has the true derivative."""
+        saved, initialize = [], Saved.__init__
+
+        def note(kept, tensor, *others):
+            initialize(kept, tensor, *others)
+            saved.append((kept, kept.tensor.detach().clone()))
+
+        with mock.patch.object(Saved, "__init__", note):
+            self.program(*make_inputs(self.seed, *SIZES[0])[1])
+        return ".data" in self.source and not all(kept.tensor.equal(elements) for kept, elements in saved)
 
 
 def compare(seed, modes=("compiled", "lazy", "loaded")):
@@ -260,7 +282,7 @@ def compare(seed, modes=("compiled", "lazy", "loaded")):
         for mode in [mode for mode in modes if mode in callees and (mode != "lazy" or size == SIZES[0])]:
             steps = use(callees[mode], case, size, live)
             try:
-                compare_runs(record(lazily(steps) if mode == "lazy" else steps), want, mode)
+                compare_runs(record(lazily(steps) if mode == "lazy" else steps), want, case, mode)
             except Exception as error:
                 raise AssertionError(f"seed {seed}, size {size}, {mode}\n{case.source}") from error
 

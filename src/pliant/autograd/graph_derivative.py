@@ -289,7 +289,7 @@ class TraceDerivative:
         key = (stretch, seeded, spent, state.grad_enabled, state.node_observer)
         if key not in self._programs:
             # Each has a tracer of its own, or it would rely on the checks that only another of them makes.
-            tracer = self._tracer.continued()
+            tracer = self._tracer.continued(self._size_places.keys())
             with tracer.recording():
                 self._programs[key] = self._trace(
                     tracer, stretch, list(itertools.compress(stretch.starts, seeded)), spent
@@ -332,7 +332,7 @@ class TraceDerivative:
     def operands(self, region: PrimitiveNode) -> Graph:
         """The graph that makes the inputs of a branch or a loop from saved values."""
         if region not in self._operands:
-            tracer = self._tracer.continued()
+            tracer = self._tracer.continued(self._size_places.keys())
             with tracer.recording(), setting(grad_enabled=True):
                 results = [tracer.value_of(current(saved.unpack(region))) for saved in _saved_inputs(region)]
             nodes, reads = self._cut(tracer.graph.nodes, results, self.saved.used_by(self.saved.bits([region])))

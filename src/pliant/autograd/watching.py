@@ -8,9 +8,9 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 
-from pliant.autograd.mutation import root_of, single_out
+from pliant.autograd.mutation import single_out
 from pliant.core.dispatch import current
-from pliant.core.tape import Edge, TapeNode, history_of
+from pliant.core.tape import Edge, TapeNode, history_of, renewed_views
 from pliant.core.tensor import Tensor
 from pliant.graph.errors import NeedsGuards
 
@@ -37,18 +37,16 @@ def doubt_gradients(node: TapeNode, is_partial: Callable[[int], bool]) -> None:
     _doubted[node] = is_partial
 
 
-def _guard_whole(edge: Edge | None) -> None:
-    if edge is not None and edge[0] in _doubted and _doubted[edge[0]](edge[1]):
-        raise NeedsGuards(
-            "a hook or a gradient concerns a tensor that a captured branch or loop may have passed through unchanged, "
-            "or went on to use"
-        )
+def _is_partial(edge: Edge | None) -> bool:
+    return edge is not None and edge[0] in _doubted and _doubted[edge[0]](edge[1])
 
 
-def guard_view(tensor: Tensor) -> None:
-    """A view gets a new history from a write to its base, so guard that a region which may have made one did."""
-    if tensor._view is not None and tensor._view.former_nodes:
-        _guard_whole(history_of(root_of(tensor)))
+def is_partial_view(edge: Edge | None) -> bool:
+    """The condition on which a view that a region's write gave this history had another in eager code, with uses."""
+    base = edge
+    while base is not None and base[0] in renewed_views:
+        base = base[0].edges[0]
+    return base != edge and _is_partial(base)
 
 
 def watch(tensor: Tensor) -> None:
@@ -56,5 +54,8 @@ def watch(tensor: Tensor) -> None:
     single_out(tensor)
     if reason := why_withheld(edge := history_of(tensor)):
         raise NeedsGuards(reason)
-    _guard_whole(edge)
-    guard_view(tensor)
+    if _is_partial(edge) or is_partial_view(edge):
+        raise NeedsGuards(
+            "a hook or a gradient concerns a tensor that a captured branch or loop may have passed through unchanged, "
+            "or went on to use"
+        )

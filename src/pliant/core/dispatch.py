@@ -16,7 +16,7 @@ from pliant.core.batch_axes import pass_on
 from pliant.core.devices import current_gpu
 from pliant.core.state import setting, state
 from pliant.core.storage import View
-from pliant.core.tape import PrimitiveNode, TensorType
+from pliant.core.tape import PrimitiveNode, TensorType, renewed_views
 from pliant.core.tensor import Tensor, escaped, from_array, from_data
 from pliant.core.types import Blank, Params
 
@@ -146,12 +146,13 @@ def refresh(tensor: Tensor) -> None:
             interpreter = state.interpreter if is_traced else None
             with setting(grad_enabled=view.is_tracked, interpreter=interpreter):
                 replayed = apply(view.primitive, (view.parent,), view.params)
-            if interpreter is not None and not view.is_tracked and tensor._node is not None:
+            keeps_history = tensor._node is not None and not has_new_history
+            if interpreter is not None and keeps_history and not (view.is_tracked and interpreter.merges_histories):
                 tensor._data = interpreter.overwrite(tensor, replayed)
             elif is_traced:
                 tensor._data = replayed._data
-            if has_new_history and is_traced and tensor._node is not None:
-                view.former_nodes += (tensor._node,)
+            if has_new_history and is_traced and replayed._node is not None:
+                renewed_views.add(replayed._node)
             if has_new_history:
                 tensor._set_history(replayed._node, replayed._output_index)
         view.parent_node = view.parent._node

@@ -26,6 +26,8 @@ class Interpreter(Protocol):
 
     # Whether the tape that is recorded now is the one that will be differentiated, rather than a replay of the graph.
     keeps_tape: bool
+    # Whether equal ops that have a history may be one node. Not where gradients will be taken from the graph alone.
+    merges_histories: bool
     # Whether a derivative that the user wrote may stay Python although the tape is not kept.
     keeps_python: bool
 

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     import numpy as np
 
     from pliant.core.primitive import ViewPrimitive
-    from pliant.core.tape import TapeNode
     from pliant.core.tensor import Tensor
 
 
@@ -158,7 +157,6 @@ class View:
     __slots__ = (
         "_change",
         "_parent",
-        "former_nodes",
         "hides_history",
         "is_tracked",
         "is_versioned",
@@ -180,8 +178,6 @@ class View:
         # Whether a write through the view outdates saved tensors. One through `.data` does not.
         self.is_versioned = True
         self.parent_node = parent._node
-        # In a trace, the histories that the view had before writes to its parent.
-        self.former_nodes: tuple[TapeNode, ...] = ()
         self.writes = parent._storage.writes
 
     @property

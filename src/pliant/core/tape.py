@@ -109,6 +109,10 @@ class TapeNode:
         return f"<{self.name()}>"
 
 
+# The histories that traced views were given anew, after a write to their parents.
+renewed_views: weakref.WeakSet[TapeNode] = weakref.WeakSet()
+
+
 def history_of(tensor: Tensor) -> Edge | None:
     """The edge along which the gradient of a dense tensor is sent."""
     return None if tensor._node is None else (tensor._node, tensor._output_index)
@@ -167,10 +171,10 @@ class Saved:
         self.output_index = output_index
         self.version: int | None = tensor._storage.version + self.tensor._version_shift
         self.snapshot = None
+        if tensor._view is not None and state.interpreter is not None and _is_data_view(tensor):
+            self.version = None  # in eager code it has counters of its own
         if type(tensor._data) is ndarray or type(tensor._data) is arrays.DeviceArray:
             return
-        if _is_data_view(tensor):
-            self.version = None  # in eager code it has counters of its own
         if not (state.interpreter and state.interpreter.keeps_tape):
             self.snapshot = Snapshot(tensor._data, tensor._storage, history_of(self.tensor))
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,7 +66,6 @@ class Tracer(Scope):
     """The graph being recorded. With a `parent` it is a region, which has no example and may use outer values."""
 
     keeps_tape = False
-    # Whether equal ops that have a history may be one node. Not where gradients will be taken from the graph alone.
     merges_histories = True
 
     def __init__(self, parent: Tracer | None = None) -> None:
@@ -93,13 +92,19 @@ class Tracer(Scope):
         with setting(interpreter=self), using_scope(self):
             yield
 
-    def continued(self) -> Tracer:
-        """A tracer that goes on from here, without the example or any tensor, and leaves this one as it is."""
+    def continued(self, known: Set[Symbol] | None = None) -> Tracer:
+        """A tracer that goes on from here, without the example or any tensor, and leaves this one as it is.
+
+        If only some symbols will be `known`, it reuses no node that mentions another.
+        """
         other = Tracer()
         Scope.__init__(other, self)
         other.graph = Graph(list(self.graph.inputs), list(self.graph.size_inputs), list(self.graph.nodes))
         other.producers, other._items, other._names = dict(self.producers), dict(self._items), self._names
-        other._recorded = {key: list(nodes) for key, nodes in self._recorded.items()}
+        other._recorded = {
+            key: [node for node in nodes if known is None or node.symbols() <= known]
+            for key, nodes in self._recorded.items()
+        }
         return other
 
     def new_symbol(self, prefix: str, lower: Extent | None = 0, upper: Extent | None = None) -> Symbol:

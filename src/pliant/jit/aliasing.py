@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pliant.autograd.region_aliases import Choice, choices, hidden_sharing, link, note_choice, sources
+from pliant.autograd.watching import is_partial_view, why_withheld
 from pliant.capture.boundary.inputs import ProgramTracer
 from pliant.capture.boundary.results import shared_memories, view_again
 from pliant.core import dtypes
@@ -109,6 +110,12 @@ class Sharing:
         if any(known.stand_in._node is not known.memory._node for known in tracer.tensors.values()):
             raise TypeError("it assigns `.data` of an input, and then changes its history; use a new tensor")
         results = list(outputs)
+        # The outputs whose history, in a graph, may lack some of their uses.
+        self.withheld = [
+            position
+            for position, edge in enumerate(map(history_of, results))
+            if why_withheld(edge) or is_partial_view(edge) is not False
+        ]
         for output in results:
             self._describe(output)
         for result, memories, condition in hidden_sharing(results, self._inputs):

@@ -18,6 +18,7 @@ import numpy as np
 from pliant import primitives
 from pliant.autograd.mutation import rebind, record_write, write
 from pliant.autograd.regions import snapshot
+from pliant.autograd.watching import withhold
 from pliant.capture.compiled import public_form
 from pliant.core import dtypes
 from pliant.core.dispatch import current
@@ -55,6 +56,10 @@ PROGRAM_KEY = "pliant.program"
 _LONGEST_PROGRAM = 1 << 26
 # Whatever Python raises on meeting JSON of the wrong form.
 _MISREADINGS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
+_WITHHELD = (
+    "the gradient of this result of a loaded program cannot be taken, hooked or retained, since it is an item of a "
+    "list that a loop filled, or a view that a branch or a loop wrote; return a clone() from the saved function"
+)
 
 
 def load(f: File, map_location: Any = None) -> Any:
@@ -129,6 +134,7 @@ class SavedProgram:
             steps = secured(decode_graph(steps, functools.partial(_array, {})))
             self.chosen.append(aliasing.Chosen(position, place, flag, list(sizes), steps, bool(is_versioned)))
         self.hidden = [aliasing.Hidden(position, place, flag) for position, place, flag in document.get("copies", ())]
+        self.withheld: list[int] = list(document.get("withheld", ()))
         self._verify_inputs()
         self._verify_outputs()
         self.views = {position: (place, self._steps(position, place)) for position, place in document.get("views", ())}
@@ -172,6 +178,8 @@ class SavedProgram:
             pick(graph.inputs, target)
             pick(graph.outputs[:count], data)
         outputs = graph.outputs[:count]
+        for position in self.withheld:
+            pick(outputs, position)
         entries: list[aliasing.Chosen | aliasing.Hidden] = [*self.chosen, *self.hidden]
         for each in entries:
             result, other = pick(outputs, each.position), pick([*graph.inputs, *outputs], each.place)
@@ -212,13 +220,16 @@ class SavedProgram:
                 )
         sizes += [strides_of(inputs[position])[axis] for position, axis in self.strides]
         run = Replay()
+        changed = {*written, *dict(self.assigned)}
         is_traced = state.interpreter is not None and not state.interpreter.keeps_tape
-        operands = [(snapshot if is_traced else copy)(x) if k in written else x for k, x in enumerate(inputs)]
+        operands = [(snapshot if is_traced else copy)(x) if k in changed else x for k, x in enumerate(inputs)]
         outputs = run.run(self.graph, operands, sizes)
         count = len(outputs) - len(self.updates)
         for (position, has_history), update in zip(self.updates, outputs[count:]):
             _write_back(inputs, position, update, has_history, labelled[position][1])
         results = aliasing.results_of(run, outputs[:count], inputs, operands, self.views, self.chosen, self.hidden)
+        for position in self.withheld:
+            withhold(results[position], _WITHHELD)
         for target, data in self.assigned:
             rebind(inputs[target], results[data])
 

@@ -174,6 +174,7 @@ class _Writer:
                 if each.steps
             ],
             "copies": sharing.hidden,
+            "withheld": sharing.withheld,
             "assigned": [[graph.inputs.index(known.value), self.outputs[data]] for known, data in moved.items()],
             "graph": encode_graph(_with_raising_guards(graph, self._symbol_labels(graph)), self._store),
         }

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pliant.autograd.history_conditions import condition_of
 from pliant.autograd.mutation import rebind
 from pliant.autograd.region_aliases import choices, refuse_hidden_views
-from pliant.autograd.watching import guard_view, why_withheld, withhold
+from pliant.autograd.watching import is_partial_view, why_withheld, withhold
 from pliant.capture.boundary.inputs import ProgramTracer
 from pliant.capture.boundary.source import Source, as_tuple
 from pliant.core import dtypes
@@ -20,7 +20,7 @@ from pliant.core.number import SymFloat
 from pliant.core.primitive import Primitive
 from pliant.core.state import state
 from pliant.core.storage import DataStorage, Storage
-from pliant.core.tape import Edge, Leaf, history_of, reachable
+from pliant.core.tape import Edge, Leaf, history_of
 from pliant.core.tensor import Tensor, View
 from pliant.core.types import Params
 from pliant.graph.errors import NeedsGuards
@@ -132,7 +132,8 @@ class Results:
         inputs = self.tracer.tensors.values()
         moved = {known.name: self._dense(detach(new)) for known in inputs if (new := known.new_data) is not None}
         refuse_hidden_views(self._tensors, [known.memory for known in inputs])
-        self._guard_views()
+        if any(is_partial_view(history_of(tensor)) for tensor in self._tensors):
+            raise NeedsGuards("it gives its caller a view whose history a captured branch or loop decides")
         self._passed = {other for tensor in self._ancestors() for other in _origins(tensor)}
         shared = shared_memories(self._tensors, [known.memory for known in inputs])
         defined = {known.memory: known.name for known in inputs}
@@ -148,15 +149,6 @@ class Results:
             if known.former is not None and known.stand_in._node is not known.former._node:
                 self._give_history(known.stand_in, known.name)
         return self._tensor_lines + self._container_lines
-
-    def _guard_views(self) -> None:
-        """A view that a region may have left as it was has lost what was computed from it before."""
-        if views := [(x, x._view.former_nodes) for x in self._tensors if isinstance(x._view, View)]:
-            written = (known.memory._node for known in self.tracer.tensors.values() if known.memory._node is not None)
-            tape = set(reachable((*(node for node, _ in self.histories()), *written)))
-            for tensor, former_nodes in views:
-                if not tape.isdisjoint(former_nodes):
-                    guard_view(tensor)
 
     def _history_if_any(self, tensor: Tensor, name: str) -> None:
         if tensor._node is not None and (condition := condition_of(history_of(tensor))) is not True:

@@ -79,30 +79,40 @@ def resolved(op: str, old: Sequence[int], new: tuple[int, ...]) -> tuple[int, ..
     return new
 
 
-def _contiguous_copy(input: Tensor, assumptions: layout.Assumptions) -> Tensor:
-    """A copy of a tensor that is not contiguous in the example. For other sizes a program's caller gets `input`."""
-    result = copy(input)
-    if assumptions.conditions and not input._is_wrapper and state.interpreter and not state.interpreter.keeps_tape:
-        # Eager code has no use for the tracer, which this would load.
-        from pliant.autograd.region_aliases import note_choice
+def _depends_on_sizes(input: Tensor, assumptions: layout.Assumptions) -> bool:
+    """Whether a program copies a tensor that eager code, for other sizes, would not."""
+    is_traced = state.interpreter is not None and not state.interpreter.keeps_tape
+    return is_traced and bool(assumptions.conditions) and not input._is_wrapper
 
-        note_choice(result, current(input), functools.partial(layout.contiguity, current(input)))
-    return result
+
+def _standing_for(copied: Tensor, input: Tensor, view: Tensor | None = None) -> Tensor:
+    """Let a program's caller get `input` if it is contiguous, or else that `view` if its strides allow one."""
+    # Eager code has no use for the tracer, which this would load.
+    from pliant.autograd.region_aliases import always, note_choice
+
+    if view is None or view._view is None:
+        note_choice(copied, current(input), functools.partial(layout.contiguity, current(input)))
+    else:
+        note_choice(copied, current(input), always, [view._view])
+    return copied
 
 
 def _reshaped(op: str, input: Tensor, shape: tuple[int, ...], may_copy: bool) -> Tensor:
     if state.interpreter is None and layout.is_contiguous(input):
         return primitive.reshape(input, shape=shape)
     assumptions = layout.Assumptions()
-    source = input
-    if layout.reshaped_strides(input.shape, layout.strides_of(input, assumptions), shape, assumptions) is None:
-        if not may_copy:
-            raise RuntimeError(
-                f"{op}: view size {shown(shape)} is not compatible with the strides of the input of shape "
-                f"{shown(input.shape)}; use reshape() instead"
-            )
-        source = _contiguous_copy(input, assumptions)
-    result = primitive.reshape(source, shape=shape)
+    if layout.reshaped_strides(input.shape, layout.strides_of(input, assumptions), shape, assumptions) is not None:
+        result = primitive.reshape(input, shape=shape)
+    elif not may_copy:
+        raise RuntimeError(
+            f"{op}: view size {shown(shape)} is not compatible with the strides of the input of shape "
+            f"{shown(input.shape)}; use reshape() instead"
+        )
+    elif _depends_on_sizes(input, assumptions):
+        view = primitive.reshape(input, shape=shape)
+        result = _standing_for(copy(view), input, view)
+    else:
+        result = primitive.reshape(copy(input), shape=shape)
     assumptions.confirm_on_write(input, result)
     return result
 
@@ -133,11 +143,9 @@ def view_under(tensor: Tensor, *size: object) -> Tensor:
 def contiguous(self: Tensor) -> Tensor:
     """This tensor if its elements lie in row-major order without gaps, else such a copy."""
     assumptions = layout.Assumptions()
-    result = (
-        self
-        if layout.is_contiguous(self._unwrap(), assumptions) and is_in_order(self)
-        else _contiguous_copy(self, assumptions)
-    )
+    result = self if layout.is_contiguous(self._unwrap(), assumptions) and is_in_order(self) else copy(self)
+    if result is not self and _depends_on_sizes(self, assumptions):
+        _standing_for(result, self)
     if result is self and assumptions.conditions:
         assumptions.uncopied = current(self._unwrap())
     assumptions.confirm_on_write(self, result)
