@@ -94,8 +94,9 @@ def defined(name, lines, results):
 def batch_axes(lines, names):
     """Each value's rank and batch axis, which may be `None`. It raises unless the rows of a dense batch stay apart."""
     program, found = defined("<trial>", lines, names)[0], set()
-    for length in LENGTHS:
-        rows = rows_of([length] * ROWS)
+    # Among large elements, a softmax across the batch may give all weight to a row's own.
+    for length, scale in zip(LENGTHS, (1, 0.1)):
+        rows = [[array * scale for array in row] for row in rows_of([length] * ROWS)]
         together, alone = (
             [value.numpy() for value in program(*(pliant.from_numpy(array.copy()) for array in (*arrays, *shared())))]
             for arrays in (map(np.concatenate, zip(*rows)), rows[1])

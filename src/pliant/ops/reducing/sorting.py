@@ -50,6 +50,8 @@ def sorted_positions(op: str, input: Tensor, axis: int, descending: bool = False
     moved = movedim(comparable(op, input), axis, -1)
     count = moved.shape[-1] if count is None else count
     order = primitive.argsort(as_rows(moved), count=count, descending=bool(descending))
+    if moved._is_wrapper and moved.ndim > 2 and not order._is_wrapper:
+        order._batch = ()  # it was that of the lines, of which each row has several
     order = reshape(order, shape=(*moved.shape[:-1], count))
     return order if axis == input.ndim - 1 else copy(movedim(order, -1, axis))
 
