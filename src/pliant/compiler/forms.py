@@ -43,20 +43,23 @@ class _Listing:
         self._names: dict[Buffer | Expression | Scalar, str] = {}
 
     def name(self, part: object) -> str:
-        if isinstance(part, _SEQUENCES):
-            return f"({' '.join(map(self.name, part))})"
-        if not isinstance(part, _NODES):
-            return repr(part)
-        if part not in self._names:
-            line = f"{type(part).__name__}{self.name(_contents(part))}"
-            self._names[part] = f"%{len(self.lines)}"
-            self.lines.append(line)
-        return self._names[part]
+        if isinstance(part, _NODES):
+            return self._names.get(part) or self._new_name(part)
+        return f"({' '.join(map(self.name, part))})" if isinstance(part, _SEQUENCES) else repr(part)
+
+    def _new_name(self, node: Buffer | Expression | Scalar) -> str:
+        if isinstance(node, Scalar):
+            # Most nodes are of this kind, and have no payload.
+            parts = node.operands if node.payload is None else (*node.operands, node.payload)
+            line = f"{node.op} {node.dtype.char} {' '.join(map(self.name, parts))}"
+        else:
+            line = f"{type(node).__name__}{self.name(_contents(node))}"
+        name = self._names[node] = f"%{len(self.lines)}"
+        self.lines.append(line)
+        return name
 
 
-def _contents(node: Buffer | Expression | Scalar) -> tuple[object, ...]:
-    if isinstance(node, Scalar):
-        return node.op, node.dtype.char, node.operands, node.payload
+def _contents(node: Buffer | Expression) -> tuple[object, ...]:
     if isinstance(node, Buffer):
         return ()
     if isinstance(node, Symbol):

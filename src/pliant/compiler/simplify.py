@@ -102,7 +102,7 @@ class _Rewriter:
             return node.inputs[: len(node.outputs)]
         if node.primitive in _RULES and (simpler := _RULES[node.primitive](self, node)) is not None:
             return (simpler,)
-        key = (node.primitive, node.inputs, parameter_key(tuple(node.params.items())), node.defines)
+        key = (node.primitive, node.inputs, tuple(map(parameter_key, node.params.items())), node.defines)
         if key not in self._known or node.primitive.is_collective:
             self._known[key] = node
             self.nodes.append(node)

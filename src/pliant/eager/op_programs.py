@@ -102,7 +102,7 @@ class _Call:
             None,
             tensor._batch and tuple(known for known in tensor._batch if known.is_alone),
         )
-        if (not is_array(array)) or not array.size:
+        if not is_array(array) or not array.size:
             raise _Unsupported
         if not array.flags.c_contiguous:
             tensor, order = _in_memory_order(tensor)

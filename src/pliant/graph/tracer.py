@@ -173,13 +173,13 @@ class Tracer(Scope):
         # Sizes may have been found equal since an earlier call, so they are compared as they are known now.
         listed = tuple(params.items())
         sources = inputs if primitive is refine else tuple(map(self._unrefined, inputs))
-        pattern = listed if primitive is refine else map_sizes(listed, lambda size: None, _SIZES)
-        key = (primitive, sources, parameter_key(pattern), grad_enabled or not primitive.is_differentiable)
+        pattern = listed and parameter_key(listed if primitive is refine else map_sizes(listed, _blank, _SIZES))
+        key = (primitive, sources, pattern, grad_enabled or not primitive.is_differentiable)
         candidates = self._recorded.setdefault(key, [])
         if candidates and not primitive.is_collective:
             wanted = parameter_key(listed)
             for node in candidates[-_MOST_CANDIDATES:]:
-                if parameter_key(map_sizes(tuple(node.params.items()), self.simplify)) == wanted:
+                if not listed or parameter_key(map_sizes(tuple(node.params.items()), self.simplify)) == wanted:
                     return node
         types = primitive.result_types([value.type for value in inputs], params)
         candidates.append(self.append(primitive, inputs, params, types, grad_enabled))
@@ -403,6 +403,10 @@ class Tracer(Scope):
     def as_float(self, size: Extent) -> SymFloat:
         """`size` as a symbolic float."""
         return SymFloat(number(wrap(size), dtypes.float64))
+
+
+def _blank(size: Extent) -> None:
+    """What stands for any size in the key of a node."""
 
 
 def _place_results(node: Node) -> None:

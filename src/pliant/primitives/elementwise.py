@@ -44,6 +44,8 @@ _POSITIONS = {"x": 0, "y": 1, "z": 2, "result": RESULT}
 
 def broadcast_shape(*shapes: Index) -> Index:
     """The shape of an elementwise result, from size expressions."""
+    if len(distinct := {tuple(shape) for shape in shapes if shape}) < 2:
+        return next(iter(distinct), ())
     rank = max(map(len, shapes))
     padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
     return tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*padded))
@@ -58,7 +60,9 @@ def are_broadcast(*inputs: TensorType) -> Conditions:
 def broadcast_element(operand: Operand, index: Index) -> Any:
     """The element of `operand` that meets the result's element at `index`."""
     own = index[len(index) - len(operand.shape) :]
-    return operand[tuple(0 if size == 1 else coordinate for size, coordinate in zip(operand.shape, own))]
+    if 1 in operand.shape:
+        own = tuple(0 if size == 1 else coordinate for size, coordinate in zip(operand.shape, own))
+    return operand[own]
 
 
 class Elementwise(Primitive):

@@ -387,7 +387,7 @@ class Invocation:
             self.source.add(f"{storage}.writes += 1")
             is_changed, is_recorded = self._changes[known]
             if known.memory._storage.version:
-                self.source.add(f"if {is_changed}: {storage}.version += 1")
+                self.source.add(f"{storage}.version += {is_changed}")
             if exits[position] is not None:
                 recorded = self.source.call(record_write, known.name, f"output_{position}")
                 self.source.add(f"if {is_recorded}: {recorded}")

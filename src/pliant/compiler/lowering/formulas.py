@@ -56,6 +56,8 @@ class Formula:
         return flatten_index(self.index, self.shape)
 
     def __getitem__(self, index: Sequence[Extent]) -> Any:
+        if index == self.index:
+            return from_parts(*self.parts)
         values = {own: new for own, new in zip(self.index, index) if isinstance(own, Symbol) and own is not new}
         return from_parts(*(substitute_in(self.parts, values) if values else self.parts))
 
@@ -198,13 +200,13 @@ class Writer:
 
     def own_buffers(self, formulas: Sequence[Formula]) -> list[Buffer]:
         """A different buffer of the current block for each tensor, which may be given away."""
-        buffers: list[Buffer] = []
+        buffers: dict[Buffer, None] = {}
         for formula in formulas:
             buffer = formula.whole_buffer()
             if buffer is None or buffer not in self.block.owned or buffer in buffers:
                 buffer = self.copy(formula)
-            buffers.append(buffer)
-        return buffers
+            buffers[buffer] = None
+        return list(buffers)
 
     def view(self, formula: Formula) -> Strided:
         """A tensor as a view of a buffer, for which it is copied if need be."""
