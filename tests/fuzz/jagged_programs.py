@@ -132,6 +132,9 @@ def generate(seed):
     for _ in range(60):
         family, name = choices.choice(FAMILIES), f"v{len(lines)}"
         arms = [filled(choices.choice(family)) for _ in range(1 + (choices.random() < 0.15))]
+        # Through such a view, rows of different lengths would write differently to a tensor that all of them share.
+        if family is WRITES and any(f"{arm[:2]} = w[0].expand" in line for arm in arms for line in lines):
+            continue
         statements, grown = (arms, names) if family is WRITES else ([f"{name} = {arm}" for arm in arms], [*names, name])
         if len(arms) == 2:
             condition = filled(choices.choice(CONDITIONS.split("; ")))

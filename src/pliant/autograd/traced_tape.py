@@ -13,17 +13,32 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeGuard
 
+from pliant.autograd.history_conditions import condition_of
 from pliant.autograd.hooks import GradientHook
 from pliant.autograd.python_gradient import PythonDerivative, derivatives_in
 from pliant.core.primitive import Primitive
-from pliant.core.tape import Edge, Leaf, PrimitiveNode, TapeNode, reachable
+from pliant.core.state import state
+from pliant.core.storage import WriteObserver
+from pliant.core.tape import Edge, Leaf, PrimitiveNode, TapeNode, history_of, reachable
 from pliant.core.tensor import Tensor
 from pliant.core.types import Params
+from pliant.graph.errors import NeedsGuards
 from pliant.graph.ir import Value
 from pliant.graph.tracer import Tracer
 
 # The user's Python on a tape. Each call of a program has `objects` of its own for it.
 UserCode = GradientHook | PythonDerivative
+
+
+@dataclass
+class _ViewedWithoutGrad(WriteObserver):
+    """A view that is made under `no_grad` gets the history of later writes only if its base has none at the time."""
+
+    edge: Edge
+
+    def before_write(self) -> None:
+        if state.grad_enabled and not condition_of(self.edge):
+            raise NeedsGuards("a branch or a loop decides whether a view that was made under no_grad has a history")
 
 
 class HistoryTracer(Tracer):
@@ -37,6 +52,8 @@ class HistoryTracer(Tracer):
         for tensor in inputs:
             if tensor._node is not None:
                 self.histories.setdefault(tensor._data, []).append((tensor._node, tensor._output_index))
+        if primitive.is_view and self.children and not state.grad_enabled and (edge := history_of(inputs[0])):
+            inputs[0]._storage.add_observer(_ViewedWithoutGrad(edge))
         return super().run(primitive, inputs, params)
 
 

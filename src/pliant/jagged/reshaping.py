@@ -156,7 +156,9 @@ def _quotient(size: int, divisor: int) -> int:
 def _splits_batch(old: Shape, new: Shape) -> bool:
     """Whether `(B * j, j2)` is going back to `(B, j, j2)`. Its rows are then others, even if there are as many."""
     before, after = _levels(old), _levels(new)
-    return any(own.stands_for(level) and own.depth < level.depth for own in before for level in after)
+    # A level lies at least as deep as its place among the jagged sizes says.
+    deeper = ((own, level) for own in before for k, level in enumerate(after, 1) if own.depth < max(level.depth, k))
+    return any(own is not level and own.stands_for(level) for own, level in deeper)
 
 
 def _rearranged(x: Tensor, new: Shape) -> Tensor:

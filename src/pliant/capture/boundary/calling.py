@@ -285,6 +285,9 @@ class Invocation:
         if not is_apart:
             positions = tuple(position for position, known in enumerate(inputs) if known.is_target)
             pairs = {(inputs.index(target), inputs.index(other)) for target, other in self.tracer.aliases}
+            if self.tracer.has_mixed_aliases:
+                # A pair that earlier writes were passed on between may have missed a later one.
+                pairs.clear()
             arguments = as_tuple(known.array for known in inputs), repr(positions), source.constant(pairs)
             miss = _MIXED if self.tracer.has_mixed_aliases else _OVERLAP
             source.guard(source.call(overlap_only_as_known, *arguments), miss)

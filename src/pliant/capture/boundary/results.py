@@ -73,7 +73,9 @@ class Results:
             if not value._is_wrapper:
                 return self._dense(current(value))
             parts, structure = value._flatten()
-            return self._statement(source.call(structure.unflatten, self._items(parts)))
+            # It may be what an untaken arm has left, which fits nothing and goes unused.
+            options = ["is_checked=False"] if value.is_nested else []
+            return self._statement(source.call(structure.unflatten, self._items(parts), *options))
         if isinstance(value, _NUMBERS):
             return self._number(value)
         return source.constant(value)

@@ -118,13 +118,7 @@ class Join:
             with region.recording():
                 tensors.append(to_tensor(value, value))
         result = self._output(*tensors)
-
-        def joined() -> object:
-            if isinstance(left, Tensor) and is_same(tensors[0]._batch, tensors[1]._batch):
-                result()._batch = tensors[0]._batch
-            return from_tensor(result(), left)
-
-        return joined
+        return lambda: from_tensor(result(), left)
 
     # Any values
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from pliant.capture.log.paths import LARGEST_INTEGER
 from pliant.core import dtypes
+from pliant.core.batch_axes import BatchAxis
 from pliant.core.number import SymFloat, read_number
 from pliant.core.state import state
 from pliant.core.tensor import Tensor
@@ -51,12 +52,16 @@ def kind_of(value: Any) -> type | None:
     return type(value) if type(value) in _NUMBER_DTYPES and not is_too_large else None
 
 
+def _batch_axes(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(sorted(known.axis for known in tensor._batch if known.is_alone))
+
+
 def leaf_form(value: Any) -> Hashable:
     """What two tensors or numbers must share to be one result of a region. `None` for any other value."""
     if not isinstance(value, Tensor):
         return kind_of(value)
     if not value._is_wrapper:
-        return value.dtype, value.ndim
+        return value.dtype, value.ndim, _batch_axes(value)
     # Jagged tensors are alike if they have the very same rows.
     return (value.dtype, value.ndim, value._packing) if isinstance(value, JaggedTensor) else None
 
@@ -79,7 +84,11 @@ def to_tensor(value: Any, like: Any) -> Tensor:
 
 def from_tensor(tensor: Tensor, like: Any) -> Any:
     """The inverse of `to_tensor`."""
-    return like._rewrap(tensor) if isinstance(like, Tensor) else read_number(tensor)
+    if not isinstance(like, Tensor):
+        return read_number(tensor)
+    if like._batch:
+        tensor._batch = tuple(map(BatchAxis, _batch_axes(like)))
+    return like._rewrap(tensor)
 
 
 def is_inside(value: Any, region: Region) -> bool:

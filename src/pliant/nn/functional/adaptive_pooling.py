@@ -153,6 +153,8 @@ def _fractional_max_pool(
         output_size = [math.trunc(size * share) for size, share in zip(sizes, ratios)]
     shape = (math.prod(input.shape[: -rank - 1]), input.shape[-rank - 1], rank)
     samples = rand(shape, dtype=dtype) if samples is None else convert(samples.detach(), dtype)
+    # As in PyTorch, samples for a larger batch will do.
+    samples = samples[: shape[0]] if samples.ndim == len(shape) else samples
     require_shape(samples.shape, shape, op + ": _random_samples has shape {}, but must have {}")
     phases = reshape(samples, shape=(*input.shape[:-rank], rank)).unbind(-1)
     kernel, counts = per_axis(op, "kernel_size", kernel_size, rank), per_axis(op, "output_size", output_size, rank, 0)
