@@ -1,5 +1,6 @@
 """What capture does not understand runs as Python, in as few frames as possible."""
 
+import gc
 import io
 import itertools
 import queue
@@ -160,3 +161,19 @@ def test_another_thread_sees_nothing_of_a_trace(monkeypatch):
     function(pliant.ones(2))
     assert seen == [(0.0, [], 2.0)]
     assert vars(state) == {"total": 2.0, "items": [2]}
+
+
+def test_a_trace_that_is_given_up_inside_a_mode_does_not_change_that_mode_later():
+    @pliant.no_grad()
+    def timed(x):
+        return x * (time.time() > 0)
+
+    gc.disable()
+    try:
+        with pytest.warns(pliant.RecompileWarning):
+            pliant.compile(timed)(pliant.ones(2))
+        with pliant.no_grad():
+            gc.collect()
+            assert not pliant.is_grad_enabled()
+    finally:
+        gc.enable()

@@ -132,7 +132,7 @@ class Trace:
         """Run the call, after `prepare` has seen the arguments. Only a `Retrace` is raised."""
         machine = self.machine
         self._guard_modes()
-        with self.recording():
+        with self.recording(), self._closing_managers():
             try:
                 positional, named = self._arguments(args, kwargs)
                 if prepare is not None:
@@ -149,6 +149,19 @@ class Trace:
                     raise
                 self.error, self.location = error, getattr(error, "location", None) or machine.last_location
             self.changed_modes = {name: mode for name, mode in present_modes().items() if mode != self._modes[name]}
+
+    @contextlib.contextmanager
+    def _closing_managers(self) -> Iterator[None]:
+        """A trace or an arm that is given up leaves Pliant's own `with` blocks open.
+
+        Their generators would restore the thread's modes whenever Python came to collect them.
+        """
+        try:
+            yield
+        finally:
+            for value in reversed(list(self.heap.natives.values())):
+                if inspect.isgenerator(value) and inspect.getgeneratorstate(value) == inspect.GEN_SUSPENDED:
+                    value.close()
 
     @property
     def has_failed(self) -> bool:
