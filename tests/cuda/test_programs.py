@@ -182,3 +182,10 @@ def test_a_reduction_may_overwrite_what_its_whole_team_has_read():
     agree(lambda x: (x - x.amax(1, keepdim=True)).exp().sum(1), lambda size: [pliant.randn(size)], [(5, 3)])
     weights = pliant.ones(3)
     agree(lambda x: (weights.to(x.device) - x.exp().sin()[:, None]).sum(1), lambda size: [pliant.randn(size)], [5])
+
+
+def test_kernels_side_by_side_may_each_need_the_same_size():
+    def apart(x, y):
+        return x / x.numel(), y.view(-1)[: x.numel()] * x.numel()
+
+    agree(apart, lambda size: [pliant.randn(size), pliant.randn(size)], [(40, 30), (1, 2)])

@@ -182,7 +182,10 @@ def plan_side_by_side(kernels: Sequence[Kernel]) -> Plan:
         thread = function.thread_in_grid()
         for mapping, start in zip(mappings, starts):
             own = thread - emitter.size(start)
-            with function.when(function.compare("<", own, emitter.size(mapping.threads), signed=False)):
+            with (
+                function.when(function.compare("<", own, emitter.size(mapping.threads), signed=False)),
+                emitter.scope(),
+            ):
                 mapping.write_turns(emitter, own)
                 function.return_()
 
