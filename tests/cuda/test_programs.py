@@ -185,7 +185,10 @@ def test_a_reduction_may_overwrite_what_its_whole_team_has_read():
 
 
 def test_kernels_side_by_side_may_each_need_the_same_size():
-    def apart(x, y):
-        return x / x.numel(), y.view(-1)[: x.numel()] * x.numel()
+    def curvature(std, x):
+        result = std(x.requires_grad_())
+        (slope,) = pliant.autograd.grad(result, x, pliant.ones_like(result, requires_grad=True), create_graph=True)
+        return pliant.autograd.grad(slope.square().sum(), x)[0].cpu()
 
-    agree(apart, lambda size: [pliant.randn(size), pliant.randn(size)], [(40, 30), (1, 2)])
+    x = pliant.randn(5, 5, 5, dtype=pliant.float64)
+    assert_close(curvature(pliant.compile(pliant.std), x.cuda()), curvature(pliant.std, x))

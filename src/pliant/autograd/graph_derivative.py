@@ -269,7 +269,9 @@ class TraceDerivative:
             ends = [*watched, *self.tape.hooked] if targets is None else [edge for _, edge in targets]
             ways = self.tape.routes({*self._goals(wanted).values(), *ends}, links)
             # Only stops keep the order in which eager code runs the hooks of several tensors.
-            self._steps[key] = self.tape.steps(seeds, ways, watched, is_split or is_moved or len(watched) > 1)
+            needs_stop = is_split or is_moved or len(watched) > 1
+            # The whole way would also go where `links` say that this call did not.
+            self._steps[key] = self.tape.steps(seeds, ways, watched, needs_stop or bool(links))
         return self._steps[key]
 
     def leading(self, wanted: Pattern, targets: Watched, links: Links) -> frozenset[int]:

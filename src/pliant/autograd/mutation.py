@@ -157,6 +157,8 @@ def rebind(tensor: Tensor, value: Tensor) -> None:
     if interpreter is None and not is_array(value._data) and type(value._data) is not Blank:
         escaped(value)
     single_out(tensor)
+    for observer in tensor._storage.on_write:
+        observer.before_rebinding()
     former = tensor._step_aside() if interpreter is None else interpreter.rebinding(tensor)
     tensor.dtype = value.dtype
     if tensor._batch or value._batch:

@@ -64,6 +64,13 @@ class _Link(WriteObserver):
         if tensor._view is None and not self.leads_to_result:
             _refuse_if_taken([self], _TWO_NAMES)
 
+    def before_rebinding(self) -> None:
+        _refuse_if_taken([self], _TWO_NAMES)
+        # It is guarded not to hold, and the link back would lead to the tensor's new memory.
+        for back in self.other._storage.on_write:
+            if isinstance(back, _Link) and back.condition is self.condition and back.other._storage is self.memory:
+                self.other._storage.remove_observer(back)
+
     def follow(self, path: Sequence[_Link], visited: set[Storage]) -> None:
         """Cast doubt on `other`, and on whatever may in turn be `other`."""
         other, memory, path = self.other, self.other._storage, (*path, self)
@@ -101,6 +108,19 @@ class Choice(WriteObserver):
 def note_choice(result: Tensor, other: Tensor, condition: LazyCondition, steps: Sequence[View] = ()) -> None:
     """Note that, where `condition` holds, a region has given `other` itself, or a view of it, as `result`."""
     result._storage.add_observer(Choice(other, condition, steps))
+
+
+class _TakenAsContiguous(WriteObserver):
+    """`contiguous()` has left a tensor of this memory as it was. It would have copied a view that a region chose."""
+
+
+_TAKEN_AS_CONTIGUOUS = _TakenAsContiguous()
+
+
+def note_taken_as_contiguous(tensor: Tensor) -> None:
+    """Note that `contiguous()` has given a traced tensor itself."""
+    if _origins(tensor._storage):
+        tensor._storage.add_observer(_TAKEN_AS_CONTIGUOUS)
 
 
 def choices(memory: Storage) -> list[Choice]:
@@ -241,6 +261,9 @@ def refuse_hidden_views(results: Iterable[Tensor], inputs: Iterable[Tensor]) -> 
 def _is_spelled_out(link: _Link) -> bool:
     """Whether, wherever a link holds, one of its ends has been noted to be a certain tensor in the other's memory."""
     ends = link.memory, link.other._storage
+    may_be_strided = link.wholes is None or link.other._data not in link.wholes or ends[1].strides is not None
+    if may_be_strided and _TAKEN_AS_CONTIGUOUS in link.memory.on_write:
+        return False
     return any(
         each.other._storage is other and each.condition in (link.condition, always)
         for one, other in (ends, ends[::-1])

@@ -32,6 +32,9 @@ class WriteObserver:
     def before_singling_out(self, tensor: Tensor) -> None:
         """Called when it comes to matter which very tensor of this memory `tensor` is, as it does for a hook."""
 
+    def before_rebinding(self) -> None:
+        """Called before a tensor of this memory is given another, which each of its other names would see."""
+
     def after_write(self) -> None:
         """Called when the write and its history are complete."""
 

@@ -146,6 +146,10 @@ def contiguous(self: Tensor) -> Tensor:
     result = self if layout.is_contiguous(self._unwrap(), assumptions) and is_in_order(self) else copy(self)
     if result is not self and _depends_on_sizes(self, assumptions):
         _standing_for(result, self)
+    if result is self and state.interpreter is not None and self._unwrap()._storage.on_write:
+        from pliant.autograd.region_aliases import note_taken_as_contiguous
+
+        note_taken_as_contiguous(self._unwrap())
     if result is self and assumptions.conditions:
         assumptions.uncopied = current(self._unwrap())
     assumptions.confirm_on_write(self, result)
