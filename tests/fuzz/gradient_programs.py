@@ -181,10 +181,12 @@ def use(function, case, size, live):
             yield list(map(elements, found))
             # A program may give a history to a gradient that is constant, so eager code says which have one.
             curved = live.setdefault(turn, [x is not None and x.requires_grad for x in found])
-            terms = list(itertools.compress(found, curved))
-            if terms:
+            if any(curved):
+                terms = [x for x in itertools.compress(found, curved) if x is not None and x.requires_grad]
                 total = sum(x.square().sum() for x in terms)
-                yield list(map(elements, pliant.autograd.grad(total, leaves, retain_graph=True, allow_unused=True)))
+                second = pliant.autograd.grad(total, leaves, retain_graph=True, allow_unused=True) if terms else ()
+                # Through the history that only a program has, a second derivative is `None` or zero.
+                yield [elements(x if x is not None and x.any() else None) for x in second or [None] * len(leaves)]
         else:
             watched = choices.sample(watchable, min(len(watchable), int(action < 0.7)))
             for tensor in watched:
@@ -251,7 +253,8 @@ class Case:
         overlaps = np.shares_memory(x, y) or np.shares_memory(x, v)
         self.can_be_saved = not (overlaps or re.search("Bend|hook", self.source) or self._changes_saved_data())
         # What a view had before gets zeros, and what a whole tensor had gets `None`. A graph cannot tell them apart.
-        is_view = np.shares_memory(x, v) or re.search(r" {8}(\w+) = \1\[None", self.source)
+        views = re.findall(r"(\w+) = \w+(?:\[|\.(?:t|reshape|diagonal|chunk)\()", self.source)
+        is_view = np.shares_memory(x, v) or any(f"{' ' * 8}{name} = " in self.source for name in views)
         self.replaces_a_view = bool(is_view and re.search("zero_|copy_", self.source))
         # Eager code does not reach what has been wholly replaced. A graph may lead there, and use up what it passes.
         self.retains = bool((regions or self.can_be_saved) and re.search("zero_|copy_", self.source))

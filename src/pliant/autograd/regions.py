@@ -40,7 +40,7 @@ from pliant.autograd.region_sweep import (
     values_read,
     with_saved,
 )
-from pliant.autograd.watching import doubt_gradients, watch
+from pliant.autograd.watching import doubt_gradients, note_read, watch
 from pliant.core import dtypes
 from pliant.core.devices import is_on_gpu
 from pliant.core.dispatch import current
@@ -210,6 +210,8 @@ def _call(
         _write_back(current(target), result, writes)
     for tensor in originals:
         current(tensor)  # which raises if the region used one memory under two names, and wrote to it
+    if _tracer().keeps_python:
+        note_read(next((result._node for result in results if result._node is not None), None), map(current, originals))
     return results[:at] + results[at + len(written) :]
 
 

@@ -208,6 +208,7 @@ def _settled(saved: Saved, node: TapeNode) -> _Need:
     assert saved.snapshot is not None
     original, storage = saved.tensor, saved.snapshot.storage
     edge = saved.history(node)
+    saved.catch_up()
     saved.tensor = from_data(saved.snapshot.value if _is_outdated(saved) else current(original)._data)
     if edge is not None and saved.output_index is None:
         saved.tensor._node, saved.tensor._output_index = edge

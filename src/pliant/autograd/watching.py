@@ -6,11 +6,12 @@ In eager code it always can. A program may have computed more from a tensor than
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from pliant.autograd.mutation import single_out
 from pliant.core.dispatch import current
-from pliant.core.tape import Edge, TapeNode, history_of, renewed_views
+from pliant.core.storage import Storage, WriteObserver
+from pliant.core.tape import Edge, PrimitiveNode, TapeNode, history_of, renewed_views
 from pliant.core.tensor import Tensor
 from pliant.graph.errors import NeedsGuards
 
@@ -35,6 +36,29 @@ def why_withheld(edge: Edge | None) -> str | None:
 def doubt_gradients(node: TapeNode, is_partial: Callable[[int], bool]) -> None:
     """Say on what condition an output of a traced node gets only a part of the gradient that it has in eager code."""
     _doubted[node] = is_partial
+
+
+class _ReadByRegion(WriteObserver):
+    """A region's derivative reads this memory as it was. Eager code would see what `.data` does to it afterwards."""
+
+    def __init__(self, region: PrimitiveNode, memory: Storage) -> None:
+        self._region, self._memory = region, weakref.ref(memory)
+        self._unseen_writes = memory.writes - memory.version
+
+    def before_rebinding(self) -> None:
+        if not self._region.has_run:
+            raise NeedsGuards("`.data` changes a tensor that the derivative of a captured branch or loop reads")
+
+    def after_write(self) -> None:
+        if (memory := self._memory()) is not None and memory.writes - memory.version > self._unseen_writes:
+            self.before_rebinding()
+
+
+def note_read(region: TapeNode | None, inputs: Iterable[Tensor]) -> None:
+    """Say that the derivative of a traced region, if it has one, reads copies of these tensors."""
+    if isinstance(region, PrimitiveNode):
+        for tensor in inputs:
+            tensor._storage.add_observer(_ReadByRegion(region, tensor._storage))
 
 
 def _is_partial(edge: Edge | None) -> bool:

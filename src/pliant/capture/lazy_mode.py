@@ -142,6 +142,8 @@ class Recorder(Tracer):
         # By the identity of an array that NumPy can reach: the array, and its latest copy.
         self._copies: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._owes_write = False
+        # During a write: the tensor that it gives a new value, and the old one.
+        self._replacing: tuple[Tensor, object] | None = None
 
     def _input(self, array: np.ndarray, shape: tuple[Extent, ...]) -> Value:
         if id(array) not in self._inputs:
@@ -198,9 +200,17 @@ class Recorder(Tracer):
             self._written.add(array)
             self._written_storages.add(tensor._storage)
             tensor._storage.strides = tuple(stride // array.itemsize for stride in array.strides)
+        elif tensor._view is None:
+            self._replacing = tensor, array
         self._pending[id(tensor)] = tensor
 
     def written(self, storage: Storage) -> None:
+        replacing, self._replacing = self._replacing, None
+        if replacing is not None and storage.writes > storage.version:
+            # A derivative keeps its op's result under another name, and sees what is written through `.data`.
+            base, old = replacing
+            for alias in [each for each in self._pending.values() if each._storage is storage and each._data is old]:
+                alias._data = base._data if alias._view is None else old
         if self._owes_write:
             self.sync()
 

@@ -13,7 +13,7 @@ from numpy import ndarray
 from pliant.core import arrays
 from pliant.core.devices import type_of
 from pliant.core.state import state
-from pliant.core.storage import Storage, next_change
+from pliant.core.storage import Change, Storage, next_change
 from pliant.core.types import Params, TensorType
 
 if TYPE_CHECKING:
@@ -150,6 +150,9 @@ class Snapshot(NamedTuple):
     value: Any  # a value of the graph, like the `_data` of the tensor
     storage: Storage
     edge: Edge | None
+    # The tensor itself, and the change after which it no longer has that memory.
+    source: Tensor
+    change: Change
 
 
 def _is_data_view(tensor: Tensor) -> bool:
@@ -176,7 +179,16 @@ class Saved:
         if type(tensor._data) is ndarray or type(tensor._data) is arrays.DeviceArray:
             return
         if not (state.interpreter and state.interpreter.keeps_tape):
-            self.snapshot = Snapshot(tensor._data, tensor._storage, history_of(self.tensor))
+            self.snapshot = Snapshot(
+                tensor._data, tensor._storage, history_of(self.tensor), tensor, next_change(tensor)
+            )
+
+    def catch_up(self) -> None:
+        """Let the alias of a traced output show what has been written through `.data`, as one in real memory does."""
+        if (snapshot := self.snapshot) is not None and self.output_index is not None:
+            storage = self.tensor._storage
+            if storage is snapshot.storage and storage.writes > storage.version:
+                self.tensor._data = snapshot.change.before(snapshot.source)._data
 
     def history(self, node: TapeNode) -> Edge | None:
         """The history that a traced tensor had when `node` saved it."""
@@ -194,6 +206,8 @@ class Saved:
                 f"and was saved at version {self.version}); write to a clone() of it instead"
             )
         if self.output_index is not None and tensor.dtype.is_inexact:
+            if self.snapshot is not None:
+                self.catch_up()
             tensor = tensor._alias()
             tensor._node = node
             tensor._output_index = self.output_index
