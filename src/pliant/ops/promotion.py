@@ -13,6 +13,7 @@ from pliant.core.dispatch import apply
 from pliant.core.dtypes import DType, computation_dtype, promote_types
 from pliant.core.number import SymFloat
 from pliant.core.primitive import Primitive
+from pliant.core.state import state
 from pliant.core.tensor import Tensor
 from pliant.core.types import Number
 from pliant.primitives.creation import number
@@ -114,10 +115,11 @@ def _meet_jagged(jagged: int, other: int, template: str, *shapes: Sequence[int])
 def _assume_no_stretching(size: int, other: int) -> None:
     """Where no example shows the pattern, as in an arm that it does not take, guard that `size` is not a 1 that grows.
 
-    A call in which it is then gets a program of its own. Another trace could not settle a size that data decides.
+    A call in which it is then gets a program of its own, or runs as Python if data decides that. Lazy mode has neither.
     """
     stretches = (size == 1) & (other != 1)
-    if isinstance(stretches, SymBool) and not depends_on_data(stretches.margin):
+    is_lazy = state.interpreter is not None and state.interpreter.keeps_tape
+    if isinstance(stretches, SymBool) and not (is_lazy and depends_on_data(stretches.margin)):
         current_scope().check(-stretches.margin - 1, None)
 
 

@@ -38,6 +38,7 @@ _ENTANGLED = Miss("it differentiates an input that was computed from another of 
 _NEW_LEAF = Miss("a leaf tensor that it creates and uses is still needed afterwards", needs_eager=True)
 
 _PART_WRITE = Miss("it writes to a jagged tensor or a slice of one, and also uses the other", needs_eager=True)
+_HOOKED_VIEW = Miss("it writes to a view that it is given, and then registers a hook on it", needs_eager=True)
 _LEAF_WRITE = Miss("it writes to a leaf that requires grad", needs_eager=True)
 
 # A view takes its history from its base, so it misses what the program went on to compute from it.
@@ -322,6 +323,8 @@ class Invocation:
                 condition = f"{source.call(_hooks_of, node)} == {source.constant(hooks)}"
                 miss = Miss(f"the hooks of {known.label} have changed")
                 source.guard(condition if hooks else f"not {node}.hooks or {condition}", miss)
+            if is_changed and known.stand_in._node is not None and known.stand_in._node.hooks:
+                source.guard(f"{known.name}._view is None", _HOOKED_VIEW)
             if is_changed and not is_leaf:
                 root = source.call(root_of, known.name)
                 source.guard(f"not isinstance({root}._node, {source.constant(Leaf)})", _LEAF_WRITE)
