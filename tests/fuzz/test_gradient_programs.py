@@ -13,30 +13,12 @@ def test_machine_code_agrees_with_eager(seed):
     compare(seed, modes=["compiled"])
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [
-        43,
-        707,
-        12113,
-        12713,
-        14649,
-        17314,
-        20739,
-        20839,
-        21591,
-        21607,
-        21912,
-        32910,
-        33606,
-        42497,
-        42983,
-        43299,
-        43641,
-        45577,
-        50748,
-    ],
-)
+# Seeds whose programs reach code that the first few do not.
+RARE = [43, 707, 12113, 12713, 14649, 17314, 20739, 20839, 21591, 21607, 21912, 32910, 33606]
+RARE += [42497, 42983, 43299, 43641, 45577, 50748, 52277, 52935]
+
+
+@pytest.mark.parametrize("seed", RARE)
 def test_programs_that_combine_rare_cases(seed):
     with interpreted():
         compare(seed)
