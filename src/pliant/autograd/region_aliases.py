@@ -123,6 +123,11 @@ def note_taken_as_contiguous(tensor: Tensor) -> None:
         tensor._storage.add_observer(_TAKEN_AS_CONTIGUOUS)
 
 
+def is_taken_as_contiguous(tensor: Tensor) -> bool:
+    """Whether `contiguous()` has given a region's result itself, although its choices may be strided."""
+    return _TAKEN_AS_CONTIGUOUS in tensor._storage.on_write
+
+
 def choices(memory: Storage) -> list[Choice]:
     """What the tensor that fills a memory may be in eager mode."""
     return [each for each in memory.on_write if isinstance(each, Choice) and each.is_intact]

@@ -14,7 +14,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pliant.autograd.region_aliases import Choice, choices, hidden_sharing, link, note_choice, sources
+from pliant.autograd.region_aliases import (
+    Choice,
+    choices,
+    hidden_sharing,
+    is_taken_as_contiguous,
+    link,
+    note_choice,
+    sources,
+)
 from pliant.autograd.watching import is_partial_view, why_withheld
 from pliant.capture.boundary.inputs import ProgramTracer
 from pliant.capture.boundary.results import shared_memories, view_again
@@ -119,6 +127,8 @@ class Sharing:
         for output in results:
             self._describe(output)
         for result, memories, condition in hidden_sharing(results, self._inputs):
+            if is_taken_as_contiguous(result):
+                self.chosen = [each for each in self.chosen if each.position != self._position(result)]
             flag = self._position(number(condition, dtypes.bool))
             for other in (*self._inputs, *results):
                 if other._storage is not result._storage and not memories.isdisjoint(sources(other)):
