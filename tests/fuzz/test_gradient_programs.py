@@ -15,7 +15,7 @@ def test_machine_code_agrees_with_eager(seed):
 
 # Seeds whose programs reach code that the first few do not.
 RARE = [43, 707, 12113, 12713, 14649, 17314, 20739, 20839, 21591, 21607, 21912, 32910, 33606]
-RARE += [42497, 42983, 43299, 43641, 45577, 50748, 52277, 52935]
+RARE += [42497, 42983, 43299, 43641, 45577, 50748, 52277, 52935, 72450]
 
 
 @pytest.mark.parametrize("seed", RARE)

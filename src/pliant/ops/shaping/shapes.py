@@ -145,6 +145,9 @@ def contiguous(self: Tensor) -> Tensor:
     assumptions = layout.Assumptions()
     result = self if layout.is_contiguous(self._unwrap(), assumptions) and is_in_order(self) else copy(self)
     if result is not self and _depends_on_sizes(self, assumptions):
+        # Under `no_grad` the copy lacks the history that the tensor itself would have kept, so that is guarded.
+        if self._node is not None and result._node is None and layout.contiguity(current(self)):
+            return self
         _standing_for(result, self)
     if result is self and state.interpreter is not None and self._unwrap()._storage.on_write:
         from pliant.autograd.region_aliases import note_taken_as_contiguous
