@@ -15,7 +15,7 @@ from pliant.autograd.hooks import wrapping_of
 from pliant.autograd.mutation import write
 from pliant.core.devices import type_of
 from pliant.core.dispatch import current
-from pliant.core.state import followed, setting, state
+from pliant.core.state import builds_program, followed, setting, state
 from pliant.core.tape import Gradients, Saved, TensorType, already_released
 from pliant.core.tensor import Tensor
 from pliant.primitives import elementwise
@@ -160,11 +160,6 @@ class _Call(NamedTuple):
         return fit_gradient(gradient, target)
 
 
-def _loses_tape() -> bool:
-    """Whether a trace is under way of which only the graph will remain."""
-    return state.interpreter is not None and not state.interpreter.keeps_tape
-
-
 def _keeps_python() -> bool:
     """Whether a trace is under way that can leave a derivative to be run as Python."""
     # Forward mode reads its tangents from the node of a call, before the trace ends.
@@ -299,7 +294,7 @@ def _record(function: type[Function], ctx: FunctionCtx, args: Sequence[Any], out
     if _keeps_python():
         results = results and _kept_as_python(call, inputs, results, saveable)
     else:
-        if _loses_tape() and results:
+        if builds_program() and results:
             results = _traced(call, inputs, results, saveable)
         if any(ctx.needs_input_grad):
             node = FunctionNode(call, inputs, results)
@@ -381,7 +376,7 @@ class Function:
             _dense(tensor)._storage.version += 1
         # A graph may be differentiated later even if its example needs no gradient.
         is_recorded = any(ctx.needs_input_grad) or (
-            _loses_tape() and not _keeps_python() and any(map(_is_inexact, args))
+            builds_program() and not _keeps_python() and any(map(_is_inexact, args))
         )
         outputs = list(returned) if isinstance(returned, tuple) else [returned]
         if state.grad_enabled and is_recorded:

@@ -17,7 +17,7 @@ from pliant.core.devices import is_on_gpu, type_of
 from pliant.core.dispatch import apply, current
 from pliant.core.layout import Assumptions, strides_of
 from pliant.core.primitive import ViewPrimitive
-from pliant.core.state import setting, state
+from pliant.core.state import builds_program, setting, state
 from pliant.core.storage import DataStorage, View
 from pliant.core.tape import Edge, Leaf, TapeNode
 from pliant.core.tensor import Tensor, escaped
@@ -68,7 +68,7 @@ class WriteBackward(TapeNode):
         self._replaced = None
         if _replaces_all(steps):
             # Outside a trace nobody asks, and it would keep the old tape alive.
-            self._replaced = None if state.interpreter is None or state.interpreter.keeps_tape else self.edges[0]
+            self._replaced = self.edges[0] if builds_program() else None
             self.edges[0] = None
 
     def origins(self) -> Sequence[Edge | None]:
@@ -190,7 +190,7 @@ def record_write(target: Tensor, value: Tensor) -> None:
     else:
         # With no node in between, the program's node sees it if this tensor's gradient is asked for.
         root._set_history(value._node, value._output_index)
-        if state.interpreter is not None and not state.interpreter.keeps_tape:
+        if builds_program():
             root._data = value._data
 
 

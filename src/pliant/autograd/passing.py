@@ -10,7 +10,7 @@ from pliant.autograd.presence import Condition
 from pliant.autograd.region_sweep import reached_values
 from pliant.core.number import read_number
 from pliant.core.primitive import Primitive
-from pliant.core.tensor import from_data
+from pliant.core.tensor import Tensor, from_data
 from pliant.core.types import Params
 from pliant.graph.errors import NeedsGuards
 from pliant.graph.ir import Graph, Node, Value, map_sizes
@@ -18,7 +18,7 @@ from pliant.graph.regions import Cond
 from pliant.primitives.elementwise import overwrite
 from pliant.primitives.identities import in_place_of
 from pliant.primitives.views import refine
-from pliant.sizes import sym_not
+from pliant.sizes import SymInt, sym_not
 from pliant.sizes.symbolic import wrap
 
 Producers = Mapping[Value, Node | None]
@@ -49,14 +49,18 @@ class Way(NamedTuple):
     is_taken: Callable[[], Condition]
 
 
+def takes_a_step(limit: int | SymInt | None, goes: Tensor | None) -> Condition:
+    """Whether a loop runs at all. `goes` is its condition before the first step, if it has one."""
+    return (limit is None or limit > 0) & (goes is None or read_number(goes))
+
+
 def ways_through(primitive: Primitive, params: Params, first: Value | None) -> tuple[Way, Way]:
     """The two ways through a branch or a loop whose first input is `first`."""
 
     def goes() -> Condition:
         if isinstance(primitive, Cond):
             return read_number(from_data(first))
-        limit = params["limit"]
-        return (limit is None or limit > 0) & (not params["is_conditional"] or read_number(from_data(first)))
+        return takes_a_step(params["limit"], from_data(first) if params["is_conditional"] else None)
 
     if isinstance(primitive, Cond):
         return Way(params["if_true"], 1, goes), Way(params["if_false"], 1, lambda: sym_not(goes()))

@@ -21,7 +21,7 @@ from pliant.core import contract, dtypes
 from pliant.core.contract import Signature
 from pliant.core.number import read_number
 from pliant.core.primitive import Primitive, TensorType
-from pliant.core.state import state
+from pliant.core.state import builds_program
 from pliant.core.tape import Gradient, Gradients, Perhaps
 from pliant.core.tensor import Tensor
 from pliant.primitives.creation import number
@@ -35,7 +35,7 @@ Condition: TypeAlias = bool
 
 def perhaps(gradient: Tensor, exists: Condition) -> Gradient | None:
     """`gradient` if it `exists`, else `None`. Where only a run can tell, both."""
-    if type(exists) is bool or state.interpreter is None or state.interpreter.keeps_tape:
+    if type(exists) is bool or not builds_program():
         return gradient if exists else None
     return Perhaps(gradient, exists)
 

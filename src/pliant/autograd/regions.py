@@ -18,7 +18,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 from pliant.autograd.history_conditions import condition_of, conditions_after, either, note_condition
 from pliant.autograd.hooks import GradientHook
 from pliant.autograd.mutation import record_write, write
-from pliant.autograd.passing import SAME_HISTORY, has_other_names, origin_of, ways_through
+from pliant.autograd.passing import SAME_HISTORY, has_other_names, origin_of, takes_a_step, ways_through
 from pliant.autograd.presence import Condition, Perhaps, perhaps, taken_apart
 from pliant.autograd.region_aliases import (
     LazyCondition,
@@ -143,7 +143,7 @@ def _written_in(regions: Sequence[Region]) -> dict[Tensor, _Writes]:
             writes, storage = written.setdefault(capture.original, _Writes()), capture.stand_in._storage
             writes.is_recorded |= _has_recorded_write(region, capture)
             writes.outdates_saved |= storage.version > 0
-            writes.is_through_data |= storage.writes > storage.version
+            writes.is_through_data |= storage.has_unversioned_writes
     return written
 
 
@@ -363,11 +363,7 @@ def record_loop(
     used = region.used_inputs(ends + emitted)
     captured = [capture for capture in region.captures.values() if capture.value in used and capture not in written]
     graph = region.close(starts + [capture.value for capture in captured], ends + emitted, [step.counter])
-    goes = snapshot(carries[0]) if is_conditional else None
-
-    def has_steps() -> Condition:
-        return (limit is None or limit > 0) & (goes is None or read_number(goes))
-
+    has_steps = functools.partial(takes_a_step, limit, snapshot(carries[0]) if is_conditional else None)
     results = _call(
         loop,
         carries + [capture.original for capture in written + captured],
@@ -543,10 +539,7 @@ class DifferentiableLoop(Loop):
         if not any(wanted):
             return results[: len(body.outputs)]
         _note_other_names(self, inputs, params, results)
-
-        def has_steps() -> Condition:
-            return (limit is None or limit > 0) & (not params["is_conditional"] or read_number(inputs[0]))
-
+        has_steps = functools.partial(takes_a_step, limit, inputs[0] if params["is_conditional"] else None)
         firsts = [condition_of(history_of(current(tensor))) for tensor in inputs[:count]]
         active = active_values(body, wanted, count)
         lasts = [value in active for value in body.outputs]

@@ -196,7 +196,7 @@ def _has_mixed_writes(saved: Saved) -> bool:
     """Whether a saved tensor was changed through `.data`, which its derivative sees, and also in another way."""
     assert saved.snapshot is not None
     storage = saved.tensor._storage
-    return _is_outdated(saved) and (storage is not saved.snapshot.storage or storage.writes > storage.version)
+    return _is_outdated(saved) and (storage is not saved.snapshot.storage or storage.has_unversioned_writes)
 
 
 def _settled(saved: Saved, node: TapeNode) -> _Need:

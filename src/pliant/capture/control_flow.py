@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from pliant.autograd.regions import LoopBody, record_loop
-from pliant.capture.control.leaves import can_capture
 from pliant.core.dispatch import current
-from pliant.core.state import setting, state
+from pliant.core.state import builds_program, setting, state
 from pliant.core.tape import TapeNode
 from pliant.core.tensor import Tensor
 from pliant.graph.tracer import Tracer
@@ -66,7 +65,7 @@ def counted_loop(
         values, outputs = body(number, tuple(values), *(rows or (sequence[number] for sequence in sequences)))
         return tuple(values), [reshape(output, shape=(1, *output.shape)) for output in outputs]
 
-    if can_capture():
+    if builds_program():
         finals, stacks = record_loop(step, carries, count)
         return tuple(finals), tuple(stacks)
     if count == 0:

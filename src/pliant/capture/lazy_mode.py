@@ -206,7 +206,7 @@ class Recorder(Tracer):
 
     def written(self, storage: Storage) -> None:
         replacing, self._replacing = self._replacing, None
-        if replacing is not None and storage.writes > storage.version:
+        if replacing is not None and storage.has_unversioned_writes:
             # A derivative keeps its op's result under another name, and sees what is written through `.data`.
             base, old = replacing
             for alias in [each for each in self._pending.values() if each._storage is storage and each._data is old]:

@@ -105,6 +105,11 @@ class _State(threading.local):
 state = _State()
 
 
+def builds_program() -> bool:
+    """Whether a trace is under way of which only the graph will remain. In eager and lazy mode none is."""
+    return state.interpreter is not None and not state.interpreter.keeps_tape
+
+
 def followed(function: Callable[..., _Result]) -> Callable[..., _Result]:
     """What to call in place of a user's function that the framework has found by itself, such as a hook."""
     return function if state.follower is None else state.follower(function)

@@ -80,6 +80,11 @@ class Storage:
         # While tracing, where an input lies. Any other traced tensor fills a block of its own.
         self.place: InputPlace | None = None
 
+    @property
+    def has_unversioned_writes(self) -> bool:
+        """Whether some write went through `.data`."""
+        return self.writes > self.version
+
     def add_observer(self, observer: WriteObserver) -> None:
         """Tell `observer` of each write from now on."""
         if observer not in self.on_write:

@@ -187,7 +187,7 @@ class Saved:
         """Let the alias of a traced output show what has been written through `.data`, as one in real memory does."""
         if (snapshot := self.snapshot) is not None and self.output_index is not None:
             storage = self.tensor._storage
-            if storage is snapshot.storage and storage.writes > storage.version:
+            if storage is snapshot.storage and storage.has_unversioned_writes:
                 self.tensor._data = snapshot.change.before(snapshot.source)._data
 
     def history(self, node: TapeNode) -> Edge | None:

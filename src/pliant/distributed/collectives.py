@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pliant.core import dtypes, journal
-from pliant.core.state import setting, state
+from pliant.core.state import builds_program, setting
 from pliant.core.tensor import Tensor
 from pliant.distributed import primitives
 from pliant.distributed.transport import OneProcess
@@ -118,7 +118,7 @@ def _check_length(op: str, entries: Sequence[object], job: OneProcess) -> None:
 
 
 def _gather_objects(description: str, job: OneProcess, value: object) -> list[Any]:
-    if state.interpreter is not None and not state.interpreter.keeps_tape:
+    if builds_program():
         raise RuntimeError(f"{description}: compiled code can exchange only tensors; call this outside")
 
     def exchange() -> list[object]:

@@ -235,8 +235,8 @@ class Tracer(Scope):
         params = {name: map_sizes(param, unwrap, _SYMBOLIC) for name, param in params.items()}
         grad_enabled = state.grad_enabled and not state.tangents_only
         values = tuple(map(self.value_of, inputs))
-        has_history = grad_enabled and primitive.is_differentiable and any(x._node is not None for x in inputs)
-        if has_history and not self.merges_histories:
+        keeps_apart = not self.merges_histories and grad_enabled and primitive.is_differentiable
+        if keeps_apart and any(x._node is not None for x in inputs):
             types = primitive.result_types([value.type for value in values], params)
             return self.append(primitive, values, params, types, grad_enabled).outputs
         return self.record(primitive, values, params, grad_enabled).outputs

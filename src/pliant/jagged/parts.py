@@ -17,7 +17,7 @@ from pliant.autograd.mutation import write
 from pliant.core.arrays import is_array, is_in_host_memory
 from pliant.core.dispatch import current
 from pliant.core.lending import is_lent
-from pliant.core.state import setting, state
+from pliant.core.state import builds_program, setting, state
 from pliant.core.storage import Change, Storage, WriteObserver, next_change
 from pliant.core.tape import Leaf
 from pliant.core.tensor import Tensor, from_array
@@ -114,8 +114,7 @@ class Part(WriteObserver):
     def _arrays(self) -> list[np.ndarray]:
         """The elements of the copy, the whole and the indices, if they are at hand. A program settles its inputs."""
         arrays = [tensor._data for tensor in (self._copy(), self.whole, *self.indices)]
-        is_compiling = state.interpreter is not None and not state.interpreter.keeps_tape
-        return arrays if not is_compiling and all(is_in_host_memory(array) for array in arrays) else []
+        return arrays if not builds_program() and all(is_in_host_memory(array) for array in arrays) else []
 
     def continued(self, values: Tensor, indices: Sequence[Tensor], may_overlap: bool) -> bool:
         """Make `values`, a part of the copy, a part of the whole instead if that is the same. The copy can then go."""

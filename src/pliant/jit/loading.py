@@ -24,7 +24,7 @@ from pliant.core import dtypes
 from pliant.core.dispatch import current
 from pliant.core.layout import is_contiguous, strides_of
 from pliant.core.number import SymFloat, read_number
-from pliant.core.state import setting, state
+from pliant.core.state import builds_program, setting, state
 from pliant.core.tensor import Tensor
 from pliant.graph.interpreter import Replay
 from pliant.graph.ir import Graph, Node, Value
@@ -221,8 +221,7 @@ class SavedProgram:
         sizes += [strides_of(inputs[position])[axis] for position, axis in self.strides]
         run = Replay()
         changed = {*written, *dict(self.assigned)}
-        is_traced = state.interpreter is not None and not state.interpreter.keeps_tape
-        operands = [(snapshot if is_traced else copy)(x) if k in changed else x for k, x in enumerate(inputs)]
+        operands = [(snapshot if builds_program() else copy)(x) if k in changed else x for k, x in enumerate(inputs)]
         outputs = run.run(self.graph, operands, sizes)
         count = len(outputs) - len(self.updates)
         for (position, has_history), update in zip(self.updates, outputs[count:]):

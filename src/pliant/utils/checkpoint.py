@@ -12,7 +12,7 @@ from pliant.autograd.engine import run_backward
 from pliant.autograd.function import separated
 from pliant.capture.structures import leaves, map_leaves
 from pliant.core.dispatch import current
-from pliant.core.state import setting, state
+from pliant.core.state import builds_program, setting, state
 from pliant.core.tape import Edge, Gradient, Leaf, TapeNode, already_released, history_of, reachable
 from pliant.core.tensor import Tensor
 from pliant.ops.making.generators import get_rng_state, set_rng_state
@@ -145,7 +145,7 @@ def checkpoint(
     if not state.grad_enabled:
         return function(*args, **kwargs)
     segment = _Segment(function, args, kwargs, preserve_rng_state)
-    if state.interpreter is None or state.interpreter.keeps_tape:
+    if not builds_program():
         return _with_node(segment, function(*args, **kwargs))[0]
     # Eager code has no use for the tracer, which these would load.
     from pliant.autograd.recomputation import forget_since, mark

@@ -9,7 +9,7 @@ from pliant.capture.log.paths import LARGEST_INTEGER
 from pliant.core import dtypes
 from pliant.core.batch_axes import BatchAxis
 from pliant.core.number import SymFloat, read_number
-from pliant.core.state import state
+from pliant.core.state import builds_program
 from pliant.core.tensor import Tensor
 from pliant.graph.region_tracer import Region
 from pliant.jagged.tensor import JaggedTensor
@@ -22,14 +22,9 @@ from pliant.sizes.symbolic import wrap
 _NUMBER_DTYPES = {bool: dtypes.bool, int: dtypes.int64, float: dtypes.float64}
 
 
-def can_capture() -> bool:
-    """Whether control flow becomes part of a graph. In eager and lazy mode Python decides it."""
-    return state.interpreter is not None and not state.interpreter.keeps_tape
-
-
 def truth(value: Any) -> Any:
     """`bool(value)` of a tensor or a number, as a plain or a symbolic bool."""
-    if not can_capture():
+    if not builds_program():
         return bool(value)
     if isinstance(value, Tensor):
         if value._is_wrapper:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from pliant.core import dtypes, layout
 from pliant.core.dispatch import current
-from pliant.core.state import state
+from pliant.core.state import builds_program, state
 from pliant.core.tensor import Tensor
 from pliant.jagged.reshaping import merge
 from pliant.jagged.selection import select_entry
@@ -81,8 +81,7 @@ def resolved(op: str, old: Sequence[int], new: tuple[int, ...]) -> tuple[int, ..
 
 def _depends_on_sizes(input: Tensor, assumptions: layout.Assumptions) -> bool:
     """Whether a program copies a tensor that eager code, for other sizes, would not."""
-    is_traced = state.interpreter is not None and not state.interpreter.keeps_tape
-    return is_traced and bool(assumptions.conditions) and not input._is_wrapper
+    return builds_program() and bool(assumptions.conditions) and not input._is_wrapper
 
 
 def _standing_for(copied: Tensor, input: Tensor, view: Tensor | None = None) -> Tensor:
