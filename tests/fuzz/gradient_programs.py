@@ -277,8 +277,11 @@ def compare(seed, modes=("compiled", "lazy", "loaded")):
     case = Case(seed)
     callees = {"compiled": pliant.compile(case.program), "lazy": case.program}
     if "loaded" in modes and case.can_be_saved:
-        with contextlib.suppress(RuntimeError, TypeError):
-            callees["loaded"] = from_file(case.program, seed)
+        try:
+            with contextlib.suppress(RuntimeError, TypeError):
+                callees["loaded"] = from_file(case.program, seed)
+        except Exception as error:
+            raise AssertionError(f"seed {seed}, saving\n{case.source}") from error
     for size in (SIZES[0], *random.Random(seed).sample(SIZES[1:], 2)):
         live = {}
         want = record(use(case.program, case, size, live))
