@@ -10,7 +10,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from rows import Row, describe_limits, format_table
-from table import RESULTS
+from table import RESULTS, RESULTS_WITH_AVX2
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 CHART = PAGE.with_suffix(".svg")
@@ -40,17 +40,25 @@ def draw(rows, path):
         figure.savefig(path, metadata={"Date": None})
 
 
+def section_for(results):
+    """The machine and the table of one run, and the rows in it."""
+    rows = [Row(**row) for rows in results["measures"].values() for row in rows]
+    machine = textwrap.fill(f"Measured on {results['machine']}. {describe_limits(results)}", 120)
+    return f"{machine}\n\n{format_table(rows, results['peak_flop_rate'], results['peak_byte_rate'])}\n\n", rows
+
+
 def main():
     """Rewrite the page and the chart."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, default=RESULTS)
-    results = json.loads(parser.parse_args().json.read_text())
-    rows = [Row(**row) for rows in results["measures"].values() for row in rows]
-    table = format_table(rows, results["peak_flop_rate"], results["peak_byte_rate"])
+    parser.add_argument("--avx2-json", type=Path, default=RESULTS_WITH_AVX2, help="left out if there is no such file")
+    options = parser.parse_args()
+    table, rows = section_for(json.loads(options.json.read_text()))
     draw([row for row in rows if row.flop_rate or row.byte_rate], CHART)
-    machine = textwrap.fill(f"Measured on {results['machine']}. {describe_limits(results)}", 120)
     chart = f"![Pliant's speed over the fastest peer's, on each workload]({CHART.name})"
-    section = f"\n{chart}\n\n{machine}\n\n{table}\n\n"
+    section = f"\n{chart}\n\n{table}"
+    if options.avx2_json.exists():
+        section += f"### With AVX2 alone\n\n{section_for(json.loads(options.avx2_json.read_text()))[0]}"
     PAGE.write_text(BETWEEN_MARKERS.sub(lambda _: section, PAGE.read_text()))
 
 

@@ -27,10 +27,12 @@ import overheads
 import sampling
 import scaling
 import training
+import vectors
 from rows import Row, describe_limits, format_table
 from workers import Worker
 
 RESULTS = Path(__file__).parents[1] / "build" / "bench.json"
+RESULTS_WITH_AVX2 = RESULTS.with_stem("bench-avx2")
 PACKAGES = ("pliant", "llvmlite", "numpy", "torch", "jax", "onnxruntime")
 
 
@@ -73,13 +75,18 @@ MEASURES = {
 }
 
 
+# Those whose targets depend on the vectors. ONNX Runtime and llama.cpp cannot be held to AVX2 once they are built.
+WITH_AVX2 = [*training.ENGINES, "encoder-160"]
+
+
 def describe_machine():
     """The processor, and the versions of what is measured."""
     listing = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
     named = re.search(r"model name\s*: (.*)", listing)
-    vectors = next((name for flag, name in (("avx512f", "AVX-512"), ("avx2", "AVX2")) if flag in listing), "")
+    widest = next((name for flag, name in (("avx512f", "AVX-512"), ("avx2", "AVX2")) if flag in listing), "")
+    widest = "held to AVX2" if vectors.are_held() else widest
     processor = named[1] if named else platform.processor()
-    hardware = ", ".join(filter(None, (f"{os.cpu_count()} cores of {processor}", vectors, platform.system())))
+    hardware = ", ".join(filter(None, (f"{os.cpu_count()} cores of {processor}", widest, platform.system())))
     versions = ", ".join(f"{package} {importlib.metadata.version(package)}" for package in PACKAGES)
     return f"{hardware}; Python {platform.python_version()}, {versions}"
 
@@ -91,11 +98,16 @@ def main():
     parser.add_argument("--width", type=int, default=128, help="of the training workloads: a multiple of 4")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rounds", type=int, default=5, help="the most rounds of an `embed` row")
-    parser.add_argument("--json", type=Path, default=RESULTS, help="where to write the results")
+    parser.add_argument("--avx2", action="store_true", help="hold every library to AVX2; only the training workloads")
+    parser.add_argument("--json", type=Path, help=f"where to write the results; by default in {RESULTS.parent.name}/")
     parser.add_argument("--update", action="store_true", help="keep the other measures, and any higher limits")
     options = parser.parse_args()
-    if unknown := [name for name in options.measures if name not in MEASURES]:
-        parser.error(f"no measure is called {unknown[0]}; choose from {', '.join(MEASURES)}")
+    offered = WITH_AVX2 if options.avx2 else list(MEASURES)
+    if unknown := [name for name in options.measures if name not in offered]:
+        parser.error(f"there is no measure {unknown[0]}; choose from {', '.join(offered)}")
+    options.json = options.json or (RESULTS_WITH_AVX2 if options.avx2 else RESULTS)
+    if options.avx2:
+        vectors.hold_peers()
     # Installing a package compiles it to bytecode, as the peers have been. An editable checkout may have none.
     compileall.compile_dir(Path(importlib.util.find_spec("pliant").origin).parent, quiet=1)
 
@@ -106,7 +118,7 @@ def main():
     results = {"machine": describe_machine(), **peaks, "measures": measured}
     failed = []
     options.json.parent.mkdir(parents=True, exist_ok=True)
-    for name in options.measures or MEASURES:
+    for name in options.measures or offered:
         start = time.perf_counter()
         try:
             measured[name] = [dataclasses.asdict(row) for row in MEASURES[name](options)]

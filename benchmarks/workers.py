@@ -6,6 +6,7 @@ import os
 import statistics
 import tempfile
 
+import vectors
 from timing import settle
 
 # A peer this many times slower than the fastest cannot be the one to beat, and sits out the later rounds.
@@ -14,6 +15,8 @@ OUT_OF_THE_RACE = 2.0
 
 def _serve(pipe, cache, factory, arguments):
     os.environ.update(PLIANT_CACHE_DIR=cache, TORCHINDUCTOR_CACHE_DIR=cache)
+    if vectors.are_held():
+        vectors.hold_pliant()
     served = factory(*arguments)
     pipe.send(None)
     with contextlib.suppress(EOFError):

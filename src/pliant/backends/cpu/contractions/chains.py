@@ -19,6 +19,7 @@ from pliant.backends.cpu.expressions import Emitter, unit_strides
 from pliant.backends.cpu.kernels import Callback
 from pliant.backends.cpu.routines.matmul.chained import FINISHED, OUTSIDE_BAND, Job
 from pliant.backends.cpu.routines.matmul.tiles import TILE_ROWS
+from pliant.backends.cpu.subnormals import without_subnormals
 from pliant.backends.cpu.target import CACHE_LINE_BYTES
 from pliant.backends.llvm import scalar_ops
 from pliant.backends.llvm.builder import I32, I64, POINTER, VOID, Value
@@ -347,15 +348,22 @@ class _Task:
                 if second.depth is self.column:
                     values = _Matrix(self._at(held((second.right, second.feature)), skipped), width)
                     result = _Matrix(self.staging, width)
-                    function.call(
-                        self.job.multiply, VOID, *result, *weights, *values, rows.length, columns.length, width
-                    )
+                    with self._arithmetic_of(second):
+                        sizes = rows.length, columns.length, width
+                        function.call(self.job.multiply, VOID, *result, *weights, *values, *sizes)
                     self._store(second, result, rows)
                 else:
                     sums = _Matrix(self._at(held(second), skipped), width)
                     operands = *sums, *weights, *self.panels[second.right, second.feature]
-                    function.call(self.job.add_transposed, VOID, *operands, columns.length, rows.length, width)
+                    with self._arithmetic_of(second):
+                        function.call(self.job.add_transposed, VOID, *operands, columns.length, rows.length, width)
         self._pass(plan.after, rows, columns, strips)
+
+    def _arithmetic_of(self, second: Product) -> contextlib.AbstractContextManager[None]:
+        """A softmax's weights pass through the subnormal range as they fade, and may be taken as zero there."""
+        if any(node.op == "exp_weight" for node in walk(second.left)):
+            return without_subnormals(self.function, self.emitter.target)
+        return contextlib.nullcontext()
 
     def _check_band(self, rows: _Range) -> None:
         function, band = self.function, self.chain.band
