@@ -14,7 +14,6 @@ from backend.native import HOST, TARGETS
 import pliant
 from pliant.backends.cpu import executable
 from pliant.compiler import kernel_ir as ir
-from pliant.compiler import pipeline
 from pliant.compiler.contraction import Contraction
 from pliant.nn import functional as F
 
@@ -118,19 +117,6 @@ def assert_agree(results, expected):
         np.testing.assert_allclose(got, want, rtol=0, atol=tolerance, strict=True)
 
 
-@pytest.fixture
-def contractions(monkeypatch):
-    """Those of the largest program that has been compiled."""
-    programs = []
-    monkeypatch.setattr(pipeline, "observers", [*pipeline.observers, lambda _, program: programs.append(program)])
-
-    def steps(kind=Contraction):
-        largest = max(programs, key=lambda program: len(program.body.steps))
-        return [step for step in largest.body.steps if isinstance(step, kind)]
-
-    return steps
-
-
 CASES = list(zip(FORMULAS, itertools.cycle(LENGTHS), itertools.repeat("float32"), itertools.cycle([2, 2, 1])))
 if os.environ.get("EVERY_CHAIN"):
     CASES = list(itertools.product(FORMULAS, LENGTHS, ["float32", "float64"], [1, 2]))
@@ -170,6 +156,17 @@ def test_the_vectors_of_another_processor(target, monkeypatch):
     monkeypatch.setattr(executable, "host_target", lambda: TARGETS[target])
     run = attention(lambda s, i, j, **rest: hide(hstu(s, i, j, **rest), i - j < 40).softmax(-1), "jagged")
     assert_agree(*(f(*arguments("jagged", [130, 0, 7], "float32")) for f in (pliant.compile(run), run)))
+
+
+def test_weights_may_vanish_below_the_normal_range_but_nothing_else_does():
+    def run(q, v):
+        place = pliant.arange(q.shape[1])
+        return (q @ q.mT - (place[:, None] - place).abs()).softmax(-1) @ v, v * 1e-40
+
+    q, v = pliant.randn(2, 1, 600, 8)
+    (mixed, tiny), (expected, expected_tiny) = pliant.compile(run)(q, v), run(q, v)
+    assert_agree([mixed], [expected])
+    assert tiny.equal(expected_tiny) and np.count_nonzero(tiny.numpy().view(np.int32) & 0x7FFFFF) > 4000
 
 
 def test_a_chain_inside_a_loop_and_in_bfloat16(contractions):

@@ -145,7 +145,7 @@ class _Doubt:
 
     tensor: Tensor
     paths: list[Sequence[_Link]]
-    parent = None
+    parent = primitive = None
 
     def settle(self) -> None:
         """Guard that no write has reached the tensor, or raise."""

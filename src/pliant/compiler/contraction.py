@@ -101,7 +101,8 @@ class Contraction(Step):
     location: Location
     # Whether extents and strides may differ along the first group. What the result's blocks leave out is then zeroed.
     is_ragged: bool = False
-    # A kernel over (row of all groups, column) that is run on each block of a dense result while it is in cache.
+    # A kernel over (row of all groups, column) that is run on each block of the result while it is in cache. The
+    # blocks of a ragged result are whole rows, and the kernel may read any element of its row.
     epilogue: Kernel | None = None
     chain: Chain | None = None
 

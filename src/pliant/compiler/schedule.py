@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Protocol
 
+from pliant.compiler.contraction import Contraction
 from pliant.compiler.kernel_ir import Block
 from pliant.graph.ir import Node
 from pliant.sizes.expression import Extent
@@ -21,8 +22,8 @@ class Schedule(Protocol):
     def rows_per_block(self, shape: tuple[Extent, ...], axes: tuple[int, ...]) -> Extent | None:
         """How much of the first of `axes` a reduction combines in a first stage, or `None` for a single stage."""
 
-    def takes_epilogue(self, columns: Extent) -> bool:
-        """Whether a product with this many columns should run the elementwise kernel that follows it."""
+    def takes_epilogue(self, step: Contraction) -> bool:
+        """Whether a product should run the elementwise kernel that follows it."""
 
     def form_launches(self, block: Block) -> None:
         """Replace every kernel of a block, whose loops are normalised, with a stage of some launch."""

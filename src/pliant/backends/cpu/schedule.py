@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pliant.backends.cpu.routines import ROUTINES
 from pliant.backends.llvm.builder import F32, F64, I8, I64
+from pliant.compiler.contraction import Contraction
 from pliant.compiler.cost import arithmetic_cost
 from pliant.compiler.kernel_ir import Block, Kernel, Launch, Stage, Step, extent_of, loop_variable
 from pliant.compiler.launches import joined
@@ -56,7 +57,8 @@ class CpuSchedule:
             rows = _FEWEST_ROWS if len(axes) == 1 else _ROWS_OF_UNKNOWN_LENGTH
         return rows if not isinstance(length, int) or length > 2 * rows else None
 
-    def takes_epilogue(self, columns: Extent) -> bool:
+    def takes_epilogue(self, step: Contraction) -> bool:
+        columns = extent_of(step.column)
         return not isinstance(columns, int) or columns >= _FEWEST_COLUMNS
 
     def form_launches(self, block: Block) -> None:

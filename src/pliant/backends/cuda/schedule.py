@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pliant.backends.cuda.device_function import WARP
 from pliant.backends.cuda.kernels import arguments_of
 from pliant.backends.cuda.routines import has_routine
+from pliant.compiler.contraction import Contraction
 from pliant.compiler.kernel_ir import Block, Kernel, Launch, Stage, Step
 from pliant.compiler.launches import joined
 from pliant.graph.ir import Node
@@ -49,8 +50,9 @@ class GpuSchedule:
             return None
         return maximum(rows, ceiling_divide(length, _MOST_FOR_A_WARP if is_for_warps else _MOST_FOR_A_THREAD))
 
-    def takes_epilogue(self, columns: Extent) -> bool:
-        return True
+    def takes_epilogue(self, step: Contraction) -> bool:
+        # A block has a tile of the result, and the epilogue of a ragged product may need whole rows.
+        return not step.is_ragged
 
     def form_launches(self, block: Block) -> None:
         steps: list[Step] = []

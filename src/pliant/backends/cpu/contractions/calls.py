@@ -82,4 +82,6 @@ def _ragged_call(step: Contraction) -> RoutineCall:
             store_words(record, [emitter.size(word) for word in words])
 
     arguments = [*(element.buffer for element, *_ in matrices), product.buffer.length, *map(extent_of, step.groups)]
-    return RoutineCall("ragged_matmul", arguments, [Callback("describe", VOID, [I64, POINTER], write_describe)])
+    arguments += [0, 0] if step.epilogue is None else [extent_of(step.column), step.epilogue.extents[1]]
+    describe = Callback("describe", VOID, [I64, POINTER], write_describe)
+    return RoutineCall("ragged_matmul", arguments, [describe, step.epilogue])

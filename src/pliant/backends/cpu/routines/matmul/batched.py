@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from pliant.backends.cpu.routines.matmul.packing import write_pack
+from pliant.backends.cpu.routines.matmul.packing import close_together, write_pack
 from pliant.backends.cpu.routines.matmul.plan import (
     DOT,
     IN_PLACE,
@@ -170,20 +170,24 @@ def _write_part(module: Module, tiling: Tiling) -> None:
             with function.when(plan.method == DOT):
                 _sweep_dots(function, tiling, plan, block, scratch)
             with function.otherwise():
-                packed = function.offset(scratch, _HEADER_BYTES)
-                _sweep_outer(function, tiling, plan, block, packed, unpacked, row - row_begin)
+                _sweep_outer(function, tiling, plan, block, scratch, unpacked, row - row_begin)
             with function.when(block.is_last & (plan.epilogue != 0)):
                 function.call("finish", VOID, shared, product, row, row + block.rows, column_begin, column_end)
 
 
 def _sweep_outer(
-    function: Function, tiling: Tiling, plan: Plan, block: _Block, packed: Value, unpacked: Value, rows_done: Value
+    function: Function, tiling: Tiling, plan: Plan, block: _Block, scratch: Value, unpacked: Value, rows_done: Value
 ) -> None:
     """Run outer tiles over a block, whose first `unpacked` columns of B are read in place."""
-    element, lanes = tiling.element, tiling.lanes
+    element, lanes, packed = tiling.element, tiling.lanes, function.offset(scratch, _HEADER_BYTES)
+    first_a, a_step = close_together(
+        tiling, scratch, block.a, (plan.a_row, plan.a_step), block.rows, block.depth, block.columns
+    )
     with blocks(0, block.rows, TILE_ROWS) as (row, rows):
-        a = function.offset(block.a, row * plan.a_row, element)
-        ahead, ahead_step, ahead_panel, last_turn = _choose_prefetch(function, tiling, plan, block, a, rows_done + row)
+        a, source = (function.offset(start, row * plan.a_row, element) for start in (first_a, block.a))
+        ahead, ahead_step, ahead_panel, last_turn = _choose_prefetch(
+            function, tiling, plan, block, source, rows_done + row
+        )
         with blocks(0, block.columns, tiling.panel_width) as (column, width):
             vectors = divide_up(width, lanes)
             in_place = column < unpacked
@@ -192,7 +196,7 @@ def _sweep_outer(
             b_step = function.select(in_place, plan.b_step, tiling.panel_width)
             turn = function.minimum(divide_up(column, tiling.panel_width), last_turn)
             c = function.offset(block.c, row * plan.columns + column, element)
-            reading = (a, plan.a_row, plan.a_step, b, b_step, block.depth)
+            reading = (a, plan.a_row, a_step, b, b_step, block.depth)
             prefetching = (function.offset(ahead, turn * ahead_panel, element), ahead_step)
             writing = (c, plan.columns, width - (vectors - 1) * lanes, block.accumulate)
             function.call(outer_tile(function, tiling, rows, vectors), VOID, *reading, *prefetching, *writing)
@@ -208,7 +212,7 @@ def _choose_prefetch(
         step.set(1)
         panel.set(plan.a_row)
     with function.when(plan.a_step != 1):  # The next cache line of each step of a transposed A.
-        start.set(function.offset(a, 4 * TILE_ROWS * plan.a_row, tiling.element))
+        start.set(function.offset(a, ROW_GROUP * plan.a_row, tiling.element))
         step.set(plan.a_step)
         panel.set(0)
     with function.when(plan.prefetched_columns != 0):  # This tile's share of the next panel of B.

@@ -26,7 +26,6 @@ FINISHED, OUTSIDE_BAND = 0, -1
 
 _DEPTH_BLOCK = 128
 _HEIGHTS = (TILE_ROWS, 4, 2, 1)
-_UNROLL = 2
 # Each task adds into tables of its own. After a wave of tasks they are added up, and their memory is used again.
 _FEWEST_IN_WAVE, _MOST_IN_WAVE, _WAVE_ELEMENTS = 4, 128, 1 << 22
 
@@ -194,7 +193,8 @@ def _write_multiply(module: Module, tiling: Tiling, is_transposed: bool) -> None
                 left = function.variable(function.offset(a, row * a_row + start * a_step, element))
                 right = function.variable(function.offset(b, start * b_step + column, element))
                 offsets = [a_row * down for down in range(height)]
-                for unroll, _ in _largest_pieces(steps, (_UNROLL, 1) if height == TILE_ROWS else (1,)):
+                unrolls = (tiling.unroll(width // lanes), 1) if height == TILE_ROWS else (1,)
+                for unroll, _ in _largest_pieces(steps, unrolls):
                     for _ in range(unroll):
                         outer_step(
                             function, sums, [function.offset(left.get(), x, element) for x in offsets], right.get()

@@ -6,13 +6,17 @@ harmless values, whose products are never stored.
 
 from __future__ import annotations
 
-from pliant.backends.cpu.routines.matmul.tiles import Tiling
+from collections.abc import Sequence
+
+from pliant.backends.cpu.routines.matmul.tiles import ROW_GROUP, TILE_ROWS, Tiling
 from pliant.backends.cpu.target import CACHE_LINE_BYTES
+from pliant.backends.cpu.threads import SCRATCH_BYTES
 from pliant.backends.llvm.builder import I64, POINTER, VOID, Function, Module, Value
 from pliant.backends.llvm.builder.idioms import transposed
 
 _ROWS_AHEAD = 8
 _COLUMNS_AHEAD = 16
+_DEEPEST_COPY = 256
 
 
 def write_pack(module: Module, tiling: Tiling) -> None:
@@ -26,6 +30,34 @@ def write_pack(module: Module, tiling: Tiling) -> None:
         _transpose_columns(function, tiling)
         function.return_()
     _copy_elements(function, tiling)
+
+
+def close_together(
+    tiling: Tiling, scratch: Value, a: Value, strides: tuple[Value, Value], rows: Value, depth: Value, columns: Value
+) -> tuple[Value, Value]:
+    """Where tiles should read a group of A's rows, and its stride along the depth.
+
+    Each step of a transposed A is on a new cache line, and those lines share few of the cache's sets. So where several
+    tiles would read them, they are copied to the end of `scratch` first.
+    """
+    function, element, (a_row, a_step) = a.function, tiling.element, strides
+    place = function.offset(scratch, SCRATCH_BYTES - _DEEPEST_COPY * ROW_GROUP * element.bytes)
+    is_reused = (rows > TILE_ROWS) & (columns > tiling.panel_width) & (depth <= _DEEPEST_COPY)
+    copies = (a_row == 1) & (a_step > ROW_GROUP) & is_reused
+    starts = range(0, ROW_GROUP, tiling.lanes)
+
+    def copy(masks: Sequence[Value | None]) -> None:
+        with function.loop(0, depth) as step:
+            for start, mask in zip(starts, masks):
+                values = function.load(tiling.vector, function.offset(a, step * a_step + start, element), mask)
+                function.store(values, function.offset(place, step * ROW_GROUP + start, element))
+
+    with function.when(copies):
+        with function.when(rows == ROW_GROUP):
+            copy([None for _ in starts])
+        with function.otherwise():
+            copy([function.lane_mask(rows - start, tiling.lanes) for start in starts])
+    return function.select(copies, place, a), function.select(copies, ROW_GROUP, a_step)
 
 
 def _place(function: Function, tiling: Tiling, row: Value | int, column: Value) -> Value:

@@ -1,8 +1,9 @@
 """Matrix products of differing sizes, on the register tiles of matmul.
 
-The arguments are the memory of A, B and C, the length of C, how many products and heads there are, and the callback
-`void describe(ptr closure, i64 product, ptr record)`. A record has the start and the head, row and column strides of
-each of the three blocks, and then the rows, the depth and the columns.
+The arguments are the memory of A, B and C, the length of C, how many products and heads there are, the columns of C
+and of the epilogue if there is one, and two callbacks. `void describe(ptr closure, i64 product, ptr record)` gives the
+start and the head, row and column strides of each of the three blocks, and then the rows, the depth and the columns.
+The epilogue is as in `batched.py`, but is given whole rows.
 
 Work is shared out by cost, not by product: the products are cut into groups of rows and laid end to end on a line, and
 each task takes the groups that begin in its stretch of that line. No sum is ever split, so the result does not depend
@@ -11,11 +12,12 @@ on the tasks.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from pliant.backends.cpu.routines.matmul.packing import write_pack
+from pliant.backends.cpu.routines.matmul.packing import close_together, write_pack
 from pliant.backends.cpu.routines.matmul.tiles import (
     ROW_GROUP,
     TILE_ROWS,
@@ -63,10 +65,16 @@ class _Problem:
 
     def __init__(self, words: Value, element: Type) -> None:
         self.function, self._element = words.function, element
-        *self._flats, self.total, self.count, self.heads, self._describe, self._closure = load_words(
-            words, [*[POINTER] * 3, *[I64] * 3, POINTER, POINTER]
-        )
+        loaded = load_words(words, [*[POINTER] * 3, *[I64] * 5, *[POINTER] * 4])
+        *self._flats, self.total, self.count, self.heads, self._width, self._epilogue_columns = loaded[:8]
+        self._describe, self._closure, self._epilogue, self._epilogue_closure = loaded[8:]
         self.result = self._flats[2]
+
+    def finish(self, start: Value, stop: Value) -> None:
+        """Run the epilogue, if there is one, on a range of the result."""
+        with self.function.when((self._epilogue != 0) & (start < stop)):
+            rows = start // self._width, stop // self._width
+            self.function.call(self._epilogue, VOID, self._epilogue_closure, *rows, 0, self._epilogue_columns)
 
     def _record(self, index: Value) -> list[Value]:
         record = self.function.stack(I64, _RECORD_WORDS)
@@ -122,6 +130,7 @@ def _write_routine(module: Module, element: Type) -> None:
     problem = _Problem(words, element)
     with function.when((problem.count == 0) | (problem.total == 0)):
         function.zero_bytes(problem.result, problem.total * element.bytes)
+        problem.finish(function.constant(I64, 0), problem.total)
         function.return_(DONE)
     with borrowed(problem.count * I64.bytes) as beginnings:
         length = function.variable(0)
@@ -150,11 +159,13 @@ def _write_task(module: Module, element: Type) -> None:
         rows, depth, columns = problem.sizes(index)
         first = divide_up(function.maximum(ahead, 0), cost) * group
         last = function.minimum(divide_up(ahead + _TASK_COST, cost) * group, rows)
+        start, stop = problem.territory(index)
         with function.when(has_gaps & (first == 0)):
-            start, stop = problem.territory(index)
             function.zero_bytes(function.offset(problem.result, start, element), (stop - start) * element.bytes)
         with function.when((first < last) & (depth * columns > 0)):
             function.call("rows", VOID, words, part.scratch, index, first, last - first)
+        end = function.select(has_gaps, function.select(first == 0, stop, start), start + last * columns)
+        problem.finish(start + first * columns, end)
 
 
 def _write_rows(module: Module, tiling: Tiling) -> None:
@@ -177,6 +188,18 @@ def _write_rows(module: Module, tiling: Tiling) -> None:
     ):
         corners = a.at(head, 0, step), b.at(head, step, column), c.at(head, 0, column)
         _sweep(function, tiling, scratch, *corners, (rows, steps, width), accumulate=step)
+
+
+@contextlib.contextmanager
+def _tiles(
+    tiling: Tiling, scratch: Value, a: _Block, sizes: tuple[Value, Value, Value]
+) -> Iterator[tuple[Value, Value, _Block]]:
+    """Enter each row of tiles, and give its first row, its height and where to read its part of A."""
+    rows, depth, columns = sizes
+    with blocks(0, rows, ROW_GROUP) as (first, count):
+        data, step = close_together(tiling, scratch, a.at(0, first, 0).data, (a.row, a.column), count, depth, columns)
+        with blocks(0, count, TILE_ROWS) as (row, height):
+            yield first + row, height, replace(a, data=data, column=step).at(0, row, 0)
 
 
 def _sweep(
@@ -203,12 +226,15 @@ def _sweep(
     share = divide_up(tiling.panel_width * function.select(is_deep, depth, TILE_ROWS * tile_rows), tile_rows * depth)
     share = function.minimum(share, CACHE_LINE_BYTES // element.bytes)
     following = function.variable(function.offset(b.data, depth * columns, element))
-    with blocks(0, rows, TILE_ROWS) as (row, height), blocks(0, columns, tiling.panel_width) as (column, width):
+    with (
+        _tiles(tiling, scratch, a, sizes) as (row, height, left),
+        blocks(0, columns, tiling.panel_width) as (column, width),
+    ):
         vectors = divide_up(width, lanes)
         tile, last_lanes = outer_tile(function, tiling, height, vectors), width - (vectors - 1) * lanes
         packed = function.offset(scratch, column * depth, element)
         panel = function.select(in_place, b.at(0, 0, column).data, packed)
-        reading = (a.at(0, row, 0).data, a.row, a.column, panel, b_step, depth)
+        reading = (left.data, left.row, left.column, panel, b_step, depth)
         next_rows = c.at(0, row + TILE_ROWS, column * TILE_ROWS).data
         prefetching = (function.select(is_deep, following.get(), next_rows), share)
         following.set(function.offset(following.get(), share * depth, element))

@@ -51,6 +51,10 @@ class Tiling:
         """The columns of an outer tile, and so of a packed panel of B."""
         return self.panel_vectors * self.lanes
 
+    def unroll(self, vectors: int) -> int:
+        """The steps in one turn of the loop of a tile this wide: enough that moving its pointers costs little."""
+        return 2 if vectors > 2 else 4
+
     @property
     def dot_rows(self) -> int:
         """The rows of a dot tile."""
@@ -103,7 +107,7 @@ def _write_outer(module: Module, tiling: Tiling, rows: int, vectors: int) -> Fun
                 a_elements = [function.offset(a_column, offset, element) for offset in a_offsets]
                 outer_step(function, sums, a_elements, b_cursor.get())
                 function.prefetch(ahead_cursor.get(), locality=2)
-                if isinstance(a_row, int):
+                if isinstance(a_row, int) and not isinstance(a_step, int):
                     # Every step of a transposed A is on a new cache line.
                     function.prefetch(function.offset(a_elements[-1], a_step * _STEPS_AHEAD, element))
                 for cursor, step in ((a_cursor, a_step), (b_cursor, b_step), (ahead_cursor, ahead_step)):
@@ -114,12 +118,17 @@ def _write_outer(module: Module, tiling: Tiling, rows: int, vectors: int) -> Fun
         for place in itertools.chain(*places):
             function.prefetch(place)
         # The full tile earns loops of its own for the usual strides, which then cost no instructions.
+        unroll = tiling.unroll(vectors)
         with function.when(a_row == 1):
-            run(depth, 1, 1, a_step, b_step)
-            remaining.set(0)
+            with function.when(a_step == ROW_GROUP):
+                run(depth & -unroll, unroll, 1, ROW_GROUP, b_step)
+                remaining.set(depth & (unroll - 1))
+            with function.otherwise():
+                run(depth, 1, 1, a_step, b_step)
+                remaining.set(0)
         with function.otherwise(), function.when((a_step == 1) & (b_step == tiling.panel_width)):
-            run(depth & -2, 2, a_row, 1, tiling.panel_width)
-            remaining.set(depth & 1)
+            run(depth & -unroll, unroll, a_row, 1, tiling.panel_width)
+            remaining.set(depth & (unroll - 1))
     run(remaining.get(), 1, a_row, a_step, b_step)
     write_edge(tiling.target, sums, places, accumulate, last_lanes)
     return function
