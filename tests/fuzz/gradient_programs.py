@@ -251,7 +251,7 @@ class Case:
         self.watches = seed % 2 == 1
         x, y, v, _ = (each.detach().numpy() for each in make_inputs(seed, *SIZES[0])[1])
         overlaps = np.shares_memory(x, y) or np.shares_memory(x, v)
-        self.can_be_saved = not (overlaps or re.search("Bend|hook", self.source) or self._changes_saved_data())
+        self.can_be_saved = not (overlaps or re.search("Bend|hook", self.source))
         # What a view had before gets zeros, and what a whole tensor had gets `None`. A graph cannot tell them apart.
         views = re.findall(r"(\w+) = \w+(?:\[|\.(?:t|reshape|diagonal|chunk)\()", self.source)
         is_view = np.shares_memory(x, v) or any(f"{' ' * 8}{name} = " in self.source for name in views)
@@ -259,7 +259,7 @@ class Case:
         # Eager code does not reach what has been wholly replaced. A graph may lead there, and use up what it passes.
         self.retains = bool((regions or self.can_be_saved) and re.search("zero_|copy_", self.source))
 
-    def _changes_saved_data(self):
+    def changes_saved_data(self, size):
         """Whether eager code differentiates with elements that `.data` has changed. A file has the true derivative."""
         saved, initialize = [], Saved.__init__
 
@@ -267,9 +267,10 @@ class Case:
             initialize(kept, tensor, *others)
             saved.append((kept, kept.tensor.detach().clone()))
 
-        with mock.patch.object(Saved, "__init__", note):
-            self.program(*make_inputs(self.seed, *SIZES[0])[1])
-        return ".data" in self.source and not all(kept.tensor.equal(elements) for kept, elements in saved)
+        if ".data" in self.source:
+            with mock.patch.object(Saved, "__init__", note), contextlib.suppress(RuntimeError, IndexError):
+                self.program(*make_inputs(self.seed, *size)[1])
+        return not all(kept.tensor.equal(elements) for kept, elements in saved)
 
 
 def compare(seed, modes=("compiled", "lazy", "loaded")):
@@ -286,6 +287,8 @@ def compare(seed, modes=("compiled", "lazy", "loaded")):
         live = {}
         want = record(use(case.program, case, size, live))
         for mode in [mode for mode in modes if mode in callees and (mode != "lazy" or size == SIZES[0])]:
+            if mode == "loaded" and case.changes_saved_data(size):
+                continue
             steps = use(callees[mode], case, size, live)
             try:
                 compare_runs(record(lazily(steps) if mode == "lazy" else steps), want, case, mode)

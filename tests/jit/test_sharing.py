@@ -46,3 +46,21 @@ def test_a_view_that_a_loop_chooses_is_a_guarded_copy():
     del rest
     gc.collect()
     assert not x._storage.on_write
+
+
+def writes_if_both(x, y):
+    total = y + y
+    if x.sum() > 0:  # noqa: SIM102  The nesting is what is tested.
+        if x[0] > 0:
+            y.mul_(2)
+            total = total + y
+    return total
+
+
+@pytest.mark.filterwarnings("ignore::pliant.RecompileWarning")
+@pytest.mark.parametrize(("sign", "expected"), [(1, 2.0), (-1, 3.0)])
+def test_an_argument_that_a_nested_branch_may_write_gets_its_whole_gradient(sign, expected):
+    program = loaded(writes_if_both, pliant.ones(3), pliant.ones(3, requires_grad=True).clone())
+    y = pliant.ones(3, requires_grad=True).clone()
+    total = program(sign * pliant.ones(3), y)
+    assert pliant.autograd.grad(total.sum() + y.sum(), y)[0].tolist() == [expected] * 3

@@ -35,11 +35,11 @@ def either(holds: Callable[[], Condition], if_true: Condition, if_false: Conditi
     return (choice & if_true) | (sym_not(choice) & if_false)
 
 
-def conditions_after(graph: Graph, given: Sequence[Condition]) -> list[Condition]:
-    """The conditions on which the outputs of a graph have a history, from those of its inputs."""
+def conditions_after(graph: Graph, given: Sequence[Condition], carry_count: int = 0) -> list[Condition]:
+    """The conditions on which the outputs of a graph or a loop's body have a history, from those of its inputs."""
     margins = list(map(margin_of, given))
     distinct = {margin: condition for margin, condition in zip(margins, given) if condition is not False}
-    active = [active_values(graph, [each == margin for each in margins]) for margin in distinct]
+    active = [active_values(graph, [each == margin for each in margins], carry_count) for margin in distinct]
     return [any_of(x for x, values in zip(distinct.values(), active) if output in values) for output in graph.outputs]
 
 

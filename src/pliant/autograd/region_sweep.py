@@ -66,11 +66,27 @@ def reached_values(graph: Graph, active: set[Value], seeded: Sequence[bool], car
     while True:
         for node in reversed(graph.nodes):
             if not reached.isdisjoint(node.outputs):
-                reached.update(active.intersection(node.inputs[:1] if node.primitive in _FIRST_ONLY else node.inputs))
+                reached.update(active.intersection(_receivers(node, active, reached)))
         carried = active & {end for start, end in zip(graph.inputs[:carry_count], graph.outputs) if start in reached}
         if carried <= reached:
             return reached
         reached |= carried
+
+
+def reached_operands(params: Params, wanted: Sequence[bool], seeded: Sequence[bool]) -> list[int]:
+    """The positions of a branch's wanted operands to which either arm may send a gradient from the seeded results."""
+    found: set[int] = set()
+    for arm in (params["if_true"], params["if_false"]):
+        reached = reached_values(arm, active_values(arm, wanted), seeded)
+        found.update(position for position, value in enumerate(arm.inputs) if value in reached)
+    return sorted(found)
+
+
+def _receivers(node: Node, active: set[Value], reached: set[Value]) -> Sequence[Value]:
+    if isinstance(node.primitive, Cond):
+        operands, seeded = node.inputs[1:], [value in reached for value in node.outputs]
+        return [operands[k] for k in reached_operands(node.params, [value in active for value in operands], seeded)]
+    return node.inputs[:1] if node.primitive in _FIRST_ONLY else node.inputs
 
 
 def values_read(node: Node, active: Collection[Value]) -> Iterator[Value]:

@@ -36,6 +36,7 @@ from pliant.autograd.region_sweep import (
     active_results,
     active_values,
     conform,
+    reached_operands,
     reached_values,
     values_read,
     with_saved,
@@ -480,11 +481,10 @@ class DifferentiableCond(Cond):
         predicate, *operands = inputs
         arms = params["if_true"], params["if_false"]
         seeded = [grad is not None for grad in grads]
-        reached = set().union(*(reached_values(arm, active_values(arm, wanted[1:]), seeded) for arm in arms))
-        positions = [k for k in range(len(operands)) if any(arm.inputs[k] in reached for arm in arms)]
+        positions = reached_operands(params, wanted[1:], seeded)
 
         def pull_back(arm: Graph) -> tuple[list[Tensor], list[Condition]]:
-            sweep = Sweep(arm, reached)
+            sweep = Sweep(arm, reached_values(arm, active_values(arm, wanted[1:]), seeded))
             sweep.sizes.update(zip(arm.size_inputs, map(unwrap, params["sizes"])))
             for value, operand in zip(arm.inputs, operands):
                 sweep.know(value, operand)
@@ -540,10 +540,9 @@ class DifferentiableLoop(Loop):
             return results[: len(body.outputs)]
         _note_other_names(self, inputs, params, results)
         has_steps = functools.partial(takes_a_step, limit, inputs[0] if params["is_conditional"] else None)
-        firsts = [condition_of(history_of(current(tensor))) for tensor in inputs[:count]]
-        active = active_values(body, wanted, count)
-        lasts = [value in active for value in body.outputs]
-        carried = [either(has_steps, last, first) for first, last in zip(firsts, lasts)]
+        given = [condition_of(history_of(current(tensor))) for tensor in inputs]
+        lasts = conditions_after(body, given, count)
+        carried = [either(has_steps, last, first) for first, last in zip(given[:count], lasts)]
         return _with_histories(results, [*carried, *lasts[count:]])
 
     def backward(

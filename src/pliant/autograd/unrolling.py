@@ -21,7 +21,9 @@ from pliant.primitives.views import concatenate, refine
 from pliant.sizes.scope import using_scope
 
 
-class _Unrolling(Replay):
+class Unrolling(Replay):
+    """A replay in which Python decides each branch and loop that may get a gradient."""
+
     def call(self, node: Node, inputs: list[Tensor], params: dict[str, object]) -> Sequence[Tensor]:
         if node.regions() and node.grad_enabled and node.primitive.is_compound:
             return _unrolled(node.primitive, inputs, params)
@@ -32,12 +34,12 @@ class _Unrolling(Replay):
 
 def _unrolled(primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> Sequence[Tensor]:
     if isinstance(primitive, Cond):
-        return _Unrolling().run(params["if_true" if inputs[0] else "if_false"], inputs[1:], params["sizes"])
+        return Unrolling().run(params["if_true" if inputs[0] else "if_false"], inputs[1:], params["sizes"])
     count, limit = params["carry_count"], params["limit"]
     carries = inputs[:count]
     steps: list[list[Tensor]] = []
     while len(steps) != limit and (not params["is_conditional"] or carries[0]):
-        steps.append(_Unrolling().run(params["body"], [*carries, *inputs[count:]], (len(steps), *params["sizes"])))
+        steps.append(Unrolling().run(params["body"], [*carries, *inputs[count:]], (len(steps), *params["sizes"])))
         carries = steps[-1][:count]
     if not steps:
         return [*carries, *primitive(*(x._alias() for x in inputs), **params)[count:]]

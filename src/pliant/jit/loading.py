@@ -17,7 +17,9 @@ import numpy as np
 
 from pliant import primitives
 from pliant.autograd.mutation import rebind, record_write, write
+from pliant.autograd.passing import SAME_HISTORY
 from pliant.autograd.regions import snapshot
+from pliant.autograd.unrolling import Unrolling
 from pliant.autograd.watching import withhold
 from pliant.capture.compiled import public_form
 from pliant.core import dtypes
@@ -25,6 +27,7 @@ from pliant.core.dispatch import current
 from pliant.core.layout import is_contiguous, strides_of
 from pliant.core.number import SymFloat, read_number
 from pliant.core.state import builds_program, setting, state
+from pliant.core.tape import PrimitiveNode, history_of
 from pliant.core.tensor import Tensor
 from pliant.graph.interpreter import Replay
 from pliant.graph.ir import Graph, Node, Value
@@ -219,13 +222,16 @@ class SavedProgram:
                     "not say whether that matters; pass a contiguous tensor, or save the program again"
                 )
         sizes += [strides_of(inputs[position])[axis] for position, axis in self.strides]
-        run = Replay()
+        # A tape that is kept must show what a region passes through. A program finds that out from its graph.
+        run = Replay() if builds_program() else Unrolling()
         changed = {*written, *dict(self.assigned)}
         operands = [(snapshot if builds_program() else copy)(x) if k in changed else x for k, x in enumerate(inputs)]
         outputs = run.run(self.graph, operands, sizes)
         count = len(outputs) - len(self.updates)
         for (position, has_history), update in zip(self.updates, outputs[count:]):
-            _write_back(inputs, position, update, has_history, labelled[position][1])
+            if update is not operands[position]:
+                is_recorded = has_history and not _has_history_of(update, operands[position])
+                _write_back(inputs, position, update, is_recorded, labelled[position][1])
         results = aliasing.results_of(run, outputs[:count], inputs, operands, self.views, self.chosen, self.hidden)
         for position in self.withheld:
             withhold(results[position], _WITHHELD)
@@ -277,6 +283,14 @@ def _expect_type(tensor: Any, value: Value, label: str) -> None:
         if isinstance(declared, int):
             template = "the loaded program expects {} to have shape {}, but it has shape {}"
             require_equal(size, declared, template, label, str(value.shape), tuple(tensor.shape))
+
+
+def _has_history_of(update: Tensor, operand: Tensor) -> bool:
+    """Whether a run has skipped all the writes to an operand that gradients would have seen."""
+    edge = history_of(update)
+    while edge is not None and isinstance(node := edge[0], PrimitiveNode) and node.primitive in SAME_HISTORY:
+        edge = node.edges[SAME_HISTORY[node.primitive]]
+    return edge is not None and edge == history_of(operand)
 
 
 def _write_back(inputs: list[Tensor], position: int, value: Tensor, has_history: bool, label: str) -> None:
