@@ -40,6 +40,12 @@ def by_hand(s, i, j, **_):
     return weights / (weights.sum(-1, keepdim=True) + 0.5)
 
 
+def with_sinks(s, i, j, slopes, **_):
+    s = hide(s, j <= i)
+    peak = s.amax(-1, keepdim=True).detach()
+    return (s - peak).exp() / ((s - peak).exp().sum(-1, keepdim=True) + (slopes[:, None, None] - peak).exp())
+
+
 def counted(s, i, j, **_):
     is_kept = (s > 0) & (j <= i)
     return s.where(is_kept, 0).where(is_kept.any(-1, keepdim=True), 1) / (1 + is_kept.sum(-1, keepdim=True))
@@ -65,7 +71,11 @@ FORMULAS = {
         softmax_of(lambda s, i, j, times, **_: hide(s, times[:, None, :, None] // 99 == times[:, None, None] // 99)),
         False,
     ),
-    "prefix": (softmax_of(lambda s, i, j, **_: hide(s, (j <= i) | (j < 5))), False),
+    "prefix": (softmax_of(lambda s, i, j, **_: hide(s, (j <= i) | (j < 5))), True),
+    "suffix": (softmax_of(lambda s, i, j, **_: hide(s, (j >= i + 3) | (j > 90))), True),
+    "window and first keys": (softmax_of(lambda s, i, j, **_: hide(s, ((i - j).abs() < 9) | (j < 2))), True),
+    "either side": (softmax_of(lambda s, i, j, **_: hide(s, (j < i - 20) | (j >= i))), False),
+    "sinks": (with_sinks, True),
     "counted": (counted, False),
     "shared by heads": (shared_by_heads, False),
     "by hand": (by_hand, False),

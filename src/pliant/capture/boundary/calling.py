@@ -349,7 +349,8 @@ class Invocation:
             self.source.add(f"call_node, {_outputs(positions)} = {called}")
             source.lines += [f"output_{position} = output_{position}._data" for position in sorted(numbers)]
         else:
-            updates = {position: inputs.index(known.value) for position, known in self.updates.items()}
+            places = {value: place for place, value in enumerate(inputs)}
+            updates = {position: places[known.value] for position, known in self.updates.items()}
             self.executable = executable_for(graph, updates)
             returned = [position for position in positions if position not in updates]
             source.add("call_node = None")

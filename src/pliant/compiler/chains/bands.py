@@ -1,4 +1,4 @@
-"""Prove which columns of a row a chain may skip: those where a comparison in its mask makes every term vanish.
+"""Prove which columns of a row a chain may skip: those where comparisons in its mask make every term vanish.
 
 A masked weight is 0 only while nothing is NaN or infinite, and a row that is masked throughout is NaN after a softmax.
 So the proof assumes that the numbers involved are of moderate size, and the band says that it holds only if they are.
@@ -7,9 +7,11 @@ So the proof assumes that the numbers involved are of moderate size, and the ban
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from pliant.compiler.contraction import LONGEST, TRUE, Band, Contraction
 from pliant.compiler.indices import as_polynomial
@@ -27,6 +29,17 @@ from pliant.sizes.expression import Extent, Symbol, atoms_of, split_on, symbols_
 
 # What "moderate" may mean. The smaller one serves masks that fill with a number such as -10,000.
 _LIMITS = (2.0**20, 2.0**12)
+# How many cases that hide nothing alone are tried in pairs.
+_MOST_PAIRED = 12
+
+
+class _Case(NamedTuple):
+    """A comparison has a value. Where it has the other, the column is at least each low and below each high."""
+
+    comparison: Scalar
+    value: bool
+    lows: list[Extent]
+    highs: list[Extent]
 
 
 class BandFinder:
@@ -42,21 +55,15 @@ class BandFinder:
         low: Extent = 0
         high, conditions = extent_of(step.column), dict.fromkeys([TRUE])
         measured: dict[Buffer, float] = {}
-        for comparison in _comparisons(step):
-            for value in (False, True):
-                margins = list(_margins(comparison, not value, step))
-                proofs = (_Proof(step, comparison, value, limit) for limit in _LIMITS if margins)
-                if (proof := next((proof for proof in proofs if proof.succeeds()), None)) is None:
-                    continue
-                for slope, rest in margins:
-                    if slope > 0:
-                        low = maximum(low, -floor_divide(rest, slope))
-                    else:
-                        high = minimum(high, floor_divide(rest, -slope) + 1)
-                conditions.update(dict.fromkeys([*proof.conditions, *_against_overflow(comparison, step)]))
-                measured.update(
-                    {buffer: min(proof.limit, measured.get(buffer, proof.limit)) for buffer in proof.buffers}
-                )
+        for cases, proof in _proofs(step):
+            # A column that counts lies outside at least one of the cases.
+            if all(case.lows for case in cases):
+                low = maximum(low, functools.reduce(minimum, (functools.reduce(maximum, x.lows) for x in cases)))
+            if all(case.highs for case in cases):
+                high = minimum(high, functools.reduce(maximum, (functools.reduce(minimum, x.highs) for x in cases)))
+            conditions.update(dict.fromkeys(proof.conditions))
+            conditions.update(dict.fromkeys(x for case in cases for x in _against_overflow(case.comparison, step)))
+            measured.update({buffer: min(proof.limit, measured.get(buffer, proof.limit)) for buffer in proof.buffers})
         if (low, high) == (0, extent_of(step.column)):
             return [step]
         self._writer.location, self._writer.block.steps = step.location, []
@@ -76,6 +83,28 @@ class BandFinder:
         largest = lower_reduction(self._writer, self._schedule, reduce_max, every, (0,))
         self._writer.settle(largest)
         return self._magnitudes.setdefault(buffer, largest[(0,)])
+
+
+def _proofs(step: Contraction) -> Iterator[tuple[Sequence[_Case], _Proof]]:
+    """The cases in which a chain's terms vanish: alone, or two together, as behind the prefix of a causal mask."""
+
+    def proof_for(*cases: _Case) -> _Proof | None:
+        is_useful = all(case.lows for case in cases) or all(case.highs for case in cases)
+        attempts = (_Proof(step, cases, limit) for limit in _LIMITS if is_useful)
+        return next((proof for proof in attempts if proof.succeeds()), None)
+
+    unproved = []
+    for comparison, value in itertools.product(_comparisons(step), (False, True)):
+        margins = list(_margins(comparison, not value, step))
+        lows = [-floor_divide(rest, slope) for slope, rest in margins if slope > 0]
+        highs = [floor_divide(rest, -slope) + 1 for slope, rest in margins if slope < 0]
+        if proof := proof_for(case := _Case(comparison, value, lows, highs)):
+            yield (case,), proof
+        elif margins:
+            unproved.append(case)
+    for first, second in itertools.combinations(unproved[:_MOST_PAIRED], 2):
+        if first.comparison is not second.comparison and (proof := proof_for(first, second)):
+            yield (first, second), proof
 
 
 def _comparisons(step: Contraction) -> list[Scalar]:
@@ -135,14 +164,20 @@ def _against_overflow(comparison: Scalar, step: Contraction) -> Iterator[Scalar]
             yield (from_size(rest) < LONGEST) & (from_size(rest) > -LONGEST)
 
 
-class _Proof:
-    """Whether a chain's terms vanish where `comparison` has `value`, if the numbers in them are within `limit`."""
+def _is_by_row(quotient: Scalar, inner: set[Symbol]) -> bool:
+    """Whether something that varies along a row is divided by something that is not known, but does not vary."""
+    dividend, divisor = quotient.operands
+    return not dividend.symbols.isdisjoint(inner) and divisor.symbols.isdisjoint(inner) and divisor.op != "constant"
 
-    def __init__(self, step: Contraction, comparison: Scalar, value: bool, limit: float) -> None:
+
+class _Proof:
+    """Whether a chain's terms vanish where all of `cases` hold, if the numbers in them are within `limit`."""
+
+    def __init__(self, step: Contraction, cases: Sequence[_Case], limit: float) -> None:
         self.limit = limit
         self.conditions: list[Scalar] = []
         self.buffers: list[Buffer] = []
-        self._step, self._comparison, self._value = step, comparison, ONE if value else ZERO
+        self._step, self._assumed = step, {case.comparison: ONE if case.value else ZERO for case in cases}
         self._inner = set(step.variables) - {*step.groups, step.row}
         self._products = {first.element: first for first in step.products}
         self._ranges = Ranges(self._given, step.variables)
@@ -167,8 +202,8 @@ class _Proof:
         return True
 
     def _given(self, node: Scalar) -> Range | None:
-        if node is self._comparison:
-            return self._value
+        if node in self._assumed:
+            return self._assumed[node]
         if node.dtype.kind in "iub" or node.op == "constant":
             return None
         if node in self._products:
@@ -177,6 +212,9 @@ class _Proof:
             bound = abs(first.left * first.right) * (2 * (depth if isinstance(depth, int) else LONGEST))
             known = self._ranges.of(bound)
             return Range(-known.high, known.high) if known and known.high < float("inf") else None
+        if node.op == "divide" and _is_by_row(node, self._inner):
+            # A divisor of moderate size could be zero, so it is its reciprocal that has to be moderate.
+            return self._ranges.of(node.operands[0] * (2 / node.operands[1]))
         if node.symbols.isdisjoint(self._inner):
             wide = node if node.dtype.itemsize >= 4 else cast(node, dtypes.float32.numpy)
             self.conditions.append(abs(wide) <= self.limit)
