@@ -41,9 +41,8 @@ def by_hand(s, i, j, **_):
 
 
 def with_sinks(s, i, j, slopes, **_):
-    s = hide(s, j <= i)
-    peak = s.amax(-1, keepdim=True).detach()
-    return (s - peak).exp() / ((s - peak).exp().sum(-1, keepdim=True) + (slopes[:, None, None] - peak).exp())
+    weights = hide(s, j <= i).sigmoid()
+    return weights / (weights.sum(-1, keepdim=True) + slopes[:, None, None].exp())
 
 
 def counted(s, i, j, **_):

@@ -112,7 +112,7 @@ class Ranges:
         if op == "cast":
             return _converted(operands[0], kind)
         rule = (_ON_BOOLEANS if kind == "b" else _RULES).get(op)
-        if op in ("exp", "exp_weight") and operands[0].high < (-750 if scalar.dtype.itemsize == 8 else -110):
+        if op in ("exp", "exp_weight", "sigmoid") and operands[0].high < (-750 if scalar.dtype.itemsize == 8 else -110):
             return ZERO
         return rule(*operands) if rule else None
 
