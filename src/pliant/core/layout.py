@@ -104,7 +104,8 @@ def contiguity(tensor: Tensor) -> bool:
     """`is_contiguous` of a traced tensor as a condition, which guards nothing."""
     shape = tensor.shape
     axes = zip(shape, strides_of(tensor, Assumptions()), contiguous_strides(shape))
-    return functools.reduce(operator.and_, ((n == 1) | (step == needed) for n, step, needed in axes), True)
+    in_order = functools.reduce(operator.and_, ((n == 1) | (step == needed) for n, step, needed in axes), True)
+    return in_order | (shape.numel() == 0)
 
 
 def _are_contiguous(shape: Sequence[int], strides: Sequence[int], decide: Decide) -> bool:
