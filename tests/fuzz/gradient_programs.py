@@ -160,8 +160,7 @@ def use(function, case, size, live):
     results = function(*arguments)
     tensors = [*results, *arguments]
     tracked = live.setdefault("tensors", [tensor.requires_grad for tensor in tensors])
-    flags = [tensor.requires_grad and (flag or not case.is_nested) for tensor, flag in zip(tensors, tracked)]
-    yield [*map(elements, tensors), np.array(flags)]
+    yield [*map(elements, tensors), np.array([tensor.requires_grad for tensor in tensors])]
     sources = [result for result, flag in zip(results, tracked) if flag]
 
     watchable = sources if case.watches else []
@@ -245,8 +244,6 @@ class Case:
         self.seed = seed
         self.program, self.source = generate(seed)
         regions = re.findall(r"\b(?:if|for) ", self.source)
-        # After a loop or a nested branch, a result may require grad where in eager code it would not.
-        self.is_nested = "for " in regions or len(regions) > 1
         # Whether the gradient for a result is asked for.
         self.watches = seed % 2 == 1
         x, y, v, _ = (each.detach().numpy() for each in make_inputs(seed, *SIZES[0])[1])

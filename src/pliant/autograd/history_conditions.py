@@ -1,7 +1,7 @@
 """Whether a traced tensor would have a history in eager code.
 
 The result of a branch has one on the tape if either arm gives it one. In eager code that depends on the arm that is
-taken, so a program tells its caller. Like the conditions of `presence`, these may err towards `True`.
+taken, so a program tells its caller. Where a region's own condition does not settle it, `history_flags` does.
 """
 
 from __future__ import annotations

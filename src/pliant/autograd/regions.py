@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from pliant.autograd.history_conditions import condition_of, conditions_after, either, note_condition
+from pliant.autograd.history_flags import needs_flags, with_flags
 from pliant.autograd.hooks import GradientHook
 from pliant.autograd.mutation import record_write, write
 from pliant.autograd.passing import SAME_HISTORY, has_other_names, origin_of, takes_a_step, ways_through
@@ -47,7 +48,7 @@ from pliant.core.devices import is_on_gpu
 from pliant.core.dispatch import current
 from pliant.core.number import read_number
 from pliant.core.primitive import RESULT, Primitive
-from pliant.core.state import setting, state
+from pliant.core.state import builds_program, setting, state
 from pliant.core.storage import Storage
 from pliant.core.tape import Gradient, Leaf, PrimitiveNode, TensorType, history_of, reachable
 from pliant.core.tensor import Tensor, View, from_data
@@ -184,6 +185,23 @@ def _with_histories(results: Sequence[Tensor], conditions: Iterable[Condition]) 
         kept.append(snapshot(result, keeps_history=condition is not False))
         note_condition(history_of(kept[-1]), condition)
     return kept
+
+
+def _histories_of(inputs: Sequence[Tensor]) -> list[Condition]:
+    return [state.grad_enabled and condition_of(history_of(current(tensor))) for tensor in inputs]
+
+
+def _with_flagged_histories(
+    primitive: DifferentiableCond | DifferentiableLoop,
+    inputs: Sequence[Tensor],
+    params: Params,
+    given: Sequence[Condition],
+) -> list[Tensor]:
+    """The results of a region that has to compute the conditions of their histories itself."""
+    flagged = with_flags(primitive, params, [condition is not False for condition in given])
+    operands = flagged.all_operands(inputs, lambda k: number(k is not None and given[k], dtypes.bool))
+    results, flags = flagged.apart(primitive.record(operands, flagged.params))
+    return _with_histories(results, (k in flags and read_number(flags[k]) for k in range(len(results))))
 
 
 def _note_other_names(
@@ -462,13 +480,20 @@ class DifferentiableCond(Cond):
         return range(count)
 
     def replay(self, inputs: Sequence[Tensor], params: Params) -> Sequence[Tensor]:
-        results = self(*inputs, **params)
+        given = _histories_of(inputs)
+        if builds_program() and needs_flags(params, given[1:]):
+            return _with_flagged_histories(self, inputs, params, given)
+        results = self.record(inputs, params)
         if all(result._node is None for result in results):
             return results
-        _note_other_names(self, inputs, params, results)
-        given = [condition_of(history_of(current(tensor))) for tensor in inputs[1:]]
-        arms = zip(conditions_after(params["if_true"], given), conditions_after(params["if_false"], given))
+        arms = zip(conditions_after(params["if_true"], given[1:]), conditions_after(params["if_false"], given[1:]))
         return _with_histories(results, (either(lambda: read_number(inputs[0]), *pair) for pair in arms))
+
+    def record(self, inputs: Sequence[Tensor], params: Params) -> Sequence[Tensor]:
+        """The results, each with the history that any run may give it."""
+        results = self(*inputs, **params)
+        _note_other_names(self, inputs, params, results)
+        return results
 
     def backward(
         self,
@@ -530,20 +555,27 @@ class DifferentiableLoop(Loop):
         return (*range(count), RESULT)
 
     def replay(self, inputs: Sequence[Tensor], params: Params) -> Sequence[Tensor]:
+        given, count = _histories_of(inputs), params["carry_count"]
+        if builds_program() and needs_flags(params, given):
+            return _with_flagged_histories(self, inputs, params, given)
+        results = self.record(inputs, params)
+        if all(result._node is None for result in results):
+            return results
+        has_steps = functools.partial(takes_a_step, params["limit"], inputs[0] if params["is_conditional"] else None)
+        lasts = conditions_after(params["body"], given, count)
+        carried = [either(has_steps, last, first) for first, last in zip(given[:count], lasts)]
+        return _with_histories(results, [*carried, *lasts[count:]])
+
+    def record(self, inputs: Sequence[Tensor], params: Params) -> Sequence[Tensor]:
+        """The results, each with the history that any run may give it. The node saves what its derivative reads."""
         wanted = [state.grad_enabled and current(tensor)._node is not None for tensor in inputs]
-        body, count, limit = params["body"], params["carry_count"], params["limit"]
-        saving = body
+        body = saving = params["body"]
+        count = params["carry_count"]
         if any(active_results(self, wanted, params)):
             saving = with_saved(body, count, params["is_conditional"], active_values(body, wanted, count))[0]
         results = self(*inputs, **{**params, "body": saving})
-        if not any(wanted):
-            return results[: len(body.outputs)]
         _note_other_names(self, inputs, params, results)
-        has_steps = functools.partial(takes_a_step, limit, inputs[0] if params["is_conditional"] else None)
-        given = [condition_of(history_of(current(tensor))) for tensor in inputs]
-        lasts = conditions_after(body, given, count)
-        carried = [either(has_steps, last, first) for first, last in zip(given[:count], lasts)]
-        return _with_histories(results, [*carried, *lasts[count:]])
+        return results[: len(body.outputs)]
 
     def backward(
         self,

@@ -23,7 +23,7 @@ from pliant.autograd.region_aliases import (
     note_choice,
     sources,
 )
-from pliant.autograd.watching import is_partial_view, why_withheld
+from pliant.autograd.watching import is_partial_view, why_withheld, withhold
 from pliant.capture.boundary.inputs import ProgramTracer
 from pliant.capture.boundary.results import shared_memories, view_again
 from pliant.core import dtypes
@@ -31,7 +31,7 @@ from pliant.core.dispatch import apply, current
 from pliant.core.layout import confirm_uncopied, contiguous_strides, is_contiguous, strides_of
 from pliant.core.number import read_array, read_number
 from pliant.core.primitive import ViewPrimitive
-from pliant.core.state import setting, state
+from pliant.core.state import builds_program, setting, state
 from pliant.core.storage import Storage, View, WriteObserver
 from pliant.core.tape import history_of
 from pliant.core.tensor import Tensor, from_array
@@ -231,7 +231,7 @@ def results_of(
             results[position] = standing_for(outputs[position], _view(run, at(base), steps, outputs[position]))
         return inputs[place] if position < 0 else results[position]
 
-    tracer = state.interpreter if isinstance(state.interpreter, Tracer) and not state.interpreter.keeps_tape else None
+    tracer = state.interpreter if isinstance(state.interpreter, Tracer) and builds_program() else None
     for each in chosen:
         is_chosen, other = read_number(outputs[each.flag]), at(each.place)
         steps = _steps_of(each, is_chosen, other, outputs)
@@ -250,6 +250,9 @@ def results_of(
             link(tracer, found[position], at(place), functools.partial(operator.or_, is_shared, False))
         elif is_shared and found[position]._storage is not at(place)._storage:
             _Copied(found[position]._storage, at(place)._storage)
+            if history_of(unrefined(outputs[position])) in given:
+                # The argument that it stands for has other uses, whose gradients do not pass the copy.
+                withhold(found[position], f"the gradient of this tensor cannot be taken, hooked or retained. {_COPIED}")
     return found
 
 
