@@ -84,10 +84,13 @@ class _Link(WriteObserver):
         else:
             other._view = _Doubt(other, [path])  # type: ignore[assignment]
             memory.writes += 1
-        for link in memory.on_write:
-            # Two origins of one result are not each other.
-            if isinstance(link, _Link) and (link.leads_to_result or not self.leads_to_result):
-                link.follow(path, visited | {memory})
+        for observer in memory.on_write:
+            if not isinstance(observer, _Link):
+                # What is guarded only once the memory is written, such as that it is a copy, matters now too.
+                if observer.is_settled_by_write:
+                    observer.before_write()
+            elif observer.leads_to_result or not self.leads_to_result:  # two origins of one result are not each other
+                observer.follow(path, visited | {memory})
 
 
 class Choice(WriteObserver):

@@ -42,7 +42,7 @@ from pliant.autograd.region_sweep import (
     values_read,
     with_saved,
 )
-from pliant.autograd.watching import doubt_gradients, note_read, watch
+from pliant.autograd.watching import doubt_gradients, note_read, refuse_renewing_watched_views, watch
 from pliant.core import dtypes
 from pliant.core.devices import is_on_gpu
 from pliant.core.dispatch import current
@@ -158,6 +158,7 @@ def _write_back(target: Tensor, result: Tensor, writes: _Writes) -> None:
     storage.version, storage.writes = version + writes.outdates_saved, count + writes.outdates_saved
     storage.writes += writes.is_through_data
     if writes.is_recorded and result._node is not None and not isinstance(target._node, Leaf):
+        refuse_renewing_watched_views(storage)
         # With no node in between, it shows that the tensor may be as it was, or may have been used further.
         record_write(target, result)
         if target.retains_grad:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 
 from pliant.autograd.mutation import single_out
 from pliant.core.dispatch import current
+from pliant.core.state import builds_program
 from pliant.core.storage import Storage, WriteObserver
 from pliant.core.tape import Edge, PrimitiveNode, TapeNode, history_of, renewed_views
 from pliant.core.tensor import Tensor
@@ -73,9 +74,24 @@ def is_partial_view(edge: Edge | None) -> bool:
     return base != edge and _is_partial(base)
 
 
+class _WatchedView(WriteObserver):
+    """The gradient of a view of this memory is watched."""
+
+
+_WATCHED_VIEW = _WatchedView()
+
+
+def refuse_renewing_watched_views(memory: Storage) -> None:
+    """A region's write gives each view a new history, without its hooks. Eager code may not have made that write."""
+    if _WATCHED_VIEW in memory.on_write:
+        raise NeedsGuards("a captured branch or loop writes to a tensor, and a view of that has a hook")
+
+
 def watch(tensor: Tensor) -> None:
     """Raise, or guard, unless the history of a dense tensor gets all of its gradient."""
     single_out(tensor)
+    if tensor._view is not None and builds_program():
+        tensor._storage.add_observer(_WATCHED_VIEW)
     if reason := why_withheld(edge := history_of(tensor)):
         raise NeedsGuards(reason)
     if _is_partial(edge) or is_partial_view(edge):
