@@ -71,3 +71,18 @@ def test_so_does_a_loaded_one(program):
     loaded = pliant.jit.load(io.BytesIO(file.getvalue()))
     for rows in ROWS:
         pliant.testing.assert_close(observed(loaded, rows), observed(program, rows))
+
+
+def test_a_loop_that_only_writes_to_a_view_has_nothing_to_free():
+    @pliant.compile(fullgraph=True)
+    def cleared(x):
+        diagonal = x.diagonal()
+        for _ in range(x.shape[0] % 3):
+            diagonal[1:] = 0
+        return diagonal
+
+    x = pliant.ones(4, 2, requires_grad=True)
+    total = cleared(x.clone()).sum()
+    total.backward()
+    total.backward()
+    assert x.grad.flatten().tolist() == [2, *[0] * 7]

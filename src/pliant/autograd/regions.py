@@ -614,7 +614,9 @@ def savers_in(node: PrimitiveNode, positions: Iterable[int]) -> tuple[dict[int, 
     saving_body, saved = with_saved(body, count, node.params["is_conditional"], active)
     if saving_body is not body:
         return {}, 0
-    savers = [inner for inner in body.nodes if not inner.regions() and any(values_read(inner, active))]
+    # A write to a view reads positions that eager code has no need to save.
+    savers = [inner for inner in body.nodes if any(value.dtype.is_inexact for value in values_read(inner, active))]
+    savers = [inner for inner in savers if not inner.regions()]
     found = {}
     for position in positions:
         reached = reached_values(body, active, [k == position for k in range(len(body.outputs))])
