@@ -139,3 +139,19 @@ def test_filling_in_a_batch_adds_no_program():
             assert total.item() == sum(range(count))
             compiles.append(pliant.stats().compiles)
     assert compiles[-1] == compiles[0]
+
+
+@pytest.mark.parametrize("syncs", range(8))
+@pytest.mark.parametrize("view", [lambda data: data[0], lambda data: data.t()[0].detach()])
+def test_a_write_to_a_view_of_data_outdates_nothing_wherever_the_syncs_fall(syncs, view):
+    leaf = pliant.ones(2, 2, requires_grad=True)
+    with pliant.lazy():
+        saved = leaf.clone()
+        loss = saved.square().sum()
+        pliant.sync() if syncs & 1 else None
+        part = view(saved.data)
+        pliant.sync() if syncs & 2 else None
+        part.copy_(pliant.tensor([3.0, 3.0]))
+        pliant.sync() if syncs & 4 else None
+        loss.backward()
+    assert leaf.grad.sum().item() == 16

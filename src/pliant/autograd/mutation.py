@@ -19,7 +19,7 @@ from pliant.core.layout import Assumptions, strides_of
 from pliant.core.primitive import ViewPrimitive
 from pliant.core.state import builds_program, setting, state
 from pliant.core.storage import DataStorage, View
-from pliant.core.tape import Edge, Leaf, TapeNode
+from pliant.core.tape import Edge, Leaf, TapeNode, is_data_view
 from pliant.core.tensor import Tensor, escaped
 from pliant.core.types import Blank, Params
 from pliant.primitives.creation import zeros_like
@@ -226,7 +226,7 @@ def _write_eager(target: Tensor, value: Tensor, op: str, rows: np.ndarray | Elli
         target._storage.before_write()
     target._data[rows] = elements
     target._storage.writes += 1
-    target._storage.version += 1
+    target._storage.version += target._view is None or not is_data_view(target)
 
 
 def _write_traced(target: Tensor, value: Tensor) -> None:

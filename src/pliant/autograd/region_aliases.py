@@ -107,6 +107,10 @@ class Choice(WriteObserver):
         """Whether `other` is still what it was at the time."""
         return self.other._data is self._data and self.other._node is self._node and not is_doubted(self.other)
 
+    def brings_gradient_to(self, result: Tensor) -> bool:
+        """Whether `result`, as the older tensor, would also get the gradient of all else computed from that."""
+        return not self.steps and self.other._node is not None and result._node is not None
+
 
 def note_choice(result: Tensor, other: Tensor, condition: LazyCondition, steps: Sequence[View] = ()) -> None:
     """Note that, where `condition` holds, a region has given `other` itself, or a view of it, as `result`."""

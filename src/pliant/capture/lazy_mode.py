@@ -106,6 +106,12 @@ def _executable(graph: Graph, updates: dict[int, int]) -> Executable:
         return _programs[key]
 
 
+def _move_to(tensor: Tensor, counters: Storage) -> None:
+    """Give a tensor other counters for the same memory. What has saved it stays valid."""
+    tensor._version_shift += tensor._storage.version - counters.version
+    tensor._storage = counters
+
+
 def _is_static(param: object) -> bool:
     return not any(True for _ in sizes_in(map_sizes(param, unwrap, SymInt | SymBool)))
 
@@ -394,8 +400,13 @@ class Recorder(Tracer):
                 # As in eager code, it must not keep the tape of its parent alive.
                 tensor._view = None
                 if not view.is_versioned:
-                    tensor._version_shift += tensor._storage.version
-                    tensor._storage = DataStorage(tensor._storage)
+                    _move_to(tensor, DataStorage(tensor._storage))
+                elif view.parent._storage is not tensor._storage:
+                    _move_to(tensor, view.parent._storage)
+            elif view is not None and (counters := view.parent._storage) is not tensor._storage:
+                # A view of a `.data` follows it, or a write through the view would outdate what was saved.
+                view.writes = counters.writes if view.writes == tensor._storage.writes else -1
+                _move_to(tensor, counters)
         self._pending.pop(id(tensor), None)
 
     def close(self) -> None:

@@ -155,7 +155,8 @@ class Snapshot(NamedTuple):
     change: Change
 
 
-def _is_data_view(tensor: Tensor) -> bool:
+def is_data_view(tensor: Tensor) -> bool:
+    """Whether a tensor is, or is a view of, a `.data` that was taken in a trace and so has no counters of its own."""
     while (view := tensor._view) is not None and view.parent is not None:
         if not view.is_versioned:
             return True
@@ -174,7 +175,7 @@ class Saved:
         self.output_index = output_index
         self.version: int | None = tensor._storage.version + self.tensor._version_shift
         self.snapshot = None
-        if tensor._view is not None and state.interpreter is not None and _is_data_view(tensor):
+        if tensor._view is not None and state.interpreter is not None and is_data_view(tensor):
             self.version = None  # in eager code it has counters of its own
         if type(tensor._data) is ndarray or type(tensor._data) is arrays.DeviceArray:
             return

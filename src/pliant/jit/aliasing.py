@@ -144,9 +144,13 @@ class Sharing:
         return self._input_count + self._position(tensor)
 
     def _describe(self, tensor: Tensor) -> None:
-        if tensor in self._described or tensor._storage not in self._shared:
+        if tensor in self._described:
             return
         self._described.add(tensor)
+        if tensor._storage not in self._shared:
+            if tensor._view is None:
+                self._describe_choices(tensor)
+            return
         confirm_uncopied(tensor)
         base = tensor
         path: list[View] = []
@@ -161,9 +165,12 @@ class Sharing:
         if base is not tensor or tensor in self._inputs:
             place = self._place(base)
             self.views.append((self._position(current(tensor)), place))
-            return
+        else:
+            self._describe_choices(tensor)
+
+    def _describe_choices(self, tensor: Tensor) -> None:
         for choice in choices(tensor._storage):
-            if choice.other._storage in self._shared:
+            if choice.brings_gradient_to(tensor) or choice.other._storage in self._shared:
                 place, flag = self._place(current(choice.other)), number(choice.condition(), dtypes.bool)
                 chosen = Chosen(self._position(tensor), place, self._position(flag))
                 self.chosen.append(self._with_steps(chosen, choice) if choice.steps else chosen)

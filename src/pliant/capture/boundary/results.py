@@ -176,9 +176,7 @@ class Results:
             made = output = self.add_output(tensor)
             self._history_if_any(tensor, made)
             for choice in choices(tensor._storage) if view is None and not is_leaf else ():
-                # A result that is an older tensor also gets the gradient of whatever else was computed from that.
-                has_gradient = not choice.steps and choice.other._node is not None and tensor._node is not None
-                if has_gradient or home_of(choice.other._storage) in shared:
+                if choice.brings_gradient_to(tensor) or home_of(choice.other._storage) in shared:
                     other = choice.other
                     known = self.tracer.tensors.get(other)
                     if known is not None and known.new_data is not None:
