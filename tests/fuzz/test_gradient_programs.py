@@ -14,31 +14,13 @@ def test_machine_code_agrees_with_eager(seed):
 
 
 # Seeds whose programs reach code that the first few do not.
-RARE = [
-    43,
-    707,
-    998,
-    1348,
-    3847,
-    11865,
-    12113,
-    12713,
-    14649,
-    17314,
-    20739,
-    20839,
-    21591,
-    21607,
-    21912,
-    22099,
-    32910,
-    33606,
-]
-RARE += [51754, 51985]
-RARE += [24993, 24994, 40095, 41085, 42497, 42983, 43299, 43641, 45577, 50748, 52277, 52935, 72450]
+RARE = """
+    43 707 998 1348 3847 11865 12113 12713 14649 17314 20739 20839 21591 21607 21912 22099 24094 24993 24994 32910
+    33606 40095 41085 42497 42983 43299 43641 45577 50748 51754 51985 52277 52935 72450
+"""
 
 
-@pytest.mark.parametrize("seed", RARE)
+@pytest.mark.parametrize("seed", [int(seed) for seed in RARE.split()])
 def test_programs_that_combine_rare_cases(seed):
     with interpreted():
         compare(seed)
