@@ -232,3 +232,37 @@ def test_a_derivative_sees_what_a_loop_writes_through_data():
     for x in samples():
         assert_close(grad(compiled(x).sum(), x), grad(program(x).sum(), x))
     assert compiled.compile_count == 1
+
+
+def passes_a_view_on(x):
+    base = x * 2
+    row = base[0]
+    used = row.sin()
+    if x.sum() > 100:
+        base.zero_()
+        row = row * 2
+    return used, row
+
+
+def passes_a_view_on_twice(x):
+    base = x * 2
+    row = base[0]
+    used = row.sin()
+    if x.sum() > -100:
+        used = used + 1
+        if x.sum() > 100:
+            base.zero_()
+            row = row * 2
+    return used, row
+
+
+@pytest.mark.parametrize("function", [passes_a_view_on, passes_a_view_on_twice])
+def test_a_view_whose_base_a_branch_may_write_never_shows_a_part_of_its_gradient(function):
+    def slope(function, x):
+        used, row = function(x)
+        return grad(used.sum(), row)
+
+    x = pliant.ones(2, 3, requires_grad=True)
+    assert_close(pliant.compile(slope)(function, x), slope(function, x))
+    with pytest.raises(RuntimeError, match=r"written to its base; clone\(\)"):
+        slope(pliant.compile(function), x)

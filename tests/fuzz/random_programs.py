@@ -5,6 +5,7 @@
 runs it for as long as you like, and prints each program that disagrees.
 """
 
+import contextlib
 import linecache
 import random
 import sys
@@ -167,8 +168,12 @@ def compare_at(program, compiled, seed, size, device):
                 arguments = make_inputs(seed, *size)[1]
                 compiled(*arguments)
         except (RuntimeError, IndexError):
-            untouched = make_inputs(seed, *size)[1]
-            assert_same(*([tensor.detach().cpu().numpy() for tensor in tensors] for tensors in (arguments, untouched)))
+            wanted = make_inputs(seed, *size)[1]
+            # A program writes nothing when it fails. A call that ran as Python has written what eager code does.
+            if "Runs as Python\n  because" in compiled.explain():
+                with contextlib.suppress(RuntimeError, IndexError):
+                    program(*wanted)
+            assert_same(*([tensor.detach().cpu().numpy() for tensor in tensors] for tensors in (arguments, wanted)))
             return
         raise AssertionError("only eager code raised") from expected
     with pliant.device(device):

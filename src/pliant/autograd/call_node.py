@@ -149,14 +149,13 @@ class GraphBackward(CompoundNode):
     def spend(self, done: _Pass) -> None:
         """Free what only these nodes, and those that were spent before, have saved."""
         saved, nodes = self.derivative.saved, done.spent
-        self.ran |= done.ran
         for inner, steps in saved.loops:
             if self.size(steps) == 0:
                 nodes &= ~inner
         self.spent |= nodes
-        self.saved = {
-            value: self.saved[value] for value in saved.kept_after(self.ran, self.spent) if value in self.saved
-        }
+        # A node that stays open counts as not having run. The pass that closes the way to it has yet to run it again.
+        kept, self.ran = saved.kept_after(self.ran | done.ran, self.spent)
+        self.saved = {value: self.saved[value] for value in kept if value in self.saved}
 
     def expect_unspent(self, nodes: int, values: Iterable[Value]) -> None:
         """Raise unless some nodes, which read `values`, can run."""

@@ -24,6 +24,7 @@ from pliant.autograd.presence import Condition, Perhaps, perhaps, taken_apart
 from pliant.autograd.region_aliases import (
     LazyCondition,
     always,
+    choices,
     doubt,
     link,
     link_results,
@@ -42,7 +43,14 @@ from pliant.autograd.region_sweep import (
     values_read,
     with_saved,
 )
-from pliant.autograd.watching import doubt_gradients, note_read, refuse_renewing_watched_views, watch
+from pliant.autograd.watching import (
+    doubt_gradients,
+    note_read,
+    refuse_renewing_watched_views,
+    watch,
+    why_withheld,
+    withhold,
+)
 from pliant.core import dtypes
 from pliant.core.devices import is_on_gpu
 from pliant.core.dispatch import current
@@ -68,6 +76,10 @@ from pliant.sizes.symbolic import DataDependentError, margin_of, unwrap, wrap
 T = TypeVar("T")
 # Takes the step and the carries. Gives the next carries, and the tensors to append to the stacks.
 LoopBody = Callable[[int, Sequence[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
+_REMADE = (
+    "the gradient of a view cannot be taken, hooked or retained after a compiled branch or loop has passed it on and "
+    "may have written to its base; clone() the view first"
+)
 
 
 class CarryMismatch(CaptureError):
@@ -309,6 +321,18 @@ def _note_choices(region: Region, ends: Sequence[Tensor], results: Sequence[Tens
             steps, end = [view, *steps], view.parent
         if steps and same.get(end, result) is not result:
             note_choice(result, same[end], holds, steps)
+    for end, result in zip(ends, results):
+        if reason := _why_uses_are_hidden(region, end):
+            withhold(result, reason)
+
+
+def _why_uses_are_hidden(region: Region, end: Tensor) -> str | None:
+    """Why a result would lack the gradient of uses that eager code has made of the same tensor, if it would."""
+    if region.has_remade(end):
+        return _REMADE
+    same = (each.other for each in choices(end._storage) if not each.steps and end._view is None)
+    reasons = (why_withheld(history_of(end)), *(_why_uses_are_hidden(region, other) for other in same))
+    return next(filter(None, reasons), None)
 
 
 def _has_outer_sizes(region: Region, view: View) -> bool:
@@ -614,7 +638,8 @@ def savers_in(node: PrimitiveNode, positions: Iterable[int]) -> tuple[dict[int, 
     saving_body, saved = with_saved(body, count, node.params["is_conditional"], active)
     if saving_body is not body:
         return {}, 0
-    # A write to a view reads positions that eager code has no need to save.
+    # Eager code may lack a history that has a condition, and a write to a view saves no positions there.
+    active = active_values(body, [edge is not None and condition_of(edge) is True for edge in node.edges], count)
     savers = [inner for inner in body.nodes if any(value.dtype.is_inexact for value in values_read(inner, active))]
     savers = [inner for inner in savers if not inner.regions()]
     found = {}

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from pliant.autograd.positions import keeps_only_positions
 from pliant.autograd.recomputation import Forgotten, Recomputed
 from pliant.autograd.region_aliases import is_doubted
 from pliant.autograd.regions import loop, savers_in
@@ -74,11 +75,11 @@ class SavedValues:
         self._needs: dict[Value, list[_Need]] = {}
         self._collect(tape)
         # A branch or a loop may run again for other results. So the ops in a loop's body have bits of their own.
-        self.repeatable = self.bits(node for node in self._bits if is_region(node))
+        self.repeatable = self.bits(node for node in self._bits if is_region(node) or keeps_only_positions(node))
         self._inner_bits: dict[Edge, int] = {}
         self.loops: list[tuple[int, int]] = []  # for each, those bits and its number of steps
         self._number_loops()
-        self._kept: dict[tuple[int, int], list[Value]] = {}
+        self._kept: dict[tuple[int, int], tuple[list[Value], int]] = {}
         # By value: whether the input counts as it was at the call, even if its `.data` is assigned afterwards.
         self.inputs: dict[Value, bool] = {}
         self.outputs: dict[Value, int] = {}
@@ -108,12 +109,13 @@ class SavedValues:
         """What a backward pass uses up by sending gradients along `edges`."""
         return functools.reduce(operator.or_, (self._bits.get(e[0], 0) | self._inner_bits.get(e, 0) for e in edges), 0)
 
-    def kept_after(self, ran: int, spent: int) -> list[Value]:
-        """The values that a later backward pass may still read."""
+    def kept_after(self, ran: int, spent: int) -> tuple[list[Value], int]:
+        """The values that a later backward pass may still read, and those nodes of `ran` that it cannot run again."""
         if (ran, spent) not in self._kept:
             closed = spent & ~self.repeatable
             still_open = self._tape.open_nodes(self._exits, lambda edge: bool(self.spent_by([edge]) & closed))
-            self._kept[ran, spent] = self.used_by(~ran | self.bits(still_open))
+            finished = ran & ~self.bits(still_open)
+            self._kept[ran, spent] = self.used_by(~finished), finished
         return self._kept[ran, spent]
 
     def _number_loops(self) -> None:

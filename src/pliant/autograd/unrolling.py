@@ -7,23 +7,21 @@ when a caller watches such a result, and then this tape takes the node's place.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TypeGuard
 
 from pliant.autograd.engine import Gate, UserNode
+from pliant.autograd.positions import KeepingPositions
 from pliant.core.primitive import Primitive
 from pliant.core.state import setting
-from pliant.core.tape import Edge, Gradient, Gradients, PrimitiveNode, Saved, TapeNode, history_of, reachable
+from pliant.core.tape import Edge, Gradient, Gradients, TapeNode, history_of, reachable
 from pliant.core.tensor import Tensor
-from pliant.core.types import Params, TensorType
-from pliant.graph.interpreter import Replay
+from pliant.core.types import Params
 from pliant.graph.ir import Node
 from pliant.graph.regions import Cond
-from pliant.primitives.indexing import scatter
 from pliant.primitives.views import concatenate, refine
 from pliant.sizes.scope import using_scope
 
 
-class Unrolling(Replay):
+class Unrolling(KeepingPositions):
     """A replay in which Python decides each branch and loop that may get a gradient."""
 
     def call(self, node: Node, inputs: list[Tensor], params: dict[str, object]) -> Sequence[Tensor]:
@@ -31,20 +29,7 @@ class Unrolling(Replay):
             return _unrolled(node.primitive, inputs, params)
         if node.grad_enabled and node.primitive is refine:
             return inputs
-        results = super().call(node, inputs, params)
-        if node.primitive is scatter and isinstance(step := results[0]._node, PrimitiveNode) and step.inputs:
-            step.inputs = [_Positions(x.tensor) if _holds_positions(x) else x for x in step.inputs]
-        return results
-
-
-class _Positions(Saved):
-    """Where a scatter writes. No backward pass frees it, since eager code may have written to a view instead."""
-
-    __slots__ = ()
-
-
-def _holds_positions(kept: Saved | TensorType) -> TypeGuard[Saved]:
-    return isinstance(kept, Saved) and not kept.tensor.dtype.is_inexact
+        return super().call(node, inputs, params)
 
 
 def _unrolled(primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> Sequence[Tensor]:

@@ -45,6 +45,9 @@ class Assumptions(WriteObserver):
         if tensor is self.uncopied:
             self.before_write()
 
+    def before_rebinding(self) -> None:
+        self.before_write()
+
     def confirm_on_write(self, *tensors: Tensor) -> None:
         """Guard what was assumed if any of `tensors` is ever written: only then does view or copy matter."""
         if self.conditions:

@@ -18,6 +18,7 @@ import numpy as np
 from pliant import primitives
 from pliant.autograd.mutation import rebind, record_write, write
 from pliant.autograd.passing import SAME_HISTORY
+from pliant.autograd.positions import KeepingPositions
 from pliant.autograd.regions import snapshot
 from pliant.autograd.unrolling import Unrolling
 from pliant.autograd.watching import withhold
@@ -29,7 +30,6 @@ from pliant.core.number import SymFloat, read_number
 from pliant.core.state import builds_program, setting, state
 from pliant.core.tape import PrimitiveNode, history_of
 from pliant.core.tensor import Tensor
-from pliant.graph.interpreter import Replay
 from pliant.graph.ir import Graph, Node, Value
 from pliant.graph.saved.encoding import decode_graph, pick, unknown
 from pliant.graph.saved.securing import secured
@@ -223,7 +223,7 @@ class SavedProgram:
                 )
         sizes += [strides_of(inputs[position])[axis] for position, axis in self.strides]
         # A tape that is kept must show what a region passes through. A program finds that out from its graph.
-        run = Replay() if builds_program() else Unrolling()
+        run = KeepingPositions() if builds_program() else Unrolling()
         changed = {*written, *dict(self.assigned)}
         operands = [(snapshot if builds_program() else copy)(x) if k in changed else x for k, x in enumerate(inputs)]
         outputs = run.run(self.graph, operands, sizes)

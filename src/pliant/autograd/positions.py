@@ -1,0 +1,41 @@
+"""Replay a graph so that its writes to views can take any number of backward passes, as they can in eager code.
+
+A graph spells such a write as a scatter, which saves its positions. Eager code has nothing there to free.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeGuard
+
+from pliant.core.tape import PrimitiveNode, Saved, TapeNode
+from pliant.core.tensor import Tensor
+from pliant.core.types import TensorType
+from pliant.graph.interpreter import Replay
+from pliant.graph.ir import Node
+from pliant.primitives.indexing import scatter
+
+
+class _Positions(Saved):
+    """Where a scatter writes. No backward pass frees it."""
+
+    __slots__ = ()
+
+
+def _holds_positions(kept: Saved | TensorType) -> TypeGuard[Saved]:
+    return isinstance(kept, Saved) and not kept.tensor.dtype.is_inexact
+
+
+def keeps_only_positions(node: TapeNode) -> bool:
+    """Whether a backward pass leaves a node of this replay all that it has saved."""
+    return all(isinstance(saved, _Positions) for saved in node.kept() or ())
+
+
+class KeepingPositions(Replay):
+    """A replay whose scatters keep their positions."""
+
+    def call(self, node: Node, inputs: list[Tensor], params: dict[str, object]) -> Sequence[Tensor]:
+        results = super().call(node, inputs, params)
+        if node.primitive is scatter and isinstance(step := results[0]._node, PrimitiveNode) and step.inputs:
+            step.inputs = [_Positions(x.tensor) if _holds_positions(x) else x for x in step.inputs]
+        return results
