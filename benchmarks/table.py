@@ -33,6 +33,7 @@ from workers import Worker
 
 RESULTS = Path(__file__).parents[1] / "build" / "bench.json"
 RESULTS_WITH_AVX2 = RESULTS.with_stem("bench-avx2")
+LIMITS = ("peak_flop_rate", "peak_byte_rate")
 PACKAGES = ("pliant", "llvmlite", "numpy", "torch", "jax", "onnxruntime")
 
 
@@ -111,23 +112,24 @@ def main():
     # Installing a package compiles it to bytecode, as the peers have been. An editable checkout may have none.
     compileall.compile_dir(Path(importlib.util.find_spec("pliant").origin).parent, quiet=1)
 
-    with Worker(Products) as worker:
-        peaks = {name: worker.call("run", name) for name in ("peak_flop_rate", "peak_byte_rate")}
     earlier = json.loads(options.json.read_text()) if options.update else {}
-    measured, peaks = earlier.get("measures", {}), {name: max(peaks[name], earlier.get(name, 0)) for name in peaks}
-    results = {"machine": describe_machine(), **peaks, "measures": measured}
+    measured, peaks = earlier.get("measures", {}), {name: earlier.get(name, 0) for name in LIMITS}
     failed = []
     options.json.parent.mkdir(parents=True, exist_ok=True)
-    for name in options.measures or offered:
-        start = time.perf_counter()
-        try:
-            measured[name] = [dataclasses.asdict(row) for row in MEASURES[name](options)]
-        except Exception:  # The other measures are still worth their minutes.
-            traceback.print_exc()
-            measured.pop(name, None)
-            failed.append(name)
-        options.json.write_text(json.dumps(results, indent=1))
-        print(f"{name}: {time.perf_counter() - start:.0f} s", file=sys.stderr)
+    with Worker(Products) as products:
+        for name in options.measures or offered:
+            start = time.perf_counter()
+            try:
+                measured[name] = [dataclasses.asdict(row) for row in MEASURES[name](options)]
+            except Exception:  # The other measures are still worth their minutes.
+                traceback.print_exc()
+                measured.pop(name, None)
+                failed.append(name)
+            # A shared machine has slow minutes, so a limit that is taken once may lie below what a workload reaches.
+            peaks = {limit: max(best, products.call("run", limit)) for limit, best in peaks.items()}
+            results = {"machine": describe_machine(), **peaks, "measures": measured}
+            options.json.write_text(json.dumps(results, indent=1))
+            print(f"{name}: {time.perf_counter() - start:.0f} s", file=sys.stderr)
     print(f"\n{results['machine']}. {describe_limits(results)}\n")
     print(format_table([Row(**row) for rows in measured.values() for row in rows], **peaks))
     if failed:

@@ -1,9 +1,11 @@
 """How every benchmark takes a time, or the peak of its memory."""
 
+import re
 import resource
 import statistics
 import sys
 import time
+from pathlib import Path
 
 MEBIBYTE = 2**20
 
@@ -45,4 +47,7 @@ def settle():
 
 def peak_bytes():
     """The most memory that this process has had."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux `ru_maxrss` starts at what the parent had, which would hide a smaller peak.
+    return int(re.search(r"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024

@@ -278,3 +278,15 @@ def test_an_error_that_shows_only_when_the_results_are_guarded():
 
     with pytest.raises(AssertionError, match="too large"):
         pliant.compile(checked)(pliant.ones(2, 2), pliant.tensor(True))
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (1, 3), (4, 1)])
+def test_a_reshape_that_copies_keeps_the_elements_from_before_a_write(shape):
+    def flatten_and_halve(x):
+        flat = x.t().reshape(-1)
+        x.mul_(0.5)
+        return flat
+
+    compiled = pliant.compile(flatten_and_halve)
+    for size in (4, 3), shape:
+        assert compiled(pliant.ones(size)).tolist() == flatten_and_halve(pliant.ones(size)).tolist()

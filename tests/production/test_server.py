@@ -242,13 +242,13 @@ def test_dropping_a_compiled_function_frees_its_code_and_its_tensors(trains):
 
 def test_results_return_their_memory(tmp_path):
     program = """
-    import resource, pliant
+    import psutil, pliant
 
-    peaks = []
+    resident = []
     for round in range(12):
         pliant.compile(lambda n: pliant.ones(n) + 1)(8_000_000 + round)
-        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-    print(peaks[-1] / peaks[2])
+        resident.append(psutil.Process().memory_info().rss)
+    print(resident[-1] / max(resident[:3]))
     """
     assert float(run(tmp_path, program)) < 1.2
 
