@@ -187,3 +187,12 @@ def test_mask_reads_and_writes_with_gradients():
         return z, pliant.autograd.grad(z.square().sum(), x)[0]
 
     agrees(function, [(pliant.linspace(-1, 2, 6).view(3, 2).requires_grad_(), mask_with(count)) for count in COUNTS])
+
+
+def test_a_size_still_broadcasts_after_a_later_guard_has_renamed_it():
+    def function(x):
+        shorter = x[:-1]
+        return (shorter[:-1] @ shorter.t())[:-1] * shorter
+
+    x = pliant.arange(12.0).reshape(4, 3)
+    assert pliant.compile(function)(x).tolist() == function(x).tolist()

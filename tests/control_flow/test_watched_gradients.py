@@ -266,3 +266,29 @@ def test_a_view_whose_base_a_branch_may_write_never_shows_a_part_of_its_gradient
     assert_close(pliant.compile(slope)(function, x), slope(function, x))
     with pytest.raises(RuntimeError, match=r"written to its base; clone\(\)"):
         slope(pliant.compile(function), x)
+
+
+def saved_by_its_own_op(x):
+    result = x.tanh() if x.sum() > 0 else x.sin()
+    return result, result * 2
+
+
+def saved_by_a_later_step(x):
+    result = other = x * 1
+    for _ in range(x.shape[0]):
+        result = (result * 2).tanh()
+        other = result.sin() * other
+    return result, other
+
+
+@pytest.mark.parametrize("is_watched_first", [False, True])
+@pytest.mark.parametrize("function", [saved_by_its_own_op, used_in_its_arm, saved_by_a_later_step])
+def test_a_second_derivative_reaches_the_result_of_a_region(function, is_watched_first):
+    def second(function):
+        x = pliant.full((2,), 0.3, dtype=pliant.float64, requires_grad=True)
+        results = function(x)
+        targets = [x, *results] if is_watched_first else [x]
+        slope = grad(sum(result.sin().sum() for result in results), targets, create_graph=True)[0]
+        return grad(slope.square().sum(), [x, *results])
+
+    assert_close(second(pliant.compile(function)), second(function))

@@ -60,7 +60,7 @@ _REFUSALS = (
     "a view that a compiled call has written",
     "A loaded program has returned it",
     "this result of a loaded program",
-    "may have written to its base",
+    "written to its base",
 )
 
 # What the hook and the `Function` read and write. It changes between the forward and the backward pass.

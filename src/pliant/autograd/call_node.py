@@ -25,7 +25,7 @@ from pliant.autograd.traced_tape import (
 from pliant.autograd.unrolling import Unrolled
 from pliant.core.devices import type_of
 from pliant.core.number import read_number
-from pliant.core.state import setting
+from pliant.core.state import setting, state
 from pliant.core.tape import (
     Edge,
     Gradients,
@@ -188,7 +188,11 @@ class GraphBackward(CompoundNode):
                 ends = [
                     receivers.get(edge) if edge and flag else None for edge, flag in zip(step.node.edges, step.wanted)
                 ]
-                parts, exits = self._unrolled(step.node).parts(ends, self, step.watched)
+                unrolled = self._unrolled(step.node)
+                parts, exits = unrolled.parts(ends, self, step.watched)
+                if state.grad_enabled:
+                    outputs = self._watched(range(len(derivative.exits)))
+                    unrolled.rejoin((k, (self, output)) for output, (node, k) in outputs if node is step.node)
                 receivers.update(((step.node, position), edge) for position, edge in enumerate(exits) if edge)
                 nodes += parts
             else:

@@ -100,14 +100,15 @@ class Choice(WriteObserver):
 
     def __init__(self, other: Tensor, condition: LazyCondition, steps: Sequence[View] = ()) -> None:
         self.other, self.condition, self.steps = other, condition, steps
-        # A view learns of a write only when it is next used, so it is the base that tells.
-        self._base = _base(other)
-        self._data, self._node = self._base._data, other._node
+        # A view learns of a write only when it is next used, so its base has to tell.
+        self._values = [(tensor, tensor._data) for tensor in (other, _base(other))]
+        self._node = other._node
 
     @property
     def is_intact(self) -> bool:
         """Whether `other` is still what it was at the time."""
-        return self._base._data is self._data and self.other._node is self._node and not is_doubted(self.other)
+        is_unwritten = all(tensor._data is value for tensor, value in self._values)
+        return is_unwritten and self.other._node is self._node and not is_doubted(self.other)
 
     def brings_gradient_to(self, result: Tensor) -> bool:
         """Whether `result`, as the older tensor, would also get the gradient of all else computed from that."""

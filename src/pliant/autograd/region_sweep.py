@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from pliant.autograd.engine import add_gradients, fit_gradient
@@ -101,6 +102,22 @@ def _values_read(graph: Graph, active: Collection[Value]) -> Iterator[Value]:
     return (value for node in graph.nodes for value in values_read(node, active))
 
 
+_results_read: weakref.WeakKeyDictionary[Graph, list[int]] = weakref.WeakKeyDictionary()
+
+
+def results_read(arm: Graph) -> list[int]:
+    """The positions of the results that an arm computes, and on which anything that a derivative reads depends."""
+    if arm not in _results_read:
+        active = active_values(arm, [value.dtype.is_inexact for value in arm.inputs])
+        needed = set(_values_read(arm, active))
+        for node in reversed(arm.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+        read = (needed & active).difference(arm.inputs)
+        _results_read[arm] = [arm.outputs.index(value) for value in dict.fromkeys(arm.outputs) if value in read]
+    return _results_read[arm]
+
+
 def conform(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """`tensor` under `shape`, which is certain to be its own although the sizes may be spelled differently."""
     is_same = all(prove(size == other) for size, other in zip(tensor.shape, shape, strict=True))
@@ -134,8 +151,10 @@ class Sweep(Replay):
             if lacks_value or any(symbol not in self.sizes for symbol in node.defines):
                 nodes.append(node)
                 needed.update(node.inputs)
+        known = dict(self.values)
         for node in reversed(nodes):
             self.step(node)
+            self.values.update((value, known[value]) for value in node.outputs if value in known)
 
     def send(self, value: Value, gradient: Gradient | None) -> None:
         """Add to the gradient of `value`."""

@@ -12,19 +12,16 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from pliant.autograd.history_conditions import condition_of, conditions_after, either, note_condition
 from pliant.autograd.history_flags import needs_flags, with_flags
 from pliant.autograd.hooks import GradientHook
-from pliant.autograd.mutation import record_write, write
-from pliant.autograd.passing import SAME_HISTORY, has_other_names, origin_of, takes_a_step, ways_through
+from pliant.autograd.passing import has_other_names, takes_a_step, ways_through
 from pliant.autograd.presence import Condition, Perhaps, perhaps, taken_apart
 from pliant.autograd.region_aliases import (
     LazyCondition,
     always,
-    choices,
     doubt,
     link,
     link_results,
@@ -33,6 +30,7 @@ from pliant.autograd.region_aliases import (
     sources,
     viewed_sources,
 )
+from pliant.autograd.region_effects import Writes, note_choices, write_back, written_in
 from pliant.autograd.region_sweep import (
     Sweep,
     active_results,
@@ -40,16 +38,13 @@ from pliant.autograd.region_sweep import (
     conform,
     reached_operands,
     reached_values,
+    results_read,
     values_read,
     with_saved,
 )
 from pliant.autograd.watching import (
     doubt_gradients,
     note_read,
-    refuse_renewing_watched_views,
-    watch,
-    why_withheld,
-    withhold,
 )
 from pliant.core import dtypes
 from pliant.core.devices import is_on_gpu
@@ -59,27 +54,23 @@ from pliant.core.primitive import RESULT, Primitive
 from pliant.core.state import builds_program, setting, state
 from pliant.core.storage import Storage
 from pliant.core.tape import Gradient, Leaf, PrimitiveNode, TensorType, history_of, reachable
-from pliant.core.tensor import Tensor, View, from_data
+from pliant.core.tensor import Tensor, from_data
 from pliant.core.types import Params
 from pliant.graph import ir
 from pliant.graph.errors import CaptureError
-from pliant.graph.ir import Graph, Value, has_effect, map_sizes, sizes_in
+from pliant.graph.ir import Graph, Value, has_effect
 from pliant.graph.region_tracer import Region
 from pliant.graph.regions import Cond, Loop
-from pliant.graph.tracer import Capture, Tracer
+from pliant.graph.tracer import Tracer
 from pliant.primitives.creation import number, zeros_like
 from pliant.primitives.views import reshape, take_slice
-from pliant.sizes import SymBool, SymInt, sym_max, sym_not
+from pliant.sizes import SymBool, sym_max, sym_not
 from pliant.sizes.expression import Extent, Symbol, oldest_first, symbols_of
 from pliant.sizes.symbolic import DataDependentError, margin_of, unwrap, wrap
 
 T = TypeVar("T")
 # Takes the step and the carries. Gives the next carries, and the tensors to append to the stacks.
 LoopBody = Callable[[int, Sequence[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
-_REMADE = (
-    "the gradient of a view cannot be taken, hooked or retained after a compiled branch or loop has passed it on and "
-    "may have written to its base; clone() the view first"
-)
 
 
 class CarryMismatch(CaptureError):
@@ -136,47 +127,6 @@ def snapshot(tensor: Tensor, keeps_history: bool = True) -> Tensor:
     return result
 
 
-def _has_recorded_write(region: Region, capture: Capture) -> bool:
-    """Whether gradients see any of a region's writes to a tensor from outside."""
-    return origin_of(capture.stand_in._data, region.producers, SAME_HISTORY) is not capture.value
-
-
-@dataclass
-class _Writes:
-    """The kinds of write that regions have made to a tensor from outside."""
-
-    is_recorded: bool = False
-    outdates_saved: bool = False
-    is_through_data: bool = False
-
-
-def _written_in(regions: Sequence[Region]) -> dict[Tensor, _Writes]:
-    written: dict[Tensor, _Writes] = {}
-    for region in regions:
-        for capture in region.changed():
-            writes, storage = written.setdefault(capture.original, _Writes()), capture.stand_in._storage
-            writes.is_recorded |= _has_recorded_write(region, capture)
-            writes.outdates_saved |= storage.version > 0
-            writes.is_through_data |= storage.has_unversioned_writes
-    return written
-
-
-def _write_back(target: Tensor, result: Tensor, writes: _Writes) -> None:
-    """Make a region's writes, as one."""
-    storage = target._storage
-    version, count = storage.version, storage.writes
-    with setting(grad_enabled=False):
-        write(target, result, allow_overlap=True)
-    storage.version, storage.writes = version + writes.outdates_saved, count + writes.outdates_saved
-    storage.writes += writes.is_through_data
-    if writes.is_recorded and result._node is not None and not isinstance(target._node, Leaf):
-        refuse_renewing_watched_views(storage)
-        # With no node in between, it shows that the tensor may be as it was, or may have been used further.
-        record_write(target, result)
-        if target.retains_grad:
-            watch(target)
-
-
 def _refuse_observed(region: Region, outputs: Iterable[Tensor]) -> None:
     """A region is differentiated as a graph, which has no place for a hook or a retained gradient."""
     results = [*outputs, *(capture.stand_in for capture in region.changed())]
@@ -228,7 +178,7 @@ def _note_other_names(
 
 
 def _call(
-    primitive: Primitive, inputs: Sequence[Tensor], written: Mapping[Tensor, _Writes], at: int, **params: object
+    primitive: Primitive, inputs: Sequence[Tensor], written: Mapping[Tensor, Writes], at: int, **params: object
 ) -> list[Tensor]:
     """Record a node, write the results from position `at` to `written`, and return the others.
 
@@ -239,7 +189,7 @@ def _call(
     with setting(grad_enabled=True):
         results = list(primitive.replay(inputs, params))
     for (target, writes), result in zip(written.items(), results[at:]):
-        _write_back(current(target), result, writes)
+        write_back(current(target), result, writes)
     for tensor in originals:
         current(tensor)  # which raises if the region used one memory under two names, and wrote to it
     if _tracer().keeps_python:
@@ -264,7 +214,7 @@ class Branches(Generic[T]):
     def finish(self, if_true: Sequence[Tensor], if_false: Sequence[Tensor]) -> list[Tensor]:
         """One result for each pair of tensors, which agree in dtype and rank."""
         first, second = self.regions
-        written = _written_in(self.regions)
+        written = written_in(self.regions)
         _refuse_observed(first, if_true)
         _refuse_observed(second, if_false)
         outputs: tuple[list[Value], list[Value]] = [], []
@@ -296,7 +246,7 @@ class Branches(Generic[T]):
                 ends = list(map(region.adopt, tensors))
                 viewed = set().union(*map(viewed_sources, ends))
                 link_results(_tracer(), results, list(map(sources, ends)), viewed, region.origins(), holds)
-                _note_choices(region, ends, results, holds)
+                note_choices(region, ends, results, holds)
         return results
 
     def _common_size(self, left: Extent, right: Extent) -> Extent | None:
@@ -307,37 +257,6 @@ class Branches(Generic[T]):
             if is_outer and first.simplify(size) == left and second.simplify(size) == right:
                 return size
         return None
-
-
-def _note_choices(region: Region, ends: Sequence[Tensor], results: Sequence[Tensor], holds: LazyCondition) -> None:
-    """Note the results that, where `holds`, are a tensor from outside or another result, or a view of one."""
-    same = {capture.stand_in: capture.original for capture in region.captures.values()}
-    for end, result in zip(ends, results):
-        if same.setdefault(end, result) is not result:
-            note_choice(result, same[end], holds)
-    for end, result in zip(ends, results):
-        steps: list[View] = []
-        while same.get(end, result) is result and type(view := end._view) is View and _has_outer_sizes(region, view):
-            steps, end = [view, *steps], view.parent
-        if steps and same.get(end, result) is not result:
-            note_choice(result, same[end], holds, steps)
-    for end, result in zip(ends, results):
-        if reason := _why_uses_are_hidden(region, end):
-            withhold(result, reason)
-
-
-def _why_uses_are_hidden(region: Region, end: Tensor) -> str | None:
-    """Why a result would lack the gradient of uses that eager code has made of the same tensor, if it would."""
-    if region.has_remade(end):
-        return _REMADE
-    same = (each.other for each in choices(end._storage) if not each.steps and end._view is None)
-    reasons = (why_withheld(history_of(end)), *(_why_uses_are_hidden(region, other) for other in same))
-    return next(filter(None, reasons), None)
-
-
-def _has_outer_sizes(region: Region, view: View) -> bool:
-    params = map_sizes(tuple(view.params.values()), unwrap, SymInt | SymBool)
-    return all(map(region.is_outer, sizes_in(params)))
 
 
 class _Step(NamedTuple):
@@ -411,7 +330,7 @@ def record_loop(
     results = _call(
         loop,
         carries + [capture.original for capture in written + captured],
-        _written_in([region]),
+        written_in([region]),
         len(carries),
         body=graph,
         carry_count=len(starts),
@@ -492,17 +411,24 @@ def _link_loop(
     viewed = set().union(*map(viewed_sources, step.outputs[: len(carries)]))
     viewed.update(*memories[len(carries) :])
     link_results(tracer, results, memories, viewed, origins, has_steps)
-    _note_choices(region, step.outputs[: len(carries)], results, has_steps)
+    note_choices(region, step.outputs[: len(carries)], results, has_steps)
 
 
 class DifferentiableCond(Cond):
-    """The derivative computes again what it reads of the arm that was taken."""
+    """The derivative computes again what it reads of the arm that was taken, except for the results themselves.
+
+    A second derivative has to reach those, since their gradients may be watched.
+    """
 
     takes_conditions = True
     is_compound = True
 
     def reads(self, position: int, count: int) -> Collection[int]:
-        return range(count)
+        return (*range(count), RESULT)
+
+    def saves(self, position: int, count: int, params: Params) -> Collection[int]:
+        reads_results = results_read(params["if_true"]) or results_read(params["if_false"])
+        return self.reads(position, count) if reads_results else range(count)
 
     def replay(self, inputs: Sequence[Tensor], params: Params) -> Sequence[Tensor]:
         given = _histories_of(inputs)
@@ -538,6 +464,8 @@ class DifferentiableCond(Cond):
             sweep.sizes.update(zip(arm.size_inputs, map(unwrap, params["sizes"])))
             for value, operand in zip(arm.inputs, operands):
                 sweep.know(value, operand)
+            for position in results_read(arm):
+                sweep.know(arm.outputs[position], results[position])
             sweep.restore()
             for value, grad in zip(arm.outputs, grads):
                 sweep.send(value, grad)

@@ -6,15 +6,15 @@ when a caller watches such a result, and then this tape takes the node's place.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from pliant.autograd.engine import Gate, UserNode
 from pliant.autograd.positions import KeepingPositions
 from pliant.core.primitive import Primitive
 from pliant.core.state import setting
-from pliant.core.tape import Edge, Gradient, Gradients, TapeNode, history_of, reachable
+from pliant.core.tape import Edge, Gradient, Gradients, PrimitiveNode, Saved, TapeNode, history_of, reachable
 from pliant.core.tensor import Tensor
-from pliant.core.types import Params
+from pliant.core.types import Params, TensorType
 from pliant.graph.ir import Node
 from pliant.graph.regions import Cond
 from pliant.primitives.views import concatenate, refine
@@ -123,3 +123,20 @@ class Unrolled:
                     gate.edges, gate.outputs = [standing_for.get((node, k))], [node.outputs[k]]
                     standing_for[node, k] = gate, 0
         return parts, list(map(standing_for.get, self._exits))
+
+    def rejoin(self, outputs: Iterable[tuple[int, Edge]]) -> None:
+        """Let a second derivative go from this tape to those of its results that are `outputs` of a call."""
+        outer = {edge: output for k, output in outputs if (edge := self._exits[k]) and edge not in self._entrances}
+
+        def moved(kept: Saved | TensorType, node: TapeNode) -> Saved | TensorType:
+            if not isinstance(kept, Saved) or (edge := history_of(tensor := kept.unpack(node))) not in outer:
+                return kept
+            tensor = tensor._alias()
+            tensor._node, tensor._output_index = outer[edge]
+            return Saved(tensor)
+
+        for node in reachable((edge[0] for edge in self._exits if edge is not None), self._floor):
+            if node.order >= self._floor:
+                node.edges = [edge and outer.get(edge, edge) for edge in node.edges]
+                if isinstance(node, PrimitiveNode) and node.inputs is not None:
+                    node.inputs, node.results = ([moved(x, node) for x in xs] for xs in (node.inputs, node.results))

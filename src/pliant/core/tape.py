@@ -189,7 +189,10 @@ class Saved:
         if (snapshot := self.snapshot) is not None and self.output_index is not None:
             storage = self.tensor._storage
             if storage is snapshot.storage and storage.has_unversioned_writes:
-                self.tensor._data = snapshot.change.before(snapshot.source)._data
+                source = snapshot.change.before(snapshot.source)
+                # Asking whether it is current also guards against a write through what a branch may have passed on.
+                if source._view is None or source._view.writes == storage.writes:
+                    self.tensor._data = source._data
 
     def history(self, node: TapeNode) -> Edge | None:
         """The history that a traced tensor had when `node` saved it."""

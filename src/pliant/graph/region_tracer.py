@@ -71,9 +71,9 @@ class Region(Tracer):
         """Whether a dense tensor was made in the region."""
         return not is_array(tensor._data) and tensor._data in self.producers
 
-    def has_remade(self, tensor: Tensor) -> bool:
-        """Whether a tensor stands for a view from outside that has a history. Its own starts at the view's base."""
-        return any(inner is tensor and outer._node is not None for outer, inner in self._views.values())
+    def remade_views(self) -> dict[Tensor, Tensor]:
+        """By what stands for each, the views from outside that have a history which the region does not follow."""
+        return {inner: outer for outer, inner in self._views.values() if outer._node is not None}
 
     def hint(self, size: Extent) -> int | None:
         if isinstance(size, int):

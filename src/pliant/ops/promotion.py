@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from pliant.primitives.elementwise import convert
 from pliant.primitives.sized import is_jagged
 from pliant.primitives.views import expand, reshape
 from pliant.sizes import SymBool, SymInt, as_batch, example, is_batch, prove, require, require_equal, shown
+from pliant.sizes.expression import Extent
 from pliant.sizes.prover import depends_on_data
 from pliant.sizes.scope import current_scope
 
@@ -152,26 +153,34 @@ def _broadcast_size(op: str, left: int, right: int, shapes: Sequence[Sequence[in
 
 def broadcast_shape(op: str, *shapes: Sequence[int]) -> tuple[int, ...]:
     """The shape to which all of `shapes` broadcast."""
+    return _broadcast(op, shapes)[0]
+
+
+def _broadcast(op: str, shapes: Sequence[Sequence[int]]) -> tuple[tuple[int, ...], set[Extent]]:
+    """That shape, and the symbolic sizes that it takes to be 1. After later guards the prover may not find them."""
     longest: Sequence[int] = max(shapes, key=len)
     result = list(longest)
+    ones: set[Extent] = set()
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
             known = result[axis]
             if size is not known and not (type(size) is int and (size == 1 or (type(known) is int and size == known))):
                 result[axis] = _broadcast_size(op, known, size, shapes)
+                ones.update(each.expression for each in (known, size) if _is_symbolic_one(each))
                 if (is_batch(size) or is_batch(known)) and prove(result[axis] == (size if is_batch(size) else known)):
                     result[axis] = as_batch(result[axis])
-    return tuple(result)
+    return tuple(result), ones
 
 
-def _with_literal_ones(tensor: Tensor) -> Tensor:
-    """Primitives broadcast only the literal size 1, so spell out any symbolic size that is known to be 1."""
-    if is_array(tensor._unwrap()._data):
+def _is_symbolic_one(size: int, ones: Container[Extent] = ()) -> bool:
+    return type(size) is SymInt and (size.expression in ones or prove(size == 1))
+
+
+def _with_literal_ones(tensor: Tensor, shape: Sequence[int], ones: Container[Extent]) -> Tensor:
+    """Primitives broadcast only the literal size 1, so spell out any size of `shape` that is known to be 1."""
+    if is_array(tensor._unwrap()._data) or not any(_is_symbolic_one(size, ones) for size in shape):
         return tensor
-    shape = tensor.shape
-    if not any(type(size) is SymInt and prove(size == 1) for size in shape):
-        return tensor
-    return reshape(tensor, shape=tuple(1 if prove(size == 1) else size for size in shape))
+    return reshape(tensor, shape=tuple(1 if _is_symbolic_one(size, ones) else size for size in shape))
 
 
 def _plainly_fit(tensors: Sequence[Tensor]) -> bool:
@@ -194,11 +203,11 @@ def align(op: str, *tensors: Tensor) -> Sequence[Tensor]:
     """Check that `tensors` broadcast, and return them as elementwise primitives take them."""
     if _plainly_fit(tensors):
         return tensors
-    shaped = [tensor for tensor in tensors if tensor.ndim]
-    if len(shaped) < 2:
+    if sum(tensor.ndim > 0 for tensor in tensors) < 2:
         return tensors
-    broadcast_shape(op, *(tensor.shape for tensor in shaped))
-    return [_with_literal_ones(tensor) for tensor in tensors]
+    shapes = [tensor.shape for tensor in tensors]
+    _, ones = _broadcast(op, list(filter(None, shapes)))
+    return [_with_literal_ones(tensor, shape, ones) for tensor, shape in zip(tensors, shapes)]
 
 
 def broadcast_into(op: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -209,6 +218,7 @@ def broadcast_into(op: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
     template = op + ": shape {} cannot be broadcast to shape {}; only sizes of 1 can grow"
     require(len(own) <= len(shape), template, own, shape)
     is_expanded = len(own) < len(shape)
+    ones: set[Extent] = set()
     for size, target in zip(reversed(own), reversed(shape)):
         if prove(size == target):
             # The expansion changes no element, but tells the result which of its axes is the batch.
@@ -224,11 +234,12 @@ def broadcast_into(op: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         examples = example(size), example(target)
         if prove(size == 1) or (examples[0] == 1 != examples[1] and size == 1):
             is_expanded = True
+            ones.update([size.expression] if type(size) is SymInt else ())
         elif None in examples or size != target:
             if None in examples:
                 _assume_no_stretching(size, target)
             require_equal(size, target, template, own, shape)
-    return expand(_with_literal_ones(tensor), shape=shape) if is_expanded else tensor
+    return expand(_with_literal_ones(tensor, own, ones), shape=shape) if is_expanded else tensor
 
 
 def promote(op: str, *operands: Operand, to_inexact: bool = False) -> tuple[list[Tensor], DType]:

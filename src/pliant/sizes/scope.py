@@ -81,6 +81,13 @@ class Scope:
     def _simplify_atom(self, atom: Atom) -> Extent:
         if atom in self.replacements:
             return self.simplify(self.replacements[atom])
+        simpler = self._simpler(atom)
+        if simpler is not atom and self.facts:
+            # Ops rely on the answer. The prover may not find it again once later facts have changed the atom's parts.
+            self.replacements[atom] = simpler
+        return simpler
+
+    def _simpler(self, atom: Atom) -> Extent:
         rebuilt = rebuild(atom, self.simplify)
         if rebuilt is not atom:
             return self.simplify(rebuilt)

@@ -13,7 +13,7 @@ from pliant.autograd.hooks import GradientHook, add_hook
 from pliant.autograd.mutation import record_write, root_of
 from pliant.autograd.passing import SAME_ELEMENTS, SAME_HISTORY, unchanged_if
 from pliant.autograd.saved_values import Entry
-from pliant.autograd.traced_tape import TracedTape, UserCode, is_freed
+from pliant.autograd.traced_tape import TracedTape, UserCode, is_freed, is_region
 from pliant.autograd.watching import watch, withhold
 from pliant.backends.executables import Executable, executable_for
 from pliant.capture.boundary.aliasing import overlap_only_as_known
@@ -408,11 +408,12 @@ class Invocation:
 
 
 def _is_used_further(position: int, exits: Sequence[Edge | None]) -> bool:
-    """Whether gradients pass from any other exit through the one at `position`."""
+    """Whether gradients may pass from any other exit through the one at `position`."""
     if (own := exits[position]) is None:
         return False
     others = (edge[0] for edge in exits if edge is not None and edge != own)
-    return any(own in node.edges for node in reachable(others, own[0].order))
+    # Inside a branch or a loop, one result may have been computed from another.
+    return any(own in node.edges or (node is own[0] and is_region(node)) for node in reachable(others, own[0].order))
 
 
 def _outputs(positions: Sequence[int]) -> str:
