@@ -290,3 +290,25 @@ def test_a_reshape_that_copies_keeps_the_elements_from_before_a_write(shape):
     compiled = pliant.compile(flatten_and_halve)
     for size in (4, 3), shape:
         assert compiled(pliant.ones(size)).tolist() == flatten_and_halve(pliant.ones(size)).tolist()
+
+
+@pytest.mark.parametrize("watch", ["hook before", "retain before", "hook inside"])
+def test_a_write_ends_the_history_of_a_view_that_is_an_argument(watch):
+    def function(row):
+        if watch == "hook inside":
+            row.register_hook(pliant.zeros_like)
+        row[0] = 1.0
+        return row.sin()
+
+    def gradients(function):
+        leaf = pliant.ones(2, 3, requires_grad=True)
+        row = (leaf * 1)[0]
+        if watch == "hook before":
+            row.register_hook(pliant.zeros_like)
+        if watch == "retain before":
+            row.retain_grad()
+        function(row).sum().backward()
+        return [pliant.zeros(()) if x.grad is None else x.grad for x in (leaf, row)]
+
+    with pytest.warns(pliant.RecompileWarning, match="hooked or retained"):
+        pliant.testing.assert_close(gradients(pliant.compile(function)), gradients(function))

@@ -25,8 +25,10 @@ from fuzz.random_programs import assert_same
 import pliant
 from pliant.backends.cpu.executable import Executable
 from pliant.core.tape import Saved
-from pliant.graph.interpreter import interpret
+from pliant.graph.interpreter import Evaluation
 from pliant.graph.verify import verify
+from pliant.primitives.elementwise import Elementwise
+from pliant.primitives.views import expand
 from pliant.utils.checkpoint import checkpoint
 
 
@@ -158,6 +160,8 @@ def use(function, case, size, live):
     outside.scale, outside.seen = 1.0, []
     leaves, arguments = make_inputs(seed, *size)
     leaves = [leaf for leaf in leaves if leaf.requires_grad]
+    if seed % 7 == 0 and (hooked := arguments[seed % 3]).requires_grad:
+        hooked.register_hook(hook)
     results = function(*arguments)
     tensors = [*results, *arguments]
     tracked = live.setdefault("tensors", [tensor.requires_grad for tensor in tensors])
@@ -294,6 +298,18 @@ def compare(seed, modes=("compiled", "lazy", "loaded")):
                 raise AssertionError(f"seed {seed}, size {size}, {mode}\n{case.source}") from error
 
 
+class HeldToShapes(Evaluation):
+    """NumPy goes by the sizes that arrays have. Machine code goes by those that the graph declares."""
+
+    def step(self, node):
+        super().step(node)
+        for value in node.outputs:
+            assert self.values[value].shape == tuple(map(self.size, value.shape)), f"{node.primitive} has other sizes"
+        for value in node.inputs if node.primitive is expand or isinstance(node.primitive, Elementwise) else ():
+            sizes = zip(value.shape[::-1], node.outputs[0].shape[::-1])
+            assert all(own == 1 or self.size(own) == self.size(size) for own, size in sizes), "a symbol is broadcast"
+
+
 @contextlib.contextmanager
 def interpreted():
     """Run each graph node by node instead of as machine code. That is much quicker, and leaves the compiler out."""
@@ -304,7 +320,7 @@ def interpreted():
 
     def call(self, arrays, sizes=()):
         with pliant.core.state.setting(interpreter=None):
-            outputs = [np.array(output, order="C") for output in interpret(self.graph, arrays, sizes)]
+            outputs = [np.array(output, order="C") for output in HeldToShapes().run(self.graph, arrays, sizes)]
         for position, target in self.updates.items():
             arrays[target][...] = outputs[position]
         return [output for position, output in enumerate(outputs) if position not in self.updates]

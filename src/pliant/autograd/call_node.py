@@ -12,6 +12,7 @@ from pliant.autograd.presence import Gradient, perhaps
 from pliant.autograd.python_gradient import replace_derivatives
 from pliant.autograd.row_gradient import RowGradient
 from pliant.autograd.traced_tape import (
+    ForcedStops,
     Link,
     Links,
     Observation,
@@ -69,7 +70,7 @@ class _Course(NamedTuple):
 class GraphBackward(CompoundNode):
     """One call of a compiled graph."""
 
-    __slots__ = ("_done", "courses", "derivative", "objects", "ran", "saved", "spent", "symbols")
+    __slots__ = ("_done", "courses", "derivative", "objects", "ran", "saved", "spent", "symbols", "tapes")
 
     gives_own_memory = True
 
@@ -81,13 +82,15 @@ class GraphBackward(CompoundNode):
     spent: int
     objects: Mapping[UserCode, Sequence[object]]
     courses: Mapping[PrimitiveNode, _Course]
+    # The regions that a pass with `create_graph` has unrolled. What they have saved follows the other outputs.
+    tapes: Mapping[PrimitiveNode, Unrolled]
 
     def name(self) -> str:
         return self.derivative.name + "Backward"
 
     @property
     def runs_python(self) -> bool:
-        return self.derivative.runs_python
+        return self.derivative.runs_python or bool(self.tapes)
 
     def adopt(self, tensor: Tensor) -> None:
         """Become the history of the next of the results that the caller makes itself."""
@@ -100,9 +103,11 @@ class GraphBackward(CompoundNode):
 
     def leading(self, wanted: Sequence[bool], targets: Collection[int], is_exact: bool) -> Collection[int]:
         watched = self._watched(targets)
-        return self.derivative.leading(tuple(wanted), watched, self._links(watched, is_exact))
+        leading = self.derivative.leading(tuple(wanted), watched, self._links(watched, is_exact))
+        return leading.union(*(tape.handed_over for tape in self.tapes.values())) if self.tapes else leading
 
     def backward(self, grads: Gradients, wanted: Sequence[bool]) -> Sequence[Gradient | None]:
+        grads = grads[: len(self.derivative.exits)]
         stretch, positions = self.derivative.whole(tuple([grad is not None for grad in grads]), tuple(wanted))
         given = [grad for grad in grads if grad is not None]
         found, self._done = self.run(stretch, (True,) * len(given), given)
@@ -172,10 +177,15 @@ class GraphBackward(CompoundNode):
         targets: Collection[int] | None,
         is_exact: bool,
     ) -> Unfolded | None:
-        derivative, seeded = self.derivative, tuple(grad is not None for grad in grads)
+        derivative = self.derivative
+        seeded = tuple(grad is not None for grad in grads[: len(derivative.exits)])
+        entered = {region for region, tape in self.tapes.items() if any(grads[k] is not None for k in tape.handed_over)}
         watched = self._watched(observed)
         aims = None if targets is None else frozenset(each for each in watched if each[0] in targets)
-        steps = derivative.steps(seeded, tuple(wanted), watched, aims, self._links(watched, is_exact))
+        # A second derivative must run the user's `backward` once, on its whole gradient, so it needs one tape for that.
+        to_unroll = derivative.tape.python_nodes if state.grad_enabled else ()
+        forced = ForcedStops(frozenset(entered), frozenset(to_unroll))
+        steps = derivative.steps(seeded, tuple(wanted), watched, aims, self._links(watched, is_exact), forced)
         if steps is None:
             return None
         # Where the gradient for each edge of the traced tape has to be sent.
@@ -183,23 +193,26 @@ class GraphBackward(CompoundNode):
             inner: outer for inner, outer, flag in zip(derivative.entrances, self.edges, wanted) if inner and flag
         }
         nodes: list[TapeNode] = []
+        further: dict[int, Edge | None] = {}
         for step in reversed(steps):
             if isinstance(step, UnrolledStep):
                 ends = [
                     receivers.get(edge) if edge and flag else None for edge, flag in zip(step.node.edges, step.wanted)
                 ]
                 unrolled = self._unrolled(step.node)
-                parts, exits = unrolled.parts(ends, self, step.watched)
-                if state.grad_enabled:
-                    outputs = self._watched(range(len(derivative.exits)))
-                    unrolled.rejoin((k, (self, output)) for output, (node, k) in outputs if node is step.node)
+                if state.grad_enabled and step.node not in self.tapes:
+                    unrolled.hand_over(self)
+                    self.tapes = {**self.tapes, step.node: unrolled}
+                parts, exits, found = unrolled.parts(ends, self, step.watched)
+                further.update(found)
                 receivers.update(((step.node, position), edge) for position, edge in enumerate(exits) if edge)
                 nodes += parts
             else:
                 node, starts = self._node_for(step, receivers)
                 receivers.update((start, (node, position)) for position, start in enumerate(starts))
                 nodes.append(node)
-        return Unfolded(nodes, [None if edge is None else receivers.get(edge) for edge in derivative.exits])
+        exits = [None if edge is None else receivers.get(edge) for edge in derivative.exits]
+        return Unfolded(nodes, [*exits, *map(further.get, range(len(exits), len(grads)))])
 
     def _watched(self, positions: Iterable[int]) -> Watched:
         """The histories of some outputs. What a region has passed through in this call keeps the one that it had."""
@@ -233,6 +246,8 @@ class GraphBackward(CompoundNode):
         return self.courses[region]
 
     def _unrolled(self, region: PrimitiveNode) -> Unrolled:
+        if region in self.tapes:
+            return self.tapes[region]
         graph = self.derivative.operands(region)
         self.expect_unspent(0, graph.inputs)
         with setting(interpreter=None, grad_enabled=True), using_scope(None):

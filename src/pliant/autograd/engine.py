@@ -32,7 +32,7 @@ from pliant.primitives.elementwise import add, convert, copy
 from pliant.primitives.reductions import reduce_sum
 from pliant.primitives.transfer import placed
 from pliant.primitives.views import concatenate, reshape, take_slice
-from pliant.sizes import as_template, prove, require, require_shape, sym_not
+from pliant.sizes import SymInt, as_template, prove, require, require_shape, sym_not
 
 Tensors = Tensor | Iterable[Tensor]
 Seeds = Tensor | Iterable[Tensor | None] | None
@@ -122,7 +122,9 @@ def fit_gradient(gradient: Tensor, target: TensorType) -> Tensor:
     axes += [extra + a for a, size in enumerate(target.shape) if prove(size == 1) and not prove(shape[extra + a] == 1)]
     if axes:
         gradient = reduce_sum(convert(gradient, computation_dtype(gradient.dtype)), axes=tuple(axes))
-    if extra:
+    # A size that is merely known to be 1 does not broadcast, and derivatives count on a literal 1 staying one.
+    ones = (own for size, own in zip(target.shape, gradient.shape) if type(size) is int and size == 1)
+    if extra or SymInt in map(type, ones):
         gradient = reshape(gradient, shape=tuple(target.shape))
     return convert(gradient, target.dtype)
 

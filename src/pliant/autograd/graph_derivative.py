@@ -21,6 +21,7 @@ from pliant.autograd.presence import taken_apart
 from pliant.autograd.row_gradient import RowGradient
 from pliant.autograd.saved_values import Entry, SavedValues
 from pliant.autograd.traced_tape import (
+    ForcedStops,
     HistoryTracer,
     Links,
     Step,
@@ -200,7 +201,7 @@ class TraceDerivative:
         outputs = list(map(from_array, results))
         node = GraphBackward(inputs, ())
         node.outputs = [_NO_GRADIENT] * len(outputs)
-        node.derivative, node.ran, node.spent, node.objects, node.courses = self, 0, 0, {}, {}
+        node.derivative, node.ran, node.spent, node.objects, node.courses, node.tapes = self, 0, 0, {}, {}, {}
         node.saved = saved = {}
         for value, position, is_pinned in self._saved_inputs:
             saved[value] = PinnedSaved(inputs[position]) if is_pinned else Saved(inputs[position])
@@ -234,10 +235,16 @@ class TraceDerivative:
         return self._wholes[seeded, wanted]
 
     def steps(
-        self, seeded: Pattern, wanted: Pattern, observed: Watched, targets: Watched | None, links: Links
+        self,
+        seeded: Pattern,
+        wanted: Pattern,
+        observed: Watched,
+        targets: Watched | None,
+        links: Links,
+        forced: ForcedStops,
     ) -> list[Step] | None:
         """`TracedTape.steps`, by position."""
-        key = seeded, wanted, observed, targets, links
+        key = seeded, wanted, observed, targets, links, forced
         if key not in self._steps:
             seeds = self._exits_at(itertools.compress(itertools.count(), seeded))
             watched: dict[Edge, tuple[int, ...]] = {}
@@ -252,7 +259,7 @@ class TraceDerivative:
             # Only stops keep the order in which eager code runs the hooks of several tensors.
             needs_stop = is_split or is_moved or len(watched) > 1
             # The whole way would also go where `links` say that this call did not.
-            self._steps[key] = self.tape.steps(seeds, ways, watched, needs_stop or bool(links))
+            self._steps[key] = self.tape.steps(seeds, ways, watched, forced, needs_stop or bool(links))
         return self._steps[key]
 
     def leading(self, wanted: Pattern, targets: Watched, links: Links) -> frozenset[int]:

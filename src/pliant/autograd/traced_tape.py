@@ -103,7 +103,7 @@ class PythonStep(NamedTuple):
 
 
 class UnrolledStep(NamedTuple):
-    """A stop at which a branch or a loop runs op by op, since some of its results are those `watched` of the call."""
+    """A stop at which a branch or a loop runs op by op. Some of its results may be those `watched` of the call."""
 
     node: PrimitiveNode
     wanted: list[bool]
@@ -111,6 +111,15 @@ class UnrolledStep(NamedTuple):
 
 
 Step = Stretch | Observation | PythonStep | UnrolledStep
+
+
+class ForcedStops(NamedTuple):
+    """Regions that run op by op whether or not their results are watched."""
+
+    # Gradients start inside these.
+    entered: frozenset[TapeNode]
+    # And these are unrolled if a gradient reaches them.
+    if_reached: frozenset[TapeNode]
 
 
 class Link(NamedTuple):
@@ -182,7 +191,12 @@ class TracedTape:
         return Stretch(dict(reversed(self.routes(set(goals)).wanted.items())), list(seeds), list(goals))
 
     def steps(
-        self, seeds: Sequence[Edge], ways: Routes, observed: Mapping[Edge, tuple[int, ...]], needs_stop: bool
+        self,
+        seeds: Sequence[Edge],
+        ways: Routes,
+        observed: Mapping[Edge, tuple[int, ...]],
+        forced: ForcedStops,
+        needs_stop: bool,
     ) -> list[Step] | None:
         """The `ways` from `seeds` in the order in which it is taken, or `None` if it needs no stop.
 
@@ -190,6 +204,7 @@ class TracedTape:
         stops also keep the order in which eager code would reach them.
         """
         routes = ways.wanted
+        seeds = [*seeds, *((node, k) for node in forced.entered for k in range(len(node.outputs)))]
         # By edge, the ranks of what sends to it. The seeds come before everything.
         senders: dict[Edge, set[int]] = {edge: {0} for edge in seeds if edge in ways.leading}
         stops: dict[int, list[Step]] = collections.defaultdict(list)
@@ -198,7 +213,8 @@ class TracedTape:
         for node in reversed(self.nodes):
             outputs = [(node, k) for k in range(len(node.outputs)) if (node, k) in senders]
             watched = {k: observed[node, k] for k in range(len(node.outputs)) if (node, k) in observed}
-            is_unrolled = bool(watched) and is_region(node) and node.inputs is not None
+            is_forced = node in forced.entered or (node in forced.if_reached and node in routes)
+            is_unrolled = (bool(watched) or is_forced) and is_region(node) and node.inputs is not None
             for edge in outputs:
                 positions = () if is_unrolled else watched.get(edge[1], ())
                 if edge in self.hooked or positions:

@@ -6,7 +6,8 @@ when a caller watches such a result, and then this tape takes the node's place.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 
 from pliant.autograd.engine import Gate, UserNode
 from pliant.autograd.positions import KeepingPositions
@@ -71,6 +72,19 @@ class _Part(UserNode):
         return self._node.backward(grads, wanted)
 
 
+class _SavedOutput(Saved):
+    """An output of another node than the one that has saved it. That one keeps this tape, so it is held weakly."""
+
+    __slots__ = ("_owner",)
+
+    def __init__(self, tensor: Tensor, position: int, owner: TapeNode) -> None:
+        super().__init__(tensor, position)
+        self._owner = weakref.ref(owner)
+
+    def unpack(self, node: TapeNode) -> Tensor:
+        return super().unpack(self._owner() or node)
+
+
 class Unrolled:
     """The tape of one call of a region, from those `inputs` that `have_history`."""
 
@@ -78,6 +92,7 @@ class Unrolled:
         self, primitive: Primitive, inputs: Sequence[Tensor], have_history: Sequence[bool], params: Params
     ) -> None:
         self._entrances: dict[Edge, int] = {}
+        self.handed_over: dict[int, Edge] = {}
         operands = [tensor._alias() for tensor in inputs]
         self._floor = TapeNode((), ()).order
         for position, (tensor, operand) in enumerate(zip(inputs, operands)):
@@ -103,8 +118,9 @@ class Unrolled:
 
     def parts(
         self, receivers: Sequence[Edge | None], owner: TapeNode, watched: Mapping[int, Sequence[int]]
-    ) -> tuple[list[TapeNode], list[Edge | None]]:
-        """Nodes, oldest first, that send each input's gradient to its receiver, and the edge for each result.
+    ) -> tuple[list[TapeNode], list[Edge | None], dict[int, Edge | None]]:
+        """Nodes, oldest first, that send each input's gradient to its receiver; the edge for each result; and that
+        for each output of `owner` that is `handed_over`.
 
         `watched` gives, for some results, the outputs of `owner` that they are.
         """
@@ -122,21 +138,27 @@ class Unrolled:
                     parts.append(gate := Gate(owner, gates[node, k]))
                     gate.edges, gate.outputs = [standing_for.get((node, k))], [node.outputs[k]]
                     standing_for[node, k] = gate, 0
-        return parts, list(map(standing_for.get, self._exits))
+        further = {position: standing_for.get(edge) for position, edge in self.handed_over.items()}
+        return parts, list(map(standing_for.get, self._exits)), further
 
-    def rejoin(self, outputs: Iterable[tuple[int, Edge]]) -> None:
-        """Let a second derivative go from this tape to those of its results that are `outputs` of a call."""
-        outer = {edge: output for k, output in outputs if (edge := self._exits[k]) and edge not in self._entrances}
+    def hand_over(self, owner: TapeNode) -> None:
+        """Make what this tape has saved further outputs of `owner`.
 
-        def moved(kept: Saved | TensorType, node: TapeNode) -> Saved | TensorType:
-            if not isinstance(kept, Saved) or (edge := history_of(tensor := kept.unpack(node))) not in outer:
+        A second derivative then comes back through `owner`, and meets the other gradients of those tensors there.
+        """
+        positions: dict[Edge, int] = {}
+
+        def handed_over(kept: Saved | TensorType, node: TapeNode) -> Saved | TensorType:
+            edge = history_of(tensor := kept.unpack(node)) if isinstance(kept, Saved) else None
+            if edge is None or edge in self._entrances:
                 return kept
-            tensor = tensor._alias()
-            tensor._node, tensor._output_index = outer[edge]
-            return Saved(tensor)
+            if edge not in positions:
+                positions[edge] = len(owner.outputs)
+                owner.outputs.append(edge[0].outputs[edge[1]])
+            return _SavedOutput(tensor, positions[edge], owner)
 
         for node in reachable((edge[0] for edge in self._exits if edge is not None), self._floor):
-            if node.order >= self._floor:
-                node.edges = [edge and outer.get(edge, edge) for edge in node.edges]
-                if isinstance(node, PrimitiveNode) and node.inputs is not None:
-                    node.inputs, node.results = ([moved(x, node) for x in xs] for xs in (node.inputs, node.results))
+            if node.order >= self._floor and isinstance(node, PrimitiveNode) and node.inputs is not None:
+                node.inputs = [handed_over(kept, node) for kept in node.inputs]
+                node.results = [handed_over(kept, node) for kept in node.results]
+        self.handed_over = {position: edge for edge, position in positions.items()}

@@ -74,11 +74,16 @@ def is_partial_view(edge: Edge | None) -> bool:
     return base != edge and _is_partial(base)
 
 
-class _WatchedView(WriteObserver):
-    """The gradient of a view of this memory is watched."""
+class _Watched(WriteObserver):
+    """Marks the memory of a traced tensor whose gradient is watched."""
 
 
-_WATCHED_VIEW = _WatchedView()
+_WATCHED_WHOLE, _WATCHED_VIEW = _Watched(), _Watched()
+
+
+def is_any_watched(memory: Storage) -> bool:
+    """Whether a trace has watched the gradient of any tensor in this memory."""
+    return _WATCHED_WHOLE in memory.on_write or _WATCHED_VIEW in memory.on_write
 
 
 def refuse_renewing_watched_views(memory: Storage) -> None:
@@ -90,8 +95,8 @@ def refuse_renewing_watched_views(memory: Storage) -> None:
 def watch(tensor: Tensor) -> None:
     """Raise, or guard, unless the history of a dense tensor gets all of its gradient."""
     single_out(tensor)
-    if tensor._view is not None and builds_program():
-        tensor._storage.add_observer(_WATCHED_VIEW)
+    if builds_program():
+        tensor._storage.add_observer(_WATCHED_WHOLE if tensor._view is None else _WATCHED_VIEW)
     if reason := why_withheld(edge := history_of(tensor)):
         raise NeedsGuards(reason)
     if _is_partial(edge) or is_partial_view(edge):

@@ -166,13 +166,13 @@ def _broadcast(op: str, shapes: Sequence[Sequence[int]]) -> tuple[tuple[int, ...
             known = result[axis]
             if size is not known and not (type(size) is int and (size == 1 or (type(known) is int and size == known))):
                 result[axis] = _broadcast_size(op, known, size, shapes)
-                ones.update(each.expression for each in (known, size) if _is_symbolic_one(each))
+                ones.update(each.expression for each in (known, size) if type(each) is SymInt and prove(each == 1))
                 if (is_batch(size) or is_batch(known)) and prove(result[axis] == (size if is_batch(size) else known)):
                     result[axis] = as_batch(result[axis])
     return tuple(result), ones
 
 
-def _is_symbolic_one(size: int, ones: Container[Extent] = ()) -> bool:
+def _is_symbolic_one(size: int, ones: Container[Extent]) -> bool:
     return type(size) is SymInt and (size.expression in ones or prove(size == 1))
 
 

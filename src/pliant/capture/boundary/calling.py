@@ -14,7 +14,7 @@ from pliant.autograd.mutation import record_write, root_of
 from pliant.autograd.passing import SAME_ELEMENTS, SAME_HISTORY, unchanged_if
 from pliant.autograd.saved_values import Entry
 from pliant.autograd.traced_tape import TracedTape, UserCode, is_freed, is_region
-from pliant.autograd.watching import watch, withhold
+from pliant.autograd.watching import is_any_watched, watch, withhold
 from pliant.backends.executables import Executable, executable_for
 from pliant.capture.boundary.aliasing import overlap_only_as_known
 from pliant.capture.boundary.inputs import UNREAD, HistoryEntrance, LeafEntrance, ProgramTracer, TensorInput
@@ -38,13 +38,13 @@ _ENTANGLED = Miss("it differentiates an input that was computed from another of 
 _NEW_LEAF = Miss("a leaf tensor that it creates and uses is still needed afterwards", needs_eager=True)
 
 _PART_WRITE = Miss("it writes to a jagged tensor or a slice of one, and also uses the other", needs_eager=True)
-_HOOKED_VIEW = Miss("it writes to a view that it is given, and then registers a hook on it", needs_eager=True)
+_HOOKED_VIEW = Miss("it writes to a view that it is given, whose gradient is hooked or retained", needs_eager=True)
 _LEAF_WRITE = Miss("it writes to a leaf that requires grad", needs_eager=True)
 
-# A view takes its history from its base, so it misses what the program went on to compute from it.
+# A view takes its history from its base, so both miss what the program went on to compute from it.
 _WRITTEN_VIEW = (
-    "the gradient of a view that a compiled call has written and then used cannot be taken, hooked or retained; pass "
-    "that call a clone() of the view, or ask for the gradient of its base"
+    "the gradient of a view that a compiled call has written and then used, or of its base, cannot be taken, hooked "
+    "or retained; pass that call a clone() of the view, or pass the base and take the view inside"
 )
 
 
@@ -323,11 +323,16 @@ class Invocation:
                 condition = f"{source.call(_hooks_of, node)} == {source.constant(hooks)}"
                 miss = Miss(f"the hooks of {known.label} have changed")
                 source.guard(condition if hooks else f"not {node}.hooks or {condition}", miss)
-            if is_changed and known.stand_in._node is not None and known.stand_in._node.hooks:
-                source.guard(f"{known.name}._view is None", _HOOKED_VIEW)
             if is_changed and not is_leaf:
                 root = source.call(root_of, known.name)
                 source.guard(f"not isinstance({root}._node, {source.constant(Leaf)})", _LEAF_WRITE)
+        # The program takes a view for a tensor of its own. In eager code a write ends the view's history and its hooks.
+        for known in inputs:
+            if known.stand_in._node is not known.entrance and not isinstance(known.stand_in._node, Leaf):
+                is_watched = (
+                    "True" if is_any_watched(known.memory._storage) else source.call(_is_watched_view, known.name)
+                )
+                source.guard(f"{known.name}._view is None or not {is_watched}", _HOOKED_VIEW)
         if self.has_backward and any(isinstance(known.entrance, HistoryEntrance) for known in tracked):
             source.guard(source.call(_are_independent, as_tuple(known.name for known in tracked)), _ENTANGLED)
 
@@ -403,8 +408,21 @@ class Invocation:
         for position, known in self.updates.items():
             if known.is_target and _is_used_further(position, exits):
                 is_view = f"{known.name}._view is not None and {known.name}._view.is_tracked"
-                withheld = self.source.call(withhold, known.name, self.source.constant(_WRITTEN_VIEW))
+                withheld = self.source.call(_withhold_up_to_base, known.name)
                 self.source.add(f"if {is_view} and {self._changes[known][1]}: {withheld}")
+
+
+def _is_watched_view(tensor: Tensor) -> bool:
+    while tensor._view is not None and tensor._view.is_tracked:
+        if tensor._node is not None and (tensor._node.hooks or tensor._node.retained):
+            return True
+        tensor = tensor._view.parent
+    return False
+
+
+def _withhold_up_to_base(tensor: Tensor) -> None:
+    while (view := withhold(tensor, _WRITTEN_VIEW)._view) is not None and view.is_tracked:
+        tensor = view.parent
 
 
 def _is_used_further(position: int, exits: Sequence[Edge | None]) -> bool:
