@@ -273,6 +273,11 @@ def saved_by_its_own_op(x):
     return result, result * 2
 
 
+def computed_twice(x):
+    first, second = x.tanh(), x.tanh()
+    return first, first[:1].cos() * second[:1].cos().exp()
+
+
 def saved_by_a_later_step(x):
     result = other = x * 1
     for _ in range(x.shape[0]):
@@ -282,7 +287,7 @@ def saved_by_a_later_step(x):
 
 
 @pytest.mark.parametrize("is_watched_first", [False, True])
-@pytest.mark.parametrize("function", [saved_by_its_own_op, used_in_its_arm, saved_by_a_later_step])
+@pytest.mark.parametrize("function", [saved_by_its_own_op, used_in_its_arm, saved_by_a_later_step, computed_twice])
 def test_a_second_derivative_reaches_the_result_of_a_region(function, is_watched_first):
     def second(function):
         x = pliant.full((2,), 0.3, dtype=pliant.float64, requires_grad=True)

@@ -17,6 +17,7 @@ import sys
 import traceback
 import types
 import warnings
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -314,8 +315,17 @@ class HeldToShapes(Evaluation):
 def interpreted():
     """Run each graph node by node instead of as machine code. That is much quicker, and leaves the compiler out."""
 
+    made = weakref.WeakSet()
+
+    class CompiledWhenNeeded(Executable):
+        def __call__(self, arrays, sizes=()):
+            self.__class__ = Executable
+            self.__init__(self.graph, self.updates)
+            return self(arrays, sizes)
+
     def initialize(self, graph, updates=None):
         verify(graph)
+        made.add(self)
         self.graph, self.updates = graph, dict(updates or {})
 
     def call(self, arrays, sizes=()):
@@ -325,8 +335,13 @@ def interpreted():
             arrays[target][...] = outputs[position]
         return [output for position, output in enumerate(outputs) if position not in self.updates]
 
-    with mock.patch.multiple(Executable, __init__=initialize, __call__=call):
-        yield
+    try:
+        with mock.patch.multiple(Executable, __init__=initialize, __call__=call):
+            yield
+    finally:
+        # Caches, such as that of lazy mode, keep some of them for later code.
+        for executable in made:
+            executable.__class__ = CompiledWhenNeeded
 
 
 def main():

@@ -69,6 +69,12 @@ class SavedValues:
         self._visible = {*(entry.value for entry in entries), *(output._data for output in outputs)}
         self._watched = {*tape.hooked, *filter(None, exits)}
         self._tape, self._exits = tape, exits
+        # A second derivative goes on along the one history that a saved value has. Mostly any of them will do.
+        edges = {value: {edge for edge in found if edge[0] in known} for value, found in histories.items()}
+        for output, edge in zip(outputs, exits):
+            edges.setdefault(output._data, set()).update([edge] if edge else ())
+        self._tells_apart = any(len(found) > 1 and not self._watched.isdisjoint(found) for found in edges.values())
+        self._twins: dict[Value, dict[Edge | None, Value]] = {x.value: {x.edge: x.value} for x in entries}
         # Each node that has saved something has a bit, and each value the bits of the nodes that read it.
         self._bits: dict[TapeNode, int] = {}
         self._readers: dict[Value, int] = {}
@@ -148,10 +154,22 @@ class SavedValues:
                 else:
                     if self._tracer_has_regions and _has_mixed_writes(saved):
                         raise NeedsGuards("a branch or a loop may write to a saved tensor, and so does `.data`")
-                    self._add(_settled(saved, node), bit, may_repeat=node not in tape.python_nodes)
+                    need = self._told_apart(_settled(saved, node), saved)
+                    self._add(need, bit, may_repeat=node not in tape.python_nodes and not self._tells_apart)
         for part, (values, nodes) in forgotten.items():
             for value in part.sources(values):
                 self._add(_Need(value, self._history_of(value), None), self.bits(nodes), may_repeat=True)
+
+    def _told_apart(self, need: _Need, saved: Saved) -> _Need:
+        """Where one of a value's histories may be watched, let each that is saved have a copy of its own."""
+        if not self._tells_apart or need.edge is None:
+            return need
+        twins = self._twins.setdefault(need.value, {need.edge: need.value})
+        if need.edge not in twins:
+            # Two copies of one value would again be one.
+            twins[need.edge] = copy(from_data([*twins.values()][-1]))._data
+        saved.tensor._data = twins[need.edge]
+        return need if twins[need.edge] is need.value else _Need(twins[need.edge], need.edge, None)
 
     def _add(self, first: _Need, readers: int, may_repeat: bool) -> None:
         pending = [first]

@@ -86,6 +86,15 @@ def is_any_watched(memory: Storage) -> bool:
     return _WATCHED_WHOLE in memory.on_write or _WATCHED_VIEW in memory.on_write
 
 
+def is_watched_view(tensor: Tensor) -> bool:
+    """Whether an eager view, or one that it was made from, has a hook or retains its gradient."""
+    while tensor._view is not None and tensor._view.is_tracked:
+        if tensor._node is not None and (tensor._node.hooks or tensor._node.retained):
+            return True
+        tensor = tensor._view.parent
+    return False
+
+
 def refuse_renewing_watched_views(memory: Storage) -> None:
     """A region's write gives each view a new history, without its hooks. Eager code may not have made that write."""
     if _WATCHED_VIEW in memory.on_write:

@@ -21,7 +21,7 @@ from pliant.autograd.passing import SAME_HISTORY
 from pliant.autograd.positions import KeepingPositions
 from pliant.autograd.regions import snapshot
 from pliant.autograd.unrolling import Unrolling
-from pliant.autograd.watching import withhold
+from pliant.autograd.watching import is_watched_view, withhold
 from pliant.capture.compiled import public_form
 from pliant.core import dtypes
 from pliant.core.dispatch import current
@@ -220,6 +220,12 @@ class SavedProgram:
                 raise RuntimeError(
                     f"the loaded program writes to {labelled[position][1]}, which is not contiguous, and its file does "
                     "not say whether that matters; pass a contiguous tensor, or save the program again"
+                )
+        for position, has_history in self.updates if state.grad_enabled else ():
+            if has_history and is_watched_view(inputs[position]):
+                raise RuntimeError(
+                    f"the loaded program writes to {labelled[position][1]}, which is a view whose gradient is hooked "
+                    "or retained; pass a clone() of it"
                 )
         sizes += [strides_of(inputs[position])[axis] for position, axis in self.strides]
         # A tape that is kept must show what a region passes through. A program finds that out from its graph.

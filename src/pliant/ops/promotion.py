@@ -166,10 +166,14 @@ def _broadcast(op: str, shapes: Sequence[Sequence[int]]) -> tuple[tuple[int, ...
             known = result[axis]
             if size is not known and not (type(size) is int and (size == 1 or (type(known) is int and size == known))):
                 result[axis] = _broadcast_size(op, known, size, shapes)
-                ones.update(each.expression for each in (known, size) if type(each) is SymInt and prove(each == 1))
+                ones.update(_symbolic_ones(known, size))
                 if (is_batch(size) or is_batch(known)) and prove(result[axis] == (size if is_batch(size) else known)):
                     result[axis] = as_batch(result[axis])
     return tuple(result), ones
+
+
+def _symbolic_ones(*sizes: object) -> list[Extent]:
+    return [size.expression for size in sizes if type(size) is SymInt and prove(size == 1)]
 
 
 def _is_symbolic_one(size: int, ones: Container[Extent]) -> bool:
@@ -234,7 +238,7 @@ def broadcast_into(op: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         examples = example(size), example(target)
         if prove(size == 1) or (examples[0] == 1 != examples[1] and size == 1):
             is_expanded = True
-            ones.update([size.expression] if type(size) is SymInt else ())
+            ones.update(_symbolic_ones(size))
         elif None in examples or size != target:
             if None in examples:
                 _assume_no_stretching(size, target)

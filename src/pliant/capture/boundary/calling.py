@@ -14,7 +14,7 @@ from pliant.autograd.mutation import record_write, root_of
 from pliant.autograd.passing import SAME_ELEMENTS, SAME_HISTORY, unchanged_if
 from pliant.autograd.saved_values import Entry
 from pliant.autograd.traced_tape import TracedTape, UserCode, is_freed, is_region
-from pliant.autograd.watching import is_any_watched, watch, withhold
+from pliant.autograd.watching import is_any_watched, is_watched_view, watch, withhold
 from pliant.backends.executables import Executable, executable_for
 from pliant.capture.boundary.aliasing import overlap_only_as_known
 from pliant.capture.boundary.inputs import UNREAD, HistoryEntrance, LeafEntrance, ProgramTracer, TensorInput
@@ -330,7 +330,7 @@ class Invocation:
         for known in inputs:
             if known.stand_in._node is not known.entrance and not isinstance(known.stand_in._node, Leaf):
                 is_watched = (
-                    "True" if is_any_watched(known.memory._storage) else source.call(_is_watched_view, known.name)
+                    "True" if is_any_watched(known.memory._storage) else source.call(is_watched_view, known.name)
                 )
                 source.guard(f"{known.name}._view is None or not {is_watched}", _HOOKED_VIEW)
         if self.has_backward and any(isinstance(known.entrance, HistoryEntrance) for known in tracked):
@@ -410,14 +410,6 @@ class Invocation:
                 is_view = f"{known.name}._view is not None and {known.name}._view.is_tracked"
                 withheld = self.source.call(_withhold_up_to_base, known.name)
                 self.source.add(f"if {is_view} and {self._changes[known][1]}: {withheld}")
-
-
-def _is_watched_view(tensor: Tensor) -> bool:
-    while tensor._view is not None and tensor._view.is_tracked:
-        if tensor._node is not None and (tensor._node.hooks or tensor._node.retained):
-            return True
-        tensor = tensor._view.parent
-    return False
 
 
 def _withhold_up_to_base(tensor: Tensor) -> None:
