@@ -9,6 +9,7 @@ import contextlib
 import random
 import sys
 import traceback
+import warnings
 
 import numpy as np
 from fuzz.gradient_programs import define, elements, interpreted, templates
@@ -77,7 +78,8 @@ def main():
     failures = 0
     for seed in range(first, first + count):
         try:
-            with interpreted():
+            with interpreted(), warnings.catch_warnings():
+                warnings.simplefilter("error")
                 compare(seed)
         except AssertionError as error:
             failures += 1

@@ -183,8 +183,8 @@ class GraphBackward(CompoundNode):
         watched = self._watched(observed)
         aims = None if targets is None else frozenset(each for each in watched if each[0] in targets)
         # A second derivative must run the user's `backward` once, on its whole gradient, so it needs one tape for that.
-        regions = filter(is_region, derivative.tape.python_nodes if state.grad_enabled else ())
-        forced = ForcedStops(frozenset(entered), frozenset(filter(self._has_saved, regions)))
+        python = derivative.tape.python_nodes if state.grad_enabled else ()
+        forced = ForcedStops(frozenset(entered), frozenset(x for x in python if is_region(x) and self._has_saved(x)))
         steps = derivative.steps(seeded, tuple(wanted), watched, aims, self._links(watched, is_exact), forced)
         if steps is None:
             return None

@@ -7,10 +7,10 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from pliant.autograd.positions import keeps_only_positions
 from pliant.autograd.recomputation import Forgotten, Recomputed
 from pliant.autograd.region_aliases import is_doubted
 from pliant.autograd.regions import loop, savers_in
+from pliant.autograd.replaying import keeps_only_positions
 from pliant.autograd.traced_tape import TracedTape, is_freed, is_region
 from pliant.core.dispatch import current
 from pliant.core.storage import Storage

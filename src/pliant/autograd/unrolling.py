@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 
 from pliant.autograd.engine import Gate, UserNode
-from pliant.autograd.positions import KeepingPositions
+from pliant.autograd.replaying import EagerTapeReplay
 from pliant.core.primitive import Primitive
 from pliant.core.state import setting
 from pliant.core.tape import Edge, Gradient, Gradients, PrimitiveNode, Saved, TapeNode, history_of, reachable
@@ -22,7 +22,7 @@ from pliant.primitives.views import concatenate, refine
 from pliant.sizes.scope import using_scope
 
 
-class Unrolling(KeepingPositions):
+class Unrolling(EagerTapeReplay):
     """A replay in which Python decides each branch and loop that may get a gradient."""
 
     def call(self, node: Node, inputs: list[Tensor], params: dict[str, object]) -> Sequence[Tensor]:

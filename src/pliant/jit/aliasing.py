@@ -23,6 +23,7 @@ from pliant.autograd.region_aliases import (
     note_choice,
     sources,
 )
+from pliant.autograd.replaying import unrefined
 from pliant.autograd.watching import is_partial_view, why_withheld, withhold
 from pliant.capture.boundary.inputs import ProgramTracer
 from pliant.capture.boundary.results import shared_memories, view_again
@@ -318,13 +319,6 @@ def _may_repeat(tensor: Tensor) -> bool:
     while (view := tensor._view) is not None and view.primitive.is_invertible:
         tensor = view.parent
     return view is not None
-
-
-def unrefined(tensor: Tensor) -> Tensor:
-    """The tensor that the program's other results were computed from, whose sizes may be spelled otherwise."""
-    while (view := tensor._view) is not None and view.primitive is refine and view.is_tracked:
-        tensor = view.parent
-    return tensor
 
 
 def _view(run: Replay, base: Tensor, steps: Sequence[Node], replayed: Tensor) -> Tensor:

@@ -18,8 +18,8 @@ import numpy as np
 from pliant import primitives
 from pliant.autograd.mutation import rebind, record_write, write
 from pliant.autograd.passing import SAME_HISTORY
-from pliant.autograd.positions import KeepingPositions
 from pliant.autograd.regions import snapshot
+from pliant.autograd.replaying import EagerTapeReplay, unrefined
 from pliant.autograd.unrolling import Unrolling
 from pliant.autograd.watching import is_watched_view, withhold
 from pliant.capture.compiled import public_form
@@ -229,7 +229,7 @@ class SavedProgram:
                 )
         sizes += [strides_of(inputs[position])[axis] for position, axis in self.strides]
         # A tape that is kept must show what a region passes through. A program finds that out from its graph.
-        run = KeepingPositions() if builds_program() else Unrolling()
+        run = EagerTapeReplay() if builds_program() else Unrolling()
         changed = {*written, *dict(self.assigned)}
         operands = [(snapshot if builds_program() else copy)(x) if k in changed else x for k, x in enumerate(inputs)]
         outputs = run.run(self.graph, operands, sizes)
@@ -310,7 +310,7 @@ def _write_back(inputs: list[Tensor], position: int, value: Tensor, has_history:
         is_computed = value._node is not None and not any(value._storage is tensor._storage for tensor in inputs)
         if state.grad_enabled and is_computed and inputs[position]._view is None:
             # The other results were computed from this very value, so its gradient includes what they send.
-            record_write(inputs[position], aliasing.unrefined(value))
+            record_write(inputs[position], unrefined(value))
     if before != [storage.writes for storage in others] or getattr(state.interpreter, "has_mixed_aliases", False):
         raise RuntimeError(f"the loaded program writes to {label}, which shares memory with another input; clone() it")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -124,67 +124,73 @@ def _assume_no_stretching(size: int, other: int) -> None:
         current_scope().check(-stretches.margin - 1, None)
 
 
-def _broadcast_size(op: str, left: int, right: int, shapes: Sequence[Sequence[int]]) -> int:
+def _broadcast_size(op: str, left: int, right: int, shapes: Sequence[Sequence[int]]) -> tuple[int, bool, bool]:
+    """The size in which two meet, and for each whether it has been found to be 1."""
     template = op + ": shapes " + " and ".join("{}" for _ in shapes) + " cannot be broadcast together"
     if is_jagged(left) or is_jagged(right):
         jagged, other = (left, right) if is_jagged(left) else (right, left)
         _meet_jagged(jagged, other, template, *shapes)
-        return jagged
+        return jagged, False, False
     if prove(left == 1):
-        return right
-    if prove(right == 1) or prove(left == right):
-        return left
+        return right, True, False
+    if prove(right == 1):
+        return left, False, True
+    if prove(left == right):
+        return left, False, False
     template += "; counting from the last dimension, sizes must be equal or 1"
     examples = example(left), example(right)
     if None in examples and 1 not in examples:
         _assume_no_stretching(left, right)
         _assume_no_stretching(right, left)
         require_equal(left, right, template, *map(tuple, shapes))
-        return left
+        return left, False, False
     # The pattern that the example shows is guarded, and a call with another pattern gets its own program.
     if examples[0] == examples[1]:
-        fits, result = left == right, left
+        fits, found = left == right, (left, False, False)
     else:
-        fits, result = (left == 1, right) if examples[0] == 1 else (right == 1, left)
+        fits, found = (left == 1, (right, True, False)) if examples[0] == 1 else (right == 1, (left, False, True))
     if not fits:
         raise RuntimeError(template.format(*shown(shapes)))
-    return result
+    return found
 
 
-def broadcast_shape(op: str, *shapes: Sequence[int]) -> tuple[int, ...]:
-    """The shape to which all of `shapes` broadcast."""
-    return _broadcast(op, shapes)[0]
+class Ones:
+    """The sizes that a broadcast has taken to be 1. The prover may not get there again from the guards."""
+
+    def __init__(self) -> None:
+        self._expressions: set[Extent] = set()
+
+    def add(self, *sizes: object) -> None:
+        """Take these sizes to be 1."""
+        self._expressions.update(size.expression for size in sizes if type(size) is SymInt)
+
+    def __contains__(self, size: int) -> bool:
+        return (type(size) is SymInt and size.expression in self._expressions) or prove(size == 1)
 
 
-def _broadcast(op: str, shapes: Sequence[Sequence[int]]) -> tuple[tuple[int, ...], set[Extent]]:
-    """That shape, and the symbolic sizes that it takes to be 1. After later guards the prover may not find them."""
+def broadcast_shape(op: str, *shapes: Sequence[int], ones: Ones | None = None) -> tuple[int, ...]:
+    """The shape to which all of `shapes` broadcast. It adds the sizes that grow to `ones`."""
     longest: Sequence[int] = max(shapes, key=len)
     result = list(longest)
-    ones: set[Extent] = set()
-    for shape in shapes:
-        for axis, size in enumerate(shape, len(result) - len(shape)):
+    for count, shape in enumerate(shapes):
+        for axis, size in enumerate(shape, -len(shape)):
             known = result[axis]
             if size is not known and not (type(size) is int and (size == 1 or (type(known) is int and size == known))):
-                result[axis] = _broadcast_size(op, known, size, shapes)
-                ones.update(_symbolic_ones(known, size))
+                result[axis], was_one, is_one = _broadcast_size(op, known, size, shapes)
+                if ones is not None and was_one:
+                    ones.add(*(earlier[axis] for earlier in (longest, *shapes[:count]) if len(earlier) >= -axis))
+                if ones is not None and is_one:
+                    ones.add(size)
                 if (is_batch(size) or is_batch(known)) and prove(result[axis] == (size if is_batch(size) else known)):
                     result[axis] = as_batch(result[axis])
-    return tuple(result), ones
+    return tuple(result)
 
 
-def _symbolic_ones(*sizes: object) -> list[Extent]:
-    return [size.expression for size in sizes if type(size) is SymInt and prove(size == 1)]
-
-
-def _is_symbolic_one(size: int, ones: Container[Extent]) -> bool:
-    return type(size) is SymInt and (size.expression in ones or prove(size == 1))
-
-
-def _with_literal_ones(tensor: Tensor, shape: Sequence[int], ones: Container[Extent]) -> Tensor:
-    """Primitives broadcast only the literal size 1, so spell out any size of `shape` that is known to be 1."""
-    if is_array(tensor._unwrap()._data) or not any(_is_symbolic_one(size, ones) for size in shape):
+def _with_literal_ones(tensor: Tensor, shape: Sequence[int], ones: Ones) -> Tensor:
+    """Primitives broadcast only the literal size 1, so spell out any size of `shape` that is among `ones`."""
+    if is_array(tensor._unwrap()._data) or not any(type(size) is SymInt and size in ones for size in shape):
         return tensor
-    return reshape(tensor, shape=tuple(1 if _is_symbolic_one(size, ones) else size for size in shape))
+    return reshape(tensor, shape=tuple(1 if type(size) is SymInt and size in ones else size for size in shape))
 
 
 def _plainly_fit(tensors: Sequence[Tensor]) -> bool:
@@ -209,8 +215,8 @@ def align(op: str, *tensors: Tensor) -> Sequence[Tensor]:
         return tensors
     if sum(tensor.ndim > 0 for tensor in tensors) < 2:
         return tensors
-    shapes = [tensor.shape for tensor in tensors]
-    _, ones = _broadcast(op, list(filter(None, shapes)))
+    shapes, ones = [tensor.shape for tensor in tensors], Ones()
+    broadcast_shape(op, *filter(None, shapes), ones=ones)
     return [_with_literal_ones(tensor, shape, ones) for tensor, shape in zip(tensors, shapes)]
 
 
@@ -222,7 +228,7 @@ def broadcast_into(op: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
     template = op + ": shape {} cannot be broadcast to shape {}; only sizes of 1 can grow"
     require(len(own) <= len(shape), template, own, shape)
     is_expanded = len(own) < len(shape)
-    ones: set[Extent] = set()
+    ones = Ones()
     for size, target in zip(reversed(own), reversed(shape)):
         if prove(size == target):
             # The expansion changes no element, but tells the result which of its axes is the batch.
@@ -238,7 +244,7 @@ def broadcast_into(op: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         examples = example(size), example(target)
         if prove(size == 1) or (examples[0] == 1 != examples[1] and size == 1):
             is_expanded = True
-            ones.update(_symbolic_ones(size))
+            ones.add(size)
         elif None in examples or size != target:
             if None in examples:
                 _assume_no_stretching(size, target)

@@ -159,6 +159,11 @@ class Scope:
         if isinstance(atom, Symbol):
             inherited += [atom - atom.lower] if atom.lower is not None else []
             inherited += [atom.upper - atom] if atom.upper is not None else []
+        # A replacement that leads to the atom could now lead back to itself, so that equality is solved again.
+        for other, replacement in list(self.replacements.items()):
+            if not isinstance(other, Symbol) and atom.symbols <= symbols_of(replacement) - other.symbols:
+                del self.replacements[other]
+                inherited.append(equality_margin(other, replacement))
         self.replacements[atom] = value
         self._forget()
         for fact in inherited:
