@@ -135,7 +135,13 @@ def note_taken_as_contiguous(tensor: Tensor) -> None:
 
 def is_taken_as_contiguous(tensor: Tensor) -> bool:
     """Whether `contiguous()` has given a region's result itself, although its choices may be strided."""
-    return _TAKEN_AS_CONTIGUOUS in tensor._storage.on_write
+    return any(map(_may_have_been_copied, _origins(tensor._storage)))
+
+
+def _may_have_been_copied(link: _Link) -> bool:
+    is_whole = link.wholes is not None and link.other._data in link.wholes
+    may_be_strided = not is_whole or link.other._storage.strides is not None
+    return may_be_strided and _TAKEN_AS_CONTIGUOUS in link.memory.on_write
 
 
 def choices(memory: Storage) -> list[Choice]:
@@ -245,8 +251,11 @@ class HiddenSharing(NamedTuple):
 def hidden_sharing(results: Iterable[Tensor], inputs: Iterable[Tensor]) -> Iterator[HiddenSharing]:
     """The shared memory that a caller gets from eager code, and that cannot be made again after a program."""
     by_memory = {tensor._storage: tensor for tensor in results}
-    reached = collections.Counter(memory for tensor in by_memory.values() for memory in sources(tensor))
+    reached = collections.Counter(
+        memory for tensor in by_memory.values() for memory in set().union(*map(_with_originals, sources(tensor)))
+    )
     visible = {memory for memory, count in reached.items() if count > 1} | {tensor._storage for tensor in inputs}
+    visible |= {memory for memory in reached if not visible.isdisjoint(_with_originals(memory))}
 
     def follow(memory: Storage, known: dict[Storage, tuple[set[Storage], bool]]) -> tuple[set[Storage], bool]:
         if memory not in known:
@@ -267,6 +276,12 @@ def hidden_sharing(results: Iterable[Tensor], inputs: Iterable[Tensor]) -> Itera
             yield HiddenSharing(result, *found)
 
 
+def _with_originals(memory: Storage) -> set[Storage]:
+    """A memory, and if `contiguous()` or `reshape` has made it, those that it would have kept for other sizes."""
+    originals = [] if _origins(memory) else [sources(each.other) for each in choices(memory)]
+    return {memory}.union(*(_with_originals(other) for found in originals for other in found))
+
+
 def refuse_hidden_views(results: Iterable[Tensor], inputs: Iterable[Tensor]) -> None:
     """Guard against all `hidden_sharing`."""
     if any(each.condition for each in hidden_sharing(results, inputs)):
@@ -276,10 +291,7 @@ def refuse_hidden_views(results: Iterable[Tensor], inputs: Iterable[Tensor]) -> 
 def _is_spelled_out(link: _Link) -> bool:
     """Whether, wherever a link holds, one of its ends has been noted to be a certain tensor in the other's memory."""
     ends = link.memory, link.other._storage
-    may_be_strided = link.wholes is None or link.other._data not in link.wholes or ends[1].strides is not None
-    if may_be_strided and _TAKEN_AS_CONTIGUOUS in link.memory.on_write:
-        return False
-    return any(
+    return not _may_have_been_copied(link) and any(
         each.other._storage is other and each.condition in (link.condition, always)
         for one, other in (ends, ends[::-1])
         for each in choices(one)

@@ -12,7 +12,7 @@ from pliant.autograd.mutation import single_out
 from pliant.core.dispatch import current
 from pliant.core.state import builds_program
 from pliant.core.storage import Storage, WriteObserver
-from pliant.core.tape import Edge, PrimitiveNode, TapeNode, history_of, renewed_views
+from pliant.core.tape import Edge, PrimitiveNode, TapeNode, history_of, is_data_view, renewed_views
 from pliant.core.tensor import Tensor
 from pliant.graph.errors import NeedsGuards
 
@@ -42,9 +42,10 @@ def doubt_gradients(node: TapeNode, is_partial: Callable[[int], bool]) -> None:
 class _ReadByRegion(WriteObserver):
     """A region's derivative reads this memory as it was. Eager code would see what `.data` does to it afterwards."""
 
-    def __init__(self, region: PrimitiveNode, memory: Storage) -> None:
+    def __init__(self, region: PrimitiveNode, memory: Storage, is_through_data: bool) -> None:
         self._region, self._memory = region, weakref.ref(memory)
-        self._unseen_writes = memory.writes - memory.version
+        # What was read through `.data` has a version of its own, so no write makes it outdated.
+        self._unseen_writes = -1 if is_through_data else memory.writes - memory.version
 
     def before_rebinding(self) -> None:
         if not self._region.has_run:
@@ -59,7 +60,7 @@ def note_read(region: TapeNode | None, inputs: Iterable[Tensor]) -> None:
     """Say that the derivative of a traced region, if it has one, reads copies of these tensors."""
     if isinstance(region, PrimitiveNode):
         for tensor in inputs:
-            tensor._storage.add_observer(_ReadByRegion(region, tensor._storage))
+            tensor._storage.add_observer(_ReadByRegion(region, tensor._storage, is_data_view(tensor)))
 
 
 def _is_partial(edge: Edge | None) -> bool:
