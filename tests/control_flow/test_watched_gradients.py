@@ -297,3 +297,11 @@ def test_a_second_derivative_reaches_the_result_of_a_region(function, is_watched
         return grad(slope.square().sum(), [x, *results])
 
     assert_close(second(pliant.compile(function)), second(function))
+
+
+def test_a_derivative_reads_a_result_whose_size_its_arm_decides():
+    def roots(x):
+        return x[x > 0].sqrt() if x.sum() > 0 else -x
+
+    x = pliant.tensor([4.0, -1.0, 9.0], requires_grad=True)
+    assert_close(grad(pliant.compile(roots)(x).sum(), x), grad(roots(x).sum(), x))

@@ -185,7 +185,8 @@ def compare_at(program, compiled, seed, size, device):
         assert_same(gradients, want_gradients)
 
 
-def main():
+def sweep(compare):
+    """Compare the seeds that the command line names, and exit."""
     first, count = map(int, sys.argv[1:])
     failures = 0
     for seed in range(first, first + count):
@@ -199,4 +200,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    sweep(compare)

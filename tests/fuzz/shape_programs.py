@@ -7,13 +7,11 @@ runs it for as long as you like, and prints each program that disagrees with eag
 
 import contextlib
 import random
-import sys
-import traceback
 import warnings
 
 import numpy as np
 from fuzz.gradient_programs import define, elements, interpreted, templates
-from fuzz.random_programs import assert_same
+from fuzz.random_programs import assert_same, sweep
 
 import pliant
 
@@ -74,18 +72,9 @@ def compare(seed):
 
 
 def main():
-    first, count = map(int, sys.argv[1:])
-    failures = 0
-    for seed in range(first, first + count):
-        try:
-            with interpreted(), warnings.catch_warnings():
-                warnings.simplefilter("error")
-                compare(seed)
-        except AssertionError as error:
-            failures += 1
-            print(error, "".join(traceback.format_exception(error.__cause__, limit=-2))[-700:], sep="", flush=True)
-    print(f"{count - failures} of {count} programs agree")
-    sys.exit(bool(failures))
+    with interpreted(), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        sweep(compare)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from pliant.autograd.engine import add_gradients, fit_gradient
 from pliant.autograd.presence import Condition, Conditions, pull_back_possible, taken_apart
@@ -142,19 +142,24 @@ class Sweep(Replay):
         """Use `tensor` for `value` instead of computing it."""
         self.values[value] = conform(tensor, self.type_of(value).shape)
 
-    def restore(self) -> None:
-        """Compute the sizes that are still unknown, and the values that derivatives will read."""
+    def restore(self, given: Mapping[Value, Tensor] | None = None) -> None:
+        """Compute the sizes that are still unknown, and the values that derivatives will read.
+
+        The values that are `given` are not computed, though their sizes may have to be.
+        """
+        given = given or {}
         needed: set[Value] = {*_values_read(self.graph, self.reached)}
-        nodes = []
+        nodes = set()
         for node in reversed(self.graph.nodes):
-            lacks_value = any(value in needed and value not in self.values for value in node.outputs)
+            lacks_value = any(x in needed and x not in self.values and x not in given for x in node.outputs)
             if lacks_value or any(symbol not in self.sizes for symbol in node.defines):
-                nodes.append(node)
+                nodes.add(node)
                 needed.update(node.inputs)
-        known = dict(self.values)
-        for node in reversed(nodes):
-            self.step(node)
-            self.values.update((value, known[value]) for value in node.outputs if value in known)
+        for node in self.graph.nodes:
+            if node in nodes:
+                self.step(node)
+            for value in filter(given.__contains__, node.outputs):
+                self.know(value, given[value])
 
     def send(self, value: Value, gradient: Gradient | None) -> None:
         """Add to the gradient of `value`."""

@@ -464,9 +464,7 @@ class DifferentiableCond(Cond):
             sweep.sizes.update(zip(arm.size_inputs, map(unwrap, params["sizes"])))
             for value, operand in zip(arm.inputs, operands):
                 sweep.know(value, operand)
-            for position in results_read(arm):
-                sweep.know(arm.outputs[position], results[position])
-            sweep.restore()
+            sweep.restore({arm.outputs[position]: results[position] for position in results_read(arm)})
             for value, grad in zip(arm.outputs, grads):
                 sweep.send(value, grad)
             sweep.pull_back()

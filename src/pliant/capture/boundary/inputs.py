@@ -42,6 +42,9 @@ class _Entrance(TapeNode):
 
     is_reached = False
 
+    def origins(self) -> list[Edge | None]:
+        return self._edges
+
     @property
     def edges(self) -> list[Edge | None]:
         self.is_reached = True
