@@ -242,13 +242,18 @@ def test_dropping_a_compiled_function_frees_its_code_and_its_tensors(trains):
 
 def test_results_return_their_memory(tmp_path):
     program = """
-    import psutil, pliant
+    import os, resource
 
-    resident = []
+    # A process starts with the peak of the one that ran it, which would hide a leak. A fork starts afresh.
+    if os.fork():
+        raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+    import pliant
+
+    peaks = []
     for round in range(12):
         pliant.compile(lambda n: pliant.ones(n) + 1)(8_000_000 + round)
-        resident.append(psutil.Process().memory_info().rss)
-    print(resident[-1] / max(resident[:3]))
+        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    print(peaks[-1] / peaks[2])
     """
     assert float(run(tmp_path, program)) < 1.2
 
