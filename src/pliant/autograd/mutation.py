@@ -182,6 +182,11 @@ def root_of(tensor: Tensor) -> Tensor:
     return _ancestry(tensor, tracked_only=True)[0]
 
 
+def chain_to_root(tensor: Tensor) -> list[Tensor]:
+    """A tensor, each view that it was made from, and last its `root_of`."""
+    return [tensor, *(view.parent for view in reversed(_ancestry(tensor, tracked_only=True)[1]))]
+
+
 def record_write(target: Tensor, value: Tensor) -> None:
     """Give `target` the history of `value`, whose elements a program or a region has already written to it."""
     root, views = _ancestry(target, tracked_only=True)

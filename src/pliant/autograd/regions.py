@@ -42,10 +42,7 @@ from pliant.autograd.region_sweep import (
     values_read,
     with_saved,
 )
-from pliant.autograd.watching import (
-    doubt_gradients,
-    note_read,
-)
+from pliant.autograd.watching import doubt_gradients, note_read
 from pliant.core import dtypes
 from pliant.core.devices import is_on_gpu
 from pliant.core.dispatch import current

@@ -7,7 +7,7 @@ when a caller watches such a result, and then this tape takes the node's place.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from pliant.autograd.engine import Gate, UserNode
 from pliant.autograd.replaying import EagerTapeReplay
@@ -102,6 +102,11 @@ class Unrolled:
         with setting(grad_enabled=True, interpreter=None, autocast=None, forward=None), using_scope(None):
             self._exits = list(map(history_of, _unrolled(primitive, operands, params)))
 
+    def _nodes_behind(self, edges: Iterable[Edge | None]) -> list[TapeNode]:
+        """The nodes of this tape to which some edges lead, oldest first."""
+        found = reachable((edge[0] for edge in edges if edge is not None), self._floor)
+        return [node for node in found if node.order >= self._floor]
+
     def passed(self) -> dict[int, int]:
         """For each result that has the history of an input, the position of that."""
         return {k: self._entrances[edge] for k, edge in enumerate(self._exits) if edge and edge in self._entrances}
@@ -110,8 +115,7 @@ class Unrolled:
         """For each result, the inputs and the results to which it sends a gradient."""
         found = []
         for start in self._exits:
-            nodes = [node for node in reachable([start[0]] if start else [], self._floor) if node.order >= self._floor]
-            edges = {start, *(edge for node in nodes for edge in node.edges)} - {None}
+            edges = {start, *(edge for node in self._nodes_behind([start]) for edge in node.edges)} - {None}
             inputs = frozenset(position for edge, position in self._entrances.items() if edge in edges)
             found.append((inputs, frozenset(k for k, edge in enumerate(self._exits) if edge in edges)))
         return found
@@ -129,7 +133,7 @@ class Unrolled:
             gates.setdefault(self._exits[position], []).extend(outputs)
         standing_for: dict[Edge | None, Edge | None] = {edge: receivers[k] for edge, k in self._entrances.items()}
         parts: list[TapeNode] = []
-        for node in reachable((edge[0] for edge in self._exits if edge is not None), self._floor):
+        for node in self._nodes_behind(self._exits):
             if any(edges := list(map(standing_for.get, node.edges))):
                 parts.append(_Part(node, edges))
                 standing_for.update(((node, k), (parts[-1], k)) for k in range(len(node.outputs)))
@@ -157,8 +161,8 @@ class Unrolled:
                 owner.outputs.append(edge[0].outputs[edge[1]])
             return _SavedOutput(tensor, positions[edge], owner)
 
-        for node in reachable((edge[0] for edge in self._exits if edge is not None), self._floor):
-            if node.order >= self._floor and isinstance(node, PrimitiveNode) and node.inputs is not None:
+        for node in self._nodes_behind(self._exits):
+            if isinstance(node, PrimitiveNode) and node.inputs is not None:
                 node.inputs = [handed_over(kept, node) for kept in node.inputs]
                 node.results = [handed_over(kept, node) for kept in node.results]
         self.handed_over = {position: edge for edge, position in positions.items()}

@@ -8,7 +8,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable
 
-from pliant.autograd.mutation import single_out
+from pliant.autograd.mutation import chain_to_root, single_out
 from pliant.core.dispatch import current
 from pliant.core.state import builds_program
 from pliant.core.storage import Storage, WriteObserver
@@ -89,11 +89,8 @@ def is_any_watched(memory: Storage) -> bool:
 
 def is_watched_view(tensor: Tensor) -> bool:
     """Whether an eager view, or one that it was made from, has a hook or retains its gradient."""
-    while tensor._view is not None and tensor._view.is_tracked:
-        if tensor._node is not None and (tensor._node.hooks or tensor._node.retained):
-            return True
-        tensor = tensor._view.parent
-    return False
+    *views, _ = chain_to_root(tensor)
+    return any(view._node is not None and (view._node.hooks or view._node.retained) for view in views)
 
 
 def refuse_renewing_watched_views(memory: Storage) -> None:

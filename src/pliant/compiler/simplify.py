@@ -38,7 +38,8 @@ def simplify(graph: Graph) -> tuple[Graph, list[Node]]:
     for node in leading:
         scope.assume(node.params["margin"])
     # Only equalities are applied. Simplifying by the other facts would put minima and maxima into shapes unevenly.
-    values = {atom: scope.simplify(atom) for atom in list(scope.replacements) if isinstance(atom, Symbol)}
+    symbols = [atom for atom in scope.replacements if isinstance(atom, Symbol)]  # Simplifying adds replacements.
+    values = {symbol: scope.simplify(symbol) for symbol in symbols}
     hoisted = set(leading)
     rest = replace(graph, nodes=[node for node in graph.nodes if node not in hoisted])
     return _Rewriter(values).rewrite(rest), leading

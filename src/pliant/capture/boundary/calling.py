@@ -10,7 +10,7 @@ from pliant.autograd.engine import AFTER_ACCUMULATION, run_backward
 from pliant.autograd.graph_derivative import TraceDerivative
 from pliant.autograd.history_conditions import condition_of
 from pliant.autograd.hooks import GradientHook, add_hook
-from pliant.autograd.mutation import record_write, root_of
+from pliant.autograd.mutation import chain_to_root, record_write, root_of
 from pliant.autograd.passing import SAME_ELEMENTS, SAME_HISTORY, unchanged_if
 from pliant.autograd.saved_values import Entry
 from pliant.autograd.traced_tape import TracedTape, UserCode, is_freed, is_region
@@ -413,8 +413,8 @@ class Invocation:
 
 
 def _withhold_up_to_base(tensor: Tensor) -> None:
-    while (view := withhold(tensor, _WRITTEN_VIEW)._view) is not None and view.is_tracked:
-        tensor = view.parent
+    for each in chain_to_root(tensor):
+        withhold(each, _WRITTEN_VIEW)
 
 
 def _is_used_further(position: int, exits: Sequence[Edge | None]) -> bool:
