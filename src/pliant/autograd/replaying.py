@@ -1,7 +1,6 @@
 """Replay a graph so that its tape acts like that of the eager code which it records.
 
-A graph spells a write to a view as a scatter, which saves its positions, where eager code has nothing to free. And it
-has a `refine` where eager code has one tensor.
+A graph spells a write to a view as a scatter, which saves its positions, where eager code has nothing to free.
 """
 
 from __future__ import annotations
@@ -14,9 +13,7 @@ from pliant.core.tensor import Tensor
 from pliant.core.types import TensorType
 from pliant.graph.interpreter import Replay
 from pliant.graph.ir import Node
-from pliant.primitives.elementwise import overwrite
 from pliant.primitives.indexing import scatter
-from pliant.primitives.views import refine
 
 
 class _Positions(Saved):
@@ -34,19 +31,10 @@ def keeps_only_positions(node: TapeNode) -> bool:
     return all(isinstance(saved, _Positions) for saved in node.kept() or ())
 
 
-def unrefined(tensor: Tensor) -> Tensor:
-    """The tensor that the program's other results were computed from, whose sizes may be spelled otherwise."""
-    while (view := tensor._view) is not None and view.primitive is refine and view.is_tracked:
-        tensor = view.parent
-    return tensor
-
-
 class EagerTapeReplay(Replay):
-    """A replay whose scatters keep their positions, and in which an overwritten tensor keeps its history."""
+    """A replay whose scatters keep their positions."""
 
     def call(self, node: Node, inputs: list[Tensor], params: dict[str, object]) -> Sequence[Tensor]:
-        if node.primitive is overwrite:
-            inputs = [unrefined(inputs[0]), inputs[1]]
         results = super().call(node, inputs, params)
         if node.primitive is scatter and isinstance(step := results[0]._node, PrimitiveNode) and step.inputs:
             step.inputs = [_Positions(x.tensor) if _holds_positions(x) else x for x in step.inputs]

@@ -18,7 +18,7 @@ from pliant.core.tensor import Tensor
 from pliant.core.types import Params, TensorType
 from pliant.graph.ir import Node
 from pliant.graph.regions import Cond
-from pliant.primitives.views import concatenate, refine
+from pliant.primitives.views import concatenate
 from pliant.sizes.scope import using_scope
 
 
@@ -28,8 +28,6 @@ class Unrolling(EagerTapeReplay):
     def call(self, node: Node, inputs: list[Tensor], params: dict[str, object]) -> Sequence[Tensor]:
         if node.regions() and node.grad_enabled and node.primitive.is_compound:
             return _unrolled(node.primitive, inputs, params)
-        if node.grad_enabled and node.primitive is refine:
-            return inputs
         return super().call(node, inputs, params)
 
 

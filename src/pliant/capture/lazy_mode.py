@@ -135,6 +135,7 @@ class Recorder(Tracer):
         self.children = []
         self.producers = {}
         self.facts.clear()
+        self.ones.clear()
         self._forget()
         self._recorded.clear()
         self._arrays: dict[Value, np.ndarray] = {}

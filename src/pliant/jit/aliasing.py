@@ -23,11 +23,11 @@ from pliant.autograd.region_aliases import (
     note_choice,
     sources,
 )
-from pliant.autograd.replaying import unrefined
 from pliant.autograd.watching import is_partial_view, why_withheld, withhold
 from pliant.capture.boundary.inputs import ProgramTracer
 from pliant.capture.boundary.results import shared_memories, view_again
 from pliant.core import dtypes
+from pliant.core.arrays import is_array
 from pliant.core.dispatch import apply, current
 from pliant.core.layout import confirm_uncopied, contiguous_strides, is_contiguous, strides_of
 from pliant.core.number import read_array, read_number
@@ -220,7 +220,7 @@ def results_of(
 
     def standing_for(output: Tensor, result: Tensor) -> Tensor:
         """The other results were computed from the replayed one, so its gradient includes what they send."""
-        if result._node is not None and (edge := history_of(unrefined(output))) is not None and edge not in given:
+        if result._node is not None and (edge := history_of(output)) is not None and edge not in given:
             result._node, result._output_index = edge
         return result
 
@@ -228,7 +228,7 @@ def results_of(
     for position, output in enumerate(outputs):
         if position not in views:
             is_copied = output._storage in taken or _may_repeat(output)
-            results[position] = standing_for(output, copy(output)) if is_copied else unrefined(output)
+            results[position] = standing_for(output, copy(output)) if is_copied else output
             taken.add(output._storage)
     pending = dict(views)
 
@@ -258,7 +258,7 @@ def results_of(
             link(tracer, found[position], at(place), functools.partial(operator.or_, is_shared, False))
         elif is_shared and found[position]._storage is not at(place)._storage:
             _Copied(found[position]._storage, at(place)._storage)
-            if history_of(unrefined(outputs[position])) in given:
+            if history_of(outputs[position]) in given:
                 # The argument that it stands for has other uses, whose gradients do not pass the copy.
                 withhold(found[position], f"the gradient of this tensor cannot be taken, hooked or retained. {_COPIED}")
     return found
@@ -316,6 +316,8 @@ class _Outdating(WriteObserver):
 
 def _may_repeat(tensor: Tensor) -> bool:
     """Whether several elements of a view may be one in memory, as after a write of a broadcast value."""
+    if is_array(tensor._data):
+        return not is_contiguous(tensor)
     while (view := tensor._view) is not None and view.primitive.is_invertible:
         tensor = view.parent
     return view is not None

@@ -19,7 +19,7 @@ from pliant import primitives
 from pliant.autograd.mutation import rebind, record_write, write
 from pliant.autograd.passing import SAME_HISTORY
 from pliant.autograd.regions import snapshot
-from pliant.autograd.replaying import EagerTapeReplay, unrefined
+from pliant.autograd.replaying import EagerTapeReplay
 from pliant.autograd.unrolling import Unrolling
 from pliant.autograd.watching import is_watched_view, withhold
 from pliant.capture.compiled import public_form
@@ -310,7 +310,7 @@ def _write_back(inputs: list[Tensor], position: int, value: Tensor, has_history:
         is_computed = value._node is not None and not any(value._storage is tensor._storage for tensor in inputs)
         if state.grad_enabled and is_computed and inputs[position]._view is None:
             # The other results were computed from this very value, so its gradient includes what they send.
-            record_write(inputs[position], unrefined(value))
+            record_write(inputs[position], value)
     if before != [storage.writes for storage in others] or getattr(state.interpreter, "has_mixed_aliases", False):
         raise RuntimeError(f"the loaded program writes to {label}, which shares memory with another input; clone() it")
 

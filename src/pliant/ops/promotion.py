@@ -24,6 +24,7 @@ from pliant.sizes import SymBool, SymInt, as_batch, example, is_batch, prove, re
 from pliant.sizes.expression import Extent
 from pliant.sizes.prover import depends_on_data
 from pliant.sizes.scope import current_scope
+from pliant.sizes.symbolic import unwrap
 
 # What an elementwise op accepts: a tensor, or a Python, NumPy or symbolic number.
 Operand = Tensor | Number
@@ -111,6 +112,8 @@ def _meet_jagged(jagged: int, other: int, template: str, *shapes: Sequence[int])
     """Check that `other` is 1 or has the same length in every row. A jagged size itself never broadcasts."""
     if is_jagged(other) or not (prove(other == 1) or (example(other) == 1 and other == 1)):
         require_equal(jagged, other, template, *map(tuple, shapes))
+    else:
+        _spell_as_one(other)
 
 
 def _assume_no_stretching(size: int, other: int) -> None:
@@ -124,73 +127,55 @@ def _assume_no_stretching(size: int, other: int) -> None:
         current_scope().check(-stretches.margin - 1, None)
 
 
-def _broadcast_size(op: str, left: int, right: int, shapes: Sequence[Sequence[int]]) -> tuple[int, bool, bool]:
-    """The size in which two meet, and for each whether it has been found to be 1."""
+def _spell_as_one(*sizes: int) -> None:
+    for size in sizes:
+        current_scope().spell_as_one(unwrap(size))
+
+
+def _broadcast_size(op: str, left: int, right: int, shapes: Sequence[Sequence[int]]) -> int:
+    """The size in which two meet."""
     template = op + ": shapes " + " and ".join("{}" for _ in shapes) + " cannot be broadcast together"
     if is_jagged(left) or is_jagged(right):
         jagged, other = (left, right) if is_jagged(left) else (right, left)
         _meet_jagged(jagged, other, template, *shapes)
-        return jagged, False, False
-    if prove(left == 1):
-        return right, True, False
-    if prove(right == 1):
-        return left, False, True
+        return jagged
+    for one, other in ((left, right), (right, left)):
+        if prove(one == 1):
+            _spell_as_one(one)
+            return other
     if prove(left == right):
-        return left, False, False
+        return left
     template += "; counting from the last dimension, sizes must be equal or 1"
     examples = example(left), example(right)
     if None in examples and 1 not in examples:
         _assume_no_stretching(left, right)
         _assume_no_stretching(right, left)
         require_equal(left, right, template, *map(tuple, shapes))
-        return left, False, False
+        return left
     # The pattern that the example shows is guarded, and a call with another pattern gets its own program.
-    if examples[0] == examples[1]:
-        fits, found = left == right, (left, False, False)
-    else:
-        fits, found = (left == 1, (right, True, False)) if examples[0] == 1 else (right == 1, (left, False, True))
-    if not fits:
+    one, other = (left, right) if examples[0] == 1 else (right, left)
+    if not (left == right if examples[0] == examples[1] else one == 1):
         raise RuntimeError(template.format(*shown(shapes)))
-    return found
+    if examples[0] == examples[1]:
+        return left
+    _spell_as_one(one)
+    return other
 
 
-class Ones:
-    """The sizes that a broadcast has taken to be 1. The prover may not get there again from the guards."""
-
-    def __init__(self) -> None:
-        self._expressions: set[Extent] = set()
-
-    def add(self, *sizes: object) -> None:
-        """Take these sizes to be 1."""
-        self._expressions.update(size.expression for size in sizes if type(size) is SymInt)
-
-    def __contains__(self, size: int) -> bool:
-        return (type(size) is SymInt and size.expression in self._expressions) or prove(size == 1)
-
-
-def broadcast_shape(op: str, *shapes: Sequence[int], ones: Ones | None = None) -> tuple[int, ...]:
-    """The shape to which all of `shapes` broadcast. It adds the sizes that grow to `ones`."""
+def broadcast_shape(op: str, *shapes: Sequence[int]) -> tuple[int, ...]:
+    """The shape to which all of `shapes` broadcast. A size that grows is a literal 1 from then on."""
     longest: Sequence[int] = max(shapes, key=len)
     result = list(longest)
     for count, shape in enumerate(shapes):
         for axis, size in enumerate(shape, -len(shape)):
             known = result[axis]
             if size is not known and not (type(size) is int and (size == 1 or (type(known) is int and size == known))):
-                result[axis], was_one, is_one = _broadcast_size(op, known, size, shapes)
-                if ones is not None and was_one:
-                    ones.add(*(earlier[axis] for earlier in (longest, *shapes[:count]) if len(earlier) >= -axis))
-                if ones is not None and is_one:
-                    ones.add(size)
+                result[axis] = _broadcast_size(op, known, size, shapes)
+                if type(known) is SymInt and unwrap(known) == 1:
+                    _spell_as_one(*(each[axis] for each in (longest, *shapes[:count]) if len(each) >= -axis))
                 if (is_batch(size) or is_batch(known)) and prove(result[axis] == (size if is_batch(size) else known)):
                     result[axis] = as_batch(result[axis])
     return tuple(result)
-
-
-def _with_literal_ones(tensor: Tensor, shape: Sequence[int], ones: Ones) -> Tensor:
-    """Primitives broadcast only the literal size 1, so spell out any size of `shape` that is among `ones`."""
-    if is_array(tensor._unwrap()._data) or not any(type(size) is SymInt and size in ones for size in shape):
-        return tensor
-    return reshape(tensor, shape=tuple(1 if type(size) is SymInt and size in ones else size for size in shape))
 
 
 def _plainly_fit(tensors: Sequence[Tensor]) -> bool:
@@ -211,13 +196,9 @@ def _plainly_fit(tensors: Sequence[Tensor]) -> bool:
 
 def align(op: str, *tensors: Tensor) -> Sequence[Tensor]:
     """Check that `tensors` broadcast, and return them as elementwise primitives take them."""
-    if _plainly_fit(tensors):
-        return tensors
-    if sum(tensor.ndim > 0 for tensor in tensors) < 2:
-        return tensors
-    shapes, ones = [tensor.shape for tensor in tensors], Ones()
-    broadcast_shape(op, *filter(None, shapes), ones=ones)
-    return [_with_literal_ones(tensor, shape, ones) for tensor, shape in zip(tensors, shapes)]
+    if not _plainly_fit(tensors) and sum(tensor.ndim > 0 for tensor in tensors) > 1:
+        broadcast_shape(op, *(tensor.shape for tensor in tensors if tensor.ndim))
+    return tensors
 
 
 def broadcast_into(op: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -228,7 +209,6 @@ def broadcast_into(op: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
     template = op + ": shape {} cannot be broadcast to shape {}; only sizes of 1 can grow"
     require(len(own) <= len(shape), template, own, shape)
     is_expanded = len(own) < len(shape)
-    ones = Ones()
     for size, target in zip(reversed(own), reversed(shape)):
         if prove(size == target):
             # The expansion changes no element, but tells the result which of its axes is the batch.
@@ -244,12 +224,12 @@ def broadcast_into(op: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         examples = example(size), example(target)
         if prove(size == 1) or (examples[0] == 1 != examples[1] and size == 1):
             is_expanded = True
-            ones.add(size)
+            _spell_as_one(size)
         elif None in examples or size != target:
             if None in examples:
                 _assume_no_stretching(size, target)
             require_equal(size, target, template, own, shape)
-    return expand(_with_literal_ones(tensor, own, ones), shape=shape) if is_expanded else tensor
+    return expand(tensor, shape=shape) if is_expanded else tensor
 
 
 def promote(op: str, *operands: Operand, to_inexact: bool = False) -> tuple[list[Tensor], DType]:

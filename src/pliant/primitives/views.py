@@ -28,17 +28,19 @@ from pliant.core.contract import (
 )
 from pliant.core.layout import contiguous_strides, reshaped_strides
 from pliant.core.primitive import Index, Operand, Primitive, TensorType, UpdatePrimitive, ViewPrimitive
+from pliant.core.state import state
 from pliant.core.tape import Gradients
 from pliant.core.tensor import Tensor
-from pliant.core.types import Axes, Decide, Shape
+from pliant.core.types import Axes, Decide, Params, Shape
 from pliant.primitives.creation import iota, zeros_like
 from pliant.primitives.elementwise import broadcast_element, copy
 from pliant.primitives.indexing import Scatter, scatter
 from pliant.primitives.sized import SizedPrimitive
 from pliant.scalar import Element, Pair
+from pliant.sizes import SymInt, prove
 from pliant.sizes.arithmetic import flatten_index, unflatten_index
 from pliant.sizes.expression import Extent, product
-from pliant.sizes.scope import equality_margin
+from pliant.sizes.scope import current_scope, equality_margin
 
 Item = TypeVar("Item")
 
@@ -113,6 +115,15 @@ class Refine(ViewPrimitive):
 
     def evaluate(self, x: np.ndarray, *, shape: Shape) -> np.ndarray:
         return x
+
+    def replay(self, inputs: Sequence[Tensor], params: Params) -> Sequence[Tensor]:
+        (x,), shape = inputs, params["shape"]
+        for own, size in zip(x.shape, shape):
+            if type(own) is SymInt and type(size) is int and size == 1:
+                current_scope().spell_as_one(own.expression)
+        # The code that was traced had one tensor. A trace respells its sizes again where it uses them.
+        is_same = all(prove(own == size) for own, size in zip(x.shape, shape))
+        return inputs if is_same and (state.grad_enabled or not x.requires_grad) else (self(x, shape=shape),)
 
     def derivative(self, position: int, grad: Tensor, result: TensorType, x: TensorType, *, shape: Shape) -> Tensor:
         return grad

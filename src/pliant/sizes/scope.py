@@ -46,6 +46,8 @@ class Scope:
     def __init__(self, parent: Scope | None = None) -> None:
         self.replacements: dict[Atom, Extent] = dict(parent.replacements) if parent else {}
         self.facts: Facts = Facts(parent.facts if parent else ())
+        # Sizes that are 1 although no replacement of an atom makes them so, such as `n - n // 2`.
+        self.ones: set[Expression] = set(parent.ones) if parent else set()
         self._simplified: dict[Expression, Extent] = {}
         self._decided: dict[Expression, bool | None] = {}
 
@@ -72,11 +74,18 @@ class Scope:
 
     def simplify(self, size: Extent) -> Extent:
         """`size` with every known equality applied."""
-        if isinstance(size, int) or not (self.replacements or self.facts):
+        if isinstance(size, int) or not (self.replacements or self.facts or self.ones):
             return size
         if size not in self._simplified:
-            self._simplified[size] = map_atoms(size, self._simplify_atom)
+            simpler = map_atoms(size, self._simplify_atom)
+            self._simplified[size] = 1 if size in self.ones or simpler in self.ones else simpler
         return self._simplified[size]
+
+    def spell_as_one(self, size: Extent) -> None:
+        """Simplify `size`, which is known to be 1, to that from here on. Primitives broadcast only the literal."""
+        if isinstance(size, Expression):
+            self.ones.add(size)
+            self._forget()
 
     def _simplify_atom(self, atom: Atom) -> Extent:
         if atom in self.replacements:
@@ -117,6 +126,10 @@ class Scope:
         """Drop the answers that were worked out before the latest fact."""
         self._simplified.clear()
         self._decided.clear()
+        # That fact may have given them another spelling.
+        spellings = [map_atoms(size, self._simplify_atom) for size in self.ones]
+        self.ones.update(size for size in spellings if isinstance(size, Expression))
+        self._simplified.clear()
 
     def check(self, margin: Extent, failure: Failure | None) -> None:
         """Record a run-time check of the condition, and rely on it from here on."""

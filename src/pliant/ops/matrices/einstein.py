@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_tensor
 from pliant.ops.matrices.products import product
-from pliant.ops.promotion import Ones, broadcast_shape
+from pliant.ops.promotion import broadcast_shape
 from pliant.primitives.sized import is_jagged
-from pliant.sizes import require_equal
+from pliant.sizes import prove, require_equal
 
 __all__ = ["einsum"]
 
@@ -96,14 +96,14 @@ def _without_repeats(term: _Term) -> _Term:
 
 def _without_broadcasts(terms: Sequence[_Term]) -> list[_Term]:
     """Drop each dimension of size 1 whose label has another size elsewhere: the term does not vary along it."""
-    shapes, ones = [dict(zip(term.labels, term.tensor.shape)) for term in terms], Ones()
+    shapes = [dict(zip(term.labels, term.tensor.shape)) for term in terms]
     sizes: dict[Label, int] = {}
     for label in dict.fromkeys(label for term in terms for label in term.labels):
         found = ([shape[label]] for shape in shapes if label in shape)
-        (sizes[label],) = broadcast_shape(f"einsum, subscript {label}", *found, ones=ones)
+        (sizes[label],) = broadcast_shape(f"einsum, subscript {label}", *found)
     results = []
     for term, shape in zip(terms, shapes):
-        kept = [label for label, size in shape.items() if sizes[label] in ones or size not in ones]
+        kept = [label for label, size in shape.items() if prove(sizes[label] == 1) or not prove(size == 1)]
         results.append(term if kept == term.labels else _Term(term.tensor.reshape(term.sizes(kept)), kept))
     return results
 
