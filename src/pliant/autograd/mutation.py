@@ -197,6 +197,8 @@ def record_write(target: Tensor, value: Tensor) -> None:
         root._set_history(value._node, value._output_index)
         if builds_program():
             root._data = value._data
+    if state.interpreter is not None:
+        state.interpreter.written(target._storage)
 
 
 def _refuse_overlap(target: Tensor, op: str) -> None:
