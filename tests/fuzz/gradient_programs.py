@@ -230,7 +230,7 @@ def from_file(program, seed):
 def compare_runs(got, want, case, mode):
     (found, error), (expected, expected_error) = got, want
     for step, pair in enumerate(zip(found, expected)):
-        if case.replaces_a_view:
+        if case.replaces_a_view and mode == "loaded":
             pair = [[x if x.any() else elements(None) for x in arrays] for arrays in pair]
         try:
             assert_same(*pair)

@@ -57,22 +57,36 @@ def _replaces_all(steps: Sequence[Step]) -> bool:
     return all(primitive.is_invertible and primitive is not take_slice for primitive, _ in steps)
 
 
+def is_part(tensor: Tensor) -> bool:
+    """Whether a write to all of a dense tensor leaves some of its `root_of`, and so sends that a gradient."""
+    return not _replaces_all(_steps(_ancestry(tensor, tracked_only=True)[1]))
+
+
+def _is_computed_from(value: Tensor, history: TapeNode) -> bool:
+    pending, seen = [value._node], set()
+    while pending and history not in pending:
+        later = {node for node in pending if node is not None and node.order > history.order} - seen
+        seen |= later
+        pending = [edge[0] for node in later for edge in node.origins() if edge is not None]
+    return bool(pending)
+
+
 class WriteBackward(TapeNode):
     """The history of a tensor after a write to it or to a view of it."""
 
-    __slots__ = ("_replaced", "steps")
+    __slots__ = ("replaced", "steps")
 
     def __init__(self, root: Tensor, steps: Sequence[Step], value: Tensor) -> None:
         self.steps = steps
         super().__init__((root, value), (root,))
-        self._replaced = None
+        self.replaced = None
         if _replaces_all(steps):
             # Outside a trace nobody asks, and it would keep the old tape alive.
-            self._replaced = self.edges[0] if builds_program() else None
+            self.replaced = self.edges[0] if builds_program() else None
             self.edges[0] = None
 
     def origins(self) -> Sequence[Edge | None]:
-        return (*self.edges, self._replaced)
+        return (*self.edges, self.replaced)
 
     def sizes(self) -> tuple[object, ...]:
         return (*super().sizes(), *(param for _, params in self.steps for param in params.values()))
@@ -118,6 +132,8 @@ def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool 
     if not allow_overlap:
         _refuse_overlap(target, op)
     node = WriteBackward(root, _steps(views), value) if is_recorded else None
+    if node is not None and node.replaced is not None and not _is_computed_from(value, node.replaced[0]):
+        root._storage.before_cutting_history()
     if state.interpreter is not None and state.interpreter.defers_write(target, value):
         _write_traced(target, value)
     else:

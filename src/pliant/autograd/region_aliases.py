@@ -33,6 +33,7 @@ _TWO_NAMES = (
     "a hook, a gradient or `.data =` concerns a tensor that a captured branch or loop may have passed through "
     "unchanged; clone() it first"
 )
+_REPLACED_VIEW = "a write replaces all of a view that a captured branch or loop has chosen; clone() that view"
 _HIDDEN_VIEW = "it gives its caller a view that a captured branch or loop has chosen; clone() that view"
 
 
@@ -56,6 +57,11 @@ class _Link(WriteObserver):
     # The values of both tensors, if neither can be a view of the other. They are then one tensor, or apart.
     wholes: tuple[Value, Value] | None = None
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the tensor that fills `memory` cannot be a mere view of `other`."""
+        return self.wholes is not None and self.other._data in self.wholes
+
     def before_write(self) -> None:
         self.follow((), {self.memory})
 
@@ -63,6 +69,12 @@ class _Link(WriteObserver):
         # A view is a tensor of its own. And an origin's gradient is whole, with what comes through the result.
         if tensor._view is None and not self.leads_to_result:
             _refuse_if_taken([self], _TWO_NAMES)
+
+    def before_cutting_history(self) -> None:
+        if self.leads_to_result or self.other._node is None:
+            return
+        if not self.is_whole or viewed_sources(self.other):
+            _refuse_if_taken([self], _REPLACED_VIEW)
 
     def before_rebinding(self) -> None:
         _refuse_if_taken([self], _TWO_NAMES)
@@ -139,8 +151,7 @@ def is_taken_as_contiguous(tensor: Tensor) -> bool:
 
 
 def _may_have_been_copied(link: _Link) -> bool:
-    is_whole = link.wholes is not None and link.other._data in link.wholes
-    may_be_strided = not is_whole or link.other._storage.strides is not None
+    may_be_strided = not link.is_whole or link.other._storage.strides is not None
     return may_be_strided and _TAKEN_AS_CONTIGUOUS in link.memory.on_write
 
 
@@ -231,8 +242,7 @@ def viewed_sources(tensor: Tensor) -> set[Storage]:
     found: set[Storage] = set()
     for memory in sources(tensor):
         for each in _origins(memory):
-            is_view = each.wholes is None or each.other._data not in each.wholes
-            found |= sources(each.other) if is_view else set()
+            found |= set() if each.is_whole else sources(each.other)
     return found
 
 

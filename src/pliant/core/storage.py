@@ -32,6 +32,9 @@ class WriteObserver:
     def before_singling_out(self, tensor: Tensor) -> None:
         """Called when it comes to matter which very tensor of this memory `tensor` is, as it does for a hook."""
 
+    def before_cutting_history(self) -> None:
+        """Called before a traced write replaces a whole tensor. Were that part of more, its history would get zeros."""
+
     def before_rebinding(self) -> None:
         """Called before a tensor of this memory is given another, which each of its other names would see."""
 
@@ -51,6 +54,8 @@ class InputPlace:
 
     # Whether the trace depends on it.
     is_used = False
+    # Whether a write has replaced all of the input by something that was not computed from it.
+    is_history_cut = False
 
     def use(self) -> None:
         """Note that the trace depends on the input's strides. Raise unless it has the real ones."""
@@ -98,6 +103,13 @@ class Storage:
         """Tell the observers that a write is about to happen."""
         for observer in self.on_write:
             observer.before_write()
+
+    def before_cutting_history(self) -> None:
+        """Tell the observers that no gradient will reach what a traced write is about to replace."""
+        if self.place is not None:
+            self.place.is_history_cut = True
+        for observer in self.on_write:
+            observer.before_cutting_history()
 
     def after_write(self) -> None:
         """Tell the observers that a write is complete."""

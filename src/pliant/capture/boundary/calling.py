@@ -10,7 +10,7 @@ from pliant.autograd.engine import AFTER_ACCUMULATION, run_backward
 from pliant.autograd.graph_derivative import TraceDerivative
 from pliant.autograd.history_conditions import condition_of
 from pliant.autograd.hooks import GradientHook, add_hook
-from pliant.autograd.mutation import chain_to_root, record_write, root_of
+from pliant.autograd.mutation import chain_to_root, is_part, record_write, root_of
 from pliant.autograd.passing import SAME_ELEMENTS, SAME_HISTORY, unchanged_if
 from pliant.autograd.saved_values import Entry
 from pliant.autograd.traced_tape import TracedTape, UserCode, is_freed, is_region
@@ -39,6 +39,7 @@ _NEW_LEAF = Miss("a leaf tensor that it creates and uses is still needed afterwa
 
 _PART_WRITE = Miss("it writes to a jagged tensor or a slice of one, and also uses the other", needs_eager=True)
 _HOOKED_VIEW = Miss("it writes to a view that it is given, whose gradient is hooked or retained", needs_eager=True)
+_REPLACED_VIEW = Miss("it replaces all of a view that it is given, and computes more from that", needs_eager=True)
 _LEAF_WRITE = Miss("it writes to a leaf that requires grad", needs_eager=True)
 
 # A view takes its history from its base, so both miss what the program went on to compute from it.
@@ -238,6 +239,7 @@ class Invocation:
         self._guard_identities(inputs)
         self._guard_memory(inputs)
         self._guard_histories(inputs)
+        self._guard_replaced_views(exits)
         self._guard_regions()
         leaves = {leaf._node for leaf in self.results.new_leaves}
         if leaves and not leaves.isdisjoint(TracedTape((), exits).open_nodes(exits, is_freed)):
@@ -335,6 +337,14 @@ class Invocation:
                 source.guard(f"{known.name}._view is None or not {is_watched}", _HOOKED_VIEW)
         if self.has_backward and any(isinstance(known.entrance, HistoryEntrance) for known in tracked):
             source.guard(source.call(_are_independent, as_tuple(known.name for known in tracked)), _ENTANGLED)
+
+    def _guard_replaced_views(self, exits: Sequence[Edge | None]) -> None:
+        """What is computed from a replaced view sends zeros to the base's old history, which a program has not seen."""
+        for position, known in self.updates.items():
+            if known.later_histories:
+                others = (edge[0] for place, edge in enumerate(exits) if edge is not None and place != position)
+                if self.has_backward or not known.later_histories.isdisjoint(reachable(others)):
+                    self.source.guard(f"not {self.source.call(is_part, known.name)}", _REPLACED_VIEW)
 
     def _write_call(self, graph: Graph, exits: Sequence[Edge | None]) -> None:
         source, numbers = self.source, self.results.numbers

@@ -7,7 +7,7 @@ and fetches the real value on each call.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -95,6 +95,8 @@ class TensorInput:
     is_aliased: bool = False
     # The stand-in as it was when the trace first assigned its `.data`.
     former: Tensor | None = None
+    # Its histories since a write has cut off the one that it came with.
+    later_histories: set[TapeNode | None] = field(default_factory=set)
 
     @property
     def memory(self) -> Tensor:
@@ -284,6 +286,8 @@ class ProgramTracer(HistoryTracer):
         target = self._by_storage.get(storage)
         if target is not None and not self._is_passing_on:
             target.is_target = True
+            if storage.place is not None and storage.place.is_history_cut:
+                target.later_histories.add(target.memory._node)
             for other in self._neighbours.near(target.original._data):
                 if other is not target:
                     self._pass_on(target, other)
