@@ -227,11 +227,9 @@ def from_file(program, seed):
     return pliant.jit.load(io.BytesIO(file.getvalue()))
 
 
-def compare_runs(got, want, case, mode):
+def compare_runs(got, want, mode):
     (found, error), (expected, expected_error) = got, want
     for step, pair in enumerate(zip(found, expected)):
-        if case.replaces_a_view and mode == "loaded":
-            pair = [[x if x.any() else elements(None) for x in arrays] for arrays in pair]
         try:
             assert_same(*pair)
         except (AssertionError, ValueError) as difference:
@@ -255,10 +253,6 @@ class Case:
         x, y, v, _ = (each.detach().numpy() for each in make_inputs(seed, *SIZES[0])[1])
         overlaps = np.shares_memory(x, y) or np.shares_memory(x, v)
         self.can_be_saved = not (overlaps or re.search("Bend|hook", self.source))
-        # What a view had before gets zeros, and what a whole tensor had gets `None`. A graph cannot tell them apart.
-        views = re.findall(r"(\w+) = \w+(?:\[|\.(?:t|reshape|diagonal|chunk)\()", self.source)
-        is_view = np.shares_memory(x, v) or any(f"{' ' * 8}{name} = " in self.source for name in views)
-        self.replaces_a_view = bool(is_view and re.search("zero_|copy_", self.source))
         # Eager code does not reach what has been wholly replaced. A graph may lead there, and use up what it passes.
         self.retains = bool((regions or self.can_be_saved) and re.search("zero_|copy_", self.source))
 
@@ -294,7 +288,7 @@ def compare(seed, modes=("compiled", "lazy", "loaded")):
                 continue
             steps = use(callees[mode], case, size, live)
             try:
-                compare_runs(record(lazily(steps) if mode == "lazy" else steps), want, case, mode)
+                compare_runs(record(lazily(steps) if mode == "lazy" else steps), want, mode)
             except Exception as error:
                 raise AssertionError(f"seed {seed}, size {size}, {mode}\n{case.source}") from error
 

@@ -133,7 +133,7 @@ def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool 
         _refuse_overlap(target, op)
     node = WriteBackward(root, _steps(views), value) if is_recorded else None
     if node is not None and node.replaced is not None and not _is_computed_from(value, node.replaced[0]):
-        root._storage.before_cutting_history()
+        root._storage.before_cutting_history(root._node)
     if state.interpreter is not None and state.interpreter.defers_write(target, value):
         _write_traced(target, value)
     else:

@@ -70,12 +70,6 @@ class _Link(WriteObserver):
         if tensor._view is None and not self.leads_to_result:
             _refuse_if_taken([self], _TWO_NAMES)
 
-    def before_cutting_history(self) -> None:
-        if self.leads_to_result or self.other._node is None:
-            return
-        if not self.is_whole or viewed_sources(self.other):
-            _refuse_if_taken([self], _REPLACED_VIEW)
-
     def before_rebinding(self) -> None:
         _refuse_if_taken([self], _TWO_NAMES)
         # It is guarded not to hold, and the link back would lead to the tensor's new memory.
@@ -103,6 +97,16 @@ class _Link(WriteObserver):
                     observer.before_write()
             elif observer.leads_to_result or not self.leads_to_result:  # two origins of one result are not each other
                 observer.follow(path, visited | {memory})
+
+
+@dataclass(eq=False)
+class _PerhapsPart(WriteObserver):
+    """Where `link` holds, this memory may be a part of another. Unlike the link, that still matters after a write."""
+
+    link: _Link
+
+    def before_cutting_history(self) -> None:
+        _refuse_if_taken([self.link], _REPLACED_VIEW)
 
 
 class Choice(WriteObserver):
@@ -215,7 +219,9 @@ def link(
     """Note that, where `condition` holds, `result` shares memory with `other`: an older tensor, or another result."""
     wholes = (tracer.value_of(result), tracer.value_of(other)) if is_whole else None
     result, other = _base(result), _base(other)
-    result._storage.add_observer(_Link(result._storage, other, condition, tracer, False, wholes))
+    result._storage.add_observer(to_other := _Link(result._storage, other, condition, tracer, False, wholes))
+    if not to_other.is_whole or any(isinstance(each, _PerhapsPart) for each in other._storage.on_write):
+        result._storage.add_observer(_PerhapsPart(to_other))
     other._storage.add_observer(_Link(other._storage, result, condition, tracer, is_origin, wholes))
 
 

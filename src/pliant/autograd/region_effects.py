@@ -50,7 +50,7 @@ def written_in(regions: Sequence[Region]) -> dict[Tensor, Writes]:
             writes.is_recorded |= _has_recorded_write(region, capture)
             writes.outdates_saved |= storage.version > 0
             writes.is_through_data |= storage.has_unversioned_writes
-            writes.cuts_history |= storage.place is not None and storage.place.is_history_cut
+            writes.cuts_history |= storage.place is not None and bool(storage.place.cut_histories)
     views = [view for region in regions for view in region.remade_views().values()]
     for target, writes in written.items():
         writes.remade += (view for view in views if view._storage is target._storage)
@@ -62,7 +62,7 @@ def write_back(target: Tensor, result: Tensor, writes: Writes) -> None:
     storage = target._storage
     version, count = storage.version, storage.writes
     if writes.cuts_history:
-        storage.before_cutting_history()
+        storage.before_cutting_history(result._node)
     with setting(grad_enabled=False):
         write(target, result, allow_overlap=True)
     storage.version, storage.writes = version + writes.outdates_saved, count + writes.outdates_saved

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from pliant.core.primitive import ViewPrimitive
+    from pliant.core.tape import TapeNode
     from pliant.core.tensor import Tensor
 
 
@@ -54,8 +55,8 @@ class InputPlace:
 
     # Whether the trace depends on it.
     is_used = False
-    # Whether a write has replaced all of the input by something that was not computed from it.
-    is_history_cut = False
+    # The histories that the input had when a write replaced all of it by something not computed from it.
+    cut_histories: tuple[TapeNode | None, ...] = ()
 
     def use(self) -> None:
         """Note that the trace depends on the input's strides. Raise unless it has the real ones."""
@@ -104,10 +105,10 @@ class Storage:
         for observer in self.on_write:
             observer.before_write()
 
-    def before_cutting_history(self) -> None:
+    def before_cutting_history(self, history: TapeNode | None) -> None:
         """Tell the observers that no gradient will reach what a traced write is about to replace."""
         if self.place is not None:
-            self.place.is_history_cut = True
+            self.place.cut_histories += (history,)
         for observer in self.on_write:
             observer.before_cutting_history()
 

@@ -339,11 +339,12 @@ class Invocation:
             source.guard(source.call(_are_independent, as_tuple(known.name for known in tracked)), _ENTANGLED)
 
     def _guard_replaced_views(self, exits: Sequence[Edge | None]) -> None:
-        """What is computed from a replaced view sends zeros to the base's old history, which a program has not seen."""
+        """Through its base, a replaced view sends zeros to its old history. A program's own tape does not."""
         for position, known in self.updates.items():
-            if known.later_histories:
-                others = (edge[0] for place, edge in enumerate(exits) if edge is not None and place != position)
-                if self.has_backward or not known.later_histories.isdisjoint(reachable(others)):
+            if (place := known.memory._storage.place) is not None and place.cut_histories:
+                others = reachable(edge[0] for k, edge in enumerate(exits) if edge is not None and k != position)
+                is_last_use = known.later_histories.isdisjoint(others) and not self.has_backward
+                if not is_last_use or place.cut_histories != (known.entrance,):
                     self.source.guard(f"not {self.source.call(is_part, known.name)}", _REPLACED_VIEW)
 
     def _write_call(self, graph: Graph, exits: Sequence[Edge | None]) -> None:

@@ -286,7 +286,7 @@ class ProgramTracer(HistoryTracer):
         target = self._by_storage.get(storage)
         if target is not None and not self._is_passing_on:
             target.is_target = True
-            if storage.place is not None and storage.place.is_history_cut:
+            if storage.place is not None and storage.place.cut_histories:
                 target.later_histories.add(target.memory._node)
             for other in self._neighbours.near(target.original._data):
                 if other is not target:
