@@ -6,7 +6,7 @@ import contextlib
 from typing import NamedTuple
 
 from pliant.autograd.forward_mode import forward_mode
-from pliant.autograd.tangents import Tangents, Variable, edge_of, released, same, variable
+from pliant.autograd.tangents import Tangents, Variable, close, edge_of, released, same, variable
 from pliant.core.state import state
 from pliant.core.tape import Edge
 from pliant.core.tensor import Tensor
@@ -30,6 +30,7 @@ class DualLevel(Tangents):
         self.outer, self.exits = state.forward, contextlib.ExitStack()
         super().__init__(self.exits.enter_context(forward_mode()))
         self.variables: list[Variable] = []
+        self.duals: list[Tensor] = []
         self.given: dict[Edge | None, Tensor] = {}
 
     def set_open(self, is_open: bool) -> None:
@@ -68,6 +69,7 @@ def exit_dual_level(*, level: int | None = None) -> None:
     """End the level, and forget its tangents."""
     ended, state.dual_level = _level("exit_dual_level"), None
     ended.set_open(False)
+    close(ended.duals)
     ended.exits.close()
 
 
@@ -92,6 +94,8 @@ def make_dual(tensor: Tensor, tangent: Tensor, *, level: int | None = None) -> T
     dual = variable(tensor)
     edge = edge_of(dual)
     assert edge is not None
+    entered.mode.start_at(edge)
+    entered.duals.append(dual)
     entered.variables += [edge[0]] if isinstance(edge[0], Variable) else []
     entered.given[edge] = convert(tangent, tensor.dtype)
     # A copy, since the ops that read it run only when a result is unpacked.

@@ -6,13 +6,12 @@ tensor is copied before it is overwritten, and `no_grad` goes on recording, with
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from pliant.core.state import setting, state
 from pliant.core.storage import Storage, WriteObserver
-from pliant.core.tape import Edge, Saved, TapeNode
+from pliant.core.tape import Edge, Gradients, Leaf, Saved, TapeNode
 from pliant.core.tensor import Tensor, from_data
 from pliant.primitives.elementwise import copy
 
@@ -34,14 +33,28 @@ class _Protection(WriteObserver):
             saved.tensor, saved.version = new, new._storage.version
 
 
+class UnseenWrite(TapeNode):
+    """The history of a tensor after a write that only tangents see. They come from that write and the old history."""
+
+    __slots__ = ()
+
+    def backward(self, grads: Gradients, wanted: Sequence[bool]) -> Gradients:
+        return grads
+
+
 class ForwardMode:
     """The time from the start of the outermost `jvp` or dual level to its end."""
 
     def __init__(self) -> None:
         self._hidden: weakref.WeakKeyDictionary[TapeNode, Sequence[Edge | None]] = weakref.WeakKeyDictionary()
         self._protected: dict[Storage, _Protection] = {}
-        # The tensors that have a history only because `no_grad` recorded a write to them.
-        self._written: list[Tensor] = []
+        self._with_tangents: weakref.WeakSet[TapeNode] = weakref.WeakSet()
+        # The leaves, and the tensors without a history, to which a write under `no_grad` has lent one.
+        self._borrowed: dict[Tensor, Leaf | None] = {}
+
+    def start_at(self, variable: Edge) -> None:
+        """Note a variable that has a tangent."""
+        self._with_tangents.add(variable[0])
 
     def edges_of(self, node: TapeNode) -> Sequence[Edge | None]:
         """The edges along which tangents reach a node."""
@@ -55,37 +68,54 @@ class ForwardMode:
                 self._protected[storage] = _Protection()
                 storage.add_observer(self._protected[storage])
             self._protected[storage].saved.append(saved)
+        if any(edge is not None and edge[0] in self._with_tangents for edge in node.edges):
+            self._with_tangents.add(node)
         if state.tangents_only:
             self._hidden[node], node.edges = node.edges, [None] * len(node.edges)
 
-    def records_write(self, root: Tensor) -> bool:
-        """Whether a write gives `root` a new history. Under `no_grad` it must not cut off one that gradients follow."""
-        if not state.tangents_only or root._node in self._hidden:
-            return True
-        if root._node is None:
-            self._written.append(root)
-        return root._node is None
+    def follows_write(self, root: Tensor, *involved: Tensor) -> bool:
+        """Whether a write under `no_grad` has to be recorded, since it changes or moves a tangent."""
+        return any(tensor._node in self._with_tangents for tensor in (root, *involved))
+
+    def written(self, root: Tensor, write: TapeNode) -> None:
+        """Give `root` its history after a write. Under `no_grad`, gradients go on to the one that it had."""
+        self.recorded(write)
+        old, node = root._node, write
+        if state.tangents_only and old is not None and (old not in self._hidden or any(old.edges)):
+            node = UnseenWrite((root,), (root,))
+            self._hidden[node] = [(write, 0), *node.edges]
+            self._with_tangents.add(node)
+        if state.tangents_only and (old is None or isinstance(old, Leaf)):
+            self._borrowed[root] = old
+            root._node, root._output_index = node, 0
+        else:
+            root._set_history(node, 0)
 
     def finish(self) -> None:
         """Leave nothing behind on tensors that outlive this mode."""
         for storage, protection in self._protected.items():
             storage.remove_observer(protection)
-        for tensor in self._written:
+        for tensor, leaf in self._borrowed.items():
             if tensor._node in self._hidden:
-                tensor._node, tensor._output_index = None, 0
+                tensor._node, tensor._output_index = leaf, 0
         self._protected.clear()
-        self._written.clear()
+        self._borrowed.clear()
 
 
-@contextlib.contextmanager
-def forward_mode() -> Iterator[ForwardMode]:
-    """A block in which tangents may be asked for. Blocks that are nested share the mode of the outermost."""
-    if state.forward is not None:
-        yield state.forward
-        return
-    mode = ForwardMode()
-    try:
-        with setting(forward=mode, grad_enabled=True, tangents_only=not state.grad_enabled):
-            yield mode
-    finally:
-        mode.finish()
+class forward_mode:
+    """A block in which tangents may be asked for. Blocks that are nested share the mode of the outermost.
+
+    It is no generator: one that an abandoned trace has left open would set the thread's modes when it is collected.
+    """
+
+    def __enter__(self) -> ForwardMode:
+        self._previous = state.forward, state.grad_enabled, state.tangents_only
+        if state.forward is None:
+            state.forward, state.grad_enabled, state.tangents_only = ForwardMode(), True, not state.grad_enabled
+        self._mode = state.forward
+        return self._mode
+
+    def __exit__(self, *exception: object) -> None:
+        if self._previous[0] is None:
+            state.forward, state.grad_enabled, state.tangents_only = self._previous
+            self._mode.finish()

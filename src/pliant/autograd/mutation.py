@@ -117,9 +117,9 @@ def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool 
     target = current(target._unwrap())
     root, views = _ancestry(target, tracked_only=True)
     is_recorded = state.grad_enabled and target.dtype.is_inexact and (root._node or value._node) is not None
-    if is_recorded and state.forward is not None:
-        is_recorded = state.forward.records_write(root)
-    if is_recorded and isinstance(root._node, Leaf):
+    if is_recorded and state.tangents_only and state.forward is not None:
+        is_recorded = state.forward.follows_write(root, target, value)
+    elif is_recorded and isinstance(root._node, Leaf):
         raise RuntimeError(
             f"{op}: {'a view of ' if views else ''}a leaf tensor that requires grad is being used in an in-place "
             "operation; do it under no_grad(), or on a clone()"
@@ -131,6 +131,12 @@ def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool 
         )
     if not allow_overlap:
         _refuse_overlap(target, op)
+    for depth, view in enumerate(reversed(views) if is_recorded else ()):
+        if view.is_variable:
+            # What the write leaves of a variable must still lead to it, which the root's own history does not.
+            variable, view.is_variable = chain_to_root(target)[depth], False
+            write(variable, _written(variable, _steps(views[len(views) - depth :]), value), op, allow_overlap)
+            return
     node = WriteBackward(root, _steps(views), value) if is_recorded else None
     if node is not None and node.replaced is not None and not _is_computed_from(value, node.replaced[0]):
         root._storage.before_cutting_history(root._node)
@@ -138,10 +144,10 @@ def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool 
         _write_traced(target, value)
     else:
         _write_eager(target, value, op)
-    if node is not None:
+    if node is not None and state.forward is not None:
+        state.forward.written(root, node)
+    elif node is not None:
         root._set_history(node, 0)
-        if state.forward is not None:
-            state.forward.recorded(node)
     if state.interpreter is not None:
         state.interpreter.written(target._storage)
     if target._storage.on_write:

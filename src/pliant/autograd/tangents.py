@@ -11,9 +11,10 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 
 from pliant.autograd.engine import CompoundNode, fit_gradient, run_backward
-from pliant.autograd.forward_mode import ForwardMode
+from pliant.autograd.forward_mode import ForwardMode, UnseenWrite
 from pliant.autograd.function import FunctionNode
 from pliant.autograd.grad_mode import recording
+from pliant.autograd.mutation import write
 from pliant.autograd.presence import Gradient, taken_apart
 from pliant.autograd.row_gradient import RowGradient
 from pliant.core.dispatch import current
@@ -21,6 +22,7 @@ from pliant.core.state import setting, state
 from pliant.core.tape import Edge, Gradients, TapeNode, history_of
 from pliant.core.tensor import Tensor
 from pliant.primitives.creation import zeros_like
+from pliant.primitives.elementwise import copy
 from pliant.primitives.views import detach, reshape
 
 
@@ -55,7 +57,16 @@ def variable(tensor: Tensor, is_open: bool = True) -> Tensor:
         if dense._view is not None:
             dense._view.is_tracked = False
         Variable(dense, is_open).attach([dense])
+    elif dense._view is not None:
+        dense._view.is_variable = is_open
     return tensor._rewrap(dense)
+
+
+def close(variables: Iterable[Tensor]) -> None:
+    """Let some results of `variable` be ordinary views from now on."""
+    for tensor in variables:
+        if (view := tensor._unwrap()._view) is not None:
+            view.is_variable = False
 
 
 def _sources(node: TapeNode, mode: ForwardMode | None) -> list[TapeNode]:
@@ -133,13 +144,26 @@ class Tangents:
         for node in behind(edges, self.floor, self.mode, self.visited):
             sources = self.mode.edges_of(node)
             tangents = list(map(self.known.get, sources))
-            if any(tangent is not None for tangent in tangents):
+            if isinstance(node, UnseenWrite):
+                if (tangent := _overwritten(*tangents)) is not None:
+                    self.known[node, 0] = tangent
+            elif any(tangent is not None for tangent in tangents):
                 modes = {} if sources is node.edges else recording(False)
                 with setting(**modes, location=node.origin or state.location, autocast=None):
                     results = _pushed_forward(node, sources, tangents)
                 self.known.update(((node, k), result) for k, result in enumerate(results) if result is not None)
             self.visited.add(node)
         return list(map(self.known.get, edges))
+
+
+def _overwritten(new: Tensor | None, old: Tensor | None) -> Tensor | None:
+    """The tangent of a tensor that `no_grad` has written. Like the tensor, it keeps its history for gradients."""
+    if old is None:
+        return new
+    tangent = copy(old)
+    with setting(**recording(False)):
+        write(tangent, zeros_like(old) if new is None else new)
+    return tangent
 
 
 def _pulled_back(node: TapeNode, probes: Gradients, wanted: Sequence[bool]) -> Sequence[Gradient | None]:

@@ -138,8 +138,13 @@ def refresh(tensor: Tensor) -> None:
         stale.append((tensor, tensor._view))
         tensor = tensor._view.parent
     for tensor, view in reversed(stale):
-        view.writes = tensor._storage.writes
         has_new_history = view.is_tracked and view.parent._node is not view.parent_node
+        if has_new_history and view.is_variable:
+            raise RuntimeError(
+                "a tensor that requires grad was written in place while a transform or a dual tensor stands for it; "
+                "write to that argument or dual tensor instead, or pass a clone()"
+            )
+        view.writes = tensor._storage.writes
         is_traced = not is_array(tensor._data)
         if has_new_history or is_traced:
             # An eager view shows each write already. It is replayed for its history alone, and so outside any trace.

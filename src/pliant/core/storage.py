@@ -180,6 +180,7 @@ class View:
         "_parent",
         "hides_history",
         "is_tracked",
+        "is_variable",
         "is_versioned",
         "params",
         "parent_node",
@@ -198,6 +199,8 @@ class View:
         self.hides_history = not is_tracked and primitive.is_differentiable
         # Whether a write through the view outdates saved tensors. One through `.data` does not.
         self.is_versioned = True
+        # Whether a transform differentiates with respect to the view, whose history must then stay where it starts.
+        self.is_variable = False
         self.parent_node = parent._node
         self.writes = parent._storage.writes
 

@@ -19,6 +19,7 @@ from pliant.autograd.tangents import (
     Variable,
     are_followed,
     behind,
+    close,
     dense_gradient,
     edge_of,
     released,
@@ -56,6 +57,8 @@ class Recording:
         self.floor = self.starts[0][0].order
         try:
             with forward_mode() if is_forward else contextlib.nullcontext() as self._mode:
+                for start in self.starts if self._mode is not None else ():
+                    self._mode.start_at(start)
                 with setting(grad_enabled=True, tangents_only=False):
                     returned = function(*with_leaves(primals, variables))  # type: ignore[misc]
                 if has_aux and not (isinstance(returned, tuple) and len(returned) == 2):
@@ -65,6 +68,7 @@ class Recording:
                 self.outputs = tensors_in(op, "function's output", self.returned)
                 self.ends = list(map(edge_of, self.outputs))
         finally:
+            close(variables)
             for node, _ in self.starts:
                 if isinstance(node, Variable):
                     node.is_open = False

@@ -79,5 +79,4 @@ def jacfwd(func: Function, argnums: Argnums = 0, has_aux: bool = False, *, rando
 
 def hessian(func: Function, argnums: Argnums = 0) -> Function:
     """A function that gives the second derivatives of `func`."""
-    # Forward mode is built on reverse mode, so a second reverse pass gives the same numbers for less.
-    return jacrev(jacrev(func, argnums), argnums)
+    return jacfwd(jacrev(func, argnums), argnums)

@@ -9,10 +9,12 @@ from typing import Any, NoReturn
 from pliant.core.arrays import is_array
 from pliant.core.devices import is_on_gpu
 from pliant.core.dispatch import apply, current
-from pliant.core.state import setting
+from pliant.core.primitive import Primitive
+from pliant.core.state import setting, state
 from pliant.core.storage import Storage
 from pliant.core.tape import Leaf, TapeNode
 from pliant.core.tensor import Tensor
+from pliant.core.types import Params
 from pliant.graph.errors import CaptureError, NeedsGuards
 from pliant.graph.ir import Graph, Node, Value, live_nodes, shapes_of, symbols_in
 from pliant.graph.tracer import Capture, Tracer
@@ -103,6 +105,11 @@ class Region(Tracer):
             if tensor._node is not None:
                 self.require_grad(stand_in, is_leaf=isinstance(tensor._node, Leaf))
         return self.captures[id(tensor)].stand_in
+
+    def run(self, primitive: Primitive, inputs: Sequence[Tensor], params: Params) -> tuple[Value, ...]:
+        if state.tangents_only and primitive.is_differentiable and any(x._node is not None for x in inputs):
+            raise NeedsGuards("tangents pass through `no_grad` in a branch or a loop, whose graph would stop them")
+        return super().run(primitive, inputs, params)
 
     def require_grad(self, stand_in: Tensor, is_leaf: bool = False) -> None:
         """Let an input have a history, which only the derivative of the whole node can follow."""

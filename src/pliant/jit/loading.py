@@ -45,6 +45,7 @@ from pliant.primitives.creation import number
 from pliant.primitives.elementwise import convert, copy
 from pliant.sizes import require_equal, require_shape
 from pliant.sizes.expression import Symbol
+from pliant.sizes.symbolic import DataDependentError
 from pliant.utils import serialization
 from pliant.utils.files import File, read_all
 from pliant.utils.serialization.pytorch_files import is_checkpoint
@@ -228,6 +229,8 @@ class SavedProgram:
                     "or retained; pass a clone() of it"
                 )
         sizes += [strides_of(inputs[position])[axis] for position, axis in self.strides]
+        if state.forward is not None and builds_program() and any(node.regions() for node in self.graph.nodes):
+            raise DataDependentError("it takes tangents through the branches or loops of a loaded program")
         # A tape that is kept must show what a region passes through. A program finds that out from its graph.
         run = EagerTapeReplay() if builds_program() else Unrolling()
         changed = {*written, *dict(self.assigned)}

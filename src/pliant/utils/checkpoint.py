@@ -142,7 +142,8 @@ def checkpoint(
     """
     if context_fn is not None:
         raise NotImplementedError("checkpoint: context_fn is not supported; enter the context inside the function")
-    if not state.grad_enabled:
+    # Tangents are read from the whole tape.
+    if not state.grad_enabled or state.forward is not None:
         return function(*args, **kwargs)
     segment = _Segment(function, args, kwargs, preserve_rng_state)
     if not builds_program():
