@@ -57,7 +57,7 @@ REGIONS = ["if {a}.sum() > 0.1:", "if {a}.sum() > 0.1:", "for _ in range(x.shape
 PARAMETERS = ["x", "y", "v", "w"]
 SIZES = [(4, 3), (3, 3), (1, 2), (5, 1), (0, 3)]
 # Errors of eager code that a program may lack. It saves less, keeps what it overwrites, and may have more history.
-_NOT_RAISED = ("inplace", "second time", "cannot register a hook")
+NOT_RAISED = ("inplace", "second time", "cannot register a hook")
 # What the manual says that a program refuses.
 _REFUSALS = (
     "a view that a compiled call has written",
@@ -237,7 +237,7 @@ def compare_runs(got, want, mode):
     is_refused = mode == "loaded" and not found and re.search("loaded program|a leaf tensor|broadcast", str(error))
     if len(found) < len(expected) and not is_refused and not any(text in str(error) for text in _REFUSALS):
         raise AssertionError("eager code did not raise") from error
-    if len(found) > len(expected) and not any(text in str(expected_error) for text in _NOT_RAISED):
+    if len(found) > len(expected) and not any(text in str(expected_error) for text in NOT_RAISED):
         raise AssertionError("only eager code raised") from expected_error
 
 

@@ -107,6 +107,8 @@ def without_history(tensor: Tensor) -> Tensor:
         return detach(tensor)
     dense = same(tensor._unwrap())
     dense._node, dense._output_index = None, 0
+    if dense._view is not None:
+        dense._view.is_tracked = False
     return tensor._rewrap(dense)
 
 

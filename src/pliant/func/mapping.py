@@ -9,6 +9,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
+from pliant.autograd.grad_mode import is_grad_enabled, recording
 from pliant.autograd.tangents import without_history
 from pliant.capture.lazy_mode import sync
 from pliant.core import dtypes
@@ -32,7 +33,7 @@ from pliant.ops.making.creation import tensor
 from pliant.ops.making.generators import default_generator
 from pliant.ops.shaping.joining import cat
 from pliant.primitives.creation import number
-from pliant.primitives.elementwise import add
+from pliant.primitives.elementwise import add, copy
 from pliant.primitives.random import STATE_INCREMENT, random_bits
 from pliant.sizes.expression import symbols_of
 from pliant.sizes.scope import using_scope
@@ -87,7 +88,9 @@ class _Call:
                 "vmap: the function's Python depends on the elements of a row, but the batch has no rows, so the "
                 "shapes of its results are unknown; compile it, or skip empty batches"
             )
-        return self._looped([[a for a, n in enumerate(y.value.shape) if symbols_of(n)] for y in outputs])
+        storages = [x._unwrap()._storage for x in tracer.sources.values()]
+        are_apart = [storages.count(part._values._storage) == 1 for part in self.batch.parts]
+        return self._looped([[a for a, n in enumerate(y.value.shape) if symbols_of(n)] for y in outputs], are_apart)
 
     def _replayed(self, tracer: RowTracer, rows: Sequence[Tensor], outputs: Sequence[Output]) -> list[Tensor]:
         captures = tracer.written_captures()
@@ -135,12 +138,23 @@ class _Call:
                     )
         return generators
 
-    def _looped(self, jagged_axes: Sequence[Sequence[int]]) -> list[Tensor]:
-        """The results from a call on each row. The `jagged_axes` are known to depend on data; any other may too."""
-        results, nestings = [], set()
+    def _looped(self, jagged_axes: Sequence[Sequence[int]], are_apart: Sequence[bool]) -> list[Tensor]:
+        """The results from a call on each row. The `jagged_axes` are known to depend on data; any other may too.
+
+        A write to a view of one row would outdate what the others have saved. So parts that `are_apart` from all
+        other inputs are given as copies.
+        """
+        results, nestings, copies = [], set(), []
         for row in _with_draws(range(self.batch.count), self.randomness):
-            results.append(self._on_row(self.batch.row(row)))
+            views = self.batch.row(row)
+            given = [copy(view) if is_apart else view for view, is_apart in zip(views, are_apart)]
+            copies += [(view, own, own._storage, own._node) for view, own in zip(views, given) if own is not view]
+            results.append(self._on_row(given))
             nestings.add(repr((outline(self.returned), [(y.ndim, y.dtype) for y in results[-1]])))
+        for view, own, storage, history in copies:
+            if storage.writes:
+                with setting(**recording(own._node is not history and is_grad_enabled())):
+                    view.copy_(own)
         if len(nestings) > 1:
             raise RuntimeError(
                 f"vmap: the function's results differ in nesting, rank or dtype: {' and '.join(nestings)}"

@@ -124,6 +124,7 @@ class AllRows(Replay):
         elif node.primitive is item:
             self._define_by(node.defines[0], for_each_row(inputs[0], self.root)._values)
         elif node.primitive is refine:
+            refine.learn_ones(inputs[0], map_sizes(node.params["shape"], self.size))
             self.bind(node.outputs, [inputs[0] if node.grad_enabled else inputs[0].detach()])
         elif node.primitive is random_bits:
             self.bind(node.outputs, [self._drawn(node, inputs[0])])

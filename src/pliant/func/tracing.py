@@ -11,7 +11,7 @@ import numpy as np
 from pliant.core.dispatch import current
 from pliant.core.state import state
 from pliant.core.storage import Storage
-from pliant.core.tape import Leaf, reachable
+from pliant.core.tape import Leaf, TapeNode, reachable
 from pliant.core.tensor import Tensor
 from pliant.func.rows import eager_row
 from pliant.graph.interpreter import replay
@@ -47,6 +47,7 @@ class RowTracer(Tracer):
         self.levels: dict[Level, Symbol] = {}
         # The memories of the tensors that stand for those inputs.
         self.storages: set[Storage] = set()
+        self._row_histories: set[TapeNode] = set()
         self._created: list[weakref.ref[Tensor]] = []
 
     def add_row(self, x: JaggedTensor) -> Tensor:
@@ -56,6 +57,7 @@ class RowTracer(Tracer):
         self.storages.add(row._storage)
         if x._values._node is not None:
             row._node = Boundary((), (row,))
+            self._row_histories.add(row._node)
         return row
 
     def _size(self, size: int) -> Extent:
@@ -108,7 +110,8 @@ class RowTracer(Tracer):
 
     def _outputs_of(self, tensors: Sequence[Tensor], floor: int) -> list[Output]:
         nodes = reachable((x._node for x in tensors if x._node is not None), floor)
-        if any(node.order > floor and node.hooks and any(node.hooks.values()) for node in nodes):
+        own = (node for node in nodes if node.order > floor or node in self._row_histories)
+        if any(node.hooks and any(node.hooks.values()) for node in own):
             raise CaptureError("vmap: the function registers a hook, which has to run for each row; use a Function")
         return list(map(self.output_of, tensors))
 

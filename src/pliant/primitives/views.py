@@ -116,11 +116,15 @@ class Refine(ViewPrimitive):
     def evaluate(self, x: np.ndarray, *, shape: Shape) -> np.ndarray:
         return x
 
-    def replay(self, inputs: Sequence[Tensor], params: Params) -> Sequence[Tensor]:
-        (x,), shape = inputs, params["shape"]
+    def learn_ones(self, x: Tensor, shape: Shape) -> None:
+        """Let a replay broadcast the sizes of `x` that the trace has found to be 1."""
         for own, size in zip(x.shape, shape):
             if type(own) is SymInt and type(size) is int and size == 1:
                 current_scope().spell_as_one(own.expression)
+
+    def replay(self, inputs: Sequence[Tensor], params: Params) -> Sequence[Tensor]:
+        (x,), shape = inputs, params["shape"]
+        self.learn_ones(x, shape)
         # The code that was traced had one tensor. A trace respells its sizes again where it uses them.
         is_same = all(prove(own == size) for own, size in zip(x.shape, shape))
         return inputs if is_same and (state.grad_enabled or not x.requires_grad) else (self(x, shape=shape),)
