@@ -33,7 +33,6 @@ _TWO_NAMES = (
     "a hook, a gradient or `.data =` concerns a tensor that a captured branch or loop may have passed through "
     "unchanged; clone() it first"
 )
-_REPLACED_VIEW = "a write replaces all of a view that a captured branch or loop has chosen; clone() that view"
 _HIDDEN_VIEW = "it gives its caller a view that a captured branch or loop has chosen; clone() that view"
 
 
@@ -97,16 +96,6 @@ class _Link(WriteObserver):
                     observer.before_write()
             elif observer.leads_to_result or not self.leads_to_result:  # two origins of one result are not each other
                 observer.follow(path, visited | {memory})
-
-
-@dataclass(eq=False)
-class _PerhapsPart(WriteObserver):
-    """Where `link` holds, this memory may be a part of another. Unlike the link, that still matters after a write."""
-
-    link: _Link
-
-    def before_cutting_history(self) -> None:
-        _refuse_if_taken([self.link], _REPLACED_VIEW)
 
 
 class Choice(WriteObserver):
@@ -219,9 +208,7 @@ def link(
     """Note that, where `condition` holds, `result` shares memory with `other`: an older tensor, or another result."""
     wholes = (tracer.value_of(result), tracer.value_of(other)) if is_whole else None
     result, other = _base(result), _base(other)
-    result._storage.add_observer(to_other := _Link(result._storage, other, condition, tracer, False, wholes))
-    if not to_other.is_whole or any(isinstance(each, _PerhapsPart) for each in other._storage.on_write):
-        result._storage.add_observer(_PerhapsPart(to_other))
+    result._storage.add_observer(_Link(result._storage, other, condition, tracer, False, wholes))
     other._storage.add_observer(_Link(other._storage, result, condition, tracer, is_origin, wholes))
 
 

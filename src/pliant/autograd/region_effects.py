@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pliant.autograd.mutation import record_write, write
+from pliant.autograd.mutation import is_part, record_write, write
 from pliant.autograd.passing import SAME_HISTORY, origin_of
 from pliant.autograd.region_aliases import LazyCondition, choices, note_choice
 from pliant.autograd.watching import refuse_renewing_watched_views, watch, why_withheld, withhold
 from pliant.core.state import setting
+from pliant.core.storage import WriteObserver
 from pliant.core.tape import Leaf, history_of
 from pliant.core.tensor import Tensor, View
+from pliant.graph.errors import CaptureError
 from pliant.graph.ir import map_sizes, sizes_in
 from pliant.graph.region_tracer import Region
-from pliant.graph.tracer import Capture
+from pliant.graph.tracer import Capture, Tracer
 from pliant.sizes import SymBool, SymInt
 from pliant.sizes.symbolic import unwrap
 
@@ -22,6 +24,7 @@ _REMADE = (
     "the gradient of a view cannot be taken, hooked or retained after a compiled branch or loop has used it and may "
     "have written to its base; clone() the view first"
 )
+_REPLACED_VIEW = "a write replaces all of a view that a captured branch or loop has chosen; clone() that view"
 
 
 def _has_recorded_write(region: Region, capture: Capture) -> bool:
@@ -79,8 +82,32 @@ def write_back(target: Tensor, result: Tensor, writes: Writes) -> None:
             withhold(view, _REMADE)
 
 
+@dataclass(eq=False)
+class _PerhapsPart(WriteObserver):
+    """Where `condition` holds, the result of a region that fills this memory is a part of a larger tensor."""
+
+    tracer: Tracer
+    condition: LazyCondition
+
+    def before_cutting_history(self) -> None:
+        with self.tracer.recording():
+            if self.condition():
+                raise CaptureError(_REPLACED_VIEW)
+
+
+def may_be_part(tensor: Tensor) -> bool:
+    """Whether a traced tensor may be, in eager code, a part of a larger one."""
+    return is_part(tensor) or any(isinstance(each, _PerhapsPart) for each in tensor._storage.on_write)
+
+
+def note_part(tracer: Tracer, result: Tensor, holds: LazyCondition) -> None:
+    """Note that the result of a region may be a part of a larger tensor where `holds`."""
+    result._storage.add_observer(_PerhapsPart(tracer, holds))
+
+
 def note_choices(region: Region, ends: Sequence[Tensor], results: Sequence[Tensor], holds: LazyCondition) -> None:
     """Note the results that, where `holds`, are a tensor from outside or another result, or a view of one."""
+    origins = region.origins()
     same = {capture.stand_in: capture.original for capture in region.captures.values()}
     for end, result in zip(ends, results):
         if same.setdefault(end, result) is not result:
@@ -92,6 +119,8 @@ def note_choices(region: Region, ends: Sequence[Tensor], results: Sequence[Tenso
         if steps and same.get(end, result) is not result:
             note_choice(result, same[end], holds, steps)
     for end, result in zip(ends, results):
+        if may_be_part(end) or may_be_part(origins.get(end._storage, end)):
+            note_part(region.parent, result, holds)
         if reason := _why_uses_are_hidden(region, end):
             withhold(result, reason)
 

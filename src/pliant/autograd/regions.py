@@ -30,7 +30,7 @@ from pliant.autograd.region_aliases import (
     sources,
     viewed_sources,
 )
-from pliant.autograd.region_effects import Writes, note_choices, write_back, written_in
+from pliant.autograd.region_effects import Writes, may_be_part, note_choices, note_part, write_back, written_in
 from pliant.autograd.region_sweep import (
     Sweep,
     active_results,
@@ -400,6 +400,8 @@ def _link_loop(
         link(tracer, result, carry, has_no_steps, is_whole=True)
         is_untouched = step.outputs[position] is start and position not in written
         note_choice(result, carry, always if is_untouched else has_no_steps)
+        if may_be_part(carry):
+            note_part(tracer, result, always if start._storage in sources(step.outputs[position]) else has_no_steps)
     memories = list(map(sources, step.outputs))
     for _ in carries:
         # What a step got as a carry is what the step before it handed on.

@@ -125,6 +125,7 @@ class Recorder(Tracer):
         super().__init__()
         # A long loop makes symbols without end, so none is kept longer than something mentions it.
         self.replacements = weakref.WeakKeyDictionary()  # type: ignore[assignment]
+        self.ones = weakref.WeakSet()
         self._settled: weakref.WeakKeyDictionary[Symbol, Extent] = weakref.WeakKeyDictionary()
         # The tensors that hold graph values, oldest first. Those that nothing refers to need not be computed.
         self._pending: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -135,7 +136,6 @@ class Recorder(Tracer):
         self.children = []
         self.producers = {}
         self.facts.clear()
-        self.ones.clear()
         self._forget()
         self._recorded.clear()
         self._arrays: dict[Value, np.ndarray] = {}

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableSet
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,7 +47,7 @@ class Scope:
         self.replacements: dict[Atom, Extent] = dict(parent.replacements) if parent else {}
         self.facts: Facts = Facts(parent.facts if parent else ())
         # Sizes that are 1 although no replacement of an atom makes them so, such as `n - n // 2`.
-        self.ones: set[Expression] = set(parent.ones) if parent else set()
+        self.ones: MutableSet[Expression] = set(parent.ones) if parent else set()
         self._simplified: dict[Expression, Extent] = {}
         self._decided: dict[Expression, bool | None] = {}
 
@@ -128,7 +128,7 @@ class Scope:
         self._decided.clear()
         # That fact may have given them another spelling.
         spellings = [map_atoms(size, self._simplify_atom) for size in self.ones]
-        self.ones.update(size for size in spellings if isinstance(size, Expression))
+        self.ones |= {size for size in spellings if isinstance(size, Expression)}
         self._simplified.clear()
 
     def check(self, margin: Extent, failure: Failure | None) -> None:
