@@ -42,6 +42,7 @@ fuzz: $(VENV)/installed-test
 	$(BIN)/python tests/fuzz/random_programs.py $(or $(FIRST),0) $(or $(COUNT),1000)
 	PYTHONPATH=tests $(BIN)/python -m fuzz.gradient_programs $(or $(FIRST),0) $(or $(COUNT),1000)
 	PYTHONPATH=tests $(BIN)/python -m fuzz.shape_programs $(or $(FIRST),0) $(or $(COUNT),1000)
+	PYTHONPATH=tests $(BIN)/python -m fuzz.transform_programs $(or $(FIRST),0) $(or $(COUNT),1000)
 	EVERY_CHAIN=1 $(BIN)/python -m pytest -q tests/compiler/test_chains.py
 
 fuzz-state: $(VENV)/installed-test

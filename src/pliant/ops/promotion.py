@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pliant.core import dtypes
-from pliant.core.arrays import is_array, is_in_host_memory
+from pliant.core.arrays import is_in_host_memory
 from pliant.core.dispatch import apply
 from pliant.core.dtypes import DType, computation_dtype, promote_types
 from pliant.core.number import SymFloat
@@ -19,9 +19,8 @@ from pliant.core.types import Number
 from pliant.primitives.creation import number
 from pliant.primitives.elementwise import convert
 from pliant.primitives.sized import is_jagged
-from pliant.primitives.views import expand, reshape
+from pliant.primitives.views import expand
 from pliant.sizes import SymBool, SymInt, as_batch, example, is_batch, prove, require, require_equal, shown
-from pliant.sizes.expression import Extent
 from pliant.sizes.prover import depends_on_data
 from pliant.sizes.scope import current_scope
 from pliant.sizes.symbolic import unwrap

@@ -1,0 +1,11 @@
+import pytest
+from fuzz.gradient_programs import interpreted
+from fuzz.transform_programs import compare
+
+pytestmark = pytest.mark.filterwarnings("ignore::pliant.RecompileWarning")
+
+
+@pytest.mark.parametrize("seed", [*range(16), 37, 43, 70, 117, 126])
+def test_transforms_agree_with_their_definitions(seed):
+    with interpreted():
+        compare(seed)
