@@ -222,8 +222,9 @@ def lazily(steps):
 
 
 def from_file(program, seed):
-    file = io.BytesIO()
-    pliant.jit.save(program, file, example_inputs=tuple(make_inputs(seed, *SIZES[0])[1]))
+    file, example = io.BytesIO(), make_inputs(seed, *SIZES[0])[1]
+    # A file serves arguments that require grad, whether or not those of its example did.
+    pliant.jit.save(program, file, example_inputs=tuple(x.detach() if seed % 3 == 0 else x for x in example))
     return pliant.jit.load(io.BytesIO(file.getvalue()))
 
 

@@ -85,7 +85,7 @@ class ForwardMode:
             node = UnseenWrite((root,), (root,))
             self._hidden[node] = [(write, 0), *node.edges]
             self._with_tangents.add(node)
-        if state.tangents_only and (old is None or isinstance(old, Leaf)):
+        if isinstance(old, Leaf) or (old is None and state.tangents_only):
             self._borrowed[root] = old
             root._node, root._output_index = node, 0
         else:

@@ -109,6 +109,22 @@ def _steps(views: Sequence[View]) -> list[Step]:
     return [(view.primitive, view.params) for view in views]
 
 
+def _record(root: Tensor, node: WriteBackward) -> None:
+    if state.forward is None:
+        root._set_history(node, 0)
+    else:
+        state.forward.written(root, node)
+
+
+def _lead_through_variables(root: Tensor, views: Sequence[View], target: Tensor) -> None:
+    """Before a write gives the variable of a transform its root's history, let that history lead to the variable."""
+    for depth, view in enumerate(views, 1):
+        if view.is_variable:
+            view.is_variable = False
+            with setting(tangents_only=False):
+                _record(root, WriteBackward(root, _steps(views[:depth]), chain_to_root(target)[-1 - depth]))
+
+
 def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool = False) -> None:
     """Give `target` the elements of `value`, which has the same shape and dtype. Errors name the `op`."""
     value = current(target._align(value))
@@ -131,12 +147,8 @@ def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool 
         )
     if not allow_overlap:
         _refuse_overlap(target, op)
-    for depth, view in enumerate(reversed(views) if is_recorded else ()):
-        if view.is_variable:
-            # What the write leaves of a variable must still lead to it, which the root's own history does not.
-            variable, view.is_variable = chain_to_root(target)[depth], False
-            write(variable, _written(variable, _steps(views[len(views) - depth :]), value), op, allow_overlap)
-            return
+    if is_recorded and views:
+        _lead_through_variables(root, views, target)
     node = WriteBackward(root, _steps(views), value) if is_recorded else None
     if node is not None and node.replaced is not None and not _is_computed_from(value, node.replaced[0]):
         root._storage.before_cutting_history(root._node)
@@ -144,10 +156,8 @@ def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool 
         _write_traced(target, value)
     else:
         _write_eager(target, value, op)
-    if node is not None and state.forward is not None:
-        state.forward.written(root, node)
-    elif node is not None:
-        root._set_history(node, 0)
+    if node is not None:
+        _record(root, node)
     if state.interpreter is not None:
         state.interpreter.written(target._storage)
     if target._storage.on_write:
@@ -213,6 +223,7 @@ def record_write(target: Tensor, value: Tensor) -> None:
     """Give `target` the history of `value`, whose elements a program or a region has already written to it."""
     root, views = _ancestry(target, tracked_only=True)
     if views:
+        _lead_through_variables(root, views, target)
         root._set_history(WriteBackward(root, _steps(views), value), 0)
     else:
         # With no node in between, the program's node sees it if this tensor's gradient is asked for.

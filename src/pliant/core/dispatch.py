@@ -149,7 +149,7 @@ def refresh(tensor: Tensor) -> None:
         if has_new_history or is_traced:
             # An eager view shows each write already. It is replayed for its history alone, and so outside any trace.
             interpreter = state.interpreter if is_traced else None
-            with setting(grad_enabled=view.is_tracked, interpreter=interpreter):
+            with setting(grad_enabled=view.is_tracked, tangents_only=view.tangents_only, interpreter=interpreter):
                 replayed = apply(view.primitive, (view.parent,), view.params)
             keeps_history = tensor._node is not None and not has_new_history
             if interpreter is not None and keeps_history and not (view.is_tracked and interpreter.merges_histories):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pliant.core.lending import lend
+from pliant.core.state import state
 from pliant.core.types import Params
 from pliant.sizes.symbolic import DataDependentError
 
@@ -185,6 +186,7 @@ class View:
         "params",
         "parent_node",
         "primitive",
+        "tangents_only",
         "writes",
     )
 
@@ -197,6 +199,8 @@ class View:
         self.is_tracked = is_tracked
         # Whether that is only because of `no_grad`, so that nobody has asked for a write to go unseen.
         self.hides_history = not is_tracked and primitive.is_differentiable
+        # Whether it is tracked for forward mode alone.
+        self.tangents_only = state.tangents_only
         # Whether a write through the view outdates saved tensors. One through `.data` does not.
         self.is_versioned = True
         # Whether a transform differentiates with respect to the view, whose history must then stay where it starts.

@@ -105,6 +105,9 @@ class _Call:
         if any(storages.count(target._unwrap()._storage) > 1 for _, target in targets):
             raise CaptureError("vmap: the function writes to a tensor that it also has under another name; clone() it")
         generators = self._seed(graph, inputs, [capture.original for capture in captures])
+        # The graph's values never change, and a derivative may read them after the writes below.
+        written = {id(target) for _, target in targets if target.dtype.is_inexact}
+        inputs = [copy(x) if id(x) in written else x for x in inputs]
         run = AllRows(self.batch.root, self.randomness == "different")
         for level, symbol in tracer.levels.items():
             run.define(symbol, level)

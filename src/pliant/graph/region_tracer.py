@@ -90,7 +90,7 @@ class Region(Tracer):
         view = tensor._view
         if view is not None and tensor._storage in self._shared:
             if id(tensor) not in self._views:
-                with self.recording(), setting(grad_enabled=view.is_tracked):
+                with self.recording(), setting(grad_enabled=view.is_tracked, tangents_only=view.tangents_only):
                     inner = apply(view.primitive, (view.parent,), view.params)
                 inner._view.is_versioned = view.is_versioned
                 self._views[id(tensor)] = tensor, inner

@@ -139,6 +139,7 @@ class SavedProgram:
             self.chosen.append(aliasing.Chosen(position, place, flag, list(sizes), steps, bool(is_versioned)))
         self.hidden = [aliasing.Hidden(position, place, flag) for position, place, flag in document.get("copies", ())]
         self.withheld: list[int] = list(document.get("withheld", ()))
+        self.without_gradient: list[int] = list(document.get("without_gradient", ()))
         self._verify_inputs()
         self._verify_outputs()
         self.views = {position: (place, self._steps(position, place)) for position, place in document.get("views", ())}
@@ -161,6 +162,8 @@ class SavedProgram:
         bounded = [(size, 0) for size in sizes] + [(symbol, None) for symbol in graph.size_inputs]
         if not all(isinstance(size, Symbol) and (size.lower, size.upper) == (lower, None) for size, lower in bounded):
             raise MalformedGraph("the sizes of its arguments are not free")
+        for position in self.without_gradient:
+            pick(graph.inputs, position)
         for position, axis in self.strides:
             pick(pick(graph.inputs, position).shape, axis)
         for source, name in self.captured:
@@ -214,6 +217,12 @@ class SavedProgram:
         for (tensor, label), value in zip(labelled, self.graph.inputs, strict=True):
             _expect_type(tensor, value, label)
         inputs = [current(tensor) for tensor, _ in labelled]
+        for position in self.without_gradient if state.grad_enabled else ():
+            if inputs[position].requires_grad:
+                raise RuntimeError(
+                    f"the loaded program has no derivative for {labelled[position][1]}, which requires grad; detach() "
+                    "it, or save the program with an example in which it requires grad"
+                )
         # The graph's values never change, so they may share memory neither with what is written nor with a result.
         written = dict(self.updates)
         for position in () if self.knows_strides else written:

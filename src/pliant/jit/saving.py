@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import operator
@@ -36,6 +37,7 @@ from pliant.jit.examples import Example, ExampleKeeper, map_tensors
 from pliant.jit.loading import FORMAT_VERSION, PROGRAM_KEY, SavedProgram
 from pliant.jit.tracing import TracedFunction, refuse_decisions_on_data
 from pliant.nn.modules.module import Module
+from pliant.nn.parameter import Parameter
 from pliant.ops.making.generators import default_generator
 from pliant.primitives.creation import number
 from pliant.sizes import SymBool, SymInt, as_template
@@ -70,14 +72,33 @@ def save(m: Any, f: File, *, example_inputs: Any = None, example_kwarg_inputs: M
         )
     # Gradients are on so that the loaded program has them, in whatever mode the example ran.
     with setting(grad_enabled=True):
-        writer = _Writer(
-            function, example, Capturing.NONE if isinstance(compiled, TracedFunction) else Capturing.STRICT
-        )
-        document = writer.document()
+        capturing = Capturing.NONE if isinstance(compiled, TracedFunction) else Capturing.STRICT
+        document, arrays = _contents(function, example, capturing)
     text = json.dumps(document, separators=(",", ":"))
     # A file that cannot be loaded must not replace one that can.
-    SavedProgram(json.loads(text), writer.arrays)
-    serialization.save({PROGRAM_KEY: np.frombuffer(text.encode(), np.uint8), **writer.arrays}, f)
+    SavedProgram(json.loads(text), arrays)
+    serialization.save({PROGRAM_KEY: np.frombuffer(text.encode(), np.uint8), **arrays}, f)
+
+
+def _contents(
+    function: Callable[..., object], example: Example, capturing: Capturing
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The JSON and the arrays of a file.
+
+    A graph keeps what gradients need of writes and of a `Function` only where there is a history. So every input that
+    a caller could differentiate is given one. If the function then fails, or may notice, the file refuses to.
+    """
+    with contextlib.suppress(Exception):
+        writer = _Writer(function, example, capturing, assumes_histories=True)
+        if not writer.trace.machine.has_read_history:
+            return writer.document(), writer.arrays
+    writer = _Writer(function, example, capturing, assumes_histories=False)
+    return writer.document(), writer.arrays
+
+
+def _is_differentiable(tensor: Tensor, is_captured: bool) -> bool:
+    """Whether an input may require grad in a later call."""
+    return tensor.dtype.is_inexact and (not is_captured or isinstance(tensor, Parameter))
 
 
 def _unsaveable(reason: str, remedy: str) -> RuntimeError:
@@ -86,7 +107,6 @@ def _unsaveable(reason: str, remedy: str) -> RuntimeError:
 
 def _admit(trace: Trace, arguments: Sequence[Pending]) -> None:
     """Make inputs of all tensors and numbers among the arguments, in order, whether or not the function uses them."""
-    trace.tracer.keeps_python = trace.tracer.merges_histories = False
     machine = trace.machine
     for argument in arguments:
         if is_container(argument.example):
@@ -100,7 +120,15 @@ def _admit(trace: Trace, arguments: Sequence[Pending]) -> None:
 class _Writer:
     """One trace, on its way into a file."""
 
-    def __init__(self, function: Callable[..., Any], example: Example, capturing: Capturing) -> None:
+    def __init__(
+        self, function: Callable[..., Any], example: Example, capturing: Capturing, assumes_histories: bool
+    ) -> None:
+        def prepare(trace: Trace, arguments: Sequence[Pending]) -> None:
+            trace.tracer.keeps_python = trace.tracer.merges_histories = False
+            if assumes_histories:
+                trace.tracer.assumes_history = _is_differentiable
+            _admit(trace, arguments)
+
         self.function = function
         self.example: Example = map_tensors(aliasing.example_for, example)
         self.arrays: dict[str, np.ndarray] = {}
@@ -110,7 +138,7 @@ class _Writer:
         self.outputs: dict[Tensor, int] = {}
 
         args, kwargs = self.example
-        self.trace = traced(function, args, kwargs, Lessons(), capturing, _admit)
+        self.trace = traced(function, args, kwargs, Lessons(), capturing, prepare)
         if self.trace.dialect is not None:
             raise TypeError("jit.save: a program on PyTorch's tensors cannot be saved; build the model with pliant.nn")
         self.tracer = self.trace.tracer
@@ -165,6 +193,11 @@ class _Writer:
             "captured": [self._source(inputs[value].original) for value in captured],
             "result": result,
             "updates": [[graph.inputs.index(known.value), self._has_history(known)] for known in written],
+            "without_gradient": [
+                graph.inputs.index(known.value)
+                for known in inputs.values()
+                if known.edge is None and _is_differentiable(known.original, known.is_captured)
+            ],
             "strides": list(strides.values()),
             "views": sharing.views,
             "identities": [each[:3] for each in sharing.chosen if each.steps is None],

@@ -6,7 +6,7 @@ and fetches the real value on each call.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -156,6 +156,8 @@ class ProgramTracer(HistoryTracer):
         super().__init__()
         self.source = source
         self.keeps_python = True
+        # Says which of the inputs that do not require grad are to be traced as if they did.
+        self.assumes_history: Callable[[Tensor, bool], bool] = lambda tensor, is_captured: False
         self.tensors: dict[Tensor, TensorInput] = {}  # by stand-in
         # The expressions for the arrays of those inputs that are not tensors outside.
         self.arrays: dict[Value, str] = {}
@@ -261,7 +263,7 @@ class ProgramTracer(HistoryTracer):
         if isinstance(original._node, Leaf):
             entrance = LeafEntrance(stand_in)
             entrance.hooks = {position: dict(hooks) for position, hooks in (original._node.hooks or {}).items()}
-        elif original._node is not None:
+        elif original._node is not None or self.assumes_history(original, is_captured):
             entrance = HistoryEntrance(stand_in)
         stand_in._node = entrance
         stand_in._grad = UNREAD

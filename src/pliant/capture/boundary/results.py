@@ -149,10 +149,12 @@ class Results:
         self._tensor_lines += [self.source.call(rebind, name, memory) for name, memory in moved.items()]
         for known in inputs:
             if known.former is not None and known.stand_in._node is not known.former._node:
-                # What was written through its old views is no part of its history.
-                if known.stand_in._node is None:
-                    self._tensor_lines.append(f"{known.name}._set_history(None, 0)")
-                self._give_history(known.stand_in, known.name)
+                if known.stand_in._node is known.entrance:
+                    # What was written through its old views is no part of its history.
+                    history = self.source.assign(f"({known.name}._node, {known.name}._output_index)")
+                    self._tensor_lines.append(f"{known.name}._set_history(*{history})")
+                else:
+                    self._give_history(known.stand_in, known.name)
         return self._tensor_lines + self._container_lines
 
     def _history_if_any(self, tensor: Tensor, name: str) -> None:
