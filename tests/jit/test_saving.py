@@ -314,3 +314,48 @@ def test_loaded_results_share_memory_as_the_originals_do():
         return [tensor.add_(1).tolist() for tensor in tensors]
 
     assert effects(reloaded(function, pliant.ones(2), pliant.ones(5))) == effects(function)
+
+
+class Sign(pliant.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.sign()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 3
+
+
+def doubled_in_a_branch(x):
+    y = x.clone()
+    if y.sum() > 0:
+        y.mul_(2)
+    return y + Sign.apply(x)
+
+
+def test_a_file_has_the_derivative_for_an_input_that_needed_none_in_the_example():
+    x = pliant.ones(2, requires_grad=True)
+    reloaded(doubled_in_a_branch, example_inputs=(pliant.ones(2),))(x).sum().backward()
+    assert x.grad.tolist() == [5, 5]
+
+
+def test_a_parameter_that_was_saved_frozen_can_be_trained():
+    class Signed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(pliant.ones(2), requires_grad=False)
+
+        def forward(self, x):
+            return x * doubled_in_a_branch(self.weight)
+
+    again = reloaded(Signed(), example_inputs=(pliant.ones(2),))
+    assert not again(pliant.ones(2)).requires_grad
+    again.requires_grad_()(pliant.ones(2)).sum().backward()
+    assert again.weight.grad.tolist() == [5, 5]
+
+
+def test_a_program_that_asks_for_requires_grad_serves_only_the_answer_that_it_got():
+    again = reloaded(lambda x: x * (3 if x.requires_grad else 2), example_inputs=(pliant.ones(2),))
+    assert again(pliant.ones(2)).tolist() == [2, 2]
+    with pytest.raises(RuntimeError, match="no derivative for argument x"):
+        again(pliant.ones(2, requires_grad=True))

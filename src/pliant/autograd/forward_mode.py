@@ -52,9 +52,9 @@ class ForwardMode:
         # The leaves, and the tensors without a history, to which a write under `no_grad` has lent one.
         self._borrowed: dict[Tensor, Leaf | None] = {}
 
-    def start_at(self, variable: Edge) -> None:
-        """Note a variable that has a tangent."""
-        self._with_tangents.add(variable[0])
+    def start_at(self, *variables: Edge) -> None:
+        """Note variables that have a tangent."""
+        self._with_tangents.update(node for node, _ in variables)
 
     def edges_of(self, node: TapeNode) -> Sequence[Edge | None]:
         """The edges along which tangents reach a node."""

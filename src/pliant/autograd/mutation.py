@@ -63,7 +63,7 @@ def is_part(tensor: Tensor) -> bool:
 
 
 def _is_computed_from(value: Tensor, history: TapeNode) -> bool:
-    pending, seen = [value._node], set()
+    pending, seen = [value._node], set[TapeNode]()
     while pending and history not in pending:
         later = {node for node in pending if node is not None and node.order > history.order} - seen
         seen |= later

@@ -81,14 +81,10 @@ class _Link(WriteObserver):
         other, memory, path = self.other, self.other._storage, (*path, self)
         if memory in visited:
             return
-        if isinstance(other._view, _Doubt):
-            other._view.paths.append(path)
-        elif memory.writes or self.tracer.producers.get(other._data) is None:
+        if memory.writes or self.tracer.producers.get(other._data) is None:
             _refuse_if_taken(path)  # it may be an input, whose caller sees the write
             return
-        else:
-            other._view = _Doubt(other, [path])  # type: ignore[assignment]
-            memory.writes += 1
+        memory.add_observer(_Doubt(memory, path))
         for observer in memory.on_write:
             if not isinstance(observer, _Link):
                 # What is guarded only once the memory is written, such as that it is a copy, matters now too.
@@ -160,41 +156,26 @@ def _refuse_if_taken(path: Sequence[_Link], message: str = _WRITTEN) -> None:
 
 
 @dataclass(eq=False)
-class _Doubt:
-    """Stands where a tensor keeps how it is a view, since every use of the tensor asks that whether it is current."""
+class _Doubt(WriteObserver):
+    """Where all links of `path` hold, eager code has written to this memory. That matters only if it is read."""
 
-    tensor: Tensor
-    paths: list[Sequence[_Link]]
-    parent = primitive = None
+    memory: Storage
+    path: Sequence[_Link]
 
-    def settle(self) -> None:
-        """Guard that no write has reached the tensor, or raise."""
-        for path in self.paths:
-            _refuse_if_taken(path)
-        self.tensor._view = None
-
-    @property
-    def writes(self) -> int:
-        """The count of writes that the tensor has seen, which is all of them once the doubt is settled."""
-        self.settle()
-        return self.tensor._storage.writes
+    def before_read(self) -> None:
+        _refuse_if_taken(self.path)
+        self.memory.remove_observer(self)
 
 
 def _base(tensor: Tensor) -> Tensor:
-    while tensor._view is not None and tensor._view.parent is not None:
+    while tensor._view is not None:
         tensor = tensor._view.parent
     return tensor
 
 
 def is_doubted(tensor: Tensor) -> bool:
     """Whether a write may have reached a dense tensor, so that using it would need a guard."""
-    return isinstance(_base(tensor)._view, _Doubt)
-
-
-def settle(tensor: Tensor) -> None:
-    """Do now what a use of `tensor` would do about any doubt."""
-    if isinstance(view := _base(tensor._unwrap())._view, _Doubt):
-        view.settle()
+    return any(isinstance(observer, _Doubt) for observer in tensor._storage.on_write)
 
 
 def link(

@@ -114,7 +114,7 @@ def note_choices(region: Region, ends: Sequence[Tensor], results: Sequence[Tenso
             note_choice(result, same[end], holds)
     for end, result in zip(ends, results):
         steps: list[View] = []
-        while same.get(end, result) is result and type(view := end._view) is View and _has_outer_sizes(region, view):
+        while same.get(end, result) is result and (view := end._view) is not None and _has_outer_sizes(region, view):
             steps, end = [view, *steps], view.parent
         if steps and same.get(end, result) is not result:
             note_choice(result, same[end], holds, steps)

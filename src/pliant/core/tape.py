@@ -157,7 +157,7 @@ class Snapshot(NamedTuple):
 
 def is_data_view(tensor: Tensor) -> bool:
     """Whether a tensor is, or is a view of, a `.data` that was taken in a trace and so has no counters of its own."""
-    while (view := tensor._view) is not None and view.parent is not None:
+    while (view := tensor._view) is not None:
         if not view.is_versioned:
             return True
         tensor = view.parent
@@ -188,9 +188,9 @@ class Saved:
         """Let the alias of a traced output show what has been written through `.data`, as one in real memory does."""
         if (snapshot := self.snapshot) is not None and self.output_index is not None:
             storage = self.tensor._storage
+            storage.before_read()  # which guards against a write through what a branch may have passed on
             if storage is snapshot.storage and storage.has_unversioned_writes:
                 source = snapshot.change.before(snapshot.source)
-                # Asking whether it is current also guards against a write through what a branch may have passed on.
                 if source._view is None or source._view.writes == storage.writes:
                     self.tensor._data = source._data
 

@@ -57,8 +57,8 @@ class Recording:
         self.floor = self.starts[0][0].order
         try:
             with forward_mode() if is_forward else contextlib.nullcontext() as self._mode:
-                for start in self.starts if self._mode is not None else ():
-                    self._mode.start_at(start)
+                if self._mode is not None:
+                    self._mode.start_at(*self.starts)
                 with setting(grad_enabled=True, tangents_only=False):
                     returned = function(*with_leaves(primals, variables))  # type: ignore[misc]
                 if has_aux and not (isinstance(returned, tuple) and len(returned) == 2):

@@ -123,7 +123,7 @@ class Results:
             if (tensor := pending.pop()) not in found:
                 found[tensor] = None
                 pending += _origins(tensor)
-                pending += [] if tensor._view is None or tensor._view.parent is None else [tensor._view.parent]
+                pending += [] if tensor._view is None else [tensor._view.parent]
         return found
 
     def finish(self) -> list[str]:
