@@ -255,3 +255,10 @@ def test_a_slice_of_a_slice_lets_go_of_the_first():
     assert [reference() for reference in first] == [None, None]
     x += 1
     assert whole.tolist() == [[0, 0, 0, 1], [0, 0, 0, 1, 1]]
+
+
+def test_a_view_from_no_grad_has_no_history_although_it_only_relabels_axes():
+    x = jagged.from_lengths(pliant.ones(3, 2, requires_grad=True), [1, 2])
+    with pliant.no_grad():
+        transposed = x.transpose(1, 2)
+    assert not transposed.requires_grad and x.transpose(1, 2).requires_grad

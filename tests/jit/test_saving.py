@@ -335,7 +335,7 @@ def doubled_in_a_branch(x):
 
 def test_a_file_has_the_derivative_for_an_input_that_needed_none_in_the_example():
     x = pliant.ones(2, requires_grad=True)
-    reloaded(doubled_in_a_branch, example_inputs=(pliant.ones(2),))(x).sum().backward()
+    reloaded(doubled_in_a_branch, pliant.ones(2))(x).sum().backward()
     assert x.grad.tolist() == [5, 5]
 
 
@@ -348,14 +348,14 @@ def test_a_parameter_that_was_saved_frozen_can_be_trained():
         def forward(self, x):
             return x * doubled_in_a_branch(self.weight)
 
-    again = reloaded(Signed(), example_inputs=(pliant.ones(2),))
+    again = reloaded(Signed(), pliant.ones(2))
     assert not again(pliant.ones(2)).requires_grad
     again.requires_grad_()(pliant.ones(2)).sum().backward()
     assert again.weight.grad.tolist() == [5, 5]
 
 
 def test_a_program_that_asks_for_requires_grad_serves_only_the_answer_that_it_got():
-    again = reloaded(lambda x: x * (3 if x.requires_grad else 2), example_inputs=(pliant.ones(2),))
+    again = reloaded(lambda x: x * (3 if x.requires_grad else 2), pliant.ones(2))
     assert again(pliant.ones(2)).tolist() == [2, 2]
     with pytest.raises(RuntimeError, match="no derivative for argument x"):
         again(pliant.ones(2, requires_grad=True))

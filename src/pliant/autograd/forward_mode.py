@@ -9,6 +9,8 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 
+from pliant.core.arrays import is_array
+from pliant.core.dispatch import current
 from pliant.core.state import setting, state
 from pliant.core.storage import Storage, WriteObserver
 from pliant.core.tape import Edge, Gradients, Leaf, Saved, TapeNode
@@ -26,7 +28,9 @@ class _Protection(WriteObserver):
         while self.saved:
             saved = self.saved.pop()
             old = saved.tensor
-            with setting(grad_enabled=False):
+            # Lazy mode may be about to write to an array at once, so the copy of one cannot wait.
+            is_in_memory = saved.snapshot is None and is_array(current(old)._data)
+            with setting(grad_enabled=False, interpreter=None if is_in_memory else state.interpreter):
                 # A traced value never changes, and only needs a tensor of its own.
                 new = from_data(saved.snapshot.value) if saved.snapshot else copy(old)
             new._node, new._output_index = old._node, old._output_index
@@ -49,6 +53,8 @@ class ForwardMode:
         self._hidden: weakref.WeakKeyDictionary[TapeNode, Sequence[Edge | None]] = weakref.WeakKeyDictionary()
         self._protected: dict[Storage, _Protection] = {}
         self._with_tangents: weakref.WeakSet[TapeNode] = weakref.WeakSet()
+        # The nodes from which no gradient goes anywhere. Outside this mode they would not exist.
+        self._without_gradients: weakref.WeakSet[TapeNode] = weakref.WeakSet()
         # The leaves, and the tensors without a history, to which a write under `no_grad` has lent one.
         self._borrowed: dict[Tensor, Leaf | None] = {}
 
@@ -72,6 +78,12 @@ class ForwardMode:
             self._with_tangents.add(node)
         if state.tangents_only:
             self._hidden[node], node.edges = node.edges, [None] * len(node.edges)
+        if node.edges and not any(edge is not None and self.has_gradient(edge[0]) for edge in node.edges):
+            self._without_gradients.add(node)
+
+    def has_gradient(self, history: TapeNode | None) -> bool:
+        """Whether a history is more than a way for tangents."""
+        return history is not None and history not in self._without_gradients
 
     def follows_write(self, root: Tensor, *involved: Tensor) -> bool:
         """Whether a write under `no_grad` has to be recorded, since it changes or moves a tangent."""
@@ -81,7 +93,7 @@ class ForwardMode:
         """Give `root` its history after a write. Under `no_grad`, gradients go on to the one that it had."""
         self.recorded(write)
         old, node = root._node, write
-        if state.tangents_only and old is not None and (old not in self._hidden or any(old.edges)):
+        if state.tangents_only and self.has_gradient(old):
             node = UnseenWrite((root,), (root,))
             self._hidden[node] = [(write, 0), *node.edges]
             self._with_tangents.add(node)

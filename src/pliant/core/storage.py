@@ -200,7 +200,9 @@ class View:
         # Whether that is only because of `no_grad`, so that nobody has asked for a write to go unseen.
         self.hides_history = not is_tracked and primitive.is_differentiable
         # Whether it is tracked for forward mode alone.
-        self.tangents_only = state.tangents_only
+        self.tangents_only = (
+            state.tangents_only and state.forward is not None and state.forward.has_gradient(parent._node)
+        )
         # Whether a write through the view outdates saved tensors. One through `.data` does not.
         self.is_versioned = True
         # Whether a transform differentiates with respect to the view, whose history must then stay where it starts.

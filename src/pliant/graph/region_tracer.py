@@ -89,6 +89,8 @@ class Region(Tracer):
             tensor = current(tensor)
         view = tensor._view
         if view is not None and tensor._storage in self._shared:
+            if view.is_variable:
+                raise NeedsGuards("a branch or a loop writes to a transform's argument that requires grad outside it")
             if id(tensor) not in self._views:
                 with self.recording(), setting(grad_enabled=view.is_tracked, tangents_only=view.tangents_only):
                     inner = apply(view.primitive, (view.parent,), view.params)

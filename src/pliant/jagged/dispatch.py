@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from pliant.core.primitive import Primitive
+from pliant.core.state import state
 from pliant.core.tensor import Tensor
+from pliant.primitives.views import reshape
 
 Rule = TypeVar("Rule", bound=Callable[..., object])
 
@@ -27,7 +29,13 @@ def apply_rule(primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[s
     """The result of `primitive` on each row alone."""
     if primitive.jagged_rule is None:
         raise unsupported(primitive.name, "this op has no meaning for jagged tensors")
-    return _rules[primitive.jagged_rule](primitive, *inputs, **params)
+    result = _rules[primitive.jagged_rule](primitive, *inputs, **params)
+    if primitive.is_view and isinstance(result, Tensor) and (not state.grad_enabled or state.tangents_only):
+        values = result._unwrap()
+        # A rule that only relabels the axes has passed on the values with their history.
+        if values is inputs[0]._unwrap():
+            return result._rewrap(reshape(values, shape=tuple(values.shape)))
+    return result
 
 
 def unsupported(op: str, reason: str) -> NotImplementedError:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 import pliant
+from pliant.autograd.mutation import root_of
 from pliant.autograd.row_gradient import look_up_rows
 from pliant.capture.boundary.inputs import UNREAD
 from pliant.capture.boundary.source import Miss, as_tuple
@@ -49,6 +50,7 @@ class PyTorch(Dialect):
         self.paddings: list[Padding] = []
         self._tensors: dict[int, Pending] = {}
         self._has_history = False
+        self._leaving: dict[Tensor, None] = {}
         self._generator = _generator_for(paths)
 
     @staticmethod
@@ -113,6 +115,7 @@ class PyTorch(Dialect):
         if isinstance(current(tensor)._node, Leaf) or type(tensor) is not Tensor:
             raise Unsupported("a parameter or another leaf that it makes outlives the call")
         self._has_history |= tensor._node is not None
+        self._leaving[current(tensor)] = None
         return tensor
 
     def exports(self, names: Sequence[str]) -> str:
@@ -131,6 +134,11 @@ class PyTorch(Dialect):
             raise Unsupported(f"it leaves {' and '.join(changed_modes)} changed")
         if self._has_history and any(node.primitive is look_up_rows for node in self.paths.tracer.graph.nodes):
             raise Unsupported("an embedding asks for a sparse gradient")
+        memories = [tensor._storage for tensor in {*self._leaving, *self.paths.tracer.tensors}]
+        for tensor in self._leaving:
+            # A view of PyTorch's takes its history from its base.
+            if tensor._node is not None and root_of(tensor)._view is not None and memories.count(tensor._storage) > 1:
+                raise Unsupported("a result shares memory with a tensor of another history, as after detach()")
         for known in self.paths.tracer.tensors.values():
             stand_in = current(known.stand_in)
             if stand_in._node is not known.entrance or stand_in._grad is not UNREAD:
