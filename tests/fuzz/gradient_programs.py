@@ -26,6 +26,7 @@ from fuzz.random_programs import assert_same
 import pliant
 from pliant.backends.cpu.executable import Executable
 from pliant.core.tape import Saved
+from pliant.graph.errors import CaptureError
 from pliant.graph.interpreter import Evaluation
 from pliant.graph.verify import verify
 from pliant.primitives.elementwise import Elementwise
@@ -54,6 +55,7 @@ PYTHON = templates("""{new} = Bend.apply({a}, {b})[{k} % 2]; {a}.register_hook(h
 {a}.data = {b}.data.sum() + {a}""")
 MODES = ["with T.no_grad():", "with T.no_grad():", "with T.enable_grad():"]
 REGIONS = ["if {a}.sum() > 0.1:", "if {a}.sum() > 0.1:", "for _ in range(x.shape[0] % 3):"]
+CALLEES = ("compiled", "script", "lazy", "loaded")
 PARAMETERS = ["x", "y", "v", "w"]
 SIZES = [(4, 3), (3, 3), (1, 2), (5, 1), (0, 3)]
 # Errors of eager code that a program may lack. It saves less, keeps what it overwrites, and may have more history.
@@ -163,7 +165,10 @@ def use(function, case, size, live):
     leaves = [leaf for leaf in leaves if leaf.requires_grad]
     if seed % 7 == 0 and (hooked := arguments[seed % 3]).requires_grad:
         hooked.register_hook(hook)
-    results = function(*arguments)
+    with pliant.set_grad_enabled(case.has_gradients):
+        results = function(*arguments)
+    if case.is_called_twice:
+        results = [*results, *function(*arguments)]
     tensors = [*results, *arguments]
     tracked = live.setdefault("tensors", [tensor.requires_grad for tensor in tensors])
     yield [*map(elements, tensors), np.array([tensor.requires_grad for tensor in tensors])]
@@ -221,6 +226,18 @@ def lazily(steps):
         yield from steps
 
 
+def finding_its_tensors(wrap, program):
+    """A compiled function that reads two of its tensors from an object, as a module does its parameters."""
+    found = types.SimpleNamespace()
+    inner = wrap(lambda x, y: program(x, y, found.v, found.w))
+
+    def outer(x, y, v, w):
+        found.v, found.w = v, w
+        return inner(x, y)
+
+    return outer
+
+
 def from_file(program, seed):
     file, example = io.BytesIO(), make_inputs(seed, *SIZES[0])[1]
     # A file serves arguments that require grad, whether or not those of its example did.
@@ -236,6 +253,7 @@ def compare_runs(got, want, mode):
         except (AssertionError, ValueError) as difference:
             raise AssertionError(f"step {step}: {difference}") from None
     is_refused = mode == "loaded" and not found and re.search("loaded program|a leaf tensor|broadcast", str(error))
+    is_refused = is_refused or (mode == "script" and not found and isinstance(error, CaptureError))
     if len(found) < len(expected) and not is_refused and not any(text in str(error) for text in _REFUSALS):
         raise AssertionError("eager code did not raise") from error
     if len(found) > len(expected) and not any(text in str(expected_error) for text in NOT_RAISED):
@@ -253,7 +271,12 @@ class Case:
         self.watches = seed % 2 == 1
         x, y, v, _ = (each.detach().numpy() for each in make_inputs(seed, *SIZES[0])[1])
         overlaps = np.shares_memory(x, y) or np.shares_memory(x, v)
-        self.can_be_saved = not (overlaps or re.search("Bend|hook", self.source))
+        # In eager code a second call would change, through `.data`, what the first one's derivative reads.
+        self.is_called_twice = seed % 11 == 10 and ".data" not in self.source
+        self.has_gradients = seed % 13 != 12
+        # A file does not tell `enable_grad` from the mode that it was saved in.
+        turns_on = not self.has_gradients and "enable_grad" in self.source
+        self.can_be_saved = not (overlaps or turns_on or re.search("Bend|hook", self.source))
         # Eager code does not reach what has been wholly replaced. A graph may lead there, and use up what it passes.
         self.retains = bool((regions or self.can_be_saved) and re.search("zero_|copy_", self.source))
 
@@ -271,10 +294,13 @@ class Case:
         return not all(kept.tensor.equal(elements) for kept, elements in saved)
 
 
-def compare(seed, modes=("compiled", "lazy", "loaded")):
+def compare(seed, modes=CALLEES):
     """Raise `AssertionError`, with the program's source, if some mode and eager code disagree on it."""
     case = Case(seed)
     callees = {"compiled": pliant.compile(case.program), "lazy": case.program}
+    if seed % 5 == 4:
+        mode, wrap = ("compiled", pliant.compile) if seed % 2 else ("script", pliant.jit.script)
+        callees[mode] = finding_its_tensors(wrap, case.program)
     if "loaded" in modes and case.can_be_saved:
         try:
             with contextlib.suppress(RuntimeError, TypeError):
@@ -344,7 +370,7 @@ def main():
     parser.add_argument("first", type=int)
     parser.add_argument("count", type=int)
     parser.add_argument("--interpreted", action="store_true", help=interpreted.__doc__)
-    parser.add_argument("--modes", nargs="+", default=("compiled", "lazy", "loaded"))
+    parser.add_argument("--modes", nargs="+", default=CALLEES)
     options = parser.parse_args()
     failures = 0
     with interpreted() if options.interpreted else contextlib.nullcontext():

@@ -176,13 +176,13 @@ def compare_runs(expected, found, is_approximate):
 def compare(seed):
     """Raise `AssertionError`, with the program's source, if a transform gives anything else than its definition."""
     case, choices = Case(seed), random.Random(seed)
-    is_true = not any(map(case.changes_saved_data, SIZES))
+    # Eager code differentiates with what `.data` has changed since it was saved. A graph has the true derivative.
+    is_true = ".data" not in case.source
     subjects = {"plain": case.program, "compiled": pliant.compile(case.program)}
-    if case.can_be_saved and is_true and ".data =" not in case.source:
+    if case.can_be_saved and is_true:
         with contextlib.suppress(RuntimeError, TypeError):
             subjects["loaded"] = from_file(case.program, seed)
     checks = [inner_backward, reverse_mode]
-    # A loop differentiates with what `.data` has changed since it was saved. A graph has the true derivative.
     checks += [mapped, mapped_gradients] if is_true else []
     # Differences see through what stops or bends a derivative.
     checks += [] if re.search(r"detach|\.data|Bend|hook", case.source) else [forward_mode, forward_over_reverse]

@@ -133,15 +133,22 @@ class RowTracer(Tracer):
             taken.add(storage)
         return separate
 
-    def _settle(self) -> None:
-        """Give elements to what the function has stored somewhere, such as a cached table, unless it differs by row."""
+    def _varying(self) -> set[Value | Symbol]:
+        """What may differ from row to row."""
         varying: set[Value | Symbol] = {*self.levels.values(), *(v for v, x in self.sources.items() if x._is_wrapper)}
         for node in self.graph.nodes:
             if not varying.isdisjoint((*node.inputs, *node.symbols())):
                 varying.update(node.outputs, node.defines)
+        return varying
+
+    def _settle(self) -> None:
+        """Give elements to what the function has stored somewhere, such as a cached table, unless it differs by row."""
+        varying = self._varying()
         stand_ins = {id(capture.stand_in) for capture in self.captures.values()}
         alive = [x for reference in self._created if (x := reference()) is not None and id(x) not in stand_ins]
         kept = {x: self.output_of(x) for x in alive if x._data in self.producers and x._data not in varying}
+        # A view may only now have caught up with a write.
+        varying = self._varying() if kept else varying
         kept = {x: output for x, output in kept.items() if output.value not in varying}
         if not kept:
             return

@@ -228,7 +228,9 @@ def results_of(
     for position, output in enumerate(outputs):
         if position not in views:
             is_copied = output._storage in taken or _may_repeat(output)
-            results[position] = standing_for(output, copy(output)) if is_copied else output
+            # What a region has passed on keeps its history, under `no_grad` too.
+            with setting(grad_enabled=state.grad_enabled or any(each.position == position for each in hidden)):
+                results[position] = standing_for(output, copy(output)) if is_copied else output
             taken.add(output._storage)
     pending = dict(views)
 
@@ -275,7 +277,8 @@ def _steps_of(chosen: Chosen, is_chosen: bool, base: Tensor, outputs: Sequence[T
         if node.primitive is check:
             fits.append(params["margin"] >= 0)
         elif isinstance(node.primitive, ViewPrimitive):
-            steps.append(View(base, node.primitive, params, node.grad_enabled and node.primitive.is_differentiable))
+            is_tracked = state.grad_enabled and node.grad_enabled and node.primitive.is_differentiable
+            steps.append(View(base, node.primitive, params, is_tracked))
             steps[-1].is_versioned = chosen.is_versioned
     for holds in fits:
         require(sym_not(is_chosen) | holds, "the loaded program is inconsistent: a view does not fit its base")
