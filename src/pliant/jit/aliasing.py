@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pliant.autograd.grad_mode import is_grad_enabled, recording
 from pliant.autograd.region_aliases import (
     Choice,
     choices,
@@ -229,7 +230,7 @@ def results_of(
         if position not in views:
             is_copied = output._storage in taken or _may_repeat(output)
             # What a region has passed on keeps its history, under `no_grad` too.
-            with setting(grad_enabled=state.grad_enabled or any(each.position == position for each in hidden)):
+            with setting(grad_enabled=True, tangents_only=False):
                 results[position] = standing_for(output, copy(output)) if is_copied else output
             taken.add(output._storage)
     pending = dict(views)
@@ -332,5 +333,6 @@ def _view(run: Replay, base: Tensor, steps: Sequence[Node], replayed: Tensor) ->
         return replayed
     for step in steps:
         params = {name: map_sizes(param, run.size) for name, param in step.params.items()}
-        base = view_again(base, step.primitive, params, state.grad_enabled and step.grad_enabled, is_versioned=True)
+        with setting(**recording(is_grad_enabled() and step.grad_enabled)):
+            base = view_again(base, step.primitive, params, state.grad_enabled, is_versioned=True)
     return base

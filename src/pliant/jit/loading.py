@@ -238,8 +238,8 @@ class SavedProgram:
                     "or retained; pass a clone() of it"
                 )
         sizes += [strides_of(inputs[position])[axis] for position, axis in self.strides]
-        if state.forward is not None and builds_program() and any(node.regions() for node in self.graph.nodes):
-            raise DataDependentError("it takes tangents through the branches or loops of a loaded program")
+        if builds_program():
+            self._expect_regions_to_fit(inputs)
         # A tape that is kept must show what a region passes through. A program finds that out from its graph.
         run = EagerTapeReplay() if builds_program() else Unrolling()
         changed = {*written, *dict(self.assigned)}
@@ -262,6 +262,14 @@ class SavedProgram:
             return results[position] if kind == "tensor" else read_number(results[position])
 
         return nesting.build(self.result, leaf)
+
+    def _expect_regions_to_fit(self, inputs: list[Tensor]) -> None:
+        """Leave to Python the modes in which a replayed branch or loop would not give what its code does."""
+        if state.forward is not None and any(node.regions() for node in self.graph.nodes):
+            raise DataDependentError("it takes tangents through the branches or loops of a loaded program")
+        places = {each.place for each in self.chosen} | {each.place for each in self.hidden}
+        if not state.grad_enabled and any(x.requires_grad for place, x in enumerate(inputs) if place in places):
+            raise DataDependentError("under no_grad, a loaded program may pass on an input that requires grad")
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[tuple[Tensor, str]], list[Any]]:
         given = dict(zip(self.positional, args)) | kwargs
