@@ -6,6 +6,7 @@ So the arguments' strides are symbols while a program is saved, and the guards o
 
 from __future__ import annotations
 
+import collections
 import functools
 import operator
 import weakref
@@ -233,17 +234,21 @@ def results_of(
             with setting(grad_enabled=True, tangents_only=False):
                 results[position] = standing_for(output, copy(output)) if is_copied else output
             taken.add(output._storage)
-    pending = dict(views)
+    pending, undecided = dict(views), collections.defaultdict[int, list[Chosen]](list)
+    for each in chosen:
+        undecided[each.position].append(each)
+    tracer = state.interpreter if isinstance(state.interpreter, Tracer) and builds_program() else None
 
     def at(place: Place) -> Tensor:
         position = place - len(inputs)
         if position in pending:
             base, steps = pending.pop(position)
             results[position] = standing_for(outputs[position], _view(run, at(base), steps, outputs[position]))
+        for each in undecided.pop(position, ()):
+            choose(each)
         return inputs[place] if position < 0 else results[position]
 
-    tracer = state.interpreter if isinstance(state.interpreter, Tracer) and builds_program() else None
-    for each in chosen:
+    def choose(each: Chosen) -> None:
         is_chosen, other = read_number(outputs[each.flag]), at(each.place)
         steps = _steps_of(each, is_chosen, other, outputs)
         if tracer is not None:
@@ -254,6 +259,10 @@ def results_of(
             for step in steps:
                 other = view_again(other, step.primitive, step.params, step.is_tracked, step.is_versioned)
             results[each.position] = standing_for(outputs[each.position], other) if steps else other
+
+    # What a choice leads to mostly comes before it, which keeps a long chain from recursing.
+    for each in chosen:
+        at(len(inputs) + each.position)
     found = [at(len(inputs) + position) for position in range(len(outputs))]
     for position, place, flag in hidden:
         is_shared = read_number(outputs[flag])

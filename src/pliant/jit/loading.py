@@ -217,7 +217,7 @@ class SavedProgram:
         for (tensor, label), value in zip(labelled, self.graph.inputs, strict=True):
             _expect_type(tensor, value, label)
         inputs = [current(tensor) for tensor, _ in labelled]
-        for position in self.without_gradient if state.grad_enabled else ():
+        for position in self.without_gradient:
             if inputs[position].requires_grad:
                 raise RuntimeError(
                     f"the loaded program has no derivative for {labelled[position][1]}, which requires grad; detach() "

@@ -28,7 +28,6 @@ from pliant.core.contract import (
 )
 from pliant.core.layout import contiguous_strides, reshaped_strides
 from pliant.core.primitive import Index, Operand, Primitive, TensorType, UpdatePrimitive, ViewPrimitive
-from pliant.core.state import state
 from pliant.core.tape import Gradients
 from pliant.core.tensor import Tensor
 from pliant.core.types import Axes, Decide, Params, Shape
@@ -127,7 +126,7 @@ class Refine(ViewPrimitive):
         self.learn_ones(x, shape)
         # The code that was traced had one tensor. A trace respells its sizes again where it uses them.
         is_same = all(prove(own == size) for own, size in zip(x.shape, shape))
-        return inputs if is_same and (state.grad_enabled or not x.requires_grad) else (self(x, shape=shape),)
+        return inputs if is_same else (self(x, shape=shape),)
 
     def derivative(self, position: int, grad: Tensor, result: TensorType, x: TensorType, *, shape: Shape) -> Tensor:
         return grad
