@@ -262,3 +262,19 @@ def test_a_view_from_no_grad_has_no_history_although_it_only_relabels_axes():
     with pliant.no_grad():
         transposed = x.transpose(1, 2)
     assert not transposed.requires_grad and x.transpose(1, 2).requires_grad
+
+
+@MODES
+@pytest.mark.parametrize("writes_to_slice", [True, False])
+def test_a_slice_and_its_whole_share_the_history_of_a_write_in_a_branch(writes_to_slice, wrap):
+    def function(values, lengths):
+        x = jagged.from_lengths(values.clone(), lengths)
+        tail = x[:, 1:]
+        written, other = (tail, x) if writes_to_slice else (x, tail)
+        if values.sum() > 0:
+            written.mul_(3)
+        return other.sum()
+
+    values = pliant.ones(3, requires_grad=True)
+    wrap(function)(values, pliant.tensor([1, 2])).backward()
+    assert values.grad.tolist() == ([1, 1, 3] if writes_to_slice else [0, 0, 3])

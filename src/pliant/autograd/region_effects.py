@@ -74,6 +74,9 @@ def write_back(target: Tensor, result: Tensor, writes: Writes) -> None:
         refuse_renewing_watched_views(storage)
         # With no node in between, it shows that the tensor may be as it was, or may have been used further.
         record_write(target, result)
+        # What is kept equal to it, as a slice of a jagged tensor is, has so far taken over only the elements.
+        with setting(grad_enabled=True):
+            storage.after_write()
         if target.retains_grad:
             watch(target)
     elif writes.remade:

@@ -250,6 +250,9 @@ class SavedProgram:
             if update is not operands[position]:
                 is_recorded = has_history and not _has_history_of(update, operands[position])
                 _write_back(inputs, position, update, is_recorded, labelled[position][1])
+                if self.hidden and not state.grad_enabled:
+                    # If a region passes it on, that is the input, which keeps its history.
+                    update._node, update._output_index = inputs[position]._node, inputs[position]._output_index
         results = aliasing.results_of(run, outputs[:count], inputs, operands, self.views, self.chosen, self.hidden)
         for position in self.withheld:
             withhold(results[position], _WITHHELD)
