@@ -278,3 +278,16 @@ def test_a_slice_and_its_whole_share_the_history_of_a_write_in_a_branch(writes_t
     values = pliant.ones(3, requires_grad=True)
     wrap(function)(values, pliant.tensor([1, 2])).backward()
     assert values.grad.tolist() == ([1, 1, 3] if writes_to_slice else [0, 0, 3])
+
+
+def test_a_branch_that_fails_halfway_into_the_graph_does_not_write_twice():
+    def function(x, table):
+        part = table[:, : x.shape[1]]
+        if not x.shape[1]:
+            part[:, 1:] += 1
+        else:
+            x.mul_(2)
+
+    x = jagged.from_lengths(pliant.ones(3), [1, 2])
+    pliant.compile(function)(x, pliant.ones(2, 4))
+    assert x.values().tolist() == [2, 2, 2]

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from pliant.core.number import read_number
 from pliant.core.storage import Storage, WriteObserver
+from pliant.core.tape import is_data_view
 from pliant.core.tensor import Tensor, View, from_data
 from pliant.graph.errors import CaptureError, NeedsGuards
 from pliant.graph.ir import Value
@@ -55,6 +56,8 @@ class _Link(WriteObserver):
     leads_to_result: bool
     # The values of both tensors, if neither can be a view of the other. They are then one tensor, or apart.
     wholes: tuple[Value, Value] | None = None
+    # Whether it leads through a `.data`. A write along it changes what has been saved, without an error.
+    is_unversioned: bool = False
 
     @property
     def is_whole(self) -> bool:
@@ -81,8 +84,9 @@ class _Link(WriteObserver):
         other, memory, path = self.other, self.other._storage, (*path, self)
         if memory in visited:
             return
-        if memory.writes or self.tracer.producers.get(other._data) is None:
-            _refuse_if_taken(path)  # it may be an input, whose caller sees the write
+        # It may be an input, whose caller sees the write.
+        if memory.writes or self.tracer.producers.get(other._data) is None or any(x.is_unversioned for x in path):
+            _refuse_if_taken(path)
             return
         memory.add_observer(_Doubt(memory, path))
         for observer in memory.on_write:
@@ -188,9 +192,10 @@ def link(
 ) -> None:
     """Note that, where `condition` holds, `result` shares memory with `other`: an older tensor, or another result."""
     wholes = (tracer.value_of(result), tracer.value_of(other)) if is_whole else None
+    is_unversioned = is_data_view(other)
     result, other = _base(result), _base(other)
-    result._storage.add_observer(_Link(result._storage, other, condition, tracer, False, wholes))
-    other._storage.add_observer(_Link(other._storage, result, condition, tracer, is_origin, wholes))
+    result._storage.add_observer(_Link(result._storage, other, condition, tracer, False, wholes, is_unversioned))
+    other._storage.add_observer(_Link(other._storage, result, condition, tracer, is_origin, wholes, is_unversioned))
 
 
 def doubt(tracer: Tracer, tensor: Tensor, condition: LazyCondition) -> None:

@@ -213,9 +213,11 @@ def _is_outdated(saved: Saved) -> bool:
 
 
 def _has_mixed_writes(saved: Saved) -> bool:
-    """Whether a saved tensor was changed through `.data`, which its derivative sees, and also in another way."""
+    """Whether a saved tensor may have been changed through `.data`, which its derivative sees, and in another way."""
     assert saved.snapshot is not None
     storage = saved.tensor._storage
+    if is_doubted(saved.tensor):
+        return True
     return _is_outdated(saved) and (storage is not saved.snapshot.storage or storage.has_unversioned_writes)
 
 

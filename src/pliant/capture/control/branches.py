@@ -149,7 +149,7 @@ def recording_region(machine: Machine) -> Iterator[None]:
     """A failure while a region enters the graph cannot be undone, so the trace starts again."""
     try:
         yield
-    except CaptureError as error:
+    except FAILURES as error:
         machine.heap.give_up(Loss(None, str(error), machine.frames[-1].site))
 
 
