@@ -155,7 +155,7 @@ class GraphBackward(CompoundNode):
         """Free what only these nodes, and those that were spent before, have saved."""
         saved, nodes = self.derivative.saved, done.spent
         for inner, steps in saved.loops:
-            if self.size(steps) == 0:
+            if self.size(steps) <= 0:
                 nodes &= ~inner
         self.spent |= nodes
         # A node that stays open counts as not having run. The pass that closes the way to it has yet to run it again.

@@ -144,8 +144,10 @@ def is_taken_as_contiguous(tensor: Tensor) -> bool:
 
 
 def _may_have_been_copied(link: _Link) -> bool:
-    may_be_strided = not link.is_whole or link.other._storage.strides is not None
-    return may_be_strided and _TAKEN_AS_CONTIGUOUS in link.memory.on_write
+    if _TAKEN_AS_CONTIGUOUS not in link.memory.on_write:
+        return False
+    may_be_view = not link.is_whole or bool(viewed_sources(link.other))
+    return may_be_view or any(memory.strides is not None for memory in sources(link.other))
 
 
 def choices(memory: Storage) -> list[Choice]:

@@ -83,7 +83,7 @@ class SavedValues:
         # A branch or a loop may run again for other results. So the ops in a loop's body have bits of their own.
         self.repeatable = self.bits(node for node in self._bits if is_region(node) or keeps_only_positions(node))
         self._inner_bits: dict[Edge, int] = {}
-        self.loops: list[tuple[int, int]] = []  # for each, those bits and its number of steps
+        self.loops: list[tuple[int, int]] = []  # for each, those bits and how many steps are sure to use them
         self._number_loops()
         self._kept: dict[tuple[int, int], tuple[list[Value], int]] = {}
         # By value: whether the input counts as it was at the call, even if its `.data` is assigned afterwards.
@@ -133,7 +133,10 @@ class SavedValues:
                 numbers = {inner: k for k, inner in enumerate(set().union(*savers.values()), count)}
                 count += len(numbers)
                 self._inner_bits.update(((node, k), sum(1 << numbers[x] for x in found)) for k, found in savers.items())
-                self.loops.append((sum(1 << number for number in numbers.values()), steps))
+                # An op on a carry saves nothing until an earlier step has given that carry a history.
+                carries = list(zip(node.edges, node.outputs))[: node.params["carry_count"]]
+                late = sum(edge is None and output.dtype.is_inexact for edge, output in carries)
+                self.loops.append((sum(1 << number for number in numbers.values()), steps - late))
 
     def used_by(self, bits: int) -> list[Value]:
         """The values that some nodes read."""

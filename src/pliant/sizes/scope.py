@@ -173,7 +173,8 @@ class Scope:
             inherited += [atom - atom.lower] if atom.lower is not None else []
             inherited += [atom.upper - atom] if atom.upper is not None else []
         # A replacement that leads to the atom could now lead back to itself, so that equality is solved again.
-        for other, replacement in list(self.replacements.items()):
+        # A number leads nowhere, and the prover may not find the equality a second time.
+        for other, replacement in () if isinstance(value, int) else list(self.replacements.items()):
             if not isinstance(other, Symbol) and atom.symbols <= symbols_of(replacement) - other.symbols:
                 del self.replacements[other]
                 inherited.append(equality_margin(other, replacement))
