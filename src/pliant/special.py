@@ -29,7 +29,7 @@ from pliant.ops.pointwise.special import i0, of_order, polygamma, real_function,
 from pliant.ops.pointwise.special import igamma as gammainc
 from pliant.ops.pointwise.special import igammac as gammaincc
 from pliant.ops.pointwise.special import mvlgamma as multigammaln
-from pliant.ops.promotion import Operand, align, elementwise, promote, refuse_kinds
+from pliant.ops.promotion import Operand, elementwise, expect_broadcast, promote, refuse_kinds
 from pliant.ops.reducing.statistics import log_softmax, logsumexp, softmax
 from pliant.primitives import special
 from pliant.primitives.checks import ensure
@@ -172,7 +172,8 @@ def _polynomials(
     def op(x: Operand, n: Operand) -> Tensor:
         tensors, dtype = promote(name, x, n, to_inexact=True)
         refuse_kinds(name, dtype, COMPLEX)
-        argument, degree = align(name, *tensors)
+        expect_broadcast(name, *tensors)
+        argument, degree = tensors
         degree = degree.detach().trunc()
         template = name + ": the degree {} is above the limit of {}"
         ensure(~(degree > special.HIGHEST_DEGREE), template, degree, values=(special.HIGHEST_DEGREE,))

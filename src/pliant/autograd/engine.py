@@ -24,7 +24,17 @@ from pliant.core.locks import fork_safe_lock
 from pliant.core.primitive import Primitive
 from pliant.core.state import setting, state
 from pliant.core.storage import Storage, WriteObserver
-from pliant.core.tape import Edge, Gradients, Leaf, PrimitiveNode, TapeNode, TensorType, already_released, reachable
+from pliant.core.tape import (
+    Edge,
+    Gradients,
+    Leaf,
+    PrimitiveNode,
+    Relay,
+    TapeNode,
+    TensorType,
+    already_released,
+    reachable,
+)
 from pliant.core.tensor import Tensor
 from pliant.core.types import Params
 from pliant.primitives.creation import full, zeros_like
@@ -93,7 +103,7 @@ class CompoundNode(TapeNode):
         raise NotImplementedError
 
 
-class Gate(TapeNode):
+class Gate(Relay):
     """Inside an unfolded node: where the whole gradient of some outputs of the `owner` passes."""
 
     __slots__ = ("owner", "positions")
@@ -101,9 +111,6 @@ class Gate(TapeNode):
     def __init__(self, owner: TapeNode, positions: Sequence[int]) -> None:
         super().__init__((), ())
         self.owner, self.positions = owner, positions
-
-    def backward(self, grads: Gradients, wanted: Sequence[bool]) -> Gradients:
-        return grads
 
 
 def fit_gradient(gradient: Tensor, target: TensorType) -> Tensor:

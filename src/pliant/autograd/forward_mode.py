@@ -13,7 +13,7 @@ from pliant.core.arrays import is_array
 from pliant.core.dispatch import current
 from pliant.core.state import setting, state
 from pliant.core.storage import Storage, WriteObserver
-from pliant.core.tape import Edge, Gradients, Leaf, Saved, TapeNode
+from pliant.core.tape import Edge, Leaf, Relay, Saved, TapeNode
 from pliant.core.tensor import Tensor, from_data
 from pliant.primitives.elementwise import copy
 
@@ -37,13 +37,10 @@ class _Protection(WriteObserver):
             saved.tensor, saved.version = new, new._storage.version
 
 
-class UnseenWrite(TapeNode):
+class UnseenWrite(Relay):
     """The history of a tensor after a write that only tangents see. They come from that write and the old history."""
 
     __slots__ = ()
-
-    def backward(self, grads: Gradients, wanted: Sequence[bool]) -> Gradients:
-        return grads
 
 
 class ForwardMode:

@@ -71,6 +71,13 @@ def _is_computed_from(value: Tensor, history: TapeNode) -> bool:
     return bool(pending)
 
 
+def _announce_cut(root: Tensor, history: TapeNode, value: Tensor) -> None:
+    """Tell whoever follows the memory of `root` if `value`, which replaces all of it, ends its `history`."""
+    storage = root._storage
+    if (storage.place is not None or storage.on_write) and not _is_computed_from(value, history):
+        storage.before_cutting_history(history)
+
+
 class WriteBackward(TapeNode):
     """The history of a tensor after a write to it or to a view of it."""
 
@@ -150,8 +157,8 @@ def write(target: Tensor, value: Tensor, op: str = "copy_", allow_overlap: bool 
     if is_recorded and views:
         _lead_through_variables(root, views, target)
     node = WriteBackward(root, _steps(views), value) if is_recorded else None
-    if node is not None and node.replaced is not None and not _is_computed_from(value, node.replaced[0]):
-        root._storage.before_cutting_history(root._node)
+    if node is not None and node.replaced is not None:
+        _announce_cut(root, node.replaced[0], value)
     if state.interpreter is not None and state.interpreter.defers_write(target, value):
         _write_traced(target, value)
     else:

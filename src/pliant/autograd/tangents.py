@@ -23,7 +23,7 @@ from pliant.core.tape import Edge, Gradients, TapeNode, history_of
 from pliant.core.tensor import Tensor
 from pliant.primitives.creation import zeros_like
 from pliant.primitives.elementwise import copy
-from pliant.primitives.views import detach, reshape
+from pliant.primitives.views import detach, whole_view
 
 
 class Variable(TapeNode):
@@ -42,9 +42,8 @@ def edge_of(tensor: Tensor) -> Edge | None:
 
 
 def same(tensor: Tensor) -> Tensor:
-    """A view of all of `tensor`. Unlike `detach`, it lets gradients through when a graph is differentiated later."""
-    dense = tensor._unwrap()
-    return tensor._rewrap(reshape(dense, shape=tuple(dense.shape)))
+    """A view of all the stored elements of `tensor`, which lets gradients through when a graph is differentiated."""
+    return tensor._rewrap(whole_view(tensor._unwrap()))
 
 
 def variable(tensor: Tensor, is_open: bool = True) -> Tensor:
@@ -52,7 +51,7 @@ def variable(tensor: Tensor, is_open: bool = True) -> Tensor:
 
     Gradients go on from there to `tensor`, if it has a history and autograd is on.
     """
-    dense = same(tensor._unwrap() if state.grad_enabled else detach(tensor._unwrap()))
+    dense = whole_view(tensor._unwrap() if state.grad_enabled else detach(tensor._unwrap()))
     if dense._node is None:
         if dense._view is not None:
             dense._view.is_tracked = False
@@ -105,7 +104,7 @@ def without_history(tensor: Tensor) -> Tensor:
         return tensor
     if state.interpreter is None or not state.grad_enabled:
         return detach(tensor)
-    dense = same(tensor._unwrap())
+    dense = whole_view(tensor._unwrap())
     dense._node, dense._output_index = None, 0
     if dense._view is not None:
         dense._view.is_tracked = False

@@ -13,7 +13,7 @@ from pliant.autograd.engine import Gate, UserNode
 from pliant.autograd.replaying import EagerTapeReplay
 from pliant.core.primitive import Primitive
 from pliant.core.state import setting
-from pliant.core.tape import Edge, Gradient, Gradients, PrimitiveNode, Saved, TapeNode, history_of, reachable
+from pliant.core.tape import Edge, Gradient, Gradients, PrimitiveNode, Relay, Saved, TapeNode, history_of, reachable
 from pliant.core.tensor import Tensor
 from pliant.core.types import Params, TensorType
 from pliant.graph.ir import Node
@@ -43,15 +43,6 @@ def _unrolled(primitive: Primitive, inputs: Sequence[Tensor], params: Params) ->
     if not steps:
         return [*carries, *primitive(*(x._alias() for x in inputs), **params)[count:]]
     return [*carries, *(concatenate(*emitted, axis=0) for emitted in list(zip(*steps))[count:])]
-
-
-class _Entrance(TapeNode):
-    """Gives one input a history of its own. A second derivative passes through it."""
-
-    __slots__ = ()
-
-    def backward(self, grads: Gradients, wanted: Sequence[bool]) -> Gradients:
-        return grads
 
 
 class _Part(UserNode):
@@ -95,7 +86,8 @@ class Unrolled:
         self._floor = TapeNode((), ()).order
         for position, (tensor, operand) in enumerate(zip(inputs, operands)):
             if have_history[position]:
-                operand._node = _Entrance((tensor,), (operand,))
+                # Each input gets a history of its own, through which a second derivative passes.
+                operand._node = Relay((tensor,), (operand,))
                 self._entrances[operand._node, 0] = position
         with setting(grad_enabled=True, interpreter=None, autocast=None, forward=None), using_scope(None):
             self._exits = list(map(history_of, _unrolled(primitive, operands, params)))

@@ -131,6 +131,15 @@ def reachable(roots: Iterable[TapeNode], floor: int = 0) -> list[TapeNode]:
     return sorted(seen, key=operator.attrgetter("order"))
 
 
+class Relay(TapeNode):
+    """A node that passes each gradient on as it is. It is there to be a place of its own on the tape."""
+
+    __slots__ = ()
+
+    def backward(self, grads: Gradients, wanted: Sequence[bool]) -> Gradients:
+        return grads
+
+
 class Leaf(TapeNode):
     """The end of the tape: a tensor that the user asked to have a gradient."""
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
+from pliant.autograd.grad_mode import is_grad_enabled
 from pliant.core.primitive import Primitive
-from pliant.core.state import state
 from pliant.core.tensor import Tensor
-from pliant.primitives.views import reshape
+from pliant.primitives.views import whole_view
 
 Rule = TypeVar("Rule", bound=Callable[..., object])
 
@@ -30,11 +30,11 @@ def apply_rule(primitive: Primitive, inputs: Sequence[Tensor], params: Mapping[s
     if primitive.jagged_rule is None:
         raise unsupported(primitive.name, "this op has no meaning for jagged tensors")
     result = _rules[primitive.jagged_rule](primitive, *inputs, **params)
-    if primitive.is_view and isinstance(result, Tensor) and (not state.grad_enabled or state.tangents_only):
+    if primitive.is_view and isinstance(result, Tensor) and not is_grad_enabled():
         values = result._unwrap()
         # A rule that only relabels the axes has passed on the values with their history.
         if values is inputs[0]._unwrap():
-            return result._rewrap(reshape(values, shape=tuple(values.shape)))
+            return result._rewrap(whole_view(values))
     return result
 
 

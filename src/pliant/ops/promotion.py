@@ -193,11 +193,10 @@ def _plainly_fit(tensors: Sequence[Tensor]) -> bool:
     return True
 
 
-def align(op: str, *tensors: Tensor) -> Sequence[Tensor]:
-    """Check that `tensors` broadcast, and return them as elementwise primitives take them."""
+def expect_broadcast(op: str, *tensors: Tensor) -> None:
+    """Check that `tensors` broadcast together, as elementwise primitives need."""
     if not _plainly_fit(tensors) and sum(tensor.ndim > 0 for tensor in tensors) > 1:
         broadcast_shape(op, *(tensor.shape for tensor in tensors if tensor.ndim))
-    return tensors
 
 
 def broadcast_into(op: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -258,7 +257,8 @@ def elementwise(
     tensors, dtype = promote(op, *operands, to_inexact=to_inexact)
     if dtype.kind in refuse:
         refuse_kinds(op, dtype, *refuse)
-    result = apply(primitive, tensors if _plainly_fit(tensors) else align(op, *tensors), {})
+    expect_broadcast(op, *tensors)
+    result = apply(primitive, tensors, {})
     return result if result.dtype is dtype else convert(result, dtype)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pliant.core.contract import Signature
 from pliant.core.dispatch import current
-from pliant.core.tape import Edge, Gradients, TapeNode
+from pliant.core.tape import Edge, Relay
 from pliant.core.tensor import Tensor
 from pliant.core.types import Params
 from pliant.primitives.elementwise import Elementwise
@@ -15,7 +15,7 @@ from pliant.primitives.elementwise import Elementwise
 again = Elementwise("again", Signature("T"), lambda x: x.copy(), lambda grad: grad, element=lambda x: x, on_pairs=True)
 
 
-class _Replacement(TapeNode):
+class _Replacement(Relay):
     """The history of a tensor that has been given all new elements. No gradient reaches the old ones."""
 
     __slots__ = ("_origins",)
@@ -26,9 +26,6 @@ class _Replacement(TapeNode):
 
     def origins(self) -> Sequence[Edge | None]:
         return self._origins
-
-    def backward(self, grads: Gradients, wanted: Sequence[bool]) -> Gradients:
-        return grads
 
 
 class _InPlaceOf(Elementwise):

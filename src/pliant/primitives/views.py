@@ -96,6 +96,11 @@ def _first_group(old: list[Extent], new: list[Extent]) -> tuple[int, int]:
     return len(old), len(new)
 
 
+def whole_view(x: Tensor) -> Tensor:
+    """A view of all of `x`. Unlike `detach`, it lets gradients through."""
+    return reshape(x, shape=tuple(x.shape))
+
+
 def with_rank(x: Tensor, rank: int) -> Tensor:
     """`x` with axes of size 1 appended."""
     return x if x.ndim == rank else reshape(x, shape=(*x.shape, *(1,) * (rank - x.ndim)))

@@ -14,10 +14,10 @@ from pliant.ops.arguments import expect_same_dtype, expect_tensor
 from pliant.ops.in_place import has_in_place_form, reads_input_once
 from pliant.ops.promotion import (
     Operand,
-    align,
     as_tensor_of,
     common_dtype,
     elementwise,
+    expect_broadcast,
     keeps_zeros,
     promote,
     refuse_kinds,
@@ -62,7 +62,9 @@ def _add_scaled(op: str, combine: Primitive, input: Operand, other: Operand, alp
     (left, right), dtype = promote(op, input, other)
     if common_dtype(op, alpha).kind > max(dtype.kind, dtypes.INTEGER):
         raise RuntimeError(f"{op}: alpha={alpha} is of a higher kind than the operands' {dtype}; convert them first")
-    return convert(combine(*align(op, left, mul(right, scalar_tensor_of(op, alpha, right.dtype)))), dtype)
+    scaled = mul(right, scalar_tensor_of(op, alpha, right.dtype))
+    expect_broadcast(op, left, scaled)
+    return convert(combine(left, scaled), dtype)
 
 
 @has_in_place_form
@@ -124,7 +126,8 @@ def abs(input: Tensor) -> Tensor:
 def _division_operands(op: str, input: Operand, other: Operand) -> tuple[Tensor, Tensor, dtypes.DType]:
     tensors, dtype = promote(op, input, other)
     refuse_kinds(op, dtype, BOOLEAN, COMPLEX)
-    dividend, divisor = align(op, *tensors)
+    expect_broadcast(op, *tensors)
+    dividend, divisor = tensors
     # A number wraps around to the dtype, so 256 is zero as a byte.
     if not dtype.is_inexact and (type(other) is not int or other % 256**dtype.itemsize == 0):
         ensure(divisor != 0, op + ": ZeroDivisionError: an integer divisor is zero; divide floats, or clamp it")
@@ -224,11 +227,13 @@ def pow(input: Operand, exponent: Any) -> Tensor:
         result = transcendental.sqrt(base) if exponent % 1 else _whole_power(base, -int(exponent))
         result = result if exponent > 0 else primitive.divide(number(1, base.dtype), result)
     elif dtype.is_inexact:
-        result = transcendental.power(*align("pow", base, power))
+        expect_broadcast("pow", base, power)
+        result = transcendental.power(base, power)
     elif dtype is dtypes.bool:
         result = base | ~power
     else:
-        result = _integer_power(*align("pow", base, power))
+        expect_broadcast("pow", base, power)
+        result = _integer_power(base, power)
     return convert(result, dtype)
 
 
@@ -291,7 +296,8 @@ def _add_combined(
 ) -> Tensor:
     tensors, dtype = promote(op, input, tensor1, tensor2)
     refuse_kinds(op, dtype, BOOLEAN)
-    base, first, second = align(op, *tensors)
+    expect_broadcast(op, *tensors)
+    base, first, second = tensors
     if type(value) is not int or value != 1:
         first = first * scalar_tensor_of(op, value, first.dtype)
     return convert(base + combine(first, second), dtype)
@@ -320,7 +326,8 @@ def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     if common_dtype("lerp", input, weight).kind != dtype.kind:
         raise RuntimeError(f"lerp: the input is {dtype} but 'weight' is complex; convert the input with to()")
     wide = dtypes.computation_dtype(dtype)
-    start, stop, share = align("lerp", *(as_tensor_of(operand, wide) for operand in (input, end, weight)))
+    start, stop, share = (as_tensor_of(operand, wide) for operand in (input, end, weight))
+    expect_broadcast("lerp", start, stop, share)
     # Stepping from the nearer end is what makes both ends exact.
     is_near_start = abs(share) < 0.5
     step = primitive.where(is_near_start, share, share - 1) * (stop - start)

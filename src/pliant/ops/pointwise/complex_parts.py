@@ -8,7 +8,7 @@ from pliant.core import dtypes, layout
 from pliant.core.tensor import Tensor
 from pliant.ops.arguments import expect_tensor
 from pliant.ops.in_place import has_in_place_form
-from pliant.ops.promotion import align, inexact, keeps_zeros
+from pliant.ops.promotion import expect_broadcast, inexact, keeps_zeros
 from pliant.primitives import elementwise, views
 from pliant.primitives.creation import number
 from pliant.sizes import prove, require, require_equal
@@ -88,13 +88,14 @@ def _expect_parts(op: str, first: Tensor, second: Tensor) -> None:
 def complex(real: Tensor, imag: Tensor) -> Tensor:
     """The complex tensor with these real and imaginary parts."""
     _expect_parts("complex", real, imag)
-    return elementwise.make_complex(*align("complex", real, imag))
+    expect_broadcast("complex", real, imag)
+    return elementwise.make_complex(real, imag)
 
 
 def polar(abs: Tensor, angle: Tensor) -> Tensor:
     """The complex tensor with these magnitudes and angles."""
     _expect_parts("polar", abs, angle)
-    abs, angle = align("polar", abs, angle)
+    expect_broadcast("polar", abs, angle)
     return elementwise.make_complex(abs * angle.cos(), abs * angle.sin())
 
 

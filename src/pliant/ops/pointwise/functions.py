@@ -12,7 +12,7 @@ from pliant.core.tensor import Tensor
 from pliant.eager.large_calls import compiled_when_large, weighted
 from pliant.ops.arguments import expect_tensor
 from pliant.ops.in_place import has_in_place_form
-from pliant.ops.promotion import Operand, align, as_tensor_of, elementwise, promote, refuse_kinds
+from pliant.ops.promotion import Operand, as_tensor_of, elementwise, expect_broadcast, promote, refuse_kinds
 from pliant.primitives import activations, transcendental
 from pliant.primitives import elementwise as primitive
 
@@ -156,7 +156,8 @@ def hypot(input: Tensor, other: Tensor) -> Tensor:
 def _log_of_sum(op: str, input: Tensor, other: Tensor, log_of_base: float) -> Tensor:
     tensors, dtype = promote(op, input, other)
     refuse_kinds(op, dtype, BOOLEAN, INTEGER)
-    left, right = align(op, *tensors)
+    expect_broadcast(op, *tensors)
+    left, right = tensors
     # Selecting, unlike `maximum` and `abs`, keeps every derivative right where the two are equal.
     is_ascending = left.real < right.real
     larger, smaller = primitive.where(is_ascending, right, left), primitive.where(is_ascending, left, right)
@@ -193,7 +194,8 @@ def weighted_logarithm(
     """`weight * logarithm(other)`, where a weight of zero wins over all but NaN. `logarithm` is infinite at `pole`."""
     tensors, dtype = promote(op, weight, other, to_inexact=True)
     refuse_kinds(op, dtype, COMPLEX)
-    x, y = align(op, *tensors)
+    expect_broadcast(op, *tensors)
+    x, y = tensors
     is_indeterminate = (x == 0) & ((y <= pole) | (y == math.inf))
     product = x * logarithm(primitive.where(is_indeterminate, as_tensor_of(pole + 1, y.dtype), y))
     # Adding zero turns a negative zero positive.

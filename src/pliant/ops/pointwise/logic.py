@@ -13,10 +13,10 @@ from pliant.ops.arguments import expect_mask, expect_same_dtype, expect_tensor
 from pliant.ops.in_place import has_in_place_form
 from pliant.ops.promotion import (
     Operand,
-    align,
     as_tensor_of,
     common_dtype,
     elementwise,
+    expect_broadcast,
     inexact,
     keeps_zeros,
     promote,
@@ -71,7 +71,8 @@ def _compare(op: str, comparison: Primitive, left: Operand, right: Operand, *ref
     left, right, wide = as_tensor_of(left, dtype), as_tensor_of(right, dtype), computation_dtype(dtype)
     if wide is not dtype:
         left, right = convert(left, wide), convert(right, wide)
-    return comparison(*align(op, left, right))
+    expect_broadcast(op, left, right)
+    return comparison(left, right)
 
 
 @has_in_place_form
@@ -252,14 +253,16 @@ def where(condition: Tensor, input: Operand | None = None, other: Operand | None
     if condition.dtype is dtypes.uint8:
         # Masks were bytes before there were bool tensors, and PyTorch still takes them here.
         condition = ne(condition, 0)
-    return primitive.where(*align("where", expect_mask("where", condition, "condition"), input, other))
+    expect_broadcast("where", expect_mask("where", condition, "condition"), input, other)
+    return primitive.where(condition, input, other)
 
 
 @has_in_place_form
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     """`input` with `value`, a number or a 0-d tensor, wherever `mask` is true."""
     filler = scalar_tensor_of("masked_fill", value, expect_tensor("masked_fill", input).dtype)
-    return primitive.where(*align("masked_fill", expect_mask("masked_fill", mask), filler, input))
+    expect_broadcast("masked_fill", expect_mask("masked_fill", mask), filler, input)
+    return primitive.where(mask, filler, input)
 
 
 @has_in_place_form
@@ -273,7 +276,8 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
     if not dtype.is_inexact:
         for limit in limits:
             require_fit("clamp", limit, dtype)
-    result, *bounds = align("clamp", *tensors)
+    expect_broadcast("clamp", *tensors)
+    result, *bounds = tensors
     if min is not None:
         result = primitive.at_least(result, bounds[0])
     if max is not None:

@@ -24,14 +24,14 @@ from pliant.jagged.selection import select_where
 from pliant.jagged.tensor import is_packed
 from pliant.ops.in_place import overwriting
 from pliant.ops.making.creation import tensor
-from pliant.ops.promotion import Operand, align, as_tensor_of, broadcast_into, broadcast_shape, common_dtype
+from pliant.ops.promotion import Operand, as_tensor_of, broadcast_into, broadcast_shape, common_dtype, expect_broadcast
 from pliant.ops.scalars import assigned_value
 from pliant.ops.shaping.shapes import flattened, positions_along, select, slice_along, unsqueeze
 from pliant.primitives import indexing as primitive
 from pliant.primitives.checks import ensure
 from pliant.primitives.elementwise import convert, copy, floor_divide, remainder, where
 from pliant.primitives.sized import is_jagged
-from pliant.primitives.views import reordered, reshape, sorting_order
+from pliant.primitives.views import reordered, reshape, sorting_order, whole_view
 from pliant.sizes import prove, require, require_shape
 
 # The index tensor, already in range, for each axis that has one.
@@ -153,7 +153,7 @@ def basic_view(input: Tensor, items: Sequence[Any]) -> tuple[Tensor, Indices]:
 
 
 def indices_of(op: str, input: Tensor, tensors: Indices) -> Indices:
-    """What the index tensors and masks that `basic_view` returns mean for each axis, checked and aligned."""
+    """What the index tensors and masks that `basic_view` returns mean for each axis, checked."""
     indices: Indices = {}
     for axis, item in tensors.items():
         if item.dtype is dtypes.bool:
@@ -161,9 +161,11 @@ def indices_of(op: str, input: Tensor, tensors: Indices) -> Indices:
         else:
             indices[axis] = checked_index(op, item, axis, input.shape[axis])
     try:
-        return dict(zip(indices, align(op, *indices.values()))) if len(tensors) > 1 else indices
+        if len(tensors) > 1:
+            expect_broadcast(op, *indices.values())
     except RuntimeError as error:
         raise IndexError(str(error)) from None
+    return indices
 
 
 def _indexed_first(input: Tensor, indices: Indices) -> list[int]:
@@ -226,7 +228,7 @@ def __getitem__(self: Tensor, key: object) -> Tensor:
             return _masked_rows(view, tensors)
     if tensors:
         return gather_at(view, indices_of("index", view, tensors))
-    return reshape(self, shape=tuple(self.shape)) if view is self else view
+    return whole_view(self) if view is self else view
 
 
 def __setitem__(self: Tensor, key: object, value: Operand) -> None:

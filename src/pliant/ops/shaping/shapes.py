@@ -237,7 +237,7 @@ def expand(self: Tensor, *size: Sizes) -> Tensor:
     for length in itertools.filterfalse(is_jagged, shape):
         require(length >= 0, "expand: the size {} in {} is negative", length, sizes)
     expanded = broadcast_into("expand", self, shape)
-    return primitive.reshape(self, shape=tuple(self.shape)) if expanded is self else expanded
+    return primitive.whole_view(self) if expanded is self else expanded
 
 
 def from_front(position: int, size: int) -> int:

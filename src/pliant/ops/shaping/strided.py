@@ -100,7 +100,7 @@ def _viewed_as(input: Tensor, dtype: DType) -> Tensor:
             raise NotImplementedError(f"view: a jagged last dimension cannot change its width to that of {dtype}")
         return input._rewrap(_viewed_as(input._unwrap(), dtype))
     if dtype is input.dtype:
-        return views.reshape(input, shape=tuple(input.shape))
+        return views.whole_view(input)
     old, new, shape = input.dtype.itemsize, dtype.itemsize, tuple(input.shape)
     if old == new and not (dtype.is_complex or input.dtype.is_complex):
         return reinterpret(input, source=input.dtype, dtype=dtype)
