@@ -30,6 +30,8 @@ SPELLINGS = {
     "a vector": lambda x, B, j: x.sum((1, 2)) / j**0.5,
     "batch last": lambda x, B, j: (x.sum(1).T / j).T,
     "merged and split": lambda x, B, j: (x.mT @ x).flatten(0, 1).tanh().unflatten(0, (-1, x.size(2))) / j,
+    "whatever fits": lambda x, B, j: x.sum(1).view(-1, 1, 3) / j,
+    "flat and back": lambda x, B, j: x.sum(1).view(-1).view(-1, 3) / j,
     "transposed in place": lambda x, B, j: (x.amax(1).t_() * j).T,
     "made from the size": lambda x, B, j: pliant.zeros(B, 3) + j,
     "repeated for each row": lambda x, B, j: W[:1].repeat(B, 1) / j,
@@ -60,7 +62,7 @@ def test_sizes_that_coincide_change_nothing(name):
     compiled = pliant.compile(function)
     for lengths in ([3, 1, 4], [2, 5], [3], [3, 3, 3]):
         check(function, batch(*lengths))
-        if name in ("mean by hand", "weight over j", "merged and split"):
+        if name in ("mean by hand", "weight over j", "merged and split", "whatever fits", "flat and back"):
             check(function, batch(*lengths), compiled)
     assert compiled.compile_count <= 1
 
@@ -74,11 +76,9 @@ def test_a_plain_tensor_finds_its_batch_when_it_meets_one(lengths):
     x, y = batch(*lengths), pliant.rand(len(lengths), 3, requires_grad=True)
     scaled = y / x.shape[1]
     assert_close(x + scaled[:, None], x + (y / x.lengths()[:, None])[:, None])
-    for read in (scaled.tolist, scaled.detach().numpy, scaled.sum().item):
+    for read in (scaled.tolist, scaled.detach().numpy, scaled.sum().item, scaled.sum().backward):
         with pytest.raises(RuntimeError, match=r"use x.lengths\(\)"):
             read()
-    with pytest.raises(RuntimeError):
-        scaled.sum().backward()
 
 
 def test_the_size_of_another_batch_must_fit():

@@ -554,6 +554,7 @@ def _seeds(op: str, tensors: Tensors, given: Seeds) -> list[tuple[Edge, Tensor]]
 
 def _seed(op: str, output: Tensor, gradient: Tensor | None) -> Tensor:
     if gradient is None:
+        output._expect_batch(op)
         shape = tuple(output._unwrap().shape)
         template = op + ": grad can be implicitly created only for {} outputs, not for {}; pass the gradient"
         require(math.prod(shape) == 1, template, "scalar", tuple(output.shape))

@@ -47,6 +47,14 @@ def sole_batch_axis(tensor: Tensor) -> int | None:
     return None if len(wide) > 1 else min(wide or axes, default=None)
 
 
+def rows_and_widths(tensor: Tensor) -> Iterator[tuple[int, int]]:
+    """For each batch that `tensor` has: the number of rows, and of the elements that belong to each."""
+    shape = tensor.shape
+    for axis, outer, inner in tensor._batch:
+        if (rows := _quotient(shape[axis], outer * inner)) is not None:
+            yield rows, math.prod((*shape[:axis], outer, inner, *shape[axis + 1 :]))
+
+
 def mark_sizes(result: Tensor, shape: Sequence[int]) -> None:
     """Mark the axes of `result` whose size in `shape` is that of a batch."""
     named = [BatchAxis(axis) for axis, size in enumerate(shape) if is_batch(size)]

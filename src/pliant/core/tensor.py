@@ -157,6 +157,9 @@ class Tensor(TensorMethods):
         """`_align` for a gradient."""
         return self._align(other)
 
+    def _expect_batch(self, op: str) -> None:
+        """For a wrapper that stands for one tensor in each row of a batch: refuse to be read as a single one."""
+
     def _count(self, axes: Sequence[int]) -> Any:
         """How many elements a reduction over `axes` combines. A wrapper may give a tensor, with those axes kept."""
         shape = self.shape

@@ -79,7 +79,6 @@ class JaggedTensor(Tensor):
         return (self.shape if self._packing.axes[0] is None else self._values.shape).numel()
 
     def _expect_batch(self, op: str) -> None:
-        """Refuse to leave the rows with a tensor that stands for one tensor in each of them."""
         root = self._packing.level.chain[0]
         if self._packing.axes[0] is None and root.is_batch:
             template = (

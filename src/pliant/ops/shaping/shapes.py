@@ -8,11 +8,13 @@ import math
 from collections.abc import Sequence
 
 from pliant.core import dtypes, layout
+from pliant.core.batch_axes import rows_and_widths
 from pliant.core.dispatch import current
 from pliant.core.state import builds_program, state
 from pliant.core.tensor import Tensor
 from pliant.jagged.reshaping import merge
 from pliant.jagged.selection import select_entry
+from pliant.jagged.size import seem_equal
 from pliant.jagged.tensor import is_in_order, is_packed
 from pliant.ops.arguments import (
     Dims,
@@ -31,7 +33,7 @@ from pliant.primitives.creation import full, iota, number
 from pliant.primitives.elementwise import copy
 from pliant.primitives.sized import is_jagged
 from pliant.primitives.views import replaced
-from pliant.sizes import example, prove, require, require_equal, shown, sym_ite, sym_max, sym_min
+from pliant.sizes import example, is_batch, prove, require, require_equal, shown, sym_ite, sym_max, sym_min
 from pliant.sizes.prover import depends_on_data
 from pliant.sizes.symbolic import unwrap
 
@@ -116,9 +118,21 @@ def _reshaped(op: str, input: Tensor, shape: tuple[int, ...], may_copy: bool) ->
     return result
 
 
+def _with_batch_named(input: Tensor, sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """`sizes` with the number of rows for a -1 that stands for just that. From a quotient, a trace could not tell."""
+    given = [size for size in sizes if not prove(size == -1)]
+    if len(given) == len(sizes) - 1 and not any(map(is_batch, given)):
+        for rows, width in rows_and_widths(input):
+            if seem_equal(width, math.prod(given)):
+                return tuple(rows if prove(size == -1) else size for size in sizes)
+    return sizes
+
+
 def _reshaped_to(op: str, input: Tensor, sizes: tuple[int, ...], may_copy: bool) -> Tensor:
     """`_reshaped` for sizes as a user gives them."""
     if not (input._is_wrapper or any(map(is_jagged, sizes))):
+        if input._batch and builds_program():
+            sizes = _with_batch_named(input, sizes)
         return _reshaped(op, input, resolved(op, input.shape, sizes), may_copy)
     # Here a -1 may stand for a jagged size, which only the jagged rule can work out.
     sizes = tuple(-1 if _is_placeholder(size) else size for size in sizes)
