@@ -47,10 +47,22 @@ def through_a_leaf(x):
     return leaf * x
 
 
+def chosen_view(x):
+    cube = x**3
+    if x.sum() > 0:
+        with pliant.no_grad():
+            return cube[None][0], cube
+    return x * 2, cube
+
+
 def loaded(function):
     file = io.BytesIO()
     pliant.jit.save(function, file, example_inputs=(points(),))
     return pliant.jit.load(io.BytesIO(file.getvalue()))
+
+
+def first_result(function):
+    return lambda x: function(x)[0]
 
 
 CUBES = {
@@ -60,6 +72,7 @@ CUBES = {
     "checkpoint": lambda: lambda x: checkpoint(paused_cube, x),
     "loaded": lambda: loaded(paused_cube),
     "loaded_branch": lambda: loaded(in_a_branch),
+    "loaded_view": lambda: first_result(loaded(chosen_view)),
 }
 
 

@@ -33,11 +33,12 @@ from pliant.core.arrays import is_array
 from pliant.core.dispatch import apply, current
 from pliant.core.layout import confirm_uncopied, contiguous_strides, is_contiguous, strides_of
 from pliant.core.number import read_array, read_number
-from pliant.core.primitive import ViewPrimitive
+from pliant.core.primitive import Primitive, ViewPrimitive
 from pliant.core.state import builds_program, setting, state
 from pliant.core.storage import Storage, View, WriteObserver
 from pliant.core.tape import history_of
 from pliant.core.tensor import Tensor, from_array
+from pliant.core.types import Params
 from pliant.graph.interpreter import Replay
 from pliant.graph.ir import Graph, Node, Value, map_sizes
 from pliant.graph.region_tracer import Region
@@ -257,7 +258,7 @@ def results_of(
             note_choice(results[each.position], other, holds, steps)
         elif is_chosen:
             for step in steps:
-                other = view_again(other, step.primitive, step.params, step.is_tracked, step.is_versioned)
+                other = _step(other, step.primitive, step.params, step.is_tracked, step.is_versioned)
             results[each.position] = standing_for(outputs[each.position], other) if steps else other
 
     # What a choice leads to mostly comes before it, which keeps a long chain from recursing.
@@ -342,6 +343,11 @@ def _view(run: Replay, base: Tensor, steps: Sequence[Node], replayed: Tensor) ->
         return replayed
     for step in steps:
         params = {name: map_sizes(param, run.size) for name, param in step.params.items()}
-        with setting(**recording(is_grad_enabled() and step.grad_enabled)):
-            base = view_again(base, step.primitive, params, state.grad_enabled, is_versioned=True)
+        base = _step(base, step.primitive, params, step.grad_enabled, is_versioned=True)
     return base
+
+
+def _step(base: Tensor, primitive: Primitive, params: Params, is_tracked: bool, is_versioned: bool) -> Tensor:
+    """A view that the saved function made. One that it made under `no_grad` still passes tangents on."""
+    with setting(**recording(is_grad_enabled() and is_tracked)):
+        return view_again(base, primitive, params, state.grad_enabled, is_versioned)
