@@ -12,7 +12,7 @@ from pliant.sizes import SymInt, arithmetic, prove, prover, require, sym_ite, sy
 from pliant.sizes.arithmetic import bound, flatten_index, substitute, unflatten_index
 from pliant.sizes.expression import Symbol, product
 from pliant.sizes.prover import is_nonnegative
-from pliant.sizes.scope import Scope, using_scope
+from pliant.sizes.scope import Scope, equality_margin, using_scope
 from pliant.sizes.symbolic import unwrap
 
 N, M = Symbol("n"), Symbol("m")
@@ -76,6 +76,15 @@ def test_what_follows_from_true_facts_is_true(facts, tree, point):
     size, value = build(tree), plain(tree, point)
     assert substitute(scope.simplify(size), point) == value
     assert scope.decide(size) in (None, value >= 0)
+
+
+@pytest.mark.parametrize("part", [lambda size: arithmetic.ceiling_divide(size, 3), lambda size: size * size])
+def test_two_sizes_may_each_be_known_from_the_other(part):
+    pairs = (arithmetic.ceiling_divide(N, 2), M), (part(M), N)
+    scope = Scope()
+    for pair in pairs:
+        scope.assume(equality_margin(*pair))
+    assert [scope.decide(equality_margin(*pair)) for pair in pairs] == [True, True]
 
 
 @given(st.lists(st.sampled_from([N, M, 1, 3, 8]), min_size=1, max_size=4))

@@ -226,6 +226,16 @@ def atoms_of(size: Extent) -> tuple[Atom, ...]:
     return tuple(sorted({atom for monomial, _ in terms_of(size) for atom in monomial}, key=_order_of, reverse=True))
 
 
+def mentions(size: Extent, atom: Atom) -> bool:
+    """Whether `atom` occurs in `size`, at any depth."""
+    if not atom.symbols <= symbols_of(size):
+        return False
+    if isinstance(atom, Symbol) or atom in atoms_of(size):
+        return True
+    outer = (each for each in atoms_of(size) if isinstance(each, Binary))
+    return any(mentions(operand, atom) for each in outer for operand in (each.left, each.right))
+
+
 def split_on(size: Extent, atom: Atom) -> tuple[Extent, Extent]:
     """`(coefficient, rest)` such that `size == coefficient * atom + rest`, with no factor of `atom` in `rest`."""
     coefficient, rest = [], []

@@ -24,6 +24,7 @@ from pliant.sizes.expression import (
     atoms_of,
     from_terms,
     map_atoms,
+    mentions,
     split_on,
     symbols_of,
     terms_of,
@@ -175,7 +176,7 @@ class Scope:
         # A replacement that leads to the atom could now lead back to itself, so that equality is solved again.
         # A number leads nowhere, and the prover may not find the equality a second time.
         for other, replacement in () if isinstance(value, int) else list(self.replacements.items()):
-            if not isinstance(other, Symbol) and atom.symbols <= symbols_of(replacement) - other.symbols:
+            if not isinstance(other, Symbol) and mentions(replacement, atom) and not mentions(other, atom):
                 del self.replacements[other]
                 inherited.append(equality_margin(other, replacement))
         self.replacements[atom] = value
