@@ -354,6 +354,49 @@ def test_a_parameter_that_was_saved_frozen_can_be_trained():
     assert again.weight.grad.tolist() == [5, 5]
 
 
+@pytest.mark.parametrize("asks", [lambda x: (x + 1).requires_grad, lambda x: pliant.is_grad_enabled()])
+def test_a_program_that_computes_otherwise_without_gradients_refuses_no_grad(asks):
+    x = pliant.ones(2, requires_grad=True)
+    again = reloaded(lambda x: x * (3 if asks(x) else 2), x)
+    assert again(x).tolist() == [3, 3]
+    with pliant.no_grad(), pytest.raises(RuntimeError, match="whether gradients are on"):
+        again(x)
+
+
+def test_a_program_that_only_passes_the_grad_mode_on_serves_no_grad():
+    def tripled(x):
+        with pliant.set_grad_enabled(pliant.is_grad_enabled()):
+            return x * 3
+
+    again = reloaded(tripled, pliant.ones(2))
+    with pliant.no_grad():
+        assert again(pliant.ones(2)).tolist() == [3, 3]
+
+
+def test_a_program_that_was_told_of_a_history_refuses_an_argument_without_one():
+    again = reloaded(lambda x: x * (3 if x.requires_grad else 2), pliant.ones(2, requires_grad=True))
+    with pliant.no_grad():
+        assert again(pliant.ones(2, requires_grad=True)).tolist() == [3, 3]
+    for program in (again, reloaded(lambda x: again(x), pliant.ones(2, requires_grad=True))):
+        with pytest.raises(RuntimeError, match="argument x did when it was saved"):
+            program(pliant.ones(2))
+
+
+@pytest.mark.parametrize("make", [pliant.tensor, pliant.jagged.from_list])
+def test_a_view_from_no_grad_takes_the_first_history_of_its_base(make):
+    def scaled_tail(x, weight):
+        with pliant.no_grad():
+            tail = x[:, 1:]
+        x.mul_(weight)
+        return tail.sum()
+
+    rows, weight = [[1.0, 2.0], [3.0, 4.0]], pliant.tensor(2.0, requires_grad=True)
+    reloaded(scaled_tail, make(rows), weight)(make(rows), weight).backward()
+    assert weight.grad.item() == 6
+    with pytest.raises(RuntimeError, match=r"argument x.* did when it was saved"):
+        reloaded(scaled_tail, make(rows) * weight, weight)(make(rows), weight)
+
+
 def test_a_program_that_asks_for_requires_grad_serves_only_the_answer_that_it_got():
     again = reloaded(lambda x: x * (3 if x.requires_grad else 2), pliant.ones(2))
     assert again(pliant.ones(2)).tolist() == [2, 2]

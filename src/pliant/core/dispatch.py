@@ -138,7 +138,11 @@ def refresh(tensor: Tensor) -> None:
         stale.append((tensor, tensor._view))
         tensor = tensor._view.parent
     for tensor, view in reversed(stale):
-        has_new_history = view.is_tracked and view.parent._node is not view.parent_node
+        has_new_history = view.parent._node is not view.parent_node
+        if has_new_history and view.hides_history and state.interpreter is not None:
+            # Had its parent been without a history at first, the view would take this one.
+            state.interpreter.noticing_history()
+        has_new_history &= view.is_tracked
         if has_new_history and view.is_variable:
             raise RuntimeError(
                 "a tensor that requires grad was written in place while a transform or a dual tensor stands for it; "

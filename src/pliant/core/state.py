@@ -61,6 +61,9 @@ class Interpreter(Protocol):
     def written(self, storage: Storage) -> None:
         """Told when a write is complete."""
 
+    def noticing_history(self) -> None:
+        """Told when the ops that follow might be others if other tensors had a history."""
+
     def reshaping(self, tensor: Tensor, op: str) -> None:
         """Told of each tensor whose shape is about to change in place. It may refuse."""
 

@@ -67,6 +67,7 @@ class Tracer(Scope):
 
     keeps_tape = False
     merges_histories = True
+    notices_histories = False
 
     def __init__(self, parent: Tracer | None = None) -> None:
         super().__init__(parent)
@@ -257,6 +258,12 @@ class Tracer(Scope):
 
     def written(self, storage: Storage) -> None:
         """Views catch up with a write when they are next used."""
+
+    def noticing_history(self) -> None:
+        """Note that the graph serves only inputs that require grad as those of this trace do."""
+        self.notices_histories = True
+        if self.parent is not None:
+            self.parent.noticing_history()
 
     def reshaping(self, tensor: Tensor, op: str) -> None:
         """A program can write the elements of its inputs, but not give them another shape."""

@@ -78,6 +78,8 @@ class Part(WriteObserver):
         """Repeat a write to the whole on the copy."""
         values = self._copy()
         is_recorded = self._values() is not None and not isinstance(values._node, Leaf)
+        if is_recorded and state.grad_enabled and not self._is_tracked and state.interpreter is not None:
+            state.interpreter.noticing_history()
         self._repeat(values, lambda: gather(self.whole, *self.indices), is_recorded)
 
     def _repeat(self, target: Tensor, elements: Callable[[], Tensor], is_recorded: bool) -> None:

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from pliant import primitives
+from pliant.autograd.grad_mode import is_grad_enabled
 from pliant.autograd.mutation import rebind, record_write, write
 from pliant.autograd.passing import SAME_HISTORY
 from pliant.autograd.regions import snapshot
@@ -140,6 +141,8 @@ class SavedProgram:
         self.hidden = [aliasing.Hidden(position, place, flag) for position, place, flag in document.get("copies", ())]
         self.withheld: list[int] = list(document.get("withheld", ()))
         self.without_gradient: list[int] = list(document.get("without_gradient", ()))
+        self.with_gradient: list[int] = list(document.get("with_gradient", ()))
+        self.needs_grad_mode = bool(document.get("needs_grad_mode"))
         self._verify_inputs()
         self._verify_outputs()
         self.views = {position: (place, self._steps(position, place)) for position, place in document.get("views", ())}
@@ -162,7 +165,7 @@ class SavedProgram:
         bounded = [(size, 0) for size in sizes] + [(symbol, None) for symbol in graph.size_inputs]
         if not all(isinstance(size, Symbol) and (size.lower, size.upper) == (lower, None) for size, lower in bounded):
             raise MalformedGraph("the sizes of its arguments are not free")
-        for position in self.without_gradient:
+        for position in (*self.without_gradient, *self.with_gradient):
             pick(graph.inputs, position)
         for position, axis in self.strides:
             pick(pick(graph.inputs, position).shape, axis)
@@ -217,12 +220,7 @@ class SavedProgram:
         for (tensor, label), value in zip(labelled, self.graph.inputs, strict=True):
             _expect_type(tensor, value, label)
         inputs = [current(tensor) for tensor, _ in labelled]
-        for position in self.without_gradient:
-            if inputs[position].requires_grad:
-                raise RuntimeError(
-                    f"the loaded program has no derivative for {labelled[position][1]}, which requires grad; detach() "
-                    "it, or save the program with an example in which it requires grad"
-                )
+        self._expect_gradient_modes(inputs, [label for _, label in labelled])
         # The graph's values never change, so they may share memory neither with what is written nor with a result.
         written = dict(self.updates)
         for position in () if self.knows_strides else written:
@@ -265,6 +263,28 @@ class SavedProgram:
             return results[position] if kind == "tensor" else read_number(results[position])
 
         return nesting.build(self.result, leaf)
+
+    def _expect_gradient_modes(self, inputs: list[Tensor], labels: list[str]) -> None:
+        """Refuse a call for which the saved function might have gone another way."""
+        if (self.with_gradient or self.needs_grad_mode) and state.interpreter is not None:
+            state.interpreter.noticing_history()
+        for position in self.without_gradient:
+            if inputs[position].requires_grad:
+                raise RuntimeError(
+                    f"the loaded program has no derivative for {labels[position]}, which requires grad; detach() "
+                    "it, or save the program with an example in which it requires grad"
+                )
+        for position in self.with_gradient:
+            if not inputs[position].requires_grad:
+                raise RuntimeError(
+                    f"the loaded program depends on what requires grad, and {labels[position]} did when it was saved; "
+                    "call requires_grad_() on it, or save the program with an example like this call"
+                )
+        if self.needs_grad_mode and not is_grad_enabled():
+            raise RuntimeError(
+                "the loaded program depends on whether gradients are on, and they were when it was saved; call it "
+                "under enable_grad(), or save a function that reads neither is_grad_enabled() nor requires_grad"
+            )
 
     def _expect_regions_to_fit(self, inputs: list[Tensor]) -> None:
         """Leave to Python the modes in which a replayed branch or loop would not give what its code does."""

@@ -88,12 +88,29 @@ def _contents(
     A graph keeps what gradients need of writes and of a `Function` only where there is a history. So every input that
     a caller could differentiate is given one. If the function then fails, or may notice, the file refuses to.
     """
+
+    def written(assumes_histories: bool) -> tuple[_Writer, dict[str, Any]]:
+        writer = _Writer(function, example, capturing, assumes_histories)
+        return writer, writer.document()
+
+    writer = None
     with contextlib.suppress(Exception):
-        writer = _Writer(function, example, capturing, assumes_histories=True)
-        if not writer.trace.machine.has_read_history:
-            return writer.document(), writer.arrays
-    writer = _Writer(function, example, capturing, assumes_histories=False)
-    return writer.document(), writer.arrays
+        writer, document = written(assumes_histories=True)
+    if writer is None or writer.tracer.notices_histories:
+        writer, document = written(assumes_histories=False)
+    if writer.tracer.notices_histories or writer.trace.machine.has_read_grad_mode:
+        # Most code that asks only saves work by the answer, and its file should still serve calls under `no_grad`.
+        document["needs_grad_mode"] = True
+        with contextlib.suppress(Exception), setting(grad_enabled=False):
+            document["needs_grad_mode"] = _computation(*written(False)) != _computation(writer, document)
+    return document, writer.arrays
+
+
+def _computation(writer: _Writer, document: dict[str, Any]) -> object:
+    """What decides the elements that a file gives and writes."""
+    text = json.dumps([document["graph"], document["result"], [position for position, _ in document["updates"]]])
+    parts = json.loads(text, object_hook=lambda entries: entries | {"grad": None, "at": None})
+    return parts, {name: (array.dtype, array.shape, array.tobytes()) for name, array in writer.arrays.items()}
 
 
 def _is_differentiable(tensor: Tensor, is_captured: bool) -> bool:
@@ -130,7 +147,8 @@ class _Writer:
             _admit(trace, arguments)
 
         self.function = function
-        self.example: Example = map_tensors(aliasing.example_for, example)
+        with setting(grad_enabled=True):
+            self.example: Example = map_tensors(aliasing.example_for, example)
         self.arrays: dict[str, np.ndarray] = {}
         self.stored: dict[int, str] = {}  # the names of tensors, by identity
         self.input_labels: list[str] = []
@@ -197,6 +215,11 @@ class _Writer:
                 graph.inputs.index(known.value)
                 for known in inputs.values()
                 if known.edge is None and _is_differentiable(known.original, known.is_captured)
+            ],
+            "with_gradient": [
+                graph.inputs.index(known.value)
+                for known in inputs.values()
+                if known.edge is not None and self.tracer.notices_histories
             ],
             "strides": list(strides.values()),
             "views": sharing.views,

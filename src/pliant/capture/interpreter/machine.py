@@ -80,8 +80,8 @@ class Machine:
         # Set while the arms of a branch are traced that is worth capturing only if they do no work on tensors.
         self.is_light = False
         self.has_regions = self.has_guarded_sizes = False
-        # Whether code that is not Pliant's has asked if a tensor requires grad.
-        self.has_read_history = False
+        # Whether code that is not Pliant's has asked if gradients are on.
+        self.has_read_grad_mode = False
         # The branches that are being captured, how many have been tried, and how often each has failed.
         self.open_sites: list[Site] = []
         self.branch_count = 0

@@ -196,8 +196,9 @@ def _get(machine: Machine, owner: Any, name: str) -> object:
         if kind is not Steps:
             raise Unsupported(f"it reads {name} of an iterator")
         return _get(machine, owner.settle(), name)
-    if name in ("requires_grad", "grad_fn", "is_leaf") and isinstance(owner, Tensor):
-        machine.has_read_history |= machine.frames[-1].origin is not Origin.FRAMEWORK
+    asks_for_history = name in ("requires_grad", "grad_fn", "is_leaf") and isinstance(owner, Tensor)
+    if asks_for_history and machine.frames[-1].origin is not Origin.FRAMEWORK:
+        machine.tracer.noticing_history()
     dialect = machine.paths.dialect
     if dialect and isinstance(owner, Tensor) and (found := dialect.attribute(machine, owner, name)) is not MISSING:
         return found

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pliant.autograd.grad_mode import is_grad_enabled
 from pliant.capture.control.choices import distribute
 from pliant.capture.dialects import OtherDialect, dialect_of_function
 from pliant.capture.interpreter.natives import Followed
@@ -66,6 +67,8 @@ def call(machine: Machine, function: Any, args: tuple[object, ...], kwargs: dict
     kind = type(function)
     if kind is types.MethodType:
         return call(machine, function.__func__, (function.__self__, *args), kwargs)
+    if function is is_grad_enabled and machine.frames:
+        machine.has_read_grad_mode |= machine.frames[-1].origin is not Origin.FRAMEWORK
     dialect = machine.paths.dialect
     if dialect is not None and (result := dialect.call(machine, function, args, kwargs)) is not MISSING:
         return result
