@@ -566,7 +566,8 @@ def savers_in(node: PrimitiveNode, positions: Iterable[int]) -> tuple[dict[int, 
     # Eager code may lack a history that has a condition, and a write to a view saves no positions there.
     active = active_values(body, [edge is not None and condition_of(edge) is True for edge in node.edges], count)
     savers = [inner for inner in body.nodes if any(value.dtype.is_inexact for value in values_read(inner, active))]
-    savers = [inner for inner in savers if not inner.regions()]
+    # Eager code may take a way through an inner region that leads to none of them.
+    active = active.difference(*(inner.outputs for inner in body.nodes if inner.regions()))
     found = {}
     for position in positions:
         reached = reached_values(body, active, [k == position for k in range(len(body.outputs))])
