@@ -373,6 +373,19 @@ def test_a_program_that_only_passes_the_grad_mode_on_serves_no_grad():
         assert again(pliant.ones(2)).tolist() == [3, 3]
 
 
+def test_a_program_that_asks_about_a_weight_follows_it_unless_that_becomes_a_constant():
+    class Asking(nn.Linear):
+        def forward(self, x):
+            return x * self.weight.requires_grad + self.weight * 0
+
+    model, x = Asking(1, 1), pliant.ones(1, 1)
+    assert reloaded(lambda x: model(x), x)(x).item() == 1
+    again = reloaded(model, x)
+    assert again(x).item() == 1
+    with pytest.raises(RuntimeError, match="weight did when it was saved"):
+        again.requires_grad_(False)(x)
+
+
 def test_a_program_that_was_told_of_a_history_refuses_an_argument_without_one():
     again = reloaded(lambda x: x * (3 if x.requires_grad else 2), pliant.ones(2, requires_grad=True))
     with pliant.no_grad():

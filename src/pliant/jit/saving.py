@@ -147,6 +147,8 @@ class _Writer:
             _admit(trace, arguments)
 
         self.function = function
+        owner = getattr(function, "__self__", function)
+        self._root = owner if isinstance(owner, Module) else None
         with setting(grad_enabled=True):
             self.example: Example = map_tensors(aliasing.example_for, example)
         self.arrays: dict[str, np.ndarray] = {}
@@ -219,7 +221,7 @@ class _Writer:
             "with_gradient": [
                 graph.inputs.index(known.value)
                 for known in inputs.values()
-                if known.edge is not None and self.tracer.notices_histories
+                if self.tracer.notices_histories and known.edge is not None and not self._is_constant(known)
             ],
             "strides": list(strides.values()),
             "views": sharing.views,
@@ -289,10 +291,13 @@ class _Writer:
         """Whether gradients see any of the writes to an input."""
         return origin_of(known.memory._data, self.tracer.producers, SAME_HISTORY) is not known.value
 
+    def _is_constant(self, known: TensorInput) -> bool:
+        """Whether the loaded module will hold an input without a history, whatever the original has."""
+        return known.is_captured and (self._root is None or known.original not in set(self._root.parameters()))
+
     def _modules(self) -> list[dict[str, Any]]:
-        root = getattr(self.function, "__self__", self.function)
         entries = []
-        for path, module in root.named_modules(remove_duplicate=False) if isinstance(root, Module) else ():
+        for path, module in self._root.named_modules(remove_duplicate=False) if self._root is not None else ():
             parameters = module.named_parameters(path, recurse=False, remove_duplicate=False)
             buffers = module.named_buffers(path, recurse=False, remove_duplicate=False)
             hidden = module._non_persistent_buffers_set

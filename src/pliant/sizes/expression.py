@@ -226,6 +226,7 @@ def atoms_of(size: Extent) -> tuple[Atom, ...]:
     return tuple(sorted({atom for monomial, _ in terms_of(size) for atom in monomial}, key=_order_of, reverse=True))
 
 
+@functools.lru_cache(maxsize=4096)
 def mentions(size: Extent, atom: Atom) -> bool:
     """Whether `atom` occurs in `size`, at any depth."""
     if not atom.symbols <= symbols_of(size):
