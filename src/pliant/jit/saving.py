@@ -218,11 +218,7 @@ class _Writer:
                 for known in inputs.values()
                 if known.edge is None and _is_differentiable(known.original, known.is_captured)
             ],
-            "with_gradient": [
-                graph.inputs.index(known.value)
-                for known in inputs.values()
-                if self.tracer.notices_histories and known.edge is not None and not self._is_constant(known)
-            ],
+            "with_gradient": [graph.inputs.index(known.value) for known in self._needing_history()],
             "strides": list(strides.values()),
             "views": sharing.views,
             "identities": [each[:3] for each in sharing.chosen if each.steps is None],
@@ -291,9 +287,13 @@ class _Writer:
         """Whether gradients see any of the writes to an input."""
         return origin_of(known.memory._data, self.tracer.producers, SAME_HISTORY) is not known.value
 
-    def _is_constant(self, known: TensorInput) -> bool:
-        """Whether the loaded module will hold an input without a history, whatever the original has."""
-        return known.is_captured and (self._root is None or known.original not in set(self._root.parameters()))
+    def _needing_history(self) -> list[TensorInput]:
+        """The inputs that must require grad in a call. A captured one can only if it stays a parameter."""
+        if not self.tracer.notices_histories:
+            return []
+        parameters = set(self._root.parameters() if self._root is not None else ())
+        tracked = (known for known in self.tracer.tensors.values() if known.edge is not None)
+        return [known for known in tracked if not known.is_captured or known.original in parameters]
 
     def _modules(self) -> list[dict[str, Any]]:
         entries = []
